@@ -243,10 +243,11 @@ class Checkpointer:
         try:
             checkpoint = self._writer.write(save)
         except Exception as error:
-            if self._background:
-                logger.error("%s", error)
             self._failure, self._failure_raised = error, False
             future.set_exception(error)
+            if self._background:  # Last, since the log may be on the same full disk.
+                with suppress(OSError):
+                    logger.error("%s", error)
             return
         except BaseException:  # Ctrl-C in a foreground save.
             self._last_step = None

@@ -7,22 +7,31 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 
+from milepost.cli import terminal
 from milepost.cli.parser import parse
 from milepost.errors import Interrupted, MilepostError
+
+_JOBS = ("run", "train", "eval", "decode", "tune")
+"""Their results are in the run directory, so what they print is only a log."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exit codes: 0 done, 1 failed, 2 wrong usage or parameters, 128 + a signal."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        options = parse(sys.argv[1:] if arguments is None else arguments)
-        from milepost.cli.terminal import logging_to_terminal
+    with terminal.as_a_log("stderr"):
+        return _run(sys.argv[1:] if arguments is None else arguments)
 
+
+def _run(arguments: Sequence[str]) -> int:
+    try:
+        options = parse(arguments)
         command = importlib.import_module(f"milepost.cli.{options.module}")
+        output = terminal.as_a_log("stdout") if options.command in _JOBS else nullcontext()
         # A command may move to where its run was trained.
-        with logging_to_terminal(), contextlib.chdir(os.curdir):
+        with output, terminal.logging_to_terminal(), contextlib.chdir(os.curdir):
             return int(getattr(command, options.command)(options) or 0)
     except MilepostError as error:
         print(*getattr(error, "__notes__", ()), f"milepost: {error}", sep="\n", file=sys.stderr)
@@ -31,8 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return interruption.exit_code
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As under `| head`. Python would try to flush once more at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
+        terminal.discard(sys.stdout)
         return 1
     except OSError as error:
         if not _is_from_storage(error):

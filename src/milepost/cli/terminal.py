@@ -1,9 +1,11 @@
 """How the command writes to people. The library itself only logs."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, TextIO
 
 
 class _Lines(logging.Handler):
@@ -16,6 +18,45 @@ class _Lines(logging.Handler):
         prefix = "" if is_routine else f"{record.levelname.lower()}: "
         # Looked up each time, since a progress bar swaps the stream while it shows.
         print(prefix + text, file=sys.stderr, flush=True)
+
+
+class _Forgiving:
+    """A stream that drops what it can't write, as on a full disk or to a closed pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def as_a_log(name: Literal["stdout", "stderr"]) -> Iterator[None]:
+    """A failure to write to this stream neither ends the command nor changes its exit code."""
+    stream = getattr(sys, name)
+    setattr(sys, name, _Forgiving(stream))
+    try:
+        yield
+    finally:
+        setattr(sys, name, stream)
+        try:
+            stream.flush()
+        except OSError:
+            discard(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Python flushes once more at exit, and would exit with 120 if that failed."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from milepost.errors import MilepostError
@@ -74,7 +75,8 @@ class _Forwarder(logging.Handler):
 
 
 def _send(channel: int, message: dict[str, Any]) -> None:
-    with open(channel, "w", closefd=False) as stream:
+    # Where the manager has gone, this process is about to end too.
+    with suppress(OSError), open(channel, "w", closefd=False) as stream:
         stream.write(json.dumps(message) + "\n")
 
 

@@ -122,6 +122,7 @@ class LocalLog:
         self._size = size
 
     def append(self, data: bytes) -> None:
+        # After a failure, the next record overwrites whatever part of this one was written.
         write_all(self._disk, self._descriptor, memoryview(data), self._size)
         self._size += len(data)
 

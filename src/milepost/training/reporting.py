@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from milepost.storage import Location
 from milepost.training.learner import Outcome
 from milepost.training.stage import ActiveStage
 
+logger = logging.getLogger(__name__)
+
 Hook = Callable[[StepResult], object]
 
 
@@ -31,6 +35,7 @@ class Reporter:
         self._logs: tuple[MetricsLog, EventLog] | None = None
         self._observers: dict[str | None, list[Hook]] = {}
         self._rate: Mean | None = None
+        self._is_failing = False
         self._start_interval()
 
     def go_on_from(self, step: int) -> None:
@@ -74,14 +79,28 @@ class Reporter:
         self._start_interval()
         if self._logs:
             row = means | saving.scalars()
-            self._logs[0].write(step, stage, row)
-            self._logs[1].write(step, row)
+            with self._despite_storage():
+                self._logs[0].write(step, stage, row)
+                self._logs[1].write(step, row)
         return means
 
     def close(self) -> None:
         logs, self._logs = self._logs, None
         for log in logs or ():
-            log.close()
+            with self._despite_storage():
+                log.close()
+
+    @contextmanager
+    def _despite_storage(self) -> Iterator[None]:
+        """A row that can't be written is no reason to lose the training since the last save."""
+        try:
+            yield
+        except OSError as error:
+            if not self._is_failing:
+                logger.warning("The logs in %s will miss some steps: %s", self._folder, error)
+            self._is_failing = True
+        else:
+            self._is_failing = False
 
     def _start_interval(self) -> None:
         self._tally, self._steps = Tally(), 0

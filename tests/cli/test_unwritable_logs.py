@@ -1,0 +1,62 @@
+"""A log that can't be written never loses an error, and never ends a run."""
+
+import errno
+import logging
+import os
+import resource
+import signal
+import sys
+
+import pytest
+
+import milepost as mp
+from milepost.storage.local_files import LocalLog, LocalWriter
+from tests.checkpoint.support import numbered
+from tests.support import command, exit_code, fork, saved_steps, train
+from tests.tasks import Regress
+
+EXPERIMENT = "tests.tasks:regress"
+
+
+def with_output_on_a_full_disk(file_limit, *arguments):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open("/dev/full", os.O_WRONLY), stream.fileno())
+    code = command(*arguments)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()  # As Python does at exit.
+    return code
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_failed_save_fails_the_command_where_nothing_can_be_printed(tmp_path):
+    line = ["train", EXPERIMENT, tmp_path, "--task.width", 8000]
+    assert exit_code(fork(with_output_on_a_full_disk, 100_000, *line)) == 1
+    assert saved_steps(tmp_path) == []
+
+
+def test_a_run_finishes_and_is_scored_where_nothing_can_be_printed(tmp_path):
+    for line in (["train", EXPERIMENT, tmp_path], ["eval", tmp_path]):
+        assert exit_code(fork(with_output_on_a_full_disk, resource.RLIM_INFINITY, *line)) == 0
+    assert "eval_dev/loss" in mp.Checkpoint(tmp_path / "train/ckpt-00000012").scores
+
+
+def test_a_failed_save_is_raised_where_the_users_log_handler_fails_too(tmp_path, monkeypatch):
+    handler = logging.Handler()
+    handler.emit = no_space
+    monkeypatch.setattr(logging.getLogger("milepost"), "handlers", [handler])
+    monkeypatch.setattr(LocalWriter, "write", no_space)
+    with pytest.raises(mp.SaveError, match="disk is full"), mp.Checkpointer(tmp_path) as saver:
+        future = saver.save(1, numbered(1))
+    assert isinstance(future.exception(0), mp.SaveError)
+
+
+def test_metrics_that_cannot_be_logged_cost_one_warning_and_no_step(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(LocalLog, "append", no_space)
+    train(mp.Experiment(Regress(), 6, log=mp.Logging(2)), tmp_path)
+    assert saved_steps(tmp_path) == [0, 6]
+    assert caplog.text.count("will miss some steps") == 1
