@@ -122,3 +122,22 @@ def test_status_takes_a_study_and_report_names_a_trial(study, capsys):
     assert (facts["state"], facts["best"]) == ("finished", heights.index(min(heights)))
     assert command("report", study) == 2
     assert "trial-0000" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("specs", "size"),
+    [
+        (["task.norm=choice:true,false"], 2),
+        (["task.norm=choice:true,false", "task.width=int:4:12:4", "task.count=logint:8:10"], 18),
+    ],
+)
+def test_no_trial_repeats_while_a_choice_is_untried(tmp_path, specs, size):
+    study = Study(make_plan(in_place, parse_space(specs), size + 1), StudyDirectory(tmp_path))
+    drawn = []
+    while study.add_trial():
+        number = len(drawn)
+        drawn.append(tuple(study.draw(number).values()))
+        assert tuple(study.draw(number).values()) == drawn[-1]
+        if number % 3:  # Some are still running when the next is drawn.
+            study.end(TrialRecord(number, {}, state="complete", value=float(number)))
+    assert (len(set(drawn[:size])), len(drawn)) == (size, size + 1)

@@ -19,6 +19,7 @@ from milepost.errors import MilepostError
 from milepost.tuning.directory import StudyDirectory, TrialRecord
 from milepost.tuning.journal import Journal
 from milepost.tuning.plan import Plan, plan_record
+from milepost.tuning.sampler import sampler_for
 from milepost.tuning.space import Choice, Range
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Study:
             for key, values in self.plan.space.items():
                 # With one seed for all, a restarted worker would repeat its first values.
                 seed = seeding.derive(self.plan.experiment.seed, "trial", number, key) % 2**32
-                self._study.sampler = optuna.samplers.TPESampler(seed=seed)
+                self._study.sampler = sampler_for(self.plan.space, seed)
                 words[key] = str(_suggest(trial, key, values))
             return words
 
