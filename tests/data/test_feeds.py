@@ -1,4 +1,5 @@
 import itertools
+import random
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -110,3 +111,96 @@ def test_nested_batches_are_moved_counted_and_cut():
         (2, 2),
         2,
     )
+
+
+class Seasonal(IterableDataset):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([self.epoch] * 2)
+
+
+class SeasonalBatches:
+    set_epoch = Seasonal.set_epoch
+
+    def __iter__(self):
+        return iter([[self.epoch]] * 2)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        Seasonal,
+        lambda: DataLoader(Seasonal()),
+        lambda: DataLoader(torch.utils.data.ChainDataset([Seasonal()])),
+        lambda: DataLoader(Seasonal(), num_workers=1, persistent_workers=True),
+        lambda: DataLoader(range(9), batch_sampler=SeasonalBatches()),
+    ],
+    ids=["itself", "dataset", "nested", "persistent workers", "batch sampler"],
+)
+def test_whatever_has_set_epoch_is_told(build):
+    first, second = open_feed(build, 0), open_feed(build, 0)
+    assert [int(first.draw()[0]) for _ in range(3)] == [0, 0, 1]
+    second.load_state_dict(first.state_dict())
+    assert [int(second.draw()[0]) for _ in range(3)] == [1, 2, 2]
+
+
+class Buffered:
+    """Shuffles in a buffer, and counts its epochs. Its state has neither."""
+
+    def __init__(self, buffer, counts_epochs=False, seed=0):
+        self.size, self.counts_epochs, self.seed = buffer, counts_epochs, seed
+        self.read = self.reads = 0
+
+    def __iter__(self):
+        order, buffer = random.Random(self.seed), []
+        while self.read < 40 or buffer:
+            while self.read < 40 and len(buffer) < self.size:
+                buffer.append(self.read)
+                self.read, self.reads = self.read + 1, self.reads + 1
+            yield torch.tensor([buffer.pop(order.randrange(len(buffer))), self.seed])
+        self.read, self.seed = 0, self.seed + self.counts_epochs
+
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]
+
+
+def resumed_at(stop, build):
+    first, second = open_feed(build, 0), open_feed(build, 0)
+    for _ in range(stop):
+        first.draw()
+    second.load_state_dict(first.state_dict())
+    return first, second
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3, 17, 40, 41, 95])
+@pytest.mark.parametrize("options", [(8,), (1, True)], ids=["buffer", "epoch"])
+def test_a_state_that_leaves_something_out_still_resumes_exactly(stop, options, caplog):
+    first, second = resumed_at(stop, lambda: Buffered(*options))
+    for _ in range(45):
+        assert torch.equal(first.draw()[0], second.draw()[0])
+    assert first.state_dict() == second.state_dict()
+    assert "may not be exact" not in caplog.text
+
+
+def test_a_whole_state_is_trusted_after_a_few_batches(caplog):
+    sources = []
+    _, second = resumed_at(230, lambda: sources.append(Buffered(1)) or sources[-1])
+    assert second.draw()[0][0] == 30
+    assert (sum(source.reads for source in sources[1:]), caplog.text) == (6, "")
+
+
+def test_data_that_cannot_be_replayed_goes_on_from_its_own_state_and_says_so(caplog):
+    seeds, sources = itertools.count(), []
+    _, second = resumed_at(
+        230, lambda: sources.append(Buffered(1, seed=next(seeds))) or sources[-1]
+    )
+    assert second.draw()[0][0] == 30
+    assert sum(source.reads for source in sources[1:]) < 10
+    assert "may not be exact" in caplog.text

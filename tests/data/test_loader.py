@@ -158,3 +158,63 @@ def test_the_generators_come_back_through_a_checkpoint(tmp_path):
         expected = draws()
         saver.resume({"rng": mp.RNG()})
     assert draws() == expected
+
+
+def epoch_loop(folder, counter, stop_at=None):
+    """Returns what happened, in order. The log is a part of the state."""
+    loader, log = mp.Loader(range(4), 2, shuffle=True), {"epoch": 0, "events": []}
+    with mp.Checkpointer(folder) as saver:
+        step = saver.resume({"data": loader, "log": log})
+        for epoch in range(log["epoch"] if counter == "own" else loader.epoch, 3):
+            log["epoch"] = epoch
+            for batch in loader:
+                step += 1
+                log["events"].append((loader.epoch, batch.tolist()))
+                saver.save(step, {"data": loader, "log": log})
+                if step == stop_at:
+                    return None
+            log["events"].append("end of epoch")
+    return log["events"]
+
+
+@pytest.mark.parametrize("counter", ["own", "loader"])
+@pytest.mark.parametrize("stop_at", [1, 2, 6])
+def test_a_loop_over_epochs_resumes_from_any_batch(tmp_path, counter, stop_at):
+    epoch_loop(tmp_path / "resumed", counter, stop_at)
+    events = epoch_loop(tmp_path / "resumed", counter)
+    assert events == epoch_loop(tmp_path / "straight", counter)
+    assert [event[0] for event in events] == [0, 0, "e", 1, 1, "e", 2, 2, "e"]
+
+
+def test_a_loop_that_is_left_at_its_last_batch_is_followed_by_a_whole_epoch():
+    loader = mp.Loader(range(4), 2)
+    abandoned = iter(loader)
+    take(abandoned, 2)
+    resumed = mp.Loader(range(4), 2)
+    resumed.load_state_dict(loader.state_dict())
+    assert [len(list(loader)), loader.epoch, next(resumed).tolist()] == [2, 2, [0, 1]]
+    del abandoned
+    assert loader.epoch == 2
+
+
+class Seasonal:
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_is_told_the_epoch_of_each_batch_even_where_another_loader_shares_it(workers):
+    dataset = torch.utils.data.ConcatDataset([Seasonal()])
+    loader, seen = mp.Loader(dataset, 1, workers=workers), []
+    for _ in range(6):
+        seen.append(next(loader).item())
+        assert next(mp.Loader(dataset, 1)).item() == 0
+    assert seen == [0, 0, 1, 1, 2, 2]

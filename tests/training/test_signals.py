@@ -1,12 +1,16 @@
 import os
 import signal
+import sys
+import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 import milepost as mp
 from tests.support import command, differences, exit_code, fork, saved, saved_steps, train
-from tests.tasks import Fated, meet_fate, regress
+from tests.tasks import Fated, Points, meet_fate, regress
 
 LINE = ["train", "tests.tasks:regress"]
 
@@ -25,14 +29,38 @@ staged = replace(
 
 @dataclass(frozen=True)
 class WholeJob(Fated):
+    notes: Path | None = None
+
+    def build_data(self, split):
+        if self.data == "loader":
+            return super().build_data(split)
+        loader = DataLoader(Points(40), 4, num_workers=2, worker_init_fn=self.note_worker)
+        return loader if self.data == "torch" else (batch for batch in loader)
+
+    def note_worker(self, number):
+        (self.notes / f"worker {number}").touch()
+
     def on_step(self, result):
         if result.step == 3:
             os.killpg(0, signal.SIGTERM)
+            time.sleep(0.2)  # Long enough for a worker to die, if it is going to.
 
 
-def train_in_own_group(run):
+def train_in_own_group(run, data):
     os.setsid()
-    train(replace(regress, task=WholeJob(workers=2)), run)
+    train(replace(regress, task=WholeJob(workers=2, data=data, notes=run)), run)
+
+
+@dataclass(frozen=True)
+class Tracked(Fated):
+    """Starts a library that has a handler of its own, at its first step."""
+
+    run: Path | None = None
+
+    def on_step(self, result):
+        if result.step == 1:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(saved_steps(self.run)[-1]))
+        super().on_step(result)
 
 
 @pytest.mark.parametrize(
@@ -64,9 +92,17 @@ def test_a_second_sigint_exits_at_once(tmp_path):
     assert 3 not in saved_steps(tmp_path / "run")
 
 
-def test_a_signal_to_the_whole_job_leaves_the_workers_alive_for_the_save(tmp_path):
-    assert exit_code(fork(train_in_own_group, tmp_path)) == 128 + signal.SIGTERM
+@pytest.mark.parametrize("data", ["loader", "torch", "inside a generator"])
+def test_a_signal_to_the_whole_job_leaves_the_workers_alive_for_the_save(tmp_path, data):
+    assert exit_code(fork(train_in_own_group, tmp_path, data)) == 128 + signal.SIGTERM
     assert saved_steps(tmp_path) == [0, 3]
+    assert len(list(tmp_path.glob("worker *"))) == (0 if data == "loader" else 2)
+
+
+def test_a_handler_that_a_hook_installs_runs_after_the_save(tmp_path):
+    (tmp_path / "7.SIGTERM").touch()
+    experiment = replace(regress, task=Tracked(run=tmp_path / "run"))
+    assert exit_code(fork(train, experiment, tmp_path / "run", FATE=tmp_path)) == 7
 
 
 def test_the_callers_handlers_come_back(tmp_path):

@@ -1,19 +1,16 @@
 """Turns indices into a batch, in the training's process or in a worker."""
 
-import os
-import signal
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import xxhash
 
-from milepost.data import seeding
-from milepost.errors import STOP_SIGNALS
+from milepost.data import epochs, seeding
 
 
 class Request(NamedTuple):
     indices: list[Any]
+    epoch: int
     epoch_seed: int
 
 
@@ -24,9 +21,18 @@ class Fetcher:
         self._dataset = dataset
         self._collate = collate
         self._seed_samples = seed_samples
+        self.listeners = epochs.listeners(dataset)
+
+    def tell_epoch(self, epoch: int, seed: int) -> None:
+        """A worker tells its own copy of the dataset, when it gets to that epoch."""
+        if epochs.has_news(self.listeners, epoch):
+            with seeding.isolated(seed):
+                epochs.tell(self.listeners, epoch)
 
     def __getitem__(self, request: Request) -> Any:
         dataset, indices = self._dataset, request.indices
+        if self.listeners:
+            self.tell_epoch(request.epoch, request.epoch_seed)
         if not self._seed_samples:
             many = getattr(dataset, "__getitems__", None)
             return self._collate(many(indices) if many else [dataset[index] for index in indices])
@@ -45,25 +51,3 @@ class Fetcher:
 
 def unchanged(batch: Any) -> Any:
     return batch
-
-
-def shield_worker(_worker_id: int) -> None:
-    """Makes a worker sit out signals to the whole job, and end with its parent.
-
-    A worker that died of Ctrl-C or of a scheduler's SIGTERM would crash the step before its save.
-    """
-    if not hasattr(signal, "sigtimedwait"):
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        return
-    parent = os.getppid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-
-    def stand_guard() -> None:
-        while os.getppid() == parent:
-            received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
-            if received and received.si_signo == signal.SIGTERM and received.si_pid == parent:
-                break
-        os._exit(0)
-
-    threading.Thread(target=stand_guard, daemon=True).start()

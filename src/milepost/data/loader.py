@@ -13,9 +13,13 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from milepost import distributed
-from milepost.data import seeding
-from milepost.data.fetching import Fetcher, Request, shield_worker, unchanged
+from milepost.data import epochs, seeding
+from milepost.data.fetching import Fetcher, Request, unchanged
+from milepost.data.workers import Shielding
 from milepost.errors import MismatchError, require, require_count
+
+_RESUMED = "resumed"
+"""Stands for a `for` loop that was in its last batch when the position was saved."""
 
 
 class _Mark(NamedTuple):
@@ -77,6 +81,10 @@ class Loader:
         self._fetcher = Fetcher(dataset, collate or default_collate, seed_samples)
         self._limit: int | None = None
         self._batches: Iterator[tuple[_Mark, Any]] | None = None
+        # A dataset that is told the epoch may change its length with it.
+        self._first_length = len(dataset) if self._fetcher.listeners else None
+        self._ending: object = None
+        """Set from a `for` loop's last batch to that loop's end, while `epoch` stays behind."""
         if sampler is None:
             self._require_a_batch(len(dataset))
 
@@ -86,6 +94,8 @@ class Loader:
         return count // self.batch_size if self._drop_last else -(-count // self.batch_size)
 
     def __next__(self) -> Any:
+        if self._ending:
+            self._end_epoch(self._ending)
         # Taken out meanwhile, so that after an exception the same batch is tried afresh.
         batches, self._batches = self._batches or self._start(), None
         (self.epoch, self.position, self.examples), batch = next(batches)
@@ -93,29 +103,43 @@ class Loader:
         return batch
 
     def __iter__(self) -> Iterator[Any]:
-        while True:
-            batch = next(self)
-            is_last = self.position == 0
+        if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
+            self._end_epoch(self._ending)
+            return
+        batch = next(self)
+        while self.position:
             yield batch
-            if is_last:
-                return
+            batch = next(self)
+        self.epoch -= 1
+        self._ending = this_loop = object()
+        try:
+            yield batch
+        finally:
+            self._end_epoch(this_loop)
 
     def state_dict(self) -> dict[str, int]:
         return {
-            "epoch": self.epoch,
+            "epoch": self.epoch + bool(self._ending),
             "position": self.position,
             "seed": self.seed,
-            "length": len(self.dataset),
+            "length": self._length,
+            **({"in_last_batch": True} if self._ending else {}),
         }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        if state.get("length") != len(self.dataset):
+    def check_state_dict(self, state: dict[str, int]) -> None:
+        """For the store, which asks before it changes anything."""
+        if state.get("length") != self._length:
             raise MismatchError(
                 f"The data's position was saved for {state.get('length')} samples, and this "
-                f"dataset has {len(self.dataset)}. Go on with the same data, or start anew."
+                f"dataset has {self._length}. Go on with the same data, or start anew."
             )
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.check_state_dict(state)
         self.close()
-        self.epoch, self.position, self.seed = state["epoch"], state["position"], state["seed"]
+        self._ending = _RESUMED if state.get("in_last_batch") else None
+        self.epoch = state["epoch"] - bool(self._ending)
+        self.position, self.seed = state["position"], state["seed"]
 
     def copy(self) -> Self:
         """A loader at the same position, which moves on its own."""
@@ -126,12 +150,21 @@ class Loader:
     def restarted(self, samples: int | None = None) -> Self:
         """A copy at the very beginning, whose epochs end after at most `samples`."""
         twin = self.copy()
-        twin.epoch, twin.position, twin._limit = 0, 0, samples
+        twin.epoch, twin.position, twin._limit, twin._ending = 0, 0, samples, None
         return twin
 
     def close(self) -> None:
         """Ends the workers. The next batch starts them again."""
         self._batches = None
+
+    @property
+    def _length(self) -> int:
+        return len(self.dataset) if self._first_length is None else self._first_length
+
+    def _end_epoch(self, loop: object) -> None:
+        """Does nothing for a loop that has been abandoned, and is only now being closed."""
+        if self._ending is loop:
+            self.epoch, self._ending = self.epoch + 1, None
 
     def _start(self) -> Iterator[tuple[_Mark, Any]]:
         # Planned by a copy, so that no cycle keeps a dropped loader's workers alive.
@@ -154,7 +187,7 @@ class Loader:
                 sampler=requests(),
                 num_workers=self._workers,
                 collate_fn=unchanged,
-                worker_init_fn=shield_worker,
+                worker_init_fn=Shielding(),
                 pin_memory=torch.cuda.is_initialized(),
                 generator=torch.Generator().manual_seed(seed),  # Or it draws from the model's.
             )
@@ -176,17 +209,19 @@ class Loader:
                 chosen = order[low : max(high, low + 1)]
                 indices = chosen.tolist() if isinstance(chosen, np.ndarray) else list(chosen)
                 place = (epoch, first + size) if first + size < end else (epoch + 1, 0)
-                yield _Mark(*place, high - low), Request(indices, epoch_seed)
+                yield _Mark(*place, high - low), Request(indices, epoch, epoch_seed)
             epoch, start = epoch + 1, 0
 
     def _order(self, epoch: int, seed: int) -> Sequence[Any] | np.ndarray[Any, Any]:
+        self._fetcher.tell_epoch(epoch, seed)
         if self._sampler is None:
             if not self._shuffle:
                 return range(len(self.dataset))
             # RandomState's stream is frozen, so the order outlasts an upgrade of NumPy.
             return np.random.RandomState(divmod(seed, 1 << 32)).permutation(len(self.dataset))
-        if hasattr(self._sampler, "set_epoch"):
-            self._sampler.set_epoch(epoch)
+        samplers = epochs.listeners(self._sampler)
+        of_dataset = set(map(id, self._fetcher.listeners))
+        epochs.tell([s for s in samplers if id(s) not in of_dataset], epoch, again=True)
         if isinstance(own := getattr(self._sampler, "generator", None), torch.Generator):
             own.manual_seed(seed)
         with seeding.isolated(seed):

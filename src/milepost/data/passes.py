@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from milepost.data import epochs
 from milepost.data.batches import count_examples, first_examples
-from milepost.data.feeds import checked_source, is_plain_data_loader, iterate, own_generators
 from milepost.data.loader import Loader
+from milepost.data.sources import checked_source, is_plain_data_loader, iterate, own_generators
 
 
 class Passes:
@@ -27,6 +28,7 @@ class Passes:
         if isinstance(source, Loader):
             loader = source.restarted(samples)
             return ((batch, loader.examples) for batch in itertools.islice(loader, steps))
+        epochs.rewind(source)
         for generator in own_generators(source):
             generator.manual_seed(generator.initial_seed())
         return itertools.islice(_counted(iterate(source), samples), steps)

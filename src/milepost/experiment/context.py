@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from milepost import distributed
-from milepost.data import seeding
+from milepost.data import seeding, workers
 from milepost.errors import require
 
 
@@ -35,9 +35,11 @@ def job_context(device: torch.device, seed: int) -> Context:
 @contextmanager
 def entered(job: Context) -> Iterator[None]:
     context_token, seed_token = _current.set(job), seeding.default_seed.set(job.seed)
+    workers_token = workers.is_in_a_job.set(True)
     try:
         yield
     finally:
+        workers.is_in_a_job.reset(workers_token)
         _current.reset(context_token)
         seeding.default_seed.reset(seed_token)
 

@@ -4,8 +4,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from milepost.errors import STOP_SIGNALS
 
@@ -16,6 +17,7 @@ class Signals:
         self._withheld = False
         self.are_caught = False
         self._interrupted = False
+        self._users_handler: Callable[[int, Any], object] | None = None
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -25,9 +27,19 @@ class Signals:
         try:
             yield
         finally:
-            self._received, self.are_caught = 0, False
+            received, self._received, self.are_caught = self._received, 0, False
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if received == signal.SIGTERM and self._users_handler:
+                self._users_handler(received, None)
+
+    def take_back(self) -> None:
+        """A library that starts in a hook may take SIGTERM. Its handler runs after the save."""
+        handler = signal.getsignal(signal.SIGTERM)
+        is_main = threading.current_thread() is threading.main_thread()
+        if handler != self._handle and callable(handler) and self.are_caught and is_main:
+            self._users_handler = handler
+            signal.signal(signal.SIGTERM, self._handle)
 
     @contextmanager
     def withheld(self) -> Iterator[None]:

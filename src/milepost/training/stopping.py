@@ -73,6 +73,7 @@ class Stopper:
         self._history = ScoreHistory(self._run.sidecar(self._scorer))
 
     def should_stop(self, step: int) -> bool:
+        self.signals.take_back()
         if self._trial and not self._wish and self._trial.should_stop():
             self.stop_for_trial()
         if self._ranks.is_first and not self._wish and time.monotonic() >= self._next_look:

@@ -1,0 +1,74 @@
+"""Makes data workers sit out signals to the whole job, and end with their parent.
+
+A worker that died of Ctrl-C or of a scheduler's SIGTERM would crash the step before its save.
+"""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from milepost.errors import STOP_SIGNALS
+
+is_in_a_job: ContextVar[bool] = ContextVar("is_in_a_job", default=False)
+"""While it is set, any DataLoader's forked workers are shielded, wherever the user keeps it."""
+
+_shielded_process = 0
+
+
+class Shielding:
+    """A `worker_init_fn` that also calls the user's own. It reaches spawned workers too."""
+
+    def __init__(self, users_own: Callable[[int], object] | None = None) -> None:
+        self._users_own = users_own
+
+    def __call__(self, worker_id: int) -> None:
+        _shield()
+        if self._users_own:
+            self._users_own(worker_id)
+
+
+def shield_workers_of(source: Any) -> None:
+    loader = getattr(source, "base_dataloader", source) if isinstance(source, DataLoader) else None
+    if loader is not None and loader.num_workers and type(loader.worker_init_fn) is not Shielding:
+        loader.worker_init_fn = Shielding(loader.worker_init_fn)
+
+
+def _shield() -> None:
+    global _shielded_process
+    if _shielded_process == os.getpid():
+        return
+    _shielded_process, parent = os.getpid(), os.getppid()
+    if not hasattr(signal, "sigtimedwait"):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def stand_guard() -> None:
+        while os.getppid() == parent:
+            received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+            if received and received.si_signo == signal.SIGTERM and received.si_pid == parent:
+                break
+        os._exit(0)
+
+    threading.Thread(target=stand_guard, daemon=True).start()
+
+
+def _shield_if_a_worker() -> None:
+    """The user's other children, such as a pool's, keep their own ways with signals."""
+    if is_in_a_job.get():
+        frames = traceback.walk_stack(sys._getframe())
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+        if any(name.startswith("torch") and name.endswith("dataloader") for name in callers):
+            is_in_a_job.set(False)  # What a worker forks is no worker.
+            _shield()
+
+
+os.register_at_fork(after_in_child=_shield_if_a_worker)
