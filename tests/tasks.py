@@ -54,6 +54,44 @@ class Counting:
         self.next = state["next"]
 
 
+class Merging(nn.Linear):
+    """An adapter that is a part of its weight while in evaluation mode."""
+
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.down = nn.Parameter(torch.randn(2, inputs))
+        self.up = nn.Parameter(torch.zeros(outputs, 2))
+        self.is_merged = False
+
+    def train(self, mode=True):
+        if self.is_merged == mode:
+            self.weight.data += (self.up @ self.down).data * (-1 if mode else 1)
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + (0 if self.is_merged else inputs @ (self.up @ self.down).T)
+
+
+class Resizing(nn.Linear):
+    """Has a buffer that gets its shape from the first batch, as a quantization observer does."""
+
+    def __init__(self, *sizes, **options):
+        super().__init__(*sizes, **options)
+        self.register_buffer("largest", torch.empty(0))
+
+    def forward(self, inputs):
+        outputs = super().forward(inputs)
+        if not self.largest.numel():
+            self.largest.resize_(self.out_features).zero_()
+        self.largest.copy_(self.largest.maximum(outputs.detach().abs().amax(0)))
+        return outputs / self.largest.clone()
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.largest.resize_(state.get(f"{prefix}largest", self.largest).shape)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
 @dataclass(frozen=True)
 class Regress(mp.Task):
     width: int = 8

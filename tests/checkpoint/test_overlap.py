@@ -9,10 +9,25 @@ from torch import nn
 
 import milepost as mp
 from milepost.checkpoint import snapshot
+from milepost.checkpoint.parts import Objects
 from milepost.checkpoint.snapshot import Snapshot
 from milepost.storage.local_files import LocalWriter
-from tests.checkpoint.support import assert_same, copy_of, litter_in, network, save, train, training
+from tests.checkpoint.support import assert_same, copy_of, litter_in, network, train, training
 from tests.waiting import PATIENCE, wait_until
+
+
+def show_a_step(saver, state):
+    """Only an optimizer that has been seen to step is deferred. This step changes nothing."""
+    saver.resume(state)
+    for optimizer in Objects(state).optimizers:
+        optimizer.zero_grad()
+        optimizer.step()
+
+
+def save(directory, state, **options):
+    with mp.Checkpointer(directory, **options) as saver:
+        show_a_step(saver, state)
+        return saver.save(1, state).result()
 
 
 @pytest.fixture
@@ -24,6 +39,7 @@ def saved_during(tmp_path, monkeypatch):
 
     def saved_during(state, overlap, activity):
         with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
+            show_a_step(saver, state)
             future = saver.save(1, state)
             try:
                 activity(saver)
@@ -41,7 +57,7 @@ def saved_during(tmp_path, monkeypatch):
 def test_each_mode_defers_what_it_says_and_never_buffers_or_frozen_weights(
     saved_during, overlap, deferred
 ):
-    model = network()
+    model = network(32)
     state = train({"model": model, "optimizer": torch.optim.Adam(model[0].parameters())})
 
     def overwrite_unseen(saver):
@@ -49,7 +65,8 @@ def test_each_mode_defers_what_it_says_and_never_buffers_or_frozen_weights(
             *model.state_dict().values(),
             *state["optimizer"].state[model[0].bias].values(),
         ):
-            tensor.data.fill_(99)
+            if tensor.numel() >= 32:  # Past the first values, which a save does look at.
+                tensor.data.view(-1)[-1] = 99
 
     loaded = saved_during(state, overlap, overwrite_unseen)
     tensors = {
@@ -58,7 +75,7 @@ def test_each_mode_defers_what_it_says_and_never_buffers_or_frozen_weights(
         "buffer": loaded["model"]["1.running_mean"],
         "moment": loaded["optimizer"]["state"][1]["exp_avg"],
     }
-    assert {name for name, tensor in tensors.items() if (tensor == 99).all()} == deferred
+    assert {name for name, tensor in tensors.items() if (tensor == 99).any()} == deferred
 
 
 @pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
@@ -189,3 +206,62 @@ def test_a_copy_that_fails_while_chunks_wait_for_it_fails_the_save(tmp_path, mon
     with pytest.raises(mp.SaveError, match="no room for the copy"):
         save(tmp_path, two_runs(), overlap="all")
     assert (mp.checkpoints(tmp_path), litter_in(tmp_path)) == ([], [])
+
+
+def fused():
+    state = train(training(partial(torch.optim.AdamW, fused=True)))
+    return state, state["optimizer"]
+
+
+def replay(optimizer):
+    """The update's kernel with no hook around it, as a replayed CUDA graph runs it."""
+    weights = optimizer.param_groups[0]["params"]
+    keys = "exp_avg", "exp_avg_sq", "step"
+    first, second, steps = ([optimizer.state[p][key].data for p in weights] for key in keys)
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "weight_decay": 0.0, "eps": 1e-8}
+    tensors = [p.data for p in weights], [torch.ones_like(p) for p in weights], first, second, []
+    torch._fused_adamw_(*tensors, steps, **settings, amsgrad=False, maximize=False)
+
+
+@pytest.mark.parametrize("overlap", ["optimizer", "all"])
+@pytest.mark.parametrize("eager_steps", [0, 2])
+def test_nothing_is_deferred_for_updates_that_pass_no_hook(tmp_path, overlap, eager_steps):
+    state, optimizer = fused()
+    with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
+        saver.resume(state)
+        train(state, eager_steps)  # As a warm-up before the graph is captured.
+        for step in range(2):
+            replay(optimizer)
+            expected, future = copy_of(state), saver.save(step, state)
+            assert saver._snapshot is None
+            replay(optimizer)
+            assert_same(future.result().load(), expected)
+
+
+def test_updates_that_stop_passing_the_hook_during_a_save_fail_it(saved_during, tmp_path):
+    state, optimizer = fused()
+    with pytest.raises(mp.SaveError, match="could have mixed two steps"):
+        saved_during(state, "optimizer", lambda _: replay(optimizer))
+    assert mp.checkpoints(tmp_path) == []
+
+
+def test_a_compiled_step_waits_for_the_copy(saved_during):
+    state = train(training())
+    step = torch.compile(state["optimizer"].step, backend="aot_eager")
+    expected = copy_of(state)
+
+    def compiled_step(saver):
+        state["model"](torch.ones(4, 3).cumsum(0)).sum().backward()
+        step()
+
+    assert_same(saved_during(state, "all", compiled_step), expected)
+
+
+def test_a_loop_defers_from_its_first_save_and_closing_removes_the_hooks(tmp_path):
+    state = training()
+    with mp.Checkpointer(tmp_path, every=mp.Every(steps=2), overlap="optimizer") as saver:
+        for step in (1, 2):
+            saver.maybe_save(step, train(state))
+        assert saver._snapshot.is_deferred
+    optimizer = state["optimizer"]
+    assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks

@@ -1,5 +1,4 @@
-import enum
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 from fractions import Fraction
 from pathlib import Path
 
@@ -163,12 +162,12 @@ def in_itself():
         object(),
         print,
         Fraction(1, 3),
-        enum.IntEnum("Colour", "RED").RED,
-        namedtuple("Point", "x")(1),
+        nn.ReLU,
         np.array([None]),
         np.zeros(1, [("x", "f4")]),
         np.ma.array([1]),
-        torch.eye(2).to_sparse(),
+        torch.eye(2).to_sparse_csr(),
+        torch.utils.data.DataLoader([1]),
         torch.empty(1, device="meta"),
         {torch.ones(1): 1},
         defaultdict(lambda: 1),

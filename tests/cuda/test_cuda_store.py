@@ -69,7 +69,7 @@ def test_a_fresh_optimizer_gets_its_state_on_the_gpu(tmp_path):
 def test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither(tmp_path, overlap):
     state = trained()
     with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
-        saver.save(0, state).result()
+        saver.save(0, state).result()  # From here on, the optimizer's steps are seen.
         copy_of(state)  # Allocating may wait for the GPU, so torch's allocator gets its room now.
         busy = keep_the_gpu_busy()
         step(state)
@@ -122,3 +122,32 @@ def test_rng_outranks_a_seed_that_was_set_before_cuda_started(tmp_path):
     )
     printed, _ = python(script, tmp_path).communicate(timeout=PATIENCE)
     assert printed.strip() == str(torch.rand(5, device="cuda").tolist())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda parameters: torch.optim.AdamW(parameters, capturable=True),
+        lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
+    ],
+    ids=["AdamW", "SGD"],
+)
+def test_a_save_between_replays_of_a_graph_shows_one_step(tmp_path, make):
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))).cuda()
+    state = {"model": model, "optimizer": make(model.parameters())}
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    with mp.Checkpointer(tmp_path, overlap="all") as saver:
+        saver.resume(state)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            state["optimizer"].step()
+        torch.cuda.current_stream().wait_stream(side)
+        with torch.cuda.graph(graph):
+            state["optimizer"].step()
+        for number in range(3):
+            graph.replay()
+            expected, future = copy_of(state), saver.save(number, state)
+            graph.replay()
+            assert_same(future.result().load(), expected)

@@ -1,11 +1,16 @@
 """The Trainer on a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import milepost as mp
 from tests.checkpoint.support import assert_same
+from tests.support import differences, saved, train, train_until_crash
 from tests.tasks import Regress
+from tests.training.test_modes import Adapted, Moving
+from tests.training.test_optimizers import Thawing
 
 
 @pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
@@ -51,3 +56,18 @@ def test_the_host_never_waits_for_the_gpu_between_two_logs(tmp_path, options):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert watched == [*range(12, 20)]
+
+
+@pytest.mark.parametrize(
+    "task", [Adapted(), Moving(), Thawing(schedule="lambda")], ids=["merging", "modes", "thawing"]
+)
+def test_evaluating_and_resuming_change_nothing_on_a_gpu(tmp_path, task):
+    plain = mp.Experiment(task, 7, save=mp.Every(steps=2), deterministic=True, device="cuda")
+    scored = replace(plain, eval=mp.Evaluation(every_steps=1, device="cuda"))
+    train(plain, tmp_path / "plain")
+    train_until_crash(scored, tmp_path / "scored", 5)
+    train(scored, tmp_path / "scored")
+    assert differences(tmp_path / "plain", tmp_path / "scored") == []
+    mp.RunnerManager(plain, tmp_path / "plain").run("eval_dev")
+    losses = [saved(tmp_path / run)[-1].scores["eval_dev/loss"] for run in ("plain", "scored")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

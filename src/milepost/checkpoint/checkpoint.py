@@ -6,14 +6,18 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from milepost.checkpoint import manifest as manifests
 from milepost.checkpoint import names
 from milepost.checkpoint.chunks import Files
 from milepost.checkpoint.manifest import MALFORMED, Manifest
+from milepost.checkpoint.notes import within as notes_within
 from milepost.errors import DamagedError, UsageError, VanishedError, require
 from milepost.storage import Location, Place, locate
+
+if TYPE_CHECKING:
+    from milepost.checkpoint.weights import Weights
 
 
 class Checkpoint:
@@ -71,6 +75,12 @@ class Checkpoint:
         notes = names.members(self.location.names())
         return self.manifest.scores | read_scores(self.location, self.save_id, notes)
 
+    @property
+    def is_at_training_point(self) -> bool:
+        """Whether a schedule-free optimizer in it was in training mode."""
+        trees = [trees[0] for trees in self.manifest.parts.values()]
+        return any(noted.note.get("training") for noted in notes_within(trees))
+
     def record(self, name: str, metrics: Mapping[str, Any]) -> None:
         """Attaches scores, from any process. They replace earlier ones under the same name."""
         names.check_follower_name(name)
@@ -89,6 +99,13 @@ class Checkpoint:
 
         with self.reading():
             return load(self.manifest, parts or self.parts)
+
+    def load_weights(self, part: str) -> Weights:
+        """A part that is a module or a state dict, for a model that it may fit only in part."""
+        from milepost.checkpoint.restore import load_weights
+
+        with self.reading():
+            return load_weights(self.manifest, part)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Restores the parts named in `state`, in place, and reads no others."""

@@ -18,15 +18,17 @@ from milepost.checkpoint import collector, names
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.commit import Save
+from milepost.checkpoint.hazards import warn_of_inexact_data
 from milepost.checkpoint.listeners import Listeners
 from milepost.checkpoint.manifest import encode_scores
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.ownership import WriterState
-from milepost.checkpoint.parts import check_state
+from milepost.checkpoint.parts import Objects, check_state
 from milepost.checkpoint.plan import Plan
 from milepost.checkpoint.policy import Every, Keep, Overlap
 from milepost.checkpoint.recovery import restore_newest
 from milepost.checkpoint.snapshot import Snapshot
+from milepost.checkpoint.step_watch import StepWatches
 from milepost.checkpoint.threads import Worker
 from milepost.checkpoint.writer import Writer
 from milepost.distributed import Ranks
@@ -69,7 +71,8 @@ class Checkpointer:
         self._overlap: Overlap = overlap if background else "none"
         self._worker: Worker | None = None
         self._snapshot: Snapshot | None = None
-        self._hooks: list[Any] = []
+        self._watches = StepWatches(self.finish_copy)
+        self._has_seen_state = self._has_saved = False
         self._failure: Exception | None = None
         self._failure_raised = False
         self._last_step: int | None = None
@@ -96,7 +99,7 @@ class Checkpointer:
         """
         self._require_open()
         if not callable(state) or hasattr(state, "state_dict"):
-            check_state(state)  # type: ignore[arg-type]
+            self._watch_optimizers(state)  # type: ignore[arg-type]
         self._join()
         started = time.monotonic()
         self.resumed = restore_newest(
@@ -116,6 +119,8 @@ class Checkpointer:
         self, step: int, state: State, metrics: Mapping[str, Any] | None = None
     ) -> Future[Checkpoint] | None:
         """Saves where `every` says that it is time."""
+        if not self._has_seen_state:
+            self._watch_optimizers(state)
         return self.save(step, state, metrics) if self.is_due(step) else None
 
     def is_due(self, step: int) -> bool:
@@ -162,7 +167,8 @@ class Checkpointer:
         """Prepares the buffer for this state in the background, so that its first save is fast."""
         self._require_open()
         self._join()
-        capture = self._capture(state)
+        self._watch_optimizers(state)
+        capture = Capture(state, "none", self._ranks.rank, self._ranks.size)
         self._arrange(capture)
         if gpus := [source.device for source in capture.sources if source.is_cuda]:
             self._writer.buffer.pin(gpus[0])
@@ -209,6 +215,7 @@ class Checkpointer:
         self._join()
         self._closed = True
         self._finalizer.detach()
+        self._watches.close()
         with ExitStack() as stack:
             stack.callback(self._ranks.close)
             stack.callback(self._writer.ranks.close)
@@ -219,8 +226,13 @@ class Checkpointer:
             self._listeners.notify("end", self._durable_step)
         self.wait()
 
-    def _capture(self, state: State) -> Capture:
-        return Capture(state, self._overlap, self._ranks.rank, self._ranks.size)
+    def _watch_optimizers(self, state: State) -> None:
+        """As early as can be, since a copy is deferred only once a step has been seen."""
+        check_state(state)
+        self._has_seen_state = True
+        if self._overlap != "none" and not self._closed:
+            for optimizer in Objects(state).optimizers:
+                self._watches.add(optimizer)
 
     def _arrange(self, capture: Capture) -> Plan:
         return self._writer.buffer.arrange(capture.specs, names.escape(next(iter(capture.trees))))
@@ -228,15 +240,15 @@ class Checkpointer:
     def _take_snapshot(self, step: int, state: State, metrics: Mapping[str, Any]) -> Save:
         scores = encode_scores(metrics)
         with collector.paused():
-            capture = self._capture(state)
+            place = self._ranks.rank, self._ranks.size
+            capture = Capture(state, self._overlap, *place, may_defer=self._watches.vouch_for)
             plan = self._arrange(capture)
             snapshot = Snapshot(capture, plan, self._writer.buffer)
         if snapshot.is_deferred:
             self._snapshot = snapshot
-            self._hooks = [
-                optimizer.register_step_pre_hook(_StepHook(self))
-                for optimizer in capture.optimizers
-            ]
+        if not self._has_saved and self._ranks.is_first:
+            warn_of_inexact_data(state)
+        self._has_saved = True
         return Save(step, time.time(), scores, capture.trees, plan, snapshot)
 
     def _write(self, save: Save, future: Future[Checkpoint], taken: float) -> None:
@@ -271,8 +283,6 @@ class Checkpointer:
                 return
             self._worker.wait()
         self._worker = self._snapshot = None
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def _raise_failure(self) -> None:
         assert self._failure is not None
@@ -282,17 +292,6 @@ class Checkpointer:
 
     def _require_open(self) -> None:
         require(not self._closed, f"The checkpointer of {self._writer.root} is closed.")
-
-
-class _StepHook:
-    """Holds the checkpointer weakly, so that an optimizer doesn't keep the directory locked."""
-
-    def __init__(self, saver: Checkpointer) -> None:
-        self._saver = weakref.ref(saver)
-
-    def __call__(self, *_: object) -> None:
-        if saver := self._saver():
-            saver.finish_copy()
 
 
 def _release_unclosed(writer: Writer) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from milepost.checkpoint import manifest as manifests
-from milepost.checkpoint import names
+from milepost.checkpoint import names, notes
 from milepost.checkpoint.buffer import Buffer
 from milepost.checkpoint.checkpoint import Checkpoint, inspect
 from milepost.checkpoint.manifest import File, Node, checksum
@@ -96,16 +96,20 @@ def describe(plan: Plan, reports: Sequence[Report]) -> dict[str, Any]:
     for report in reports:
         tensors.update(report.tensors)
         files.update({label: file._asdict() for label, file in report.files.items()})
-    parts = {}
+    parts, noted = {}, {}
     for name, tree in reports[0].trees.items():
         differs = any(name in report.trees for report in reports[1:])
-        parts[name] = [report.trees.get(name, tree) for report in reports] if differs else [tree]
+        trees = [report.trees.get(name, tree) for report in reports] if differs else [tree]
+        parts[name], by_rank = zip(*map(notes.detach, trees), strict=True)
+        if any(by_rank):
+            noted[name] = by_rank
     return {
         "world_size": len(reports),
         "files": files,
         "layouts": plan.layouts,
         "tensors": tensors,
         "parts": parts,
+        "notes": noted,
     }
 
 

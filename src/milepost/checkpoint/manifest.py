@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from milepost.checkpoint import collector, names
+from milepost.checkpoint import collector, names, notes
 from milepost.checkpoint.tensor_file import DTYPES, MAX_HEADER_BYTES, Shape
-from milepost.errors import DamagedError, MilepostError, UsageError
+from milepost.errors import DamagedError, MilepostError, MismatchError, UsageError
 from milepost.storage import ALIGNMENT, Location
 
 FORMAT_VERSION = 1
@@ -129,6 +129,12 @@ class Manifest:
     def damaged(self, reason: str) -> DamagedError:
         return _damaged(self.location, reason)
 
+    def mismatch(self, reason: str) -> MismatchError:
+        return MismatchError(
+            f"{self.location.parent} doesn't fit this state: {reason}. Use a new directory, and "
+            "warm-start it to keep the weights that fit."
+        )
+
     def tensor(self, tensor_id: Any) -> StoredTensor:
         try:
             entry = self._tensors[tensor_id]
@@ -193,6 +199,9 @@ def decode(data: bytes, location: Location) -> Manifest:
         files = {label: _file(entry, location) for label, entry in fields["files"].items()}
         # Otherwise a writer would take the checkpoint's own files for litter.
         _check(all(f.name == names.tensor_file(k, fields["save_id"]) for k, f in files.items()))
+        for name, by_rank in fields.get("notes", {}).items():
+            pairs = zip(fields["parts"][name], by_rank, strict=True)
+            fields["parts"][name] = [notes.attach(*pair) for pair in pairs]
         return Manifest(
             location=location,
             save_id=fields["save_id"],

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from milepost.checkpoint import names, wrappers
+from milepost.checkpoint import names, objects, wrappers
 from milepost.checkpoint.manifest import MAX_NESTING
 from milepost.checkpoint.sharding import local_part
 from milepost.checkpoint.values import SEQUENCES
@@ -15,9 +16,12 @@ from milepost.errors import UsageError, require
 
 _LONGEST_NAME = 150
 
+LOADER_ADVICE = "Use mp.Loader(dataset, batch_size), which resumes exactly"
+
 
 def is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    is_object = not isinstance(value, type)
+    return is_object and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def check_state(state: Mapping[str, Any]) -> None:
@@ -30,25 +34,46 @@ def check_state(state: Mapping[str, Any]) -> None:
             isinstance(name, str) and 0 < len(names.escape(name)) <= _LONGEST_NAME,
             f"A part's name must be a short string, not {name!r:.80}.",
         )
-        require(
-            is_stateful(part) or isinstance(part, torch.Tensor | np.ndarray | dict | list),
-            f"state[{name!r}] is a {type(part).__name__}, which can't be restored in place. A part "
-            "has state_dict and load_state_dict, or is a tensor, a dict or a list. Put plain "
-            "values into a dict.",
+        if is_restored_in_place(part) or isinstance(part, dict | list):
+            continue
+        advice = LOADER_ADVICE if isinstance(part, DataLoader) else "Put plain values into a dict"
+        raise UsageError(
+            f"state[{name!r}] is {describe_type(part)}, which can't be restored in place. A part "
+            f"has state_dict and load_state_dict, or is a tensor, a dict or a list. {advice}."
         )
 
 
-def walk(value: Any, path: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """All that dicts and sequences nest, with dotted paths."""
+def is_restored_in_place(value: Any) -> bool:
+    """For what isn't a container: whether a restore changes it, rather than replaces it."""
+    is_array = isinstance(value, torch.Tensor | np.ndarray)
+    return is_array or is_stateful(value) or objects.kind_of(value) in objects.MUTABLE
+
+
+def describe_type(value: Any) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+
+
+def walk(
+    value: Any, path: str = "", within: tuple[int, ...] = (), *, with_keys: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """All that dicts and sequences nest, with dotted paths; `with_keys`, also keys and sets' items.
+
+    An everyday object that holds values, such as a dataclass, is followed by those.
+    """
+    inside = (*within, id(value))
     if len(within) > MAX_NESTING or id(value) in within or is_stateful(value):
         yield path, value
+    elif (kind := objects.kind_of(value)) in (*objects.RECORDS, "omegaconf", "named_tuple"):
+        yield path, value
+        yield from walk(objects.plain_data(value, kind), path, inside, with_keys=with_keys)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from walk(item, join(path, key), (*within, id(value)))
-    elif isinstance(value, SEQUENCES):
+            yield from walk(key, path, inside) if with_keys else ()
+            yield from walk(item, join(path, key), inside, with_keys=with_keys)
+    elif isinstance(value, SEQUENCES) or (with_keys and isinstance(value, set | frozenset)):
         for index, item in enumerate(value):
-            if not isinstance(item, int | float | str):
-                yield from walk(item, join(path, index), (*within, id(value)))
+            if type(item) not in (int, float, str):
+                yield from walk(item, join(path, index), inside, with_keys=with_keys)
     else:
         yield path, value
 
@@ -61,35 +86,36 @@ def join(path: str, key: Any) -> str:
     return f"{path}.{label}" if path else label
 
 
-def can_hook(optimizer: torch.optim.Optimizer) -> bool:
-    """False for a wrapper that skips `Optimizer.__init__`, whose steps would come unannounced."""
-    hooked = getattr(type(optimizer).step, "hooked", False)
-    return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
 class Objects:
-    """The modules and optimizers of a state, wherever it nests them."""
+    """The modules and optimizers of a state, wherever it nests them, and its parameters' names."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.optimizers: list[torch.optim.Optimizer] = []
-        modules = []
+        self.modules: dict[str, nn.Module] = {}
+        loose = {}
         for path, value in walk(state):
             if isinstance(value, nn.Module):
-                modules.append((path, value))
+                self.modules[path] = value
             elif isinstance(value, torch.optim.Optimizer):
                 self.optimizers.append(value)
+            elif isinstance(value, torch.Tensor) and value.is_leaf:
+                loose[path] = value
+        self._parameters: dict[str, torch.Tensor] = {}
         self._names: dict[int, str] = {}
         # Sorted, so that a parameter of two modules has one name whatever the state's order.
-        for path, module in sorted(modules, key=lambda pair: pair[0]) if self.optimizers else ():
-            for name, parameter in wrappers.named_parameters(module).items():
+        for path in sorted(self.modules) if self.optimizers else ():
+            for name, parameter in wrappers.named_parameters(self.modules[path]).items():
+                self._parameters[f"{path}.{name}"] = parameter
                 self._names.setdefault(id(parameter), f"{path}.{name}")
+        for path in sorted(loose) if self.optimizers else ():
+            self._parameters.setdefault(path, loose[path])
+            self._names.setdefault(id(loose[path]), path)
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
 
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    def named(self, name: str | None) -> torch.Tensor | None:
+        return self._parameters.get(name or "")
 
 
 def identity(tensor: torch.Tensor) -> Any:

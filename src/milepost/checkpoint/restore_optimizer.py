@@ -1,26 +1,32 @@
 """Restores an optimizer, matching its parameters by name wherever both sides know the names."""
 
+import logging
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from milepost.checkpoint import parts
+from milepost.checkpoint import optimizers, parts, subclasses, wrappers
+from milepost.checkpoint.backup import Backup
 from milepost.checkpoint.manifest import Node
 from milepost.checkpoint.restoration import Restoration, describe_difference
+from milepost.checkpoint.restore_module import overwrite_subclass
+
+logger = logging.getLogger(__name__)
+
+Groups = list[list[torch.Tensor]]
 
 
 def restore_optimizer(
-    restoration: Restoration,
-    node: Node,
-    optimizer: torch.optim.Optimizer,
-    path: str,
-    objects: parts.Objects,
+    restoration: Restoration, node: Node, optimizer: Optimizer, path: str, objects: parts.Objects
 ) -> None:
-    tree, content = restoration.tree, node["optimizer"]
-    parameters = parts.parameters_of(optimizer)
+    tree = restoration.tree
+    content = tree.split(node)[1]
     with tree.checked():
-        saved = list(zip(content["names"], content["shapes"], strict=True))
+        names = [name and wrappers.plain_name(name) for name in content["names"]]
+        saved = list(zip(names, content["shapes"], strict=True))
         tree.required_items(content["rest"])
         state = tree.value(content["rest"])
         slots = tree.required_items(content["state"])
@@ -28,28 +34,63 @@ def restore_optimizer(
         numbers = [number for group in groups for number in group]
         if any(type(number) is not int for number in numbers) or numbers != [*range(len(saved))]:
             raise ValueError
+        added = _groups_added_later([[names[n] for n in g] for g in groups], optimizer, objects)
+        members = [group["params"] for group in optimizer.param_groups] + added
+        parameters = [parameter for group in members for parameter in group]
         kind, order = content["class"], _saved_order(saved, parameters, objects)
-    if kind != type(optimizer).__name__:
-        return restoration.misfit(f"{path} is {kind} there and {type(optimizer).__name__} here")
+        frozen = set(content.get("frozen", ()))
+    own_kind = type(optimizers.local_optimizer(optimizer)).__name__
+    if kind not in (own_kind, type(optimizer).__name__):
+        return restoration.misfit(f"{path} is {kind} there and {own_kind} here")
     if isinstance(order, str):
         return restoration.misfit(f"{path} {order}")
-    for number, parameter in zip(order, parameters, strict=True):
+    owners = dict(zip(order, parameters, strict=True))
+    for number, parameter in owners.items():
         name, shape = saved[number]
         if not nn.parameter.is_lazy(parameter) and shape not in (None, list(parameter.shape)):
             where = f"{path}'s parameter {name or number}"
             restoration.misfit(f"{where} is {shape} there and {list(parameter.shape)} here")
-    regrouped = _regroup(state["param_groups"], optimizer, order)
+    regrouped = _regroup(state["param_groups"], members, order)
     if regrouped is None:
         return restoration.misfit(f"{path} groups its parameters differently here")
-    owners = dict(zip(order, parameters, strict=True))
     state["param_groups"] = regrouped
+    # Which rank gets an added group's state is only known once it has been added.
+    others = set(optimizers.parameters_of(optimizer))
+    others -= set(optimizers.parameters_of(optimizers.local_optimizer(optimizer)))
     state["state"] = {
         key: _slots(restoration, item, optimizer, owners[key], path)
         if key in owners
         else tree.value(item)
         for key, item in slots.items()
+        if owners.get(key) not in others
     }
-    return restoration.then(path, lambda: _load(optimizer, state, owners))
+
+    def load() -> None:
+        for group in regrouped[len(optimizer.param_groups) :]:
+            new = [owners[n].requires_grad_(n not in frozen) for n in group["params"]]
+            optimizers.add_group(optimizer, new, [str(names[n]) for n in group["params"]])
+        optimizers.load_local_state_dict(optimizer, state)
+        if added:
+            logger.warning(
+                "%s had %d more parameter groups when it was saved. They are added and trained "
+                "again, starting with %s.",
+                *(path, len(added), objects.name_of(added[0][0])),
+            )
+
+    if not type(optimizer).load_state_dict.__module__.startswith("torch."):
+        restoration.may_be_refused(by_foreign_code=True)
+    return restoration.then(path, load, lambda backup: _back_up(optimizer, added, backup))
+
+
+def _groups_added_later(
+    saved: list[list[str | None]], optimizer: Optimizer, objects: parts.Objects
+) -> Groups:
+    """The saved groups beyond the live ones, where the state has all of their parameters."""
+    trained = set(optimizers.parameters_of(optimizer))
+    later = [list(map(objects.named, names)) for names in saved[len(optimizer.param_groups) :]]
+    groups = [[p for p in group if p is not None and p not in trained] for group in later]
+    is_whole = all(0 < len(group) == len(named) for group, named in zip(groups, later, strict=True))
+    return groups if is_whole else []
 
 
 def _saved_order(
@@ -72,13 +113,13 @@ def _saved_order(
 
 
 def _regroup(
-    saved: list[dict[str, Any]], optimizer: torch.optim.Optimizer, order: list[int]
+    saved: list[dict[str, Any]], live: Groups, order: list[int]
 ) -> list[dict[str, Any]] | None:
     """The saved groups, in the live groups' order, each with its numbers in the live order."""
     unused = list(saved)
     groups, numbers = [], iter(order)
-    for live in optimizer.param_groups:
-        members = [next(numbers) for _ in live["params"]]
+    for parameters in live:
+        members = [next(numbers) for _ in parameters]
         matches = [i for i, group in enumerate(unused) if group["params"] == sorted(members)]
         if not matches:
             return None
@@ -89,41 +130,38 @@ def _regroup(
 
 
 def _slots(
-    restoration: Restoration,
-    node: Node,
-    optimizer: torch.optim.Optimizer,
-    parameter: torch.Tensor,
-    path: str,
+    restoration: Restoration, node: Node, optimizer: Optimizer, parameter: torch.Tensor, path: str
 ) -> Any:
-    tree, live = restoration.tree, optimizer.state.get(parameter, {})
+    tree = restoration.tree
+    live = optimizers.local_optimizer(optimizer).state.get(parameter)
+    live = live if isinstance(live, dict) else {}
+    if not live and any(tree.note(n, "tensor_subclass") for n in (tree.items(node) or {}).values()):
+        live = optimizers.first_state(optimizer, parameter)
 
     def slot(child: Node, key: Any) -> Any:
+        current: Any = live.get(key)
+        if tree.note(child, "tensor_subclass") and subclasses.is_wrapper(current):
+            overwrite_subclass(restoration, child, current, f"{path}.{key}")
+            return current
         found = tree.stored(child)
         if not found or key == "step" or nn.parameter.is_lazy(parameter):
             return tree.value(child)
-        current = live.get(key) if isinstance(live, dict) else None
-        if isinstance(current, torch.Tensor) and not describe_difference(found[1], current):
+        is_plain = isinstance(current, torch.Tensor) and not subclasses.is_wrapper(current)
+        if is_plain and not describe_difference(found[1], current):
             restoration.overwrite(current, found, f"{path}.{found[1].key}")
             return current
-        if found[1].shape == parameter.shape:
-            return restoration.fresh_like(parameter, found[1])
+        if found[1].shape == parameter.shape and not subclasses.is_wrapper(parameter):
+            return tree.reader.like(parameter, found[1])
         return tree.value(child)
 
     return tree.build(node, slot)
 
 
-def _load(
-    optimizer: torch.optim.Optimizer, state: dict[str, Any], owners: dict[int, torch.Tensor]
-) -> None:
-    optimizer.load_state_dict(state)
-    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16
-    # weights, and it garbles strings.
-    for number, parameter in owners.items():
-        saved, loaded = state["state"].get(number), optimizer.state.get(parameter)
-        if isinstance(saved, dict) and isinstance(loaded, dict):
-            for key, value in saved.items():
-                now = loaded.get(key)
-                if isinstance(value, str):
-                    loaded[key] = value
-                elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
-                    loaded[key] = now if now.dtype == value.dtype else value.to(now.device)
+def _back_up(optimizer: Optimizer, added: Groups, backup: Backup) -> None:
+    """Loading replaces an optimizer's containers, rather than what they hold."""
+    inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    for holder in (optimizer, *inner):
+        backup.contents(vars(holder))
+        backup.contents(holder.param_groups)
+    for parameter in (parameter for group in added for parameter in group):
+        backup.call(partial(parameter.requires_grad_, parameter.requires_grad))

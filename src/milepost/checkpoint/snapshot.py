@@ -16,6 +16,7 @@ from milepost.checkpoint.buffer import Buffer
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.plan import Plan
 from milepost.checkpoint.sharding import local_part
+from milepost.checkpoint.step_watch import glimpse
 from milepost.checkpoint.threads import Worker
 from milepost.errors import SaveError
 
@@ -26,6 +27,8 @@ _RUN_BYTES = 8 << 20
 """Deferred copies go in runs of about this much of the buffer. Each can be written when it ends."""
 _ON_GPUS = -1
 """Stands for all copies from GPUs, which end together, as a run before the buffer's start."""
+_GLIMPSES = 16
+"""About how many deferred tensors are looked at before and after the copy."""
 
 
 class Snapshot:
@@ -56,6 +59,9 @@ class Snapshot:
                 continue
             if defer:
                 self._watched.append((plan.specs[slot.tensor].id, tensor, tensor._version))
+        # A kernel that is called directly moves no version counter, so a few values are compared.
+        sample = self._watched[:: 1 + len(self._watched) // _GLIMPSES]
+        self._glimpsed = [(name, local_part(t), glimpse(local_part(t))) for name, t, _ in sample]
         self._gpu_copies = on_gpus  # Their memory mustn't be reused while the copies run.
         self._unfilled = [*([_ON_GPUS] if on_gpus else []), *(start for start, _ in self._waiting)]
         with torch.no_grad():
@@ -142,6 +148,10 @@ class Snapshot:
                 self._changed.notify_all()
         with self._changed:
             self._changed.wait_for(lambda: not self._copying)
+            glimpsed, self._glimpsed = self._glimpsed, []
+            for name, tensor, before in glimpsed:
+                if glimpse(tensor) != before:
+                    self._failure = self._failure or _mixed_steps(name)
 
     def _note_filled(self, start: int) -> None:
         with self._changed:
@@ -153,12 +163,16 @@ class Snapshot:
             watched, self._watched = self._watched, []
             for name, tensor, version in watched:
                 if tensor._version != version:
-                    self._failure = SaveError(
-                        f"{name} was written outside the optimizer's step while it was being "
-                        "saved, so the checkpoint could have mixed two steps. Use a lower overlap "
-                        '("optimizer" or "none"), or call finish_copy() before such a write.'
-                    )
+                    self._failure = _mixed_steps(name)
                     return
+
+
+def _mixed_steps(name: str) -> SaveError:
+    return SaveError(
+        f"{name} was written outside the optimizer's step while it was being saved, so the "
+        'checkpoint could have mixed two steps. Use a lower overlap ("optimizer" or "none"), or '
+        "call finish_copy() before such a write."
+    )
 
 
 def _copy_on_one_core(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -74,6 +74,12 @@ class TensorReader:
         self.request(stored, tensor)
         return tensor
 
+    def like(self, model: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
+        """A new tensor with a live one's device, sharding and memory format, which `read` fills."""
+        tensor = torch.empty_like(model.detach(), dtype=getattr(torch, stored.dtype))
+        self.request(stored, tensor)
+        return tensor
+
     def request(self, stored: StoredTensor, tensor: torch.Tensor) -> None:
         """Has `read` fill a tensor of the stored shape and dtype; a DTensor's local part alone."""
         box = _local_box(stored, tensor)

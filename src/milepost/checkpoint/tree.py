@@ -2,44 +2,58 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from milepost.checkpoint import values
 from milepost.checkpoint.manifest import MALFORMED, MAX_NESTING, Manifest, Node, StoredTensor
+from milepost.checkpoint.notes import Note, Noted
 from milepost.checkpoint.tensor_file import DTYPES, byte_count
 from milepost.checkpoint.tensor_reader import TensorReader
 
 
 class Tree:
-    """Makes new values of nodes. Their tensors hold data once `reader.read()` has run."""
+    """Makes new values of nodes. Their tensors hold data once `reader.read()` has run.
 
-    def __init__(self, manifest: Manifest) -> None:
+    What was an everyday object comes as plain data, unless `revive` is set to make it one again.
+    """
+
+    def __init__(
+        self, manifest: Manifest, open_reader: Callable[[Manifest], TensorReader] = TensorReader
+    ) -> None:
         self.manifest = manifest
-        self.reader = TensorReader(manifest)
+        self.reader = open_reader(manifest)
+        self.revive: Callable[[Noted, Callable[[], Any]], Any] = lambda _, plain: plain()
+        self._open_reader = open_reader
         self._made: dict[tuple[str, str], Any] = {}
         self._depth = 0
 
     @contextmanager
-    def checked(self) -> Iterator[None]:
+    def checked(self, *, also: type[Exception] = ValueError) -> Iterator[None]:
         """For code that picks nodes apart, and calls nothing of the user's."""
         try:
             yield
-        except MALFORMED:
+        except (*MALFORMED, also):
             raise self.manifest.damaged("one of its values is malformed") from None
 
     def split(self, node: Node) -> tuple[str, Any]:
         """A node's tag and content."""
+        if type(node) is Noted:
+            node = node.node
         if type(node) is not dict:
             return ("list" if type(node) is list else "plain"), node
         if len(node) != 1:
             raise self.manifest.damaged("one of its values is malformed")
         return next(iter(node.items()))
+
+    def note(self, node: Node, kind: str) -> Note | None:
+        return node.note if type(node) is Noted and node.note["type"] == kind else None
 
     def items(self, node: Node) -> dict[Any, Node] | None:
         """A mapping's nodes by key; None for any other node."""
@@ -80,8 +94,18 @@ class Tree:
     def value(self, node: Node) -> Any:
         return self.build(node, lambda child, _: self.value(child))
 
+    def value_now(self, node: Node) -> Any:
+        """A new value whose tensors hold their data already. Nothing else is read."""
+        apart = Tree(self.manifest, self._open_reader)
+        apart.revive, apart._depth = self.revive, self._depth
+        value = apart.value(node)
+        apart.reader.read()
+        return value
+
     def build(self, node: Node, make_child: Callable[[Node, Any], Any]) -> Any:
         """A new value, whose children come from `make_child(node, key or index)`."""
+        if type(node) is Noted:
+            return self._noted(node, lambda: self.build(node.node, make_child))
         tag, content = self.split(node)
         if tag == "plain":
             return node
@@ -96,6 +120,22 @@ class Tree:
         finally:
             self._depth -= 1
 
+    def _noted(self, node: Noted, plain: Callable[[], Any]) -> Any:
+        note = node.note
+        if note["type"] == "sparse":
+            parts = self.value_now(node.node)
+            with self.checked(also=RuntimeError):
+                return torch.sparse_coo_tensor(
+                    *(parts["indices"], parts["values"], note["shape"]),
+                    is_coalesced=note["coalesced"],
+                    check_invariants=True,
+                )
+        if note["type"] in ("module", "state_dict"):
+            state = plain()
+            with self.checked():
+                return _with_metadata(state, note)
+        return self.revive(node, plain)
+
     def _container(self, tag: str, node: Node, make_child: Callable[[Node, Any], Any]) -> Any:
         if (items := self.items(node)) is not None:
             mapping = values.MAPPINGS.get(tag, dict)()
@@ -108,7 +148,7 @@ class Tree:
         children = [make_child(element, index) for index, element in enumerate(elements)]
         with self.checked():
             if tag == "deque":
-                return deque(children, node[tag][1])
+                return deque(children, self.split(node)[1][1])
             return children if tag == "list" else values.COLLECTIONS[tag](children)
 
     def _leaf(self, tag: str, content: Any) -> Any:
@@ -140,6 +180,20 @@ class Tree:
         if byte_count(stored.dtype, stored.shape):
             self.reader.request(stored, values.tensor_over(array))
         return array
+
+
+def _with_metadata(state: Any, note: Note) -> Any:
+    """`load_state_dict` finds each module's version in this attribute, which a dict can't have."""
+    metadata = {name: dict(entry) for name, entry in note["metadata"].items()}
+    if note["type"] == "module":
+        # BatchNorm's version only says whether it has this key, so a plain dict will do.
+        if all(f"{name}.num_batches_tracked".lstrip(".") in state for name in metadata):
+            return state
+        parents = {key.rsplit(".", n)[0] for key in state for n in range(1, key.count(".") + 1)}
+        metadata = {name: {"version": 1} for name in ["", *sorted(parents)]} | metadata
+    state = OrderedDict(state)
+    state._metadata = OrderedDict(metadata)
+    return state
 
 
 def _listed(content: Any) -> list[Any]:

@@ -1,10 +1,14 @@
-"""Sees through `torch.compile` and DDP, so that a model's keys don't depend on how it runs."""
+"""Sees through `torch.compile`, DDP and activation checkpointing, which change a model's names."""
 
+import re
 from collections.abc import Collection
 
 from torch import nn
 
-_COMPILED = "_orig_mod."
+RECOMPUTED = "_checkpoint_wrapped_module"
+"""In the names of modules and parameters, though the wrapper keeps it out of a state dict."""
+
+_ADDED = re.compile(rf"(?<![^.])(_orig_mod|{RECOMPUTED})(\.|$)")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -16,24 +20,34 @@ def unwrap(module: nn.Module) -> nn.Module:
         module = inner
 
 
+def plain_name(name: str) -> str:
+    """A name without the parts that are a wrapper's whatever the model."""
+    if "_orig_mod" not in name and RECOMPUTED not in name:
+        return name
+    return _ADDED.sub("", name).removesuffix(".")
+
+
 def plain_keys(module: nn.Module, keys: Collection[str]) -> list[str]:
     """The keys of an unwrapped module, without what wrappers inside it have added."""
-    plain = list(keys)
-    if any("module." in key for key in plain):
-        wrappers = [
-            f"{name}."
+    plain = list(map(plain_name, keys))
+    if any("module" in key for key in plain):
+        wrappers = {
+            f"{plain_name(name)}."
             for name, child in module.named_modules(remove_duplicate=False)
             if isinstance(child, _PARALLEL)
-        ]
+        }
         for prefix in sorted(wrappers, key=len, reverse=True):
             long = f"{prefix}module."
-            plain = [prefix + key[len(long) :] if key.startswith(long) else key for key in plain]
-    return [key.replace(_COMPILED, "") for key in plain]
+            plain = [
+                (prefix + key[len(long) :]).removesuffix(".") if f"{key}.".startswith(long) else key
+                for key in plain
+            ]
+    return plain
 
 
 def without_wrapper_prefixes(saved: Collection[str], live: Collection[str]) -> list[str]:
     """The keys of a state dict that someone took from a wrapped model."""
-    keys = [key.replace(_COMPILED, "") for key in saved]
+    keys = list(map(plain_name, saved))
     if all(key.startswith("module.") for key in keys) and not any(key in live for key in keys):
         return [key.removeprefix("module.") for key in keys]
     return keys
@@ -43,3 +57,10 @@ def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     module = unwrap(module)
     parameters = dict(module.named_parameters())
     return dict(zip(plain_keys(module, parameters), parameters.values(), strict=True))
+
+
+def named_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Parents first. A wrapper has the name of the module in it."""
+    module = unwrap(module)
+    modules = dict(module.named_modules(remove_duplicate=False))
+    return list(zip(plain_keys(module, modules), modules.values(), strict=True))

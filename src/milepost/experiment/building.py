@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import nn
 
+from milepost.checkpoint import modes
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.data import seeding
 from milepost.data.batches import to_device
@@ -73,21 +73,8 @@ def materialise(experiment: Experiment, stage: int, model: nn.Module, job: Conte
         lazy = any(map(nn.parameter.is_lazy, (*part.parameters(), *part.buffers())))
         if lazy and defines(task, "loss"):
             batch = first_batch(task, "train", job)
-            with building(job, "lazy", stage), evaluating(part):
+            with building(job, "lazy", stage), modes.evaluating(part):
                 task.loss(part, batch)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module's own mode comes back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def stage_of(checkpoint: Checkpoint, experiment: Experiment) -> int:
@@ -114,8 +101,10 @@ def _build_one(task: Task) -> nn.Module:
         isinstance(model, nn.Module),
         f"{type(task).__name__}.build_model must return an nn.Module, not {model!r:.80}.",
     )
-    # Pretrained models often come in evaluation mode. Where only some modules are, that is meant.
-    return model if model.training else model.train()
+    # Pretrained models come in evaluation mode. Where only a part is, the trainer decides later.
+    kept = modes.in_evaluation_mode(model) if model.training else modes.frozen_norms(model)
+    modes.train_except(model, kept)
+    return model
 
 
 def _build_many(multi: MultiTask) -> nn.Module:

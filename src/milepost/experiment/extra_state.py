@@ -6,11 +6,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
+from milepost.checkpoint import objects
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.parts import is_stateful, walk
+from milepost.checkpoint.parts import is_restored_in_place, is_stateful
 from milepost.errors import require
 from milepost.experiment.building import AVERAGED, MODEL, PROGRESS
 from milepost.experiment.multitask import MultiTask, tasks_of
@@ -37,15 +37,19 @@ def check_restorable(task: Task | MultiTask) -> None:
     """A restore into a container that is made anew at each call would reach nobody."""
     first, second = extra_parts(task), extra_parts(task)
     for name, part in first.items():
-        if isinstance(part, dict) and part is not second.get(name):
+        is_record = objects.kind_of(part) in objects.MUTABLE and not is_stateful(part)
+        if (is_record or isinstance(part, dict | list)) and part is not second.get(name):
             require(
-                all(
-                    is_stateful(x) or isinstance(x, torch.Tensor | np.ndarray)
-                    for _, x in walk(part)
-                ),
-                f"extra_state makes a new dict for {name!r} at each call, so its plain values "
-                "can't be restored. Keep one dict, and change that.",
+                not is_record and _holds_only_objects(part),
+                f"extra_state makes a new {type(part).__name__} for {name!r} at each call, so its "
+                "plain values can't be restored. Keep one, and change that.",
             )
+
+
+def _holds_only_objects(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple) and not is_stateful(value):
+        return all(map(_holds_only_objects, value.values() if isinstance(value, dict) else value))
+    return is_restored_in_place(value)
 
 
 def restore_for_scoring(task: Task | MultiTask, checkpoint: Checkpoint) -> None:

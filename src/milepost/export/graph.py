@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.checkpoint.modes import evaluating
 from milepost.data.batches import leaves, transform
 from milepost.experiment import building
 from milepost.experiment.context import Context
@@ -26,7 +27,7 @@ def graph_text(
     sections = []
     for name, task, part in building.task_models(experiment, stage, model):
         try:
-            with building.building(job, "graph"), building.evaluating(part), quietly():
+            with building.building(job, "graph"), evaluating(part), quietly():
                 text = _trace(task, part, building.first_batch(task, split, job))
         except Exception as error:  # Tracing fails in many ways, and none should stop a job.
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from milepost.checkpoint import modes
 from milepost.errors import MilepostError, UsageError, require, require_choice
 from milepost.experiment import building
 from milepost.experiment.context import Context
@@ -46,9 +48,10 @@ def run_export(
     if record["step"] is None:
         _allow_untrained(run, folder)
     stage, has_programs = record["stage"], wanted != {"weights"}
-    with tempfile.TemporaryDirectory() as scratch, building.evaluating(model):
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         staging = Staging(Path(scratch), wanted, optional)
         staging.add_weights(model, record["step"])
+        stack.enter_context(modes.evaluating(model))
         entries = gather(experiment, stage, model, job, chosen, infer=has_programs or bool(chosen))
         staging.add_companions(entries)
         with building.building(job, "export"):

@@ -2,12 +2,14 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import nn
 
+from milepost.checkpoint import modes, subclasses
 from milepost.errors import first_few
 from milepost.export.checking import UnfitError
 
@@ -15,8 +17,16 @@ logger = logging.getLogger(__name__)
 
 
 def write_weights(model: nn.Module, path: Path, step: int | None) -> None:
-    """A tied weight is stored under each of its names, so a strict `load_state_dict` takes it."""
-    state = model.state_dict()
+    """A tied weight is stored under each of its names, so a strict `load_state_dict` takes it.
+
+    The weights are those of training mode, which is the one that a new model is in.
+    """
+    with modes.switched(model, modes.modes_for_weights(model, ())):
+        _write(model.state_dict(), path, step)
+
+
+def _write(whole: dict[str, Any], path: Path, step: int | None) -> None:
+    state = {k: v for key in whole for k, v in subclasses.flattened(key, whole[key]).items()}
     tensors, storages = {}, set()
     for key, value in state.items():
         if isinstance(value, torch.Tensor):

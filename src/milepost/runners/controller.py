@@ -16,6 +16,7 @@ def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
     """Each stage's parameters, and the last stage's model. It is built on the CPU."""
     job, sections = _on_cpu(experiment), []
     for stage in range(len(experiment.stages)):
+        model = nn.Module()  # One model at a time.
         model = building.build_model(experiment, stage, job)
         building.materialise(experiment, stage, model, job)
         heading = f"stage {stage}\n" if len(experiment.stages) > 1 else ""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from milepost.checkpoint import names, wrappers
+from milepost.checkpoint import modes, names, wrappers
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.parts import identity
+from milepost.checkpoint.weights import Receiver, transfer
 from milepost.data.passes import Passes, rewindable
 from milepost.errors import (
     DamagedError,
@@ -21,20 +22,23 @@ from milepost.errors import (
     require_count,
     require_positive,
 )
-from milepost.experiment.building import weights_part
+from milepost.experiment.building import AVERAGED, weights_part
 from milepost.experiment.context import Context
 from milepost.experiment.summaries import write_events
-from milepost.experiment.weight_files import is_weight_file, read_weights
+from milepost.experiment.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.scoring.evaluation import TOTAL_SAMPLES, Scorer
 from milepost.scoring.publishing import log_end_of_evaluation
 from milepost.sidecar.follower import Follower, Metrics, process
 from milepost.storage import Location, Place, locate
 
+logger = logging.getLogger(__name__)
+
 
 class SidecarEvaluator:
     """Restores each checkpoint's weights into `model`, and runs `evaluate(model, batch)` on `data`.
 
-    `checkpoint_dir` may also be one checkpoint, or a bare `.safetensors` file with its `step`.
+    `checkpoint_dir` may also be one checkpoint, or with its `step` a bare `.safetensors` file or a
+    `save_pretrained` folder.
     `metrics` holds objects with `update` and `compute`; `callbacks` get the step and the metrics.
     The weights are the checkpoint's `part`: by default `averaged` where it has one, else `model`.
     """
@@ -80,7 +84,10 @@ class SidecarEvaluator:
         events = None if log_dir is None else locate(log_dir) / "validation"
         self._work = _Evaluation(model, scorer, steps, name, part, events)
         self._follower = None
-        if not is_weight_file(self._location) and not (self._location / names.MANIFEST).exists():
+        self._file = self._location if is_weight_file(self._location) else None
+        if step is not None and not self._file:
+            self._file = weight_file_in(self._location)
+        if not self._file and not (self._location / names.MANIFEST).exists():
             self._follower = Follower(
                 self._location, name, self._work, all_checkpoints=all_checkpoints
             )
@@ -94,13 +101,13 @@ class SidecarEvaluator:
                 timeout=self._timeout,
                 should_stop=lambda: self._evaluations == self._limit,
             )
-        elif is_weight_file(self._location):
-            self._score_file()
+        elif self._file:
+            self._score_file(self._file)
         else:
             checkpoint = Checkpoint(self._location)
             self._finish(checkpoint.step, process(self._work, checkpoint))
 
-    def _score_file(self) -> None:
+    def _score_file(self, file: Location) -> None:
         step = self._file_step
         if step is None:
             step = names.step_of(self._location.parent.name)
@@ -110,7 +117,10 @@ class SidecarEvaluator:
             "as SidecarEvaluator(…, step=N).",
         )
         assert step is not None
-        _load_file(self.model, self._location)
+        weights = read_weights(file, self.model)
+        keys = wrappers.without_wrapper_prefixes(weights.values, Receiver(self.model).live)
+        weights.values = dict(zip(keys, weights.values.values(), strict=True))
+        transfer(weights, self.model, strict_for=file)
         metrics = self._work.run()
         self._work.write_events(step, metrics)
         self._finish(step, metrics)
@@ -136,6 +146,7 @@ class _Evaluation:
         self.name = name
         self._model, self._scorer, self._steps = model, scorer, steps
         self._part, self._events = part, events
+        self._has_warned = False
 
     def restore(self, checkpoint: Checkpoint) -> None:
         part = self._part or weights_part(checkpoint)
@@ -144,7 +155,16 @@ class _Evaluation:
                 f"Nothing to load: {checkpoint.location} has no part {part!r}, only "
                 f"{', '.join(checkpoint.parts)}. Name the weights' part with part=…."
             )
-        checkpoint.restore({part: self._model})
+        # Where a checkpoint doesn't note the mode of its weights, they are of training mode.
+        with modes.switched(self._model, modes.modes_for_weights(self._model, ())):
+            checkpoint.restore({part: self._model})
+        if part != AVERAGED and not self._has_warned and checkpoint.is_at_training_point:
+            self._has_warned = True
+            logger.warning(
+                "%s has a schedule-free optimizer in training mode, so these aren't the weights "
+                "that it means to be scored. Save between optimizer.eval() and optimizer.train().",
+                checkpoint.location,
+            )
         if lazy := [n for n, p in self._model.named_parameters() if nn.parameter.is_lazy(p)]:
             raise MismatchError(
                 f"Nothing to load: {checkpoint.location} has no values for {first_few(lazy)}."
@@ -166,26 +186,3 @@ class _Evaluation:
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
         """The follower's log line and its mark in the store are all the record there is."""
-
-
-def _load_file(model: nn.Module, file: Location) -> None:
-    """As strict as a restore. A file holds one name of a tied weight, which fills them all."""
-    model = wrappers.unwrap(model)
-    live, stored = model.state_dict(), read_weights(file)
-    weights = dict(
-        zip(wrappers.without_wrapper_prefixes(stored, live), stored.values(), strict=True)
-    )
-    if not weights.keys() & live.keys():
-        raise MismatchError(f"Nothing to load: {file} has no weights for this model.")
-    built = {k: v for k, v in live.items() if torch.is_tensor(v) and not nn.parameter.is_lazy(v)}
-    filled = {identity(built[key]) for key in weights if key in built}
-    misfits = [f"{key} is there but not here" for key in weights if key not in live]
-    for key in live:
-        if key not in weights and not (key in built and identity(built[key]) in filled):
-            misfits.append(f"{key} is here but not there")
-        elif key in weights and key in built and weights[key].shape != built[key].shape:
-            shapes = list(weights[key].shape), list(built[key].shape)
-            misfits.append(f"{key} is {shapes[0]} there and {shapes[1]} here")
-    if misfits:
-        raise MismatchError(f"{file} doesn't fit this model: {first_few(misfits)}.")
-    model.load_state_dict(weights, strict=False)

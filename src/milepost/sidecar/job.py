@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
 from typing import Any
@@ -72,7 +73,7 @@ def run_sidecar(
         f"That checkpoint isn't one of {run}'s own, and its score would "
         "pass for theirs. Score it into a new directory, with --experiment.",
     )
-    work = _Work(experiment, run, job)
+    work = JobWork(experiment, run, job)
 
     def on_scored(scored: Checkpoint, metrics: Metrics) -> None:
         log_end_of_evaluation(job.name, scored.step, metrics)
@@ -101,7 +102,7 @@ def run_sidecar(
     return count
 
 
-class _Work:
+class JobWork:
     def __init__(self, experiment: Experiment, run: RunDirectory, job: Job) -> None:
         self.results = Results(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job
@@ -114,12 +115,16 @@ class _Work:
         self._scorer = SplitScorer(experiment, job.split, self._context, method)
         self._stage = -1
         self._model: nn.Module = nn.Module()
+        self._weights: dict[str, nn.Module] = {}
         self._described = False
         self._lines: list[bytes] = []
 
     def restore(self, checkpoint: Checkpoint) -> None:
         stage = building.stage_of(checkpoint, self._experiment)
         if stage != self._stage:
+            if self._stage >= 0:  # One model at a time.
+                self._stage, self._model, self._weights = -1, nn.Module(), {}
+                gc.collect()
             self._model = building.build_model(self._experiment, stage, self._context)
             self._stage, self._described = stage, False
         self._weights = {building.weights_part(checkpoint): self._model}

@@ -39,7 +39,7 @@ class Attempt:
             record |= {
                 "first_step": self._first_step,
                 "step": loop.step,
-                "stage": loop.stage.index,
+                "stage": loop.stage_index,
                 "steps_taken": loop.steps_taken,
                 "metrics": encode_scores(loop.reporter.latest),
             }

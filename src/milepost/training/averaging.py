@@ -1,49 +1,66 @@
-"""A moving average of the weights."""
+"""The weights that are scored in the place of the trained ones."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from milepost.checkpoint import wrappers
-from milepost.checkpoint.parts import identity
+from milepost.checkpoint import modes, wrappers
+from milepost.checkpoint.optimizers import parameters_of
 from milepost.checkpoint.sharding import local_part
+from milepost.checkpoint.weights import Variant, tie_of
+from milepost.errors import first_few
 from milepost.experiment.building import AVERAGED
 
+logger = logging.getLogger(__name__)
 
-class Averaged(nn.Module):
-    """Its state dict is the model's, with averages in the place of the trained parameters."""
+
+class Averaged:
+    """A moving average of each parameter, from the first step at which it is trainable."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        super().__init__()
+        self.weights = Variant(model, {})
         self._decay = decay
-        self._owner = [model]  # In a list, so that it doesn't become a submodule.
-        self._trained = [p for p in model.parameters() if p.requires_grad]
-        self._averages = [parameter.detach().clone() for parameter in self._trained]
-        # In half precision a small update would round to nothing, so the sums are kept wider.
-        self._sums = [a.float() if a.element_size() < 4 else a for a in self._averages]
-        self._narrow = [
-            (a, s) for a, s in zip(self._averages, self._sums, strict=True) if a is not s
-        ]
-        by_identity = {identity(p): a for p, a in zip(self._trained, self._averages, strict=True)}
-        self._by_key = {
-            key: by_identity[identity(value)]
-            for key, value in model.state_dict().items()
-            if isinstance(value, torch.Tensor) and identity(value) in by_identity
-        }
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
+        self.include()
 
     @property
     def parts(self) -> dict[str, Any]:
         wide = {"averaged_float32": [total for _, total in self._narrow]} if self._narrow else {}
-        return {AVERAGED: self, **wide}
+        return {AVERAGED: self.weights, **wide}
+
+    @property
+    def names(self) -> list[str]:
+        named = wrappers.named_parameters(self.weights.model)
+        return [name for name, parameter in named.items() if parameter in self._sums]
+
+    def follow_changes(self) -> None:
+        if any(parameter.requires_grad for parameter in self._frozen):
+            self.include()
+
+    def include(self, names: Collection[str] = ()) -> None:
+        """Begins to average these parameters, and all that are trainable now."""
+        named, averages = wrappers.named_parameters(self.weights.model), self.weights.stand_ins
+        wanted = set(names)
+        for name, parameter in named.items():
+            if parameter not in averages and (parameter.requires_grad or name in wanted):
+                averages[parameter] = average = parameter.detach().clone()
+                # In half precision a small update would round to nothing, so its sum is wider.
+                self._sums[parameter] = average.float() if average.element_size() < 4 else average
+        self._frozen = [parameter for parameter in named.values() if parameter not in averages]
+        self._trained = [parameter for parameter in named.values() if parameter in averages]
+        pairs = [(averages[parameter], self._sums[parameter]) for parameter in self._trained]
+        self._narrow = [(average, total) for average, total in pairs if average is not total]
+        self._totals = [total for _, total in pairs]
 
     @torch.no_grad()
     def update(self, step: int) -> None:
         """The decay ramps up, so that the first weights are soon forgotten."""
         decay = min(self._decay, (1 + step) / (10 + step))
-        sums, weights = _locals(self._sums), _locals(self._trained)
+        sums, weights = _locals(self._totals), _locals(self._trained)
         if self._narrow:
             for total, weight in zip(sums, weights, strict=True):
                 total.lerp_(weight.to(total.dtype), 1 - decay)
@@ -54,34 +71,48 @@ class Averaged(nn.Module):
 
     @torch.no_grad()
     def restart(self) -> None:
-        for copies in (self._averages, self._sums):
-            for copy, parameter in zip(_locals(copies), _locals(self._trained), strict=True):
-                copy.copy_(parameter)
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Lends the averages to the model, tensor by tensor, with no second copy in memory."""
-        self._swap()
-        try:
-            yield
-        finally:
-            self._swap()
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
-        model = self._owner[0]
-        state = model.state_dict() | self._by_key
-        return dict(zip(wrappers.plain_keys(model, state), state.values(), strict=True))
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        """A restore has already written into the tensors that `state_dict` gave it."""
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for average, parameter in zip(_locals(self._averages), _locals(self._trained), strict=True):
-            held = parameter.clone()
-            parameter.copy_(average)
-            average.copy_(held)
+        for copies in (self.weights.stand_ins, self._sums):
+            for parameter, copy in copies.items():
+                local_part(copy).copy_(local_part(parameter))
 
 
-def _locals(tensors: list[Any]) -> list[torch.Tensor]:
+def at_evaluation_point(model: nn.Module, optimizers: Sequence[Any]) -> Variant:
+    """The model as it is after `optimizer.eval()`, which the training doesn't notice."""
+    moved = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    with modes.optimizers_evaluating(optimizers):
+        return Variant(model, {p: p.detach().clone() for p in model.parameters() if p in moved})
+
+
+def warn_of_unsaved(model: nn.Module, replaced: Iterable[torch.Tensor]) -> None:
+    """A stand-in finds its key by its parameter's memory, which a state dict needn't show."""
+    shown = {tie_of(value) for value in model.state_dict().values()}
+    hidden = {parameter for parameter in replaced if tie_of(parameter) not in shown}
+    if names := [name for name, p in wrappers.named_parameters(model).items() if p in hidden]:
+        logger.warning(
+            "The model's state_dict leaves out or converts %s, so checkpoints have no averaged "
+            "weights for that.",
+            first_few(names),
+        )
+
+
+@contextmanager
+def swapped_in(weights: Variant) -> Iterator[None]:
+    """Lends the stand-ins to the model, tensor by tensor, with no second copy in memory."""
+    _swap(weights)
+    try:
+        yield
+    finally:
+        _swap(weights)
+
+
+@torch.no_grad()
+def _swap(weights: Variant) -> None:
+    for pair in weights.stand_ins.items():
+        parameter, stand_in = _locals(pair)
+        held = parameter.clone()
+        parameter.copy_(stand_in)
+        stand_in.copy_(held)
+
+
+def _locals(tensors: Iterable[Any]) -> list[torch.Tensor]:
     return [local_part(tensor) for tensor in tensors]

@@ -60,14 +60,14 @@ class InPlace:
         if self._experiment.export.best:
             keep, ranks = self._experiment.retention, self._setting.ranks
             with self._setting.stopwatch.doing("saving"):
-                export_if_best(self._run, keep, step, stage.weights, scores, ranks)
+                export_if_best(self._run, keep, step, stage.scored_weights(), scores, ranks)
         return scores
 
     def export(self, step: int, stage: ActiveStage) -> None:
         """Durable before the step's own checkpoint is, or a kill between them would lose it."""
         keep = Keep(last=self._experiment.export.keep)
         with Checkpointer(self._run.exported, keep=keep, label="export") as saver:
-            saver.save(step, {MODEL: stage.weights})
+            saver.save(step, {MODEL: stage.scored_weights()})
 
 
 def _is_due(interval: int | None, step: int, is_last: bool) -> bool:

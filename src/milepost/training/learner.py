@@ -10,14 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from milepost.checkpoint.sharding import is_dtensor, local_part
 from milepost.data.batches import to_device
 from milepost.data.feeds import Feed
 from milepost.errors import UsageError
 from milepost.experiment.output import Output
 from milepost.experiment.task import Task, defines
 from milepost.scoring.metrics import Mean, Tally, as_output, read_metrics
-from milepost.training import parallel
+from milepost.training import gradients, parallel
 from milepost.training.optimization import Optimization
 from milepost.training.precision import Precision
 from milepost.training.setting import Setting
@@ -41,23 +40,35 @@ class Learner:
     ) -> None:
         self.task, self.model, self.feed = task, model, feed
         self.optimization = Optimization(task, model, steps)
-        self._optimizers, self._trained = self.optimization.optimizers, self.optimization.trained
+        self._optimizers = self.optimization.optimizers
         self._setting, self._precision = setting, precision
         self._experiment = experiment = setting.experiment
         self._takes_over = defines(task, "train_step")
         self._is_single = experiment.accumulate == 1 and setting.ranks.size == 1
         self._measures_norm = bool(experiment.clip_norm or experiment.divergence.rollbacks)
         self._share = 1.0
-        self._parameters = list({id(p): p for p in (*self._trained, *model.parameters())}.values())
-        self._wrapped: Any = model
-        self._no_sync: Any = nullcontext
+        self._is_replicated = setting.parallel == "ddp" and not self._takes_over
         if setting.parallel == "ddp" and self._takes_over:
             parallel.average_gradients_at_each_step(self._optimizers, lambda: self._share)
-        elif setting.parallel == "ddp":
-            self._wrapped = parallel.replicate(model)
+        self.list_parameters()
+        self._wrap()
+
+    def list_parameters(self) -> None:
+        """Again whenever an optimizer has been given more."""
+        self._trained = self.optimization.trained
+        inside = dict.fromkeys(self.model.parameters())
+        self._outside_model = [p for p in self._trained if p not in inside]
+        self._parameters = [*inside, *self._outside_model]
+
+    def _wrap(self) -> None:
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._wrapped: Any = self.model
+        self._no_sync: Any = nullcontext
+        if self._is_replicated:
+            self._wrapped = parallel.replicate(self.model)
             self._no_sync = self._wrapped.no_sync
-        if experiment.compile:
-            backend = "inductor" if experiment.compile is True else experiment.compile
+        if chosen := self._experiment.compile:
+            backend = "inductor" if chosen is True else chosen
             # With dynamic shapes, the kernel would depend on which sizes this process has met.
             self._wrapped = torch.compile(self._wrapped, backend=backend, dynamic=False)
 
@@ -66,6 +77,9 @@ class Learner:
             self.feed.draw()
 
     def take_step(self) -> Outcome:
+        # DDP averages only the gradients of what was trainable when it was made.
+        if self._is_replicated and self._trainable != [p.requires_grad for p in self._parameters]:
+            self._wrap()
         rate = self._optimizers[0].param_groups[0].get("lr")
         if self._takes_over:
             outcome, examples = self._delegate()
@@ -139,11 +153,11 @@ class Learner:
                 tally.add(metrics)
                 per_example.append(output.per_example)
         if ranks.size > 1:  # Neither DDP nor FSDP2 knows of these.
-            parallel.add_up_gradients(self.optimization.outside_model, 1 / ranks.size)
+            parallel.add_up_gradients(self._outside_model, 1 / ranks.size)
         correction = expected / _or_one(sum(weights))
         if isinstance(correction, torch.Tensor) or correction != 1:
-            for gradient in self._gradients():
-                local_part(gradient).mul_(correction)
+            for parameter in self._trained:
+                gradients.scale_gradient(parameter, correction)
         return Outcome(tally.combined(), per_example), int(samples)
 
     def _over_ranks(self, weight: Any, examples: int) -> list[Any]:
@@ -155,14 +169,10 @@ class Learner:
             dist.all_reduce(total)
         return [total, *ranks.total([examples])]
 
-    def _gradients(self) -> list[torch.Tensor]:
-        return [parameter.grad for parameter in self._trained if parameter.grad is not None]
-
     def _update(self, metrics: dict[str, Mean]) -> None:
         if self._measures_norm:
             self._precision.unscale(self._optimizers)
-            norm = nn.utils.get_total_norm(self._gradients())
-            norm = norm.full_tensor() if is_dtensor(norm) else norm  # type: ignore[attr-defined]
+            norm = gradients.total_norm(self._trained)
             value = norm.item() if norm.is_cpu else norm
             weight: Any = 1.0
             if self._precision.scaler:  # An overflow is routine, and mustn't reach other gradients.
@@ -170,7 +180,7 @@ class Learner:
                 norm = norm.nan_to_num(nan=torch.inf, posinf=torch.inf)
             metrics["grad_norm"] = Mean(value, weight)
             if limit := self._experiment.clip_norm:
-                nn.utils.clip_grads_with_norm_(self._trained, limit, norm)
+                gradients.clip(self._trained, limit, norm)
         self._precision.step(self._optimizers)
 
 

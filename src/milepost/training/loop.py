@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ from milepost.experiment.changes import learning_params
 from milepost.experiment.run_directory import RunDirectory
 from milepost.experiment.trial import Trial
 from milepost.scoring.evaluation import GivenUp
-from milepost.training import transitions
+from milepost.training import first_modes, transitions
 from milepost.training.divergence import Fault, Guard
 from milepost.training.in_place import InPlace
 from milepost.training.reporting import Hook, Reporter
@@ -44,13 +45,14 @@ class Loop:
         hooks: Iterable[Hook],
     ) -> None:
         self.step = 0
+        self.stage_index = 0
         self.steps_taken = 0
         self.stopper = Stopper(run, setting.experiment, trial, setting.ranks)
         self.reporter = Reporter(run.train, hooks, setting.ranks)
         self.in_place = InPlace(run, setting, self.stopper.signals)
         self._run, self._setting, self._saver = run, setting, saver
         self._experiment = setting.experiment
-        self._trial = trial
+        self._trial, self._device = trial, setting.job.device
         self._rollbacks = Rollbacks(run, setting.experiment, setting.ranks)
         self._params = learning_params(params.flatten(setting.experiment))
         self._draws = 0
@@ -73,7 +75,7 @@ class Loop:
         if self.step >= self._stage_end:
             self._next_stage()
         stage, step, task = self.stage, self.step + 1, self._next_draw()
-        outcome = stage.take_step(step, task)
+        outcome = stage.take_step(task)
         self.step, self.steps_taken = step, self.steps_taken + 1
 
         is_last = step == self._experiment.steps
@@ -90,6 +92,10 @@ class Loop:
         self.reporter.notify(step, stage.index, task, outcome)
         if publishes and (fault := self._check_weights()):
             return fault
+        if stage.proof.is_due():
+            self._saver.finish_copy()
+            with self._setting.stopwatch.doing("starting"), seeding.isolated(device=self._device):
+                stage.prove_resumable()
 
         if logs and not is_last:
             self.log()
@@ -106,13 +112,16 @@ class Loop:
         """Comes up at the newest intact checkpoint; or afresh, and then returns False."""
         self._rollbacks.carry_out(self._saver)
         self.close()
+        self._drop_stage()
         job = self._setting.job
         self._guard = Guard(self._experiment.divergence, self._setting.ranks, job.device)
         seeding.seed_all(seeding.derive(job.seed, "training", job.rank))
         attempts: list[Resumption] = []
 
         def state_for(checkpoint: Checkpoint) -> dict[str, Any]:
-            attempts.clear()  # One model at a time.
+            if attempts:
+                attempts.clear()
+                gc.collect()  # One model at a time.
             attempts.append(Resumption(self._setting, checkpoint, self._own_parts()))
             return attempts[0].parts
 
@@ -158,6 +167,13 @@ class Loop:
             self.stage.close()
         self.reporter.close()
 
+    def _drop_stage(self) -> None:
+        """There may be room for only one model. Optimizers and hooks hold it in cycles."""
+        if hasattr(self, "stage"):
+            del self.stage
+            self.reporter.follow(None)
+            gc.collect()
+
     def _next_draw(self) -> str | None:
         """Moves past the data that roll-backs have ruled out, and returns whose turn it is."""
         self._draws += 1
@@ -172,6 +188,7 @@ class Loop:
         self._saver.finish_copy()  # The new optimizers may write to tensors of the old stage.
         with self._saving_on_failure(), self._setting.stopwatch.doing("starting"):
             self._enter(transitions.grow_into(self._setting, self.stage, self.stage.index + 1))
+            gc.collect()  # The old stage, before the new optimizers make their state.
         if self._setting.ranks.is_first:
             logger.info("Stage %d begins after step %d.", self.stage.index, self.step)
 
@@ -181,7 +198,10 @@ class Loop:
         self._stage_end = experiment.steps if is_last else experiment.stage_start(stage.index + 1)
         self._ranks_by_score = bool(experiment.retention.best)
         self.stage, self._is_warm = stage, False
+        self.stage_index = stage.index
         self.reporter.follow(stage)
+        if self._setting.ranks.is_first:
+            first_modes.announce(stage.model, stage.optimized)
 
     def _roll_back(self, fault: Fault) -> None:
         self._saver.wait()
@@ -199,7 +219,8 @@ class Loop:
 
     def _state(self) -> dict[str, Any]:
         progress = {"draws": self._draws, "unscored": self._is_unscored, "params": self._params}
-        return self.stage.parts() | self._own_parts() | {PROGRESS: self.stage.notes() | progress}
+        parts = self.stage.parts_to_save() | self._own_parts()
+        return parts | {PROGRESS: self.stage.notes() | progress}
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -214,6 +235,8 @@ class Loop:
 
     def _save(self, scores: dict[str, float]) -> None:
         with self._setting.stopwatch.doing("saving"):
+            self._saver.finish_copy()
+            self.stage.proof.look_again(self.stage.model)
             self._saver.save(self.step, self._state(), scores)
             self._saver.keep_for_rollback(self.step)
 
@@ -224,6 +247,7 @@ class Loop:
             self._saver.warm(self._state())
 
     def _export(self) -> None:
+        self._saver.finish_copy()  # Finding an optimizer's evaluation point moves the weights.
         with self._setting.stopwatch.doing("saving"):
             self.in_place.export(self.step, self.stage)
 

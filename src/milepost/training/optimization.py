@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from milepost.checkpoint.parts import is_stateful, parameters_of
+from milepost.checkpoint import modes
+from milepost.checkpoint.optimizers import parameters_of
+from milepost.checkpoint.parts import is_stateful
 from milepost.errors import require
 from milepost.experiment import params
 from milepost.experiment.task import Task, defines
@@ -24,21 +27,17 @@ class Optimization:
             self.optimizers and all(isinstance(o, Optimizer) for o in self.optimizers),
             f"build_optimizer must return optimizers, not {self.built!r:.80}.",
         )
-        self.trained = list({id(p): p for o in self.optimizers for p in parameters_of(o)}.values())
-        inside = set(map(id, model.parameters()))
-        self.outside_model = [p for p in self.trained if id(p) not in inside]
+        inside = set(model.parameters())
         require(
-            not inside
-            or len(self.outside_model) < len(self.trained)
-            or defines(task, "extra_state"),
+            not inside or not inside.isdisjoint(self.trained) or defines(task, "extra_state"),
             "build_optimizer trains none of the parameters of the model that it is given.",
         )
         require(
             defines(task, "train_step") or not any(isinstance(o, LBFGS) for o in self.optimizers),
             "LBFGS needs a closure, so it needs a train_step method.",
         )
-        self.first_settings = [settings_of(group) for group in self.groups]
-        """Each group's before any schedule has touched it."""
+        self.first_settings = [[*map(settings_of, o.param_groups)] for o in self.optimizers]
+        """For each optimizer, those of its groups before any schedule has touched them."""
         self.schedules = _listed(task.build_schedule(self.built, steps))
         for schedule in self.schedules:
             require(
@@ -49,10 +48,11 @@ class Optimization:
         for optimizer in self.optimizers:
             # Schedules follow the step even where an optimizer sits it out; torch would warn.
             optimizer._opt_called = True  # type: ignore[attr-defined]
+        modes.train_optimizers(self.optimizers)
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+    def trained(self) -> list[torch.Tensor]:
+        return list(dict.fromkeys(p for o in self.optimizers for p in parameters_of(o)))
 
     @property
     def part(self) -> Any:

@@ -11,10 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from milepost.checkpoint.parts import parameters_of
+from milepost.checkpoint.modes import reshard
+from milepost.checkpoint.optimizers import parameters_of
 from milepost.checkpoint.sharding import is_dtensor
+from milepost.checkpoint.weights import Weights, weights_of
 from milepost.experiment.context import Context
 from milepost.experiment.task import Task, defines
+from milepost.training.gradients import scale_gradient
 
 
 def shard(models: list[tuple[Task, nn.Module]], job: Context) -> None:
@@ -73,15 +76,10 @@ def _units(model: nn.Module, owners: Counter[int], called_apart: bool) -> Iterat
     return visit(model)
 
 
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 still holds gathered parameters."""
-    for module in model.modules():
-        if hasattr(module, "reshard"):
-            module.reshard()  # type: ignore[operator]
-
-
-def gathered_state(model: nn.Module) -> dict[str, Any]:
-    return {k: v.full_tensor() if is_dtensor(v) else v for k, v in model.state_dict().items()}
+def gathered_weights(model: nn.Module) -> Weights:
+    weights = weights_of(model)
+    weights.values = {k: v.full_tensor() if is_dtensor(v) else v for k, v in weights.values.items()}
+    return weights
 
 
 def replicate(model: nn.Module) -> nn.Module:
@@ -94,7 +92,8 @@ def add_up_gradients(parameters: Iterable[torch.Tensor], share: float) -> None:
     """Each gradient becomes the ranks' sum, in which this rank's counts by `share`."""
     for parameter in parameters:
         if parameter.grad is not None and not is_dtensor(parameter):
-            dist.all_reduce(parameter.grad.mul_(share))
+            scale_gradient(parameter, share)
+            dist.all_reduce(parameter.grad)
 
 
 def average_gradients_at_each_step(

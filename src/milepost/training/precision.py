@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint.parts import parameters_of
+from milepost.checkpoint.optimizers import parameters_of
 from milepost.experiment.experiment import Experiment
 
 _FULL = nullcontext()

@@ -45,9 +45,9 @@ class Reporter:
             self._logs = MetricsLog(self._folder, step), EventLog(self._folder, step)
         self.latest = self._ranks.exchange(self._logs[0].last_means if self._logs else {})[0]
 
-    def follow(self, stage: ActiveStage) -> None:
+    def follow(self, stage: ActiveStage | None) -> None:
         self._observers = {}
-        for name, learner in stage.learners.items():
+        for name, learner in stage.learners.items() if stage else ():
             own = [learner.task.on_step] if defines(learner.task, "on_step") else []
             models = [method] if callable(method := getattr(learner.model, "on_step", None)) else []
             self._observers[name] = [*own, *models, *self._hooks]

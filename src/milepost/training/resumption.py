@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint import wrappers
+from milepost.checkpoint import modes, wrappers
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.errors import MismatchError
 from milepost.experiment import building, changes, params
@@ -36,13 +36,21 @@ class Resumption:
         model = new_model(setting, index)
         if index and experiment.stages[index].grow:  # It may have frozen some, and won't run again.
             _freeze(model, progress["frozen_at_first"])
-        self.stage = ActiveStage(setting, index, model)
+        self.stage = stage = ActiveStage(setting, index, model)
+        if len(stage.first_settings) != len(progress["optimizers"]):
+            raise checkpoint.manifest.mismatch(
+                f"the optimizers were built with {len(progress['optimizers'])} parameter groups "
+                f"there and {len(stage.first_settings)} here"
+            )
         # What hooks have changed since the stage began, unless new parameters now say otherwise.
-        if self.stage.first_frozen == progress["frozen_at_first"]:
+        if stage.first_frozen == _plain(progress["frozen_at_first"]):
             _freeze(model, progress["frozen"])
-        for name, module in model.named_modules():
-            module.training = name not in progress["in_evaluation_mode"]
-        self.parts = self.stage.parts() | {
+        evaluating = set(_plain(progress["in_evaluation_mode"]))
+        modules = wrappers.named_modules(model)
+        modes.switch(model, {module for name, module in modules if name in evaluating})
+        if stage.averaged:
+            stage.averaged.include(progress.get("averaged", ()))
+        self.parts = stage.parts() | {
             name: part
             for name, part in own_parts.items()
             if name in checkpoint.parts and not (name == "rng" and "seed" in changed)
@@ -51,6 +59,10 @@ class Resumption:
         self._new_settings: list[dict[str, Any]] = []
         if changed or any(reset):
             self._prepare_for_changes(checkpoint, reset)
+        for addition in progress.get("additions", [])[len(stage.additions.noted) :]:
+            stage.additions.make_again(addition)
+        stage.steps_taken = checkpoint.step - stage.first_step
+        stage.list_parameters()
 
     def finish(self) -> None:
         for group, settings in zip(self.stage.groups, self._new_settings, strict=False):
@@ -79,10 +91,15 @@ class Resumption:
 
     def _prepare_for_changes(self, checkpoint: Checkpoint, reset: list[list[str]]) -> None:
         """New schedules are run up to this step. What else a group holds is state, and stays."""
-        stage = self.stage
-        for _ in range(checkpoint.step - stage.first_step):
+        stage, additions = self.stage, self.progress.get("additions", [])
+        for step in range(checkpoint.step - stage.first_step):
+            for addition in additions:
+                if addition["step"] == step:
+                    stage.additions.make_again(addition)
             stage.advance_schedules()
-        for group, first, keys in zip(stage.groups, stage.first_settings, reset, strict=False):
+        added = [settings_of(a["settings"]) for a in stage.additions.noted if a["settings"]]
+        firsts, resets = stage.first_settings + added, reset + [[]] * len(added)
+        for group, first, keys in zip(stage.groups, firsts, resets, strict=True):
             now = settings_of(group)
             scheduled = [key for key in now if key not in first or now[key] != first[key]]
             rate = ["lr"] if "initial_lr" in group else []
@@ -93,8 +110,13 @@ class Resumption:
         self.parts = {name: part for name, part in self.parts.items() if name in saved}
 
 
+def _plain(names: list[str]) -> list[str]:
+    """The first release noted names with what wrappers add to them."""
+    return list(map(wrappers.plain_name, names))
+
+
 def _freeze(model: nn.Module, frozen: list[str]) -> None:
-    names = set(frozen)
+    names = set(_plain(frozen))
     for name, parameter in wrappers.named_parameters(model).items():
         if parameter.requires_grad == (name in names):
             parameter.requires_grad_(name not in names)

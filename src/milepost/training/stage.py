@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import wrappers
+from milepost.checkpoint import modes, wrappers
 from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
 from milepost.experiment import building
-from milepost.experiment.building import MODEL
+from milepost.experiment.building import AVERAGED, MODEL
 from milepost.experiment.extra_state import check_restorable, extra_parts
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.training import parallel
-from milepost.training.averaging import Averaged
+from milepost.training.additions import Additions
+from milepost.training.averaging import Averaged, at_evaluation_point, warn_of_unsaved
 from milepost.training.learner import Learner, Outcome
 from milepost.training.precision import Precision
+from milepost.training.proof import ResumeProof
 from milepost.training.setting import Setting
 
 
@@ -52,21 +54,40 @@ class ActiveStage:
                 self.learners[name] = Learner(
                     task, part, feed, self._stage.steps, setting, self._precision
                 )
-        self._optimizations = [learner.optimization for learner in self.learners.values()]
-        self._schedules = [s for built in self._optimizations for s in built.schedules]
-        self.first_settings = [s for built in self._optimizations for s in built.first_settings]
+        optimizations = [learner.optimization for learner in self.learners.values()]
+        self.optimizers = [optimizer for built in optimizations for optimizer in built.optimizers]
+        self._schedules = [schedule for built in optimizations for schedule in built.schedules]
+        self._as_built = [groups for built in optimizations for groups in built.first_settings]
+        self.first_settings = [settings for groups in self._as_built for settings in groups]
         self.first_frozen = self._frozen()
+        self.steps_taken = 0
+        """Within this stage, by this process or before it."""
         check_restorable(self._stage.task)
+        first_rates = [groups[0].get("lr") for groups in self._as_built]
+        self.additions = Additions(self.optimizers, first_rates, self._schedules, self._built_parts)
         self.averaged = Averaged(model, experiment.ema_decay) if experiment.ema_decay else None
+        self._with_modes = list(filter(modes.has_modes, self.optimizers))
+        if self.averaged or self._with_modes:
+            warn_of_unsaved(model, [p for p in self.optimized if p.requires_grad])
+        self.proof = ResumeProof(self._built_parts(), self.optimizers, setting.ranks)
+
+    def scored_weights(self) -> nn.Module:
+        """What others score and export: the averages, else where the optimizers' `eval` leads."""
+        if self.averaged:
+            return self.averaged.weights
+        return at_evaluation_point(self.model, self._with_modes) if self._with_modes else self.model
 
     @property
-    def weights(self) -> nn.Module:
-        """What others score and export."""
-        return self.averaged or self.model
+    def optimized(self) -> set[torch.Tensor]:
+        return {p for learner in self.learners.values() for p in learner.optimization.trained}
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return [group for built in self._optimizations for group in built.groups]
+        """Those that were built, and then those that have been added."""
+        pairs = zip(self.optimizers, self._as_built, strict=True)
+        built = [group for o, first in pairs for group in o.param_groups[: len(first)]]
+        new = [addition for addition in self.additions.noted if addition["settings"]]
+        return built + [self.optimizers[a["optimizer"]].param_groups[a["group"]] for a in new]
 
     def _frozen(self) -> list[str]:
         parameters = wrappers.named_parameters(self.model)
@@ -76,42 +97,80 @@ class ActiveStage:
         """A plain task's one value, or a MultiTask's by name."""
         return values.get(None, values)
 
-    def parts(self) -> dict[str, Any]:
-        learners = self.learners
-        parts = {
+    def _built_parts(self) -> dict[str, Any]:
+        """Those that the task has built, but for the data."""
+        return {
             MODEL: self.model,
-            "optimizer": self.by_task({n: x.optimization.part for n, x in learners.items()}),
-            "data": self.by_task({name: learner.feed for name, learner in learners.items()}),
+            "optimizer": self.by_task({n: x.optimization.part for n, x in self.learners.items()}),
             **({"schedule": self._schedules} if self._schedules else {}),
+            **extra_parts(self._stage.task),
+        }
+
+    def parts(self) -> dict[str, Any]:
+        """What a resume restores."""
+        return {
+            **self._built_parts(),
+            "data": self.by_task({name: learner.feed for name, learner in self.learners.items()}),
             **(self.averaged.parts if self.averaged else {}),
             **self._precision.parts,
         }
-        return parts | extra_parts(self._stage.task)
+
+    def parts_to_save(self) -> dict[str, Any]:
+        """With the weights to score, so that no other job needs an optimizer to find them."""
+        self.follow_changes()
+        return self.parts() | ({AVERAGED: self.scored_weights()} if self._with_modes else {})
 
     def notes(self) -> dict[str, Any]:
         """What a resume needs of the stage that no `state_dict` holds."""
+        modules = wrappers.named_modules(self.model)
         return {
             "stage": self.index,
             "frozen_at_first": self.first_frozen,
             "frozen": self._frozen(),
-            "in_evaluation_mode": [n for n, m in self.model.named_modules() if not m.training],
+            "in_evaluation_mode": list(dict.fromkeys(n for n, m in modules if not m.training)),
             "optimizers": self.first_settings,
+            **({"additions": self.additions.noted} if self.additions.noted else {}),
+            **({"averaged": self.averaged.names} if self.averaged else {}),
         }
+
+    def prove_resumable(self) -> None:
+        self.follow_changes()
+        parts = self._built_parts()
+        if self.additions.noted:  # The copy of a schedule knows nothing of new groups.
+            parts.pop("schedule", None)
+        self.proof.run(parts)
+
+    def follow_changes(self) -> None:
+        """Between any two calls, the user's code may have added or thawed parameters."""
+        if self.additions.notice(self.steps_taken):
+            self.list_parameters()
+        elif self.averaged:
+            self.averaged.follow_changes()
+
+    def list_parameters(self) -> None:
+        for learner in self.learners.values():
+            learner.list_parameters()
+        if self.averaged:
+            self.averaged.include()
 
     def choose(self, step: int) -> str | None:
         task = self._stage.task
         return task.choose(step, self._setting.job.seed) if isinstance(task, MultiTask) else None
 
-    def take_step(self, step: int, name: str | None) -> Outcome:
+    def take_step(self, name: str | None) -> Outcome:
+        self.follow_changes()
         outcome = self.learners[name].take_step()
         self.advance_schedules()
         if self.averaged:
-            self.averaged.update(step - self.first_step)
+            self.averaged.update(self.steps_taken)
         return outcome
 
     def advance_schedules(self) -> None:
+        if self._schedules:
+            self.follow_changes()  # A scheduler raises at a group that it doesn't know.
         for schedule in self._schedules:
             schedule.step()
+        self.steps_taken += 1
 
     def close(self, successor: ActiveStage | None = None) -> None:
         inherited = [learner.feed for learner in successor.learners.values()] if successor else []

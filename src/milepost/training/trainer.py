@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from milepost.checkpoint import modes
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.data.rng import RNG
@@ -72,7 +73,7 @@ class Trainer:
         )
         self._threads: int = record["threads"]
         self._generators: dict[str, Any] | None = None
-        self._modes: list[tuple[nn.Module, bool]] = []
+        self._evaluating: set[nn.Module] | None = None
         self._is_active = self._is_closed = self._is_torn = False
         self._saver = RunSaver(run.train, experiment, listeners, stopwatch)
         self._attempt = Attempt(run, self._setting, self._saver.metrics)
@@ -98,7 +99,7 @@ class Trainer:
     @property
     def stage(self) -> int:
         """The stage of the last step. The next one begins with its first step."""
-        return self._loop.stage.index
+        return self._loop.stage_index
 
     @property
     def is_last_stage(self) -> bool:
@@ -183,14 +184,16 @@ class Trainer:
             self._shut_down(error)
 
     def _undo_evaluation_mode(self) -> None:
-        """The caller may have used the model in between, after `model.eval()`."""
-        if self._modes and not self._modes[0][0].training:
-            for module, training in self._modes:
-                module.training = training
+        """The caller may have used the model in between, after `eval()` on it or an optimizer."""
+        if self._evaluating is not None:
+            if not self.model.training:
+                modes.switch(self.model, self._evaluating)
+            modes.train_optimizers(self._loop.stage.optimizers)
+        self._evaluating = None  # A roll-back must be able to free these.
 
     def _note_modes(self) -> None:
         if hasattr(self._loop, "stage"):
-            self._modes = [(module, module.training) for module in self.model.modules()]
+            self._evaluating = modes.in_evaluation_mode(self.model)
 
     def _begin(self, run: RunDirectory, record: dict[str, Any]) -> None:
         self._attempt.begin()

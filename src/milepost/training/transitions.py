@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
-from milepost.errors import require
+from milepost.checkpoint.rehearsal import Rehearsal
+from milepost.checkpoint.weights import transfer, weights_of
+from milepost.errors import first_few, require
 from milepost.experiment import building
+from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location
 from milepost.training import parallel
+from milepost.training.first_modes import wake_pretrained
+from milepost.training.proof import require_resumable
 from milepost.training.setting import Setting
 from milepost.training.stage import ActiveStage, new_model
 from milepost.training.warm_start import warm_start
@@ -24,33 +31,45 @@ def start_afresh(setting: Setting, folder: Location) -> ActiveStage:
     if isinstance(source, WarmStart):
         report = setting.ranks.together(lambda: warm_start(model, source))
         setting.ranks.on_first(lambda: report.publish(folder / "warm_start.txt"))
-    return ActiveStage(setting, 0, model)
+    return _begin(setting, 0, model, None)
 
 
 def grow_into(setting: Setting, old: ActiveStage, index: int) -> ActiveStage:
     old_model = old.model
     if setting.parallel == "fsdp":
         old_model = new_model(setting, old.index)
-        old_model.load_state_dict(parallel.gathered_state(old.model))
-    model = new_model(setting, index)
+        transfer(parallel.gathered_weights(old.model), old_model, strict_for=f"Stage {old.index}")
+    model, grow = new_model(setting, index), setting.experiment.stages[index].grow
     with building.building(setting.job, "grow", index), torch.no_grad():
-        result = (setting.experiment.stages[index].grow or _copy_what_fits)(old_model, model)
-    require(
-        not isinstance(result, nn.Module) or result in model.modules(),
-        "grow must change the new model in place. A model that it returns would be lost.",
-    )
-    stage = ActiveStage(setting, index, model, old)
+        if grow:
+            _grow(grow, old_model, model)
+        else:
+            _copy_what_fits(old_model, model, is_loud=setting.ranks.is_first)
+    stage = _begin(setting, index, model, old)
     old.close(stage)
     return stage
 
 
-def _copy_what_fits(old_model: nn.Module, new_model: nn.Module) -> None:
-    old, new = old_model.state_dict(), new_model.state_dict()
-    fitting = {
-        key: value
-        for key, value in old.items()
-        if key in new and getattr(value, "shape", None) == getattr(new[key], "shape", None)
-    }
-    new_model.load_state_dict(fitting, strict=False)
-    level = logging.INFO if fitting else logging.WARNING
-    logger.log(level, "The new stage takes over %d of its %d weights.", len(fitting), len(new))
+def _begin(setting: Setting, index: int, model: nn.Module, old: ActiveStage | None) -> ActiveStage:
+    stage = ActiveStage(setting, index, model, old)
+    wake_pretrained(model, stage.optimized)
+    return stage
+
+
+def _grow(grow: Callable[[Any, Any], object], old_model: nn.Module, model: nn.Module) -> None:
+    rehearsal = Rehearsal({MODEL: model})
+    result = grow(old_model, model)
+    require(
+        not isinstance(result, nn.Module) or result in model.modules(),
+        "grow must change the new model in place. A model that it returns would be lost.",
+    )
+    require_resumable(rehearsal, {MODEL: model})  # A resume builds the model without `grow`.
+
+
+def _copy_what_fits(old_model: nn.Module, model: nn.Module, *, is_loud: bool) -> None:
+    result = transfer(weights_of(old_model), model)
+    unused = [f"{key} is {reason}" for key, reason in result.unused.items()]
+    lists = {"Left in the stage before": unused, "Left fresh": result.fresh}
+    left = [f"{label}: {first_few(items)}." for label, items in lists.items() if items]
+    if left and is_loud:
+        logger.warning("The new stage doesn't take over all weights. %s", " ".join(left))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from torch import nn
 
 from milepost.checkpoint import names, wrappers
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
-from milepost.checkpoint.parts import identity
+from milepost.checkpoint.weights import UNKNOWN, Receiver, Weights, tie_of, transfer
 from milepost.errors import MismatchError, UsageError, first_few
 from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
-from milepost.experiment.weight_files import is_weight_file, read_weights
+from milepost.experiment.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.storage import Location, locate
 
 logger = logging.getLogger(__name__)
@@ -25,11 +26,13 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Report:
     source: Location
-    taken: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
+    taken: list[str]
+    unused: list[str]
     """The source's weights that were left, each with the reason."""
-    fresh: list[str] = field(default_factory=list)
+    fresh: list[str]
     """The model's weights that keep their initial values."""
+    is_as_asked: bool
+    """Whether all that was left on either side matches an `ignore` pattern."""
 
     def publish(self, file: Location) -> None:
         lists = {"taken": self.taken, "left in the source": self.unused, "left fresh": self.fresh}
@@ -38,52 +41,66 @@ class Report:
         left = [
             f" {k.capitalize()}: {first_few(v)}." for k, v in lists.items() if v and k != "taken"
         ]
-        logger.info(
-            "Warm start from %s took %d weights.%s", self.source, len(self.taken), "".join(left)
+        logger.log(
+            logging.INFO if self.is_as_asked else logging.WARNING,
+            "Warm start from %s took %d weights.%s",
+            *(self.source, len(self.taken), "".join(left)),
         )
 
 
 def warm_start(model: nn.Module, options: WarmStart) -> Report:
-    report = Report(locate(options.path))
-    live, source = model.state_dict(), _read(report.source)
-    live_keys = dict(zip(wrappers.plain_keys(model, live), live, strict=True))
-    chosen: dict[str, torch.Tensor] = {}
+    location, live = locate(options.path), Receiver(model).live
+    source = _read(location, None if options.rename else model)
+
+    def is_ignored(*texts: str) -> bool:
+        return any(re.search(pattern, text) for pattern in options.ignore for text in texts)
+
+    name_of: dict[str, str] = {}
     filled: dict[Any, tuple[str, str]] = {}
-    for name, plain in zip(
-        source, wrappers.without_wrapper_prefixes(source, live_keys), strict=True
-    ):
-        value, key = source[name], _renamed(plain, options)
-        target = live[live_keys[key]] if key in live_keys else None
-        if any(re.search(pattern, text) for pattern in options.ignore for text in (plain, key)):
-            report.unused.append(f"{name} (ignored)")
-        elif not isinstance(target, torch.Tensor):
-            report.unused.append(f"{name} (not in the model)")
-        elif not nn.parameter.is_lazy(target) and target.shape != value.shape:
-            report.unused.append(f"{name} ({list(value.shape)} there, {list(target.shape)} here)")
-        else:
-            other, other_key = filled.setdefault(_weight(target), (name, key))
-            tied_alike = other_key != key and torch.equal(source[other], value)
-            if other != name and not tied_alike:
-                raise UsageError(
-                    f"The warm start has two sources for {key}: {other} and {name}. Ignore one."
-                )
-            chosen[live_keys[key]] = value
-            report.taken.append(key if key == name else f"{key} (from {name})")
-    if not chosen:
+    unused = []
+    plain_names = wrappers.without_wrapper_prefixes(source.values, live)
+    for name, plain in zip(source.values, plain_names, strict=True):
+        key = _renamed(plain, options)
+        if is_ignored(plain, key):
+            unused.append(f"{name} (ignored)")
+            continue
+        other, other_key = filled.setdefault(tie_of(live[key]) if key in live else key, (name, key))
+        if other != name and (other_key == key or not _is_alike(source, other, name)):
+            raise UsageError(
+                f"The warm start has two sources for {key}: {other} and {name}. Ignore one."
+            )
+        name_of[key] = name
+    was_parallel = plain_names != list(map(wrappers.plain_name, source.values))
+    moved = partial(_moved, options=options, prefix="module." if was_parallel else "")
+    chosen = Weights(
+        {key: source.values[name] for key, name in name_of.items()},
+        source.metadata and {moved(name): entry for name, entry in source.metadata.items()},
+        list(map(moved, source.mode or ())),
+    )
+    result = transfer(chosen, model)
+    for key, reason in result.unused.items():
+        why = "not in the model" if reason == UNKNOWN else reason.replace("] there and", "] there,")
+        unused.append(f"{name_of.get(key, key)} ({why})")
+    fitting = {key: name for key, name in name_of.items() if key not in result.unused}
+    taken = [key if key == name else f"{key} (from {name})" for key, name in fitting.items()]
+    if not taken:
         raise MismatchError(
-            f"Nothing to load: no weight in {report.source} fits this model. It has "
-            f"{first_few(report.unused) or 'none'}, and the model {first_few(list(live_keys))}. "
+            f"Nothing to load: no weight in {location} fits this model. It has "
+            f"{first_few(unused) or 'none'}, and the model {first_few(list(live))}. "
             "Use WarmStart's rename to match them."
         )
-    report.fresh = [key for key, at in live_keys.items() if _weight(live[at]) not in filled]
-    model.load_state_dict(chosen, strict=False)
-    return report
+    is_as_asked = not result.unused and all(map(is_ignored, result.fresh))
+    return Report(location, taken, unused, result.fresh, is_as_asked)
 
 
-def _weight(value: Any) -> Any:
-    """Equal for tied weights."""
-    is_real = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
-    return identity(value) if is_real else id(value)
+def _is_alike(source: Weights, first: str, second: str) -> bool:
+    values = source.values[first], source.values[second]
+    return all(map(torch.is_tensor, values)) and torch.equal(*values)
+
+
+def _moved(module: str, options: WarmStart, prefix: str) -> str:
+    """A module's name, changed as its keys are."""
+    return _renamed(f"{wrappers.plain_name(module)}.".removeprefix(prefix), options).strip(".")
 
 
 def _renamed(name: str, options: WarmStart) -> str:
@@ -94,13 +111,17 @@ def _renamed(name: str, options: WarmStart) -> str:
     return name
 
 
-def _read(location: Location) -> dict[str, torch.Tensor]:
+def _read(location: Location, model: nn.Module | None) -> Weights:
     if is_weight_file(location):
-        return read_weights(location)
-    checkpoint = None
-    if not (location / names.MANIFEST).exists():
-        checkpoint = next(newest_first(location / "train"), None) or next(
-            newest_first(location), None
-        )
-    weights = (checkpoint or Checkpoint(location)).load(MODEL)[MODEL]
-    return {key: value for key, value in weights.items() if isinstance(value, torch.Tensor)}
+        return read_weights(location, model)
+    if (location / names.MANIFEST).exists() or names.step_of(location.name) is not None:
+        return Checkpoint(location).load_weights(MODEL)
+    for folder in (location / "train", location):
+        if checkpoint := next(newest_first(folder), None):
+            return checkpoint.load_weights(MODEL)
+    if file := weight_file_in(location):
+        return read_weights(file, model)
+    raise UsageError(
+        f"{location} isn't a checkpoint, and holds neither checkpoints nor what save_pretrained "
+        "writes. Give init_from one of those, or a file of weights."
+    )

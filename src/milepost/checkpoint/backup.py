@@ -1,0 +1,90 @@
+"""Remembers tensors, modules and containers, to put them back exactly as they were."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from milepost.checkpoint.subclasses import local_tensors
+
+_ON_DEVICE_BYTES = 1 << 20
+"""Copies of larger tensors go to the host, since a GPU may have no room for them."""
+
+
+class Backup:
+    """As a context manager, it puts everything back on leaving."""
+
+    def __init__(self) -> None:
+        self._undoing: list[Callable[[], object]] = []
+        self._copied: dict[int, torch.Tensor] = {}
+
+    def call(self, undo: Callable[[], object]) -> None:
+        self._undoing.append(undo)
+
+    def contents(self, container: Any) -> None:
+        """Which items a dict, a set or a list holds."""
+        items = list(container.items() if isinstance(container, dict) else container)
+        self.call(partial(_refill, container, items))
+
+    def tensor(self, tensor: torch.Tensor, *, values: bool = True) -> None:
+        """A tensor's shape and memory, and with `values` what that memory holds."""
+        if id(tensor) in self._copied or nn.parameter.is_lazy(tensor) or tensor.is_inference():
+            return
+        if values:
+            self._copied[id(tensor)] = tensor
+        for part in local_tensors(tensor):
+            if part.is_sparse and values:
+                self.call(partial(torch.no_grad()(part.copy_), part.detach().clone()))
+            elif part.layout is torch.strided and not part.is_meta and not part.is_nested:
+                data = part.data
+                device = "cpu" if data.nbytes > _ON_DEVICE_BYTES else data.device
+                held = data.to(device, copy=True) if values and not is_expanded(data) else None
+                self.call(partial(_put_back, part, data, held))
+        # bitsandbytes keeps a weight's scales in an attribute, and rewrites them for inference.
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            for attribute in vars(tensor).values():
+                if type(attribute).__name__ == "QuantState":
+                    self.contents(vars(attribute))
+
+    def module(self, model: nn.Module, *, values: bool = True) -> None:
+        """The attributes, parameters and buffers of a module and of all that it holds."""
+        for module in model.modules():
+            members = module._parameters, module._buffers
+            for container in (vars(module), module._modules, *members):
+                self.contents(container)
+            self.contents(module._non_persistent_buffers_set)
+            for tensor in (tensor for held in members for tensor in held.values()):
+                if tensor is not None:
+                    self.tensor(tensor, values=values)
+
+    def put_back(self) -> None:
+        for undo in reversed(self._undoing):
+            undo()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.put_back()
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether its elements share memory, so that it can't be written to."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return any(size > 1 and stride == 0 for size, stride in pairs)
+
+
+def _put_back(tensor: torch.Tensor, data: torch.Tensor, held: torch.Tensor | None) -> None:
+    tensor.data = data
+    if held is not None:
+        data.copy_(held)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if isinstance(container, list):
+        container[:] = items
+    else:
+        container.clear()
+        container.update(dict(items) if isinstance(container, dict) else items)

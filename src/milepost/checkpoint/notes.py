@@ -1,0 +1,62 @@
+"""Notes say what a stored value was: an enum, say, or the state dict of a module.
+
+In memory a note wraps its node. On disk notes lie beside the trees, which therefore stay plain data
+for a reader that knows nothing of them.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+Note = dict[str, Any]
+Placed = list[Any]
+"""The JSON keys and indices that lead to a node, and its note."""
+
+
+class Noted(NamedTuple):
+    note: Note
+    node: Any
+
+
+def detach(tree: Any) -> tuple[Any, list[Placed]]:
+    """The tree as plain JSON, and its notes, inner ones first."""
+    placed: list[Placed] = []
+
+    def visit(node: Any, place: tuple[Any, ...]) -> Any:
+        if type(node) is Noted:
+            plain = visit(node.node, place)
+            placed.append([list(place), node.note])
+            return plain
+        if type(node) is list:
+            return [visit(item, (*place, index)) for index, item in enumerate(node)]
+        if type(node) is dict:
+            return {key: visit(item, (*place, key)) for key, item in node.items()}
+        return node
+
+    return visit(tree, ()), placed
+
+
+def attach(tree: Any, placed: list[Placed]) -> Any:
+    """Raises a LookupError, TypeError or ValueError for a note that doesn't belong."""
+    root = [tree]
+    for place, note in placed:
+        parent, key = root, 0
+        for step in place:
+            if type(parent[key]) not in (list, dict):
+                raise ValueError(place)
+            parent, key = parent[key], step
+        if type(note["type"]) is not str or type(parent[key]) is Noted:
+            raise ValueError(note)
+        parent[key] = Noted(note, parent[key])
+    return root[0]
+
+
+def within(node: Any) -> Iterator[Noted]:
+    """Outer ones first."""
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        if type(node) is Noted:
+            yield node
+            waiting.append(node.node)
+        elif type(node) in (list, dict):
+            waiting += reversed(node.values() if type(node) is dict else node)

@@ -1,0 +1,131 @@
+"""What Milepost needs to know of an optimizer's insides."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def add_group(
+    optimizer: Optimizer, parameters: list[torch.Tensor], names: list[str], **settings: Any
+) -> None:
+    """torch wants names for a new group if, and only if, the first one has them."""
+    named = {"param_names": names} if "param_names" in optimizer.param_groups[0] else {}
+    optimizer.add_param_group({"params": parameters} | named | settings)
+
+
+def is_divided(optimizer: Any) -> bool:
+    """Whether each rank has the state of only some parameters, as under ZeRO."""
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
+def local_optimizer(optimizer: Any) -> Optimizer:
+    """The one that holds this rank's state."""
+    local: Optimizer = optimizer.optim if is_divided(optimizer) else optimizer
+    return local
+
+
+def state_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    slots = [s for s in local_optimizer(optimizer).state.values() if isinstance(s, dict)]
+    return [value for slot in slots for value in slot.values() if isinstance(value, torch.Tensor)]
+
+
+def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+    """As `state_dict`; for a divided optimizer, with this rank's share and no communication."""
+    if not is_divided(optimizer):
+        return optimizer.state_dict()
+    local = local_optimizer(optimizer)
+    numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}
+    own = [numbers[parameter] for parameter in parameters_of(local)]
+    slots = {own[number]: slot for number, slot in local.state_dict()["state"].items()}
+    return Optimizer.state_dict(optimizer) | {"state": slots}
+
+
+def load_local_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """The reverse of `local_state_dict`, which also leaves each tensor its dtype."""
+    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    number_of = dict(zip(parameters_of(optimizer), numbers, strict=True))
+    local = local_optimizer(optimizer)
+    if local is not optimizer:
+        Optimizer.load_state_dict(optimizer, state | {"state": {}})
+        groups = [
+            saved | {"params": [number_of[parameter] for parameter in live["params"]]}
+            for saved, live in zip(state["param_groups"], local.param_groups, strict=True)
+        ]
+        own = {number for group in groups for number in group["params"]}
+        slots = {number: slot for number, slot in state["state"].items() if number in own}
+        state = state | {"state": slots, "param_groups": groups}
+    local.load_state_dict(state)
+    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16
+    # weights, and it garbles strings.
+    for parameter, number in number_of.items():
+        saved, loaded = state["state"].get(number), local.state.get(parameter)
+        if isinstance(saved, dict) and isinstance(loaded, dict):
+            for key, value in saved.items():
+                now = loaded.get(key)
+                if isinstance(value, str):
+                    loaded[key] = value
+                elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
+                    loaded[key] = now if now.dtype == value.dtype else value.to(now.device)
+
+
+def blank_copy(optimizer: Optimizer) -> Optimizer:
+    """An optimizer of the same parameters and settings, with no state and no step hooks."""
+    twin = object.__new__(type(optimizer))
+    attributes = vars(twin)
+    for name, value in vars(optimizer).items():
+        if name == "state":
+            attributes[name] = defaultdict(dict)
+        elif name == "param_groups":
+            attributes[name] = [_copy_of_group(group) for group in value]
+        elif name.startswith("_optimizer_step_"):
+            attributes[name] = type(value)()
+        elif name != "step":  # A scheduler puts one there that steps the original.
+            attributes[name] = _with_blank_copies(value)
+    return twin
+
+
+def first_state(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
+    """A parameter's state as the optimizer creates it, found by a step on a copy of both.
+
+    A checkpoint names no class to build, so this is where a tensor subclass has to come from.
+    """
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):  # As Accelerate wraps.
+        optimizer = inner
+    twin = blank_copy(local_optimizer(optimizer))
+    stand_in = nn.Parameter(parameter.detach().clone())
+    stand_in.grad = torch.zeros_like(stand_in)
+    own = [group for group in twin.param_groups if any(p is parameter for p in group["params"])]
+    twin.param_groups = [(own or twin.param_groups)[0] | {"params": [stand_in]}]
+    with torch.random.fork_rng(devices=[parameter.device] if parameter.is_cuda else []):
+        twin.step()
+    state: dict[str, Any] = twin.state[stand_in]
+    return state
+
+
+def _copy_of_group(group: dict[str, Any]) -> dict[str, Any]:
+    """A rate may be a tensor, which is changed in place."""
+    return {
+        key: value.clone() if isinstance(value, torch.Tensor) else _with_blank_copies(value)
+        for key, value in group.items()
+    }
+
+
+def _with_blank_copies(value: Any) -> Any:
+    """For the attributes of an optimizer that wraps others."""
+    if isinstance(value, Optimizer):
+        return blank_copy(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_blank_copies, value))
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        twin.update({k: blank_copy(v) for k, v in value.items() if isinstance(v, Optimizer)})
+        return twin
+    return value

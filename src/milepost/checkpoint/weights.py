@@ -1,0 +1,381 @@
+"""The one way in which weights enter a module: on a resume, in a sidecar, and from other models.
+
+Keys and shapes only raise doubts. Where a module has a loader of its own, that decides: it may
+rename an old key, or resize a buffer. It is asked in a trial, which is then undone.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from milepost.checkpoint import modes, quantized, subclasses, wrappers
+from milepost.checkpoint.backup import Backup
+from milepost.checkpoint.parts import identity
+from milepost.errors import MismatchError, first_few
+
+Metadata = Mapping[str, Mapping[str, Any]]
+"""A state dict's `_metadata`, by the modules' names. A module that isn't in it had version 1."""
+
+UNKNOWN, ABSENT = "there but not here", "here but not there"
+
+_FIRST_VERSION = {"version": 1}
+_LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_LOADERS = ("_load_from_state_dict", "load_state_dict", "set_extra_state")
+_SAVERS = ("state_dict", "_save_to_state_dict")
+
+
+@dataclass
+class Weights:
+    """A state dict, with what its keys and values don't say."""
+
+    values: dict[str, Any]
+    metadata: Metadata | None = None
+    mode: Collection[str] | None = ()
+    """As `modes.mode_of_weights` gives it. A file's weights are taken to be of training mode."""
+
+
+@dataclass
+class Transfer:
+    unused: dict[str, str] = field(default_factory=dict)
+    """The source's keys that were left, each with the reason."""
+    fresh: list[str] = field(default_factory=list)
+    """The model's keys that keep their values."""
+
+
+class Variant(nn.Module):
+    """A model as it is saved, but with other tensors in the place of some of its parameters."""
+
+    def __init__(self, model: nn.Module, stand_ins: dict[torch.Tensor, torch.Tensor]) -> None:
+        super().__init__()
+        self._held = [wrappers.unwrap(model)]  # In a list, so that it doesn't become a submodule.
+        self.stand_ins = stand_ins
+
+    @property
+    def model(self) -> nn.Module:
+        return self._held[0]
+
+    def replaced(self, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The stand-ins, by their keys in the model's state dict."""
+        by_identity = {identity(parameter): other for parameter, other in self.stand_ins.items()}
+        ties = {key: tie_of(value) for key, value in state.items()}
+        return {key: by_identity[tie] for key, tie in ties.items() if tie in by_identity}
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        state = self.model.state_dict()
+        state.update(self.replaced(state))
+        return state
+
+
+def metadata_of(module: nn.Module, state: Mapping[str, Any]) -> Metadata:
+    """Without the modules that have the usual version, which are most."""
+    entries = getattr(state, "_metadata", None) or {}
+    unusual = {name: entry for name, entry in entries.items() if entry != _FIRST_VERSION}
+    return dict(zip(wrappers.plain_keys(module, unusual), unusual.values(), strict=True))
+
+
+def weights_of(model: nn.Module) -> Weights:
+    module = wrappers.unwrap(model)
+    state = module.state_dict()
+    values = dict(zip(wrappers.plain_keys(module, state), state.values(), strict=True))
+    return Weights(values, metadata_of(module, state), modes.mode_of_weights(module))
+
+
+def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -> Transfer:
+    """Loads what fits, and says what didn't. Other dtypes are cast.
+
+    With `strict_for`, which names the source, any misfit raises and changes nothing.
+    """
+    receiver = Receiver(model)
+    values = receiver.flattened(weights.values)
+    doubts = receiver.doubts({key: shape_of(value) for key, value in values.items()})
+    refused = receiver.ask(doubts, values, weights.metadata)
+    refused |= receiver.rivals({key: values[key] for key in values if key not in refused})
+    if refused and strict_for:
+        if all(refused.get(key) == UNKNOWN for key in values):
+            raise MismatchError(f"Nothing to load: {strict_for} has no weights for this model.")
+        misfits = [f"{key} is {reason}" for key, reason in refused.items()]
+        raise MismatchError(f"{strict_for} doesn't fit this model: {first_few(misfits)}.")
+    fitting = {key: value for key, value in values.items() if key not in refused}
+    with modes.switched(receiver.module, modes.modes_for_weights(receiver.module, weights.mode)):
+        try:
+            refused |= Receiver(model).load(fitting, weights.metadata)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, LookupError) as error:
+            raise MismatchError(f"The model's own loader refuses the weights: {error}") from error
+    if refused and strict_for:
+        raise MismatchError(f"{strict_for} doesn't fit this model: {first_few(list(refused))}.")
+    filled = {tie_of(receiver.live[key]) for key in fitting.keys() & receiver.live - refused.keys()}
+    return Transfer(
+        {key: reason for key, reason in refused.items() if key in values},
+        [k for k, live in receiver.live.items() if k in refused and tie_of(live) not in filled],
+    )
+
+
+class _Verdict(NamedTuple):
+    absent: list[str]
+    unknown: list[str]
+
+
+class Receiver:
+    """A live module. Its keys are plain, and a tensor subclass stands as its inner tensors."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.module = module = wrappers.unwrap(model)
+        state = module.state_dict()
+        if any(map(subclasses.is_wrapper, state.values())):
+            state = module.state_dict(keep_vars=True)  # A detached one needn't share its memory.
+        self._metadata = getattr(state, "_metadata", None)
+        self.metadata = metadata_of(module, state)
+        self._keys = dict(zip(wrappers.plain_keys(module, state), state, strict=True))
+        whole = {key: state[live_key] for key, live_key in self._keys.items()}
+        self.wrapped = {key: value for key, value in whole.items() if subclasses.is_wrapper(value)}
+        self.live = self.flattened(whole)
+        self._quantized = quantized.layers(module)
+
+    def flattened(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A subclass's inner tensors may come in it, or in the dict that `load` gives for it."""
+        flat = dict(values)
+        for key in self.wrapped.keys() & values.keys():
+            flat |= _inner_values(key, flat.pop(key))
+        return flat
+
+    def is_loaded_as_given(self, key: str) -> bool:
+        """Whether the saved tensor replaces the live one, whatever its shape and dtype."""
+        return bool(self._quantized) and quantized.replaces(self._quantized, key)
+
+    @functools.cached_property
+    def is_customised(self) -> bool:
+        """Whether writing into the state dict's tensors may not be all that loading does."""
+        modules = list(self.module.modules())
+        kinds = {type(module) for module in modules}
+        hooks = (*_LOAD_HOOKS, "_state_dict_hooks")
+        return any(getattr(module, name) for module in modules for name in hooks) or any(
+            _overridden(kind, (*_LOADERS, *_SAVERS)) for kind in kinds
+        )
+
+    def with_foreign_loaders(self) -> list[str]:
+        """The modules whose loaders aren't torch's, and so may refuse anything."""
+        return [
+            name
+            for name, module in self._modules
+            for loaders in [_overridden(type(module), _LOADERS) + _hooks_of(module)]
+            if any(not (getattr(f, "__module__", "") or "").startswith("torch.") for f in loaders)
+        ]
+
+    def doubts(self, shapes: Mapping[str, tuple[int, ...] | None]) -> dict[str, str]:
+        """The keys that are on one side only or differ in shape, each with the difference."""
+        doubts = {}
+        absent = [key for key in self.live if key not in shapes]
+        filled = {tie_of(self.live[key]) for key in shapes if absent and key in self.live}
+        for key, live in self.live.items():
+            if key not in shapes:
+                if tie_of(live) not in filled:  # A file holds a tied weight under one name.
+                    doubts[key] = ABSENT
+            elif not key.endswith("_extra_state") and not self.is_loaded_as_given(key):
+                there, here = shapes[key], shape_of(live)
+                if there is not None and here is not None and there != here:
+                    doubts[key] = f"{list(there)} there and {list(here)} here"
+        return doubts | {key: UNKNOWN for key in shapes if key not in self.live}
+
+    def rivals(self, values: Mapping[str, Any]) -> dict[str, str]:
+        """The keys that would give a tied weight other values than an earlier key does."""
+        first: dict[Any, str] = {}
+        return {
+            key: f"separate from {other} there and tied to it here"
+            for key in values
+            if shape_of(self.live.get(key))
+            and (other := first.setdefault(tie_of(self.live[key]), key)) != key
+            and not _is_equal(values[other], values[key])
+        }
+
+    def keys_within(self, names: set[str], keys: Iterable[str]) -> set[str]:
+        """Those of `keys` that lie in one of the named modules."""
+        return {key for key in keys if names.intersection(_parents(key))} if names else set()
+
+    def ask(
+        self, doubts: Mapping[str, str], values: Mapping[str, Any], metadata: Metadata | None
+    ) -> dict[str, str]:
+        """The doubts that the module's loaders don't settle. Nothing changes.
+
+        `values` needs only the keys that are within the `deciders`.
+        """
+        deciders = self.deciders(doubts)
+        open_ = self.keys_within(deciders, doubts)
+        refused = {key: reason for key, reason in doubts.items() if key not in open_}
+        while True:
+            refused |= self._dependents(refused, doubts)
+            if not open_ - refused.keys():
+                return refused
+            asked = self.keys_within(deciders, values) - refused.keys()
+            offer = {key: value for key, value in values.items() if key in asked}
+            verdict, shapes = self.rehearse(offer, metadata, deciders)
+            if isinstance(verdict, _Verdict):
+                break
+            # The loader raised. It is asked again without what it didn't resize for.
+            pending = open_ - refused.keys()
+            unresized = {k for k in pending & asked & {*shapes} if shapes[k] != shape_of(offer[k])}
+            refused |= {key: doubts[key] for key in unresized or pending}
+        whole = tuple(f"{key}." for key in self.wrapped if key in asked)
+        for key in open_:
+            is_inner = key in self.live and key not in self._keys and not key.startswith(whole)
+            if key in verdict.absent or key in verdict.unknown or is_inner:
+                refused[key] = doubts[key]
+        refused |= {key: UNKNOWN for key in verdict.unknown if key not in self.live}
+        return refused | self._dependents(refused, doubts)
+
+    def rehearse(
+        self, values: Mapping[str, Any], metadata: Metadata | None, within: Collection[str]
+    ) -> tuple[_Verdict | Exception, dict[str, Any]]:
+        """Loads values of the named modules, and undoes it. Also gives the shapes in between."""
+        # A loader may write to what it is given.
+        copies = {
+            key: value if shape_of(value) is None else value.clone()
+            for key, value in values.items()
+            if not quantized.is_scale(self._quantized, key)
+        }
+        with Backup() as backup:
+            for name, module in self._modules:
+                if name in within:
+                    backup.module(module)
+            try:
+                verdict: _Verdict | Exception = self._call_loader(copies, metadata)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                verdict = error
+            return verdict, {key: shape_of(v) for key, v in Receiver(self.module).live.items()}
+
+    @torch.no_grad()
+    def load(self, values: Mapping[str, Any], metadata: Metadata | None) -> dict[str, str]:
+        """Loads values that `ask` hasn't refused. Returns any that turn out not to be taken."""
+        scales = set(quantized.load(self._quantized, values))
+        values = {key: value for key, value in values.items() if key not in scales}
+        verdict = self._call_loader(values, metadata)
+        # A state dict may have keys that its own loader doesn't know. Those are written in place.
+        own = [key for key in verdict.unknown if key in values and key in self.live]
+        for key in (*own, *(values.keys() & self.live.keys() - self._keys.keys())):
+            live = self.live[key]
+            if live is not values[key] and shape_of(live) == shape_of(values[key]) is not None:
+                live.copy_(values[key])
+        now = Receiver(self.module).live if own else {}
+        lost = [key for key in own if not _is_equal(now.get(key), values[key])]
+        lost += [key for key in verdict.unknown if key not in self.live]
+        lost += [key for key in verdict.absent if key in values]
+        return dict.fromkeys(lost, "not taken by the module's load_state_dict")
+
+    def _call_loader(self, values: Mapping[str, Any], metadata: Metadata | None) -> _Verdict:
+        state: Any = OrderedDict(
+            (self._live_key(key), value)
+            for key, value in values.items()
+            if key in self._keys or key not in self.live
+        )
+        if metadata is not None and self._metadata is not None:
+            plain = wrappers.plain_keys(self.module, self._metadata)
+            names = zip(self._metadata, plain, strict=True)
+            state._metadata = {at: dict(metadata.get(name, _FIRST_VERSION)) for at, name in names}
+        # Seen through a hook, since a `load_state_dict` of the user's may return nothing.
+        seen: list[Any] = []
+        load = self.module.load_state_dict
+        parameters = inspect.signature(load).parameters.values()
+        is_lenient = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+        with self.module.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys)):
+            load(state, strict=False) if is_lenient else load(state)
+        lists: Iterable[list[str]] = seen[-1] if seen else ([], [])
+        return _Verdict(*(wrappers.plain_keys(self.module, keys) for keys in lists))
+
+    def _dependents(self, refused: Mapping[str, str], doubts: Mapping[str, str]) -> dict[str, str]:
+        """What makes no sense without a weight that is refused."""
+        if not refused:
+            return {}
+        # A quantized weight and its scales go together.
+        wholes = {*self.wrapped, *(f"{name}weight" for name in self._quantized)}
+        spoilt = wholes & {name for key in refused for name in (key, *_parents(key))}
+        more = {
+            key: "a part of a weight that doesn't fit"
+            for key in (self.live if spoilt else ())
+            if spoilt.intersection((key, *_parents(key)))
+        }
+        # An observer would resize itself to the channels that its layer no longer has.
+        resized = {key for key, reason in doubts.items() if reason not in (ABSENT, UNKNOWN)}
+        parameters = wrappers.named_parameters(self.module).keys()
+        layers = {key.rpartition(".")[0] for key in resized & refused.keys() & parameters} - {""}
+        more |= {key: doubts[key] for key in resized if layers.intersection(_parents(key))}
+        return {key: reason for key, reason in more.items() if key not in refused}
+
+    def deciders(self, doubts: Iterable[str]) -> set[str]:
+        """The modules that have a loader of their own, and a say in one of these keys."""
+        doubts = list(doubts)
+        involved = {name for key in doubts for name in _parents(key)}
+        if not involved:
+            return set()
+        # torch itself takes one element for a scalar, and a subclass may take a plain tensor.
+        special = [k for k in doubts if k in self.wrapped or shape_of(self.live.get(k)) == ()]
+        return {key.rpartition(".")[0] for key in special} | {
+            name
+            for name, module in self._modules
+            if name in involved and (_overridden(type(module), _LOADERS[:2]) or _hooks_of(module))
+        }
+
+    def _live_key(self, key: str) -> str:
+        if key in self._keys:
+            return self._keys[key]
+        parent = next((name for name in _parents(key) if name in self._prefixes), "")
+        return self._prefixes.get(parent, "") + key[len(parent) :].removeprefix(".")
+
+    @functools.cached_property
+    def _modules(self) -> list[tuple[str, nn.Module]]:
+        return wrappers.named_modules(self.module)
+
+    @functools.cached_property
+    def _prefixes(self) -> dict[str, str]:
+        """What the keys of each module begin with in the live state dict."""
+        names = [name for name, _ in self.module.named_modules(remove_duplicate=False)]
+        prefixes = [f"{n}.".lstrip(".").replace(f"{wrappers.RECOMPUTED}.", "") for n in names]
+        return dict(zip(wrappers.plain_keys(self.module, names), prefixes, strict=True))
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """None for what isn't a tensor, or is one that has no shape yet."""
+    is_built = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+    return tuple(value.shape) if is_built else None
+
+
+def tie_of(value: Any) -> Any:
+    """Equal for tied weights."""
+    is_plain = shape_of(value) is not None and not subclasses.is_wrapper(value)
+    return identity(value) if is_plain and value.layout is torch.strided else id(value)
+
+
+def _parents(key: str) -> list[str]:
+    """The names of the modules that a key may lie in, from the innermost to the root."""
+    return [*(key.rsplit(".", depth)[0] for depth in range(1, key.count(".") + 1)), ""]
+
+
+def _inner_values(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        return subclasses.flattened(key, value)
+    return {k: v for name in value for k, v in _inner_values(f"{key}.{name}", value[name]).items()}
+
+
+def _overridden(kind: type, methods: Iterable[str]) -> list[Any]:
+    return [getattr(kind, m) for m in methods if getattr(kind, m) is not getattr(nn.Module, m)]
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    hooks = [hook for name in _LOAD_HOOKS for hook in getattr(module, name).values()]
+    return [getattr(hook, "hook", hook) for hook in hooks]
+
+
+def _is_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return torch.equal(first, second.to(first.device, first.dtype))
+    return type(first) is type(second) and bool(first == second)
