@@ -1,4 +1,6 @@
 import itertools
+import signal
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +10,25 @@ import torch
 import milepost as mp
 from milepost.experiment.run_directory import RunDirectory
 from milepost.runners import check
-from milepost.runners.probe import train_with_probe
+from milepost.runners.probe import run_probe
 from tests.support import command, exit_code, fork
 from tests.tasks import Points, Regress
 
 CALLS = itertools.count(1)
+TEMPERATURE = [1.0]
+
+
+class Tempered(torch.nn.Sequential):
+    temperature = 1.0
+
+    def on_step(self, result):
+        self.temperature = 2.0
+
+    def get_extra_state(self):
+        return self.temperature
+
+    def set_extra_state(self, state):
+        self.temperature = state
 
 
 class Drifting(Points):
@@ -38,6 +54,21 @@ class Flawed(Regress):
             model.parameters(), 0.01
         )
 
+    def on_step(self, result):
+        TEMPERATURE[0] = 2.0
+
+    def evaluate(self, model, batch):
+        if self.flaw == "unscorable":
+            raise KeyError("dev")
+        if self.flaw == "evaluation":
+            model[0].bias.add_(1)
+        factors = {"sidecar": TEMPERATURE[0], "export": getattr(model, "temperature", 1)}
+        loss = super().loss(model, batch).loss * factors.get(self.flaw, 1)
+        return {"loss": loss, "clock": time.time()}
+
+    def build_model(self):
+        return Tempered(*super().build_model())
+
     def loss(self, model, batch):
         if self.flaw == "generator" and next(CALLS) == 1:
             torch.rand(1)
@@ -50,28 +81,30 @@ flawed = mp.Experiment(Flawed(), 100)
 
 def test_the_command_passes_an_exact_experiment_through_real_kills(capsys):
     assert command("check", f"{__name__}:flawed", "--length", 4) == 0
-    assert "Exact: killed after step 3 and resumed from step 2" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "Exact: killed after step 3 and resumed from step 2" in out
+    assert "a sidecar and the exported weights give the trainer's own scores" in out
 
 
 def probe(experiment, folder, options):
-    train_with_probe(experiment, RunDirectory(folder), **options)
+    run_probe(experiment, RunDirectory(folder), **options)
 
 
 class Forked:
     """A job's process that starts with torch loaded, which saves a quarter of a minute a check."""
 
     is_running = False
-    was_killed = True
 
     def __init__(self, run, origin, job, threads, options):
         experiment = check.origin.load(origin.source, origin.overrides)
         self._code = exit_code(fork(probe, experiment, run.root.path, options["probe"]))
+        self.was_killed = self._code == -signal.SIGKILL
 
     def send(self, number):
         pass
 
     def finish(self):
-        return AssertionError("The probe failed.") if self._code else None
+        return mp.MilepostError("The probe failed.") if self._code else None
 
 
 @pytest.mark.parametrize(
@@ -82,12 +115,21 @@ class Forked:
         ("weights", "differ at step 3, in the weights. The model or the task keeps state"),
         ("optimizer", "differ at step 3, in the optimizer. The optimizer"),
         ("unseeded", "differ at step 1, in the weights. Two straight runs already differ"),
+        ("evaluation", "in place differs from one without at step 3, in the weights"),
+        ("sidecar", "in a sidecar. The score depends on something that training has set"),
+        ("export", "from the exported weights. The score depends on something that a file"),
     ],
 )
 def test_it_names_the_first_step_the_part_and_the_likely_cause(flaw, verdict, monkeypatch, capsys):
     monkeypatch.setattr(check, "JobProcess", Forked)
     assert command("check", f"{__name__}:flawed", "--length", 4, "--task.flaw", flaw) == 1
     assert verdict in capsys.readouterr().out
+
+
+def test_an_experiment_that_cannot_be_scored_passes_and_is_told_so(monkeypatch, capsys):
+    monkeypatch.setattr(check, "JobProcess", Forked)
+    assert command("check", f"{__name__}:flawed", "--length", 2, "--task.flaw", "unscorable") == 0
+    assert "Scoring isn't checked, since it fails" in capsys.readouterr().out
 
 
 staged = mp.Experiment(

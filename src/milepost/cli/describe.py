@@ -18,8 +18,8 @@ def show(options: argparse.Namespace) -> None:
 def check(options: argparse.Namespace) -> int:
     with exiting_on_signals():
         experiment = named_experiment(options)
-        from milepost.runners.check import check_resume
+        from milepost.runners.check import check_experiment
 
-        verdict = check_resume(experiment, options.length)
+        verdict = check_experiment(experiment, options.length)
     print(verdict.text)
     return 0 if verdict.matches else 1

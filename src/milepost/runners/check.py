@@ -1,18 +1,20 @@
-"""Proves exact resume on an experiment: a straight run against one that is killed and resumed."""
+"""Holds a short, straight run against one that is killed and resumed, and one that is scored."""
 
 from __future__ import annotations
 
 import json
 import tempfile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from milepost.errors import require
+from milepost.errors import MilepostError, require
 from milepost.experiment import cores, origin
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.run_directory import Job, RunDirectory
+from milepost.experiment.task import defines
 from milepost.runners import supervision
 from milepost.runners.probe import NOTES
 from milepost.runners.processes import JobProcess, importable_origin
+from milepost.runners.rescoring import RESCORED
 
 Notes = dict[int, dict[str, str]]
 
@@ -39,6 +41,21 @@ _CAUSES_AFTER = {
         "or return it from extra_state()."
     ),
 }
+_EVALUATION_WRITES = (
+    "Evaluating changes something that training uses, such as a counter on the model or the task, "
+    "a part of extra_state(), or data that both share."
+)
+_PLACES = {
+    "sidecar": (
+        "in a sidecar. The score depends on something that training has set and the checkpoint "
+        "lacks. Make it a persistent buffer, or return it from extra_state()."
+    ),
+    "export": (
+        "from the exported weights. The score depends on something that a file of tensors can't "
+        "hold, such as a module's get_extra_state(). Make it a persistent buffer."
+    ),
+}
+_SCORED_BATCHES = 2
 
 
 class Verdict(NamedTuple):
@@ -46,30 +63,67 @@ class Verdict(NamedTuple):
     text: str
 
 
-def check_resume(experiment: Experiment, length: int = 8) -> Verdict:
-    """Runs `length` steps of each stage, with a kill in the middle of each."""
+def check_experiment(experiment: Experiment, length: int = 8) -> Verdict:
+    """Runs `length` steps of each stage: straight, with a kill in the middle, and with scoring."""
     length = min(length, experiment.steps)
     require(length >= 2, "A check needs at least 2 steps.")
     half, stages = length // 2, len(experiment.stages)
-    quiet = {"save.steps": half, "keep.last": 1, "early_stop": None}
-    experiment = origin.with_overrides(
-        experiment, quiet | {"export": {"every_steps": None, "best": False}}
-    )
+    quiet: dict[str, Any] = {"save.steps": half, "keep.last": 1, "keep.best": 0, "early_stop": None}
+    quiet |= {"eval.every_steps": None, "export.every_steps": None, "export.best": False}
+    plain = origin.with_overrides(experiment, quiet)
     kills = [(2 * stage + 1) * half + 1 for stage in range(stages)]
-    end = length + 2 * half * (stages - 1)
+    span = {"stage_steps": 2 * half, "until": length + 2 * half * (stages - 1)}
     with tempfile.TemporaryDirectory(prefix="milepost-check-") as folder:
-        straight = _train(experiment, RunDirectory(f"{folder}/straight"), 2 * half, end, None)
+        straight = _train(plain, RunDirectory(f"{folder}/straight"), span)
         killed = RunDirectory(f"{folder}/killed")
         for leg, kill_at in enumerate([*kills, None]):
-            notes = _train(experiment, killed, 2 * half, end, kill_at)
-            if found := _first_difference(straight, notes):
+            if found := _first_difference(straight, _train(plain, killed, span, kill_at)):
                 return Verdict(False, _explain(*found, kills[leg - 1] - 1 if leg else None))
+        scored = RunDirectory(f"{folder}/scored")
+        scoring = _check_scoring(experiment, plain, scored, span, straight)
     listed = [", ".join(str(step - back) for step in kills) for back in (0, 1)]
-    return Verdict(
-        True,
-        f"Exact: killed after step {listed[0]} and resumed from step {listed[1]}, the run matches "
-        f"a straight one bit for bit through step {end}.",
+    resuming = (
+        f"killed after step {listed[0]} and resumed from step {listed[1]}, the run matches a "
+        f"straight one bit for bit through step {span['until']}."
     )
+    if scoring.matches:
+        return Verdict(True, f"Exact: {resuming}\n{scoring.text}")
+    return Verdict(False, f"{scoring.text}\nThe resume is sound: {resuming}")
+
+
+def _check_scoring(
+    given: Experiment, plain: Experiment, run: RunDirectory, span: dict[str, int], straight: Notes
+) -> Verdict:
+    can_score = all(defines(t, "loss") or defines(t, "evaluate") for t in given.all_tasks)
+    if not (can_score and given.eval.splits):
+        return Verdict(True, "Scoring isn't checked, since the experiment has none.")
+    changes: dict[str, Any] = {
+        "eval.every_steps": span["stage_steps"] // 2,
+        "eval.first_step": 0,
+        "eval.steps": min(given.eval.steps or _SCORED_BATCHES, _SCORED_BATCHES),
+        "keep.every_steps": span["stage_steps"],
+    }
+    scored = origin.with_overrides(plain, changes)
+    try:
+        notes = _train(scored, run, span)
+    except MilepostError as error:
+        if given.eval.every_steps:
+            raise
+        # An experiment that is only ever trained needs no data to be scored on.
+        return Verdict(True, f"Scoring isn't checked, since it fails. {error}")
+    if found := _first_difference(straight, notes):
+        where = f"differs from one without at step {found[0]}, in the {found[1]}"
+        return Verdict(False, f"A run with evaluation in place {where}. {_EVALUATION_WRITES}")
+    if failure := _run_probe(scored, run, {**span, "rescore": True})[1]:
+        raise failure
+    outcome = json.loads((run.root / RESCORED).read())
+    if outcome["differences"]:
+        step, metric, own, other, place = outcome["differences"][0]
+        numbers = f"{own:.8g} in the trainer and {other:.8g}"
+        return Verdict(False, f"At step {step}, {metric} is {numbers} {_PLACES[place]}")
+    others = "gives" if outcome["unexported"] else "and the exported weights give"
+    text = f"Evaluating in place changes nothing, and a sidecar {others} the trainer's own scores."
+    return Verdict(True, f"{text} {outcome['unexported']}".rstrip())
 
 
 def _explain(step: int, part: str, resumed_from: int | None) -> str:
@@ -81,22 +135,30 @@ def _explain(step: int, part: str, resumed_from: int | None) -> str:
 
 
 def _train(
-    experiment: Experiment, run: RunDirectory, stage_steps: int, until: int, kill_at: int | None
+    experiment: Experiment, run: RunDirectory, span: dict[str, int], kill_at: int | None = None
 ) -> Notes:
     run.root.make_folder()
     (run.root / NOTES).remove()
-    options = {"probe": {"stage_steps": stage_steps, "until": until, "kill_at": kill_at}}
+    was_killed, error = _run_probe(experiment, run, {**span, "kill_at": kill_at})
+    rows = map(json.loads, (run.root / NOTES).read_log().splitlines())
+    found = {row["step"]: row["hashes"] for row in rows}
+    if error and not (was_killed and kill_at in found):
+        raise error
+    return found
+
+
+def _run_probe(
+    experiment: Experiment, run: RunDirectory, options: dict[str, Any]
+) -> tuple[bool, BaseException | None]:
+    """In a new process. Returns whether that was killed, and why it failed if it did."""
     source, job = importable_origin(experiment), Job("trainer", "trainer")
-    process = JobProcess(run, source, job, experiment.threads or cores.trainer_threads(), options)
+    threads = experiment.threads or cores.trainer_threads()
+    process = JobProcess(run, source, job, threads, {"probe": options})
     try:
         error = process.finish()
     finally:
         supervision.stop([process])
-    rows = map(json.loads, (run.root / NOTES).read_log().splitlines())
-    found = {row["step"]: row["hashes"] for row in rows}
-    if error and not (process.was_killed and kill_at in found):
-        raise error
-    return found
+    return process.was_killed, error
 
 
 def _first_difference(expected: Notes, found: Notes) -> tuple[int, str] | None:

@@ -29,9 +29,9 @@ def _run(orders: dict[str, Any]) -> None:
     run, job = RunDirectory(orders["run"]), parse_job(orders["job"])
     experiment, options = origin.load(orders["source"], orders["overrides"]), orders["options"]
     if "probe" in options:
-        from milepost.runners.probe import train_with_probe
+        from milepost.runners.probe import run_probe
 
-        train_with_probe(experiment, run, **options["probe"])
+        run_probe(experiment, run, **options["probe"])
     else:
         run_job(experiment, run, job, **options)
 

@@ -21,18 +21,35 @@ from milepost.experiment.experiment import Experiment
 from milepost.experiment.output import StepResult
 from milepost.experiment.run_directory import RunDirectory
 from milepost.experiment.stages import Progressive
+from milepost.runners import rescoring
 from milepost.training.trainer import Trainer
 
 NOTES = "notes.jsonl"
 
 
-def train_with_probe(
-    experiment: Experiment, run: RunDirectory, *, stage_steps: int, until: int, kill_at: int | None
+def run_probe(
+    experiment: Experiment,
+    run: RunDirectory,
+    *,
+    stage_steps: int,
+    until: int,
+    kill_at: int | None = None,
+    rescore: bool = False,
 ) -> None:
-    """Dies by SIGKILL after step `kill_at`, once the save before it is durable."""
+    """Dies by SIGKILL after step `kill_at`, once the save before it is durable.
+
+    With `rescore` it trains nothing, and scores what an earlier probe has left.
+    """
     if len(experiment.stages) > 1:
         short = [dataclasses.replace(stage, steps=stage_steps) for stage in experiment.stages]
         experiment = dataclasses.replace(experiment, task=Progressive(short), steps=until)
+    if rescore:
+        rescoring.rescore(experiment, run, experiment.threads or torch.get_num_threads())
+    else:
+        _train(experiment, run, until, kill_at)
+
+
+def _train(experiment: Experiment, run: RunDirectory, until: int, kill_at: int | None) -> None:
     log = (run.root / NOTES).open_log()
     batches: list[str] = []
     watched: set[Feed] = set()
@@ -78,8 +95,6 @@ def _hashes(trainer: Trainer) -> Iterator[tuple[str, str]]:
 
 
 def _hash(part: Any) -> str:
-    if isinstance(part, list):
-        part = [x.to_dense() if isinstance(x, torch.Tensor) else x for x in part]
     capture = Capture({"part": part}, "none")
     digest = xxhash.xxh3_64(json.dumps(capture.trees, sort_keys=True).encode())
     for tensor in capture.sources:
