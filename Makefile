@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 BENCH := .tools/bench
 WEED := .tools/seaweedfs/bin/weed
 
-.PHONY: demo setup test test-install test-s3 soak bench lint
+.PHONY: demo setup test test-integrations test-install test-s3 soak bench lint
 
 demo: .venv/.runtime
 	$(BIN)/milepost run charlm runs/demo --steps 600
@@ -12,7 +12,10 @@ demo: .venv/.runtime
 setup: .venv/.development
 
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/integrations
+
+test-integrations: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/integrations
 
 test-install: setup
 	PYTHON=$(PYTHON) tests/install.sh

@@ -1,0 +1,139 @@
+"""Other libraries' objects in the state of a user's own loop."""
+
+import datasets
+import pytest
+import schedulefree
+import torch
+from accelerate import Accelerator
+from omegaconf import OmegaConf
+from torch.utils.data import DataLoader
+from torchao.optim import AdamW4bit, AdamW8bit
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import milepost as mp
+from tests.checkpoint.support import network, save, train, training
+from tests.integrations import zoo
+from tests.support import differences, train_until_crash
+from tests.support import train as train_experiment
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def stream(**shuffling):
+    rows = datasets.Dataset.from_dict({"i": list(range(200))}).to_iterable_dataset()
+    return rows.shuffle(**shuffling, buffer_size=50) if shuffling else rows
+
+
+def test_a_config_is_restored_in_place_and_loads_as_plain_data(tmp_path):
+    content = {"model": {"width": 8, "layers": [1, 2]}, "name": "w${model.width}", "later": "???"}
+    checkpoint = save(tmp_path, {"config": OmegaConf.create(content)})
+    live = OmegaConf.create({"model": {"width": 1, "layers": [], "old": 0}, "later": "???"})
+    OmegaConf.set_struct(live, True)
+    OmegaConf.set_readonly(live, True)
+    inner = live.model
+    checkpoint.restore({"config": live})
+    assert (live.name, inner.width, OmegaConf.to_container(live)) == ("w8", 8, content)
+    assert checkpoint.load() == {"config": content}
+
+
+def test_low_bit_state_of_another_kind_is_a_mismatch(tmp_path):
+    def build(kind, **options):
+        model = torch.nn.Linear(64, 64, bias=False)
+        return {"model": model, "optimizer": kind(model.parameters(), **options)}
+
+    state = build(AdamW4bit)
+    state["model"].weight.grad = torch.ones(64, 64)
+    with torch.compiler.set_stance("force_eager"):
+        state["optimizer"].step()
+        checkpoint = save(tmp_path, state)
+        assert checkpoint.load()["optimizer"]["state"][0]["exp_avg"].keys() >= {"codes", "scale"}
+        with pytest.raises(mp.MismatchError, match=r"exp_avg\.scale is \[32\] there and \[64\]"):
+            checkpoint.restore(build(AdamW4bit, block_size=64))
+        with pytest.raises(mp.MismatchError, match="AdamW4bit there and AdamW8bit here"):
+            checkpoint.restore(build(AdamW8bit))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: StatefulDataLoader(range(8)), "data is a torch DataLoader"),
+        (lambda: stream(seed=0), "data is a shuffled stream"),
+        (lambda: StatefulDataLoader(stream(seed=0).map(dict)), "data is a shuffled stream"),
+        (stream, None),
+    ],
+)
+def test_the_first_save_says_which_data_wont_resume_exactly(tmp_path, caplog, build, message):
+    with mp.Checkpointer(tmp_path) as saver:
+        for step in range(2):
+            saver.save(step, {"data": build(), "rng": mp.RNG()})
+    assert [message in text for text in caplog.messages] == ([True] if message else [])
+
+
+def test_a_prepared_loader_without_a_position_is_refused_with_what_to_use(tmp_path):
+    loader = Accelerator(cpu=True).prepare(DataLoader(range(8)))
+    with pytest.raises(mp.UsageError, match=r"data can't be saved: .* Use mp\.Loader"):
+        save(tmp_path, {"data": loader})
+
+
+def test_the_trainer_resumes_a_prepared_loader(tmp_path):
+    class Prepared(zoo.Workload):
+        def build_data(self, split):
+            return Accelerator(cpu=True).prepare(DataLoader(self.examples(split), 4, shuffle=True))
+
+    experiment = mp.Experiment(Prepared(), 11, save=mp.Every(steps=3))
+    train_experiment(experiment, tmp_path / "straight")
+    train_until_crash(experiment, tmp_path / "resumed", 8)
+    train_experiment(experiment, tmp_path / "resumed")
+    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
+
+
+@pytest.mark.parametrize("stop", [1, 7, 20, 21, 33])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: DataLoader(stream(seed=0), 10),
+        lambda: StatefulDataLoader(stream(seed=0), 10),
+        lambda: StatefulDataLoader([{"i": i} for i in range(200)], 10, shuffle=True),
+    ],
+    ids=["stream", "torchdata over a stream", "torchdata"],
+)
+def test_the_trainer_sees_each_sample_once_in_each_epoch_and_in_a_new_order(tmp_path, build, stop):
+    seen = []
+
+    class Counting(zoo.Workload):
+        def build_data(self, split):
+            return build()
+
+        def loss(self, model, batch):
+            seen.extend(batch["i"].tolist())
+            return model(torch.ones(8)).sum()
+
+    experiment = mp.Experiment(Counting(), 60)
+    for run, steps in [("resumed", stop), ("resumed", None), ("straight", None)]:
+        train_experiment(experiment, tmp_path / run, steps)
+    assert seen[:600] == seen[600:]
+    assert sorted(seen[200:400]) == list(range(200)) and seen[:200] != seen[200:400]
+
+
+def test_a_stream_that_is_shuffled_without_a_seed_is_warned_of_at_the_start(tmp_path, caplog):
+    class Unseeded(zoo.Workload):
+        def build_data(self, split):
+            return DataLoader(stream(seed=None), 10)
+
+    with mp.Trainer(mp.Experiment(Unseeded(), 1), tmp_path):
+        assert "shuffled without a seed" in caplog.text
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_an_evaluator_warns_of_schedule_free_weights_at_their_training_point(
+    tmp_path, caplog, is_training
+):
+    state = training(schedulefree.AdamWScheduleFree)
+    state["optimizer"].train()
+    train(state, 2)
+    if not is_training:
+        state["optimizer"].eval()
+    save(tmp_path, state)
+    data = [torch.ones(2, 3)]
+    mp.SidecarEvaluator(network(), data, tmp_path, evaluate=lambda m, x: m(x).sum()).start()
+    assert ("Save between optimizer.eval()" in caplog.text) == is_training
