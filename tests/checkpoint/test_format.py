@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint import values
+from milepost.checkpoint import objects, values
 from milepost.checkpoint.tensor_file import DTYPES
 from tests.checkpoint import independent_reader
 from tests.checkpoint.format_1 import FIXTURES, SHARDED, SINGLE, VALUES, tied_training
@@ -77,5 +77,5 @@ def test_a_reader_written_from_the_format_page_reads_the_fixtures():
 
 def test_the_format_page_names_every_tag_and_dtype(pytestconfig):
     page = (pytestconfig.rootpath / "docs/format.md").read_text()
-    tags = [*values.MAPPINGS, *values.COLLECTIONS, *values.DECODERS, *DTYPES]
+    tags = [*values.MAPPINGS, *values.COLLECTIONS, *values.DECODERS, *DTYPES, *objects.KINDS]
     assert [tag for tag in tags if f"`{tag}`" not in page] == []

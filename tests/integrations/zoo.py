@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import milepost as mp
@@ -301,8 +302,39 @@ class Thawing(Workload):
             self.live["optimizer"].add_param_group({"params": body.parameters(), "lr": 0.005})
 
 
+@dataclass(frozen=True)
+class StochasticAveraging(Workload):
+    """Keeps torch's averaged copy of the model beside it."""
+
+    live: dict = field(default_factory=dict, init=False, compare=False)
+
+    def build_model(self):
+        model = super().build_model()
+        self.live.update(model=model, average=torch.optim.swa_utils.AveragedModel(model))
+        return model
+
+    def build_schedule(self, optimizer, steps):
+        return torch.optim.swa_utils.SWALR(optimizer, 0.005, anneal_epochs=3)
+
+    def on_step(self, result):
+        self.live["average"].update_parameters(self.live["model"])
+
+    def extra_state(self):
+        return {"average": self.live["average"]}
+
+
+class Pruned(Workload):
+    """Its mask is a buffer, and its weight a plain tensor that a hook makes for each pass."""
+
+    def build_model(self):
+        model = super().build_model()
+        prune.random_unstructured(model[0], "weight", 0.5)
+        return model
+
+
 ZOO = [
     *(Lora, QLora, EightBitLora, Loralib, TiedT5, MixtureOfExperts, Convolutional),
     *(QuantizationAware, SpectralNorm, SparseEmbeddings, SparseMomentum, ScheduleFree),
     *(LowBitAdamW, BitsAndBytesAdamW, LowBitWeights, Muon, ShuffledStream, TorchData, Thawing),
+    *(StochasticAveraging, Pruned),
 ]

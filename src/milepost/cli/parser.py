@@ -85,7 +85,7 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
     parser.add_argument("experiment", metavar="EXPERIMENT", help=_EXPERIMENT)
 
     parser = command(
-        "check", "describe", "Prove that a killed run resumes exactly.", overrides=True
+        "check", "describe", "Prove that resuming and scoring are exact.", overrides=True
     )
     parser.add_argument("experiment", metavar="EXPERIMENT", help=_EXPERIMENT)
     parser.add_argument("--length", type=int, default=8, help="how many steps to compare")

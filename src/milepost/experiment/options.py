@@ -120,7 +120,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class WarmStart:
-    """First weights, from a checkpoint, a run, a `.safetensors` file or a weights-only `.pt` file.
+    """First weights, from a checkpoint, a run, a file of weights or a `save_pretrained` folder.
 
     `rename` maps regular expressions to replacements, on the source's names. Names that match an
     `ignore` expression, before or after renaming, are left out.

@@ -13,7 +13,7 @@ from milepost.experiment.task import Task, check_task
 
 @dataclass(frozen=True)
 class Stage:
-    """`grow(old_model, new_model)` carries weights over; by default those of equal name and shape.
+    """`grow(old_model, new_model)` carries weights over; by default those that fit.
 
     With `keep_data` the data goes on from where the stage before left it.
     """
