@@ -204,3 +204,30 @@ def test_data_that_cannot_be_replayed_goes_on_from_its_own_state_and_says_so(cap
     assert second.draw()[0][0] == 30
     assert sum(source.reads for source in sources[1:]) < 10
     assert "may not be exact" in caplog.text
+
+
+class Curriculum:
+    def __init__(self):
+        self.drawn, self.level = 0, 0
+
+    def __iter__(self):
+        while True:
+            self.drawn += 1
+            yield torch.tensor([self.drawn + 100 * self.level])
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_what_was_changed_from_outside_since_the_last_batch_is_resumed(caplog):
+    source = Curriculum()
+    first, second = open_feed(lambda *_: source, 0), open_feed(lambda *_: Curriculum(), 0)
+    for _ in range(4):
+        first.draw()
+    source.level = 1
+    second.load_state_dict(first.state_dict())
+    assert second.draw()[0].tolist() == [105]
+    assert not caplog.text

@@ -218,3 +218,12 @@ def test_a_dataset_is_told_the_epoch_of_each_batch_even_where_another_loader_sha
         seen.append(next(loader).item())
         assert next(mp.Loader(dataset, 1)).item() == 0
     assert seen == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("reads_epoch", [False, True])
+def test_an_empty_loop_after_a_resume_warns_unless_the_epoch_was_read(caplog, reads_epoch):
+    first, second = (mp.Loader(list(range(4)), 2) for _ in range(2))
+    second.load_state_dict([first.state_dict() for _ in first][-1])
+    assert not reads_epoch or second.epoch == 0
+    assert list(second) == []
+    assert ("you lose an epoch" in caplog.text) != reads_epoch

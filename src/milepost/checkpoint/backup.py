@@ -1,5 +1,6 @@
 """Remembers tensors, modules and containers, to put them back exactly as they were."""
 
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
@@ -9,6 +10,7 @@ from torch import nn
 
 from milepost.checkpoint.subclasses import local_tensors
 
+_CONTAINERS = {dict, OrderedDict, defaultdict, Counter, list, deque, set, tuple}
 _ON_DEVICE_BYTES = 1 << 20
 """Copies of larger tensors go to the host, since a GPU may have no room for them."""
 
@@ -34,6 +36,7 @@ class Backup:
             return
         if values:
             self._copied[id(tensor)] = tensor
+        self.call(partial(_set_trainable, tensor, tensor.requires_grad))
         for part in local_tensors(tensor):
             if part.is_sparse and values:
                 self.call(partial(torch.no_grad()(part.copy_), part.detach().clone()))
@@ -51,13 +54,21 @@ class Backup:
     def module(self, model: nn.Module, *, values: bool = True) -> None:
         """The attributes, parameters and buffers of a module and of all that it holds."""
         for module in model.modules():
-            members = module._parameters, module._buffers
-            for container in (vars(module), module._modules, *members):
-                self.contents(container)
-            self.contents(module._non_persistent_buffers_set)
-            for tensor in (tensor for held in members for tensor in held.values()):
-                if tensor is not None:
+            self._nested(vars(module), values, set())
+            if isinstance(module, torch.jit.ScriptModule):  # Its members aren't in dicts.
+                for tensor in (*module.parameters(False), *module.buffers(False)):
                     self.tensor(tensor, values=values)
+
+    def _nested(self, value: Any, values: bool, seen: set[int]) -> None:
+        """Plain containers at any depth, with the tensors in them."""
+        if isinstance(value, torch.Tensor):
+            self.tensor(value, values=values)
+        elif type(value) in _CONTAINERS and id(value) not in seen:
+            seen.add(id(value))
+            if not isinstance(value, tuple):
+                self.contents(value)
+            for item in value.values() if isinstance(value, dict) else value:
+                self._nested(item, values, seen)
 
     def put_back(self) -> None:
         for undo in reversed(self._undoing):
@@ -82,9 +93,14 @@ def _put_back(tensor: torch.Tensor, data: torch.Tensor, held: torch.Tensor | Non
         data.copy_(held)
 
 
+def _set_trainable(tensor: torch.Tensor, is_trainable: bool) -> None:
+    if tensor.requires_grad != is_trainable:
+        tensor.requires_grad_(is_trainable)
+
+
 def _refill(container: Any, items: list[Any]) -> None:
-    if isinstance(container, list):
-        container[:] = items
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(items)
     else:
-        container.clear()
         container.update(dict(items) if isinstance(container, dict) else items)

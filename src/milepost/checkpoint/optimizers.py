@@ -1,7 +1,7 @@
 """What Milepost needs to know of an optimizer's insides."""
 
 import copy
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -128,4 +128,4 @@ def _with_blank_copies(value: Any) -> Any:
         twin = copy.copy(value)
         twin.update({k: blank_copy(v) for k, v in value.items() if isinstance(v, Optimizer)})
         return twin
-    return value
+    return copy.copy(value) if isinstance(value, deque | set) else value

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import logging
 import types
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from milepost.checkpoint import names, optimizers, parts
 from milepost.checkpoint.backup import Backup
@@ -26,8 +28,10 @@ from milepost.checkpoint.restore_module import ModuleRestore
 from milepost.checkpoint.sharding import local_part
 from milepost.checkpoint.tensor_reader import TensorReader
 from milepost.checkpoint.tree import Tree
-from milepost.errors import MismatchError
+from milepost.errors import MismatchError, first_few
 from milepost.storage import locate
+
+logger = logging.getLogger(__name__)
 
 _COPIED_BYTES = 64 << 20
 """The most that is copied of one object, and in all for a restore. Beyond, tensors are lent."""
@@ -51,8 +55,16 @@ class Rehearsal:
             shared |= {id(x): x for x in (*model.modules(), *model.parameters(), *model.buffers())}
         shared |= {id(p): p for o in found.optimizers for p in optimizers.parameters_of(o)}
         self._copies = {}
+        self._holders: set[str] = set()
+        """The parts with an object whose loader could write to a live module."""
+        tensors = [t for m in self._modules for t in (*m.parameters(), *m.buffers())]
+        can_back_up = sum(map(_bytes_of, tensors)) <= _TRIED_BYTES
+        live = {id(x) for x in tensors} | {id(x) for m in self._modules for x in m.modules()}
         for name, part in state.items():
-            if _is_small(part, shared):
+            reached = _reached(part, shared)
+            if reached and _has_other_loader(name, part) and not live.isdisjoint(reached):
+                self._holders.add(name)
+            if reached is not None and (can_back_up or name not in self._holders):
                 with suppress(Exception):  # It may hold a file or a lock.
                     self._copies[name] = copy.deepcopy(part, dict(shared))
 
@@ -68,10 +80,16 @@ class Rehearsal:
             vars(blank).update(vars(optimizers.blank_copy(live)))
         with Backup() as now:
             for model in self._modules:
-                now.module(model, values=False)
+                now.module(model, values=bool(self._holders & state.keys()))
             self._as_built.put_back()
             _Rehearsing(_tree_over(saved), copies).restore()
         changed = _changed_parts(saved, Capture(copies, "none"))
+        if harmed := _changed_parts(saved, Capture(state, "none")):
+            logger.warning(
+                "Trying out a resume has changed %s. Have its loader replace what it holds, and "
+                "not add to it.",
+                first_few(harmed),
+            )
         for blank in self._blanks.values():
             vars(blank).update(vars(optimizers.blank_copy(blank)))
         return changed
@@ -146,17 +164,30 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(tensor.view(torch.uint8) for tensor in packed))
 
 
-def _is_small(part: Any, shared: Mapping[int, Any]) -> bool:
-    """Whether a deep copy would be cheap. An object may hold a whole data set."""
-    seen, waiting, room = set(shared), [part], _COPIED_BYTES
-    while waiting and room >= 0 and len(seen) < len(shared) + _COPIED_OBJECTS:
+def _has_other_loader(name: str, part: Any) -> bool:
+    others = (v for _, v in parts.walk({name: part}) if not isinstance(v, nn.Module | Optimizer))
+    return any(map(parts.is_stateful, others))
+
+
+def _reached(part: Any, shared: Mapping[int, Any]) -> set[int] | None:
+    """The ids that a deep copy would meet, or None if it would be dear, as of a whole data set."""
+    seen: set[int] = set()
+    waiting, room, objects = [part], _COPIED_BYTES, _COPIED_OBJECTS
+    while waiting and room >= 0 and objects:
         value = waiting.pop()
-        if id(value) not in seen and not isinstance(value, _NOT_COPIED):
-            seen.add(id(value))
-            if isinstance(value, np.ndarray):
-                room -= value.nbytes
-            elif isinstance(value, torch.Tensor):
-                room -= 0 if nn.parameter.is_lazy(value) else value.numel() * value.itemsize
+        if id(value) in seen or isinstance(value, _NOT_COPIED):
+            continue
+        seen.add(id(value))
+        if id(value) not in shared:
+            objects -= 1
+            if isinstance(value, np.ndarray | torch.Tensor):
+                room -= _bytes_of(value)
             else:
                 waiting += gc.get_referents(value)
-    return room >= 0 and not waiting
+    return seen if room >= 0 and not waiting else None
+
+
+def _bytes_of(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    return 0 if nn.parameter.is_lazy(value) else int(value.numel() * value.itemsize)

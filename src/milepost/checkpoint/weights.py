@@ -287,10 +287,14 @@ class Receiver:
         load = self.module.load_state_dict
         parameters = inspect.signature(load).parameters.values()
         is_lenient = any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
-        with self.module.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys)):
-            load(state, strict=False) if is_lenient else load(state)
-        lists: Iterable[list[str]] = seen[-1] if seen else ([], [])
-        return _Verdict(*(wrappers.plain_keys(self.module, keys) for keys in lists))
+        with nn.Module.register_load_state_dict_post_hook(self.module, lambda _, k: seen.append(k)):
+            result = load(state, strict=False) if is_lenient else load(state)
+        # A loader that hands the work to an inner module doesn't run the hook.
+        if keys := seen[-1] if seen else result if hasattr(result, "missing_keys") else None:
+            return _Verdict(*(wrappers.plain_keys(self.module, named) for named in keys))
+        # Its silence is no sign that it has dealt with keys that are on one side only.
+        absent = [key for key in self._keys if key not in values]
+        return _Verdict(absent, [key for key in values if key not in self.live])
 
     def _dependents(self, refused: Mapping[str, str], doubts: Mapping[str, str]) -> dict[str, str]:
         """What makes no sense without a weight that is refused."""

@@ -14,10 +14,10 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 def unwrap(module: nn.Module) -> nn.Module:
     while True:
-        inner = module._modules.get("module" if isinstance(module, _PARALLEL) else "_orig_mod")
-        if inner is None:
+        name = "module" if isinstance(module, _PARALLEL) else "_orig_mod"
+        if name not in module._modules:  # TorchScript's isn't a dict, and has no `get`.
             return module
-        module = inner
+        module = module.get_submodule(name)
 
 
 def plain_name(name: str) -> str:

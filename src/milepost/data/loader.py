@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,8 @@ from milepost.data import epochs, seeding
 from milepost.data.fetching import Fetcher, Request, unchanged
 from milepost.data.workers import Shielding
 from milepost.errors import MismatchError, require, require_count
+
+logger = logging.getLogger(__name__)
 
 _RESUMED = "resumed"
 """Stands for a `for` loop that was in its last batch when the position was saved."""
@@ -69,7 +72,9 @@ class Loader:
         self.dataset = dataset
         self.batch_size = batch_size
         self.seed = seeding.default_seed.get() if seed is None else int(seed)
-        self.epoch = 0
+        self._epoch = 0
+        self._is_epoch_known = False
+        """Whether the user has read `epoch` since the last restore."""
         self.position = 0
         """How many samples of this epoch all ranks together have been given."""
         self.examples = 0
@@ -88,6 +93,15 @@ class Loader:
         if sampler is None:
             self._require_a_batch(len(dataset))
 
+    @property
+    def epoch(self) -> int:
+        self._is_epoch_known = True
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
     def __len__(self) -> int:
         """The batches in a whole epoch."""
         count = len(self.dataset if self._sampler is None else self._sampler)  # type: ignore[arg-type]
@@ -98,19 +112,26 @@ class Loader:
             self._end_epoch(self._ending)
         # Taken out meanwhile, so that after an exception the same batch is tried afresh.
         batches, self._batches = self._batches or self._start(), None
-        (self.epoch, self.position, self.examples), batch = next(batches)
+        (self._epoch, self.position, self.examples), batch = next(batches)
         self._batches = batches
         return batch
 
     def __iter__(self) -> Iterator[Any]:
         if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
+            if not self._is_epoch_known:
+                logger.warning(
+                    "The checkpoint was saved in the last batch of epoch %d, so this loop is empty "
+                    "and ends that epoch. If you count it as the next one, you lose an epoch: "
+                    "start from loader.epoch.",
+                    self._epoch,
+                )
             self._end_epoch(self._ending)
             return
         batch = next(self)
         while self.position:
             yield batch
             batch = next(self)
-        self.epoch -= 1
+        self._epoch -= 1
         self._ending = this_loop = object()
         try:
             yield batch
@@ -119,7 +140,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, int]:
         return {
-            "epoch": self.epoch + bool(self._ending),
+            "epoch": self._epoch + bool(self._ending),
             "position": self.position,
             "seed": self.seed,
             "length": self._length,
@@ -138,7 +159,7 @@ class Loader:
         self.check_state_dict(state)
         self.close()
         self._ending = _RESUMED if state.get("in_last_batch") else None
-        self.epoch = state["epoch"] - bool(self._ending)
+        self._epoch, self._is_epoch_known = state["epoch"] - bool(self._ending), False
         self.position, self.seed = state["position"], state["seed"]
 
     def copy(self) -> Self:
@@ -150,7 +171,7 @@ class Loader:
     def restarted(self, samples: int | None = None) -> Self:
         """A copy at the very beginning, whose epochs end after at most `samples`."""
         twin = self.copy()
-        twin.epoch, twin.position, twin._limit, twin._ending = 0, 0, samples, None
+        twin._epoch, twin.position, twin._limit, twin._ending = 0, 0, samples, None
         return twin
 
     def close(self) -> None:
@@ -164,7 +185,7 @@ class Loader:
     def _end_epoch(self, loop: object) -> None:
         """Does nothing for a loop that has been abandoned, and is only now being closed."""
         if self._ending is loop:
-            self.epoch, self._ending = self.epoch + 1, None
+            self._epoch, self._ending = self._epoch + 1, None
 
     def _start(self) -> Iterator[tuple[_Mark, Any]]:
         # Planned by a copy, so that no cycle keeps a dropped loader's workers alive.
@@ -178,7 +199,7 @@ class Loader:
                 marks.append(mark)
                 yield request
 
-        seed = seeding.derive(self.seed, self.epoch, self.position, distributed.rank())
+        seed = seeding.derive(self.seed, self._epoch, self.position, distributed.rank())
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             source: DataLoader[Any] = DataLoader(
@@ -195,7 +216,7 @@ class Loader:
 
     def _plan(self) -> Iterator[tuple[_Mark, Request]]:
         rank, ranks, size = distributed.rank(), distributed.world_size(), self.batch_size
-        epoch, start = self.epoch, self.position
+        epoch, start = self._epoch, self.position
         while True:
             epoch_seed = seeding.derive(self.seed, epoch)
             order = self._order(epoch, epoch_seed)

@@ -93,16 +93,19 @@ class StatefulFeed(IterableFeed):
         self._trail = trail = dict(state["trail"])
         has_buffer = bool(shuffle_generators(self._source))
         if not has_buffer and self._is_reached_from(trail["recent"], state):
+            if not self._has_state(state):  # A hook has changed it, as a curriculum does.
+                self._go(state, state)
             return
         if self._begins_as_before():
             logger.warning(
-                "The training data's state_dict leaves something out, such as a shuffle buffer, so "
-                "earlier batches are drawn again to find its place."
+                "The training data's state_dict leaves something out, such as a shuffle buffer, or "
+                "was changed from outside, so earlier batches are drawn again to find its place."
             )
             # A stream of `datasets` has nothing left of one epoch in the next.
             nearer = _START | {"epoch": state["epoch"]} if has_buffer else trail["epoch_before"]
             anchors = [nearer, _START] if state["epoch"] else [_START]
-            if any(self._is_reached_from(anchor, state) for anchor in anchors):
+            is_reached = any(self._is_reached_from(anchor, state) for anchor in anchors)
+            if is_reached and (has_buffer or self._has_state(state)):
                 return
         logger.warning(
             "The training data doesn't give its last batches again, so this resume may not be "
@@ -117,6 +120,9 @@ class StatefulFeed(IterableFeed):
             return False
         is_there = (self._epoch, self._position) == (goal["epoch"], goal["position"])
         return is_there and last == goal["trail"]["last"]
+
+    def _has_state(self, goal: Anchor) -> bool:
+        return fingerprint(self._anchor()["own"]) == fingerprint(goal["own"])
 
     def _begins_as_before(self) -> bool:
         """Or a replay, which may take long, would be in vain."""

@@ -103,7 +103,11 @@ def _build_one(task: Task) -> nn.Module:
     )
     # Pretrained models come in evaluation mode. Where only a part is, the trainer decides later.
     kept = modes.in_evaluation_mode(model) if model.training else modes.frozen_norms(model)
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     modes.train_except(model, kept)
+    for parameter, was_trainable in trainable.items():  # As `build_optimizer` expects them.
+        if parameter.requires_grad != was_trainable:
+            parameter.requires_grad = was_trainable
     return model
 
 

@@ -95,6 +95,17 @@ def warn_of_unsaved(model: nn.Module, replaced: Iterable[torch.Tensor]) -> None:
         )
 
 
+def warn_of_outsiders(model: nn.Module, optimizers: Sequence[Any]) -> None:
+    """Only the model's parameters have stand-ins."""
+    for optimizer in optimizers:
+        if set(parameters_of(optimizer)) - set(model.parameters()):
+            logger.warning(
+                "%s has parameters outside the model. They are scored as they train, and not as "
+                "its eval() would set them. Make them part of the model.",
+                type(optimizer).__name__,
+            )
+
+
 @contextmanager
 def swapped_in(weights: Variant) -> Iterator[None]:
     """Lends the stand-ins to the model, tensor by tensor, with no second copy in memory."""

@@ -42,12 +42,12 @@ class Resumption:
                 f"the optimizers were built with {len(progress['optimizers'])} parameter groups "
                 f"there and {len(stage.first_settings)} here"
             )
-        # What hooks have changed since the stage began, unless new parameters now say otherwise.
-        if stage.first_frozen == _plain(progress["frozen_at_first"]):
-            _freeze(model, progress["frozen"])
         evaluating = set(_plain(progress["in_evaluation_mode"]))
         modules = wrappers.named_modules(model)
         modes.switch(model, {module for name, module in modules if name in evaluating})
+        # What hooks have changed since the stage began, unless new parameters now say otherwise.
+        if stage.first_frozen == _plain(progress["frozen_at_first"]):
+            _freeze(model, progress["frozen"])
         if stage.averaged:
             stage.averaged.include(progress.get("averaged", ()))
         self.parts = stage.parts() | {

@@ -18,7 +18,13 @@ from milepost.experiment.extra_state import check_restorable, extra_parts
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.training import parallel
 from milepost.training.additions import Additions
-from milepost.training.averaging import Averaged, at_evaluation_point, warn_of_unsaved
+from milepost.training.averaging import (
+    Averaged,
+    at_evaluation_point,
+    warn_of_outsiders,
+    warn_of_unsaved,
+)
+from milepost.training.first_modes import warn_of_idle
 from milepost.training.learner import Learner, Outcome
 from milepost.training.precision import Precision
 from milepost.training.proof import ResumeProof
@@ -60,6 +66,10 @@ class ActiveStage:
         self._as_built = [groups for built in optimizations for groups in built.first_settings]
         self.first_settings = [settings for groups in self._as_built for settings in groups]
         self.first_frozen = self._frozen()
+        # Only now, since a `train` that freezes parameters mustn't decide what is optimized.
+        modes.train_except(model, modes.in_evaluation_mode(model))
+        self.woken: dict[str, nn.Module] = {}
+        """The pretrained parts that were put into training mode, until they have had a step."""
         self.steps_taken = 0
         """Within this stage, by this process or before it."""
         check_restorable(self._stage.task)
@@ -69,6 +79,7 @@ class ActiveStage:
         self._with_modes = list(filter(modes.has_modes, self.optimizers))
         if self.averaged or self._with_modes:
             warn_of_unsaved(model, [p for p in self.optimized if p.requires_grad])
+        warn_of_outsiders(model, self._with_modes)
         self.proof = ResumeProof(self._built_parts(), self.optimizers, setting.ranks)
 
     def scored_weights(self) -> nn.Module:
@@ -139,6 +150,8 @@ class ActiveStage:
         if self.additions.noted:  # The copy of a schedule knows nothing of new groups.
             parts.pop("schedule", None)
         self.proof.run(parts)
+        warn_of_idle(self.woken, self.optimizers)
+        self.woken = {}
 
     def follow_changes(self) -> None:
         """Between any two calls, the user's code may have added or thawed parameters."""

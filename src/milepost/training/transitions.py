@@ -52,7 +52,7 @@ def grow_into(setting: Setting, old: ActiveStage, index: int) -> ActiveStage:
 
 def _begin(setting: Setting, index: int, model: nn.Module, old: ActiveStage | None) -> ActiveStage:
     stage = ActiveStage(setting, index, model, old)
-    wake_pretrained(model, stage.optimized)
+    stage.woken = wake_pretrained(model, stage.optimized)
     return stage
 
 
