@@ -4,12 +4,13 @@ import socket
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec.config
 import pytest
 from aiohttp import ClientPayloadError
 from botocore.exceptions import ReadTimeoutError
 
 from milepost.errors import MilepostError
-from milepost.storage import locate, retry
+from milepost.storage import locate, remote_store, retry
 from tests.s3.conftest import BUCKET, KEY, SECRET
 
 
@@ -115,3 +116,17 @@ def test_a_forked_child_works_and_leaves_its_parent_undisturbed(folder, monkeypa
     assert not (folder / "lock").lock().acquire()
     log.close()
     lock.release()
+
+
+def test_fsspecs_settings_reach_the_requests_that_take_them(bucket_url, wire, monkeypatch):
+    settings = {"requester_pays": True, "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    monkeypatch.setattr(remote_store, "_file_systems", {})
+    sent = {}
+    wire.before = lambda operation, arguments: sent.update({operation: arguments})
+    file = locate(bucket_url) / "a"
+    file.write_text("1")
+    assert file.read() == b"1"
+    assert sent["PutObject"]["ServerSideEncryption"] == "AES256"
+    assert "ServerSideEncryption" not in sent["GetObject"]
+    assert sent["PutObject"]["RequestPayer"] == sent["GetObject"]["RequestPayer"] == "requester"

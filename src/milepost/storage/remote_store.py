@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 CHUNK_SIZE = 8 << 20
 
-# Never emptied: a forked child that dropped its parent's client would close sockets in use there.
+# Clients stay here for good: if a forked child dropped one, it would close its parent's sockets.
 _file_systems: dict[Hashable, Any] = {}
 
 
@@ -108,7 +108,8 @@ class Store:
                 raise
             except Exception as error:
                 failure = self._translate(error, key)
-            raise failure  # Out here it has no context, which could quote credentials.
+            # Raising outside `except` leaves out the original error, which could quote credentials.
+            raise failure
 
         return retrying(attempt)
 
@@ -119,7 +120,7 @@ class Store:
         return _file_systems[identity]
 
     def path(self, key: str) -> str:
-        return str(self.file_system()._strip_protocol(self.origin.shown(key)))
+        return str(fsspec.core.strip_protocol(self.origin.shown(key)))
 
     def missing(self, key: str) -> FileNotFoundError:
         return FileNotFoundError(errno.ENOENT, "No such file", self.origin.shown(key))

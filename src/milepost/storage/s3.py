@@ -1,4 +1,4 @@
-"""S3, as single requests on the client of s3fs, which bypass its caches."""
+"""S3, as single requests on the botocore client that s3fs sets up, so no cache is in the way."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 _BUCKET = re.compile(r"[A-Za-z0-9._-]{1,255}")
 _OPTIONS = ("anon", "endpoint_url", "key", "profile", "region", "secret", "token")
-_CONNECTIONS = 32  # Well above the parallel chunks, so that a heartbeat never queues behind them.
+# This is well above the number of parallel chunks, so a heartbeat never queues behind them.
+_CONNECTIONS = 32
 
 
 class S3Store(Store):
@@ -47,7 +48,7 @@ class S3Store(Store):
 
     def get(self, key: str, limit: int | None = None) -> bytes:
         async def fetch(fs: Any) -> bytes:
-            response = await fs._call_s3("get_object", Bucket=self.origin.host, Key=key)
+            response = await self._send(fs, "get_object", Key=key)
             try:
                 if limit is not None and response["ContentLength"] > limit:
                     raise self.too_large(key, limit)
@@ -60,7 +61,7 @@ class S3Store(Store):
     def get_range(self, key: str, offset: int, buffer: memoryview) -> int:
         async def fetch(fs: Any) -> int:
             span = f"bytes={offset}-{offset + len(buffer) - 1}"
-            response = await fs._call_s3("get_object", Bucket=self.origin.host, Key=key, Range=span)
+            response = await self._send(fs, "get_object", Key=key, Range=span)
             try:
                 done = 0
                 while piece := await response["Body"].read(1 << 20):
@@ -92,14 +93,14 @@ class S3Store(Store):
             keys += [item["Prefix"] for item in page.get("CommonPrefixes", ())]
             found |= {key.removeprefix(base).rstrip("/"): key.endswith("/") for key in keys}
             if not page.get("IsTruncated"):
-                found.pop("", None)  # The folder's own marker.
+                found.pop("", None)  # The folder's own marker is not an entry.
                 return found
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     def make_folder(self, folder: str) -> None:
         # Without a marker, nobody would find a folder that holds only a killed writer's uploads.
         marker = _below(folder)
-        # The look comes first because some stores answer a write to a mistyped bucket by making it.
+        # List before writing, because some stores create a mistyped bucket when it is written to.
         page = self._call_bucket("list_objects_v2", folder, Prefix=marker, MaxKeys=1)
         if marker and marker not in (item["Key"] for item in page.get("Contents", ())):
             self.put(marker, b"")
@@ -135,8 +136,19 @@ class S3Store(Store):
             arguments["UploadIdMarker"] = page["NextUploadIdMarker"]
 
     def _call_bucket(self, method: str, about: str, **arguments: Any) -> Any:
-        bucket = self.origin.host
-        return self.request(about, lambda fs: fs.call_s3(method, Bucket=bucket, **arguments))
+        """One request about the bucket. If it fails, the error names the key `about`."""
+        return self.request(about, lambda fs: sync(fs.loop, self._send, fs, method, **arguments))
+
+    async def _send(self, fs: Any, method: str, **arguments: Any) -> Any:
+        await fs.set_session()
+        client = await fs.get_s3(self.origin.host)
+        # Users can ask for encryption or requester-pays in fsspec's configuration. The client
+        # doesn't know those settings, and refuses any that the operation doesn't take.
+        operation = client.meta.method_to_api_mapping[method]
+        accepted = client.meta.service_model.operation_model(operation).input_shape.members
+        given = fs.s3_additional_kwargs | fs.req_kw | arguments | {"Bucket": self.origin.host}
+        sent = {name: given[name] for name in accepted if given.get(name) is not None}
+        return await getattr(client, method)(**sent)
 
     def _connect(self) -> Any:
         options: dict[str, Any] = dict(self.origin.options)
@@ -149,7 +161,8 @@ class S3Store(Store):
         config = {"max_pool_connections": _CONNECTIONS, **configured.get("config_kwargs", {})}
         if "region" in options:
             config["region_name"] = options.pop("region")
-        config["retries"] = {"total_max_attempts": 1}  # Three layers of retries would multiply.
+        # `Store.request` retries, so botocore and s3fs must not, or the attempts would multiply.
+        config["retries"] = {"total_max_attempts": 1}
         file_system = import_extra("s3fs", "s3").S3FileSystem(
             config_kwargs=config, use_listings_cache=False, skip_instance_cache=True, **options
         )
