@@ -189,3 +189,26 @@ def test_a_urls_credentials_are_used_but_never_written(url, written):
     changed = override(BASE, {"init_from": url})
     assert changed.init_from.path == url
     assert f'init_from.path : "{written}"\n' in params.to_text(params.flatten(changed))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: &x\n  - *x\n", "line 2: *x refers to nothing before it."),
+        ("&k a: 1\n*k : 2\n", "line 2: a is given twice."),
+        ("a: &x " + "[" * 20 + "]" * 20 + "\nb: [*x]\n", "line 2: it nests deeper"),
+        ("a: 1\n[b]: 2\n", "line 2: a key must be a name."),
+        ("a: 1\n---\nb: 2\n", "it holds several YAML documents"),
+    ],
+)
+def test_wrong_yaml_is_refused_where_it_goes_wrong(tmp_path, text, message):
+    with pytest.raises(mp.UsageError, match=re.escape(message)):
+        from_file(tmp_path, text)
+
+
+def test_anchors_can_be_merged_and_reused_and_str_tags_quote(tmp_path):
+    file = tmp_path / "p.yaml"
+    file.write_text("a: &x {b: 1}\nc: {<<: *x}\nd: &x !!str 2\ne: *x\n")
+    found = read_params(file)
+    assert found == {"a": {"b": "1"}, "c": {"b": "1"}, "d": "2", "e": "2"}
+    assert (type(found["c"]["b"]), type(found["e"])) == (Word, str)

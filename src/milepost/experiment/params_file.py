@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import yaml
@@ -27,7 +29,8 @@ def read_params(path: str | os.PathLike[str]) -> dict[str, Any]:
         params = parse(text)
     except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
-    if not text.strip():  # More likely a failed download or export than a wish for the defaults.
+    # An empty file is more likely a failed download or export than a wish for the defaults.
+    if not text.strip():
         raise UsageError(f"{path} is empty.")
     if not isinstance(params, dict) and params != "":
         raise UsageError(f"{path} must hold lines like `task.lr: 0.001`, or nested YAML.")
@@ -35,10 +38,10 @@ def read_params(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError, with the line. It builds from YAML's events, so no tag is ever run."""
+    """Raises ValueError, with the line. It only reads YAML's nodes, so no tag is ever run."""
     try:
-        events = yaml.parse(_without_stray_tabs(text), Loader=yaml.BaseLoader)
-        documents = [d for d in _Builder(events).documents() if d != ""]
+        nodes = yaml.compose_all(_without_stray_tabs(text), Loader=_Composer)
+        documents = [document for document in map(_value, nodes) if document != ""]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise ValueError(f"{line}this isn't valid YAML ({error.problem}).") from None
@@ -54,70 +57,78 @@ def _without_stray_tabs(text: str) -> str:
     return "\n".join(line.rstrip(" \t") for line in text.split("\n"))
 
 
-class _Builder:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
+class _Composer(yaml.BaseLoader):
+    """Checks each node as PyYAML composes it, so that a huge or deep file is refused early."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        # Unlike PyYAML's `anchors`, this holds only finished nodes, so none can contain itself.
+        self._anchored: dict[str, yaml.Node] = {}
         self._count = 0
-        self._deepest = 0
+        self._depth = 0
 
-    def documents(self) -> Iterator[Any]:
-        for event in self._events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                yield self._value(next(self._events), 0)
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        """Leaves untagged nodes untagged. PyYAML would give `1` the same tag as `!!str 1`."""
+        return ""
 
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _at(event, f"*{event.anchor} refers to nothing before it.")
-            value, size, height = self._anchors[str(event.anchor)]
-            self._grow(event, size, depth + height)
-            return value
-        before, outer_deepest, self._deepest = self._count, self._deepest, depth
-        self._grow(event, 1, depth)
-        if (event.tag and not event.tag.startswith("tag:yaml.org,2002:")) or "python" in str(
-            event.tag
-        ):
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):
+            return self._follow(self.get_event())  # type: ignore[no-untyped-call]
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        self._check_limits(event, [self._depth])
+        if event.tag and (not event.tag.startswith("tag:yaml.org,2002:") or "python" in event.tag):
             raise _at(event, f"the tag {event.tag} isn't supported.")
-        if isinstance(event, yaml.ScalarEvent):
-            quoted = event.style or str(event.tag).endswith(":str")
-            value = event.value if quoted else Word(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
-        else:
-            value = self._mapping(depth)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._count - before, self._deepest - depth
-        self._deepest = max(self._deepest, outer_deepest)
-        return value
+        self.anchors.clear()  # YAML lets an anchor's name be used again, but PyYAML would refuse.
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if node and event.anchor:
+            self._anchored[event.anchor] = node
+        return node
 
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for event in self._until(yaml.MappingEndEvent):
-            key, value = self._value(event, depth + 1), self._value(next(self._events), depth + 1)
-            if not isinstance(key, str):
-                raise _at(event, "a key must be a name.")
-            if key in mapping:
-                raise _at(event, f"{key} is given twice.")
-            if key == "<<" and isinstance(value, dict):
-                merged |= value
-            else:
-                mapping[str(key)] = value
-        return merged | mapping
+    def _follow(self, alias: Any) -> yaml.Node:
+        if alias.anchor not in self._anchored:
+            raise _at(alias, f"*{alias.anchor} refers to nothing before it.")
+        node = copy.copy(self._anchored[alias.anchor])
+        node.start_mark = alias.start_mark  # Messages name the alias's line, not the anchor's.
+        self._check_limits(alias, list(_depths(node, self._depth)))
+        return node
 
-    def _until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), end):
-            yield event
-
-    def _grow(self, event: Any, values: int, depth: int) -> None:
-        self._count += values
-        self._deepest = max(self._deepest, depth)
-        if depth > MAX_NESTING:
+    def _check_limits(self, event: Any, depths: list[int]) -> None:
+        self._count += len(depths)
+        if max(depths) > MAX_NESTING:
             raise _at(event, f"it nests deeper than the limit of {MAX_NESTING} levels.")
         if self._count > MAX_VALUES:
             raise _at(event, f"it has more than the limit of {MAX_VALUES:,} values.")
 
 
-def _at(event: Any, problem: str) -> ValueError:
-    return ValueError(f"line {event.start_mark.line + 1}: {problem}")
+def _depths(node: yaml.Node, depth: int) -> Iterator[int]:
+    """The depth of the node and of every value in it, with aliases expanded."""
+    yield depth
+    if isinstance(node, yaml.CollectionNode):
+        for child in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _depths(child, depth + 1)
+
+
+def _value(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style or node.tag.endswith(":str") else Word(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item) for item in node.value]
+    mapping: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
+    for key_node, value_node in node.value:
+        key, value = _value(key_node), _value(value_node)
+        if not isinstance(key, str):
+            raise _at(key_node, "a key must be a name.")
+        if key in mapping:
+            raise _at(key_node, f"{key} is given twice.")
+        if key == "<<" and isinstance(value, dict):
+            merged |= value
+        else:
+            mapping[str(key)] = value
+    return merged | mapping
+
+
+def _at(place: Any, problem: str) -> ValueError:
+    return ValueError(f"line {place.start_mark.line + 1}: {problem}")
