@@ -24,10 +24,11 @@ def report(options: argparse.Namespace) -> None:
         f"{study} is a study. Name one of its trials, such as {study.run(0)}.",
     )
     output = locate(options.output) if options.output else run.root / "report.html"
-    # So that a slip of the hand can't replace a run's own file.
+    # The suffix is required so that a mistyped path can't replace one of the run's own files.
     require(output.name.lower().endswith((".html", ".htm")), f"{output} must end in .html.")
     facts = describe_run(run)
     import_extra("matplotlib", "report")
+    import_extra("jinja2", "report")
     from milepost.cli.report_page import Samples, page
 
     problems = facts["problems"]
