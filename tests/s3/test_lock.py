@@ -7,7 +7,8 @@ import pytest
 from botocore.exceptions import ReadTimeoutError
 
 from milepost.errors import LockedError
-from milepost.storage import heartbeat, remote_lock
+from milepost.storage import heartbeat
+from milepost.storage.remote import lock as remote_lock
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from contextlib import closing, suppress
 import fsspec
 import pytest
 
-from milepost.storage import ALIGNMENT, locate, remote_log
+from milepost.storage import ALIGNMENT, locate
+from milepost.storage.remote import log as remote_log
 from tests.waiting import wait_until
 
 CHUNK = 8 << 20

@@ -7,7 +7,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from milepost.errors import MilepostError, UsageError
 from milepost.storage import locate
-from milepost.storage.remote_url import parse_url
+from milepost.storage.remote.url import parse_url
 
 
 @pytest.mark.parametrize(

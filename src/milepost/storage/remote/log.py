@@ -14,7 +14,7 @@ import re
 import threading
 from collections import deque
 
-from milepost.storage.remote_store import Store
+from milepost.storage.remote.store import Store
 
 logger = logging.getLogger(__name__)
 

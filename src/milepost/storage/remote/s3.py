@@ -14,10 +14,10 @@ from fsspec.asyn import sync
 
 from milepost.errors import UsageError, import_extra
 from milepost.storage.location import BulkWriter
-from milepost.storage.remote_store import CHUNK_SIZE, Store, StoreError
-from milepost.storage.remote_url import Origin, malformed
-from milepost.storage.s3_errors import diagnose
-from milepost.storage.s3_upload import MultipartWriter, SingleWriter
+from milepost.storage.remote.s3_errors import diagnose
+from milepost.storage.remote.s3_upload import MultipartWriter, SingleWriter
+from milepost.storage.remote.store import CHUNK_SIZE, Store, StoreError
+from milepost.storage.remote.url import Origin, malformed
 
 logger = logging.getLogger(__name__)
 

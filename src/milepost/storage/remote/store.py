@@ -14,7 +14,7 @@ import fsspec
 
 from milepost.errors import MilepostError, UsageError
 from milepost.storage.location import BulkWriter
-from milepost.storage.remote_url import Origin
+from milepost.storage.remote.url import Origin
 from milepost.storage.retry import is_transient, retrying
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from milepost.storage.location import ALIGNMENT
-from milepost.storage.remote_store import CHUNK_SIZE
+from milepost.storage.remote.store import CHUNK_SIZE
 
 if TYPE_CHECKING:
-    from milepost.storage.s3 import S3Store
+    from milepost.storage.remote.s3 import S3Store
 
 MOST_PARTS = 10_000
 

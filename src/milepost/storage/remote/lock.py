@@ -20,7 +20,7 @@ from typing import Any
 
 from milepost.errors import LockedError
 from milepost.storage import heartbeat
-from milepost.storage.remote_store import Store
+from milepost.storage.remote.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import posixpath
 from typing import Self
 
 from milepost.storage.location import BulkWriter, Location
-from milepost.storage.remote_lock import RemoteLock
-from milepost.storage.remote_log import SegmentedLog, is_segment_of, read_segments
-from milepost.storage.remote_store import Store, open_generic_store
-from milepost.storage.remote_url import parse_url
-from milepost.storage.s3 import S3Store
+from milepost.storage.remote.lock import RemoteLock
+from milepost.storage.remote.log import SegmentedLog, is_segment_of, read_segments
+from milepost.storage.remote.s3 import S3Store
+from milepost.storage.remote.store import Store, open_generic_store
+from milepost.storage.remote.url import parse_url
 
 
 def open_url(url: str) -> Location:

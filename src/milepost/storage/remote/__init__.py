@@ -1,0 +1,1 @@
+"""Object stores: S3, and any other that fsspec knows."""
