@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from benchmarks.measuring import Samples
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
-from milepost.checkpoint import collector
 from milepost.checkpoint.buffer import Buffer
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.manifest import checksum
 from milepost.checkpoint.snapshot import Snapshot
+from milepost.process import collector
 
 
 def measure(settings: Settings, samples: Samples) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, get_args
 
-from milepost.checkpoint import collector, names
+from milepost.checkpoint import names
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.commit import Save
@@ -29,10 +29,11 @@ from milepost.checkpoint.policy import Every, Keep, Overlap
 from milepost.checkpoint.recovery import restore_newest
 from milepost.checkpoint.snapshot import Snapshot
 from milepost.checkpoint.step_watch import StepWatches
-from milepost.checkpoint.threads import Worker
 from milepost.checkpoint.writer import Writer
 from milepost.distributed import Ranks
 from milepost.errors import SaveError, require, require_choice, require_count
+from milepost.process import collector
+from milepost.process.threads import Worker
 from milepost.storage import Place, locate
 
 logger = logging.getLogger(__name__)

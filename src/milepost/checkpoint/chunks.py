@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing, suppress
 
 from milepost.checkpoint.manifest import File, Manifest, checksum
 from milepost.checkpoint.tensor_file import Header, aligned
-from milepost.checkpoint.threads import for_each
 from milepost.errors import DamagedError
+from milepost.process.threads import for_each
 from milepost.storage import BulkReader
 
 _OPEN_FILES = 64

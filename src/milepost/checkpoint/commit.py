@@ -17,9 +17,9 @@ from milepost.checkpoint.plan import Image, Plan
 from milepost.checkpoint.removal import set_aside
 from milepost.checkpoint.snapshot import Snapshot
 from milepost.checkpoint.tensor_file import aligned
-from milepost.checkpoint.threads import for_each
 from milepost.distributed import Ranks
 from milepost.errors import DamagedError, SaveError
+from milepost.process.threads import for_each
 from milepost.storage import BulkWriter, Location
 
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from milepost.checkpoint import collector, names, notes
+from milepost.checkpoint import names, notes
 from milepost.checkpoint.tensor_file import DTYPES, MAX_HEADER_BYTES, Shape
 from milepost.errors import DamagedError, MilepostError, MismatchError, UsageError
+from milepost.process import collector
 from milepost.storage import ALIGNMENT, Location
 
 FORMAT_VERSION = 1

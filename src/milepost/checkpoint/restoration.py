@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from milepost.checkpoint import collector, parts
+from milepost.checkpoint import parts
 from milepost.checkpoint.backup import Backup, is_expanded
 from milepost.checkpoint.manifest import MALFORMED, StoredTensor
 from milepost.checkpoint.sharding import is_dtensor, local_part
 from milepost.checkpoint.tree import Tree
 from milepost.errors import MilepostError, MismatchError, first_few
+from milepost.process import collector
 
 _ALL_OR_NOTHING_BYTES = 64 << 20
 """Up to here live tensors change only once all is read. Beyond, that would double the memory."""

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from milepost import distributed
-from milepost.checkpoint import collector, notes, objects, parts, subclasses, values
+from milepost.checkpoint import notes, objects, parts, subclasses, values
 from milepost.checkpoint.backup import Backup
 from milepost.checkpoint.manifest import Manifest, Node
 from milepost.checkpoint.notes import Noted
@@ -27,6 +27,7 @@ from milepost.checkpoint.sharding import can_be_sharded, is_dtensor
 from milepost.checkpoint.tree import Tree
 from milepost.checkpoint.weights import Weights
 from milepost.errors import MismatchError, suggest
+from milepost.process import collector
 
 logger = logging.getLogger(__name__)
 

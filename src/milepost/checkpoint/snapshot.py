@@ -17,8 +17,8 @@ from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.plan import Plan
 from milepost.checkpoint.sharding import local_part
 from milepost.checkpoint.step_watch import glimpse
-from milepost.checkpoint.threads import Worker
 from milepost.errors import SaveError
+from milepost.process.threads import Worker
 
 Copy = tuple[torch.Tensor, torch.Tensor]
 """A target and its source."""

@@ -4,7 +4,7 @@ import argparse
 
 from milepost.cli.loading import named_experiment
 from milepost.experiment import params
-from milepost.runners.exiting import exiting_on_signals
+from milepost.process.exiting import exiting_on_signals
 
 
 def show(options: argparse.Namespace) -> None:

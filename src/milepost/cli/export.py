@@ -6,7 +6,7 @@ import re
 from milepost.cli.loading import followed_experiment
 from milepost.errors import require
 from milepost.experiment.run_directory import RunDirectory
-from milepost.runners.exiting import exiting_on_signals
+from milepost.process.exiting import exiting_on_signals
 from milepost.storage import Location, locate
 
 

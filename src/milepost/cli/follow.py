@@ -8,7 +8,7 @@ from milepost.checkpoint import names
 from milepost.cli.loading import check_spelling, followed_experiment
 from milepost.errors import MilepostError, require, require_positive
 from milepost.experiment.run_directory import RunDirectory, parse_job
-from milepost.runners.exiting import exiting_on_signals
+from milepost.process.exiting import exiting_on_signals
 from milepost.storage import locate
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from milepost.cli.summary import summarise
 from milepost.experiment import cores, job_status
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.run_directory import RunDirectory
-from milepost.runners.exiting import exiting_on_signals
+from milepost.process.exiting import exiting_on_signals
 
 
 def run(options: argparse.Namespace) -> None:

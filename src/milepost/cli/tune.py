@@ -9,7 +9,7 @@ from milepost.cli.status_study import describe_study, study_text
 from milepost.cli.terminal import printable
 from milepost.errors import MilepostError, import_extra, require
 from milepost.experiment import params
-from milepost.runners.exiting import exiting_on_signals
+from milepost.process.exiting import exiting_on_signals
 from milepost.tuning.directory import StudyDirectory, TrialRecord, best_trial
 from milepost.tuning.space import parse_space
 

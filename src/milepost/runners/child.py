@@ -12,7 +12,7 @@ from typing import Any
 from milepost.errors import MilepostError
 from milepost.experiment import job_status
 from milepost.experiment.run_directory import RunDirectory, parse_job
-from milepost.runners.exiting import exiting_on_signals
+from milepost.process.exiting import exiting_on_signals
 
 
 def _die_with_manager(lifeline: int) -> None:

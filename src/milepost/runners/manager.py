@@ -18,13 +18,13 @@ from milepost.experiment.run_directory import Job, RunDirectory, parse_job
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.choosing import Choice
 from milepost.export.job import run_export
+from milepost.process.signals import Signals
 from milepost.runners import supervision
 from milepost.runners.jobs import default_jobs, run_job
 from milepost.runners.processes import JobProcess, importable_origin
 from milepost.runners.trial_link import TrialLink
 from milepost.sidecar.job import can_decode, options_of, ranks_checkpoints
 from milepost.storage import Place
-from milepost.training.signals import Signals
 
 
 class RunnerManager:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 from milepost.errors import Interrupted
+from milepost.process.signals import Signals
 from milepost.runners.processes import JobProcess
-from milepost.training.signals import Signals
 
 _TICK_SECONDS = 0.05
 _SIDECAR_GRACE_SECONDS = 30.0

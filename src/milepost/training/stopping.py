@@ -14,7 +14,7 @@ from milepost.experiment.options import EarlyStop
 from milepost.experiment.run_directory import TRIAL_STOPPED, RunDirectory
 from milepost.experiment.scores import ScoreHistory
 from milepost.experiment.trial import Trial
-from milepost.training.signals import Signals
+from milepost.process.signals import Signals
 
 logger = logging.getLogger(__name__)
 
