@@ -16,11 +16,11 @@ from milepost.checkpoint import manifest, names
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.commit import Report, describe
 from milepost.checkpoint.plan import Plan, TensorSpec
-from milepost.checkpoint.sharding import Sharding, box_of
 from milepost.checkpoint.tensor_file import Shape, byte_count
 from milepost.checkpoint.tensor_reader import overlaps
 from milepost.data.rng import RNG
 from milepost.storage import locate
+from milepost.tensors.sharding import Sharding, box_of
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from milepost.checkpoint.plan import Plan, TensorSpec
-from milepost.checkpoint.sharding import Sharding
+from milepost.tensors.sharding import Sharding
 
 RANKS = 16
 

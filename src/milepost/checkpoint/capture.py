@@ -11,24 +11,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from milepost.checkpoint import (
-    modes,
-    names,
-    objects,
-    optimizers,
-    parts,
-    subclasses,
-    values,
-    wrappers,
-)
+from milepost.checkpoint import names, objects, parts, values
 from milepost.checkpoint.manifest import MAX_DIMENSIONS, MAX_NESTING, Node
 from milepost.checkpoint.notes import Noted
 from milepost.checkpoint.plan import Role, TensorSpec
 from milepost.checkpoint.policy import Overlap
-from milepost.checkpoint.sharding import is_dtensor, local_part, sharding_of
 from milepost.checkpoint.tensor_file import DTYPES
-from milepost.checkpoint.weights import Metadata, Variant, metadata_of
 from milepost.errors import UsageError
+from milepost.tensors import modes, optimizers, subclasses, wrappers
+from milepost.tensors.sharding import identity, is_dtensor, local_part, sharding_of
+from milepost.tensors.weights import Metadata, Variant, metadata_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
@@ -260,7 +252,7 @@ class Capture:
         if tensor.layout is not torch.strided or tensor.is_nested:
             raise self._refuse(path, "it is a compressed or nested tensor. Store its dense pieces")
         is_plain = type(tensor) is torch.Tensor
-        tie = self._tie(tensor) if is_plain or not is_dtensor(tensor) else parts.identity(tensor)
+        tie = self._tie(tensor) if is_plain or not is_dtensor(tensor) else identity(tensor)
         if self._own_suffix:
             tie = tie, self._role == "own"  # What all ranks share can't stand for one's own.
         index = self._ties.get(tie)
@@ -277,9 +269,9 @@ class Capture:
         """Equal for tied tensors. Most are alone at their address, which is cheap to ask for."""
         address = tensor.data_ptr()
         first = self._first_at.setdefault(address, tensor)
-        if address and (first is tensor or parts.identity(first) == parts.identity(tensor)):
+        if address and (first is tensor or identity(first) == identity(tensor)):
             return address
-        return parts.identity(tensor)
+        return identity(tensor)
 
     def _add(self, tensor: torch.Tensor, path: str, defer: bool) -> int:
         dtype = _DTYPE_NAMES.get(tensor.dtype)

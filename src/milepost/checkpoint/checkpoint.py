@@ -17,7 +17,7 @@ from milepost.errors import DamagedError, UsageError, VanishedError, require
 from milepost.storage import Location, Place, locate
 
 if TYPE_CHECKING:
-    from milepost.checkpoint.weights import Weights
+    from milepost.tensors.weights import Weights
 
 
 class Checkpoint:

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from milepost.checkpoint import names, objects, wrappers
+from milepost.checkpoint import names, objects
 from milepost.checkpoint.manifest import MAX_NESTING
-from milepost.checkpoint.sharding import local_part
 from milepost.checkpoint.values import SEQUENCES
 from milepost.errors import UsageError, require
+from milepost.tensors import wrappers
 
 _LONGEST_NAME = 150
 
@@ -116,12 +116,3 @@ class Objects:
 
     def named(self, name: str | None) -> torch.Tensor | None:
         return self._parameters.get(name or "")
-
-
-def identity(tensor: torch.Tensor) -> Any:
-    """Equal for tied tensors, which are the same elements seen the same way."""
-    local = local_part(tensor)
-    # An empty shard has no address, yet its rank must see the same ties as the others.
-    address = local.data_ptr() or (local.untyped_storage()._cdata, local.storage_offset())
-    flags = local.is_conj(), local.is_neg(), local is tensor
-    return address, local.dtype, local.shape, local.stride(), local.device, flags

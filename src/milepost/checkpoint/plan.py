@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from milepost.checkpoint.manifest import checksum
-from milepost.checkpoint.sharding import Box, Sharding, boxes
 from milepost.checkpoint.tensor_file import (
     MAX_HEADER_BYTES,
     Shape,
@@ -22,6 +21,7 @@ from milepost.checkpoint.tensor_file import (
     item_size,
 )
 from milepost.errors import require
+from milepost.tensors.sharding import Box, Sharding, boxes
 
 _LEAST_SHARE = 8 << 20
 

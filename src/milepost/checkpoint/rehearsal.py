@@ -19,17 +19,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.checkpoint import names, optimizers, parts
-from milepost.checkpoint.backup import Backup
+from milepost.checkpoint import names, parts
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.manifest import Manifest, StoredTensor
 from milepost.checkpoint.restore import Matcher
 from milepost.checkpoint.restore_module import ModuleRestore
-from milepost.checkpoint.sharding import local_part
 from milepost.checkpoint.tensor_reader import TensorReader
 from milepost.checkpoint.tree import Tree
 from milepost.errors import MismatchError, first_few
 from milepost.storage import locate
+from milepost.tensors import optimizers
+from milepost.tensors.backup import Backup
+from milepost.tensors.sharding import identity, local_part
 
 logger = logging.getLogger(__name__)
 
@@ -157,7 +158,7 @@ def _changed_parts(saved: Capture, restored: Capture) -> list[str]:
 
 
 def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if parts.identity(first) == parts.identity(second) or not local_part(first).numel():
+    if identity(first) == identity(second) or not local_part(first).numel():
         return True
     flat = [local_part(tensor).detach().cpu().flatten() for tensor in (first, second)]
     packed = [tensor.clone(memory_format=torch.contiguous_format) for tensor in flat]

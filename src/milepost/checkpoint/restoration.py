@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from milepost.checkpoint import parts
-from milepost.checkpoint.backup import Backup, is_expanded
 from milepost.checkpoint.manifest import MALFORMED, StoredTensor
-from milepost.checkpoint.sharding import is_dtensor, local_part
 from milepost.checkpoint.tree import Tree
 from milepost.errors import MilepostError, MismatchError, first_few
 from milepost.process import collector
+from milepost.tensors.backup import Backup, is_expanded
+from milepost.tensors.sharding import identity, is_dtensor, local_part
 
 _ALL_OR_NOTHING_BYTES = 64 << 20
 """Up to here live tensors change only once all is read. Beyond, that would double the memory."""
@@ -66,7 +65,7 @@ class Restoration:
         if difference := describe_difference(stored, live):
             self.misfit(f"{path} is {difference}")
         elif live.numel():
-            first = self._live.setdefault(parts.identity(live), (tensor_id, stored, live, path))
+            first = self._live.setdefault(identity(live), (tensor_id, stored, live, path))
             if first[0] != tensor_id:
                 self.misfit(f"{first[3]} and {path} are separate there and tied here")
 

@@ -15,19 +15,20 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from milepost import distributed
-from milepost.checkpoint import notes, objects, parts, subclasses, values
-from milepost.checkpoint.backup import Backup
+from milepost.checkpoint import notes, objects, parts, values
 from milepost.checkpoint.manifest import Manifest, Node
 from milepost.checkpoint.notes import Noted
 from milepost.checkpoint.restoration import Restoration, can_be_overwritten
 from milepost.checkpoint.restore_module import ModuleRestore, described, overwrite_subclass
 from milepost.checkpoint.restore_optimizer import restore_optimizer
 from milepost.checkpoint.revival import Reviver
-from milepost.checkpoint.sharding import can_be_sharded, is_dtensor
 from milepost.checkpoint.tree import Tree
-from milepost.checkpoint.weights import Weights
 from milepost.errors import MismatchError, suggest
 from milepost.process import collector
+from milepost.tensors import subclasses
+from milepost.tensors.backup import Backup
+from milepost.tensors.sharding import can_be_sharded, is_dtensor
+from milepost.tensors.weights import Weights
 
 logger = logging.getLogger(__name__)
 

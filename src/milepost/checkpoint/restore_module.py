@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes, subclasses, wrappers
-from milepost.checkpoint.backup import Backup
 from milepost.checkpoint.manifest import Node
 from milepost.checkpoint.restoration import Restoration, can_be_overwritten, describe_difference
 from milepost.checkpoint.tensor_file import byte_count
 from milepost.checkpoint.tree import Tree
-from milepost.checkpoint.weights import ABSENT, UNKNOWN, Metadata, Receiver, Variant, shape_of
 from milepost.errors import MismatchError, first_few
+from milepost.tensors import modes, subclasses, wrappers
+from milepost.tensors.backup import Backup
+from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Receiver, Variant, shape_of
 
 
 def described(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] | None]:

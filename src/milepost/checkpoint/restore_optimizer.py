@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.checkpoint import optimizers, parts, subclasses, wrappers
-from milepost.checkpoint.backup import Backup
+from milepost.checkpoint import parts
 from milepost.checkpoint.manifest import Node
 from milepost.checkpoint.restoration import Restoration, describe_difference
 from milepost.checkpoint.restore_module import overwrite_subclass
+from milepost.tensors import optimizers, subclasses, wrappers
+from milepost.tensors.backup import Backup
 
 logger = logging.getLogger(__name__)
 

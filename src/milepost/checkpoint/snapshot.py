@@ -15,10 +15,10 @@ import torch
 from milepost.checkpoint.buffer import Buffer
 from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.plan import Plan
-from milepost.checkpoint.sharding import local_part
 from milepost.checkpoint.step_watch import glimpse
 from milepost.errors import SaveError
 from milepost.process.threads import Worker
+from milepost.tensors.sharding import local_part
 
 Copy = tuple[torch.Tensor, torch.Tensor]
 """A target and its source."""

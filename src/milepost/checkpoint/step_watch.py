@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from milepost.checkpoint.optimizers import local_optimizer
-from milepost.checkpoint.sharding import local_part
+from milepost.tensors.optimizers import local_optimizer
+from milepost.tensors.sharding import local_part
 
 _GLIMPSE_BYTES = 64
 

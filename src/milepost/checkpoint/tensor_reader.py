@@ -13,9 +13,9 @@ import torch
 from milepost import distributed
 from milepost.checkpoint.chunks import Files, address_of
 from milepost.checkpoint.manifest import Manifest, Piece, StoredTensor
-from milepost.checkpoint.sharding import Box, box_of, is_dtensor, local_part, sharding_of
 from milepost.checkpoint.tensor_file import item_size
 from milepost.errors import UsageError
+from milepost.tensors.sharding import Box, box_of, is_dtensor, local_part, sharding_of
 
 _STAGING_BYTES = 64 << 20
 

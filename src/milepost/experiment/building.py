@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint import modes
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.data import seeding
 from milepost.data.batches import to_device
@@ -18,6 +17,7 @@ from milepost.experiment.context import Context, entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task, defines
+from milepost.tensors import modes
 
 MODEL, AVERAGED, PROGRESS = "model", "averaged", "progress"
 """The parts of a trainer's checkpoint that other jobs read."""

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint.weights import tie_of
 from milepost.storage import Location
+from milepost.tensors.weights import tie_of
 
 
 def in_models_terms(values: dict[str, Any], file: Location, model: nn.Module) -> dict[str, Any]:

@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from milepost.checkpoint import wrappers
-from milepost.checkpoint.weights import Weights
 from milepost.errors import UsageError, require
 from milepost.experiment import pretrained
 from milepost.storage import Location
+from milepost.tensors import wrappers
+from milepost.tensors.weights import Weights
 
 _INDEX = ".index.json"
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", _INDEX)

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint.modes import evaluating
 from milepost.data.batches import leaves, transform
 from milepost.experiment import building
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import Task
+from milepost.tensors.modes import evaluating
 
 
 def graph_text(

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes
 from milepost.errors import MilepostError, UsageError, require, require_choice
 from milepost.experiment import building
 from milepost.experiment.context import Context
@@ -24,6 +23,7 @@ from milepost.export.choosing import Choice, holding
 from milepost.export.signatures import gather
 from milepost.export.staging import Staging
 from milepost.storage import Location, Place, locate
+from milepost.tensors import modes
 
 logger = logging.getLogger(__name__)
 

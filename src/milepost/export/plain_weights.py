@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes, subclasses
 from milepost.errors import first_few
 from milepost.export.checking import UnfitError
+from milepost.tensors import modes, subclasses
 
 logger = logging.getLogger(__name__)
 

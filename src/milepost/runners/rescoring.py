@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
-from milepost.checkpoint.weights import transfer
 from milepost.errors import MilepostError
 from milepost.experiment import building
 from milepost.experiment.context import Context, trainer_device
@@ -21,6 +20,7 @@ from milepost.experiment.weight_files import read_weights
 from milepost.export.job import run_export
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.job import JobWork
+from milepost.tensors.weights import transfer
 from milepost.training.placement import numerics
 
 RESCORED = "rescored.json"

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint.modes import evaluating
 from milepost.data.batches import to_device, transform
 from milepost.data.passes import Passes
 from milepost.distributed import Ranks
@@ -20,6 +19,7 @@ from milepost.experiment.building import building
 from milepost.experiment.context import Context
 from milepost.experiment.output import Output
 from milepost.scoring.metrics import Tally, as_output, read_metrics
+from milepost.tensors.modes import evaluating
 
 logger = logging.getLogger(__name__)
 

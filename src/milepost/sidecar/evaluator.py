@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes, names, wrappers
+from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.weights import Receiver, transfer
 from milepost.data.passes import Passes, rewindable
 from milepost.errors import (
     DamagedError,
@@ -30,6 +29,8 @@ from milepost.scoring.evaluation import TOTAL_SAMPLES, Scorer
 from milepost.scoring.publishing import log_end_of_evaluation
 from milepost.sidecar.follower import Follower, Metrics, process
 from milepost.storage import Location, Place, locate
+from milepost.tensors import modes, wrappers
+from milepost.tensors.weights import Receiver, transfer
 
 logger = logging.getLogger(__name__)
 

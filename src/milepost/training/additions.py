@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from milepost.checkpoint.optimizers import add_group
 from milepost.checkpoint.parts import Objects
 from milepost.errors import MismatchError
+from milepost.tensors.optimizers import add_group
 
 logger = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes, wrappers
-from milepost.checkpoint.optimizers import parameters_of
-from milepost.checkpoint.sharding import local_part
-from milepost.checkpoint.weights import Variant, tie_of
 from milepost.errors import first_few
 from milepost.experiment.building import AVERAGED
+from milepost.tensors import modes, wrappers
+from milepost.tensors.optimizers import parameters_of
+from milepost.tensors.sharding import local_part
+from milepost.tensors.weights import Variant, tie_of
 
 logger = logging.getLogger(__name__)
 

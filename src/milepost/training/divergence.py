@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from milepost.checkpoint.sharding import local_part
 from milepost.distributed import Ranks
 from milepost.experiment.options import Divergence
 from milepost.scoring.metrics import Mean
+from milepost.tensors.sharding import local_part
 
 _MEAN_STEPS = 20
 """The running mean spans about this many steps, and no spike counts before it has seen half."""

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.checkpoint import modes, wrappers
-from milepost.checkpoint.optimizers import parameters_of
 from milepost.errors import first_few
+from milepost.tensors import modes, wrappers
+from milepost.tensors.optimizers import parameters_of
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 import torch.distributed as dist
 from torch import nn
 
-from milepost.checkpoint import modes
-from milepost.checkpoint.backup import Backup
-from milepost.checkpoint.sharding import is_dtensor
-from milepost.checkpoint.weights import Variant
+from milepost.tensors import modes
+from milepost.tensors.backup import Backup
+from milepost.tensors.sharding import is_dtensor
+from milepost.tensors.weights import Variant
 from milepost.training.averaging import swapped_in
 from milepost.training.stage import ActiveStage
 

@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from milepost.checkpoint import modes
-from milepost.checkpoint.optimizers import parameters_of
 from milepost.checkpoint.parts import is_stateful
 from milepost.errors import require
 from milepost.experiment import params
 from milepost.experiment.task import Task, defines
+from milepost.tensors import modes
+from milepost.tensors.optimizers import parameters_of
 
 
 class Optimization:

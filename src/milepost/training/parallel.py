@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from milepost.checkpoint.modes import reshard
-from milepost.checkpoint.optimizers import parameters_of
-from milepost.checkpoint.sharding import is_dtensor
-from milepost.checkpoint.weights import Weights, weights_of
 from milepost.experiment.context import Context
 from milepost.experiment.task import Task, defines
+from milepost.tensors.modes import reshard
+from milepost.tensors.optimizers import parameters_of
+from milepost.tensors.sharding import is_dtensor
+from milepost.tensors.weights import Weights, weights_of
 from milepost.training.gradients import scale_gradient
 
 

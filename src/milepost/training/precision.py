@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint.optimizers import parameters_of
 from milepost.experiment.experiment import Experiment
+from milepost.tensors.optimizers import parameters_of
 
 _FULL = nullcontext()
 

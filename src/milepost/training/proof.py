@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.checkpoint import optimizers, subclasses
 from milepost.checkpoint.rehearsal import Rehearsal
-from milepost.checkpoint.sharding import is_dtensor
-from milepost.checkpoint.weights import shape_of
 from milepost.distributed import Ranks
 from milepost.errors import MismatchError, UsageError, first_few, require
 from milepost.experiment.building import MODEL
+from milepost.tensors import optimizers, subclasses
+from milepost.tensors.sharding import is_dtensor
+from milepost.tensors.weights import shape_of
 
 logger = logging.getLogger(__name__)
 

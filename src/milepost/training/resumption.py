@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint import modes, wrappers
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.errors import MismatchError
 from milepost.experiment import building, changes, params
 from milepost.experiment.building import AVERAGED, MODEL, PROGRESS
+from milepost.tensors import modes, wrappers
 from milepost.training.optimization import settings_of
 from milepost.training.setting import Setting
 from milepost.training.stage import ActiveStage, new_model

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes, wrappers
 from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
 from milepost.experiment import building
 from milepost.experiment.building import AVERAGED, MODEL
 from milepost.experiment.extra_state import check_restorable, extra_parts
 from milepost.experiment.multitask import MultiTask, tasks_of
+from milepost.tensors import modes, wrappers
 from milepost.training import parallel
 from milepost.training.additions import Additions
 from milepost.training.averaging import (

@@ -13,7 +13,6 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.data.rng import RNG
@@ -26,6 +25,7 @@ from milepost.experiment.run_directory import RunDirectory
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.scoring.evaluation import GivenUp
 from milepost.storage import Place
+from milepost.tensors import modes
 from milepost.training import placement
 from milepost.training.attempt import Attempt
 from milepost.training.loop import Loop

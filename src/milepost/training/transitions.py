@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from milepost.checkpoint.rehearsal import Rehearsal
-from milepost.checkpoint.weights import transfer, weights_of
 from milepost.errors import first_few, require
 from milepost.experiment import building
 from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location
+from milepost.tensors.weights import transfer, weights_of
 from milepost.training import parallel
 from milepost.training.first_modes import wake_pretrained
 from milepost.training.proof import require_resumable

@@ -11,14 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import names, wrappers
+from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
-from milepost.checkpoint.weights import UNKNOWN, Receiver, Weights, tie_of, transfer
 from milepost.errors import MismatchError, UsageError, first_few
 from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
 from milepost.experiment.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.storage import Location, locate
+from milepost.tensors import wrappers
+from milepost.tensors.weights import UNKNOWN, Receiver, Weights, tie_of, transfer
 
 logger = logging.getLogger(__name__)
 

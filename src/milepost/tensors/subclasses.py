@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint.sharding import is_dtensor, local_part
+from milepost.tensors.sharding import is_dtensor, local_part
 
 
 def is_wrapper(value: Any) -> bool:

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from milepost.checkpoint import modes, quantized, subclasses, wrappers
-from milepost.checkpoint.backup import Backup
-from milepost.checkpoint.parts import identity
 from milepost.errors import MismatchError, first_few
+from milepost.tensors import modes, quantized, subclasses, wrappers
+from milepost.tensors.backup import Backup
+from milepost.tensors.sharding import identity
 
 Metadata = Mapping[str, Mapping[str, Any]]
 """A state dict's `_metadata`, by the modules' names. A module that isn't in it had version 1."""

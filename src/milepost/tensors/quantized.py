@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint import wrappers
 from milepost.errors import MismatchError
+from milepost.tensors import wrappers
 
 Layers = Mapping[str, Any]
 """By what their keys begin with."""

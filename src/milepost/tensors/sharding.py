@@ -1,4 +1,4 @@
-"""Which box of a DTensor each rank holds, worked out without asking the others."""
+"""Where a tensor's elements lie: in which memory, and for a DTensor on which rank."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from milepost.checkpoint.tensor_file import Shape
+Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
@@ -38,6 +38,15 @@ def can_be_sharded() -> bool:
 def local_part(tensor: Any) -> torch.Tensor:
     local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return local
+
+
+def identity(tensor: torch.Tensor) -> Any:
+    """Equal for tied tensors, which are the same elements seen the same way."""
+    local = local_part(tensor)
+    # An empty shard has no address, yet its rank must see the same ties as the others.
+    address = local.data_ptr() or (local.untyped_storage()._cdata, local.storage_offset())
+    flags = local.is_conj(), local.is_neg(), local is tensor
+    return address, local.dtype, local.shape, local.stride(), local.device, flags
 
 
 def sharding_of(tensor: Any) -> Sharding:

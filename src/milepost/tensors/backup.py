@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from milepost.checkpoint.subclasses import local_tensors
+from milepost.tensors.subclasses import local_tensors
 
 _CONTAINERS = {dict, OrderedDict, defaultdict, Counter, list, deque, set, tuple}
 _ON_DEVICE_BYTES = 1 << 20

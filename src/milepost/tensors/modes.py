@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import wrappers
-from milepost.checkpoint.backup import Backup
-from milepost.checkpoint.optimizers import parameters_of, state_tensors
+from milepost.tensors import wrappers
+from milepost.tensors.backup import Backup
+from milepost.tensors.optimizers import parameters_of, state_tensors
 
 _FLAG_SETTERS = ("torch.", "transformers.modeling_utils")
 """Where `train` and `eval` are known to leave the weights alone."""

@@ -1,0 +1,1 @@
+"""What every layer asks of torch's tensors, modules and optimizers."""
