@@ -6,7 +6,7 @@ from pathlib import Path
 
 import milepost as mp
 from benchmarks.workload import Workload
-from milepost.checkpoint import names
+from milepost.checkpoint.format import names
 from milepost.checkpoint.policy import Overlap
 
 Wait = Callable[[], object]

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from benchmarks.measuring import Samples
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
-from milepost.checkpoint.buffer import Buffer
-from milepost.checkpoint.capture import Capture
-from milepost.checkpoint.manifest import checksum
-from milepost.checkpoint.snapshot import Snapshot
+from milepost.checkpoint.format.manifest import checksum
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.checkpoint.save.staging import Buffer
 from milepost.process import collector
 
 

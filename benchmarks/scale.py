@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from benchmarks.measuring import Samples
 from benchmarks.settings import Settings
-from milepost.checkpoint import manifest, names
-from milepost.checkpoint.capture import Capture
-from milepost.checkpoint.commit import Report, describe
-from milepost.checkpoint.plan import Plan, TensorSpec
-from milepost.checkpoint.tensor_file import Shape, byte_count
-from milepost.checkpoint.tensor_reader import overlaps
+from milepost.checkpoint.format import manifest, names
+from milepost.checkpoint.format.tensor_file import Shape, byte_count
+from milepost.checkpoint.load.tensor_reader import overlaps
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.save.commit import Report, describe
+from milepost.checkpoint.save.plan import Plan, TensorSpec
 from milepost.data.rng import RNG
 from milepost.storage import locate
 from milepost.tensors.sharding import Sharding, box_of

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint.checkpointer import Checkpointer as Checkpointer
     from milepost.checkpoint.policy import Every as Every
     from milepost.checkpoint.policy import Keep as Keep
-    from milepost.checkpoint.watch import watch as watch
+    from milepost.checkpoint.watching import watch as watch
     from milepost.data.loader import Loader as Loader
     from milepost.data.rng import RNG as RNG
     from milepost.data.text import read_text as read_text
@@ -51,7 +51,7 @@ _MODULES = {
     "checkpoint.checkpoint": ["Checkpoint", "checkpoints"],
     "checkpoint.checkpointer": ["Checkpointer"],
     "checkpoint.policy": ["Every", "Keep"],
-    "checkpoint.watch": ["watch"],
+    "checkpoint.watching": ["watch"],
     "data.loader": ["Loader"],
     "data.rng": ["RNG"],
     "data.text": ["read_text"],

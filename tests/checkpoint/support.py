@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint import manifest
+from milepost.checkpoint.format import manifest
 
 
 def numbered(number):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import milepost as mp
-from milepost.checkpoint import followers, ownership
+from milepost.checkpoint.directory import followers, ownership
 from milepost.storage import locate
 from tests.checkpoint import disks
 from tests.checkpoint.support import flip, number_in, numbered, python, save, save_steps, steps_in

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import milepost as mp
-from milepost.checkpoint import followers
-from milepost.checkpoint.ownership import expect_writer
+from milepost.checkpoint.directory import followers
+from milepost.checkpoint.directory.ownership import expect_writer
 from milepost.experiment.job_status import JobStatus
 from milepost.experiment.run_directory import RunDirectory
 from milepost.storage import locate

@@ -95,7 +95,7 @@ def test_one_pinned_buffer_serves_every_save(tmp_path):
 def test_a_buffer_that_cuda_refuses_to_pin_spoils_neither_the_save_nor_the_training(
     tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("milepost.checkpoint.buffer._PORTABLE", 1 << 20)  # No such flag.
+    monkeypatch.setattr("milepost.checkpoint.save.staging._PORTABLE", 1 << 20)  # No such flag.
     state = trained(8)
     expected = copy_of(state)
     checkpoint = save(tmp_path, state)

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from milepost.checkpoint import manifest as manifests
-from milepost.checkpoint import names
-from milepost.checkpoint.chunks import Files
-from milepost.checkpoint.manifest import MALFORMED, Manifest
-from milepost.checkpoint.notes import within as notes_within
+from milepost.checkpoint.format import manifest as manifests
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.chunks import Files
+from milepost.checkpoint.format.manifest import MALFORMED, Manifest
+from milepost.checkpoint.format.notes import within as notes_within
 from milepost.errors import DamagedError, UsageError, VanishedError, require
 from milepost.storage import Location, Place, locate
 
@@ -95,21 +95,21 @@ class Checkpoint:
 
     def load(self, *parts: str) -> dict[str, Any]:
         """The named parts, or all, as new values on the CPU. Objects come as their state dicts."""
-        from milepost.checkpoint.restore import load
+        from milepost.checkpoint.load.matching import load
 
         with self.reading():
             return load(self.manifest, parts or self.parts)
 
     def load_weights(self, part: str) -> Weights:
         """A part that is a module or a state dict, for a model that it may fit only in part."""
-        from milepost.checkpoint.restore import load_weights
+        from milepost.checkpoint.load.matching import load_weights
 
         with self.reading():
             return load_weights(self.manifest, part)
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """Restores the parts named in `state`, in place, and reads no others."""
-        from milepost.checkpoint.restore import restore
+        from milepost.checkpoint.load.matching import restore
 
         with self.reading():
             restore(self.manifest, state)

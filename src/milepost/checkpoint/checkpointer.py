@@ -14,22 +14,22 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, get_args
 
-from milepost.checkpoint import names
-from milepost.checkpoint.capture import Capture
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.commit import Save
-from milepost.checkpoint.hazards import warn_of_inexact_data
+from milepost.checkpoint.directory.ownership import WriterState
+from milepost.checkpoint.directory.recovery import restore_newest
+from milepost.checkpoint.directory.writer import Writer
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.listeners import Listeners
-from milepost.checkpoint.manifest import encode_scores
 from milepost.checkpoint.metrics import CheckpointMetrics
-from milepost.checkpoint.ownership import WriterState
-from milepost.checkpoint.parts import Objects, check_state
-from milepost.checkpoint.plan import Plan
 from milepost.checkpoint.policy import Every, Keep, Overlap
-from milepost.checkpoint.recovery import restore_newest
-from milepost.checkpoint.snapshot import Snapshot
-from milepost.checkpoint.step_watch import StepWatches
-from milepost.checkpoint.writer import Writer
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.save.commit import Save
+from milepost.checkpoint.save.hazards import warn_of_inexact_data
+from milepost.checkpoint.save.plan import Plan
+from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.checkpoint.save.step_watch import StepWatches
+from milepost.checkpoint.state.parts import Objects, check_state
 from milepost.distributed import Ranks
 from milepost.errors import SaveError, require, require_choice, require_count
 from milepost.process import collector

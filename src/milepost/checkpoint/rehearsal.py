@@ -19,13 +19,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.checkpoint import names, parts
-from milepost.checkpoint.capture import Capture
-from milepost.checkpoint.manifest import Manifest, StoredTensor
-from milepost.checkpoint.restore import Matcher
-from milepost.checkpoint.restore_module import ModuleRestore
-from milepost.checkpoint.tensor_reader import TensorReader
-from milepost.checkpoint.tree import Tree
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import Manifest, StoredTensor
+from milepost.checkpoint.load.matching import Matcher
+from milepost.checkpoint.load.modules import ModuleRestore
+from milepost.checkpoint.load.tensor_reader import TensorReader
+from milepost.checkpoint.load.tree import Tree
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.state import parts
 from milepost.errors import MismatchError, first_few
 from milepost.storage import locate
 from milepost.tensors import optimizers

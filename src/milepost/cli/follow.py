@@ -4,7 +4,7 @@ import argparse
 import logging
 import time
 
-from milepost.checkpoint import names
+from milepost.checkpoint.format import names
 from milepost.cli.loading import check_spelling, followed_experiment
 from milepost.errors import MilepostError, require, require_positive
 from milepost.experiment.run_directory import RunDirectory, parse_job

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from milepost.checkpoint import keeping, ownership
+from milepost.checkpoint.directory import keeping, ownership
 from milepost.cli.status_run import noting
 from milepost.experiment import goodput, job_status
 from milepost.experiment.goodput import number

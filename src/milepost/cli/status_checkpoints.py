@@ -5,10 +5,11 @@ from __future__ import annotations
 from contextlib import closing, suppress
 from typing import Any
 
-from milepost.checkpoint import followers, keeping, leases, names, ownership, retention
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
-from milepost.checkpoint.keeping import Entry
-from milepost.checkpoint.manifest import encode_scores
+from milepost.checkpoint.directory import followers, keeping, leases, ownership, retention
+from milepost.checkpoint.directory.keeping import Entry
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import encode_scores
 from milepost.errors import DamagedError
 from milepost.storage import Location
 

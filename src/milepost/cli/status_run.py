@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from milepost.checkpoint import followers, names, ownership
-from milepost.checkpoint.manifest import encode_scores
+from milepost.checkpoint.directory import followers, ownership
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import encode_scores
 from milepost.cli.status_checkpoints import describe_checkpoints
 from milepost.errors import MilepostError, UsageError
 from milepost.experiment import goodput, job_status, scores

@@ -2,8 +2,8 @@
 
 import argparse
 
-from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints, inspect
+from milepost.checkpoint.format import names
 from milepost.cli.terminal import printable
 from milepost.errors import MilepostError, VanishedError, require
 from milepost.experiment.run_directory import RunDirectory
@@ -29,7 +29,7 @@ def verify(options: argparse.Namespace) -> int:
 
 def diff(options: argparse.Namespace) -> int:
     first, second = (_find(path)[-1] for path in (options.first, options.second))
-    from milepost.checkpoint.compare import compare
+    from milepost.checkpoint.comparison import compare
 
     differences = compare(first, second)
     for difference in differences:

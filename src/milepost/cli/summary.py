@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.checkpoint.checkpoint import checkpoints
-from milepost.checkpoint.keeping import ranked
-from milepost.checkpoint.ownership import read_status, recorded_keep
+from milepost.checkpoint.directory.keeping import ranked
+from milepost.checkpoint.directory.ownership import read_status, recorded_keep
 from milepost.cli.status_text import UNTELLING
 from milepost.cli.terminal import duration, printable
 from milepost.experiment import goodput, scores

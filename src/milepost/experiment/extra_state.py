@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint import objects
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.parts import is_restored_in_place, is_stateful
+from milepost.checkpoint.state import objects
+from milepost.checkpoint.state.parts import is_restored_in_place, is_stateful
 from milepost.errors import require
 from milepost.experiment.building import AVERAGED, MODEL, PROGRESS
 from milepost.experiment.multitask import MultiTask, tasks_of

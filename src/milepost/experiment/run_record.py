@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from milepost.checkpoint import names
+from milepost.checkpoint.format import names
 from milepost.errors import UsageError, require
 from milepost.experiment import changes, importing, origin, params
 from milepost.experiment.experiment import Experiment

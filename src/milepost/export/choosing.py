@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, checkpoints, newest_first
-from milepost.checkpoint.keeping import ranked
-from milepost.checkpoint.leases import Lease
+from milepost.checkpoint.directory.keeping import ranked
+from milepost.checkpoint.directory.leases import Lease
 from milepost.checkpoint.policy import Keep
 from milepost.errors import MilepostError, UsageError, require
 from milepost.experiment.run_directory import RunDirectory

@@ -6,7 +6,7 @@ from torch import nn
 
 from milepost.checkpoint.checkpoint import newest_first
 from milepost.checkpoint.checkpointer import Checkpointer
-from milepost.checkpoint.keeping import ranked
+from milepost.checkpoint.directory.keeping import ranked
 from milepost.checkpoint.policy import Keep
 from milepost.distributed import Ranks
 from milepost.experiment.building import MODEL

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from milepost import distributed
-from milepost.checkpoint import followers
-from milepost.checkpoint.ownership import expect_writer
+from milepost.checkpoint.directory import followers
+from milepost.checkpoint.directory.ownership import expect_writer
 from milepost.errors import require
 from milepost.experiment import context, cores, run_record
 from milepost.experiment.experiment import Experiment

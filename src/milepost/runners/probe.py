@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
-from milepost.checkpoint.capture import Capture
+from milepost.checkpoint.save.capture import Capture
 from milepost.data.batches import fingerprint
 from milepost.data.feeds import Feed
 from milepost.data.rng import RNG

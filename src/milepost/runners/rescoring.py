@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
+from milepost.checkpoint.foreign.weight_files import read_weights
 from milepost.errors import MilepostError
 from milepost.experiment import building
 from milepost.experiment.context import Context, trainer_device
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.extra_state import restore_for_scoring
 from milepost.experiment.run_directory import RunDirectory, parse_job
-from milepost.experiment.weight_files import read_weights
 from milepost.export.job import run_export
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.job import JobWork

@@ -3,7 +3,7 @@
 import time
 
 from milepost.checkpoint.checkpoint import checkpoint_at
-from milepost.checkpoint.manifest import decode_scores
+from milepost.checkpoint.format.manifest import decode_scores
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.metrics_log import read_metrics
 from milepost.experiment.run_directory import RunDirectory

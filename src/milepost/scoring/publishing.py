@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
-from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.format import names
 from milepost.experiment import scores
 from milepost.experiment.summaries import event_file, write_events
 from milepost.storage import Location

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.foreign.weight_files import is_weight_file, read_weights, weight_file_in
+from milepost.checkpoint.format import names
 from milepost.data.passes import Passes, rewindable
 from milepost.errors import (
     DamagedError,
@@ -24,7 +25,6 @@ from milepost.errors import (
 from milepost.experiment.building import AVERAGED, weights_part
 from milepost.experiment.context import Context
 from milepost.experiment.summaries import write_events
-from milepost.experiment.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.scoring.evaluation import TOTAL_SAMPLES, Scorer
 from milepost.scoring.publishing import log_end_of_evaluation
 from milepost.sidecar.follower import Follower, Metrics, process

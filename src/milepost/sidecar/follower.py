@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Protocol
 
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.watch import Watcher
+from milepost.checkpoint.watching import Watcher
 from milepost.errors import DamagedError, VanishedError
 from milepost.storage import Location
 from milepost.storage.retry import retrying

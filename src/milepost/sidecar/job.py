@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.format import names
 from milepost.errors import DamagedError, MilepostError, require
 from milepost.experiment import building, params
 from milepost.experiment.context import Context, sidecar_device

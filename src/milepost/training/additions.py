@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from milepost.checkpoint.parts import Objects
+from milepost.checkpoint.state.parts import Objects
 from milepost.errors import MismatchError
 from milepost.tensors.optimizers import add_group
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from milepost.checkpoint.manifest import encode_scores
+from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.experiment.job_status import JobState, JobStatus
 from milepost.experiment.run_directory import RunDirectory

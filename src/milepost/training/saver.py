@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
 from milepost.checkpoint.checkpointer import Checkpointer
-from milepost.checkpoint.ownership import WriterState
+from milepost.checkpoint.directory.ownership import WriterState
+from milepost.checkpoint.format import names
 from milepost.experiment.experiment import Experiment
 from milepost.storage import Location
 from milepost.training.stopwatch import Stopwatch

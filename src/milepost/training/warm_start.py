@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import names
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
+from milepost.checkpoint.foreign.weight_files import is_weight_file, read_weights, weight_file_in
+from milepost.checkpoint.format import names
 from milepost.errors import MismatchError, UsageError, first_few
 from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
-from milepost.experiment.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.storage import Location, locate
 from milepost.tensors import wrappers
 from milepost.tensors.weights import UNKNOWN, Receiver, Weights, tie_of, transfer

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from milepost.checkpoint import ownership
+from milepost.checkpoint.directory import ownership
 from milepost.errors import MilepostError, UsageError
 from milepost.experiment.job_status import ending
 from milepost.experiment.run_directory import RunDirectory

@@ -1,0 +1,131 @@
+"""Says how two checkpoints differ, holding only a few of their tensors at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.format.manifest import MAX_NESTING, Node
+from milepost.checkpoint.format.tensor_file import byte_count
+from milepost.checkpoint.load.tree import Tree
+
+_BATCH_BYTES = 128 << 20
+
+
+class Difference(NamedTuple):
+    part: str
+    path: str
+    description: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.description}"
+
+
+def compare(first: Checkpoint, second: Checkpoint) -> list[Difference]:
+    """Tensors are equal only bit for bit, so NaN equals NaN, and 0.0 differs from -0.0."""
+    with first.reading(), second.reading():
+        left, right = (dict(_all_leaves(Tree(c.manifest))) for c in (first, second))
+        differences = [
+            Difference(*key, f"only in the {name}")
+            for name, here, there in (("first", left, right), ("second", right, left))
+            for key in here
+            if key not in there
+        ]
+        for batch in _batches(Tree(first.manifest), {k: left[k] for k in left if k in right}):
+            values = _read(first, batch), _read(second, {key: right[key] for key in batch})
+            for key in batch:
+                if description := _describe(values[0][key], values[1][key]):
+                    differences.append(Difference(*key, description))
+    return differences
+
+
+_Key = tuple[str, str]
+
+
+def _all_leaves(tree: Tree) -> Iterator[tuple[_Key, Node]]:
+    for part, nodes in tree.manifest.parts.items():
+        for rank, node in enumerate(nodes):
+            seen = set()
+            for path, leaf in _leaves(tree, node, f"{part}@{rank}" if len(nodes) > 1 else part, 0):
+                while path in seen:
+                    path += "~"
+                seen.add(path)
+                yield (part, path), leaf
+
+
+def _leaves(tree: Tree, node: Node, path: str, depth: int) -> Iterator[tuple[str, Node]]:
+    if depth > MAX_NESTING + 4:
+        raise tree.manifest.damaged(f"it nests deeper than {MAX_NESTING} levels")
+    tag, content = tree.split(node)
+    children = tree.items(node) or dict(enumerate(tree.elements(node) or ()))
+    if tag == "optimizer":
+        with tree.checked():
+            names = dict(enumerate(content["names"]))
+            slots = tree.required_items(children.pop("state"))
+            children |= {names.get(key) or key: slot for key, slot in slots.items()}
+            yield f"{path} (class)", str(content["class"])
+    elif not children:
+        yield path, node
+    elif tag not in ("dict", "ordered_dict"):
+        yield f"{path} (type)", tag
+    for key, child in children.items():
+        label = f".{key}" if isinstance(key, str) else f"[{key!r}]"
+        yield from _leaves(tree, child, path + label, depth + 1)
+
+
+def _batches(tree: Tree, leaves: dict[_Key, Node]) -> Iterator[dict[_Key, Node]]:
+    batch, size = {}, 0
+    for key, node in leaves.items():
+        batch[key] = node
+        if found := tree.stored(node):
+            size += byte_count(found[1].dtype, found[1].shape)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    yield batch
+
+
+def _read(checkpoint: Checkpoint, nodes: dict[_Key, Node]) -> dict[_Key, Any]:
+    tree = Tree(checkpoint.manifest)
+    values = {key: tree.value(node) for key, node in nodes.items()}
+    tree.reader.read()
+    return values
+
+
+def _describe(first: Any, second: Any) -> str | None:
+    if type(first) is not type(second):
+        return f"type {type(first).__name__} against {type(second).__name__}"
+    if torch.nn.parameter.is_lazy(first):
+        return None
+    if not isinstance(first, torch.Tensor | np.ndarray):
+        texts = [
+            hex(v) if type(v) is int and v.bit_length() > 256 else repr(v) for v in (first, second)
+        ]
+        return None if texts[0] == texts[1] else f"{texts[0]:.80} against {texts[1]:.80}"
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return f"{first.dtype} {list(first.shape)} against {second.dtype} {list(second.shape)}"
+    count = int(np.prod(first.shape))
+    if not count or np.array_equal(_bytes(first), _bytes(second)):
+        return None
+    changed = int((_bytes(first) != _bytes(second)).reshape(count, -1).any(axis=1).sum())
+    return f"{changed:,} of {count:,} elements differ{_distance(first, second)}"
+
+
+def _bytes(value: Any) -> np.ndarray[Any, Any]:
+    if isinstance(value, torch.Tensor):
+        return value.detach().reshape(-1).view(torch.uint8).numpy()
+    return np.asarray(value).reshape(-1).view(np.uint8)
+
+
+def _distance(first: Any, second: Any) -> str:
+    if isinstance(first, np.ndarray):
+        if first.dtype.kind not in "biufc":
+            return ""
+        first, second = (torch.from_numpy(v.astype(np.complex128)) for v in (first, second))
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    distance = (first.detach().to(wide) - second.detach().to(wide)).abs().max()
+    return f", by up to {distance.item():.3g}"

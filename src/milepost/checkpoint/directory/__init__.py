@@ -1,0 +1,1 @@
+"""Many checkpoints over time: their one writer, what it keeps, and their readers."""

@@ -1,0 +1,56 @@
+"""A reader's claim on a checkpoint.
+
+A reader writes its lease and then looks for a deletion's mark. A deleter writes its mark and then
+looks for leases. Whatever the order, at least one of them sees the other.
+"""
+
+import time
+from contextlib import suppress
+
+from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.format import names
+from milepost.storage import Location
+from milepost.storage.heartbeat import Heartbeat, is_alive
+
+
+class Lease:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._folder = checkpoint.location
+        save_id = checkpoint.manifest.save_id
+        self._file = self._folder / names.note_file("lease", save_id, names.new_id())
+        self._mark = self._folder / names.note_file("unfinished", save_id)
+        self._heartbeat = Heartbeat(self._file)
+
+    def acquire(self) -> bool:
+        """False where the checkpoint is gone. Otherwise it stays until `release`."""
+        try:
+            self._heartbeat.start()
+        except FileNotFoundError:
+            return False
+        try:
+            while is_alive(self._mark.read_record()) and self._checkpoint.is_current():
+                time.sleep(self._folder.poll_seconds / 10)
+            if self._checkpoint.is_current():
+                return True
+        except BaseException:
+            self.release()
+            raise
+        self.release()
+        with suppress(OSError):
+            self._folder.remove_if_empty()  # Our lease may have kept the deleter from it.
+        return False
+
+    def release(self) -> None:
+        self._heartbeat.stop()
+        with suppress(OSError):  # One that stays behind expires.
+            self._file.remove()
+
+
+def leased_saves(folder: Location, members: list[names.Member]) -> set[str]:
+    """The save ids that a live reader holds."""
+    return {
+        member.save_id
+        for member in members
+        if member.kind == "lease" and is_alive((folder / member.name).read_record())
+    }

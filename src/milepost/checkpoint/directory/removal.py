@@ -1,0 +1,74 @@
+"""Deletes checkpoints and litter so that a crash at any point leaves no false sign of damage.
+
+A save's files count as litter while its `unfinished` mark is there and no manifest names it.
+"""
+
+from milepost.checkpoint.checkpoint import inspect
+from milepost.checkpoint.directory.leases import leased_saves
+from milepost.checkpoint.format import names
+from milepost.errors import DamagedError
+from milepost.storage import Location
+from milepost.storage.heartbeat import stamp
+
+
+def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -> bool:
+    """Removes the manifest, unless a reader holds the save. `tidy` then removes the files."""
+    if folder.is_link():  # The checkpoint is another directory's.
+        folder.remove()
+        folder.parent.sync()
+        return True
+    mark = folder / names.note_file("unfinished", save_id)
+    members = names.members(folder.names())
+    if not despite_leases and save_id in leased_saves(folder, members):
+        return False
+    try:
+        mark.write_record(stamp(), durable=False)
+    except FileNotFoundError:  # Someone has removed the folder by hand.
+        return True
+    except OSError:
+        mark.touch()  # A full disk is when deleting matters most.
+    members = names.members(folder.names())
+    if not despite_leases and save_id in leased_saves(folder, members):
+        mark.remove()
+        return False
+    for replaced in {member.save_id for member in members} - {save_id}:
+        (folder / names.note_file("unfinished", replaced)).touch()
+    folder.sync()
+    (folder / names.MANIFEST).remove()
+    if despite_leases:  # A retired save mustn't come back, and `tidy` may have to leave it.
+        folder.sync()
+    return True
+
+
+def tidy(folder: Location) -> bool:
+    """Clears all but the published save. False where a reader still holds some of that."""
+    found = inspect(folder)
+    if isinstance(found, DamagedError) or folder.is_link():
+        return True
+    published = found.save_id if found else None
+    members = names.members(folder.names())
+    leased = leased_saves(folder, members)
+    litter = [member for member in members if member.save_id != published]
+    free = [member for member in litter if member.save_id not in leased]
+    marks = [m for m in members if m.kind == "unfinished" and (m.save_id == published or m in free)]
+    if marks or not published:
+        folder.clear_partial_writes()
+    if free or marks:
+        folder.sync()  # The manifest's change must outlast the files that it made litter.
+    files = [member for member in free if member.kind != "unfinished"]
+    for member in files:
+        (folder / member.name).remove()
+    if files and marks:
+        folder.sync()
+    for member in marks:
+        (folder / member.name).remove()
+    if not published:
+        folder.remove_if_empty()
+    return len(free) == len(litter)
+
+
+def set_aside(folder: Location) -> Location:
+    """Moves a damaged checkpoint out of the listing, whole, and says where to."""
+    target = folder.parent / f"{names.DAMAGED_PREFIX}{folder.name}-{names.new_id()[:8]}"
+    folder.move_to(target)
+    return target

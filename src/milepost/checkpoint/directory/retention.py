@@ -1,0 +1,155 @@
+"""Deletes what no rule keeps. It holds an index, so a save's cost doesn't grow with the store."""
+
+import logging
+from collections.abc import Callable, Collection
+
+from milepost.checkpoint.checkpoint import inspect, read_scores
+from milepost.checkpoint.directory import followers, keeping
+from milepost.checkpoint.directory.keeping import Entry
+from milepost.checkpoint.directory.removal import tidy, unpublish
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import Manifest
+from milepost.checkpoint.policy import Keep
+from milepost.errors import suggest
+from milepost.storage import Location
+
+logger = logging.getLogger(__name__)
+
+_RECENT = 20
+"""How many kept checkpoints are asked for a late score at each save. Missing one keeps more."""
+
+
+def entry_of(manifest: Manifest) -> Entry:
+    return Entry(manifest.step, manifest.save_id, manifest.time, dict(manifest.scores))
+
+
+def refresh(root: Location, entry: Entry) -> None:
+    """Reads the scores and the followers' marks that other processes have added."""
+    folder = root / names.folder_name(entry.step)
+    notes = [note for note in names.members(folder.names()) if note.save_id == entry.save_id]
+    entry.scores |= read_scores(folder, entry.save_id, notes)
+    entry.done = {note.owner for note in notes if note.kind == "done"}
+
+
+class Retention:
+    """For the holder of the directory's lock. Starts by clearing what earlier writers left."""
+
+    def __init__(self, root: Location, keep: Keep, check_lock: Callable[[], None]) -> None:
+        self._root = root
+        self._keep = keep
+        self._check_lock = check_lock
+        self._entries: dict[int, Entry] = {}
+        self._untidy: set[int] = set()
+        self._warned_of_metric = False
+        for step in names.steps_in(root.names()):
+            found = inspect(self._folder(step))
+            if isinstance(found, Manifest):
+                self._entries[step] = entry_of(found)
+            members = names.members(self._folder(step).names())
+            save_id = found.save_id if isinstance(found, Manifest) else None
+            if not found or any(m.save_id != save_id or m.kind == "unfinished" for m in members):
+                self._untidy.add(step)
+            elif save_id and not self._folder(step).is_link():
+                self._folder(step).clear_partial_writes()
+        self._tidy()
+
+    @property
+    def count(self) -> int:
+        return len(self._entries)
+
+    @property
+    def newest_step(self) -> int | None:
+        return max(self._entries, default=None)
+
+    def add(self, entry: Entry) -> None:
+        if entry.step in self._entries:
+            self._untidy.add(entry.step)
+        self._entries[entry.step] = entry
+
+    def forget(self, step: int) -> None:
+        self._entries.pop(step, None)
+
+    def recheck(self, step: int) -> None:
+        """Clears up after a failed save, which may have failed just after publishing."""
+        self._untidy.add(step)
+        self._check_lock()
+        found = inspect(self._folder(step))
+        if isinstance(found, Manifest):
+            self._entries[step] = entry_of(found)
+        else:
+            self.forget(step)
+        self._tidy()
+
+    def retire(self, save_ids: Collection[str]) -> None:
+        """Unpublishes these saves now. A reader keeps the files of one that it holds."""
+        for entry in reversed(self._oldest_first()):
+            if entry.save_id in save_ids:
+                self._delete(entry, despite_leases=True)
+        self._tidy()
+
+    def apply(self, spared: Collection[int | None] = (), *, thorough: bool = False) -> None:
+        keep, entries = self._keep, self._oldest_first()
+        kept = set(spared).union(*keeping.plain_reasons(entries, keep).values())
+        candidates = [entry for entry in entries if entry.step not in kept]
+        registered = followers.registered(self._root) if candidates else {}
+        if candidates and (keep.best or registered):
+            late = [e for e in entries if e.step in kept and keep.metric not in e.scores]
+            late = late[0 if thorough else -_RECENT :] if keep.best else []
+            best = self._refresh_and_rank(entries, {entry.step for entry in candidates + late})
+            candidates = [entry for entry in candidates if entry.step not in best]
+        awaited = {e.step: keeping.awaited_by(e, keep, registered) for e in candidates}
+        unscored = [step for step, waiters in awaited.items() if waiters]
+        room = len(unscored) if keep.unscored is None else keep.unscored
+        held = set(unscored[::-1][:room])
+        for entry in candidates:
+            self._check_metric(entry)
+            if entry.step not in held and self._delete(entry) and awaited[entry.step] and room:
+                logger.warning(
+                    "Step %d is passed over, unscored by %s: more than %d checkpoints were waiting."
+                    " Raise Keep.unscored to hold more.",
+                    *(entry.step, " and ".join(awaited[entry.step]), room),
+                )
+        self._tidy()
+
+    def _refresh_and_rank(self, entries: list[Entry], steps: set[int]) -> set[int]:
+        """The best steps. Each is asked again too, since a score can be recorded twice."""
+        fresh: set[int] = set()
+        while True:
+            for step in sorted(steps - fresh):
+                refresh(self._root, self._entries[step])
+            fresh |= steps
+            steps = keeping.best_steps(entries, self._keep)
+            if steps <= fresh:
+                return steps
+
+    def _delete(self, entry: Entry, *, despite_leases: bool = False) -> bool:
+        self._check_lock()
+        self._untidy.add(entry.step)
+        if not unpublish(self._folder(entry.step), entry.save_id, despite_leases=despite_leases):
+            return False
+        del self._entries[entry.step]
+        return True
+
+    def _tidy(self) -> None:
+        for step in sorted(self._untidy):
+            self._check_lock()  # A successor's save in flight looks like litter.
+            if tidy(self._folder(step)):
+                self._untidy.discard(step)
+
+    def _check_metric(self, entry: Entry) -> None:
+        metric = self._keep.metric
+        if self._warned_of_metric or not metric or not self._keep.best or metric in entry.scores:
+            return
+        scorer, slash, _ = metric.partition("/")
+        if keeping.has_scores_from(entry, scorer) if slash else entry.scores:
+            self._warned_of_metric = True
+            logger.warning(
+                "Keep ranks by %s, but step %d has only %s.%s",
+                *(metric, entry.step, ", ".join(entry.scores), suggest(metric, entry.scores)),
+            )
+
+    def _oldest_first(self) -> list[Entry]:
+        return [self._entries[step] for step in sorted(self._entries)]
+
+    def _folder(self, step: int) -> Location:
+        return self._root / names.folder_name(step)

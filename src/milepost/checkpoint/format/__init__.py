@@ -1,0 +1,1 @@
+"""The files that docs/format.md describes. Nothing here imports torch."""

@@ -1,0 +1,127 @@
+"""Reads a checkpoint's tensor files, and hands on no byte before its checksum has matched."""
+
+import ctypes
+import mmap
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
+
+from milepost.checkpoint.format.manifest import File, Manifest, checksum
+from milepost.checkpoint.format.tensor_file import Header, aligned
+from milepost.errors import DamagedError
+from milepost.process.threads import for_each
+from milepost.storage import BulkReader
+
+_OPEN_FILES = 64
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> mmap.mmap:
+    """Page-aligned memory, in huge pages where the kernel offers them."""
+    memory = mmap.mmap(-1, aligned(max(size, 1)), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if size >= _HUGE_PAGE:
+        with suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def address_of(memory: mmap.mmap | memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class Files:
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._folder = manifest.location.parent
+        self._headers: dict[str, Header] = {}
+
+    def find(self, label: str, key: str, dtype: str, shape: tuple[int, ...]) -> int:
+        """Where a tensor starts in a file."""
+        try:
+            return self.header(label).find(key, dtype, shape)
+        except ValueError as error:
+            raise self._damaged(self._manifest.files[label], str(error)) from None
+
+    def header(self, label: str) -> Header:
+        if label not in self._headers:
+            file = self._manifest.files[label]
+            with closing(self._open(file)) as reader:
+                data = self._read(file, reader, 0, file.header_size, allocate(file.header_size))
+            if checksum(data) != file.header_checksum:
+                raise self._damaged(file, "its header doesn't match its checksum")
+            try:
+                self._headers[label] = Header(bytes(data), file.size)
+            except ValueError as error:
+                raise self._damaged(file, str(error)) from None
+        return self._headers[label]
+
+    def read_chunks(
+        self, wanted: Mapping[str, Iterable[int]], use: Callable[[str, int, memoryview], object]
+    ) -> None:
+        """Calls `use(label, index, data)` from several threads. `data` is gone when it returns."""
+        labels = list(wanted)
+        for first in range(0, len(labels), _OPEN_FILES):
+            batch = labels[first : first + _OPEN_FILES]
+            self._read_batch({label: wanted[label] for label in batch}, use)
+
+    def problems(self) -> list[str]:
+        """Reads everything, and describes each damaged file."""
+        found = []
+        for label, file in self._manifest.files.items():
+            try:
+                self.header(label)
+                self.read_chunks({label: range(len(file.checksums))}, lambda *_: None)
+            except DamagedError as error:
+                found.append(str(error))
+        return found
+
+    def _read_batch(
+        self, wanted: Mapping[str, Iterable[int]], use: Callable[[str, int, memoryview], object]
+    ) -> None:
+        files = self._manifest.files
+        room = max(min(files[label].chunk_size, files[label].size) for label in wanted)
+        scratch = threading.local()
+
+        def read(chunk: tuple[str, int]) -> None:
+            label, index = chunk
+            file = files[label]
+            if not hasattr(scratch, "memory"):
+                scratch.memory = allocate(room)
+            start = index * file.chunk_size
+            stop = min(start + file.chunk_size, file.size)
+            data = self._read(file, readers[label], start, stop - start, scratch.memory)
+            if checksum(data) != file.checksums[index]:
+                raise self._damaged(file, f"bytes {start:,} to {stop:,} don't match their checksum")
+            use(label, index, data)
+
+        with ExitStack() as stack:
+            readers = {
+                label: stack.enter_context(closing(self._open(files[label]))) for label in wanted
+            }
+            chunks = [(label, index) for label in wanted for index in sorted(wanted[label])]
+            for_each(chunks, read, self._folder.parallelism)
+
+    def _open(self, file: File) -> BulkReader:
+        try:
+            reader = (self._folder / file.name).open_reader()
+        except FileNotFoundError:
+            raise self._damaged(file, "it is missing") from None
+        if reader.size != file.size:
+            reader.close()
+            raise self._damaged(file, f"it has {reader.size:,} bytes, not {file.size:,}")
+        return reader
+
+    def _read(
+        self, file: File, reader: BulkReader, start: int, size: int, memory: mmap.mmap
+    ) -> memoryview:
+        view = memoryview(memory)
+        try:
+            count = reader.read_into(start, view[: aligned(size)])
+        except FileNotFoundError:
+            raise self._damaged(file, "it is missing") from None
+        if count < size:
+            raise self._damaged(file, "it ends early")
+        return view[:size]
+
+    def _damaged(self, file: File, reason: str) -> DamagedError:
+        return DamagedError(f"{self._folder / file.name} is damaged: {reason}.")

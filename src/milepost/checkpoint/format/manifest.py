@@ -1,0 +1,267 @@
+"""The manifest, whose appearance commits a checkpoint. Nothing in one is trusted unchecked."""
+
+from __future__ import annotations
+
+import errno
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xxhash
+
+from milepost.checkpoint.format import names, notes
+from milepost.checkpoint.format.tensor_file import DTYPES, MAX_HEADER_BYTES, Shape
+from milepost.errors import DamagedError, MilepostError, MismatchError, UsageError
+from milepost.process import collector
+from milepost.storage import ALIGNMENT, Location
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
+MAX_NESTING = 64
+MAX_DIMENSIONS = 64
+MAX_CHUNK_BYTES = 1 << 30
+
+_FIRST_LINE = re.compile(rb'\{"checksum":"([0-9a-f]{16})",\n')
+_FILE_NAME = re.compile(r"[A-Za-z0-9_+-][A-Za-z0-9_+.-]{0,240}\.safetensors")
+
+Node = Any
+"""A JSON value that stands for a value of the state."""
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    header_size: int
+    header_checksum: str
+    chunk_size: int
+    checksums: list[str]
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, and the label of the file that holds it."""
+
+    file: str
+    offsets: Shape
+    shape: Shape
+
+
+class StoredTensor(NamedTuple):
+    key: str
+    """Its name within each file."""
+    dtype: str
+    shape: Shape
+    pieces: list[Piece]
+
+
+def encode_scores(scores: Mapping[str, Any]) -> dict[str, float | str]:
+    """JSON has no NaN or infinity, so those are spelt out."""
+    if not isinstance(scores, Mapping):
+        raise UsageError(f'Scores are a dict such as {{"loss": 0.5}}, not {scores!r:.80}.')
+    encoded: dict[str, float | str] = {}
+    for name, value in scores.items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str):
+                raise TypeError
+            number = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            raise UsageError(
+                f"A score is one number under a name, but {name!r} is {value!r}."
+            ) from None
+        encoded[name] = number if math.isfinite(number) else str(number)
+    return encoded
+
+
+def decode_scores(encoded: Any) -> dict[str, float]:
+    return {name: float(value) for name, value in encoded.items()}
+
+
+def seal(fields: Mapping[str, Any]) -> bytes:
+    """A JSON object whose first line holds the checksum of the rest."""
+    rest = json.dumps(fields, separators=(",", ":"), allow_nan=False)[1:].encode() + b"\n"
+    return b'{"checksum":"%s",\n%s' % (checksum(rest).encode(), rest)
+
+
+def is_sealed(data: bytes) -> bool:
+    line = _FIRST_LINE.match(data)
+    return line is not None and checksum(memoryview(data)[line.end() :]) == line[1].decode()
+
+
+def encode(fields: Mapping[str, Any]) -> bytes:
+    data = seal({"format_version": FORMAT_VERSION, **fields})
+    if len(data) > MAX_BYTES:
+        raise UsageError(
+            f"The state's plain values need a manifest of {len(data):,} bytes, and the limit is "
+            f"{MAX_BYTES:,}. Keep large data in tensors or arrays."
+        )
+    return data
+
+
+@dataclass
+class Manifest:
+    location: Location
+    save_id: str
+    step: int
+    time: float
+    world_size: int
+    scores: dict[str, float]
+    files: dict[str, File]
+    parts: dict[str, list[Node]]
+    """Each part's tree, or one for each rank where they differ."""
+    size: int
+    _tensors: dict[str, Any]
+    _layouts: list[Any]
+    _checked_layouts: dict[tuple[int, Shape], list[Piece]] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    @property
+    def tensor_ids(self) -> list[str]:
+        return list(self._tensors)
+
+    def damaged(self, reason: str) -> DamagedError:
+        return _damaged(self.location, reason)
+
+    def mismatch(self, reason: str) -> MismatchError:
+        return MismatchError(
+            f"{self.location.parent} doesn't fit this state: {reason}. Use a new directory, and "
+            "warm-start it to keep the weights that fit."
+        )
+
+    def tensor(self, tensor_id: Any) -> StoredTensor:
+        try:
+            entry = self._tensors[tensor_id]
+            shape = _shape(entry["shape"])
+            _check(entry["dtype"] in DTYPES)
+            if "layout" in entry:
+                pieces = self._layout(_count(entry["layout"]), shape)
+            else:
+                _check(entry["file"] in self.files)
+                pieces = [Piece(entry["file"], (0,) * len(shape), shape)]
+            return StoredTensor(tensor_id.split("/", 1)[1], entry["dtype"], shape, pieces)
+        except MALFORMED:
+            raise self.damaged(f"its entry for {tensor_id!r:.200} is malformed") from None
+
+    def _layout(self, index: int, shape: Shape) -> list[Piece]:
+        if (index, shape) not in self._checked_layouts:
+            pieces = [
+                Piece(file, _shape(offsets), _shape(sizes))
+                for file, offsets, sizes in self._layouts[index]
+            ]
+            labels = {piece.file for piece in pieces}
+            _check(len(labels) == len(pieces) and labels <= self.files.keys())
+            _check_grid(pieces, shape)
+            self._checked_layouts[index, shape] = pieces
+        return self._checked_layouts[index, shape]
+
+
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+"""What picking apart JSON of the wrong form can raise."""
+
+
+def read(folder: Location) -> Manifest:
+    """Raises FileNotFoundError where there is none."""
+    location = folder / names.MANIFEST
+    try:
+        data = location.read(MAX_BYTES)
+    except NotADirectoryError as error:
+        raise FileNotFoundError(*error.args) from None
+    except OSError as error:
+        if error.errno == errno.EFBIG:
+            raise _damaged(location, f"it is above the limit of {MAX_BYTES:,} bytes") from None
+        raise
+    return decode(data, location)
+
+
+def decode(data: bytes, location: Location) -> Manifest:
+    if not is_sealed(data):
+        raise _damaged(location, "it doesn't match its checksum")
+    try:
+        with collector.paused():
+            fields = json.loads(data)
+        version = _count(fields["format_version"])
+        if version > FORMAT_VERSION:
+            raise MilepostError(
+                f"{location} has format version {version}, and this Milepost reads up to "
+                f"{FORMAT_VERSION}. Upgrade Milepost to open it."
+            )
+        _check(version > 0 and names.SAVE_ID.fullmatch(fields["save_id"]))
+        _check(isinstance(fields["tensors"], dict) and isinstance(fields["layouts"], list))
+        _check(all(type(trees) is list and trees for trees in fields["parts"].values()))
+        _check(math.isfinite(fields["time"]))
+        files = {label: _file(entry, location) for label, entry in fields["files"].items()}
+        # Otherwise a writer would take the checkpoint's own files for litter.
+        _check(all(f.name == names.tensor_file(k, fields["save_id"]) for k, f in files.items()))
+        for name, by_rank in fields.get("notes", {}).items():
+            pairs = zip(fields["parts"][name], by_rank, strict=True)
+            fields["parts"][name] = [notes.attach(*pair) for pair in pairs]
+        return Manifest(
+            location=location,
+            save_id=fields["save_id"],
+            step=_count(fields["step"]),
+            time=fields["time"],
+            world_size=_count(fields["world_size"]),
+            scores=decode_scores(fields["scores"]),
+            files=files,
+            parts=fields["parts"],
+            size=len(data),
+            _tensors=fields["tensors"],
+            _layouts=fields["layouts"],
+        )
+    except RecursionError:
+        raise _damaged(location, f"it nests deeper than {MAX_NESTING} levels") from None
+    except MALFORMED:
+        raise _damaged(location, "a field is missing, of the wrong type or out of range") from None
+
+
+def _file(entry: Any, location: Location) -> File:
+    file = File(*(entry[name] for name in File._fields))
+    if not _FILE_NAME.fullmatch(file.name):
+        raise _damaged(location, f"{file.name!r:.200} isn't a tensor file in its own folder")
+    _check(8 < _count(file.header_size) <= min(_count(file.size), MAX_HEADER_BYTES))
+    _check(0 < _count(file.chunk_size) <= MAX_CHUNK_BYTES and file.chunk_size % ALIGNMENT == 0)
+    _check(type(file.checksums) is list and len(file.checksums) == -(-file.size // file.chunk_size))
+    return file
+
+
+def _check_grid(pieces: list[Piece], shape: Shape) -> None:
+    """The pieces must tile the tensor, so that each element is read exactly once."""
+    _check(all(len(piece.offsets) == len(piece.shape) == len(shape) for piece in pieces))
+    cells = 1
+    for axis, size in enumerate(shape):
+        spans = sorted({(piece.offsets[axis], piece.shape[axis]) for piece in pieces})
+        end = 0
+        for start, length in spans:
+            _check(start == end and length > 0)
+            end += length
+        _check(end == size)
+        cells *= len(spans)
+    _check(cells == len(pieces) == len({piece.offsets for piece in pieces}))
+
+
+def _shape(value: Any) -> Shape:
+    _check(type(value) is list and len(value) <= MAX_DIMENSIONS)
+    _check(math.prod([_count(size) or 1 for size in value]) < 1 << 56)
+    return tuple(value)
+
+
+def _count(value: Any) -> int:
+    _check(type(value) is int and 0 <= value < 1 << 63)
+    return int(value)
+
+
+def _check(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _damaged(location: Location, reason: str) -> DamagedError:
+    return DamagedError(f"{location} is damaged: {reason}.")

@@ -1,0 +1,265 @@
+"""Puts a checkpoint's parts into live objects, or makes new values of them."""
+
+from __future__ import annotations
+
+import copy
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from milepost import distributed
+from milepost.checkpoint.format import notes
+from milepost.checkpoint.format.manifest import Manifest, Node
+from milepost.checkpoint.format.notes import Noted
+from milepost.checkpoint.load.modules import ModuleRestore, described, overwrite_subclass
+from milepost.checkpoint.load.optimizer_state import restore_optimizer
+from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
+from milepost.checkpoint.load.revival import Reviver
+from milepost.checkpoint.load.tree import Tree
+from milepost.checkpoint.state import objects, parts, values
+from milepost.errors import MismatchError, suggest
+from milepost.process import collector
+from milepost.tensors import subclasses
+from milepost.tensors.backup import Backup
+from milepost.tensors.sharding import can_be_sharded, is_dtensor
+from milepost.tensors.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+def load(manifest: Manifest, names: Iterable[str]) -> dict[str, Any]:
+    tree = Tree(manifest)
+    with collector.paused():
+        loaded = {name: tree.value(tree_of(tree, name)) for name in names}
+    tree.reader.read()
+    return loaded
+
+
+def load_weights(manifest: Manifest, name: str) -> Weights:
+    tree = Tree(manifest)
+    metadata, mode = described(tree, tree_of(tree, name))
+    state = load(manifest, [name])[name]
+    if not isinstance(state, dict):
+        raise MismatchError(f"Nothing to load: {manifest.location.parent}'s {name} isn't weights.")
+    return Weights({str(key): value for key, value in state.items()}, metadata, mode or ())
+
+
+def restore(manifest: Manifest, state: Mapping[str, Any]) -> None:
+    parts.check_state(state)
+    Matcher(Tree(manifest), state).restore()
+
+
+def tree_of(tree: Tree, name: str) -> Node:
+    """A part's tree for this rank."""
+    manifest = tree.manifest
+    if name not in manifest.parts:
+        raise MismatchError(
+            f"{manifest.location.parent} has no part {name!r}, only {', '.join(manifest.parts)}."
+            f"{suggest(str(name), manifest.parts)}"
+        )
+    trees = manifest.parts[name]
+    own = trees[distributed.rank() % len(trees)]
+    if len(trees) > 1 and any(_divided_optimizers(own)):
+        with tree.checked():
+            return _with_all_shares(own, trees)
+    if len(trees) > 1 and len(trees) != distributed.world_size():
+        logger.info("%s was saved for each of %d ranks, and is dealt out anew.", name, len(trees))
+    return own
+
+
+def _divided_optimizers(node: Node) -> Iterator[dict[str, Any]]:
+    for noted in notes.within(node):
+        if noted.note.get("divided"):
+            yield noted.node["optimizer"]
+
+
+def _with_all_shares(own: Node, trees: list[Node]) -> Node:
+    """Each rank saved the state of its own parameters, and may now be given others."""
+    whole = copy.deepcopy(own)
+    for content, *shares in zip(*map(_divided_optimizers, [whole, *trees]), strict=True):
+        slots = [slot for share in shares for slot in share["state"]["dict"]]
+        content["state"] = {"dict": sorted(slots, key=lambda slot: slot[0])}
+    return whole
+
+
+class Matcher:
+    """Pairs each node of the saved trees with the live value that it is to restore."""
+
+    def __init__(self, tree: Tree, state: Mapping[str, Any]) -> None:
+        self._tree, self._state = tree, state
+        self._restoration = Restoration(tree)
+        self._objects = parts.Objects(state)
+        tree.revive = self._revive = Reviver(self._restoration, state)
+
+    def restore(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            with collector.paused():
+                for name, part in self._state.items():
+                    if self._match(tree_of(self._tree, name), part, name) is not part:
+                        kind = type(part).__name__
+                        self._restoration.misfit(f"{name} can't be restored into this {kind}")
+            self._restoration.run()
+
+    def _match(self, node: Node, live: Any, path: str) -> Any:
+        """The value that will stand for `node`: `live` itself wherever it can be kept."""
+        if isinstance(live, nn.Module):
+            self._module(ModuleRestore(self._restoration, node, live, path))
+        elif isinstance(live, torch.optim.Optimizer) and self._tree.split(node)[0] == "optimizer":
+            restore_optimizer(self._restoration, node, live, path, self._objects)
+        elif parts.is_stateful(live):
+            self._stateful(node, live, path)
+        elif isinstance(live, torch.Tensor):
+            return self._tensor(node, live, path)
+        elif isinstance(live, np.ndarray):
+            return self._array(node, live, path)
+        elif kind := objects.kind_of(live):
+            return self._everyday(node, live, kind, path)
+        elif isinstance(live, (dict, *values.SEQUENCES)):
+            return self._container(node, live, path)
+        else:
+            return self._tree.value(node)
+        return live
+
+    def _module(self, module: ModuleRestore) -> None:
+        module.plan()
+
+    def _stateful(self, node: Node, live: Any, path: str) -> None:
+        has_subclass = any(n.note["type"] == "tensor_subclass" for n in notes.within(node))
+        state = self._like(node, live.state_dict() if has_subclass or can_be_sharded() else None)
+        home = getattr(live.load_state_dict, "__module__", None) or ""
+        if home.startswith("milepost."):  # Our own can say ahead whether they will take it.
+            if check := getattr(live, "check_state_dict", None):
+                self._restoration.check_later(path, lambda: check(state))
+        else:
+            self._restoration.may_be_refused(by_foreign_code=not home.startswith("torch."))
+        self._restoration.then(path, lambda: live.load_state_dict(state), partial(_back_up, live))
+
+    def _like(self, node: Node, example: Any) -> Any:
+        """A new value whose tensors are sharded, or of a subclass, as those of `example` are."""
+        found = self._tree.stored(node)
+        if found and is_dtensor(example) and example.shape == found[1].shape:
+            return self._tree.reader.like(example, found[1])
+        if self._tree.note(node, "tensor_subclass") and subclasses.is_wrapper(example):
+            overwrite_subclass(self._restoration, node, example, type(example).__name__)
+            return example
+        return self._tree.build(node, lambda child, key: self._like(child, _child(example, key)))
+
+    def _tensor(self, node: Node, live: torch.Tensor, path: str) -> Any:
+        if subclasses.is_wrapper(live) and self._tree.note(node, "tensor_subclass"):
+            overwrite_subclass(self._restoration, node, live, path)
+            return live
+        if live.is_sparse and self._tree.note(node, "sparse"):
+            value = self._tree.value(node)
+            if value.shape != live.shape:
+                return value
+            self._restoration.then(path, lambda: live.copy_(value), lambda b: b.tensor(live))
+            return live
+        found = self._tree.stored(node)
+        if not found or nn.parameter.is_lazy(live) or not can_be_overwritten(live):
+            return self._tree.value(node)
+        if subclasses.is_wrapper(live):
+            self._restoration.misfit(f"{path} is a Tensor there and a {type(live).__name__} here")
+        elif not live.numel() and live.shape != found[1].shape:  # A placeholder for what has grown.
+            return self._tree.value(node)
+        else:
+            self._restoration.overwrite(live, found, path)
+        return live
+
+    def _array(self, node: Node, live: np.ndarray[Any, Any], path: str) -> Any:
+        value = self._tree.value(node)
+        alike = isinstance(value, np.ndarray) and value.shape == live.shape
+        if not alike or value.dtype != live.dtype or not live.flags.writeable:
+            return value
+        self._restoration.then(
+            path,
+            lambda: np.copyto(live, value),
+            lambda backup: backup.call(partial(np.copyto, live, live.copy())),
+        )
+        return live
+
+    def _everyday(self, node: Node, live: Any, kind: str, path: str) -> Any:
+        if type(node) is not Noted or node.note["type"] != kind:
+            return self._tree.value(node)
+        before = objects.plain_data(live, kind)
+        if kind in objects.GENERATORS:
+            data = self._tree.value_now(node.node)
+            self._restoration.check_later(
+                path, lambda: objects.fill(copy.deepcopy(live), kind, data)
+            )
+        elif kind == "omegaconf":
+            data = self._tree.value(node.node)
+        else:
+            data = self._children(node.node, before, path)
+        # A frozen dataclass may be shared, so it is replaced wherever its holder allows that.
+        is_frozen = kind == "dataclass" and live.__dataclass_params__.frozen
+        if kind not in objects.MUTABLE or (is_frozen and path not in self._state):
+            return self._revive(node, lambda: before | data if is_frozen else data, live)
+        self._restoration.then(
+            path,
+            lambda: objects.fill(live, kind, data),
+            lambda backup: backup.call(partial(objects.fill, live, kind, before)),
+        )
+        return live
+
+    def _container(self, node: Node, live: Any, path: str) -> Any:
+        value = self._children(node, live, path)
+        if isinstance(live, dict) and isinstance(value, dict):
+            refill = partial(_refill, live, value)
+        elif isinstance(live, list) and isinstance(value, list):
+            refill = partial(live.__setitem__, slice(None), value)
+        else:
+            return value
+        self._restoration.then(path, refill, lambda backup: backup.contents(live))
+        return live
+
+    def _children(self, node: Node, live: Any, path: str) -> Any:
+        """A new value, which holds the live one's items wherever they are restored in place."""
+        matched = set()
+
+        def match_child(child: Node, key: Any) -> Any:
+            matched.add(key)
+            return self._match(child, _child(live, key), parts.join(path, key))
+
+        value = self._tree.build(node, match_child)
+        items = enumerate(live) if isinstance(live, values.SEQUENCES) else ()
+        for key, child in live.items() if isinstance(live, dict) else items:
+            if key not in matched and _holds_object(child):
+                self._restoration.misfit(f"{path}.{key} is here but not there")
+        return value
+
+
+def _back_up(live: Any, backup: Backup) -> None:
+    """An object that refuses a state halfway may not take its own back, so its attributes too."""
+    if hasattr(live, "__dict__"):
+        backup.contents(vars(live))
+    if not isinstance(live, DataLoader):  # Asking one for its state would start its workers.
+        with suppress(Exception):  # Some have no state to give before their first use.
+            backup.call(partial(live.load_state_dict, copy.deepcopy(live.state_dict())))
+
+
+def _child(container: Any, key: Any) -> Any:
+    if isinstance(container, Mapping):
+        return container.get(key)
+    if isinstance(container, values.SEQUENCES) and type(key) is int and 0 <= key < len(container):
+        return container[key]
+    return None
+
+
+def _holds_object(value: Any) -> bool:
+    """Dropping a plain value from a dict restores it; dropping a model would hide a misfit."""
+    return any(parts.is_stateful(x) or isinstance(x, nn.Parameter) for _, x in parts.walk(value))
+
+
+def _refill(live: dict[Any, Any], value: dict[Any, Any]) -> None:
+    live.clear()
+    for key, item in value.items():
+        live[key] = item
+    if hasattr(value, "_metadata") and hasattr(live, "__dict__"):
+        vars(live)["_metadata"] = value._metadata

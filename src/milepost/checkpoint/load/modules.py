@@ -1,0 +1,197 @@
+"""Restores a module's weights, reading them straight into its tensors wherever they fit."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.checkpoint.format.manifest import Node
+from milepost.checkpoint.format.tensor_file import byte_count
+from milepost.checkpoint.load.restoration import (
+    Restoration,
+    can_be_overwritten,
+    describe_difference,
+)
+from milepost.checkpoint.load.tree import Tree
+from milepost.errors import MismatchError, first_few
+from milepost.tensors import modes, subclasses, wrappers
+from milepost.tensors.backup import Backup
+from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Receiver, Variant, shape_of
+
+
+def described(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] | None]:
+    """The metadata and the mode of the weights at a node; None where they weren't noted."""
+    note = tree.note(node, "module") or tree.note(node, "state_dict")
+    if note is None:
+        return None, None
+    with tree.checked():
+        metadata = {wrappers.plain_name(k): dict(v) for k, v in note["metadata"].items()}
+        return metadata, set(note["evaluating"]) if "evaluating" in note else None
+
+
+class ModuleRestore:
+    def __init__(self, restoration: Restoration, node: Node, module: nn.Module, path: str) -> None:
+        self._restoration, self._tree, self._path = restoration, restoration.tree, path
+        self._variant = module if isinstance(module, Variant) else None
+        self._receiver = receiver = Receiver(self._variant.model if self._variant else module)
+        self._saved = self._saved_entries(node)
+        metadata, self._mode = described(self._tree, node)
+        self._metadata = receiver.metadata if metadata is None else metadata
+        self._stored = {key: self._tree.stored(item) for key, item in self._saved.items()}
+        shapes = {key: found[1].shape if found else None for key, found in self._stored.items()}
+        self._doubts = {} if self._variant else receiver.doubts(shapes)
+        self._asked = receiver.keys_within(receiver.deciders(self._doubts), self._doubts | shapes)
+
+    def check(self) -> None:
+        """Notes each misfit. A module's own loader is asked where keys or shapes differ."""
+        self._note_misfits({k: why for k, why in self._doubts.items() if k not in self._asked})
+        if self._asked:
+            self._restoration.check_later(self._path, self._ask)
+
+    def rehearse(self, most_bytes: int) -> None:
+        """As `check`, and also tries the loaders that aren't torch's. The module stays as it is."""
+        self.check()
+        for key, found in self._stored.items():
+            live: Any = self._receiver.live.get(key)
+            is_free = key.endswith("_extra_state") or self._receiver.is_loaded_as_given(key)
+            if found and shape_of(live) is not None and not (is_free or key in self._doubts):
+                difference = describe_difference(found[1], live)
+                self._note_misfits({key: difference} if difference else {})
+        names = set(self._receiver.with_foreign_loaders())
+        keys = self._receiver.keys_within(names, self._saved)
+        tensors = [found[1] for key in keys if (found := self._stored[key])]
+        if keys and sum(byte_count(tensor.dtype, tensor.shape) for tensor in tensors) <= most_bytes:
+            self._restoration.check_later(self._path, partial(self._try, names))
+
+    def plan(self) -> None:
+        if self._variant:
+            return self._plan_variant(self._variant)
+        self.check()
+        receiver, module = self._receiver, self._receiver.module
+        values = {key: self._value(key) for key in self._saved}
+        before = modes.in_evaluation_mode(module) if self._mode is not None else set()
+        wanted = modes.modes_for_weights(module, self._mode) if self._mode is not None else before
+        if wanted != before:
+            self._restoration.first(partial(_switch, module, wanted, before))
+        is_in_place = all(value is receiver.live.get(key) for key, value in values.items())
+        # `load_state_dict` takes time quadratic in a module's children, so it runs only if needed.
+        if is_in_place and wanted == before and not receiver.is_customised:
+            return None
+
+        def load() -> None:
+            lost = receiver.load(values, self._metadata)
+            if wanted != before:
+                modes.switch(module, before)
+            if lost:
+                misfits = [f"{self._path}.{key} is {reason}" for key, reason in lost.items()]
+                raise self._tree.manifest.mismatch(first_few(misfits))
+
+        if receiver.with_foreign_loaders():
+            self._restoration.may_be_refused(by_foreign_code=True)
+        return self._restoration.then(self._path, load, lambda backup: backup.module(module))
+
+    def _plan_variant(self, variant: Variant) -> None:
+        """Its other entries are the model's, and are restored with that."""
+        for key, tensor in variant.replaced(self._receiver.live).items():
+            if found := self._stored.get(key):
+                self._restoration.overwrite(tensor, found, f"{self._path}.{key}")
+            else:
+                self._note_misfits({key: ABSENT})
+
+    def _saved_entries(self, node: Node) -> dict[str, Node]:
+        live = self._receiver.live
+        saved = {str(key): item for key, item in (self._tree.items(node) or {}).items()}
+        if saved.keys() != live.keys():
+            keys = wrappers.without_wrapper_prefixes(saved, live)
+            saved = dict(zip(keys, saved.values(), strict=True))
+        for key, wrapper in self._receiver.wrapped.items():
+            if self._tree.note(saved.get(key), "tensor_subclass"):
+                saved |= inner_nodes(self._restoration, saved.pop(key), wrapper, key, self._path)
+        return saved
+
+    def _read_now(self, keys: Collection[str]) -> Any:
+        return self._tree.value_now({"dict": {k: n for k, n in self._saved.items() if k in keys}})
+
+    def _ask(self) -> None:
+        values = self._read_now(self._asked)
+        self._note_misfits(self._receiver.ask(self._doubts, values, self._metadata))
+
+    def _try(self, names: set[str]) -> None:
+        values = self._read_now(self._receiver.keys_within(names, self._saved))
+        outcome, _ = self._receiver.rehearse(values, self._metadata, names)
+        if isinstance(outcome, Exception):
+            raise outcome
+
+    def _note_misfits(self, refused: dict[str, str]) -> None:
+        live = self._receiver.live
+        if refused and live and all(refused.get(key) == UNKNOWN for key in self._saved):
+            held, wanted = (", ".join(list(keys)[:3]) for keys in (self._saved, live))
+            raise MismatchError(
+                f"Nothing to load: {self._tree.manifest.location.parent} has no weights for this "
+                f"model. Its part {self._path} holds {held or 'nothing'}, and the model wants "
+                f"{wanted}."
+            )
+        for key, reason in refused.items():
+            self._restoration.misfit(f"{self._path}.{key} is {reason}")
+
+    def _value(self, key: str) -> Any:
+        node, found, live = self._saved[key], self._stored[key], self._receiver.live.get(key)
+        if key in self._doubts:
+            return self._tree.value(node) if key in self._asked else None
+        if not isinstance(live, torch.Tensor) or key.endswith("_extra_state"):
+            return self._tree.value(node)
+        if nn.parameter.is_lazy(live) and (found or self._tree.split(node)[0] == "lazy"):
+            return self._tree.value(node) if found else live
+        if self._receiver.is_loaded_as_given(key) or self._tree.note(node, "sparse"):
+            return self._tree.value(node)
+        if not found:
+            self._restoration.misfit(f"{self._path}.{key} has no values there")
+        elif can_be_overwritten(live):
+            self._restoration.overwrite(live, found, f"{self._path}.{key}")
+        else:
+            return self._tree.value(node)
+        return live
+
+
+def inner_nodes(
+    restoration: Restoration, node: Node, wrapper: torch.Tensor, key: str, path: str
+) -> dict[str, Node]:
+    """A saved subclass's nodes, under the keys that `subclasses.flattened` gives the live one's."""
+    tree = restoration.tree
+    note = tree.note(node, "tensor_subclass")
+    if note is None or not subclasses.is_wrapper(wrapper):
+        return {key: node}
+    here = subclasses.description(wrapper)
+    there = {name: note.get(name) for name in here}
+    if there != here:
+        texts = [" ".join(map(str, side.values())) for side in (there, here)]
+        restoration.misfit(f"{path}.{key} is {texts[0]} there and {texts[1]} here")
+    inner = subclasses.inner_tensors(wrapper)
+    return {
+        inner_key: inner_node
+        for name, item in tree.required_items(node).items()
+        for inner_key, inner_node in inner_nodes(
+            restoration, item, inner.get(name, torch.empty(0)), f"{key}.{name}", path
+        ).items()
+    }
+
+
+def overwrite_subclass(restoration: Restoration, node: Node, live: torch.Tensor, path: str) -> None:
+    """For one outside a module."""
+    parent, _, name = path.rpartition(".")
+    saved = inner_nodes(restoration, node, live, name, parent)
+    for key, tensor in subclasses.flattened(name, live).items():
+        if found := key in saved and restoration.tree.stored(saved[key]):
+            restoration.overwrite(tensor, found, f"{parent}.{key}")
+        else:
+            restoration.misfit(f"{parent}.{key} is {ABSENT}")
+
+
+def _switch(
+    module: nn.Module, wanted: set[nn.Module], before: set[nn.Module], backup: Backup
+) -> None:
+    """Weights go into a module that is in the mode in which they were saved."""
+    modes.switch(module, wanted)
+    backup.call(partial(modes.switch, module, before))

@@ -1,0 +1,151 @@
+"""A restore in three stages: find every misfit, read and check the bytes, then apply them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from milepost.checkpoint.format.manifest import MALFORMED, StoredTensor
+from milepost.checkpoint.load.tree import Tree
+from milepost.errors import MilepostError, MismatchError, first_few
+from milepost.process import collector
+from milepost.tensors.backup import Backup, is_expanded
+from milepost.tensors.sharding import identity, is_dtensor, local_part
+
+_ALL_OR_NOTHING_BYTES = 64 << 20
+"""Up to here live tensors change only once all is read. Beyond, that would double the memory."""
+_UNDO_BYTES = 1 << 30
+"""Up to here the state is backed up before a `load_state_dict` that isn't torch's may refuse."""
+
+
+class _Step(NamedTuple):
+    path: str
+    load: Callable[[], object]
+    back_up: Callable[[Backup], object]
+
+
+class Restoration:
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self._misfits: list[str] = []
+        self._live: dict[Any, tuple[str, StoredTensor, torch.Tensor, str]] = {}
+        self._checks: list[tuple[str, Callable[[], object]]] = []
+        self._preparations: list[Callable[[Backup], object]] = []
+        self._steps: list[_Step] = []
+        self._undo_bytes = -1
+
+    def misfit(self, description: str) -> None:
+        self._misfits.append(description)
+
+    def check_later(self, path: str, check: Callable[[], object]) -> None:
+        """Runs `check`, which may read but changes nothing, unless a misfit is plain without it."""
+        self._checks.append((path, check))
+
+    def first(self, prepare: Callable[[Backup], object]) -> None:
+        """Runs `prepare` before any tensor is written. It adds its own undoing to the backup."""
+        self._preparations.append(prepare)
+
+    def then(
+        self, path: str, load: Callable[[], object], back_up: Callable[[Backup], object]
+    ) -> None:
+        """Runs `load`, for what is at `path`, once every tensor holds its data."""
+        self._steps.append(_Step(path, load, back_up))
+
+    def may_be_refused(self, *, by_foreign_code: bool) -> None:
+        """Says that some step's outcome can't be known ahead, so that all may need undoing."""
+        limit = _UNDO_BYTES if by_foreign_code else _ALL_OR_NOTHING_BYTES
+        self._undo_bytes = max(self._undo_bytes, limit)
+
+    def overwrite(self, live: torch.Tensor, found: tuple[str, StoredTensor], path: str) -> None:
+        """Has a live tensor take a stored one's values."""
+        tensor_id, stored = found
+        if difference := describe_difference(stored, live):
+            self.misfit(f"{path} is {difference}")
+        elif live.numel():
+            first = self._live.setdefault(identity(live), (tensor_id, stored, live, path))
+            if first[0] != tensor_id:
+                self.misfit(f"{first[3]} and {path} are separate there and tied here")
+
+    def run(self) -> None:
+        for path, check in self._checks if not self._misfits else ():
+            self._attempt(path, check)
+        if self._misfits:
+            raise self.tree.manifest.mismatch(first_few(self._misfits))
+        with collector.paused():
+            pairs = [(stored, live.detach()) for _, stored, live, _ in self._live.values()]
+            copies = []
+            if sum(local_part(live).nbytes for _, live in pairs) <= _ALL_OR_NOTHING_BYTES:
+                copies = [(live, self.tree.reader.like(live, stored)) for stored, live in pairs]
+                pairs = []
+        if not pairs:
+            self.tree.reader.read()
+        backup = self._backup() if self.tree.manifest.nbytes <= self._undo_bytes else None
+        for prepare in self._preparations:
+            prepare(backup or Backup())
+        for live, values in copies:
+            local_part(live).copy_(local_part(values))
+        if pairs:
+            self._read_into_place(pairs)
+        self._take_steps(backup)
+
+    def _backup(self) -> Backup:
+        backup = Backup()
+        with collector.paused():
+            for _, _, live, _ in self._live.values():
+                backup.tensor(live)
+            for step in self._steps:
+                step.back_up(backup)
+        return backup
+
+    def _read_into_place(self, pairs: list[tuple[StoredTensor, torch.Tensor]]) -> None:
+        with collector.paused():
+            for stored, live in pairs:
+                self.tree.reader.request(stored, live)
+        self.tree.reader.read()
+        torch.autograd.graph.increment_version([live for _, live in pairs])
+
+    def _take_steps(self, backup: Backup | None) -> None:
+        try:
+            for step in self._steps:
+                self._attempt(step.path, step.load)
+        except MismatchError as error:
+            if backup is None or not _is_put_back(backup):
+                error.add_note("Part of the state is overwritten, so don't train on with it.")
+            raise
+
+    def _attempt(self, path: str, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except (MilepostError, torch.OutOfMemoryError):
+            raise
+        except (*MALFORMED, RuntimeError, AssertionError) as error:
+            raise self.tree.manifest.mismatch(
+                f"loading {path} failed with {error!r:.500}"
+            ) from error
+
+
+def _is_put_back(backup: Backup) -> bool:
+    with suppress(Exception):  # What went wrong first is what the user needs to know.
+        backup.put_back()
+        return True
+    return False
+
+
+def describe_difference(stored: StoredTensor, live: torch.Tensor) -> str | None:
+    dtype = str(live.dtype).removeprefix("torch.")
+    if stored.shape != live.shape:
+        return f"{list(stored.shape)} there and {list(live.shape)} here"
+    if stored.dtype != dtype:
+        return f"{stored.dtype} there and {dtype} here"
+    if live.is_meta:
+        return "on the meta device here, where it can't hold values"
+    return None
+
+
+def can_be_overwritten(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_inference():
+        return False
+    return is_dtensor(tensor) or not is_expanded(tensor)

@@ -1,0 +1,174 @@
+"""Fills tensors from a checkpoint's pieces, however they were sharded when it was saved."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from milepost import distributed
+from milepost.checkpoint.format.chunks import Files, address_of
+from milepost.checkpoint.format.manifest import Manifest, Piece, StoredTensor
+from milepost.checkpoint.format.tensor_file import item_size
+from milepost.errors import UsageError
+from milepost.tensors.sharding import Box, box_of, is_dtensor, local_part, sharding_of
+
+_STAGING_BYTES = 64 << 20
+
+
+class _Span(NamedTuple):
+    """Bytes of a file that go, as they are, into a contiguous tensor."""
+
+    label: str
+    start: int
+    target: torch.Tensor
+
+
+class _Detour(NamedTuple):
+    """Whole rows of a piece that are read aside, since only some columns, or a stride, apply."""
+
+    label: str
+    start: int
+    shape: tuple[int, ...]
+    columns: tuple[slice, ...]
+    target: torch.Tensor
+
+
+def overlaps(stored: StoredTensor, box: Box) -> Iterator[tuple[Piece, list[tuple[int, int]]]]:
+    """The pieces that a box needs, each with the global bounds of what it gives."""
+    first = box.offsets[0] if box.shape else 0
+    last = first + (box.shape[0] if box.shape else 0)
+    for piece in stored.pieces:
+        if box.shape and not first - piece.shape[0] < piece.offsets[0] < last:
+            continue
+        bounds = [
+            (max(start, other), min(start + size, other + other_size))
+            for start, size, other, other_size in zip(*box, *piece[1:], strict=True)
+        ]
+        if all(low < high for low, high in bounds):
+            yield piece, bounds
+
+
+class TensorReader:
+    """Collects requests, then reads each chunk that they need once, on several threads."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._files = Files(manifest)
+        self._spans: list[_Span] = []
+        self._detours: list[_Detour] = []
+
+    def check(self, stored: StoredTensor) -> None:
+        """Raises unless real files vouch for a tensor's size, which is then safe to allocate."""
+        for piece in stored.pieces:
+            self._files.find(piece.file, stored.key, stored.dtype, piece.shape)
+
+    def new(self, stored: StoredTensor) -> torch.Tensor:
+        """A whole tensor on the CPU, which `read` fills."""
+        self.check(stored)
+        tensor = torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
+        self.request(stored, tensor)
+        return tensor
+
+    def like(self, model: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
+        """A new tensor with a live one's device, sharding and memory format, which `read` fills."""
+        tensor = torch.empty_like(model.detach(), dtype=getattr(torch, stored.dtype))
+        self.request(stored, tensor)
+        return tensor
+
+    def request(self, stored: StoredTensor, tensor: torch.Tensor) -> None:
+        """Has `read` fill a tensor of the stored shape and dtype; a DTensor's local part alone."""
+        box = _local_box(stored, tensor)
+        if box is None:
+            return
+        local = local_part(tensor).detach()
+        if len(stored.pieces) == 1 and box.shape == stored.shape and _takes_raw_bytes(local):
+            (piece,) = stored.pieces  # Most tensors, which need no geometry.
+            if local.numel():
+                start = self._files.find(piece.file, stored.key, stored.dtype, piece.shape)
+                self._spans.append(_Span(piece.file, start, local))
+            return
+        for piece, bounds in overlaps(stored, box):
+            start = self._files.find(piece.file, stored.key, stored.dtype, piece.shape)
+            whole = piece.shape == box.shape and piece.offsets == box.offsets
+            target = local if whole else local[_slices(bounds, box.offsets)]
+            row_bytes = item_size(stored.dtype) * math.prod(piece.shape[1:])
+            start += (bounds[0][0] - piece.offsets[0]) * row_bytes if bounds else 0
+            if target.shape[1:] == piece.shape[1:] and _takes_raw_bytes(target):
+                self._spans.append(_Span(piece.file, start, target))
+                continue
+            target = torch.atleast_1d(target)
+            columns = (slice(None), *_slices(bounds, piece.offsets)[1:])
+            for rows in target.split(max(1, _STAGING_BYTES // row_bytes)):
+                shape = (len(rows), *piece.shape[1:])
+                self._detours.append(_Detour(piece.file, start, shape, columns, rows))
+                start += len(rows) * row_bytes
+
+    def read(self) -> None:
+        spans, self._spans = self._spans, []
+        detours, self._detours = sorted(self._detours, key=lambda detour: detour[:2]), []
+        staged: list[tuple[_Detour, torch.Tensor]] = []
+        room = _STAGING_BYTES
+        for detour in detours:
+            rows = torch.empty(detour.shape, dtype=detour.target.dtype, device="cpu")
+            spans.append(_Span(detour.label, detour.start, rows))
+            staged.append((detour, rows))
+            room -= rows.nbytes
+            if room <= 0:
+                self._flush(spans, staged)
+                spans, staged, room = [], [], _STAGING_BYTES
+        self._flush(spans, staged)
+
+    def _flush(self, spans: list[_Span], staged: list[tuple[_Detour, torch.Tensor]]) -> None:
+        files = self._manifest.files
+        wanted: dict[str, dict[int, list[_Span]]] = defaultdict(lambda: defaultdict(list))
+        for span in spans:
+            size, last = files[span.label].chunk_size, span.start + span.target.nbytes - 1
+            for index in range(span.start // size, last // size + 1):
+                wanted[span.label][index].append(span)
+
+        def scatter(label: str, index: int, data: memoryview) -> None:
+            first, address = index * files[label].chunk_size, address_of(data)
+            for _, start, target in wanted[label][index]:
+                low, high = max(start, first), min(start + target.nbytes, first + len(data))
+                if target.is_cpu:
+                    ctypes.memmove(
+                        target.data_ptr() + low - start, address + low - first, high - low
+                    )
+                else:
+                    source = torch.frombuffer(data[low - first : high - first], dtype=torch.uint8)
+                    # Not `view(-1)`, which leaves a single element whatever stride it had.
+                    flat = target.as_strided([target.numel()], [1]).view(torch.uint8)
+                    flat[low - start : high - start].copy_(source)
+
+        # The readers' threads don't use the caller's stream, so its queued work must be over.
+        for device in {span.target.device for span in spans if span.target.is_cuda}:
+            torch.cuda.synchronize(device)
+        self._files.read_chunks(wanted, scatter)
+        for detour, rows in staged:
+            detour.target.copy_(rows[detour.columns])
+
+
+def _local_box(stored: StoredTensor, tensor: torch.Tensor) -> Box | None:
+    if not is_dtensor(tensor):
+        return Box((0,) * len(stored.shape), stored.shape)
+    try:
+        box = box_of(stored.shape, sharding_of(tensor), distributed.rank())
+        if box and math.prod(box.shape) and box.shape != local_part(tensor).shape:
+            raise ValueError("it isn't sharded as torch.chunk would")
+    except ValueError as error:
+        raise UsageError(f"{stored.key} can't be restored: {error}.") from None
+    return box
+
+
+def _takes_raw_bytes(tensor: torch.Tensor) -> bool:
+    plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return plain and (tensor.is_cpu or tensor.is_cuda)
+
+
+def _slices(bounds: list[tuple[int, int]], origin: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(low - at, high - at) for (low, high), at in zip(bounds, origin, strict=True))

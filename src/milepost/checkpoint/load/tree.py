@@ -1,0 +1,202 @@
+"""Reads the nodes of a manifest's trees, refusing any that the format doesn't have."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from milepost.checkpoint.format.manifest import MALFORMED, MAX_NESTING, Manifest, Node, StoredTensor
+from milepost.checkpoint.format.notes import Note, Noted
+from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
+from milepost.checkpoint.load.tensor_reader import TensorReader
+from milepost.checkpoint.state import values
+
+
+class Tree:
+    """Makes new values of nodes. Their tensors hold data once `reader.read()` has run.
+
+    What was an everyday object comes as plain data, unless `revive` is set to make it one again.
+    """
+
+    def __init__(
+        self, manifest: Manifest, open_reader: Callable[[Manifest], TensorReader] = TensorReader
+    ) -> None:
+        self.manifest = manifest
+        self.reader = open_reader(manifest)
+        self.revive: Callable[[Noted, Callable[[], Any]], Any] = lambda _, plain: plain()
+        self._open_reader = open_reader
+        self._made: dict[tuple[str, str], Any] = {}
+        self._depth = 0
+
+    @contextmanager
+    def checked(self, *, also: type[Exception] = ValueError) -> Iterator[None]:
+        """For code that picks nodes apart, and calls nothing of the user's."""
+        try:
+            yield
+        except (*MALFORMED, also):
+            raise self.manifest.damaged("one of its values is malformed") from None
+
+    def split(self, node: Node) -> tuple[str, Any]:
+        """A node's tag and content."""
+        if type(node) is Noted:
+            node = node.node
+        if type(node) is not dict:
+            return ("list" if type(node) is list else "plain"), node
+        if len(node) != 1:
+            raise self.manifest.damaged("one of its values is malformed")
+        return next(iter(node.items()))
+
+    def note(self, node: Node, kind: str) -> Note | None:
+        return node.note if type(node) is Noted and node.note["type"] == kind else None
+
+    def items(self, node: Node) -> dict[Any, Node] | None:
+        """A mapping's nodes by key; None for any other node."""
+        tag, content = self.split(node)
+        with self.checked():
+            if tag == "optimizer":
+                return {"state": content["state"], **self.required_items(content["rest"])}
+            if tag not in values.MAPPINGS:
+                return None
+            if type(content) is dict:
+                return content
+            return {self.value(key): item for key, item in _listed(content)}
+
+    def required_items(self, node: Node) -> dict[Any, Node]:
+        tag, _ = self.split(node)
+        items = self.items(node) if tag in values.MAPPINGS else None
+        if items is None:
+            raise self.manifest.damaged("one of its values is malformed")
+        return items
+
+    def elements(self, node: Node) -> list[Node] | None:
+        """A sequence's or a set's nodes; None for any other node."""
+        tag, content = self.split(node)
+        with self.checked():
+            if tag == "deque":
+                return _listed(content[0])
+            return _listed(content) if tag == "list" or tag in values.COLLECTIONS else None
+
+    def stored(self, node: Node) -> tuple[str, StoredTensor] | None:
+        """A tensor's id and entry; None for any other node."""
+        tag, content = self.split(node)
+        if tag not in ("tensor", "parameter"):
+            return None
+        with self.checked():
+            tensor_id = content if tag == "tensor" else content[0]
+        return tensor_id, self.manifest.tensor(tensor_id)
+
+    def value(self, node: Node) -> Any:
+        return self.build(node, lambda child, _: self.value(child))
+
+    def value_now(self, node: Node) -> Any:
+        """A new value whose tensors hold their data already. Nothing else is read."""
+        apart = Tree(self.manifest, self._open_reader)
+        apart.revive, apart._depth = self.revive, self._depth
+        value = apart.value(node)
+        apart.reader.read()
+        return value
+
+    def build(self, node: Node, make_child: Callable[[Node, Any], Any]) -> Any:
+        """A new value, whose children come from `make_child(node, key or index)`."""
+        if type(node) is Noted:
+            return self._noted(node, lambda: self.build(node.node, make_child))
+        tag, content = self.split(node)
+        if tag == "plain":
+            return node
+        if tag in ("tensor", "parameter", "array", "lazy") or tag in values.DECODERS:
+            with self.checked():
+                return self._leaf(tag, content)
+        if self._depth > MAX_NESTING + 4:  # An optimizer's node adds a few levels of its own.
+            raise self.manifest.damaged(f"it nests deeper than {MAX_NESTING} levels")
+        self._depth += 1
+        try:
+            return self._container(tag, node, make_child)
+        finally:
+            self._depth -= 1
+
+    def _noted(self, node: Noted, plain: Callable[[], Any]) -> Any:
+        note = node.note
+        if note["type"] == "sparse":
+            parts = self.value_now(node.node)
+            with self.checked(also=RuntimeError):
+                return torch.sparse_coo_tensor(
+                    *(parts["indices"], parts["values"], note["shape"]),
+                    is_coalesced=note["coalesced"],
+                    check_invariants=True,
+                )
+        if note["type"] in ("module", "state_dict"):
+            state = plain()
+            with self.checked():
+                return _with_metadata(state, note)
+        return self.revive(node, plain)
+
+    def _container(self, tag: str, node: Node, make_child: Callable[[Node, Any], Any]) -> Any:
+        if (items := self.items(node)) is not None:
+            mapping = values.MAPPINGS.get(tag, dict)()
+            for key, item in items.items():
+                mapping[key] = make_child(item, key)
+            return mapping
+        elements = self.elements(node)
+        if elements is None:
+            raise self.manifest.damaged(f"it has a value of the unknown type {tag!r:.40}")
+        children = [make_child(element, index) for index, element in enumerate(elements)]
+        with self.checked():
+            if tag == "deque":
+                return deque(children, self.split(node)[1][1])
+            return children if tag == "list" else values.COLLECTIONS[tag](children)
+
+    def _leaf(self, tag: str, content: Any) -> Any:
+        if tag in values.DECODERS:
+            return values.DECODERS[tag](content)
+        if tag == "lazy":
+            return nn.UninitializedParameter()
+        tensor_id = content if tag == "tensor" else content[0]
+        if (tag, tensor_id) not in self._made:
+            self._made[tag, tensor_id] = self._tensor_like(tag, tensor_id, content)
+        return self._made[tag, tensor_id]
+
+    def _tensor_like(self, tag: str, tensor_id: str, content: Any) -> Any:
+        stored = self.manifest.tensor(tensor_id)
+        if tag == "tensor":
+            return self.reader.new(stored)
+        if tag == "parameter":
+            tensor = self._leaf("tensor", tensor_id)
+            trainable = content[1] is True and (tensor.is_floating_point() or tensor.is_complex())
+            return nn.Parameter(tensor, requires_grad=trainable)
+        dtype = values.numpy_dtype(content[1])
+        as_bytes = not (dtype.isnative and dtype.name in DTYPES)
+        if stored.dtype != ("uint8" if as_bytes else dtype.name):
+            raise ValueError(content)
+        if as_bytes and stored.shape[-1] != dtype.itemsize:
+            raise ValueError(content)
+        self.reader.check(stored)
+        array = np.empty(stored.shape[:-1] if as_bytes else stored.shape, dtype)
+        if byte_count(stored.dtype, stored.shape):
+            self.reader.request(stored, values.tensor_over(array))
+        return array
+
+
+def _with_metadata(state: Any, note: Note) -> Any:
+    """`load_state_dict` finds each module's version in this attribute, which a dict can't have."""
+    metadata = {name: dict(entry) for name, entry in note["metadata"].items()}
+    if note["type"] == "module":
+        # BatchNorm's version only says whether it has this key, so a plain dict will do.
+        if all(f"{name}.num_batches_tracked".lstrip(".") in state for name in metadata):
+            return state
+        parents = {key.rsplit(".", n)[0] for key in state for n in range(1, key.count(".") + 1)}
+        metadata = {name: {"version": 1} for name in ["", *sorted(parents)]} | metadata
+    state = OrderedDict(state)
+    state._metadata = OrderedDict(metadata)
+    return state
+
+
+def _listed(content: Any) -> list[Any]:
+    if type(content) is not list:
+        raise TypeError(content)
+    return content

@@ -1,0 +1,330 @@
+"""Turns a state into trees of plain values and a list of tensors, on the loop's thread."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import MAX_DIMENSIONS, MAX_NESTING, Node
+from milepost.checkpoint.format.notes import Noted
+from milepost.checkpoint.format.tensor_file import DTYPES
+from milepost.checkpoint.policy import Overlap
+from milepost.checkpoint.save.plan import Role, TensorSpec
+from milepost.checkpoint.state import objects, parts, values
+from milepost.errors import UsageError
+from milepost.tensors import modes, optimizers, subclasses, wrappers
+from milepost.tensors.sharding import identity, is_dtensor, local_part, sharding_of
+from milepost.tensors.weights import Metadata, Variant, metadata_of
+
+_DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+
+
+class Capture:
+    """The trees are copies. The tensors are the live ones, for a snapshot to copy.
+
+    `may_defer` says whether an optimizer's next step is sure to wait for the copy.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        overlap: Overlap,
+        rank: int = 0,
+        world_size: int = 1,
+        may_defer: Callable[[torch.optim.Optimizer], bool] = lambda _: True,
+    ) -> None:
+        parts.check_state(state)
+        self.specs: list[TensorSpec] = []
+        self.sources: list[torch.Tensor] = []
+        self.deferred: list[bool] = []
+        self._objects = parts.Objects(state)
+        candidates = dict.fromkeys(self._objects.optimizers if overlap != "none" else ())
+        self._deferring = list(filter(may_defer, candidates))
+        self._trained: set[int] = set()
+        if overlap == "all":
+            others = [o for o in self._objects.optimizers if o not in self._deferring]
+            self._trained = _addresses(self._deferring) - _addresses(others)
+        self._own_suffix = f"@{rank}" if world_size > 1 else ""
+        self._ties: dict[Any, int] = {}
+        self._first_at: dict[int, torch.Tensor] = {}
+        self._alive: list[Any] = []
+        self._role: Role = "own"
+        self._defer = False
+        self._depth = 0
+        # Modules come first, so that a tensor they share is stored under the model's own key.
+        first = sorted(state, key=lambda name: (name != "model", not _is_module(state[name])))
+        trees = {name: self._part(name, state[name]) for name in first}
+        self.trees = {name: trees[name] for name in state}
+
+    def _part(self, name: str, part: Any) -> Node:
+        self._name, self._file_part = name, names.escape(name)
+        self._keys = {"__metadata__"}
+        return self._encode(part, "")
+
+    def _encode(self, value: Any, path: str) -> Node:
+        kind = type(value)
+        if kind in _PLAIN_TENSORS and not value.is_sparse:
+            return self._tensor(value, path)
+        if encoder := values.ENCODERS.get(kind):
+            return encoder(value)
+        if self._depth >= MAX_NESTING:
+            raise self._refuse(path, f"it nests more than {MAX_NESTING} levels deep, or in itself")
+        self._depth += 1
+        node = self._encode_other(value, path)
+        self._depth -= 1
+        return node
+
+    def _encode_other(self, value: Any, path: str) -> Node:
+        kind = type(value)
+        if tag := values.mapping_tag(value):
+            node = {tag: self._items(value, path)}
+            if not hasattr(value, "_metadata"):
+                return node
+            return Noted({"type": "state_dict", "metadata": _as_json(value._metadata)}, node)
+        if kind is list:
+            return self._elements(value, path)
+        if tag := values.COLLECTION_TAGS.get(kind):
+            if kind in (set, frozenset):
+                return {tag: sorted((self._key(item, path) for item in value), key=repr)}
+            return {tag: self._elements(value, path)}
+        if kind is deque:
+            return {"deque": [self._elements(value, path), value.maxlen]}
+        if nn.parameter.is_lazy(value):
+            return {"lazy": None}
+        if isinstance(value, torch.Tensor):
+            return self._unusual_tensor(value, path)
+        if isinstance(value, np.ndarray | np.generic):
+            return self._numpy(value, path)
+        if parts.is_stateful(value):
+            return self._object(value, path)
+        if everyday := objects.kind_of(value):
+            node = self._encode(objects.plain_data(value, everyday), path)
+            return Noted(objects.note_of(value, everyday), node)
+        if isinstance(value, dict) and not path:  # Restored in place, so it keeps its class.
+            return {"dict": self._items(value, path)}
+        advice = "Give it state_dict and load_state_dict, or turn it into tensors and plain values"
+        if isinstance(value, DataLoader):
+            advice = parts.LOADER_ADVICE
+        elif isinstance(value, type):
+            advice = "Store its name, and look the class up yourself"
+        what = parts.describe_type(value)
+        raise self._refuse(path, f"it is {what}, and checkpoints hold no pickles. {advice}")
+
+    def _unusual_tensor(self, tensor: torch.Tensor, path: str) -> Node:
+        if tensor.is_sparse:
+            # As it is: coalescing would change the order in which later steps add.
+            inner = {"indices": tensor._indices(), "values": tensor._values().detach()}
+            note = {"type": "sparse", "shape": [*tensor.shape], "coalesced": tensor.is_coalesced()}
+        elif subclasses.is_wrapper(tensor):
+            inner = subclasses.inner_tensors(tensor)
+            note = {"type": "tensor_subclass", **subclasses.description(tensor)}
+        else:
+            kind = type(local_part(tensor))
+            if kind.__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
+                where = ", inside a DTensor" if is_dtensor(tensor) else ""
+                raise self._refuse(path, f"a {kind.__name__} keeps its data in its own way{where}")
+            return self._tensor(tensor, path)
+        # A write to the outer tensor doesn't count as one to those in it, so none is deferred.
+        outer, self._defer = self._defer, False
+        node = {"dict": self._items(inner, path)}
+        self._defer = outer
+        return Noted(note, node)
+
+    def _elements(self, sequence: Any, path: str) -> list[Node]:
+        prefix = f"{path}." if path else ""
+        return [self._encode(item, f"{prefix}{index}") for index, item in enumerate(sequence)]
+
+    def _items(self, mapping: Mapping[Any, Any], path: str) -> Node:
+        prefix = f"{path}." if path else ""
+        if set(map(type, mapping)) <= {str} and values.is_plain_text("".join(mapping)):
+            return {key: self._encode(item, prefix + key) for key, item in mapping.items()}
+        return [
+            [self._key(key, path), self._encode(item, parts.join(path, key))]
+            for key, item in mapping.items()
+        ]
+
+    def _key(self, key: Any, path: str) -> Node:
+        held = () if type(key) in (int, str) else parts.walk(key)
+        if any(parts.is_restored_in_place(x) for _, x in held):
+            raise self._refuse(path, "a key of it is a tensor or an object, not a plain value")
+        return self._encode(key, path)
+
+    def _object(self, value: Any, path: str) -> Node:
+        outer = self._role, self._defer
+        shared = isinstance(value, nn.Module | torch.optim.Optimizer)
+        self._role = "shared" if shared and not getattr(value, "per_rank", False) else "own"
+        self._defer = False
+        if isinstance(value, nn.Module):
+            node = self._module(wrappers.unwrap(value), path)
+        elif isinstance(value, torch.optim.Optimizer):
+            node = self._optimizer(value, path)
+        else:
+            node = self._encode(self._state_of(value, path), path)
+        self._role, self._defer = outer
+        return node
+
+    def _state_of(self, value: Any, path: str) -> Any:
+        try:
+            return value.state_dict()
+        except AttributeError:
+            if not isinstance(value, DataLoader):
+                raise
+            # Accelerate's loaders have the method even where there is no state behind it.
+            raise self._refuse(path, f"it keeps no position. {parts.LOADER_ADVICE}") from None
+
+    def _module(self, module: nn.Module, path: str) -> Node:
+        state = module.state_dict()
+        module = module.model if isinstance(module, Variant) else module
+        prefix = f"{path}." if path else ""
+        role = self._role
+        buffers = set()
+        if self._own_suffix and role == "shared":
+            # Buffers drift apart between ranks, and DDP takes the first rank's as the true ones.
+            buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
+        entries = {}
+        for key, (live_key, value) in zip(
+            wrappers.plain_keys(module, state), state.items(), strict=True
+        ):
+            self._role = "first" if live_key in buffers else role
+            self._defer = bool(self._trained) and self._is_trained(value)
+            entries[key] = self._encode(value, prefix + key)
+        note: dict[str, Any] = {"type": "module", "metadata": _as_json(metadata_of(module, state))}
+        if (mode := modes.mode_of_weights(module)) is not None:
+            note["evaluating"] = mode
+        return Noted(note, {"dict": entries})
+
+    def _is_trained(self, value: Any) -> bool:
+        if type(value) is torch.Tensor:
+            return value.layout is torch.strided and value.data_ptr() in self._trained
+        return is_dtensor(value) and local_part(value).data_ptr() in self._trained
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, path: str) -> Node:
+        state = optimizers.local_state_dict(optimizer)
+        parameters = optimizers.parameters_of(optimizer)
+        numbers = [n for group in state.get("param_groups", ()) for n in group["params"]]
+        if "state" not in state or numbers != list(range(len(parameters))):
+            return self._encode(state, path)
+        prefix = f"{path}." if path else ""
+        labels = [self._objects.name_of(parameter) for parameter in parameters]
+        self._defer = optimizer in self._deferring
+        role, is_divided = self._role, optimizers.is_divided(optimizer)
+        self._role = "own" if is_divided else role
+        slots = []
+        for key, value in state["state"].items():
+            label = labels[key] if type(key) is int and 0 <= key < len(labels) else None
+            slots.append([self._key(key, path), self._encode(value, f"{prefix}{label or key}")])
+        self._role, self._defer = role, False  # A schedule writes to the groups at any time.
+        rest = {key: value for key, value in state.items() if key != "state"}
+        shapes = [None if nn.parameter.is_lazy(p) else list(p.shape) for p in parameters]
+        content = {
+            "class": type(optimizers.local_optimizer(optimizer)).__name__,
+            "names": labels,
+            "shapes": shapes,
+            "state": {"dict": slots},
+            "rest": self._encode(rest, path),
+        }
+        if frozen := [number for number, p in enumerate(parameters) if not p.requires_grad]:
+            content["frozen"] = frozen
+        is_training = any(group.get("train_mode") for group in optimizer.param_groups)
+        note = {"type": "optimizer", "divided": is_divided, "training": is_training}
+        node = {"optimizer": content}
+        return Noted(note, node) if is_divided or is_training else node
+
+    def _numpy(self, value: Any, path: str) -> Node:
+        if not values.is_storable(value.dtype) or np.ma.isMaskedArray(value):
+            raise self._refuse(path, f"it is a masked array, or its dtype is {value.dtype}")
+        if isinstance(value, np.generic):
+            return values.encode_numpy_scalar(value)
+        tie = ("array", id(value))
+        if tie not in self._ties:
+            self._alive.append(value)
+            self._ties[tie] = self._add(values.tensor_over(values.packed(value)), path, False)
+        return {"array": [self.specs[self._ties[tie]].id, value.dtype.str]}
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise self._refuse(path, "it is a compressed or nested tensor. Store its dense pieces")
+        is_plain = type(tensor) is torch.Tensor
+        tie = self._tie(tensor) if is_plain or not is_dtensor(tensor) else identity(tensor)
+        if self._own_suffix:
+            tie = tie, self._role == "own"  # What all ranks share can't stand for one's own.
+        index = self._ties.get(tie)
+        if index is None:
+            index = self._ties[tie] = self._add(tensor, path, self._defer)
+        elif not self._defer:
+            self.deferred[index] = False
+        tensor_id = self.specs[index].id
+        if (not is_plain or hasattr(tensor, "_is_param")) and isinstance(tensor, nn.Parameter):
+            return {"parameter": [tensor_id, tensor.requires_grad]}
+        return {"tensor": tensor_id}
+
+    def _tie(self, tensor: torch.Tensor) -> Any:
+        """Equal for tied tensors. Most are alone at their address, which is cheap to ask for."""
+        address = tensor.data_ptr()
+        first = self._first_at.setdefault(address, tensor)
+        if address and (first is tensor or identity(first) == identity(tensor)):
+            return address
+        return identity(tensor)
+
+    def _add(self, tensor: torch.Tensor, path: str, defer: bool) -> int:
+        dtype = _DTYPE_NAMES.get(tensor.dtype)
+        if dtype is None or tensor.is_meta or tensor.ndim > MAX_DIMENSIONS:
+            what = f"a {tensor.ndim}-d {tensor.dtype} tensor on {tensor.device}"
+            raise self._refuse(path, f"it is {what}")
+        role, sharding = self._role, None
+        if type(tensor) not in _PLAIN_TENSORS and is_dtensor(tensor):
+            try:
+                role, sharding = "shared", sharding_of(tensor)
+            except ValueError as error:
+                raise self._refuse(path, str(error)) from None
+        key = path or self._name
+        if not key.isascii():
+            key = key.encode(errors="backslashreplace").decode()
+        while key in self._keys:
+            key += "~"
+        self._keys.add(key)
+        tensor_id = f"{self._file_part}{self._own_suffix if role == 'own' else ''}/{key}"
+        spec = TensorSpec(tensor_id, self._file_part, dtype, tuple(tensor.shape), role, sharding)
+        self.specs.append(spec)
+        self.sources.append(tensor)
+        self.deferred.append(defer and not tensor.is_inference())
+        return len(self.specs) - 1
+
+    def _refuse(self, path: str, reason: str) -> UsageError:
+        where = f"{self._name}.{path}" if path else self._name
+        return UsageError(f"{where:.300} can't be saved: {reason}.")
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def _addresses(trainers: list[torch.optim.Optimizer]) -> set[int]:
+    return {
+        local_part(parameter).data_ptr()
+        for optimizer in trainers
+        for parameter in optimizers.parameters_of(optimizer)
+        if not nn.parameter.is_lazy(parameter) and not subclasses.is_wrapper(parameter)
+    }
+
+
+def _as_json(metadata: Metadata | None) -> Metadata:
+    """Its entries are versions, and rarely a hook's own values, of which the simple ones stay."""
+    return {
+        name: {key: value for key, value in entry.items() if _is_json(value)}
+        for name, entry in (metadata or {}).items()
+    }
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:  # As spectral_norm keeps its own version.
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    return type(value) in (bool, int, str)

@@ -1,0 +1,169 @@
+"""Decides which rank writes which bytes, and where they lie in its buffer.
+
+Every rank works the same plan out of shapes alone, so planning needs no communication.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from milepost.checkpoint.format.manifest import checksum
+from milepost.checkpoint.format.tensor_file import (
+    MAX_HEADER_BYTES,
+    Shape,
+    aligned,
+    build_header,
+    byte_count,
+    item_size,
+)
+from milepost.errors import require
+from milepost.tensors.sharding import Box, Sharding, boxes
+
+_LEAST_SHARE = 8 << 20
+
+Role = Literal["shared", "first", "own"]
+"""Whether all ranks have the same tensor, the first rank's counts, or each has its own."""
+
+
+class TensorSpec(NamedTuple):
+    id: str
+    part: str
+    dtype: str
+    shape: Shape
+    role: Role = "shared"
+    sharding: Sharding | None = None
+
+
+class Slot(NamedTuple):
+    """A piece that this rank writes."""
+
+    tensor: int
+    """Its place among the specs."""
+    shape: Shape
+    first_row: int | None
+    """Where the piece starts in a replicated tensor that the ranks divide."""
+    offset: int = 0
+    """Where it lies in the buffer."""
+
+
+class Image(NamedTuple):
+    """A file as it lies in the buffer."""
+
+    label: str
+    offset: int
+    size: int
+    header: bytes
+
+
+class Plan:
+    def __init__(
+        self, specs: Sequence[TensorSpec], first_part: str, rank: int = 0, world_size: int = 1
+    ) -> None:
+        self.specs = specs
+        self.first_part = first_part
+        self.shared_entries: dict[str, dict[str, Any]] = {}
+        self.own_entries: dict[str, dict[str, Any]] = {}
+        self.layouts: list[list[Any]] = []
+        self.slots: list[Slot] = []
+        self.images: list[Image] = []
+        self.buffer_size = 0
+        self._rank, self._world_size = rank, world_size
+        self._layout_index: dict[Any, tuple[int, Box | None]] = {}
+        self._pieces: dict[str, list[Slot]] = defaultdict(list)
+        self._assign()
+        if rank == 0 and not self._pieces:
+            self._pieces[first_part] = []  # Without a file, a lost manifest would leave no trace.
+        for part, slots in self._pieces.items():
+            self._lay_out(part, slots)
+        shared = [self.shared_entries, self.layouts] if world_size > 1 else []
+        self.fingerprint = checksum(repr(shared).encode())
+
+    def _assign(self) -> None:
+        replicated = []
+        for index, spec in enumerate(self.specs):
+            if self._world_size == 1 or spec.role == "own":
+                self._whole(index, self._rank)
+            elif spec.role == "first" or not math.prod(spec.shape):
+                self._whole(index, 0)
+            elif spec.sharding and any(axis is not None for axis in spec.sharding.axes):
+                self._split(index, spec.sharding)
+            else:
+                replicated.append((byte_count(spec.dtype, spec.shape), index))
+        self._divide(replicated)
+
+    def _divide(self, replicated: list[tuple[int, int]]) -> None:
+        """Deals out (size, index) pairs evenly."""
+        total, writers = sum(size for size, _ in replicated), self._world_size
+        if self.layouts:
+            # Every rank reads all of these back, and a scalar among shards costs a whole chunk.
+            writers = max(1, min(writers, total // _LEAST_SHARE))
+        by_rows = Sharding((writers,), tuple(range(writers)), (0,))
+        loads = [(0, rank) for rank in range(writers)]
+        for size, index in sorted(replicated, reverse=True):
+            shape = self.specs[index].shape
+            if size > total / writers / 4 and shape and shape[0] >= writers > 1:
+                self._split(index, by_rows, from_whole=True)
+            else:
+                load, rank = loads[0]
+                heapq.heapreplace(loads, (load + size, rank))
+                self._whole(index, rank)
+
+    def _whole(self, index: int, rank: int) -> None:
+        spec = self.specs[index]
+        self._enter(spec, file=f"{spec.part}.{rank}")
+        if rank == self._rank:
+            self._pieces[spec.part].append(Slot(index, spec.shape, None))
+
+    def _split(self, index: int, sharding: Sharding, *, from_whole: bool = False) -> None:
+        spec = self.specs[index]
+        copies = zip(sharding.mesh_shape, sharding.axes, strict=True)
+        # Not by `index`, which also counts the tensors that are this rank's own.
+        turn = len(self.shared_entries) % math.prod(size for size, axis in copies if axis is None)
+        key = (spec.part, spec.shape, sharding, turn)
+        if key not in self._layout_index:
+            holders: dict[Box, list[int]] = defaultdict(list)
+            for rank, box in boxes(spec.shape, sharding).items():
+                if math.prod(box.shape):
+                    holders[box].append(rank)
+            writers = {ranks[turn]: box for box, ranks in holders.items()}
+            self._layout_index[key] = len(self.layouts), writers.get(self._rank)
+            self.layouts.append([[f"{spec.part}.{rank}", *box] for rank, box in writers.items()])
+        layout, own = self._layout_index[key]
+        self._enter(spec, layout=layout)
+        if own:
+            first_row = own.offsets[0] if from_whole else None
+            self._pieces[spec.part].append(Slot(index, own.shape, first_row))
+
+    def _enter(self, spec: TensorSpec, **place: Any) -> None:
+        entries = self.own_entries if spec.role == "own" else self.shared_entries
+        entries[spec.id] = {"dtype": spec.dtype, "shape": spec.shape, **place}
+
+    def _lay_out(self, part: str, slots: list[Slot]) -> None:
+        # Safetensors allows no gaps, so wide items go first to keep every tensor aligned.
+        # Then shards go last, so that what every rank reads lies in few chunks.
+        def order(slot: Slot) -> tuple[int, bool, int]:
+            spec = self.specs[slot.tensor]
+            is_shard = slot.first_row is None and slot.shape != spec.shape
+            return -item_size(spec.dtype), is_shard, slot.tensor
+
+        slots.sort(key=order)
+        specs = [self.specs[slot.tensor] for slot in slots]
+        header = build_header(
+            (spec.id.partition("/")[2], spec.dtype, slot.shape)
+            for spec, slot in zip(specs, slots, strict=True)
+        )
+        require(
+            len(header) <= MAX_HEADER_BYTES,
+            f"Part {part} has {len(slots):,} tensors, too many for one file. Divide it into parts.",
+        )
+        start = self.buffer_size
+        end = start + len(header)
+        for spec, slot in zip(specs, slots, strict=True):
+            self.slots.append(Slot(slot.tensor, slot.shape, slot.first_row, end))
+            end += byte_count(spec.dtype, slot.shape)
+        self.images.append(Image(f"{part}.{self._rank}", start, end - start, header))
+        self.buffer_size = aligned(end)

@@ -1,0 +1,190 @@
+"""Everyday objects as plain data, and back.
+
+A checkpoint names no code to import or run. The standard types are rebuilt from the fixed lists
+here, and a user's class only where the live state shows it.
+"""
+
+import argparse
+import dataclasses
+import datetime
+import enum
+import random
+import sys
+import types
+import zoneinfo
+from typing import Any
+
+import numpy as np
+import torch
+from torch.torch_version import TorchVersion
+
+from milepost.checkpoint.format.notes import Note
+
+GENERATORS = ("torch_generator", "numpy_generator", "bit_generator", "random_state", "random")
+RECORDS = ("namespace", "simple_namespace", "dataclass")
+"""Those whose attributes are stored as a dict."""
+OF_USERS = ("dataclass", "enum", "named_tuple")
+MUTABLE = (*GENERATORS, *RECORDS, "omegaconf")
+KINDS = (*MUTABLE, "enum", "named_tuple", "datetime", "date", "time", "timedelta", "version")
+
+_BY_TYPE: dict[type, str] = {
+    torch.Generator: "torch_generator",
+    np.random.Generator: "numpy_generator",
+    np.random.RandomState: "random_state",
+    random.Random: "random",
+    argparse.Namespace: "namespace",
+    types.SimpleNamespace: "simple_namespace",
+    datetime.datetime: "datetime",
+    datetime.date: "date",
+    datetime.time: "time",
+    datetime.timedelta: "timedelta",
+    TorchVersion: "version",
+}
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+
+
+def kind_of(value: Any) -> str | None:
+    if kind := _BY_TYPE.get(type(value)):
+        return kind
+    if isinstance(value, enum.Enum):
+        return "enum"
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return "named_tuple"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | dict):
+        return "dataclass"
+    if type(value) in _BIT_GENERATORS.values():
+        return "bit_generator"
+    omegaconf = sys.modules.get("omegaconf")
+    return "omegaconf" if omegaconf and omegaconf.OmegaConf.is_config(value) else None
+
+
+def note_of(value: Any, kind: str) -> Note:
+    note: Note = {"type": kind}
+    if kind in OF_USERS:
+        note["class"] = type(value).__qualname__
+    if kind == "enum":
+        note["name"] = value.name
+    elif kind == "named_tuple":
+        note["fields"] = list(value._fields)
+    elif kind == "torch_generator":
+        note["device"] = str(value.device)
+    elif kind in ("datetime", "time") and isinstance(value.tzinfo, zoneinfo.ZoneInfo):
+        note["zone"] = value.tzinfo.key
+    return note
+
+
+def plain_data(value: Any, kind: str) -> Any:
+    """One level of it: a record's attributes may be objects again."""
+    match kind:
+        case "torch_generator":
+            return value.get_state()
+        case "numpy_generator":
+            return value.bit_generator.state
+        case "bit_generator":
+            return value.state
+        case "random_state":
+            return value.get_state(legacy=False)
+        case "random":
+            return value.getstate()
+        case "namespace" | "simple_namespace":
+            return dict(vars(value))
+        case "dataclass":
+            names = [f.name for f in dataclasses.fields(value) if hasattr(value, f.name)]
+            return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+        case "omegaconf":
+            return sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
+        case "enum":
+            is_simple = type(value.value) in (bool, int, float, str)
+            return value.value if is_simple else value.name
+        case "named_tuple":
+            return tuple(value)
+        case "timedelta":
+            return value.total_seconds()
+        case "version":
+            return str(value)
+    return value.isoformat()
+
+
+def rebuild(note: Note, data: Any, users_class: Any = None) -> Any:
+    """A new object. Raises a LookupError, TypeError or ValueError where the data doesn't fit."""
+    match kind := note["type"]:
+        case "torch_generator":
+            value: Any = torch.Generator(note["device"])
+        case "numpy_generator":
+            value = np.random.Generator(_BIT_GENERATORS[data["bit_generator"]]())
+        case "bit_generator":
+            value = _BIT_GENERATORS[data["bit_generator"]]()
+        case "random_state":
+            value = np.random.RandomState(_BIT_GENERATORS[data["bit_generator"]]())
+        case "random":
+            value = random.Random()
+        case "namespace":
+            value = argparse.Namespace()
+        case "simple_namespace":
+            value = types.SimpleNamespace()
+        case "dataclass":
+            value = object.__new__(users_class)
+        case "omegaconf":
+            return users_class.create(data)
+        case _:
+            return _rebuild_immutable(note, data, users_class)
+    fill(value, kind, data)
+    return value
+
+
+def _rebuild_immutable(note: Note, data: Any, users_class: Any) -> Any:
+    match note["type"]:
+        case "enum":
+            members = users_class.__members__  # A combination of flags isn't among them.
+            return members[note["name"]] if note["name"] in members else users_class(data)
+        case "named_tuple":
+            return users_class(**dict(zip(note["fields"], data, strict=True)))
+        case "timedelta":
+            return datetime.timedelta(seconds=data)
+        case "version":
+            return TorchVersion(data)
+        case "date":
+            return datetime.date.fromisoformat(data)
+    zone = zoneinfo.ZoneInfo(note["zone"]) if note.get("zone") else None
+    if note["type"] == "time":
+        time = datetime.time.fromisoformat(data)
+        return time.replace(tzinfo=zone) if zone else time
+    moment = datetime.datetime.fromisoformat(data)
+    return moment.astimezone(zone) if zone else moment
+
+
+def fill(live: Any, kind: str, data: Any) -> None:
+    """Gives an object of one of the `MUTABLE` kinds this plain data, in place."""
+    if kind in ("torch_generator", "random_state"):
+        live.set_state(data)
+    elif kind == "numpy_generator":
+        live.bit_generator.state = data
+    elif kind == "bit_generator":
+        live.state = data
+    elif kind == "random":
+        live.setstate(data)
+    elif kind == "omegaconf":
+        omegaconf = sys.modules["omegaconf"]
+        with omegaconf.read_write(live), omegaconf.open_dict(live):
+            _fill_config(live, plain_data(live, kind), data)
+    else:  # An attribute that the code has gained since keeps its value.
+        for name, value in data.items():
+            object.__setattr__(live, name, value)
+
+
+def _fill_config(live: Any, before: Any, data: Any) -> None:
+    """Only what differs is assigned, so that a nested config that the user holds stays in it."""
+    if isinstance(data, list):
+        if before != data:
+            live.clear()
+            live.extend(data)
+        return
+    for key in before.keys() - data.keys():
+        del live[key]
+    for key, value in data.items():
+        if type(value) in (dict, list) and type(before.get(key)) is type(value):
+            _fill_config(live[key], before[key], value)
+        elif key not in before or before[key] != value:
+            live[key] = value

@@ -1,0 +1,119 @@
+"""What a state is made of."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import MAX_NESTING
+from milepost.checkpoint.state import objects
+from milepost.checkpoint.state.values import SEQUENCES
+from milepost.errors import UsageError, require
+from milepost.tensors import wrappers
+
+_LONGEST_NAME = 150
+
+LOADER_ADVICE = "Use mp.Loader(dataset, batch_size), which resumes exactly"
+
+
+def is_stateful(value: Any) -> bool:
+    is_object = not isinstance(value, type)
+    return is_object and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def check_state(state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or not state:
+        raise UsageError(
+            f'A state is a dict of named parts, such as {{"model": model}}, not {state!r:.80}.'
+        )
+    for name, part in state.items():
+        require(
+            isinstance(name, str) and 0 < len(names.escape(name)) <= _LONGEST_NAME,
+            f"A part's name must be a short string, not {name!r:.80}.",
+        )
+        if is_restored_in_place(part) or isinstance(part, dict | list):
+            continue
+        advice = LOADER_ADVICE if isinstance(part, DataLoader) else "Put plain values into a dict"
+        raise UsageError(
+            f"state[{name!r}] is {describe_type(part)}, which can't be restored in place. A part "
+            f"has state_dict and load_state_dict, or is a tensor, a dict or a list. {advice}."
+        )
+
+
+def is_restored_in_place(value: Any) -> bool:
+    """For what isn't a container: whether a restore changes it, rather than replaces it."""
+    is_array = isinstance(value, torch.Tensor | np.ndarray)
+    return is_array or is_stateful(value) or objects.kind_of(value) in objects.MUTABLE
+
+
+def describe_type(value: Any) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+
+
+def walk(
+    value: Any, path: str = "", within: tuple[int, ...] = (), *, with_keys: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """All that dicts and sequences nest, with dotted paths; `with_keys`, also keys and sets' items.
+
+    An everyday object that holds values, such as a dataclass, is followed by those.
+    """
+    inside = (*within, id(value))
+    if len(within) > MAX_NESTING or id(value) in within or is_stateful(value):
+        yield path, value
+    elif (kind := objects.kind_of(value)) in (*objects.RECORDS, "omegaconf", "named_tuple"):
+        yield path, value
+        yield from walk(objects.plain_data(value, kind), path, inside, with_keys=with_keys)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from walk(key, path, inside) if with_keys else ()
+            yield from walk(item, join(path, key), inside, with_keys=with_keys)
+    elif isinstance(value, SEQUENCES) or (with_keys and isinstance(value, set | frozenset)):
+        for index, item in enumerate(value):
+            if type(item) not in (int, float, str):
+                yield from walk(item, join(path, index), inside, with_keys=with_keys)
+    else:
+        yield path, value
+
+
+def join(path: str, key: Any) -> str:
+    try:
+        label = str(key)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        label = "…"
+    return f"{path}.{label}" if path else label
+
+
+class Objects:
+    """The modules and optimizers of a state, wherever it nests them, and its parameters' names."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.modules: dict[str, nn.Module] = {}
+        loose = {}
+        for path, value in walk(state):
+            if isinstance(value, nn.Module):
+                self.modules[path] = value
+            elif isinstance(value, torch.optim.Optimizer):
+                self.optimizers.append(value)
+            elif isinstance(value, torch.Tensor) and value.is_leaf:
+                loose[path] = value
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        # Sorted, so that a parameter of two modules has one name whatever the state's order.
+        for path in sorted(self.modules) if self.optimizers else ():
+            for name, parameter in wrappers.named_parameters(self.modules[path]).items():
+                self._parameters[f"{path}.{name}"] = parameter
+                self._names.setdefault(id(parameter), f"{path}.{name}")
+        for path in sorted(loose) if self.optimizers else ():
+            self._parameters.setdefault(path, loose[path])
+            self._names.setdefault(id(loose[path]), path)
+
+    def name_of(self, parameter: torch.Tensor) -> str | None:
+        return self._names.get(id(parameter))
+
+    def named(self, name: str | None) -> torch.Tensor | None:
+        return self._parameters.get(name or "")

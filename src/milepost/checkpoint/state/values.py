@@ -1,0 +1,150 @@
+"""Plain values as JSON. What JSON lacks is an object with one key, which names the type."""
+
+import base64
+import math
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from milepost.checkpoint.format.manifest import Node
+from milepost.checkpoint.format.tensor_file import DTYPES
+
+_EXACT_IN_JSON = 1 << 53
+_NUMPY_DTYPE = re.compile(r"[<>|][biufcSUMm][0-9]{1,7}(\[[0-9]*[A-Za-z]{1,2}\])?")
+
+MAPPINGS: dict[str, Callable[[], Any]] = {
+    "dict": dict,
+    "ordered_dict": OrderedDict,
+    "counter": Counter,
+    "defaultdict": defaultdict,
+    **{
+        f"defaultdict_{kind.__name__}": (lambda kind=kind: defaultdict(kind))
+        for kind in (int, float, list, dict, set)
+    },
+}
+COLLECTIONS: dict[str, type] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
+COLLECTION_TAGS = {kind: tag for tag, kind in COLLECTIONS.items()}
+SEQUENCES = (list, tuple, deque)
+
+_MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
+
+
+def mapping_tag(value: Any) -> str | None:
+    if type(value) is defaultdict:
+        factory = value.default_factory
+        if factory is None:
+            return "defaultdict"
+        return (
+            f"defaultdict_{factory.__name__}" if factory in (int, float, list, dict, set) else None
+        )
+    return _MAPPING_TAGS.get(type(value))
+
+
+def is_plain_text(text: str) -> bool:
+    """False for lone surrogates, which JSON would pair up."""
+    return text.isascii() or not any(0xD800 <= ord(letter) <= 0xDFFF for letter in text)
+
+
+def numpy_dtype(text: Any) -> np.dtype[Any]:
+    """Raises ValueError for all but fixed-size scalars: an object's bytes would be a pointer."""
+    if not _NUMPY_DTYPE.fullmatch(text):
+        raise ValueError(text)
+    return np.dtype(str(text))
+
+
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    return dtype.names is None and _NUMPY_DTYPE.fullmatch(dtype.str) is not None
+
+
+def packed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The array itself where torch can share its memory, else a copy."""
+    array = np.asarray(array)
+    # NumPy calls an array contiguous whatever the strides of its axes of length 1.
+    odd = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    return array.copy() if odd or not array.flags.carray else array
+
+
+def tensor_over(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """A packed array's memory as a tensor: as bytes, along a new axis, for a dtype torch lacks."""
+    if array.dtype.isnative and array.dtype.name in DTYPES:
+        return torch.from_numpy(array.view(array.dtype.name))
+    data = array.reshape(-1).view(np.uint8)
+    return torch.from_numpy(data.reshape(*array.shape, array.itemsize))
+
+
+def _encode_bytes(data: bytes | bytearray) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _encode_float(value: float) -> Node:
+    return value if math.isfinite(value) else {"float": str(value)}
+
+
+def _encode_text(text: str) -> Node:
+    if is_plain_text(text):
+        return text
+    return {"text": _encode_bytes(text.encode(errors="surrogatepass"))}
+
+
+ENCODERS: dict[type, Callable[[Any], Node]] = {
+    type(None): lambda value: value,
+    bool: lambda value: value,
+    int: lambda value: value if abs(value) < _EXACT_IN_JSON else {"int": hex(value)},
+    float: _encode_float,
+    str: _encode_text,
+    complex: lambda value: {"complex": [repr(value.real), repr(value.imag)]},
+    bytes: lambda value: {"bytes": _encode_bytes(value)},
+    bytearray: lambda value: {"bytearray": _encode_bytes(value)},
+    range: lambda value: {"range": [hex(value.start), hex(value.stop), hex(value.step)]},
+    PosixPath: lambda value: {"path": str(value)},
+    torch.dtype: lambda value: {"dtype": str(value).removeprefix("torch.")},
+    torch.device: lambda value: {"device": str(value)},
+}
+
+
+def encode_numpy_scalar(value: np.generic) -> Node:
+    array = np.asarray(value)
+    return {"numpy_scalar": [array.dtype.str, _encode_bytes(array.tobytes())]}
+
+
+def _decode_bytes(text: Any) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+def _decode_dtype(name: Any) -> torch.dtype:
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(name)
+    return dtype
+
+
+def _decode_device(name: Any) -> torch.device:
+    try:
+        return torch.device(str(name))
+    except RuntimeError:
+        raise ValueError(name) from None
+
+
+DECODERS: dict[str, Callable[[Any], Any]] = {
+    "int": lambda text: int(text, 16),
+    "float": float,
+    "text": lambda text: _decode_bytes(text).decode(errors="surrogatepass"),
+    "complex": lambda pair: complex(float(pair[0]), float(pair[1])),
+    "bytes": _decode_bytes,
+    "bytearray": lambda text: bytearray(_decode_bytes(text)),
+    "range": lambda bounds: range(*(int(bound, 16) for bound in bounds)),
+    "path": Path,
+    "dtype": _decode_dtype,
+    "device": _decode_device,
+    "numpy_scalar": lambda pair: np.frombuffer(_decode_bytes(pair[1]), numpy_dtype(pair[0]))[0],
+}

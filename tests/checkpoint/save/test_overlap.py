@@ -1,0 +1,267 @@
+"""The writer's copy is held back here until the test allows it, which is the worst that can be."""
+
+import threading
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import milepost as mp
+from milepost.checkpoint.save import snapshot
+from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.checkpoint.state.parts import Objects
+from milepost.storage.local_files import LocalWriter
+from tests.checkpoint.support import assert_same, copy_of, litter_in, network, train, training
+from tests.waiting import PATIENCE, wait_until
+
+
+def show_a_step(saver, state):
+    """Only an optimizer that has been seen to step is deferred. This step changes nothing."""
+    saver.resume(state)
+    for optimizer in Objects(state).optimizers:
+        optimizer.zero_grad()
+        optimizer.step()
+
+
+def save(directory, state, **options):
+    with mp.Checkpointer(directory, **options) as saver:
+        show_a_step(saver, state)
+        return saver.save(1, state).result()
+
+
+@pytest.fixture
+def saved_during(tmp_path, monkeypatch):
+    allowed, complete = threading.Event(), Snapshot.complete
+    monkeypatch.setattr(
+        Snapshot, "complete", lambda self: allowed.wait(PATIENCE) and complete(self)
+    )
+
+    def saved_during(state, overlap, activity):
+        with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
+            show_a_step(saver, state)
+            future = saver.save(1, state)
+            try:
+                activity(saver)
+            finally:
+                allowed.set()
+        return future.result().load()
+
+    return saved_during
+
+
+@pytest.mark.parametrize(
+    ("overlap", "deferred"),
+    [("none", set()), ("optimizer", {"moment"}), ("all", {"moment", "parameter"})],
+)
+def test_each_mode_defers_what_it_says_and_never_buffers_or_frozen_weights(
+    saved_during, overlap, deferred
+):
+    model = network(32)
+    state = train({"model": model, "optimizer": torch.optim.Adam(model[0].parameters())})
+
+    def overwrite_unseen(saver):
+        for tensor in (
+            *model.state_dict().values(),
+            *state["optimizer"].state[model[0].bias].values(),
+        ):
+            if tensor.numel() >= 32:  # Past the first values, which a save does look at.
+                tensor.data.view(-1)[-1] = 99
+
+    loaded = saved_during(state, overlap, overwrite_unseen)
+    tensors = {
+        "parameter": loaded["model"]["0.weight"],
+        "frozen": loaded["model"]["2.weight"],
+        "buffer": loaded["model"]["1.running_mean"],
+        "moment": loaded["optimizer"]["state"][1]["exp_avg"],
+    }
+    assert {name for name, tensor in tensors.items() if (tensor == 99).any()} == deferred
+
+
+@pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        partial(torch.optim.AdamW, foreach=False),
+        partial(torch.optim.AdamW, foreach=True),
+        partial(torch.optim.AdamW, fused=True),
+        partial(torch.optim.SGD, momentum=0.9, fused=True),
+    ],
+    ids=["plain", "foreach", "fused", "fused SGD"],
+)
+def test_the_optimizers_step_waits_for_the_copy(saved_during, overlap, optimizer):
+    state = train(training(optimizer))
+    expected = copy_of(state)
+    assert_same(saved_during(state, overlap, lambda _: train(state, 2)), expected)
+
+
+@pytest.mark.parametrize("overlap", ["none", "optimizer"])
+def test_a_forward_pass_that_writes_through_data_mixes_no_steps(saved_during, overlap):
+    def clip(layer, inputs):
+        layer.weight.data.mul_(0.5)
+
+    state = train(training())
+    state["model"][0].register_forward_pre_hook(clip)
+    expected = copy_of(state)
+    assert_same(saved_during(state, overlap, lambda _: train(state)), expected)
+
+
+def renormalising():
+    model = nn.Embedding(4, 8, max_norm=0.1)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+
+@pytest.mark.parametrize("then_step", [False, True])
+def test_a_deferred_tensor_that_is_written_fails_the_save_by_name(
+    saved_during, tmp_path, then_step
+):
+    state = renormalising()
+
+    def forward(saver):
+        state["model"](torch.arange(4)).sum().backward()
+        if then_step:
+            state["optimizer"].step()
+
+    with pytest.raises(mp.SaveError, match=r"model/weight was written .* lower overlap"):
+        saved_during(state, "all", forward)
+    assert (mp.checkpoints(tmp_path), litter_in(tmp_path)) == ([], [])
+
+
+@pytest.mark.parametrize(("overlap", "finish"), [("optimizer", False), ("all", True)])
+def test_either_advice_makes_a_renormalising_embedding_safe(saved_during, overlap, finish):
+    state = renormalising()
+    expected = copy_of(state)
+
+    def forward(saver):
+        if finish:
+            saver.finish_copy()
+        state["model"](torch.arange(4))
+
+    assert_same(saved_during(state, overlap, forward), expected)
+
+
+def test_every_optimizer_in_the_state_is_hooked_wherever_it_is_nested(saved_during):
+    state = {"pairs": [train(training()), train(training())]}
+    expected = copy_of(state)
+    assert_same(saved_during(state, "all", lambda _: train(state["pairs"][1])), expected)
+
+
+def test_a_strided_parameter_is_deferred_intact(saved_during):
+    model = network()
+    model[0].weight = nn.Parameter(torch.randn(3, 4).t())
+    state = train(training(model=model))
+    expected = copy_of(state)
+    assert_same(saved_during(state, "all", lambda _: train(state)), expected)
+
+
+def test_a_wrapping_optimizer_that_takes_no_hooks_is_copied_at_once(saved_during):
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            self.inner = torch.optim.AdamW(parameters, fused=True)
+            self.param_groups, self.zero_grad = self.inner.param_groups, self.inner.zero_grad
+            self.state_dict, self.step = self.inner.state_dict, self.inner.step
+
+    state = train(training(Wrapper))
+    expected = copy_of(state)
+    assert_same(saved_during(state, "all", lambda _: train(state)), expected)
+
+
+def two_runs():
+    """Two deferred parameters, each large enough to be copied and written on its own."""
+    model = nn.ParameterList(torch.full((2 << 20,), number) for number in (1.0, 2.0))
+    return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
+
+def test_writing_starts_during_the_copy_and_never_overtakes_it(tmp_path, monkeypatch):
+    state, written, copied = two_runs(), [], []
+    copy, write = snapshot._copy_on_one_core, LocalWriter.write
+
+    def copy_the_second_late(target, source):
+        if copied:
+            wait_until(lambda: written)
+        copy(target, source)
+        copied.append(source)
+
+    def noting_write(self, offset, data):
+        written.append((offset, len(copied)))
+        write(self, offset, data)
+
+    monkeypatch.setattr(snapshot, "_copy_on_one_core", copy_the_second_late)
+    monkeypatch.setattr(LocalWriter, "write", noting_write)
+    checkpoint = save(tmp_path, state, overlap="all")
+    assert sorted(written) == [(0, 1), (8 << 20, 2), (16 << 20, 2)]
+    assert_same(checkpoint.load(), copy_of(state))
+
+
+def test_a_copy_that_fails_while_chunks_wait_for_it_fails_the_save(tmp_path, monkeypatch):
+    copy = snapshot._copy_on_one_core
+
+    def fail_at_the_second(target, source):
+        if source[0] == 2:
+            wait_until(lambda: list(tmp_path.rglob("*.safetensors")))
+            raise MemoryError("no room for the copy")
+        copy(target, source)
+
+    monkeypatch.setattr(snapshot, "_copy_on_one_core", fail_at_the_second)
+    with pytest.raises(mp.SaveError, match="no room for the copy"):
+        save(tmp_path, two_runs(), overlap="all")
+    assert (mp.checkpoints(tmp_path), litter_in(tmp_path)) == ([], [])
+
+
+def fused():
+    state = train(training(partial(torch.optim.AdamW, fused=True)))
+    return state, state["optimizer"]
+
+
+def replay(optimizer):
+    """The update's kernel with no hook around it, as a replayed CUDA graph runs it."""
+    weights = optimizer.param_groups[0]["params"]
+    keys = "exp_avg", "exp_avg_sq", "step"
+    first, second, steps = ([optimizer.state[p][key].data for p in weights] for key in keys)
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "weight_decay": 0.0, "eps": 1e-8}
+    tensors = [p.data for p in weights], [torch.ones_like(p) for p in weights], first, second, []
+    torch._fused_adamw_(*tensors, steps, **settings, amsgrad=False, maximize=False)
+
+
+@pytest.mark.parametrize("overlap", ["optimizer", "all"])
+@pytest.mark.parametrize("eager_steps", [0, 2])
+def test_nothing_is_deferred_for_updates_that_pass_no_hook(tmp_path, overlap, eager_steps):
+    state, optimizer = fused()
+    with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
+        saver.resume(state)
+        train(state, eager_steps)  # As a warm-up before the graph is captured.
+        for step in range(2):
+            replay(optimizer)
+            expected, future = copy_of(state), saver.save(step, state)
+            assert saver._snapshot is None
+            replay(optimizer)
+            assert_same(future.result().load(), expected)
+
+
+def test_updates_that_stop_passing_the_hook_during_a_save_fail_it(saved_during, tmp_path):
+    state, optimizer = fused()
+    with pytest.raises(mp.SaveError, match="could have mixed two steps"):
+        saved_during(state, "optimizer", lambda _: replay(optimizer))
+    assert mp.checkpoints(tmp_path) == []
+
+
+def test_a_compiled_step_waits_for_the_copy(saved_during):
+    state = train(training())
+    step = torch.compile(state["optimizer"].step, backend="aot_eager")
+    expected = copy_of(state)
+
+    def compiled_step(saver):
+        state["model"](torch.ones(4, 3).cumsum(0)).sum().backward()
+        step()
+
+    assert_same(saved_during(state, "all", compiled_step), expected)
+
+
+def test_a_loop_defers_from_its_first_save_and_closing_removes_the_hooks(tmp_path):
+    state = training()
+    with mp.Checkpointer(tmp_path, every=mp.Every(steps=2), overlap="optimizer") as saver:
+        for step in (1, 2):
+            saver.maybe_save(step, train(state))
+        assert saver._snapshot.is_deferred
+    optimizer = state["optimizer"]
+    assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
