@@ -9,7 +9,7 @@ import pytest
 import milepost as mp
 from milepost.cli.report_history import read_history
 from milepost.cli.status_run import describe_run
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from tests.support import command, score_in, train, train_until_crash
 from tests.tasks import Regress
 

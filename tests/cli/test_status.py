@@ -9,8 +9,8 @@ import pytest
 import milepost as mp
 from milepost.checkpoint.directory import followers
 from milepost.checkpoint.directory.ownership import expect_writer
-from milepost.experiment.job_status import JobStatus
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import JobStatus
 from milepost.storage import locate
 from tests.support import command, exit_code, fork, saved, spawn, train, train_until_crash
 from tests.tasks import Regress, regress

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from milepost.runners import check
 from milepost.runners.probe import run_probe
 from tests.support import command, exit_code, fork

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.experiment.job_status import job_names, read_status
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import job_names, read_status
 from tests.support import ROOT, command, exit_code, fork, saved_steps, scalars
 from tests.tasks import LeNet, Regress, lenet
 from tests.waiting import wait_until

@@ -1,8 +1,8 @@
 import signal
 
 import milepost as mp
-from milepost.experiment.metrics_log import read_metrics
-from milepost.experiment.scores import scored_steps
+from milepost.run.metrics_log import read_metrics
+from milepost.run.scores import scored_steps
 from milepost.storage import locate
 from tests.ranks import run_ranks
 from tests.s3.conftest import BUCKET, KEY, SECRET

@@ -9,7 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 
 import milepost as mp
-from milepost.experiment.metrics_log import read_metrics
+from milepost.run.metrics_log import read_metrics
 from milepost.storage import locate
 from tests.ranks import run_ranks
 from tests.support import differences, saved, train, train_until_crash

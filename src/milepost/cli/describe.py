@@ -3,7 +3,7 @@
 import argparse
 
 from milepost.cli.loading import named_experiment
-from milepost.experiment import params
+from milepost.config import params
 from milepost.process.exiting import exiting_on_signals
 
 

@@ -5,8 +5,8 @@ import re
 
 from milepost.cli.loading import followed_experiment
 from milepost.errors import require
-from milepost.experiment.run_directory import RunDirectory
 from milepost.process.exiting import exiting_on_signals
+from milepost.run.directory import RunDirectory
 from milepost.storage import Location, locate
 
 

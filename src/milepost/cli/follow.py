@@ -7,8 +7,8 @@ import time
 from milepost.checkpoint.format import names
 from milepost.cli.loading import check_spelling, followed_experiment
 from milepost.errors import MilepostError, require, require_positive
-from milepost.experiment.run_directory import RunDirectory, parse_job
 from milepost.process.exiting import exiting_on_signals
+from milepost.run.directory import RunDirectory, parse_job
 from milepost.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
         experiment = followed_experiment(options, run)
         import torch
 
-        from milepost.experiment import cores
+        from milepost.runners import cores
         from milepost.sidecar.job import run_sidecar
 
         torch.set_num_threads(cores.follower_threads(run))

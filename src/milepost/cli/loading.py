@@ -5,11 +5,11 @@ import dataclasses
 import difflib
 import os
 
+from milepost.config import origin, params, recording
+from milepost.config.params_file import Word, read_params
 from milepost.errors import UsageError
-from milepost.experiment import origin, params, run_record
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.params_file import Word, read_params
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 
 
 def check_spelling(options: argparse.Namespace) -> None:
@@ -29,8 +29,8 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
         recorded = (run.read_record() or {}).get("overrides", {})
         if options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
             again = {key.replace("-", "_") for key in options.overrides}
-            run_record.announce_overrides({k: v for k, v in recorded.items() if k not in again})
-        return apply_overrides(run_record.load_experiment(run, options.experiment), options)
+            recording.announce_overrides({k: v for k, v in recorded.items() if k not in again})
+        return apply_overrides(recording.load_experiment(run, options.experiment), options)
     return apply_overrides(origin.load(origin.parse_name(options.experiment)), options)
 
 
@@ -44,7 +44,7 @@ def followed_experiment(options: argparse.Namespace, run: RunDirectory) -> Exper
     if options.experiment or not trained_in or not os.path.isdir(trained_in):
         return named_experiment(options, run)
     os.chdir(trained_in)
-    experiment = run_record.load_experiment(run)
+    experiment = recording.load_experiment(run)
     if options.params or options.overrides:
         os.chdir(here)
         experiment = apply_overrides(experiment, options)

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from milepost.cli.terminal import duration, printable
-from milepost.experiment import scores
-from milepost.experiment.job_status import read_status
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run import scores
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import read_status
 
 _LINE_SECONDS = 10.0
 

@@ -8,8 +8,8 @@ from milepost.cli.status_run import describe_run, noting
 from milepost.cli.summary import decoded_rows
 from milepost.cli.terminal import printable
 from milepost.errors import import_extra, require
-from milepost.experiment import scores
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run import scores
+from milepost.run.directory import RunDirectory
 from milepost.storage import locate
 from milepost.tuning.directory import StudyDirectory
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from milepost.checkpoint.directory import keeping, ownership
 from milepost.cli.status_run import noting
-from milepost.experiment import goodput, job_status
-from milepost.experiment.goodput import number
-from milepost.experiment.metrics_log import read_metrics
-from milepost.experiment.run_directory import RunDirectory
-from milepost.experiment.scores import ScoreHistory
+from milepost.run import goodput, job_status
+from milepost.run.directory import RunDirectory
+from milepost.run.goodput import number
+from milepost.run.metrics_log import read_metrics
+from milepost.run.scores import ScoreHistory
 
 Curve = dict[int, float]
 """Values by step."""

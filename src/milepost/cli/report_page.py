@@ -13,7 +13,8 @@ from milepost.cli.report_plots import plot
 from milepost.cli.status_text import UNTELLING, count, scores_text
 from milepost.cli.tables import size
 from milepost.cli.terminal import duration, printable
-from milepost.experiment import goodput, params
+from milepost.config import params
+from milepost.run import goodput
 
 Samples = dict[str, tuple[int, list[dict[str, Any]]]]
 """For each decoder, the last step that it decoded and some of that step's rows."""

@@ -11,7 +11,7 @@ from typing import Any
 from milepost.cli.status_run import describe_run
 from milepost.cli.status_study import describe_study, study_text
 from milepost.cli.status_text import run_text
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from milepost.storage import Location, locate
 from milepost.tuning.directory import StudyDirectory
 

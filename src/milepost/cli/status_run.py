@@ -12,9 +12,9 @@ from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.cli.status_checkpoints import describe_checkpoints
 from milepost.errors import MilepostError, UsageError
-from milepost.experiment import goodput, job_status, scores
-from milepost.experiment.goodput import number
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run import goodput, job_status, scores
+from milepost.run.directory import RunDirectory
+from milepost.run.goodput import number
 
 
 def describe_run(run: RunDirectory) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.cli.tables import one_line, paint, table
-from milepost.experiment.goodput import number
-from milepost.experiment.job_status import read_status
+from milepost.run.goodput import number
+from milepost.run.job_status import read_status
 from milepost.tuning.directory import ENDED, StudyDirectory, best_trial
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from milepost.cli.tables import one_line, paint, size, table
 from milepost.cli.terminal import duration
-from milepost.experiment import goodput
+from milepost.run import goodput
 
 UNTELLING = ("total_samples", "examples/sec", "num_samples_in_batch")
 """Scores that say nothing of the model."""

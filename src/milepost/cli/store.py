@@ -6,7 +6,7 @@ from milepost.checkpoint.checkpoint import Checkpoint, checkpoints, inspect
 from milepost.checkpoint.format import names
 from milepost.cli.terminal import printable
 from milepost.errors import MilepostError, VanishedError, require
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from milepost.storage import locate
 
 

@@ -10,9 +10,9 @@ from milepost.checkpoint.directory.keeping import ranked
 from milepost.checkpoint.directory.ownership import read_status, recorded_keep
 from milepost.cli.status_text import UNTELLING
 from milepost.cli.terminal import duration, printable
-from milepost.experiment import goodput, scores
-from milepost.experiment.job_status import read_attempts
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run import goodput, scores
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import read_attempts
 
 
 def summarise(run: RunDirectory) -> str:

@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from milepost.cli.loading import named_experiment
 from milepost.cli.progress import showing_progress
 from milepost.cli.summary import summarise
-from milepost.experiment import cores, job_status
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.run_directory import RunDirectory
 from milepost.process.exiting import exiting_on_signals
+from milepost.run import job_status
+from milepost.run.directory import RunDirectory
+from milepost.runners import cores
 
 
 def run(options: argparse.Namespace) -> None:

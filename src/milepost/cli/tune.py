@@ -7,8 +7,8 @@ from milepost.cli.loading import named_experiment
 from milepost.cli.progress import showing_progress
 from milepost.cli.status_study import describe_study, study_text
 from milepost.cli.terminal import printable
+from milepost.config import params
 from milepost.errors import MilepostError, import_extra, require
-from milepost.experiment import params
 from milepost.process.exiting import exiting_on_signals
 from milepost.tuning.directory import StudyDirectory, TrialRecord, best_trial
 from milepost.tuning.space import parse_space

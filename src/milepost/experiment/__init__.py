@@ -1,1 +1,1 @@
-"""What users describe, and the run directory through which jobs share it."""
+"""What a user declares: tasks, stages, options and trials."""

@@ -10,7 +10,7 @@ from milepost.checkpoint.directory.keeping import ranked
 from milepost.checkpoint.directory.leases import Lease
 from milepost.checkpoint.policy import Keep
 from milepost.errors import MilepostError, UsageError, require
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place
 from milepost.storage.retry import is_read_only
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building import builders
 from milepost.data.batches import leaves, transform
-from milepost.experiment import building
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import Task
@@ -25,10 +25,10 @@ def graph_text(
 ) -> str:
     """The exported graph of each task's loss; or the module tree, and why it can't be traced."""
     sections = []
-    for name, task, part in building.task_models(experiment, stage, model):
+    for name, task, part in builders.task_models(experiment, stage, model):
         try:
-            with building.building(job, "graph"), evaluating(part), quietly():
-                text = _trace(task, part, building.first_batch(task, split, job))
+            with builders.building(job, "graph"), evaluating(part), quietly():
+                text = _trace(task, part, builders.first_batch(task, split, job))
         except Exception as error:  # Tracing fails in many ways, and none should stop a job.
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             text = f"This model can't be traced ({reason}). Its modules are:\n\n{part}"

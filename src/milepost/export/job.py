@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building import builders
+from milepost.building.extra_state import restore_for_scoring
 from milepost.errors import MilepostError, UsageError, require, require_choice
-from milepost.experiment import building
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.extra_state import restore_for_scoring
-from milepost.experiment.run_directory import RunDirectory
 from milepost.export import onnx_programs, publishing
 from milepost.export.choosing import Choice, holding
 from milepost.export.signatures import gather
 from milepost.export.staging import Staging
+from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place, locate
 from milepost.tensors import modes
 
@@ -54,7 +54,7 @@ def run_export(
         stack.enter_context(modes.evaluating(model))
         entries = gather(experiment, stage, model, job, chosen, infer=has_programs or bool(chosen))
         staging.add_companions(entries)
-        with building.building(job, "export"):
+        with builders.building(job, "export"):
             for entry in entries:
                 staging.add_dynamic(entry)
             for entry in entries if "accel" in wanted else ():
@@ -93,15 +93,15 @@ def _load(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """The model, and where its weights are from."""
     with holding(run, experiment.retention, choice) as found:
-        stage = building.stage_of(found, experiment) if found else len(experiment.stages) - 1
-        model = building.build_model(experiment, stage, job)
+        stage = builders.stage_of(found, experiment) if found else len(experiment.stages) - 1
+        model = builders.build_model(experiment, stage, job)
         if found is None:
-            building.materialise(experiment, stage, model, job)
+            builders.materialise(experiment, stage, model, job)
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
-        part = building.weights_part(found)
+        part = builders.weights_part(found)
         found.restore({part: model})
         restore_for_scoring(experiment.stages[stage].task, found)
-    averaged = ", with its averaged weights" if part == building.AVERAGED else ""
+    averaged = ", with its averaged weights" if part == builders.AVERAGED else ""
     logger.info("Exporting %s%s.", found.location, averaged)
     return model, {"step": found.step, "save_id": found.save_id, "stage": stage, "weights": part}
 

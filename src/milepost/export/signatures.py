@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building import builders
 from milepost.data.batches import leaves
 from milepost.errors import UsageError, require, suggest
-from milepost.experiment import building
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import qualified
@@ -53,8 +53,8 @@ def gather(
 ) -> list[Entry]:
     """With `infer`, a task that declares none gets the call that its loss makes."""
     entries = []
-    for task_name, task, part in building.task_models(experiment, stage, model):
-        with building.building(job, "signatures"):
+    for task_name, task, part in builders.task_models(experiment, stage, model):
+        with builders.building(job, "signatures"):
             declared = task.signatures(part)
             if declared is None:
                 declared = {DEFAULT: _inferred(task, part, job)} if infer else {}
@@ -110,7 +110,7 @@ def _inferred(task: Task, model: nn.Module, job: Context) -> Signature:
     """The model, called as the loss first calls it. Arguments without tensors stay as they were."""
     calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
     if defines(task, "loss"):
-        batch = building.first_batch(task, "train", job)
+        batch = builders.first_batch(task, "train", job)
         with model.register_forward_pre_hook(
             lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True, prepend=True
         ):

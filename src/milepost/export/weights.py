@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from torch import nn
 
+from milepost.building.builders import MODEL
 from milepost.checkpoint.checkpoint import newest_first
 from milepost.checkpoint.checkpointer import Checkpointer
 from milepost.checkpoint.directory.keeping import ranked
 from milepost.checkpoint.policy import Keep
 from milepost.distributed import Ranks
-from milepost.experiment.building import MODEL
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 
 
 def export_if_best(

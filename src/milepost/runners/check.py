@@ -6,12 +6,12 @@ import json
 import tempfile
 from typing import Any, NamedTuple
 
+from milepost.config import origin
 from milepost.errors import MilepostError, require
-from milepost.experiment import cores, origin
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.run_directory import Job, RunDirectory
 from milepost.experiment.task import defines
-from milepost.runners import supervision
+from milepost.run.directory import Job, RunDirectory
+from milepost.runners import cores, supervision
 from milepost.runners.probe import NOTES
 from milepost.runners.processes import JobProcess, importable_origin
 from milepost.runners.rescoring import RESCORED

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.errors import MilepostError
-from milepost.experiment import job_status
-from milepost.experiment.run_directory import RunDirectory, parse_job
 from milepost.process.exiting import exiting_on_signals
+from milepost.run import job_status
+from milepost.run.directory import RunDirectory, parse_job
 
 
 def _die_with_manager(lifeline: int) -> None:
@@ -23,7 +23,7 @@ def _die_with_manager(lifeline: int) -> None:
 
 
 def _run(orders: dict[str, Any]) -> None:
-    from milepost.experiment import origin
+    from milepost.config import origin
     from milepost.runners.jobs import run_job
 
     run, job = RunDirectory(orders["run"]), parse_job(orders["job"])

@@ -3,13 +3,14 @@
 import torch
 from torch import nn
 
-from milepost.experiment import building, params
+from milepost.building import builders
+from milepost.config import params
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.job_status import JobStatus
-from milepost.experiment.run_directory import RunDirectory
-from milepost.experiment.summaries import write_events
 from milepost.export.graph import graph_text
+from milepost.run.directory import RunDirectory
+from milepost.run.events import write_events
+from milepost.run.job_status import JobStatus
 
 
 def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
@@ -17,8 +18,8 @@ def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
     job, sections = _on_cpu(experiment), []
     for stage in range(len(experiment.stages)):
         model = nn.Module()  # One model at a time.
-        model = building.build_model(experiment, stage, job)
-        building.materialise(experiment, stage, model, job)
+        model = builders.build_model(experiment, stage, job)
+        builders.materialise(experiment, stage, model, job)
         heading = f"stage {stage}\n" if len(experiment.stages) > 1 else ""
         sections.append(heading + _table(model))
     return "\n".join(sections), model

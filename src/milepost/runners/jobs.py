@@ -7,8 +7,8 @@ from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.run_directory import Job, RunDirectory
 from milepost.experiment.trial import Trial
+from milepost.run.directory import Job, RunDirectory
 from milepost.runners.controller import run_controller
 from milepost.sidecar.job import can_decode, run_sidecar
 from milepost.training.trainer import Trainer

@@ -10,16 +10,17 @@ from typing import Any
 from milepost import distributed
 from milepost.checkpoint.directory import followers
 from milepost.checkpoint.directory.ownership import expect_writer
+from milepost.config import recording
 from milepost.errors import require
-from milepost.experiment import context, cores, run_record
+from milepost.experiment import context
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.job_status import read_status
-from milepost.experiment.run_directory import Job, RunDirectory, parse_job
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.choosing import Choice
 from milepost.export.job import run_export
 from milepost.process.signals import Signals
-from milepost.runners import supervision
+from milepost.run.directory import Job, RunDirectory, parse_job
+from milepost.run.job_status import read_status
+from milepost.runners import cores, supervision
 from milepost.runners.jobs import default_jobs, run_job
 from milepost.runners.processes import JobProcess, importable_origin
 from milepost.runners.trial_link import TrialLink
@@ -42,7 +43,7 @@ class RunnerManager:
         allow_change: Collection[str] = (),
     ) -> None:
         self._run, self._trial, self._allow_change = RunDirectory(run_dir), trial, allow_change
-        self.experiment = run_record.experiment_to_run(experiment, self._run, trial, allow_change)
+        self.experiment = recording.experiment_to_run(experiment, self._run, trial, allow_change)
 
     def run(
         self,
@@ -144,14 +145,14 @@ class RunnerManager:
                 context.trainer_device(experiment.device)
             elif job.kind != "controller":
                 context.sidecar_device(options_of(experiment, job).device, experiment.device)
-        record = run_record.plan_record(
+        record = recording.plan_record(
             run, experiment, threads=cores.trainer_threads(), allow_change=self._allow_change
         )
         if trains:
             expect_writer(run.train, experiment.retention)
         if not run.read_record():  # Changes to one are for the trainer to record, once they work.
             run.root.make_folder()
-            run_record.write_record(run, record)
+            recording.write_record(run, record)
         for job in jobs:
             if job.kind == "eval" or ranks_checkpoints(experiment, job):
                 followers.register(run.train, job.name, options_of(experiment, job).first_step)

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 import xxhash
 
+from milepost.building.builders import MODEL
 from milepost.checkpoint.save.capture import Capture
 from milepost.data.batches import fingerprint
 from milepost.data.feeds import Feed
 from milepost.data.rng import RNG
-from milepost.experiment.building import MODEL
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.output import StepResult
-from milepost.experiment.run_directory import RunDirectory
 from milepost.experiment.stages import Progressive
+from milepost.run.directory import RunDirectory
 from milepost.runners import rescoring
 from milepost.training.trainer import Trainer
 

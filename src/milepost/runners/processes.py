@@ -14,11 +14,11 @@ from contextlib import suppress
 from typing import IO, Any
 
 from milepost import errors
+from milepost.config.origin import Origin, origin_of
+from milepost.config.recording import not_importable_advice
 from milepost.errors import Interrupted, MilepostError, UsageError
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.origin import Origin, origin_of
-from milepost.experiment.run_directory import Job, RunDirectory
-from milepost.experiment.run_record import not_importable_advice
+from milepost.run.directory import Job, RunDirectory
 
 _SIDECAR_NICENESS = 10
 _STOP_CODES = {128 + number for number in errors.STOP_SIGNALS}

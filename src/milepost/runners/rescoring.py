@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from milepost.building import builders
+from milepost.building.extra_state import restore_for_scoring
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
 from milepost.checkpoint.foreign.weight_files import read_weights
 from milepost.errors import MilepostError
-from milepost.experiment import building
 from milepost.experiment.context import Context, trainer_device
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.extra_state import restore_for_scoring
-from milepost.experiment.run_directory import RunDirectory, parse_job
 from milepost.export.job import run_export
+from milepost.run.directory import RunDirectory, parse_job
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.job import JobWork
 from milepost.tensors.weights import transfer
@@ -59,8 +59,8 @@ def rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:
 def _of_export(
     experiment: Experiment, run: RunDirectory, checkpoint: Checkpoint, job: Context
 ) -> Iterator[Any]:
-    stage = building.stage_of(checkpoint, experiment)
-    model = building.build_model(experiment, stage, job)
+    stage = builders.stage_of(checkpoint, experiment)
+    model = builders.build_model(experiment, stage, job)
     transfer(read_weights(run.inference / "model.safetensors"), model)
     restore_for_scoring(experiment.stages[stage].task, checkpoint)
     for split in experiment.eval.splits:

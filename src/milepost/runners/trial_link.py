@@ -5,10 +5,10 @@ import time
 from milepost.checkpoint.checkpoint import checkpoint_at
 from milepost.checkpoint.format.manifest import decode_scores
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.metrics_log import read_metrics
-from milepost.experiment.run_directory import RunDirectory
-from milepost.experiment.scores import ScoreHistory
 from milepost.experiment.trial import Trial
+from milepost.run.directory import RunDirectory
+from milepost.run.metrics_log import read_metrics
+from milepost.run.scores import ScoreHistory
 
 
 class TrialLink:

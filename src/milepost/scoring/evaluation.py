@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building.builders import building
 from milepost.data.batches import to_device, transform
 from milepost.data.passes import Passes
 from milepost.distributed import Ranks
 from milepost.errors import require
-from milepost.experiment.building import building
 from milepost.experiment.context import Context
 from milepost.experiment.output import Output
 from milepost.scoring.metrics import Tally, as_output, read_metrics

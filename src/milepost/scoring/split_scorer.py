@@ -8,9 +8,9 @@ from typing import Literal
 
 from torch import nn
 
+from milepost.building.builders import data_builder, task_models
 from milepost.data.passes import Passes
 from milepost.distributed import Ranks
-from milepost.experiment.building import data_builder, task_models
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import qualified

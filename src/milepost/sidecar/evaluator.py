@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building.builders import AVERAGED, weights_part
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.foreign.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.checkpoint.format import names
@@ -22,11 +23,10 @@ from milepost.errors import (
     require_count,
     require_positive,
 )
-from milepost.experiment.building import AVERAGED, weights_part
 from milepost.experiment.context import Context
-from milepost.experiment.summaries import write_events
+from milepost.run.events import write_events
+from milepost.run.results import log_end_of_evaluation
 from milepost.scoring.evaluation import TOTAL_SAMPLES, Scorer
-from milepost.scoring.publishing import log_end_of_evaluation
 from milepost.sidecar.follower import Follower, Metrics, process
 from milepost.storage import Location, Place, locate
 from milepost.tensors import modes, wrappers

@@ -9,24 +9,25 @@ from typing import Any
 
 from torch import nn
 
+from milepost.building import builders
+from milepost.building.extra_state import restore_for_scoring
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format import names
+from milepost.config import params
 from milepost.errors import DamagedError, MilepostError, require
-from milepost.experiment import building, params
 from milepost.experiment.context import Context, sidecar_device
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.extra_state import restore_for_scoring
-from milepost.experiment.job_status import JobStatus
 from milepost.experiment.options import Decoding
 from milepost.experiment.output import Output
-from milepost.experiment.run_directory import Job, RunDirectory
 from milepost.experiment.task import defines
 from milepost.experiment.trial import Trial
 from milepost.export.choosing import holding
 from milepost.export.graph import graph_text
 from milepost.export.weights import export_if_best
+from milepost.run.directory import Job, RunDirectory
+from milepost.run.job_status import JobStatus
+from milepost.run.results import Results, log_end_of_evaluation
 from milepost.scoring.evaluation import TOTAL_SAMPLES
-from milepost.scoring.publishing import Results, log_end_of_evaluation
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.decoded import to_lines
 from milepost.sidecar.follower import Follower, Metrics, process
@@ -120,14 +121,14 @@ class JobWork:
         self._lines: list[bytes] = []
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        stage = building.stage_of(checkpoint, self._experiment)
+        stage = builders.stage_of(checkpoint, self._experiment)
         if stage != self._stage:
             if self._stage >= 0:  # One model at a time.
                 self._stage, self._model, self._weights = -1, nn.Module(), {}
                 gc.collect()
-            self._model = building.build_model(self._experiment, stage, self._context)
+            self._model = builders.build_model(self._experiment, stage, self._context)
             self._stage, self._described = stage, False
-        self._weights = {building.weights_part(checkpoint): self._model}
+        self._weights = {builders.weights_part(checkpoint): self._model}
         checkpoint.restore(self._weights)
         restore_for_scoring(self._experiment.stages[stage].task, checkpoint)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.metrics import CheckpointMetrics
-from milepost.experiment.job_status import JobState, JobStatus
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import JobState, JobStatus
 from milepost.training.loop import Loop
 from milepost.training.setting import Setting
 

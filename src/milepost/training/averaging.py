@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building.builders import AVERAGED
 from milepost.errors import first_few
-from milepost.experiment.building import AVERAGED
 from milepost.tensors import modes, wrappers
 from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.sharding import local_part

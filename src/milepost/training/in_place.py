@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from milepost.building.builders import MODEL
 from milepost.checkpoint.checkpointer import Checkpointer
 from milepost.checkpoint.policy import Keep
-from milepost.experiment.building import MODEL
-from milepost.experiment.run_directory import RunDirectory
 from milepost.export.weights import export_if_best
 from milepost.process.signals import Signals
-from milepost.scoring.publishing import Results, log_end_of_evaluation
+from milepost.run.directory import RunDirectory
+from milepost.run.results import Results, log_end_of_evaluation
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.training.lending import lent_for_evaluation
 from milepost.training.setting import Setting

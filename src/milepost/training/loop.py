@@ -9,15 +9,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from milepost.building.builders import PROGRESS
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.config import params
+from milepost.config.changes import learning_params
 from milepost.data import seeding
 from milepost.data.rng import RNG
 from milepost.errors import DivergedError, MilepostError
-from milepost.experiment import params
-from milepost.experiment.building import PROGRESS
-from milepost.experiment.changes import learning_params
-from milepost.experiment.run_directory import RunDirectory
 from milepost.experiment.trial import Trial
+from milepost.run.directory import RunDirectory
 from milepost.scoring.evaluation import GivenUp
 from milepost.training import first_modes, transitions
 from milepost.training.divergence import Fault, Guard

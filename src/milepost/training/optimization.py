@@ -11,8 +11,8 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from milepost.checkpoint.state.parts import is_stateful
+from milepost.config import params
 from milepost.errors import require
-from milepost.experiment import params
 from milepost.experiment.task import Task, defines
 from milepost.tensors import modes
 from milepost.tensors.optimizers import parameters_of

@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from milepost.building.builders import MODEL
 from milepost.checkpoint.rehearsal import Rehearsal
 from milepost.distributed import Ranks
 from milepost.errors import MismatchError, UsageError, first_few, require
-from milepost.experiment.building import MODEL
 from milepost.tensors import optimizers, subclasses
 from milepost.tensors.sharding import is_dtensor
 from milepost.tensors.weights import shape_of

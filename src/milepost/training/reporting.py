@@ -12,11 +12,11 @@ import torch
 
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.distributed import Ranks
-from milepost.experiment.metrics_log import MetricsLog
 from milepost.experiment.multitask import qualified
 from milepost.experiment.output import StepResult
-from milepost.experiment.summaries import EventLog
 from milepost.experiment.task import defines
+from milepost.run.events import EventLog
+from milepost.run.metrics_log import MetricsLog
 from milepost.scoring.metrics import Mean, Tally
 from milepost.storage import Location
 from milepost.training.learner import Outcome

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from milepost.building import builders
+from milepost.building.builders import AVERAGED, MODEL, PROGRESS
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.config import changes, params
 from milepost.errors import MismatchError
-from milepost.experiment import building, changes, params
-from milepost.experiment.building import AVERAGED, MODEL, PROGRESS
 from milepost.tensors import modes, wrappers
 from milepost.training.optimization import settings_of
 from milepost.training.setting import Setting
@@ -32,7 +33,7 @@ class Resumption:
         self.progress = progress = checkpoint.load(PROGRESS)[PROGRESS]
         now = changes.learning_params(params.flatten(experiment))
         changed = set(changes.changed_keys(progress["params"], now))
-        index = building.stage_of(checkpoint, experiment)
+        index = builders.stage_of(checkpoint, experiment)
         model = new_model(setting, index)
         if index and experiment.stages[index].grow:  # It may have frozen some, and won't run again.
             _freeze(model, progress["frozen_at_first"])

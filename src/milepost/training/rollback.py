@@ -9,8 +9,8 @@ from milepost.checkpoint.checkpoint import checkpoints
 from milepost.distributed import Ranks
 from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.run_directory import RunDirectory
-from milepost.scoring.publishing import Results
+from milepost.run.directory import RunDirectory
+from milepost.run.results import Results
 from milepost.training.divergence import Fault
 from milepost.training.saver import RunSaver
 

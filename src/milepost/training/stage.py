@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building import builders
+from milepost.building.builders import AVERAGED, MODEL
+from milepost.building.extra_state import check_restorable, extra_parts
 from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
-from milepost.experiment import building
-from milepost.experiment.building import AVERAGED, MODEL
-from milepost.experiment.extra_state import check_restorable, extra_parts
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.tensors import modes, wrappers
 from milepost.training import parallel
@@ -36,8 +36,8 @@ def new_model(setting: Setting, index: int) -> nn.Module:
     job = setting.job
     if setting.parallel == "fsdp":
         job = dataclasses.replace(job, device=torch.device("cpu"))
-    model = building.build_model(setting.experiment, index, job)
-    building.materialise(setting.experiment, index, model, job)
+    model = builders.build_model(setting.experiment, index, job)
+    builders.materialise(setting.experiment, index, model, job)
     return model
 
 
@@ -50,9 +50,9 @@ class ActiveStage:
         self.first_step = experiment.stage_start(index)
         self._setting, self._stage = setting, experiment.stages[index]
         self._precision = Precision(experiment, setting.job.device)
-        models = building.task_models(experiment, index, model)
+        models = builders.task_models(experiment, index, model)
         self.learners: dict[str | None, Learner] = {}
-        with building.building(setting.job, "learners", index):
+        with builders.building(setting.job, "learners", index):
             if setting.parallel == "fsdp":
                 parallel.shard([(task, part) for _, task, part in models], setting.job)
             for name, task, part in models:
@@ -195,7 +195,7 @@ class ActiveStage:
         """With `keep_data` a new Loader takes the old one's position; other data stays itself."""
         stages, job = self._setting.experiment.stages, self._setting.job
         task = tasks_of(stages[index].task)[name]
-        feed = open_feed(building.data_builder(task, "train", job), job.seed)
+        feed = open_feed(builders.data_builder(task, "train", job), job.seed)
         if not (index and stages[index].keep_data and name in tasks_of(stages[index - 1].task)):
             return feed
         old = before.learners[name].feed if before else self._feed(name, index - 1, None)

@@ -11,10 +11,10 @@ from milepost.distributed import Ranks
 from milepost.errors import suggest
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import EarlyStop
-from milepost.experiment.run_directory import TRIAL_STOPPED, RunDirectory
-from milepost.experiment.scores import ScoreHistory
 from milepost.experiment.trial import Trial
 from milepost.process.signals import Signals
+from milepost.run.directory import TRIAL_STOPPED, RunDirectory
+from milepost.run.scores import ScoreHistory
 
 logger = logging.getLogger(__name__)
 

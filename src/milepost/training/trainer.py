@@ -15,14 +15,15 @@ from torch import nn
 
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.config import params, recording
 from milepost.data.rng import RNG
 from milepost.distributed import Ranks
 from milepost.errors import Interrupted, require, require_count
-from milepost.experiment import context, params, run_record
+from milepost.experiment import context
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.job_status import JobState, ending
-from milepost.experiment.run_directory import RunDirectory
 from milepost.experiment.trial import Trial, is_infeasible
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import JobState, ending
 from milepost.scoring.evaluation import GivenUp
 from milepost.storage import Place
 from milepost.tensors import modes
@@ -56,14 +57,14 @@ class Trainer:
     ) -> None:
         require(not callable(hooks), "hooks must be a list of functions.")
         stopwatch, run = Stopwatch(), RunDirectory(run_dir)
-        self.experiment = experiment = run_record.experiment_to_run(
+        self.experiment = experiment = recording.experiment_to_run(
             experiment, run, trial, allow_change
         )
         job, ranks = placement.place(experiment), Ranks()
         self._setting = Setting(experiment, job, ranks, stopwatch, allow_change)
         self._trial = trial if ranks.is_first else None
         record = ranks.on_first(
-            lambda: run_record.plan_record(
+            lambda: recording.plan_record(
                 run,
                 experiment,
                 threads=torch.get_num_threads(),
@@ -197,11 +198,11 @@ class Trainer:
 
     def _begin(self, run: RunDirectory, record: dict[str, Any]) -> None:
         self._attempt.begin()
-        if run_record.starts_over(run, record["params"]):
+        if recording.starts_over(run, record["params"]):
             self._saver.retire_all()
 
     def _announce(self, run: RunDirectory, record: dict[str, Any], resumed: bool) -> None:
-        run_record.write_record(run, record)
+        recording.write_record(run, record)
         (run.train / "trainer_params.txt").write_text(params.to_text(record["params"]))
         if resumed and self.step < self.experiment.steps:
             logger.info("Resuming %s from step %d.", run, self.step)

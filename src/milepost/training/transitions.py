@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building import builders
+from milepost.building.builders import MODEL
 from milepost.checkpoint.rehearsal import Rehearsal
 from milepost.errors import first_few, require
-from milepost.experiment import building
-from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location
 from milepost.tensors.weights import transfer, weights_of
@@ -40,7 +40,7 @@ def grow_into(setting: Setting, old: ActiveStage, index: int) -> ActiveStage:
         old_model = new_model(setting, old.index)
         transfer(parallel.gathered_weights(old.model), old_model, strict_for=f"Stage {old.index}")
     model, grow = new_model(setting, index), setting.experiment.stages[index].grow
-    with building.building(setting.job, "grow", index), torch.no_grad():
+    with builders.building(setting.job, "grow", index), torch.no_grad():
         if grow:
             _grow(grow, old_model, model)
         else:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from milepost.building.builders import MODEL
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.foreign.weight_files import is_weight_file, read_weights, weight_file_in
 from milepost.checkpoint.format import names
 from milepost.errors import MismatchError, UsageError, first_few
-from milepost.experiment.building import MODEL
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location, locate
 from milepost.tensors import wrappers

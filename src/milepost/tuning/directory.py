@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from milepost.errors import MilepostError
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Lock, Place, locate
 from milepost.storage.heartbeat import is_alive
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from milepost.checkpoint.policy import Mode
+from milepost.config import changes, params, recording
 from milepost.errors import first_few, require, require_count
-from milepost.experiment import changes, params, run_record
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.run_directory import parse_job
+from milepost.run.directory import parse_job
 from milepost.sidecar.job import can_decode
 from milepost.tuning.directory import FORMAT_VERSION, StudyDirectory
 from milepost.tuning.space import Space, check_space
@@ -46,7 +46,7 @@ def make_plan(
     require_count("--prune-after", prune_after, optional=True)
     require(prune or not prune_after, "Give --no-prune or --prune-after, not both.")
     _check_reporting_job(experiment)
-    run_record.require_warm_start(experiment)
+    recording.require_warm_start(experiment)
     metric, mode = _objective(experiment, metric, mode)
     check_space(space, experiment)
     first_step = prune_after or max(1, experiment.steps // 4)

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from milepost.config import origin, params
+from milepost.config.params_file import Word
 from milepost.errors import UsageError, require, suggest
-from milepost.experiment import origin, params
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.params_file import Word
 
 _FORMS = {
     "float": "float:LOW:HIGH",

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.errors import UsageError, suggest
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.job_status import read_status
-from milepost.experiment.scores import ScoreHistory
 from milepost.experiment.trial import Trial
+from milepost.run.job_status import read_status
+from milepost.run.scores import ScoreHistory
 from milepost.tuning.directory import TrialRecord
 from milepost.tuning.space import with_values
 from milepost.tuning.study import Study

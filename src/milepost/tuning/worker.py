@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from milepost.checkpoint.directory import ownership
 from milepost.errors import MilepostError, UsageError
-from milepost.experiment.job_status import ending
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import ending
 from milepost.runners.manager import RunnerManager
 from milepost.storage import Lock
 from milepost.storage.heartbeat import Heartbeat, describe_process

@@ -1,9 +1,9 @@
 import pytest
 
 import milepost as mp
-from milepost.experiment.goodput import LABELS, restarts, split_time
-from milepost.experiment.job_status import read_attempts
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
+from milepost.run.goodput import LABELS, restarts, split_time
+from milepost.run.job_status import read_attempts
 from tests.support import train, train_until_crash
 from tests.tasks import Regress
 

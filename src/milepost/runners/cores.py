@@ -3,8 +3,8 @@
 import os
 import socket
 
-from milepost.experiment.job_status import read_status
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import read_status
 
 
 def _cores() -> int:

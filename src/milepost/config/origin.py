@@ -12,11 +12,11 @@ from typing import Any
 
 import xxhash
 
+from milepost.config import blueprint, params
+from milepost.config.blueprint import NotImportableError, Resolver
+from milepost.config.overrides import override
 from milepost.errors import UsageError, require, suggest
-from milepost.experiment import blueprint, params
-from milepost.experiment.blueprint import NotImportableError, Resolver
 from milepost.experiment.experiment import Experiment, SummedSteps
-from milepost.experiment.overrides import override
 from milepost.storage import locate
 
 BUILT_IN = {

@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from milepost.checkpoint.format import names
+from milepost.config import changes, importing, origin, params
+from milepost.config.origin import Origin
 from milepost.errors import UsageError, require
-from milepost.experiment import changes, importing, origin, params
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import WarmStart
-from milepost.experiment.origin import Origin
-from milepost.experiment.run_directory import FORMAT_VERSION, RunDirectory
 from milepost.experiment.trial import Trial
+from milepost.run.directory import FORMAT_VERSION, RunDirectory
 from milepost.storage import locate
 
 logger = logging.getLogger(__name__)

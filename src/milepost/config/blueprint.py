@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from milepost.config import importing, params
 from milepost.errors import UsageError
-from milepost.experiment import importing, params
 from milepost.experiment.experiment import SummedSteps
 from milepost.experiment.task import Task
 

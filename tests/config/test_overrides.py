@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import milepost as mp
-from milepost.experiment import params
-from milepost.experiment.overrides import override
-from milepost.experiment.params_file import Word, read_params
+from milepost.config import params
+from milepost.config.overrides import override
+from milepost.config.params_file import Word, read_params
 from tests.tasks import Regress
 
 

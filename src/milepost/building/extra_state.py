@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from milepost.building.builders import AVERAGED, MODEL, PROGRESS
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.state import objects
 from milepost.checkpoint.state.parts import is_restored_in_place, is_stateful
 from milepost.errors import require
-from milepost.experiment.building import AVERAGED, MODEL, PROGRESS
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from milepost.config import params
 from milepost.errors import UsageError, first_few, require, suggest
-from milepost.experiment import params
 
 OPTIMIZER = "optimizer"
 """What `allow_change` calls optimizer settings that no parameter accounts for."""

@@ -16,7 +16,7 @@ from typing import Any
 
 import pydantic
 
-from milepost.experiment.params_file import Word, parse
+from milepost.config.params_file import Word, parse
 
 _NOTHING = {"", "~", "null", "none"}
 _TRUTHS = {"true": True, "false": False}

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from milepost.config import params
+from milepost.config.coercion import alternatives, coerce, field_type, type_like
+from milepost.config.params import children, is_group
 from milepost.errors import UsageError, suggest
-from milepost.experiment import params
-from milepost.experiment.coercion import alternatives, coerce, field_type, type_like
-from milepost.experiment.params import children, is_group
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format import names
-from milepost.experiment import scores
-from milepost.experiment.summaries import event_file, write_events
+from milepost.run import scores
+from milepost.run.events import event_file, write_events
 from milepost.storage import Location
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from milepost.errors import Interrupted, MilepostError
-from milepost.experiment.run_directory import RunDirectory
+from milepost.run.directory import RunDirectory
 from milepost.storage import Location
 from milepost.storage.heartbeat import Heartbeat, is_alive
 

@@ -1,0 +1,1 @@
+"""An experiment as text and back: parameters, overrides, importing and `run.json`."""
