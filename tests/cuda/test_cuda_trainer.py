@@ -9,8 +9,8 @@ import milepost as mp
 from tests.checkpoint.support import assert_same
 from tests.support import differences, saved, train, train_until_crash
 from tests.tasks import Regress
-from tests.training.test_modes import Adapted, Moving
-from tests.training.test_optimizers import Thawing
+from tests.training.stage.test_modes import Adapted, Moving
+from tests.training.stage.test_optimizers import Thawing
 
 
 @pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])

@@ -103,7 +103,7 @@ class Meddling(Regress):
 
 def test_rehearsing_a_resume_leaves_the_run_as_it_would_be(tmp_path, monkeypatch):
     train(mp.Experiment(Meddling(), 3), tmp_path / "rehearsed")
-    monkeypatch.setattr("milepost.training.proof.require_resumable", lambda *_: [])
+    monkeypatch.setattr("milepost.training.stage.proof.require_resumable", lambda *_: [])
     train(mp.Experiment(Meddling(), 3), tmp_path / "not")
     assert differences(tmp_path / "rehearsed", tmp_path / "not") == []
 

@@ -19,16 +19,16 @@ from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.trial import Trial
 from milepost.run.directory import RunDirectory
 from milepost.scoring.evaluation import GivenUp
-from milepost.training import first_modes, transitions
-from milepost.training.divergence import Fault, Guard
-from milepost.training.in_place import InPlace
-from milepost.training.reporting import Hook, Reporter
-from milepost.training.resumption import Resumption
-from milepost.training.rollback import Rollbacks
+from milepost.training.duties.divergence import Fault, Guard
+from milepost.training.duties.in_place import InPlace
+from milepost.training.duties.reporting import Hook, Reporter
+from milepost.training.duties.rollback import Rollbacks
+from milepost.training.duties.stopping import Stopper
 from milepost.training.saver import RunSaver
 from milepost.training.setting import Setting
-from milepost.training.stage import ActiveStage
-from milepost.training.stopping import Stopper
+from milepost.training.stage import first_modes, transitions
+from milepost.training.stage.active import ActiveStage
+from milepost.training.stage.resumption import Resumption
 
 logger = logging.getLogger(__name__)
 

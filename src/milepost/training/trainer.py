@@ -29,8 +29,8 @@ from milepost.storage import Place
 from milepost.tensors import modes
 from milepost.training import placement
 from milepost.training.attempt import Attempt
+from milepost.training.duties.reporting import Hook
 from milepost.training.loop import Loop
-from milepost.training.reporting import Hook
 from milepost.training.saver import RunSaver
 from milepost.training.setting import Setting
 from milepost.training.stopwatch import Activity, Stopwatch

@@ -10,9 +10,9 @@ from milepost.process.signals import Signals
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results, log_end_of_evaluation
 from milepost.scoring.split_scorer import SplitScorer
-from milepost.training.lending import lent_for_evaluation
 from milepost.training.setting import Setting
-from milepost.training.stage import ActiveStage
+from milepost.training.stage.active import ActiveStage
+from milepost.training.stage.lending import lent_for_evaluation
 
 
 class InPlace:

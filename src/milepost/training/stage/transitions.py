@@ -16,12 +16,12 @@ from milepost.errors import first_few, require
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location
 from milepost.tensors.weights import transfer, weights_of
-from milepost.training import parallel
-from milepost.training.first_modes import wake_pretrained
-from milepost.training.proof import require_resumable
 from milepost.training.setting import Setting
-from milepost.training.stage import ActiveStage, new_model
-from milepost.training.warm_start import warm_start
+from milepost.training.stage import parallel
+from milepost.training.stage.active import ActiveStage, new_model
+from milepost.training.stage.first_modes import wake_pretrained
+from milepost.training.stage.proof import require_resumable
+from milepost.training.stage.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
 

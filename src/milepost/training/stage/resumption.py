@@ -13,9 +13,9 @@ from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.config import changes, params
 from milepost.errors import MismatchError
 from milepost.tensors import modes, wrappers
-from milepost.training.optimization import settings_of
 from milepost.training.setting import Setting
-from milepost.training.stage import ActiveStage, new_model
+from milepost.training.stage.active import ActiveStage, new_model
+from milepost.training.stage.optimization import settings_of
 
 _PLACEMENT = ("foreach", "fused", "capturable")
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.training.stopping import early_stop_reason
+from milepost.training.duties.stopping import early_stop_reason
 from tests.support import saved, saved_steps, train
 from tests.tasks import Regress
 

@@ -16,10 +16,10 @@ from milepost.errors import UsageError
 from milepost.experiment.output import Output
 from milepost.experiment.task import Task, defines
 from milepost.scoring.metrics import Mean, Tally, as_output, read_metrics
-from milepost.training import gradients, parallel
-from milepost.training.optimization import Optimization
-from milepost.training.precision import Precision
 from milepost.training.setting import Setting
+from milepost.training.stage import gradients, parallel
+from milepost.training.stage.optimization import Optimization
+from milepost.training.stage.precision import Precision
 
 
 class Outcome(NamedTuple):

@@ -17,7 +17,7 @@ from milepost.tensors.modes import reshard
 from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.sharding import is_dtensor
 from milepost.tensors.weights import Weights, weights_of
-from milepost.training.gradients import scale_gradient
+from milepost.training.stage.gradients import scale_gradient
 
 
 def shard(models: list[tuple[Task, nn.Module]], job: Context) -> None:

@@ -11,7 +11,7 @@ from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results
-from milepost.training.divergence import Fault
+from milepost.training.duties.divergence import Fault
 from milepost.training.saver import RunSaver
 
 logger = logging.getLogger(__name__)

@@ -16,19 +16,19 @@ from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.tensors import modes, wrappers
-from milepost.training import parallel
-from milepost.training.additions import Additions
-from milepost.training.averaging import (
+from milepost.training.setting import Setting
+from milepost.training.stage import parallel
+from milepost.training.stage.additions import Additions
+from milepost.training.stage.averaging import (
     Averaged,
     at_evaluation_point,
     warn_of_outsiders,
     warn_of_unsaved,
 )
-from milepost.training.first_modes import warn_of_idle
-from milepost.training.learner import Learner, Outcome
-from milepost.training.precision import Precision
-from milepost.training.proof import ResumeProof
-from milepost.training.setting import Setting
+from milepost.training.stage.first_modes import warn_of_idle
+from milepost.training.stage.learner import Learner, Outcome
+from milepost.training.stage.precision import Precision
+from milepost.training.stage.proof import ResumeProof
 
 
 def new_model(setting: Setting, index: int) -> nn.Module:

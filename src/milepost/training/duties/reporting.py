@@ -19,8 +19,8 @@ from milepost.run.events import EventLog
 from milepost.run.metrics_log import MetricsLog
 from milepost.scoring.metrics import Mean, Tally
 from milepost.storage import Location
-from milepost.training.learner import Outcome
-from milepost.training.stage import ActiveStage
+from milepost.training.stage.active import ActiveStage
+from milepost.training.stage.learner import Outcome
 
 logger = logging.getLogger(__name__)
 

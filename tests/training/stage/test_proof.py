@@ -102,7 +102,7 @@ def test_what_a_resume_would_refuse_is_refused_after_one_step(tmp_path, flaw):
 
 def test_a_sound_run_is_neither_warned_of_nor_changed(tmp_path, caplog, monkeypatch):
     train(mp.Experiment(Flawed(), 3), tmp_path / "proved")
-    monkeypatch.setattr("milepost.training.proof.ResumeProof.is_due", lambda _: False)
+    monkeypatch.setattr("milepost.training.stage.proof.ResumeProof.is_due", lambda _: False)
     train(mp.Experiment(Flawed(), 3), tmp_path / "unproved")
     assert differences(tmp_path / "proved", tmp_path / "unproved") == []
     assert caplog.messages == []

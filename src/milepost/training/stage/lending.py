@@ -12,8 +12,8 @@ from milepost.tensors import modes
 from milepost.tensors.backup import Backup
 from milepost.tensors.sharding import is_dtensor
 from milepost.tensors.weights import Variant
-from milepost.training.averaging import swapped_in
-from milepost.training.stage import ActiveStage
+from milepost.training.stage.active import ActiveStage
+from milepost.training.stage.averaging import swapped_in
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""What follows a step. The loop calls these in one fixed order."""

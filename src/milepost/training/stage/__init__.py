@@ -1,0 +1,1 @@
+"""What is being trained: a stage's model, optimizers and data, and the ways into a stage."""
