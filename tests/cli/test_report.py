@@ -7,9 +7,9 @@ from html.parser import HTMLParser
 import pytest
 
 import milepost as mp
-from milepost.cli.report_history import read_history
-from milepost.cli.status_run import describe_run
 from milepost.run.directory import RunDirectory
+from milepost.run.history import read_history
+from milepost.run.status import describe_run
 from tests.support import command, score_in, train, train_until_crash
 from tests.tasks import Regress
 

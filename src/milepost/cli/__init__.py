@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str]) -> int:
     try:
         options = parse(arguments)
-        command = importlib.import_module(f"milepost.cli.{options.module}")
+        command = importlib.import_module(f"milepost.cli.commands.{options.module}")
         output = terminal.as_a_log("stdout") if options.command in _JOBS else nullcontext()
         # A command may move to where its run was trained.
         with output, terminal.logging_to_terminal(), contextlib.chdir(os.curdir):

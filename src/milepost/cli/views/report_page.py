@@ -8,13 +8,13 @@ from typing import Any
 
 import jinja2
 
-from milepost.cli.report_history import TRAINING, History
-from milepost.cli.report_plots import plot
-from milepost.cli.status_text import UNTELLING, count, scores_text
-from milepost.cli.tables import size
 from milepost.cli.terminal import duration, printable
+from milepost.cli.views.report_plots import plot
+from milepost.cli.views.status_text import UNTELLING, count, scores_text
+from milepost.cli.views.tables import size
 from milepost.config import params
 from milepost.run import goodput
+from milepost.run.history import TRAINING, History
 
 Samples = dict[str, tuple[int, list[dict[str, Any]]]]
 """For each decoder, the last step that it decoded and some of that step's rows."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from milepost.cli.tables import one_line, paint, size, table
 from milepost.cli.terminal import duration
+from milepost.cli.views.tables import one_line, paint, size, table
 from milepost.run import goodput
 
 UNTELLING = ("total_samples", "examples/sec", "num_samples_in_batch")

@@ -5,8 +5,8 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 
 from milepost.cli.loading import named_experiment
-from milepost.cli.progress import showing_progress
-from milepost.cli.summary import summarise
+from milepost.cli.views.progress import showing_progress
+from milepost.cli.views.summary import summarise
 from milepost.experiment.experiment import Experiment
 from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status

@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from milepost.cli.report_history import read_history
-from milepost.cli.status_run import describe_run, noting
-from milepost.cli.summary import decoded_rows
 from milepost.cli.terminal import printable
+from milepost.cli.views.summary import decoded_rows
 from milepost.errors import import_extra, require
 from milepost.run import scores
 from milepost.run.directory import RunDirectory
+from milepost.run.history import read_history
+from milepost.run.status import describe_run, noting
 from milepost.storage import locate
 from milepost.tuning.directory import StudyDirectory
 
@@ -29,7 +29,7 @@ def report(options: argparse.Namespace) -> None:
     facts = describe_run(run)
     import_extra("matplotlib", "report")
     import_extra("jinja2", "report")
-    from milepost.cli.report_page import Samples, page
+    from milepost.cli.views.report_page import Samples, page
 
     problems = facts["problems"]
     record: dict[str, Any] = {}

@@ -8,8 +8,8 @@ from typing import Any
 from milepost.checkpoint.checkpoint import checkpoints
 from milepost.checkpoint.directory.keeping import ranked
 from milepost.checkpoint.directory.ownership import read_status, recorded_keep
-from milepost.cli.status_text import UNTELLING
 from milepost.cli.terminal import duration, printable
+from milepost.cli.views.status_text import UNTELLING
 from milepost.run import goodput, scores
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_attempts

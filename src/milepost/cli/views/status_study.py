@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from milepost.cli.tables import one_line, paint, table
+from milepost.cli.views.tables import one_line, paint, table
 from milepost.run.goodput import number
 from milepost.run.job_status import read_status
 from milepost.tuning.directory import ENDED, StudyDirectory, best_trial

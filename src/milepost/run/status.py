@@ -10,9 +10,9 @@ from typing import Any
 from milepost.checkpoint.directory import followers, ownership
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
-from milepost.cli.status_checkpoints import describe_checkpoints
 from milepost.errors import MilepostError, UsageError
 from milepost.run import goodput, job_status, scores
+from milepost.run.checkpoint_status import describe_checkpoints
 from milepost.run.directory import RunDirectory
 from milepost.run.goodput import number
 

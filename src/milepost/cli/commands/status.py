@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from milepost.cli.status_run import describe_run
-from milepost.cli.status_study import describe_study, study_text
-from milepost.cli.status_text import run_text
+from milepost.cli.views.status_study import describe_study, study_text
+from milepost.cli.views.status_text import run_text
 from milepost.run.directory import RunDirectory
+from milepost.run.status import describe_run
 from milepost.storage import Location, locate
 from milepost.tuning.directory import StudyDirectory
 

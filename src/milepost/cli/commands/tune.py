@@ -4,9 +4,9 @@ import argparse
 import shlex
 
 from milepost.cli.loading import named_experiment
-from milepost.cli.progress import showing_progress
-from milepost.cli.status_study import describe_study, study_text
 from milepost.cli.terminal import printable
+from milepost.cli.views.progress import showing_progress
+from milepost.cli.views.status_study import describe_study, study_text
 from milepost.config import params
 from milepost.errors import MilepostError, import_extra, require
 from milepost.process.exiting import exiting_on_signals

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from milepost.checkpoint.directory import keeping, ownership
-from milepost.cli.status_run import noting
 from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory
 from milepost.run.goodput import number
 from milepost.run.metrics_log import read_metrics
 from milepost.run.scores import ScoreHistory
+from milepost.run.status import noting
 
 Curve = dict[int, float]
 """Values by step."""

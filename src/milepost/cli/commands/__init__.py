@@ -1,0 +1,1 @@
+"""Each command takes its parsed options, and calls the layers below."""
