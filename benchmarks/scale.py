@@ -16,8 +16,8 @@ from milepost.checkpoint.format import manifest, names
 from milepost.checkpoint.format.tensor_file import Shape, byte_count
 from milepost.checkpoint.load.tensor_reader import overlaps
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.commit import Report, describe
-from milepost.checkpoint.save.plan import Plan, TensorSpec
+from milepost.checkpoint.save.commit import RankReport, describe
+from milepost.checkpoint.save.plan import SavePlan, TensorSpec
 from milepost.data.rng import RNG
 from milepost.storage import locate
 from milepost.tensors.sharding import Sharding, box_of
@@ -82,17 +82,17 @@ def generators(rank: int) -> tuple[list[TensorSpec], dict[str, Any]]:
     return capture.specs, capture.trees
 
 
-def report_of(rank: int, plan: Plan) -> Report:
+def report_of(rank: int, plan: SavePlan) -> RankReport:
     """Every rank's files are as large as those of the plan's rank, give or take a few rows."""
     files = {}
-    for image in plan.images:
+    for image in plan.files:
         label = f"{image.label.rpartition('.')[0]}.{rank}"
         sums = [f"{random.getrandbits(64):016x}" for _ in range(-(-image.size // CHUNK_BYTES))]
         name, header = names.tensor_file(label, SAVE_ID), len(image.header)
         files[label] = manifest.File(name, image.size, header, SAVE_ID, CHUNK_BYTES, sums)
     specs, trees = generators(rank)
     entries = {s.id: {"dtype": s.dtype, "shape": s.shape, "file": f"rng.{rank}"} for s in specs}
-    return Report(files, entries, trees)
+    return RankReport(files, entries, trees)
 
 
 def plan_load(data: bytes, specs: list[TensorSpec], rank: int, ranks: int) -> int:
@@ -118,7 +118,7 @@ def measure(settings: Settings, samples: Samples) -> None:
 
     specs, trees = shared_state(ranks)
     own = generators(0)[0]
-    plan = timed("plan a save (each rank, once)", lambda: Plan(specs + own, "model", 0, ranks))
+    plan = timed("plan a save (each rank, once)", lambda: SavePlan(specs + own, "model", 0, ranks))
     reports = [report_of(rank, plan) for rank in range(ranks)]
     reports[0].trees.update(trees)
     fields = {"save_id": SAVE_ID, "step": 1, "time": time.time(), "scores": {}}

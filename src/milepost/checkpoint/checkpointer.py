@@ -26,14 +26,14 @@ from milepost.checkpoint.policy import Every, Keep, Overlap
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import Save
 from milepost.checkpoint.save.hazards import warn_of_inexact_data
-from milepost.checkpoint.save.plan import Plan
+from milepost.checkpoint.save.plan import SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.step_watch import StepWatches
-from milepost.checkpoint.state.parts import Objects, check_state
+from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.distributed import Ranks
 from milepost.errors import SaveError, require, require_choice, require_count
 from milepost.process import collector
-from milepost.process.threads import Worker
+from milepost.process.threads import WaitableThread
 from milepost.storage import Place, locate
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Checkpointer:
         self._listeners = Listeners(listeners)
         self._background = background
         self._overlap: Overlap = overlap if background else "none"
-        self._worker: Worker | None = None
+        self._worker: WaitableThread | None = None
         self._snapshot: Snapshot | None = None
         self._watches = StepWatches(self.finish_copy)
         self._has_seen_state = self._has_saved = False
@@ -232,10 +232,10 @@ class Checkpointer:
         check_state(state)
         self._has_seen_state = True
         if self._overlap != "none" and not self._closed:
-            for optimizer in Objects(state).optimizers:
+            for optimizer in StateIndex(state).optimizers:
                 self._watches.add(optimizer)
 
-    def _arrange(self, capture: Capture) -> Plan:
+    def _arrange(self, capture: Capture) -> SavePlan:
         return self._writer.buffer.arrange(capture.specs, names.escape(next(iter(capture.trees))))
 
     def _take_snapshot(self, step: int, state: State, metrics: Mapping[str, Any]) -> Save:
@@ -274,7 +274,7 @@ class Checkpointer:
         self._listeners.guard(self._writer.prune)
 
     def _start(self, work: Callable[[], None]) -> None:
-        self._worker = Worker(work, "milepost-writer")
+        self._worker = WaitableThread(work, "milepost-writer")
         if not self._worker.start():
             work()
 

@@ -47,7 +47,7 @@ class Rehearsal:
     """Is made from a state that has just been built. A part that can't be copied is left out."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        found = parts.Objects(state)
+        found = parts.StateIndex(state)
         self._modules = list(found.modules.values())
         self._as_built = Backup()
         self._blanks = {live: optimizers.blank_copy(live) for live in found.optimizers}

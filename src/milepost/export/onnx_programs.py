@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from milepost.errors import import_extra
 from milepost.export.checking import check
 from milepost.export.programs import Traced
-from milepost.export.signatures import Entry, parameter_names
+from milepost.export.signatures import NamedSignature, parameter_names
 
 _TOLERANCE = 1e-3  # Another runtime adds up in another order.
 
@@ -23,7 +23,7 @@ def require_extra() -> None:
         import_extra(module, "onnx")
 
 
-def write_onnx(entry: Entry, traced: Traced, path: Path) -> None:
+def write_onnx(entry: NamedSignature, traced: Traced, path: Path) -> None:
     """Weights beyond ONNX's limit of 2 GB go to a second file beside it."""
     import onnxruntime
 
@@ -50,13 +50,13 @@ def write_onnx(entry: Entry, traced: Traced, path: Path) -> None:
     check(run, traced.cases, _TOLERANCE)
 
 
-def _input_names(entry: Entry) -> list[str] | None:
+def _input_names(entry: NamedSignature) -> list[str] | None:
     inputs = entry.signature.inputs
     names = parameter_names(entry.signature.function)[: len(inputs)]
     return names if len(names) == len(inputs) and all(map(torch.is_tensor, inputs)) else None
 
 
-def _output_names(entry: Entry, traced: Traced) -> list[str] | None:
+def _output_names(entry: NamedSignature, traced: Traced) -> list[str] | None:
     """The keys of a flat dict of tensors."""
     structure = traced.program.call_spec.out_spec
     outputs = pytree.tree_unflatten([None] * structure.num_leaves, structure)

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from milepost.export import shapes
 from milepost.export.checking import Case, UnfitError, answer, check
-from milepost.export.signatures import Entry
+from milepost.export.signatures import NamedSignature
 
 _TOLERANCE = 1e-4
 _BFLOAT16_TOLERANCE = 2e-2
@@ -31,7 +31,7 @@ class Traced:
     cases: list[Case]
 
 
-def trace(entry: Entry) -> Traced:
+def trace(entry: NamedSignature) -> Traced:
     module, dynamic = _Standalone(entry), shapes.dynamic_shapes(entry.signature)
     example = shapes.copied(entry.signature.inputs)
     cases = [Case(example, answer(module, example))]
@@ -48,7 +48,7 @@ def write_portable(traced: Traced, path: Path) -> None:
     _save(traced.program, path, traced.cases, _TOLERANCE)
 
 
-def write_accelerated(entry: Entry, path: Path) -> None:
+def write_accelerated(entry: NamedSignature, path: Path) -> None:
     """Static shapes, in bfloat16. It casts the model in place, so other formats come first."""
     module = _Standalone(entry).bfloat16()
     inputs = pytree.tree_map_only(
@@ -70,7 +70,7 @@ def _save(program: ExportedProgram, path: Path, cases: list[Case], tolerance: fl
 class _Standalone(nn.Module):
     """Owns the weights that a plain function uses, and returns none of the user's classes."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: NamedSignature) -> None:
         super().__init__()
         function = entry.signature.function
         self.model = function.eval() if isinstance(function, nn.Module) else entry.model

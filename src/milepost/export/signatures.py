@@ -23,7 +23,7 @@ DEFAULT = "default"
 
 
 @dataclass(frozen=True)
-class Entry:
+class NamedSignature:
     task: str | None
     name: str
     signature: Signature
@@ -50,7 +50,7 @@ def gather(
     chosen: Collection[str] | None,
     *,
     infer: bool = True,
-) -> list[Entry]:
+) -> list[NamedSignature]:
     """With `infer`, a task that declares none gets the call that its loss makes."""
     entries = []
     for task_name, task, part in builders.task_models(experiment, stage, model):
@@ -59,7 +59,9 @@ def gather(
             if declared is None:
                 declared = {DEFAULT: _inferred(task, part, job)} if infer else {}
         _check(declared, f"{type(task).__name__}.signatures")
-        entries += [Entry(task_name, name, found, part) for name, found in declared.items()]
+        entries += [
+            NamedSignature(task_name, name, found, part) for name, found in declared.items()
+        ]
     return entries if chosen is None else _pick(entries, chosen)
 
 
@@ -71,7 +73,7 @@ def parameter_names(function: Any) -> list[str]:
     return [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
-def _pick(entries: list[Entry], chosen: Collection[str]) -> list[Entry]:
+def _pick(entries: list[NamedSignature], chosen: Collection[str]) -> list[NamedSignature]:
     labels = [entry.label for entry in entries]
     for word in chosen:
         require(

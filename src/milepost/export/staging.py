@@ -17,7 +17,7 @@ from milepost.export.graph import quietly
 from milepost.export.onnx_programs import write_onnx
 from milepost.export.plain_weights import write_weights
 from milepost.export.publishing import RECORD
-from milepost.export.signatures import Entry
+from milepost.export.signatures import NamedSignature
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Staging:
             except Exception as error:
                 raise _refusal(path, error, "Leave weights out of --formats.") from error
 
-    def add_companions(self, entries: list[Entry]) -> None:
+    def add_companions(self, entries: list[NamedSignature]) -> None:
         contents: dict[str, bytes] = {}
         for entry in entries:
             for name, content in entry.signature.files.items():
@@ -55,7 +55,7 @@ class Staging:
                     contents[entry.prefix + name] = data
                     self._claim(entry.prefix + name).write_bytes(data)
 
-    def add_dynamic(self, entry: Entry) -> None:
+    def add_dynamic(self, entry: NamedSignature) -> None:
         endings = {"portable": "pt2", "onnx": "onnx"}
         paths = {
             kind: self._claim(f"{entry.stem}.{ending}")
@@ -73,7 +73,7 @@ class Staging:
         for kind, path in paths.items():
             self._attempt(kind, path, partial(writers[kind], path))
 
-    def add_accelerated(self, entry: Entry) -> None:
+    def add_accelerated(self, entry: NamedSignature) -> None:
         path = self._claim(f"{entry.stem}_accel.pt2")
         self._attempt("accel", path, partial(programs.write_accelerated, entry, path))
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Worker:
+class WaitableThread:
     """A thread that can be waited for again after Ctrl-C has cut a wait short.
 
     Before Python 3.13, an interrupted `Thread.join` leaves a running thread marked as ended.
@@ -59,7 +59,7 @@ def for_each(items: Iterable[T], action: Callable[[T], object], threads: int) ->
         except BaseException as error:
             failures.append(error)
 
-    helpers = [Worker(work, "milepost-io") for _ in range(min(threads, len(waiting)) - 1)]
+    helpers = [WaitableThread(work, "milepost-io") for _ in range(min(threads, len(waiting)) - 1)]
     try:
         for helper in helpers:
             helper.start()

@@ -7,7 +7,7 @@ from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
 from milepost.checkpoint.directory import followers, keeping, leases, ownership, retention
-from milepost.checkpoint.directory.keeping import Entry
+from milepost.checkpoint.directory.keeping import KnownSave
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.errors import DamagedError
@@ -57,7 +57,7 @@ def _damage(checkpoint: Checkpoint, members: list[names.Member], measure: bool) 
     return None
 
 
-def _reasons(folder: Location, entries: list[Entry]) -> dict[int, list[str]]:
+def _reasons(folder: Location, entries: list[KnownSave]) -> dict[int, list[str]]:
     status = ownership.read_status(folder) or {}
     if (keep := ownership.recorded_keep(status)) is None:
         return {}

@@ -9,12 +9,14 @@ from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobState, JobStatus
 from milepost.training.loop import Loop
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 
 
 class Attempt:
-    def __init__(self, run: RunDirectory, setting: Setting, saving: CheckpointMetrics) -> None:
-        self._run, self._setting, self._saving = run, setting, saving
+    def __init__(
+        self, run: RunDirectory, context: TrainerContext, saving: CheckpointMetrics
+    ) -> None:
+        self._run, self._context, self._saving = run, context, saving
         self._status: JobStatus | None = None
         self._loop: Loop | None = None
         self._first_step: int | None = None
@@ -30,7 +32,7 @@ class Attempt:
             self._status.end(state, reason)
 
     def _describe(self) -> dict[str, Any]:
-        experiment, stopwatch, loop = self._setting.experiment, self._setting.stopwatch, self._loop
+        experiment, stopwatch, loop = self._context.experiment, self._context.stopwatch, self._loop
         seconds = stopwatch.totals()
         if self._status:
             seconds["starting"] += max(0.0, stopwatch.began - self._status.started)

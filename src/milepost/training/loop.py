@@ -20,12 +20,12 @@ from milepost.experiment.trial import Trial
 from milepost.run.directory import RunDirectory
 from milepost.scoring.evaluation import GivenUp
 from milepost.training.duties.divergence import Fault, Guard
-from milepost.training.duties.in_place import InPlace
+from milepost.training.duties.in_place import InlineEvaluation
 from milepost.training.duties.reporting import Hook, Reporter
 from milepost.training.duties.rollback import Rollbacks
 from milepost.training.duties.stopping import Stopper
 from milepost.training.saver import RunSaver
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stage import first_modes, transitions
 from milepost.training.stage.active import ActiveStage
 from milepost.training.stage.resumption import Resumption
@@ -39,7 +39,7 @@ class Loop:
     def __init__(
         self,
         run: RunDirectory,
-        setting: Setting,
+        context: TrainerContext,
         saver: RunSaver,
         trial: Trial | None,
         hooks: Iterable[Hook],
@@ -47,14 +47,14 @@ class Loop:
         self.step = 0
         self.stage_index = 0
         self.steps_taken = 0
-        self.stopper = Stopper(run, setting.experiment, trial, setting.ranks)
-        self.reporter = Reporter(run.train, hooks, setting.ranks)
-        self.in_place = InPlace(run, setting, self.stopper.signals)
-        self._run, self._setting, self._saver = run, setting, saver
-        self._experiment = setting.experiment
-        self._trial, self._device = trial, setting.job.device
-        self._rollbacks = Rollbacks(run, setting.experiment, setting.ranks)
-        self._params = learning_params(params.flatten(setting.experiment))
+        self.stopper = Stopper(run, context.experiment, trial, context.ranks)
+        self.reporter = Reporter(run.train, hooks, context.ranks)
+        self.in_place = InlineEvaluation(run, context, self.stopper.signals)
+        self._run, self._context, self._saver = run, context, saver
+        self._experiment = context.experiment
+        self._trial, self._device = trial, context.job.device
+        self._rollbacks = Rollbacks(run, context.experiment, context.ranks)
+        self._params = learning_params(params.flatten(context.experiment))
         self._draws = 0
         self._is_warm = self._is_unscored = False
 
@@ -94,7 +94,7 @@ class Loop:
             return fault
         if stage.proof.is_due():
             self._saver.finish_copy()
-            with self._setting.stopwatch.doing("starting"), seeding.isolated(device=self._device):
+            with self._context.stopwatch.doing("starting"), seeding.isolated(device=self._device):
                 stage.prove_resumable()
 
         if logs and not is_last:
@@ -113,8 +113,8 @@ class Loop:
         self._rollbacks.carry_out(self._saver)
         self.close()
         self._drop_stage()
-        job = self._setting.job
-        self._guard = Guard(self._experiment.divergence, self._setting.ranks, job.device)
+        job = self._context.job
+        self._guard = Guard(self._experiment.divergence, self._context.ranks, job.device)
         seeding.seed_all(seeding.derive(job.seed, "training", job.rank))
         attempts: list[Resumption] = []
 
@@ -122,7 +122,7 @@ class Loop:
             if attempts:
                 attempts.clear()
                 gc.collect()  # One model at a time.
-            attempts.append(Resumption(self._setting, checkpoint, self._own_parts()))
+            attempts.append(Resumption(self._context, checkpoint, self._own_parts()))
             return attempts[0].parts
 
         self.step = self._saver.resume(state_for)
@@ -135,7 +135,7 @@ class Loop:
             self._enter(attempts[0].stage)
             self._saver.keep_for_rollback(self.step)
         else:
-            self._enter(transitions.start_afresh(self._setting, self._run.train))
+            self._enter(transitions.start_afresh(self._context, self._run.train))
         self.reporter.go_on_from(self.step)
         return self._saver.resumed is not None
 
@@ -153,7 +153,7 @@ class Loop:
             self.save_now()
         if self.stopper.reason and self.in_place.export_is_due(self.step, self.stage, True):
             self._export()
-        with self._setting.stopwatch.doing("saving"):
+        with self._context.stopwatch.doing("saving"):
             self._saver.wait()
         self.log()
 
@@ -186,10 +186,10 @@ class Loop:
     def _next_stage(self) -> None:
         self.log()
         self._saver.finish_copy()  # The new optimizers may write to tensors of the old stage.
-        with self._saving_on_failure(), self._setting.stopwatch.doing("starting"):
-            self._enter(transitions.grow_into(self._setting, self.stage, self.stage.index + 1))
+        with self._saving_on_failure(), self._context.stopwatch.doing("starting"):
+            self._enter(transitions.grow_into(self._context, self.stage, self.stage.index + 1))
             gc.collect()  # The old stage, before the new optimizers make their state.
-        if self._setting.ranks.is_first:
+        if self._context.ranks.is_first:
             logger.info("Stage %d begins after step %d.", self.stage.index, self.step)
 
     def _enter(self, stage: ActiveStage) -> None:
@@ -200,13 +200,13 @@ class Loop:
         self.stage, self._is_warm = stage, False
         self.stage_index = stage.index
         self.reporter.follow(stage)
-        if self._setting.ranks.is_first:
+        if self._context.ranks.is_first:
             first_modes.announce(stage.model, stage.optimized)
 
     def _roll_back(self, fault: Fault) -> None:
         self._saver.wait()
         self._rollbacks.decide(fault)
-        with self._setting.stopwatch.doing("starting"):
+        with self._context.stopwatch.doing("starting"):
             self.restore()
         self.stopper.forget_scores()
 
@@ -228,13 +228,13 @@ class Loop:
         try:
             yield
         except Exception:
-            if self._setting.ranks.size == 1:  # Other ranks may not have failed, and wouldn't join.
+            if self._context.ranks.size == 1:  # Other ranks may not have failed, and wouldn't join.
                 with suppress(MilepostError):
                     self.save_now()
             raise
 
     def _save(self, scores: dict[str, float]) -> None:
-        with self._setting.stopwatch.doing("saving"):
+        with self._context.stopwatch.doing("saving"):
             self._saver.finish_copy()
             self.stage.proof.look_again(self.stage.model)
             self._saver.save(self.step, self._state(), scores)
@@ -243,12 +243,12 @@ class Loop:
     def _warm(self) -> None:
         """After a stage's first step, when the optimizers' state has its full size."""
         self._is_warm = True
-        with self._setting.stopwatch.doing("saving"):
+        with self._context.stopwatch.doing("saving"):
             self._saver.warm(self._state())
 
     def _export(self) -> None:
         self._saver.finish_copy()  # Finding an optimizer's evaluation point moves the weights.
-        with self._setting.stopwatch.doing("saving"):
+        with self._context.stopwatch.doing("saving"):
             self.in_place.export(self.step, self.stage)
 
     def _evaluate(self) -> dict[str, float]:

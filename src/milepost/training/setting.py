@@ -10,7 +10,7 @@ from milepost.training.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
-class Setting:
+class TrainerContext:
     experiment: Experiment
     job: Context
     ranks: Ranks

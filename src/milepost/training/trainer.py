@@ -19,7 +19,7 @@ from milepost.config import params, recording
 from milepost.data.rng import RNG
 from milepost.distributed import Ranks
 from milepost.errors import Interrupted, require, require_count
-from milepost.experiment import context
+from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.run.directory import RunDirectory
@@ -32,7 +32,7 @@ from milepost.training.attempt import Attempt
 from milepost.training.duties.reporting import Hook
 from milepost.training.loop import Loop
 from milepost.training.saver import RunSaver
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stopwatch import Activity, Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Trainer:
             experiment, run, trial, allow_change
         )
         job, ranks = placement.place(experiment), Ranks()
-        self._setting = Setting(experiment, job, ranks, stopwatch, allow_change)
+        self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change)
         self._trial = trial if ranks.is_first else None
         record = ranks.on_first(
             lambda: recording.plan_record(
@@ -77,11 +77,11 @@ class Trainer:
         self._evaluating: set[nn.Module] | None = None
         self._is_active = self._is_closed = self._is_torn = False
         self._saver = RunSaver(run.train, experiment, listeners, stopwatch)
-        self._attempt = Attempt(run, self._setting, self._saver.metrics)
+        self._attempt = Attempt(run, self._context, self._saver.metrics)
         self._finalizer = weakref.finalize(self, _abandon, self._saver, self._attempt, os.getpid())
         try:
             ranks.on_first(lambda: self._begin(run, record))
-            self._loop = Loop(run, self._setting, self._saver, self._trial, hooks)
+            self._loop = Loop(run, self._context, self._saver, self._trial, hooks)
             with self._active("starting"):
                 resumed = self._loop.restore()
                 ranks.on_first(lambda: self._announce(run, record, resumed))
@@ -215,8 +215,8 @@ class Trainer:
             yield
             return
         with ExitStack() as stack:
-            stack.enter_context(self._setting.stopwatch.doing(activity))
-            stack.enter_context(context.entered(self._setting.job))
+            stack.enter_context(self._context.stopwatch.doing(activity))
+            stack.enter_context(entered(self._context.job))
             stack.enter_context(placement.numerics(self._threads, self.experiment.deterministic))
             generators = RNG()
             stack.callback(generators.load_state_dict, generators.state_dict())
@@ -245,9 +245,9 @@ class Trainer:
             return
         with stopper.signals.caught():
             yield
-            if received := int(self._setting.ranks.largest([stopper.signals.received])[0]):
+            if received := int(self._context.ranks.largest([stopper.signals.received])[0]):
                 self._loop.conclude()
-                if self._setting.ranks.is_first:
+                if self._context.ranks.is_first:
                     logger.info("Stopped by a signal. Step %d is saved.", self.step)
                 raise Interrupted(received)
 
@@ -263,7 +263,7 @@ class Trainer:
             state, reason = ending(error)
         try:
             with ExitStack() as stack:
-                stack.callback(self._setting.ranks.close)
+                stack.callback(self._context.ranks.close)
                 stack.callback(self._saver.end, state)
                 stack.callback(self._attempt.end, state, reason)
                 if loop:

@@ -21,7 +21,7 @@ _SCORING = ("eval.steps", "eval.samples", "decode.steps", "decode.samples", "ini
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     experiment: Experiment
     space: Space
     trials: int
@@ -41,7 +41,7 @@ def make_plan(
     mode: Mode | None = None,
     prune: bool = True,
     prune_after: int | None = None,
-) -> Plan:
+) -> StudyPlan:
     require_count("--trials", trials)
     require_count("--prune-after", prune_after, optional=True)
     require(prune or not prune_after, "Give --no-prune or --prune-after, not both.")
@@ -50,7 +50,7 @@ def make_plan(
     metric, mode = _objective(experiment, metric, mode)
     check_space(space, experiment)
     first_step = prune_after or max(1, experiment.steps // 4)
-    return Plan(experiment, space, trials, metric, mode, first_step if prune else None)
+    return StudyPlan(experiment, space, trials, metric, mode, first_step if prune else None)
 
 
 def needed_jobs(experiment: Experiment) -> list[str]:
@@ -66,7 +66,7 @@ def needed_jobs(experiment: Experiment) -> list[str]:
     return ["trainer", *sidecars]
 
 
-def plan_record(plan: Plan, directory: StudyDirectory, storage_kind: str) -> dict[str, Any]:
+def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -> dict[str, Any]:
     """`study.json` for starting or resuming. It refuses what would make trials incomparable."""
     require(
         not (directory.root / "run.json").exists(),

@@ -18,7 +18,7 @@ from milepost.data import seeding
 from milepost.errors import MilepostError
 from milepost.tuning.directory import StudyDirectory, TrialRecord
 from milepost.tuning.journal import Journal
-from milepost.tuning.plan import Plan, plan_record
+from milepost.tuning.plan import StudyPlan, plan_record
 from milepost.tuning.sampler import sampler_for
 from milepost.tuning.space import Choice, Range
 
@@ -38,7 +38,7 @@ _STATES = {
 
 
 class Study:
-    def __init__(self, plan: Plan, directory: StudyDirectory, url: str | None = None) -> None:
+    def __init__(self, plan: StudyPlan, directory: StudyDirectory, url: str | None = None) -> None:
         self.plan, self.directory = plan, directory
         self._database = _open_database(url) if url is not None else None
         kind = self._database.kind if self._database else "journal"

@@ -27,7 +27,7 @@ from milepost.tuning.trial import StudyTrial, UnknownMetricError
 logger = logging.getLogger(__name__)
 
 
-class Worker:
+class StudyWorker:
     """`watching` is entered while a trial's jobs run."""
 
     def __init__(

@@ -10,7 +10,7 @@ from torch import nn
 import milepost as mp
 from milepost.checkpoint.save import snapshot
 from milepost.checkpoint.save.snapshot import Snapshot
-from milepost.checkpoint.state.parts import Objects
+from milepost.checkpoint.state.parts import StateIndex
 from milepost.storage.local_files import LocalWriter
 from tests.checkpoint.support import assert_same, copy_of, litter_in, network, train, training
 from tests.waiting import PATIENCE, wait_until
@@ -19,7 +19,7 @@ from tests.waiting import PATIENCE, wait_until
 def show_a_step(saver, state):
     """Only an optimizer that has been seen to step is deferred. This step changes nothing."""
     saver.resume(state)
-    for optimizer in Objects(state).optimizers:
+    for optimizer in StateIndex(state).optimizers:
         optimizer.zero_grad()
         optimizer.step()
 

@@ -2,14 +2,14 @@ import math
 
 import pytest
 
-from milepost.checkpoint.save.plan import Plan, TensorSpec
+from milepost.checkpoint.save.plan import SavePlan, TensorSpec
 from milepost.tensors.sharding import Sharding
 
 RANKS = 16
 
 
 def plans(specs):
-    return [Plan(specs, "model", rank, RANKS) for rank in range(RANKS)]
+    return [SavePlan(specs, "model", rank, RANKS) for rank in range(RANKS)]
 
 
 def spec(key, *shape, sharded=False):

@@ -8,7 +8,7 @@ from milepost.checkpoint.policy import Keep, Mode
 
 
 @dataclass
-class Entry:
+class KnownSave:
     """What retention knows of a checkpoint."""
 
     step: int
@@ -26,7 +26,7 @@ def ranked(scores: Mapping[int, float], mode: Mode) -> list[int]:
     return sorted(steps, key=lambda step: (sign * scores[step], step))
 
 
-def plain_reasons(entries: Sequence[Entry], keep: Keep) -> dict[str, set[int]]:
+def plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int]]:
     """The steps that stay whatever their scores, by rule. `entries` come oldest first."""
     if keep.last is None:
         return {"all": {entry.step for entry in entries}}
@@ -43,14 +43,14 @@ def plain_reasons(entries: Sequence[Entry], keep: Keep) -> dict[str, set[int]]:
     return reasons
 
 
-def best_steps(entries: Sequence[Entry], keep: Keep) -> set[int]:
+def best_steps(entries: Sequence[KnownSave], keep: Keep) -> set[int]:
     if not keep.best or not keep.metric:
         return set()
     scores = {e.step: e.scores[keep.metric] for e in entries if keep.metric in e.scores}
     return set(ranked(scores, keep.mode)[: keep.best])
 
 
-def awaited_by(entry: Entry, keep: Keep, followers: Mapping[str, int]) -> list[str]:
+def awaited_by(entry: KnownSave, keep: Keep, followers: Mapping[str, int]) -> list[str]:
     """The followers, and the metric, that a checkpoint is still waiting for."""
     awaited = [
         name
@@ -66,5 +66,5 @@ def awaited_by(entry: Entry, keep: Keep, followers: Mapping[str, int]) -> list[s
     return awaited
 
 
-def has_scores_from(entry: Entry, scorer: str) -> bool:
+def has_scores_from(entry: KnownSave, scorer: str) -> bool:
     return any(name.startswith(f"{scorer}/") for name in entry.scores)

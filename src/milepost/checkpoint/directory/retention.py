@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from milepost.checkpoint.checkpoint import inspect, read_scores
 from milepost.checkpoint.directory import followers, keeping
-from milepost.checkpoint.directory.keeping import Entry
+from milepost.checkpoint.directory.keeping import KnownSave
 from milepost.checkpoint.directory.removal import tidy, unpublish
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import Manifest
@@ -19,11 +19,11 @@ _RECENT = 20
 """How many kept checkpoints are asked for a late score at each save. Missing one keeps more."""
 
 
-def entry_of(manifest: Manifest) -> Entry:
-    return Entry(manifest.step, manifest.save_id, manifest.time, dict(manifest.scores))
+def entry_of(manifest: Manifest) -> KnownSave:
+    return KnownSave(manifest.step, manifest.save_id, manifest.time, dict(manifest.scores))
 
 
-def refresh(root: Location, entry: Entry) -> None:
+def refresh(root: Location, entry: KnownSave) -> None:
     """Reads the scores and the followers' marks that other processes have added."""
     folder = root / names.folder_name(entry.step)
     notes = [note for note in names.members(folder.names()) if note.save_id == entry.save_id]
@@ -38,7 +38,7 @@ class Retention:
         self._root = root
         self._keep = keep
         self._check_lock = check_lock
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, KnownSave] = {}
         self._untidy: set[int] = set()
         self._warned_of_metric = False
         for step in names.steps_in(root.names()):
@@ -61,7 +61,7 @@ class Retention:
     def newest_step(self) -> int | None:
         return max(self._entries, default=None)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: KnownSave) -> None:
         if entry.step in self._entries:
             self._untidy.add(entry.step)
         self._entries[entry.step] = entry
@@ -111,7 +111,7 @@ class Retention:
                 )
         self._tidy()
 
-    def _refresh_and_rank(self, entries: list[Entry], steps: set[int]) -> set[int]:
+    def _refresh_and_rank(self, entries: list[KnownSave], steps: set[int]) -> set[int]:
         """The best steps. Each is asked again too, since a score can be recorded twice."""
         fresh: set[int] = set()
         while True:
@@ -122,7 +122,7 @@ class Retention:
             if steps <= fresh:
                 return steps
 
-    def _delete(self, entry: Entry, *, despite_leases: bool = False) -> bool:
+    def _delete(self, entry: KnownSave, *, despite_leases: bool = False) -> bool:
         self._check_lock()
         self._untidy.add(entry.step)
         if not unpublish(self._folder(entry.step), entry.save_id, despite_leases=despite_leases):
@@ -136,7 +136,7 @@ class Retention:
             if tidy(self._folder(step)):
                 self._untidy.discard(step)
 
-    def _check_metric(self, entry: Entry) -> None:
+    def _check_metric(self, entry: KnownSave) -> None:
         metric = self._keep.metric
         if self._warned_of_metric or not metric or not self._keep.best or metric in entry.scores:
             return
@@ -148,7 +148,7 @@ class Retention:
                 *(metric, entry.step, ", ".join(entry.scores), suggest(metric, entry.scores)),
             )
 
-    def _oldest_first(self) -> list[Entry]:
+    def _oldest_first(self) -> list[KnownSave]:
         return [self._entries[step] for step in sorted(self._entries)]
 
     def _folder(self, step: int) -> Location:

@@ -95,7 +95,7 @@ class Matcher:
     def __init__(self, tree: Tree, state: Mapping[str, Any]) -> None:
         self._tree, self._state = tree, state
         self._restoration = Restoration(tree)
-        self._objects = parts.Objects(state)
+        self._objects = parts.StateIndex(state)
         tree.revive = self._revive = Reviver(self._restoration, state)
 
     def restore(self) -> None:

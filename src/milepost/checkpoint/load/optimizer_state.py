@@ -21,7 +21,7 @@ Groups = list[list[torch.Tensor]]
 
 
 def restore_optimizer(
-    restoration: Restoration, node: Node, optimizer: Optimizer, path: str, objects: parts.Objects
+    restoration: Restoration, node: Node, optimizer: Optimizer, path: str, objects: parts.StateIndex
 ) -> None:
     tree = restoration.tree
     content = tree.split(node)[1]
@@ -84,7 +84,7 @@ def restore_optimizer(
 
 
 def _groups_added_later(
-    saved: list[list[str | None]], optimizer: Optimizer, objects: parts.Objects
+    saved: list[list[str | None]], optimizer: Optimizer, objects: parts.StateIndex
 ) -> Groups:
     """The saved groups beyond the live ones, where the state has all of their parameters."""
     trained = set(optimizers.parameters_of(optimizer))
@@ -95,7 +95,7 @@ def _groups_added_later(
 
 
 def _saved_order(
-    saved: list[tuple[str | None, Any]], parameters: list[torch.Tensor], objects: parts.Objects
+    saved: list[tuple[str | None, Any]], parameters: list[torch.Tensor], objects: parts.StateIndex
 ) -> list[int] | str:
     """For each live parameter, its number in the checkpoint; or what stands in the way."""
     if len(saved) != len(parameters):

@@ -45,7 +45,7 @@ class Capture:
         self.specs: list[TensorSpec] = []
         self.sources: list[torch.Tensor] = []
         self.deferred: list[bool] = []
-        self._objects = parts.Objects(state)
+        self._objects = parts.StateIndex(state)
         candidates = dict.fromkeys(self._objects.optimizers if overlap != "none" else ())
         self._deferring = list(filter(may_defer, candidates))
         self._trained: set[int] = set()

@@ -14,7 +14,7 @@ from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.save.plan import Image, Plan
+from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.staging import Buffer
 from milepost.distributed import Ranks
@@ -29,11 +29,11 @@ class Save:
     time: float
     scores: dict[str, float | str]
     trees: dict[str, Node]
-    plan: Plan
+    plan: SavePlan
     snapshot: Snapshot
 
 
-class Report(NamedTuple):
+class RankReport(NamedTuple):
     """What one rank has made durable."""
 
     files: dict[str, File]
@@ -42,7 +42,7 @@ class Report(NamedTuple):
     """Only those that differ from the first rank's."""
 
 
-class _Terms(NamedTuple):
+class SaveAgreement(NamedTuple):
     """What the first rank tells the others."""
 
     save_id: str
@@ -57,39 +57,39 @@ def commit(
     folder = root / names.folder_name(save.step)
     digests = {name: _digest(tree) if ranks.size > 1 else "" for name, tree in save.trees.items()}
 
-    def begin() -> _Terms:
+    def begin() -> SaveAgreement:
         check_lock()
-        return _Terms(_open_folder(folder), save.step, save.plan.fingerprint, digests)
+        return SaveAgreement(_open_folder(folder), save.step, save.plan.fingerprint, digests)
 
     def write() -> dict[str, File]:
-        _check_agreement(save, terms, ranks.rank)
-        files = _write_files(folder, terms.save_id, save, buffer)
+        _check_agreement(save, agreement, ranks.rank)
+        files = _write_files(folder, agreement.save_id, save, buffer)
         save.snapshot.confirm()
         return files
 
     with save.snapshot.filling():
-        terms = ranks.on_first(begin)
+        agreement = ranks.on_first(begin)
         files = ranks.together(write)
     trees = {
         name: tree
         for name, tree in save.trees.items()
-        if ranks.is_first or digests[name] != terms.parts[name]
+        if ranks.is_first or digests[name] != agreement.parts[name]
     }
-    reports = ranks.collect(Report(files, save.plan.own_entries, trees))
+    reports = ranks.collect(RankReport(files, save.plan.own_entries, trees))
 
     def publish() -> bytes:
-        fields = {"save_id": terms.save_id, "step": save.step, "time": save.time}
+        fields = {"save_id": agreement.save_id, "step": save.step, "time": save.time}
         data = manifests.encode(fields | {"scores": save.scores} | describe(save.plan, reports))
         folder.sync()  # The files' names must be durable before a manifest refers to them.
         check_lock()
         (folder / names.MANIFEST).write(data)
-        (folder / names.note_file("unfinished", terms.save_id)).remove()
+        (folder / names.note_file("unfinished", agreement.save_id)).remove()
         return data
 
     return Checkpoint.of(folder, manifests.decode(ranks.on_first(publish), folder / names.MANIFEST))
 
 
-def describe(plan: Plan, reports: Sequence[Report]) -> dict[str, Any]:
+def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
     """The manifest's account of the files, tensors and parts of all ranks."""
     tensors = dict(plan.shared_entries)
     files = {}
@@ -125,10 +125,15 @@ def _open_folder(folder: Location) -> str:
     return save_id
 
 
-def _check_agreement(save: Save, terms: _Terms, rank: int) -> None:
-    if save.step != terms.step:
-        raise SaveError(f"Rank {rank} is saving step {save.step}, and rank 0 step {terms.step}.")
-    if save.plan.fingerprint != terms.fingerprint or save.trees.keys() != terms.parts.keys():
+def _check_agreement(save: Save, agreement: SaveAgreement, rank: int) -> None:
+    if save.step != agreement.step:
+        raise SaveError(
+            f"Rank {rank} is saving step {save.step}, and rank 0 step {agreement.step}."
+        )
+    if (
+        save.plan.fingerprint != agreement.fingerprint
+        or save.trees.keys() != agreement.parts.keys()
+    ):
         raise SaveError(
             f"The states of ranks 0 and {rank} differ in their parts, shapes or meshes. All ranks "
             "need the same, and a mesh must span them all. Where a module or an optimizer is one "
@@ -137,29 +142,29 @@ def _check_agreement(save: Save, terms: _Terms, rank: int) -> None:
 
 
 def _write_files(folder: Location, save_id: str, save: Save, buffer: Buffer) -> dict[str, File]:
-    images = save.plan.images
+    layouts = save.plan.files
     files: dict[str, File] = {}
     writers: dict[str, BulkWriter] = {}
 
-    def write(chunk: tuple[Image, int]) -> None:
-        image, index = chunk
-        file = files[image.label]
+    def write(chunk: tuple[FileLayout, int]) -> None:
+        layout, index = chunk
+        file = files[layout.label]
         start = index * file.chunk_size
         size = min(file.chunk_size, file.size - start)
-        save.snapshot.wait_for(image.offset + start + size)
-        data = buffer.view(image.offset + start, aligned(size))
+        save.snapshot.wait_for(layout.offset + start + size)
+        data = buffer.view(layout.offset + start, aligned(size))
         file.checksums[index] = checksum(data[:size])
-        writers[image.label].write(start, data)
+        writers[layout.label].write(start, data)
 
     with ExitStack() as stack:
-        for image in images:
-            name = names.tensor_file(image.label, save_id)
-            writer = stack.enter_context(closing((folder / name).open_writer(image.size)))
-            header = len(image.header), checksum(image.header)
-            checksums = [""] * -(-image.size // writer.chunk_size)
-            files[image.label] = File(name, image.size, *header, writer.chunk_size, checksums)
-            writers[image.label] = writer
-        chunks = [(i, index) for i in images for index in range(len(files[i.label].checksums))]
+        for layout in layouts:
+            name = names.tensor_file(layout.label, save_id)
+            writer = stack.enter_context(closing((folder / name).open_writer(layout.size)))
+            header = len(layout.header), checksum(layout.header)
+            checksums = [""] * -(-layout.size // writer.chunk_size)
+            files[layout.label] = File(name, layout.size, *header, writer.chunk_size, checksums)
+            writers[layout.label] = writer
+        chunks = [(i, index) for i in layouts for index in range(len(files[i.label].checksums))]
         for_each(chunks, write, folder.parallelism)
         for_each(writers.values(), lambda writer: writer.finish(), folder.parallelism)
     return files

@@ -50,7 +50,7 @@ class Slot(NamedTuple):
     """Where it lies in the buffer."""
 
 
-class Image(NamedTuple):
+class FileLayout(NamedTuple):
     """A file as it lies in the buffer."""
 
     label: str
@@ -59,7 +59,7 @@ class Image(NamedTuple):
     header: bytes
 
 
-class Plan:
+class SavePlan:
     def __init__(
         self, specs: Sequence[TensorSpec], first_part: str, rank: int = 0, world_size: int = 1
     ) -> None:
@@ -69,7 +69,7 @@ class Plan:
         self.own_entries: dict[str, dict[str, Any]] = {}
         self.layouts: list[list[Any]] = []
         self.slots: list[Slot] = []
-        self.images: list[Image] = []
+        self.files: list[FileLayout] = []
         self.buffer_size = 0
         self._rank, self._world_size = rank, world_size
         self._layout_index: dict[Any, tuple[int, Box | None]] = {}
@@ -165,5 +165,5 @@ class Plan:
         for spec, slot in zip(specs, slots, strict=True):
             self.slots.append(Slot(slot.tensor, slot.shape, slot.first_row, end))
             end += byte_count(spec.dtype, slot.shape)
-        self.images.append(Image(f"{part}.{self._rank}", start, end - start, header))
+        self.files.append(FileLayout(f"{part}.{self._rank}", start, end - start, header))
         self.buffer_size = aligned(end)

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.plan import Plan
+from milepost.checkpoint.save.plan import SavePlan
 from milepost.checkpoint.save.staging import Buffer
 from milepost.checkpoint.save.step_watch import glimpse
 from milepost.errors import SaveError
-from milepost.process.threads import Worker
+from milepost.process.threads import WaitableThread
 from milepost.tensors.sharding import local_part
 
 Copy = tuple[torch.Tensor, torch.Tensor]
@@ -32,7 +32,7 @@ _GLIMPSES = 16
 
 
 class Snapshot:
-    def __init__(self, capture: Capture, plan: Plan, buffer: Buffer) -> None:
+    def __init__(self, capture: Capture, plan: SavePlan, buffer: Buffer) -> None:
         self._waiting: deque[tuple[int, list[Copy]]] = deque()
         self._watched: list[tuple[str, torch.Tensor, int]] = []
         self._events: list[tuple[torch.device, Any]] = []
@@ -85,7 +85,7 @@ class Snapshot:
     @contextmanager
     def filling(self) -> Iterator[None]:
         """For the writer: the copy goes on beside the block, and doesn't outlast it."""
-        copier = Worker(self.complete, "milepost-copy")
+        copier = WaitableThread(self.complete, "milepost-copy")
         try:
             if not (self._unfilled and copier.start()):
                 self.complete()

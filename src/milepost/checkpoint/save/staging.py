@@ -10,7 +10,7 @@ import torch
 
 from milepost.checkpoint.format import chunks
 from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.save.plan import Plan, TensorSpec
+from milepost.checkpoint.save.plan import SavePlan, TensorSpec
 
 logger = logging.getLogger(__name__)
 
@@ -24,17 +24,17 @@ class Buffer:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._world_size = rank, world_size
         self._memory: mmap.mmap | None = None
-        self._plan: Plan | None = None
+        self._plan: SavePlan | None = None
         self._pinned_by: torch.device | None = None
         self._pin_tried = self._touched = False
         self.targets: list[torch.Tensor] = []
         """A view for each of the plan's slots."""
 
-    def arrange(self, specs: Sequence[TensorSpec], first_part: str) -> Plan:
+    def arrange(self, specs: Sequence[TensorSpec], first_part: str) -> SavePlan:
         plan = self._plan
         if plan and plan.specs == specs and plan.first_part == first_part:
             return plan
-        plan = Plan(specs, first_part, self._rank, self._world_size)
+        plan = SavePlan(specs, first_part, self._rank, self._world_size)
         self._plan, self.targets = None, []
         if self._memory is None or len(self._memory) < plan.buffer_size:
             self.release()
@@ -42,8 +42,8 @@ class Buffer:
             # A forked data worker would otherwise make every page copy-on-write.
             with suppress(AttributeError, OSError):
                 self._memory.madvise(mmap.MADV_DONTFORK)
-        for image in plan.images:
-            self._memory[image.offset : image.offset + len(image.header)] = image.header
+        for file in plan.files:
+            self._memory[file.offset : file.offset + len(file.header)] = file.header
         with torch.inference_mode(False):
             raw = torch.frombuffer(self._memory, dtype=torch.uint8)
             for slot in plan.slots:
@@ -62,9 +62,9 @@ class Buffer:
         if self._plan and self._memory and not self._touched:
             self._touched = True
             address = chunks.address_of(self._memory)
-            for image in self._plan.images:
-                skipped = len(image.header)
-                ctypes.memset(address + image.offset + skipped, 0, image.size - skipped)
+            for file in self._plan.files:
+                skipped = len(file.header)
+                ctypes.memset(address + file.offset + skipped, 0, file.size - skipped)
 
     def pin(self, device: torch.device) -> None:
         """Lets CUDA copy into the buffer without the host. Without it, copies merely block."""

@@ -87,7 +87,7 @@ def join(path: str, key: Any) -> str:
     return f"{path}.{label}" if path else label
 
 
-class Objects:
+class StateIndex:
     """The modules and optimizers of a state, wherever it nests them, and its parameters' names."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ def tune(options: argparse.Namespace) -> None:
         experiment = named_experiment(options)
         from milepost.tuning.plan import make_plan
         from milepost.tuning.study import Study
-        from milepost.tuning.worker import Worker
+        from milepost.tuning.worker import StudyWorker
 
         plan = make_plan(
             experiment,
@@ -34,7 +34,7 @@ def tune(options: argparse.Namespace) -> None:
             prune=not options.no_prune,
             prune_after=options.prune_after,
         )
-        Worker(
+        StudyWorker(
             Study(plan, directory, options.storage),
             skip_failed=options.skip_failed,
             watching=lambda run: showing_progress(run, plan.metric),

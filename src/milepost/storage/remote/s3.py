@@ -17,7 +17,7 @@ from milepost.storage.location import BulkWriter
 from milepost.storage.remote.s3_errors import diagnose
 from milepost.storage.remote.s3_upload import MultipartWriter, SingleWriter
 from milepost.storage.remote.store import CHUNK_SIZE, Store, StoreError
-from milepost.storage.remote.url import Origin, malformed
+from milepost.storage.remote.url import Endpoint, malformed
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _CONNECTIONS = 32
 
 
 class S3Store(Store):
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Endpoint) -> None:
         if not _BUCKET.fullmatch(origin.host):
             raise malformed(origin.protocol)
         if not set(origin.options) <= set(_OPTIONS):

@@ -14,7 +14,7 @@ import fsspec
 
 from milepost.errors import MilepostError, UsageError
 from milepost.storage.location import BulkWriter
-from milepost.storage.remote.url import Origin
+from milepost.storage.remote.url import Endpoint
 from milepost.storage.retry import is_transient, retrying
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class StoreError(MilepostError, OSError):
 class Store:
     """Each request is retried, and fails only with an `OSError` that holds no credentials."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Endpoint) -> None:
         self.origin = origin
         self._identity: Hashable = origin
 
@@ -151,7 +151,7 @@ class Store:
         )
 
 
-def open_generic_store(origin: Origin) -> Store:
+def open_generic_store(origin: Endpoint) -> Store:
     try:
         fsspec.get_filesystem_class(origin.protocol)
     except ValueError:

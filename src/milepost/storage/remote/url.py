@@ -17,7 +17,7 @@ _PUBLIC_OPTIONS = {"anon", "endpoint_url", "profile", "region"}
 
 
 @dataclass(frozen=True)
-class Origin:
+class Endpoint:
     """All of a URL but its path: which store it is, and how to get in."""
 
     protocol: str
@@ -54,7 +54,7 @@ class Origin:
         return _LOGIN_IN_TEXT.sub("***@", text)
 
 
-def parse_url(url: str) -> tuple[Origin, str]:
+def parse_url(url: str) -> tuple[Endpoint, str]:
     """The store and the key in it. Errors don't quote the URL: its secrets could be anywhere."""
     protocol, _, rest = url.partition("://")
     login = match.group() if (match := _LOGIN.match(rest)) else ""
@@ -65,7 +65,7 @@ def parse_url(url: str) -> tuple[Origin, str]:
     if ".." in names:
         raise UsageError(f"A {protocol}:// URL can't hold '..'. Give the whole path.")
     key = "/".join(name for name in names if name not in ("", "."))
-    return Origin(protocol.lower(), host, login.removesuffix("@"), query), key
+    return Endpoint(protocol.lower(), host, login.removesuffix("@"), query), key
 
 
 def malformed(protocol: str) -> UsageError:

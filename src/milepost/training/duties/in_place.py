@@ -10,14 +10,14 @@ from milepost.process.signals import Signals
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results, log_end_of_evaluation
 from milepost.scoring.split_scorer import SplitScorer
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stage.active import ActiveStage
-from milepost.training.stage.lending import lent_for_evaluation
+from milepost.training.stage.lending import swapped_weights
 
 
-class InPlace:
-    def __init__(self, run: RunDirectory, setting: Setting, signals: Signals) -> None:
-        self._run, self._setting, self._experiment = run, setting, setting.experiment
+class InlineEvaluation:
+    def __init__(self, run: RunDirectory, context: TrainerContext, signals: Signals) -> None:
+        self._run, self._context, self._experiment = run, context, context.experiment
         self._signals = signals
         self._scorers: dict[str, SplitScorer] = {}
 
@@ -33,18 +33,18 @@ class InPlace:
 
     def score(self, stage: ActiveStage, split: str, steps: int | None = None) -> dict[str, float]:
         """Raises GivenUp at a signal, since a whole pass could outlast the time left to save."""
-        setting = self._setting
+        context = self._context
         if split not in self._scorers:
             self._scorers[split] = SplitScorer(
                 self._experiment,
                 split,
-                setting.job,
-                ranks=setting.ranks,
+                context.job,
+                ranks=context.ranks,
                 should_give_up=lambda: self._signals.received,
             )
         with (
-            setting.stopwatch.doing("evaluating"),
-            lent_for_evaluation(stage, setting.ranks.size) as model,
+            context.stopwatch.doing("evaluating"),
+            swapped_weights(stage, context.ranks.size) as model,
         ):
             return self._scorers[split].score(stage.index, model, steps)
 
@@ -54,12 +54,12 @@ class InPlace:
         for split in self._experiment.eval.splits:
             job, metrics = f"eval_{split}", self.score(stage, split)
             scores |= {f"{job}/{name}": value for name, value in metrics.items()}
-            if self._setting.ranks.is_first:
+            if self._context.ranks.is_first:
                 Results(self._run.sidecar(job)).publish(step, metrics)
                 log_end_of_evaluation(job, step, metrics)
         if self._experiment.export.best:
-            keep, ranks = self._experiment.retention, self._setting.ranks
-            with self._setting.stopwatch.doing("saving"):
+            keep, ranks = self._experiment.retention, self._context.ranks
+            with self._context.stopwatch.doing("saving"):
                 export_if_best(self._run, keep, step, stage.scored_weights(), scores, ranks)
         return scores
 

@@ -16,7 +16,7 @@ from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.tensors import modes, wrappers
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stage import parallel
 from milepost.training.stage.additions import Additions
 from milepost.training.stage.averaging import (
@@ -31,34 +31,38 @@ from milepost.training.stage.precision import Precision
 from milepost.training.stage.proof import ResumeProof
 
 
-def new_model(setting: Setting, index: int) -> nn.Module:
+def new_model(context: TrainerContext, index: int) -> nn.Module:
     """A stage's plain model. For FSDP2 it stays on the host, since one GPU may not hold it all."""
-    job = setting.job
-    if setting.parallel == "fsdp":
+    job = context.job
+    if context.parallel == "fsdp":
         job = dataclasses.replace(job, device=torch.device("cpu"))
-    model = builders.build_model(setting.experiment, index, job)
-    builders.materialise(setting.experiment, index, model, job)
+    model = builders.build_model(context.experiment, index, job)
+    builders.materialise(context.experiment, index, model, job)
     return model
 
 
 class ActiveStage:
     def __init__(
-        self, setting: Setting, index: int, model: nn.Module, before: ActiveStage | None = None
+        self,
+        context: TrainerContext,
+        index: int,
+        model: nn.Module,
+        before: ActiveStage | None = None,
     ) -> None:
-        experiment = setting.experiment
+        experiment = context.experiment
         self.index, self.model = index, model
         self.first_step = experiment.stage_start(index)
-        self._setting, self._stage = setting, experiment.stages[index]
-        self._precision = Precision(experiment, setting.job.device)
+        self._context, self._stage = context, experiment.stages[index]
+        self._precision = Precision(experiment, context.job.device)
         models = builders.task_models(experiment, index, model)
         self.learners: dict[str | None, Learner] = {}
-        with builders.building(setting.job, "learners", index):
-            if setting.parallel == "fsdp":
-                parallel.shard([(task, part) for _, task, part in models], setting.job)
+        with builders.building(context.job, "learners", index):
+            if context.parallel == "fsdp":
+                parallel.shard([(task, part) for _, task, part in models], context.job)
             for name, task, part in models:
                 feed = self._feed(name, index, before)
                 self.learners[name] = Learner(
-                    task, part, feed, self._stage.steps, setting, self._precision
+                    task, part, feed, self._stage.steps, context, self._precision
                 )
         optimizations = [learner.optimization for learner in self.learners.values()]
         self.optimizers = [optimizer for built in optimizations for optimizer in built.optimizers]
@@ -80,7 +84,7 @@ class ActiveStage:
         if self.averaged or self._with_modes:
             warn_of_unsaved(model, [p for p in self.optimized if p.requires_grad])
         warn_of_outsiders(model, self._with_modes)
-        self.proof = ResumeProof(self._built_parts(), self.optimizers, setting.ranks)
+        self.proof = ResumeProof(self._built_parts(), self.optimizers, context.ranks)
 
     def scored_weights(self) -> nn.Module:
         """What others score and export: the averages, else where the optimizers' `eval` leads."""
@@ -168,7 +172,7 @@ class ActiveStage:
 
     def choose(self, step: int) -> str | None:
         task = self._stage.task
-        return task.choose(step, self._setting.job.seed) if isinstance(task, MultiTask) else None
+        return task.choose(step, self._context.job.seed) if isinstance(task, MultiTask) else None
 
     def take_step(self, name: str | None) -> Outcome:
         self.follow_changes()
@@ -193,7 +197,7 @@ class ActiveStage:
 
     def _feed(self, name: str | None, index: int, before: ActiveStage | None) -> Feed:
         """With `keep_data` a new Loader takes the old one's position; other data stays itself."""
-        stages, job = self._setting.experiment.stages, self._setting.job
+        stages, job = self._context.experiment.stages, self._context.job
         task = tasks_of(stages[index].task)[name]
         feed = open_feed(builders.data_builder(task, "train", job), job.seed)
         if not (index and stages[index].keep_data and name in tasks_of(stages[index - 1].task)):

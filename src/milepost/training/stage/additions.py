@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from milepost.checkpoint.state.parts import Objects
+from milepost.checkpoint.state.parts import StateIndex
 from milepost.errors import MismatchError
 from milepost.tensors.optimizers import add_group
 
@@ -47,7 +47,7 @@ class Additions:
         before, self._sizes = self._sizes, self._measure()
         if before == self._sizes:
             return False
-        objects = Objects(self._state())
+        objects = StateIndex(self._state())
         for number, optimizer in enumerate(self._optimizers):
             sizes = dict(enumerate(before[number]))
             if len(sizes) > len(optimizer.param_groups):
@@ -62,7 +62,7 @@ class Additions:
         return True
 
     def make_again(self, addition: Addition) -> None:
-        objects, optimizer = Objects(self._state()), self._optimizers[addition["optimizer"]]
+        objects, optimizer = StateIndex(self._state()), self._optimizers[addition["optimizer"]]
         names = addition["names"]
         parameters = [p for p in map(objects.named, names) if p is not None]
         if len(parameters) < len(names):

@@ -16,7 +16,7 @@ from milepost.errors import UsageError
 from milepost.experiment.output import Output
 from milepost.experiment.task import Task, defines
 from milepost.scoring.metrics import Mean, Tally, as_output, read_metrics
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stage import gradients, parallel
 from milepost.training.stage.optimization import Optimization
 from milepost.training.stage.precision import Precision
@@ -35,20 +35,20 @@ class Learner:
         model: nn.Module,
         feed: Feed,
         steps: int,
-        setting: Setting,
+        context: TrainerContext,
         precision: Precision,
     ) -> None:
         self.task, self.model, self.feed = task, model, feed
         self.optimization = Optimization(task, model, steps)
         self._optimizers = self.optimization.optimizers
-        self._setting, self._precision = setting, precision
-        self._experiment = experiment = setting.experiment
+        self._context, self._precision = context, precision
+        self._experiment = experiment = context.experiment
         self._takes_over = defines(task, "train_step")
-        self._is_single = experiment.accumulate == 1 and setting.ranks.size == 1
+        self._is_single = experiment.accumulate == 1 and context.ranks.size == 1
         self._measures_norm = bool(experiment.clip_norm or experiment.divergence.rollbacks)
         self._share = 1.0
-        self._is_replicated = setting.parallel == "ddp" and not self._takes_over
-        if setting.parallel == "ddp" and self._takes_over:
+        self._is_replicated = context.parallel == "ddp" and not self._takes_over
+        if context.parallel == "ddp" and self._takes_over:
             parallel.average_gradients_at_each_step(self._optimizers, lambda: self._share)
         self.list_parameters()
         self._wrap()
@@ -97,15 +97,15 @@ class Learner:
         return outcome
 
     def _draw(self) -> tuple[Any, int]:
-        stopwatch = self._setting.stopwatch
+        stopwatch = self._context.stopwatch
         stopwatch.switch("data")
         batch, examples = self.feed.draw()
         stopwatch.switch("steps")
-        return to_device(batch, self._setting.job.device), examples
+        return to_device(batch, self._context.job.device), examples
 
     def _delegate(self) -> tuple[Outcome, int]:
         batch, examples = self._draw()
-        (total,) = self._setting.ranks.total([examples])
+        (total,) = self._context.ranks.total([examples])
         self._share = examples / _or_one(total)
         with self._precision.autocast(cache=False):
             output = as_output(self.task.train_step(self._wrapped, self.optimization.built, batch))
@@ -133,7 +133,7 @@ class Learner:
 
     def _accumulate(self) -> tuple[Outcome, int]:
         """Gradients as of one large batch: each part counts by its weight, over all ranks."""
-        count, ranks = self._experiment.accumulate, self._setting.ranks
+        count, ranks = self._experiment.accumulate, self._context.ranks
         tally, per_example, samples = Tally(), [], 0.0
         weights: list[Any] = []
         for index in range(count):
@@ -161,7 +161,7 @@ class Learner:
         return Outcome(tally.combined(), per_example), int(samples)
 
     def _over_ranks(self, weight: Any, examples: int) -> list[Any]:
-        ranks = self._setting.ranks
+        ranks = self._context.ranks
         if not isinstance(weight, torch.Tensor):
             return ranks.total([weight, examples])
         total = weight.clone()

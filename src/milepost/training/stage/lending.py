@@ -17,7 +17,7 @@ from milepost.training.stage.averaging import swapped_in
 
 
 @contextmanager
-def lent_for_evaluation(stage: ActiveStage, ranks: int) -> Iterator[nn.Module]:
+def swapped_weights(stage: ActiveStage, ranks: int) -> Iterator[nn.Module]:
     """The model with the weights and buffers that this step's checkpoint would have."""
     model, weights = stage.model, stage.scored_weights()
     with ExitStack() as stack:

@@ -13,7 +13,7 @@ from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.config import changes, params
 from milepost.errors import MismatchError
 from milepost.tensors import modes, wrappers
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stage.active import ActiveStage, new_model
 from milepost.training.stage.optimization import settings_of
 
@@ -23,8 +23,10 @@ _PLACEMENT = ("foreach", "fused", "capturable")
 class Resumption:
     """`parts` is what to restore, and `finish` follows the restore."""
 
-    def __init__(self, setting: Setting, checkpoint: Checkpoint, own_parts: dict[str, Any]) -> None:
-        experiment = setting.experiment
+    def __init__(
+        self, context: TrainerContext, checkpoint: Checkpoint, own_parts: dict[str, Any]
+    ) -> None:
+        experiment = context.experiment
         if PROGRESS not in checkpoint.parts:
             raise MismatchError(
                 f"{checkpoint.location} wasn't written by a Trainer. Use a new run directory, and "
@@ -34,10 +36,10 @@ class Resumption:
         now = changes.learning_params(params.flatten(experiment))
         changed = set(changes.changed_keys(progress["params"], now))
         index = builders.stage_of(checkpoint, experiment)
-        model = new_model(setting, index)
+        model = new_model(context, index)
         if index and experiment.stages[index].grow:  # It may have frozen some, and won't run again.
             _freeze(model, progress["frozen_at_first"])
-        self.stage = stage = ActiveStage(setting, index, model)
+        self.stage = stage = ActiveStage(context, index, model)
         if len(stage.first_settings) != len(progress["optimizers"]):
             raise checkpoint.manifest.mismatch(
                 f"the optimizers were built with {len(progress['optimizers'])} parameter groups "
@@ -56,7 +58,7 @@ class Resumption:
             for name, part in own_parts.items()
             if name in checkpoint.parts and not (name == "rng" and "seed" in changed)
         }
-        reset = self._changed_settings(setting, checkpoint, explained=bool(changed - {"steps"}))
+        reset = self._changed_settings(context, checkpoint, explained=bool(changed - {"steps"}))
         self._new_settings: list[dict[str, Any]] = []
         if changed or any(reset):
             self._prepare_for_changes(checkpoint, reset)
@@ -72,7 +74,7 @@ class Resumption:
             self.stage.averaged.restart()
 
     def _changed_settings(
-        self, setting: Setting, checkpoint: Checkpoint, *, explained: bool
+        self, context: TrainerContext, checkpoint: Checkpoint, *, explained: bool
     ) -> list[list[str]]:
         """For each group, the settings that it is now built with and wasn't then.
 
@@ -86,7 +88,7 @@ class Resumption:
             for key in keys
             if key not in _PLACEMENT
         ]
-        if differences and not explained and changes.OPTIMIZER not in setting.allow_change:
+        if differences and not explained and changes.OPTIMIZER not in context.allow_change:
             raise changes.refusal(checkpoint.location, differences, [changes.OPTIMIZER])
         return reset
 

@@ -16,7 +16,7 @@ from milepost.errors import first_few, require
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location
 from milepost.tensors.weights import transfer, weights_of
-from milepost.training.setting import Setting
+from milepost.training.setting import TrainerContext
 from milepost.training.stage import parallel
 from milepost.training.stage.active import ActiveStage, new_model
 from milepost.training.stage.first_modes import wake_pretrained
@@ -26,32 +26,34 @@ from milepost.training.stage.warm_start import warm_start
 logger = logging.getLogger(__name__)
 
 
-def start_afresh(setting: Setting, folder: Location) -> ActiveStage:
-    model, source = new_model(setting, 0), setting.experiment.init_from
+def start_afresh(context: TrainerContext, folder: Location) -> ActiveStage:
+    model, source = new_model(context, 0), context.experiment.init_from
     if isinstance(source, WarmStart):
-        report = setting.ranks.together(lambda: warm_start(model, source))
-        setting.ranks.on_first(lambda: report.publish(folder / "warm_start.txt"))
-    return _begin(setting, 0, model, None)
+        report = context.ranks.together(lambda: warm_start(model, source))
+        context.ranks.on_first(lambda: report.publish(folder / "warm_start.txt"))
+    return _begin(context, 0, model, None)
 
 
-def grow_into(setting: Setting, old: ActiveStage, index: int) -> ActiveStage:
+def grow_into(context: TrainerContext, old: ActiveStage, index: int) -> ActiveStage:
     old_model = old.model
-    if setting.parallel == "fsdp":
-        old_model = new_model(setting, old.index)
+    if context.parallel == "fsdp":
+        old_model = new_model(context, old.index)
         transfer(parallel.gathered_weights(old.model), old_model, strict_for=f"Stage {old.index}")
-    model, grow = new_model(setting, index), setting.experiment.stages[index].grow
-    with builders.building(setting.job, "grow", index), torch.no_grad():
+    model, grow = new_model(context, index), context.experiment.stages[index].grow
+    with builders.building(context.job, "grow", index), torch.no_grad():
         if grow:
             _grow(grow, old_model, model)
         else:
-            _copy_what_fits(old_model, model, is_loud=setting.ranks.is_first)
-    stage = _begin(setting, index, model, old)
+            _copy_what_fits(old_model, model, is_loud=context.ranks.is_first)
+    stage = _begin(context, index, model, old)
     old.close(stage)
     return stage
 
 
-def _begin(setting: Setting, index: int, model: nn.Module, old: ActiveStage | None) -> ActiveStage:
-    stage = ActiveStage(setting, index, model, old)
+def _begin(
+    context: TrainerContext, index: int, model: nn.Module, old: ActiveStage | None
+) -> ActiveStage:
+    stage = ActiveStage(context, index, model, old)
     stage.woken = wake_pretrained(model, stage.optimized)
     return stage
 

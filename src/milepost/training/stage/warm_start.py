@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Report:
+class WarmStartReport:
     source: Location
     taken: list[str]
     unused: list[str]
@@ -49,7 +49,7 @@ class Report:
         )
 
 
-def warm_start(model: nn.Module, options: WarmStart) -> Report:
+def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
     location, live = locate(options.path), Receiver(model).live
     source = _read(location, None if options.rename else model)
 
@@ -91,7 +91,7 @@ def warm_start(model: nn.Module, options: WarmStart) -> Report:
             "Use WarmStart's rename to match them."
         )
     is_as_asked = not result.unused and all(map(is_ignored, result.fresh))
-    return Report(location, taken, unused, result.fresh, is_as_asked)
+    return WarmStartReport(location, taken, unused, result.fresh, is_as_asked)
 
 
 def _is_alike(source: Weights, first: str, second: str) -> bool:
