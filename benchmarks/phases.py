@@ -9,14 +9,16 @@ from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 from milepost.checkpoint.format.manifest import checksum
 from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.save.plan import SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.staging import Buffer
 from milepost.process import collector
 
 
 def measure(settings: Settings, samples: Samples) -> None:
-    workload, buffer = Workload(settings.size, settings.device), Buffer(0, 1)
-    buffer.arrange(Capture(workload.parts, "all").specs, "model")
+    workload, buffer = Workload(settings.size, settings.device), Buffer()
+    plan = SavePlan(Capture(workload.parts, "all").specs, "model", 0, 1)
+    buffer.arrange(plan)
     buffer.touch()
 
     @contextmanager
@@ -34,7 +36,7 @@ def measure(settings: Settings, samples: Samples) -> None:
         with phase("capture, with state_dict"):
             capture = Capture(workload.parts, "all")
         with phase("queue the copies"):
-            plan = buffer.arrange(capture.specs, "model")
+            assert capture.specs == plan.specs  # A save compares them, to reuse its plan.
             snapshot = Snapshot(capture, plan, buffer)
         with phase("copy everything, deferred"):
             snapshot.complete()

@@ -14,7 +14,8 @@ from tests.support import ROOT
 
 MEMBERS = {
     "Checkpoint": "step path nbytes parts save_id scores record load restore verify",
-    "Checkpointer": "directory resume save maybe_save is_due warm finish_copy wait close",
+    "Checkpointer": "directory resume save maybe_save is_due warm finish_copy wait close "
+    "last_step pin retire",
     "Loader": "state_dict load_state_dict close",
     "RNG": "state_dict load_state_dict",
     "RunnerManager": "start run export",

@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from milepost.checkpoint.checkpoint import Checkpoint as Checkpoint
-    from milepost.checkpoint.checkpoint import checkpoints as checkpoints
-    from milepost.checkpoint.checkpointer import Checkpointer as Checkpointer
-    from milepost.checkpoint.policy import Every as Every
-    from milepost.checkpoint.policy import Keep as Keep
-    from milepost.checkpoint.watching import watch as watch
+    from milepost.checkpoint import Checkpoint as Checkpoint
+    from milepost.checkpoint import Checkpointer as Checkpointer
+    from milepost.checkpoint import Every as Every
+    from milepost.checkpoint import Keep as Keep
+    from milepost.checkpoint import checkpoints as checkpoints
+    from milepost.checkpoint import watch as watch
     from milepost.data.loader import Loader as Loader
     from milepost.data.rng import RNG as RNG
     from milepost.data.text import read_text as read_text
@@ -48,10 +48,7 @@ if TYPE_CHECKING:
     from milepost.training.trainer import Trainer as Trainer
 
 _MODULES = {
-    "checkpoint.checkpoint": ["Checkpoint", "checkpoints"],
-    "checkpoint.checkpointer": ["Checkpointer"],
-    "checkpoint.policy": ["Every", "Keep"],
-    "checkpoint.watching": ["watch"],
+    "checkpoint": ["Checkpoint", "Checkpointer", "Every", "Keep", "checkpoints", "watch"],
     "data.loader": ["Loader"],
     "data.rng": ["RNG"],
     "data.text": ["read_text"],

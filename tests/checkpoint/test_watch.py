@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.directory import followers, ownership
+from milepost.checkpoint.directory import owner, readers
 from milepost.storage import locate
 from tests.checkpoint import disks
 from tests.checkpoint.support import flip, number_in, numbered, python, save, save_steps, steps_in
@@ -54,7 +54,7 @@ def test_a_follower_can_take_only_the_newest_or_start_at_a_step(tmp_path):
     assert watched(tmp_path, "newest", all_checkpoints=False) == [3]
     assert watched(tmp_path, "newest", all_checkpoints=False) == []
     assert watched(tmp_path, "late", first_step=2) == [2, 3]
-    assert followers.registered(locate(tmp_path)) == {"late": 2}
+    assert readers.registered(locate(tmp_path)) == {"late": 2}
 
 
 def test_a_backlog_waits_for_all_followers_and_the_last_one_sweeps_it(tmp_path):
@@ -100,7 +100,7 @@ def test_a_run_that_broke_off_is_waited_for_and_the_timeout_says_why(tmp_path, e
 
 def test_an_announced_writer_keeps_followers_from_taking_the_last_end_as_final(tmp_path):
     save(tmp_path, numbered(1))
-    ownership.expect_writer(locate(tmp_path), mp.Keep())
+    owner.expect_writer(locate(tmp_path), mp.Keep())
     with pytest.raises(mp.MilepostError, match="the trainer is starting"):
         watched(tmp_path, timeout=0.01)
 
@@ -155,7 +155,7 @@ def test_listing_following_and_verifying_import_no_torch(tmp_path):
 
 
 def test_a_writer_that_lost_its_lock_leaves_its_successors_status_alone(tmp_path):
-    stale = ownership.Ownership(locate(tmp_path), mp.Keep(), "stale")
+    stale = owner.DirectoryOwner(locate(tmp_path), mp.Keep(), "stale")
     (tmp_path / ".milepost/writer.lock").unlink()
     save(tmp_path, numbered(1))
     with pytest.raises(mp.LockedError):

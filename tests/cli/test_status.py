@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.directory import followers
-from milepost.checkpoint.directory.ownership import expect_writer
+from milepost.checkpoint.directory import readers
+from milepost.checkpoint.directory.owner import expect_writer
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobStatus
 from milepost.storage import locate
@@ -69,7 +69,7 @@ def test_a_killed_trainer_is_dead_a_crashed_one_failed_and_a_resumed_one_finishe
 def test_each_checkpoint_says_why_it_is_kept_and_each_sidecar_how_far_it_lags(tmp_path, status):
     keep = mp.Keep(last=1, every_steps=10, best=1, metric="eval_dev/loss")
     experiment = replace(EXPERIMENT, save=mp.Every(steps=2), keep=keep)
-    followers.register(locate(tmp_path / "train"), "eval_dev")
+    readers.register_follower(locate(tmp_path / "train"), "eval_dev")
     train(experiment, tmp_path, steps=4)
     assert status(tmp_path, "--json")["jobs"]["eval_dev"]["state"] == "not started"
     mp.RunnerManager(experiment, tmp_path).run("eval_dev", once=True)

@@ -84,11 +84,11 @@ def test_one_pinned_buffer_serves_every_save(tmp_path):
     state = trained(8)
     with mp.Checkpointer(tmp_path) as saver:
         saver.warm(state)
-        target = saver._writer.buffer.targets[0]
+        target = saver._buffer.targets[0]
         assert target.is_pinned()
         for number in range(3):
             saver.save(number, state).result()
-            assert saver._writer.buffer.targets[0].data_ptr() == target.data_ptr()
+            assert saver._buffer.targets[0].data_ptr() == target.data_ptr()
     assert not target.is_pinned()
 
 

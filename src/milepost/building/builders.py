@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint
 from milepost.data import seeding
 from milepost.data.batches import to_device
 from milepost.data.passes import Passes

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 
 from milepost.building.builders import AVERAGED, MODEL, PROGRESS
-from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.state import objects
-from milepost.checkpoint.state.parts import is_restored_in_place, is_stateful
+from milepost.checkpoint import Checkpoint, is_record, is_restored_in_place, is_stateful
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task
@@ -37,10 +35,9 @@ def check_restorable(task: Task | MultiTask) -> None:
     """A restore into a container that is made anew at each call would reach nobody."""
     first, second = extra_parts(task), extra_parts(task)
     for name, part in first.items():
-        is_record = objects.kind_of(part) in objects.MUTABLE and not is_stateful(part)
-        if (is_record or isinstance(part, dict | list)) and part is not second.get(name):
+        if (is_record(part) or isinstance(part, dict | list)) and part is not second.get(name):
             require(
-                not is_record and _holds_only_objects(part),
+                not is_record(part) and _holds_only_objects(part),
                 f"extra_state makes a new {type(part).__name__} for {name!r} at each call, so its "
                 "plain values can't be restored. Keep one, and change that.",
             )

@@ -1,1 +1,99 @@
-"""The checkpoint store. Listing, leasing and verifying work without importing torch."""
+"""The checkpoint store. Other packages import only the names here, and no module inside it.
+
+Listing, leasing and verifying work without torch, so what needs torch is imported on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from milepost.checkpoint.checkpoint import (
+    Checkpoint,
+    checkpoint_at,
+    checkpoints,
+    inspect,
+    newest_first,
+)
+from milepost.checkpoint.directory.keeping import best_step, ranked
+from milepost.checkpoint.directory.owner import expect_writer
+from milepost.checkpoint.directory.readers import Lease, register_follower
+from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
+from milepost.checkpoint.directory.writer_status import writer_state
+from milepost.checkpoint.format.manifest import decode_scores, encode_scores
+from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
+from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
+from milepost.checkpoint.watching import Watcher, watch
+
+if TYPE_CHECKING:
+    from milepost.checkpoint.checkpointer import Checkpointer, Outcome
+    from milepost.checkpoint.comparison import compare, digest_of
+    from milepost.checkpoint.foreign.weight_files import (
+        is_weight_file,
+        read_weights,
+        weight_file_in,
+    )
+    from milepost.checkpoint.rehearsal import Rehearsal
+    from milepost.checkpoint.state.parts import (
+        StateIndex,
+        is_record,
+        is_restored_in_place,
+        is_stateful,
+    )
+
+__all__ = [
+    "MANIFEST",
+    "Checkpoint",
+    "CheckpointFacts",
+    "CheckpointMetrics",
+    "Checkpointer",
+    "DirectoryView",
+    "Every",
+    "Keep",
+    "Lease",
+    "Mode",
+    "Outcome",
+    "Overlap",
+    "Rehearsal",
+    "ScoreName",
+    "StateIndex",
+    "Watcher",
+    "best_step",
+    "check_follower_name",
+    "checkpoint_at",
+    "checkpoints",
+    "compare",
+    "decode_scores",
+    "digest_of",
+    "encode_scores",
+    "expect_writer",
+    "folder_name",
+    "inspect",
+    "is_record",
+    "is_restored_in_place",
+    "is_stateful",
+    "is_weight_file",
+    "newest_first",
+    "ranked",
+    "read_weights",
+    "register_follower",
+    "step_of",
+    "watch",
+    "weight_file_in",
+    "writer_state",
+]
+
+_WITH_TORCH = {
+    "checkpointer": ["Checkpointer", "Outcome"],
+    "comparison": ["compare", "digest_of"],
+    "foreign.weight_files": ["is_weight_file", "read_weights", "weight_file_in"],
+    "rehearsal": ["Rehearsal"],
+    "state.parts": ["StateIndex", "is_record", "is_restored_in_place", "is_stateful"],
+}
+
+if not TYPE_CHECKING:  # Or type checkers would accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _WITH_TORCH.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

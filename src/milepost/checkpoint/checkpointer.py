@@ -12,26 +12,26 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.directory.ownership import WriterState
+from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.recovery import restore_newest
-from milepost.checkpoint.directory.writer import Writer
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.listeners import Listeners
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.policy import Every, Keep, Overlap
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.commit import Save
+from milepost.checkpoint.save.commit import Save, commit, explain_failure
 from milepost.checkpoint.save.hazards import warn_of_inexact_data
 from milepost.checkpoint.save.plan import SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.checkpoint.save.staging import Buffer
 from milepost.checkpoint.save.step_watch import StepWatches
 from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.distributed import Ranks
-from milepost.errors import SaveError, require, require_choice, require_count
+from milepost.errors import MilepostError, SaveError, require, require_choice, require_count
 from milepost.process import collector
 from milepost.process.threads import WaitableThread
 from milepost.storage import Place, locate
@@ -39,13 +39,15 @@ from milepost.storage import Place, locate
 logger = logging.getLogger(__name__)
 
 State = Mapping[str, Any]
+Outcome = Literal["finished", "stopped", "failed"]
 
 
 class Checkpointer:
     """Saves a state in the background and resumes it. Leaving its `with` waits and raises.
 
-    `overlap` moves the copy behind the next forward and backward pass: `"optimizer"` for the
-    optimizers' state, `"all"` for the parameters too, where only the optimizer writes them.
+    A save first copies the state, and then writes the copy in the background. With `overlap`, the
+    copying also runs in the background, during the next forward and backward pass: `"optimizer"`
+    for the optimizers' state, and `"all"` for the parameters too, if only optimizers write them.
     Under `torch.distributed` every rank makes the same calls, unless `collective` is False.
     """
 
@@ -80,18 +82,27 @@ class Checkpointer:
         self._durable_step = 0
         self._last_saved_at = self._protected_until = time.monotonic()
         self._closed = False
-        # The loop and the writer run at the same time, so each has a channel of its own.
+        self._root, self._buffer = locate(directory), Buffer()
+        self._plan: SavePlan | None = None
+        self._owner: DirectoryOwner | None = None
+        # The loop and the writing thread run at the same time, so each has a channel of its own.
         with ExitStack() as stack:
             self._ranks = stack.enter_context(closing(Ranks(alone=not collective)))
-            channel = stack.enter_context(closing(Ranks(alone=not collective)))
-            self._writer = Writer(locate(directory), keep, label, channel)
+            self._writing_ranks = stack.enter_context(closing(Ranks(alone=not collective)))
+            stack.callback(self._disown_after_failure)
+            self._writing_ranks.on_first(lambda: self._open(keep, label))
             stack.pop_all()
-        self._finalizer = weakref.finalize(self, _release_unclosed, self._writer)
+        self._finalizer = weakref.finalize(self, _release_unclosed, self._buffer, self._owner)
         self._listeners.notify("begin")
 
     @property
     def directory(self) -> Path | str:
-        return self._writer.root.path
+        return self._root.path
+
+    @property
+    def last_step(self) -> int | None:
+        """The step last saved or resumed. None before that, and once a save has failed."""
+        return self._last_step
 
     def resume(self, state: State | Callable[[Checkpoint], State]) -> int:
         """Restores the newest intact checkpoint in place, and returns its step, or 0 for none.
@@ -104,10 +115,10 @@ class Checkpointer:
         self._join()
         started = time.monotonic()
         self.resumed = restore_newest(
-            self._writer.root,
+            self._root,
             self._ranks,
             lambda checkpoint: checkpoint.restore(state(checkpoint) if callable(state) else state),
-            self._writer.forget,
+            self._owner.retention.forget if self._owner else lambda _: None,
         )
         if self.resumed is None:
             return 0
@@ -172,9 +183,9 @@ class Checkpointer:
         capture = Capture(state, "none", self._ranks.rank, self._ranks.size)
         self._arrange(capture)
         if gpus := [source.device for source in capture.sources if source.is_cuda]:
-            self._writer.buffer.pin(gpus[0])
+            self._buffer.pin(gpus[0])
         else:
-            self._start(self._writer.buffer.touch)
+            self._start(self._buffer.touch)
 
     def finish_copy(self) -> None:
         """Waits for an overlapped copy. The optimizers' steps call this by themselves."""
@@ -192,8 +203,40 @@ class Checkpointer:
         if failure := self._listeners.take_failure():
             raise failure
 
-    def close(self) -> None:
-        self._close("finished")
+    def pin(self, step: int | None) -> None:
+        """Keeps this step whatever `keep` says, in place of any that was pinned before."""
+        require_count("step", step, least=0, optional=True)
+        if self._owner:
+            self._owner.pin(None if step is None else operator.index(step))
+
+    def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
+        """Deletes these checkpoints now. A reader that holds one can still finish with it."""
+        self._require_open()
+        self._join()
+        if self._owner:
+            self._owner.retire({c.save_id for c in checkpoints if c.save_id})
+
+    def close(self, *, outcome: Outcome = "finished") -> None:
+        """Waits for the last save, and frees the directory.
+
+        Followers end after a `"finished"` writer. After any other, they wait for the next one.
+        """
+        require_choice("outcome", outcome, get_args(Outcome))
+        if self._closed:
+            return
+        self._join()
+        self._closed = True
+        self._finalizer.detach()
+        self._watches.close()
+        with ExitStack() as stack:
+            stack.callback(self._ranks.close)
+            stack.callback(self._writing_ranks.close)
+            ending: Outcome = "failed" if self._failure else outcome
+            stack.callback(self._listeners.guard, lambda: self._release(ending))
+            if not self._failure:
+                self._prune(thorough=True)
+            self._listeners.notify("end", self._durable_step)
+        self.wait()
 
     def __enter__(self) -> Self:
         return self
@@ -204,28 +247,37 @@ class Checkpointer:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return self.close()
         try:
-            self._close("failed" if isinstance(error, Exception) else "stopped")
+            self.close(outcome="failed" if isinstance(error, Exception) else "stopped")
         except Exception as failure:
             if failure is not error:  # What ended the loop stays the error that the caller sees.
                 error.add_note(f"Closing the checkpointer failed too: {failure}")
         return None
 
-    def _close(self, state: WriterState) -> None:
-        if self._closed:
-            return
-        self._join()
-        self._closed = True
-        self._finalizer.detach()
-        self._watches.close()
-        with ExitStack() as stack:
-            stack.callback(self._ranks.close)
-            stack.callback(self._writer.ranks.close)
-            ending = "failed" if self._failure else state
-            stack.callback(self._listeners.guard, lambda: self._writer.release(ending))
-            if not self._failure:
-                self._listeners.guard(lambda: self._writer.prune(thorough=True))
-            self._listeners.notify("end", self._durable_step)
-        self.wait()
+    def _open(self, keep: Keep, label: str) -> None:
+        try:
+            self._owner = DirectoryOwner(self._root, keep, label)
+            self._owner.retention.take_stock()
+        except OSError as error:
+            raise SaveError(f"{self._root} can't be opened for saving: {error}") from error
+
+    def _disown_after_failure(self) -> None:
+        with suppress(SaveError):
+            self._release("failed")
+
+    def _release(self, outcome: Outcome) -> None:
+        self._buffer.release()
+        try:
+            if self._owner:
+                self._owner.release(outcome)
+        except OSError as error:
+            raise SaveError(
+                f"The writer's end couldn't be recorded in {self._root}, so followers will take it "
+                f"for dead: {error}"
+            ) from error
+
+    def _prune(self, *, thorough: bool = False) -> None:
+        if owner := self._owner:
+            self._listeners.guard(lambda: owner.prune(thorough=thorough))
 
     def _watch_optimizers(self, state: State) -> None:
         """As early as can be, since a copy is deferred only once a step has been seen."""
@@ -236,7 +288,13 @@ class Checkpointer:
                 self._watches.add(optimizer)
 
     def _arrange(self, capture: Capture) -> SavePlan:
-        return self._writer.buffer.arrange(capture.specs, names.escape(next(iter(capture.trees))))
+        """The last plan serves again for as long as the state keeps its form."""
+        plan, first_part = self._plan, names.escape(next(iter(capture.trees)))
+        if not plan or (plan.specs, plan.first_part) != (capture.specs, first_part):
+            plan = SavePlan(capture.specs, first_part, self._ranks.rank, self._ranks.size)
+        self._buffer.arrange(plan)
+        self._plan = plan
+        return plan
 
     def _take_snapshot(self, step: int, state: State, metrics: Mapping[str, Any]) -> Save:
         scores = encode_scores(metrics)
@@ -244,7 +302,7 @@ class Checkpointer:
             place = self._ranks.rank, self._ranks.size
             capture = Capture(state, self._overlap, *place, may_defer=self._watches.vouch_for)
             plan = self._arrange(capture)
-            snapshot = Snapshot(capture, plan, self._writer.buffer)
+            snapshot = Snapshot(capture, plan, self._buffer)
         if snapshot.is_deferred:
             self._snapshot = snapshot
         if not self._has_saved and self._ranks.is_first:
@@ -254,7 +312,7 @@ class Checkpointer:
 
     def _write(self, save: Save, future: Future[Checkpoint], taken: float) -> None:
         try:
-            checkpoint = self._writer.write(save)
+            checkpoint = self._commit(save)
         except Exception as error:
             self._failure, self._failure_raised = error, False
             future.set_exception(error)
@@ -271,7 +329,25 @@ class Checkpointer:
         self._protected_until, self._durable_step = taken, save.step
         self._listeners.notify("after_save", save.step, checkpoint)
         future.set_result(checkpoint)
-        self._listeners.guard(self._writer.prune)
+        self._prune()
+
+    def _commit(self, save: Save) -> Checkpoint:
+        """Returns once the checkpoint is durable on every rank."""
+        owner, ranks = self._owner, self._writing_ranks
+        check_lock = owner.check_lock if owner else lambda: None
+        try:
+            checkpoint = commit(save, self._root, self._buffer, ranks, check_lock)
+        except BaseException as error:
+            # A rank that is out of touch may still be writing, and its files need their mark.
+            if owner and not ranks.lost_touch:
+                with suppress(OSError, MilepostError):  # The next writer clears what stays.
+                    owner.retention.recheck(save.step)
+            if not isinstance(error, Exception):
+                raise
+            raise explain_failure(error, save, self._root) from error
+        if owner:
+            owner.note_save(checkpoint)
+        return checkpoint
 
     def _start(self, work: Callable[[], None]) -> None:
         self._worker = WaitableThread(work, "milepost-writer")
@@ -292,10 +368,12 @@ class Checkpointer:
         raise self._failure
 
     def _require_open(self) -> None:
-        require(not self._closed, f"The checkpointer of {self._writer.root} is closed.")
+        require(not self._closed, f"The checkpointer of {self._root} is closed.")
 
 
-def _release_unclosed(writer: Writer) -> None:
+def _release_unclosed(buffer: Buffer, owner: DirectoryOwner | None) -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    with suppress(SaveError):
-        writer.release("failed" if crashed else "finished")
+    buffer.release()
+    with suppress(OSError):
+        if owner:
+            owner.release("failed" if crashed else "finished")

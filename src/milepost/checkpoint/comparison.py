@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node
 from milepost.checkpoint.format.tensor_file import byte_count
 from milepost.checkpoint.load.tree import Tree
+from milepost.checkpoint.save.capture import Capture
+from milepost.data.batches import fingerprint
 
 _BATCH_BYTES = 128 << 20
 
@@ -129,3 +133,12 @@ def _distance(first: Any, second: Any) -> str:
     wide = torch.complex128 if first.is_complex() else torch.float64
     distance = (first.detach().to(wide) - second.detach().to(wide)).abs().max()
     return f", by up to {distance.item():.3g}"
+
+
+def digest_of(part: Any) -> str:
+    """A hash of all that a save would take from a live part."""
+    capture = Capture({"part": part}, "none")
+    digest = xxhash.xxh3_64(json.dumps(capture.trees, sort_keys=True).encode())
+    for tensor in capture.sources:
+        digest.update(fingerprint(tensor.cpu()).encode())
+    return digest.hexdigest()

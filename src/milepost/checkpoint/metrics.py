@@ -1,10 +1,26 @@
 """What saving and restoring have cost, and what they have protected."""
 
+from __future__ import annotations
+
+import itertools
+import weakref
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
+
+from milepost.errors import import_extra
 
 EDGES = tuple(0.001 * 1.5**power for power in range(41))
+
+
+_PREFIX = "milepost_checkpoint"
+_HISTOGRAMS = {
+    "blocked": "How long each save held the training loop.",
+    "written": "How long each save took to become durable.",
+    "read": "How long each resume took.",
+}
 
 
 class Histogram:
@@ -60,8 +76,45 @@ class CheckpointMetrics:
         }
         return {f"{self.label}/{name}": value for name, value in values.items()}
 
-    def export_to_prometheus(self, registry: object = None) -> None:
+    def export_to_prometheus(self, registry: Any = None) -> None:
         """Publishes these metrics, under their label, in a registry; by default the global one."""
-        from milepost.checkpoint.prometheus import export
+        core = import_extra("prometheus_client.core", "prometheus")
+        registry = core.REGISTRY if registry is None else registry
+        if registry not in _collectors:
+            _collectors[registry] = _Collector(core)
+            registry.register(_collectors[registry])
+        _collectors[registry].by_label[self.label] = self
 
-        export(self, registry)
+
+class _Collector:
+    """Shows metrics to Prometheus. One for each registry, since it takes each name only once."""
+
+    def __init__(self, core: Any) -> None:
+        self._core = core
+        self.by_label: dict[str, CheckpointMetrics] = {}
+
+    def collect(self) -> Iterator[Any]:
+        sources = list(self.by_label.values())
+        for name, meaning in _HISTOGRAMS.items():
+            family = self._core.HistogramMetricFamily(
+                f"{_PREFIX}_{name}_seconds", meaning, labels=["label"]
+            )
+            for metrics in sources:
+                histogram = getattr(metrics, name)
+                edges = [*map(repr, histogram.edges), "+Inf"]
+                buckets = list(zip(edges, itertools.accumulate(histogram.counts), strict=True))
+                family.add_metric([metrics.label], buckets, histogram.sum)
+            yield family
+        protected = self._core.CounterMetricFamily(
+            f"{_PREFIX}_training_time_saved_seconds", "Time protected.", labels=["label"]
+        )
+        written = self._core.CounterMetricFamily(
+            f"{_PREFIX}_bytes", "Bytes saved.", labels=["label"]
+        )
+        for metrics in sources:
+            protected.add_metric([metrics.label], metrics.training_time_saved)
+            written.add_metric([metrics.label], metrics.scalars()[f"{metrics.label}/bytes"])
+        yield from (protected, written)
+
+
+_collectors: weakref.WeakKeyDictionary[Any, _Collector] = weakref.WeakKeyDictionary()

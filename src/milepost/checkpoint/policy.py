@@ -1,7 +1,7 @@
 """When to save, and what to keep."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from milepost.errors import require, require_choice, require_count, require_positive
 
@@ -32,8 +32,9 @@ class Every:
 class Keep:
     """Which checkpoints stay: the union of these rules.
 
-    `metric` is a key of `Checkpoint.scores`. A `best` rule, or a follower that is registered for
-    every checkpoint, also holds up to `unscored` checkpoints until they are scored.
+    `metric` is a key of `Checkpoint.scores`. `unscored` is how many checkpoints to keep while they
+    wait for that metric, or for a follower that wants them all. Beyond that, the oldest are deleted
+    unscored. None keeps them all.
     """
 
     last: int | None = 5
@@ -55,3 +56,16 @@ class Keep:
             self.metric or not self.best,
             'Keeping the best checkpoints needs a metric, such as metric="eval_dev/loss".',
         )
+
+
+class ScoreName(NamedTuple):
+    """A key of `Checkpoint.scores`, such as `eval_dev/loss`."""
+
+    scorer: str
+    """The job that gives the score. Empty for a name without a slash, as `save` may be given."""
+    metric: str
+
+    @classmethod
+    def parse(cls, name: str) -> "ScoreName":
+        scorer, slash, metric = name.partition("/")
+        return cls(scorer, metric) if slash else cls("", name)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at
-from milepost.checkpoint.directory import followers, ownership
-from milepost.checkpoint.directory.leases import Lease
+from milepost.checkpoint.directory import owner, readers, writer_status
+from milepost.checkpoint.directory.readers import Lease
 from milepost.checkpoint.format import names
 from milepost.errors import MilepostError, require_count, require_positive
 from milepost.storage import Place, locate
@@ -71,7 +71,7 @@ class Watcher:
         if name is not None:
             names.check_follower_name(name)
             if all_checkpoints:
-                self._write(lambda: followers.register(self._root, name, first_step))
+                self._write(lambda: readers.register_follower(self._root, name, first_step))
 
     def follow(
         self,
@@ -84,8 +84,8 @@ class Watcher:
         idle_since = time.monotonic()
         while not should_stop():
             # Read before listing, so that "finished" vouches for what the listing holds.
-            status = retrying(lambda: ownership.read_status(self._root))
-            state = ownership.writer_state(status)
+            status = retrying(lambda: writer_status.read_status(self._root))
+            state = writer_status.writer_state(status)
             started = time.monotonic()
             pending = retrying(self._pending)
             pause = max(self._root.poll_seconds, 10 * (time.monotonic() - started))
@@ -98,7 +98,7 @@ class Watcher:
                 self._sweep()
                 return
             if not pending:
-                reason = _WAITING.get(state, state).format(process=describe_process(status))
+                reason = _WAITING.get(state, state).format(process=describe_process(dict(status)))
                 self._say_why(reason, alarming=state in ("dead", "failed"))
                 if timeout is not None and time.monotonic() - idle_since > timeout:
                     raise MilepostError(
@@ -169,7 +169,7 @@ class Watcher:
         """What a finished writer held for followers has no one else to delete it."""
 
         def sweep() -> None:
-            while not ownership.sweep(self._root):
+            while not owner.sweep(self._root):
                 time.sleep(self._root.poll_seconds)
 
         self._write(sweep)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from milepost.checkpoint.format import names
+from milepost.checkpoint import DirectoryView
 from milepost.config import changes, importing, origin, params
 from milepost.config.origin import Origin
 from milepost.errors import UsageError, require
@@ -150,7 +150,7 @@ def not_importable_advice(reason: object) -> str:
 
 
 def _newest_step(run: RunDirectory) -> int | None:
-    return max(names.steps_in(run.train.names()), default=None)
+    return max(DirectoryView(run.train).steps(), default=None)
 
 
 def _still_true(old: Mapping[str, Any], now: Mapping[str, Any], changed: list[str]) -> Origin:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from milepost.checkpoint.policy import Every, Keep, Overlap
+from milepost.checkpoint import Every, Keep, Overlap
 from milepost.errors import require, require_choice, require_count, require_positive
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.options import (

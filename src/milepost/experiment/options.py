@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from milepost.checkpoint.policy import Mode
+from milepost.checkpoint import Mode
 from milepost.errors import UsageError, require, require_choice, require_count, require_positive
 
 SPLIT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,60}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint
 from milepost.errors import DivergedError
 from milepost.experiment.experiment import Experiment
 

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, checkpoints, newest_first
-from milepost.checkpoint.directory.keeping import ranked
-from milepost.checkpoint.directory.leases import Lease
-from milepost.checkpoint.policy import Keep
+from milepost.checkpoint import (
+    Checkpoint,
+    Keep,
+    Lease,
+    checkpoint_at,
+    checkpoints,
+    newest_first,
+    ranked,
+)
 from milepost.errors import MilepostError, UsageError, require
 from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place

@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint.checkpoint import newest_first
-from milepost.checkpoint.checkpointer import Checkpointer
-from milepost.checkpoint.directory.keeping import ranked
-from milepost.checkpoint.policy import Keep
+from milepost.checkpoint import Checkpointer, Keep, newest_first, ranked
 from milepost.distributed import Ranks
 from milepost.run.directory import RunDirectory
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from milepost.checkpoint.directory import keeping, ownership
+from milepost.checkpoint import DirectoryView, ranked
 from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory
 from milepost.run.goodput import number
@@ -53,11 +53,11 @@ def read_history(run: RunDirectory, saved: list[dict[str, Any]], problems: list[
         if isinstance(entries, list):
             history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
     with noting(problems):
-        keep = ownership.recorded_keep(ownership.read_status(run.train))
+        keep = DirectoryView(run.train).keep()
         if keep and (metric := keep.metric):
             intact = [c for c in saved if not c["damage"]]
             values = {c["step"]: float(c["scores"].get(metric, math.nan)) for c in intact}
-            for step in keeping.ranked(values, keep.mode)[:1]:
+            for step in ranked(values, keep.mode)[:1]:
                 history.best = metric, step, values[step]
     return history
 

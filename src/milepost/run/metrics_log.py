@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from milepost.checkpoint.format.manifest import encode_scores
+from milepost.checkpoint import encode_scores
 from milepost.storage import Location
 
 FILE_NAME = "metrics.jsonl"

@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 
-from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.format import names
+from milepost.checkpoint import Checkpoint, folder_name, step_of
 from milepost.run import scores
 from milepost.run.events import event_file, write_events
 from milepost.storage import Location
@@ -48,7 +47,7 @@ class Results:
 
     def mark_processed(self, checkpoint: Checkpoint, failure: str | None = None) -> None:
         outcome = f" failed: {' '.join(failure.split())}" if failure else ""
-        line = f"{names.folder_name(checkpoint.step)} {checkpoint.save_id or '-'}{outcome}"
+        line = f"{folder_name(checkpoint.step)} {checkpoint.save_id or '-'}{outcome}"
         lines = self._processed() | {checkpoint.step: line}
         self.folder.make_folder()
         text = "".join(f"{lines[step]}\n" for step in sorted(lines))
@@ -59,5 +58,5 @@ class Results:
             lines = (self.folder / scores.PROCESSED).read().decode(errors="replace").splitlines()
         except FileNotFoundError:
             return {}
-        steps = (names.step_of(line.partition(" ")[0]) for line in lines)
+        steps = (step_of(line.partition(" ")[0]) for line in lines)
         return {step: line for step, line in zip(steps, lines, strict=True) if step is not None}

@@ -7,12 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from milepost.checkpoint.directory import followers, ownership
-from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import encode_scores
+from milepost.checkpoint import CheckpointFacts, DirectoryView, encode_scores, writer_state
 from milepost.errors import MilepostError, UsageError
 from milepost.run import goodput, job_status, scores
-from milepost.run.checkpoint_status import describe_checkpoints
 from milepost.run.directory import RunDirectory
 from milepost.run.goodput import number
 
@@ -21,20 +18,21 @@ def describe_run(run: RunDirectory) -> dict[str, Any]:
     listing = run.root.names()
     if not {run.record_file.name, run.train.name, run.jobs.name} & {*listing}:
         what = "isn't a run or a study" if run.root.exists() else "doesn't exist"
-        if names.STORE in listing or names.steps_in(listing):
+        if DirectoryView(run.root).has_been_written():
             what = "holds checkpoints, but isn't a run. Name the run, or use `milepost verify`"
         raise UsageError(f"{run} {what}.")
     now, problems = time.time(), list[str]()
     params: dict[str, Any] = {}
-    saved: list[dict[str, Any]] = []
+    saved: list[CheckpointFacts] = []
     with noting(problems):
         params = (run.read_record() or {}).get("params", {})
     # Before the trainer's record, so that a save between the two can't look newer than its step.
     with noting(problems):
-        saved = describe_checkpoints(run.train, now)
+        saved = DirectoryView(run.train).describe(now)
     problems += [checkpoint["damage"] for checkpoint in saved if checkpoint["damage"]]
-    set_aside = [name for name in run.train.names() if name.startswith(names.DAMAGED_PREFIX)]
-    problems += [f"{run.train / name} was set aside as damaged." for name in set_aside]
+    problems += [
+        f"{place} was set aside as damaged." for place in DirectoryView(run.train).set_aside()
+    ]
     records = _job_records(run, problems)
     attempts: list[dict[str, Any]] = []
     sidecars: dict[str, Any] = {}
@@ -81,13 +79,16 @@ def _job_records(run: RunDirectory, problems: list[str]) -> dict[str, dict[str, 
             records[job] = record
     with noting(problems):
         # A trainer takes seconds to import, and until then its last record is its predecessor's.
-        writer = ownership.read_status(run.train) or {}
+        writer = DirectoryView(run.train).writer()
         trainer = records.get("trainer", {})
-        state = ownership.writer_state(writer)
+        state = writer_state(writer)
         if writer.get("state") == "expected" and trainer.get("state") != "running":
-            writer["state"] = "starting" if state == "expected" else "dead"
+            shown = {
+                "state": "starting" if state == "expected" else "dead",
+                "reason": "",
+            }
             if state == "expected" or not trainer:
-                records["trainer"] = trainer | writer | {"reason": ""}
+                records["trainer"] = trainer | dict[str, Any](writer) | shown
     return dict(sorted(records.items(), key=lambda item: (item[0] != "trainer", item[0])))
 
 
@@ -103,7 +104,7 @@ def _job(record: dict[str, Any], now: float) -> dict[str, Any]:
 
 
 def _progress(
-    trainer: dict[str, Any], params: dict[str, Any], saved: list[dict[str, Any]]
+    trainer: dict[str, Any], params: dict[str, Any], saved: list[CheckpointFacts]
 ) -> dict[str, Any]:
     newest = max((c["step"] for c in saved if not c["damage"]), default=None)
     step = max(int(number(trainer, "step")), newest or 0)
@@ -133,9 +134,9 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and value - value == 0
 
 
-def _sidecars(run: RunDirectory, saved: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+def _sidecars(run: RunDirectory, saved: list[CheckpointFacts]) -> dict[str, dict[str, Any]]:
     described = {}
-    registered = followers.registered(run.train)
+    registered = DirectoryView(run.train).followers()
     own = run.sidecar_names()
     for job in sorted({*own, *(name for name in registered if name.startswith("eval_"))}):
         last = max(scores.scored_steps(run.sidecar(job)), default=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
 from milepost.run.directory import Job, RunDirectory

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost import distributed
-from milepost.checkpoint.directory import followers
-from milepost.checkpoint.directory.ownership import expect_writer
+from milepost.checkpoint import expect_writer, register_follower
 from milepost.config import recording
 from milepost.errors import require
 from milepost.experiment import context
@@ -155,7 +154,7 @@ class RunnerManager:
             recording.write_record(run, record)
         for job in jobs:
             if job.kind == "eval" or ranks_checkpoints(experiment, job):
-                followers.register(run.train, job.name, options_of(experiment, job).first_step)
+                register_follower(run.train, job.name, options_of(experiment, job).first_step)
         threads: int = record["threads"]
         return threads
 

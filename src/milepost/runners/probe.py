@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import xxhash
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint import digest_of
 from milepost.data.batches import fingerprint
 from milepost.data.feeds import Feed
 from milepost.data.rng import RNG
@@ -85,18 +84,10 @@ def _train(experiment: Experiment, run: RunDirectory, until: int, kill_at: int |
 def _hashes(trainer: Trainer) -> Iterator[tuple[str, str]]:
     parts = trainer._loop.stage.parts()
     del parts["data"]
-    yield "generator", _hash(RNG())
-    yield "gradients", _hash([parameter.grad for parameter in trainer.model.parameters()])
-    yield "parameters", _hash(list(trainer.model.parameters()))
-    yield "weights", _hash(parts.pop(MODEL))
-    yield "optimizer", _hash([parts.pop("optimizer"), parts.pop("schedule", None)])
+    yield "generator", digest_of(RNG())
+    yield "gradients", digest_of([parameter.grad for parameter in trainer.model.parameters()])
+    yield "parameters", digest_of(list(trainer.model.parameters()))
+    yield "weights", digest_of(parts.pop(MODEL))
+    yield "optimizer", digest_of([parts.pop("optimizer"), parts.pop("schedule", None)])
     for name, part in parts.items():
-        yield name, _hash(part)
-
-
-def _hash(part: Any) -> str:
-    capture = Capture({"part": part}, "none")
-    digest = xxhash.xxh3_64(json.dumps(capture.trees, sort_keys=True).encode())
-    for tensor in capture.sources:
-        digest.update(fingerprint(tensor.cpu()).encode())
-    return digest.hexdigest()
+        yield name, digest_of(part)

@@ -11,8 +11,7 @@ from typing import Any
 
 from milepost.building import builders
 from milepost.building.extra_state import restore_for_scoring
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
-from milepost.checkpoint.foreign.weight_files import read_weights
+from milepost.checkpoint import Checkpoint, checkpoints, read_weights
 from milepost.errors import MilepostError
 from milepost.experiment.context import Context, trainer_device
 from milepost.experiment.experiment import Experiment

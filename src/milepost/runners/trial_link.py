@@ -2,8 +2,7 @@
 
 import time
 
-from milepost.checkpoint.checkpoint import checkpoint_at
-from milepost.checkpoint.format.manifest import decode_scores
+from milepost.checkpoint import checkpoint_at, decode_scores
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
 from milepost.run.directory import RunDirectory

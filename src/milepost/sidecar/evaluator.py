@@ -11,9 +11,15 @@ import torch
 from torch import nn
 
 from milepost.building.builders import AVERAGED, weights_part
-from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.foreign.weight_files import is_weight_file, read_weights, weight_file_in
-from milepost.checkpoint.format import names
+from milepost.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    check_follower_name,
+    is_weight_file,
+    read_weights,
+    step_of,
+    weight_file_in,
+)
 from milepost.data.passes import Passes, rewindable
 from milepost.errors import (
     DamagedError,
@@ -62,7 +68,7 @@ class SidecarEvaluator:
         step: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        names.check_follower_name(name)
+        check_follower_name(name)
         require_count("steps", steps, optional=True)
         require_count("max_evaluations", max_evaluations, optional=True)
         require_count("step", step, least=0, optional=True)
@@ -88,7 +94,7 @@ class SidecarEvaluator:
         self._file = self._location if is_weight_file(self._location) else None
         if step is not None and not self._file:
             self._file = weight_file_in(self._location)
-        if not self._file and not (self._location / names.MANIFEST).exists():
+        if not self._file and not (self._location / MANIFEST).exists():
             self._follower = Follower(
                 self._location, name, self._work, all_checkpoints=all_checkpoints
             )
@@ -111,7 +117,7 @@ class SidecarEvaluator:
     def _score_file(self, file: Location) -> None:
         step = self._file_step
         if step is None:
-            step = names.step_of(self._location.parent.name)
+            step = step_of(self._location.parent.name)
         require(
             step is not None,
             f"The step can't be loaded from {self._location}, which holds weights alone. Give it "

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Protocol
 
-from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.watching import Watcher
+from milepost.checkpoint import Checkpoint, Watcher
 from milepost.errors import DamagedError, VanishedError
 from milepost.storage import Location
 from milepost.storage.retry import retrying

@@ -11,8 +11,7 @@ from torch import nn
 
 from milepost.building import builders
 from milepost.building.extra_state import restore_for_scoring
-from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.format import names
+from milepost.checkpoint import Checkpoint, DirectoryView
 from milepost.config import params
 from milepost.errors import DamagedError, MilepostError, require
 from milepost.experiment.context import Context, sidecar_device
@@ -70,7 +69,7 @@ def run_sidecar(
     chosen = None if checkpoint is None else Checkpoint(checkpoint)
     is_own = chosen is None or chosen.location.parent.path == run.train.path
     require(
-        is_own or not names.steps_in(run.train.names()),
+        is_own or not DirectoryView(run.train).steps(),
         f"That checkpoint isn't one of {run}'s own, and its score would "
         "pass for theirs. Score it into a new directory, with --experiment.",
     )

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from milepost.checkpoint.format.manifest import encode_scores
-from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint import CheckpointMetrics, encode_scores
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobState, JobStatus
 from milepost.training.loop import Loop

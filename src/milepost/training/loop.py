@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from milepost.building.builders import PROGRESS
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint
 from milepost.config import params
 from milepost.config.changes import learning_params
 from milepost.data import seeding

@@ -1,12 +1,16 @@
 """The Checkpointer as a trainer needs it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
-from milepost.checkpoint.checkpointer import Checkpointer
-from milepost.checkpoint.directory.ownership import WriterState
-from milepost.checkpoint.format import names
+from milepost.checkpoint import (
+    Checkpoint,
+    Checkpointer,
+    DirectoryView,
+    Outcome,
+    checkpoints,
+    folder_name,
+)
 from milepost.experiment.experiment import Experiment
 from milepost.storage import Location
 from milepost.training.stopwatch import Stopwatch
@@ -34,7 +38,7 @@ class RunSaver(Checkpointer):
         return self._last_step == step
 
     def checkpoint_of(self, step: int) -> Checkpoint:
-        return Checkpoint(self._folder / names.folder_name(step))
+        return Checkpoint(self._folder / folder_name(step))
 
     def finish_copy(self) -> None:
         if self._snapshot:
@@ -44,22 +48,18 @@ class RunSaver(Checkpointer):
     def keep_for_rollback(self, step: int) -> None:
         """A save for a signal mustn't push out the checkpoint that a roll-back would go to."""
         if interval := self._rollback_interval:
-            steps = [step] if step % interval == 0 else names.steps_in(self._folder.names())
+            steps = [step] if step % interval == 0 else DirectoryView(self._folder).steps()
             if on_interval := [step for step in steps if step % interval == 0]:
-                self._writer.pin(on_interval[-1])
-
-    def retire(self, save_ids: Collection[str]) -> None:
-        self._join()
-        self._writer.retire(save_ids)
+                self.pin(on_interval[-1])
 
     def retire_all(self) -> None:
-        self.retire([checkpoint.save_id or "" for checkpoint in checkpoints(self._folder)])
+        self.retire(checkpoints(self._folder))
 
-    def end(self, state: WriterState) -> None:
+    def end(self, state: Outcome) -> None:
         """Closes, and tells followers whether the run is over or will go on."""
-        self._close(state)
+        self.close(outcome=state)
 
     def abandon(self) -> None:
         """Frees the directory, and raises nothing, for a trainer that is being collected."""
         with suppress(Exception):
-            self._close("stopped")
+            self.close(outcome="stopped")

@@ -8,13 +8,12 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
 
-from milepost.checkpoint.checkpoint import Checkpoint
-from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome
 from milepost.config import params, recording
 from milepost.data.rng import RNG
 from milepost.distributed import Ranks
@@ -264,7 +263,7 @@ class Trainer:
         try:
             with ExitStack() as stack:
                 stack.callback(self._context.ranks.close)
-                stack.callback(self._saver.end, state)
+                stack.callback(self._saver.end, cast(Outcome, state))
                 stack.callback(self._attempt.end, state, reason)
                 if loop:
                     loop.close()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from milepost.checkpoint.policy import Mode
+from milepost.checkpoint import Mode
 from milepost.config import changes, params, recording
 from milepost.errors import first_few, require, require_count
 from milepost.experiment.experiment import Experiment

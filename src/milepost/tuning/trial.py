@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint
 from milepost.errors import UsageError, suggest
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial

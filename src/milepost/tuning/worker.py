@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from milepost.checkpoint.directory import ownership
+from milepost.checkpoint import DirectoryView, writer_state
 from milepost.errors import MilepostError, UsageError
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
@@ -121,8 +121,8 @@ class StudyWorker:
 def _outwait_trainer(run: RunDirectory) -> None:
     """A dead worker's trainer outlives it by a moment; seen from another machine, by a minute."""
     announced = False
-    while ownership.writer_state(status := ownership.read_status(run.train)) == "running":
+    while writer_state(status := DirectoryView(run.train).writer()) == "running":
         if not announced:
             announced = True
-            logger.info("Waiting for %s to leave %s.", describe_process(status), run)
+            logger.info("Waiting for %s to leave %s.", describe_process(dict(status)), run)
         time.sleep(run.root.poll_seconds)

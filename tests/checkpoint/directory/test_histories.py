@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 import milepost as mp
-from milepost.checkpoint.directory.leases import Lease
+from milepost.checkpoint.directory.readers import Lease
 from tests.checkpoint.disks import FailingDisk
 from tests.checkpoint.support import litter_in, number_in, numbered
 
@@ -111,7 +111,7 @@ class Store(RuleBasedStateMachine):
     @rule()
     def retire_the_newest(self):
         newest = max(self.numbers)
-        self.saver._writer.retire([self._listed()[newest].save_id])
+        self.saver.retire([self._listed()[newest]])
         self._forget_all_but(set(self.numbers) - {newest})
 
     @invariant()

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.directory.leases import Lease
+from milepost.checkpoint import DirectoryView
+from milepost.checkpoint.directory.readers import Lease
+from milepost.storage import locate
 from tests.checkpoint.disks import WatchedDisk, quick
 from tests.checkpoint.support import (
     litter_in,
@@ -112,7 +114,7 @@ def test_a_writer_that_only_resumes_deletes_nothing_and_nor_do_its_followers(tmp
 
 def test_a_pinned_step_outlasts_the_rules(tmp_path):
     with mp.Checkpointer(tmp_path, keep=mp.Keep(last=1)) as saver:
-        saver._writer.pin(1)
+        saver.pin(1)
         for step in (1, 2, 3):
             saver.save(step, numbered(step))
     assert len(list(mp.watch(tmp_path))) == 2
@@ -124,7 +126,7 @@ def test_a_retired_save_is_unlisted_at_once_yet_its_reader_can_finish(tmp_path):
     lease = Lease(retired)
     assert lease.acquire()
     with mp.Checkpointer(tmp_path) as saver:
-        saver._writer.retire([retired.save_id])
+        saver.retire([retired])
         assert (steps_in(tmp_path), number_in(retired)) == ([1], 2)
         lease.release()
         saver.save(3, numbered(3))
@@ -171,3 +173,15 @@ def test_a_checkpoint_deleted_by_hand_troubles_no_one(tmp_path):
         shutil.rmtree(saver.save(1, numbered(1)).result().path)
         saver.save(2, numbered(2))
     assert steps_in(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("outcome", ["finished", "stopped", "failed"])
+def test_a_writer_knows_its_last_step_and_tells_readers_its_outcome(tmp_path, outcome):
+    saver = mp.Checkpointer(tmp_path)
+    assert saver.last_step is None
+    saver.save(3, {"values": [1]})
+    assert saver.last_step == 3
+    with pytest.raises(mp.UsageError, match="outcome"):
+        saver.close(outcome="done")
+    saver.close(outcome=outcome)
+    assert DirectoryView(locate(tmp_path)).writer()["state"] == outcome

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.directory import ownership
+from milepost.checkpoint.directory import writer_status
 from milepost.storage import locate
 from tests.checkpoint.support import litter_in, number_in, numbered, python, resume, save, steps_in
 
@@ -62,7 +62,7 @@ def test_a_second_writer_in_the_same_process_is_refused_and_disturbs_nothing(tmp
     with mp.Checkpointer(tmp_path) as first:
         with pytest.raises(mp.LockedError, match=f"process {os.getpid()}"):
             mp.Checkpointer(tmp_path)
-        assert ownership.writer_state(ownership.read_status(locate(tmp_path))) == "running"
+        assert writer_status.writer_state(writer_status.read_status(locate(tmp_path))) == "running"
         first.save(1, numbered(1))
     assert resume(tmp_path, numbered(0)) == 1
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from milepost.checkpoint.policy import Keep, Mode
+from milepost.checkpoint.policy import Keep, Mode, ScoreName
 
 
 @dataclass
@@ -26,19 +26,49 @@ def ranked(scores: Mapping[int, float], mode: Mode) -> list[int]:
     return sorted(steps, key=lambda step: (sign * scores[step], step))
 
 
+def best_step(scores: Mapping[int, float], mode: Mode) -> int | None:
+    return next(iter(ranked(scores, mode)), None)
+
+
+def reasons_to_keep(
+    entries: Sequence[KnownSave],
+    keep: Keep,
+    followers: Mapping[str, int],
+    pinned: int | None,
+    just_saved: int | None = None,
+) -> dict[str, set[int]]:
+    """The steps that stay, under each reason as `milepost status` words it. All others may go.
+
+    `entries` come oldest first, and `followers` gives each registered follower's first step.
+    """
+    reasons = plain_reasons(entries, keep)
+    reasons["best"] = best_steps(entries, keep)
+    reasons["for a roll-back"] = {entry.step for entry in entries if entry.step == pinned}
+    reasons["just saved"] = {entry.step for entry in entries if entry.step == just_saved}
+    kept = set[int]().union(*reasons.values())
+    waiting = [
+        (entry.step, awaited)
+        for entry in reversed(entries)
+        if entry.step not in kept and (awaited := awaited_by(entry, keep, followers))
+    ]
+    for step, awaited in waiting[: keep.unscored]:
+        reasons.setdefault(f"awaits {' and '.join(awaited)}", set()).add(step)
+    return reasons
+
+
 def plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int]]:
-    """The steps that stay whatever their scores, by rule. `entries` come oldest first."""
+    """Those of `reasons_to_keep` that depend on no score."""
     if keep.last is None:
-        return {"all": {entry.step for entry in entries}}
-    reasons = {"last": {entry.step for entry in entries[-keep.last :]}}
+        return {"all are kept": {entry.step for entry in entries}}
+    reasons = {f"last {keep.last}": {entry.step for entry in entries[-keep.last :]}}
     if every := keep.every_steps:
-        reasons["every_steps"] = {entry.step for entry in entries if entry.step % every == 0}
+        reasons[f"every {every} steps"] = {e.step for e in entries if e.step % every == 0}
     if keep.every_hours:
-        reasons["every_hours"] = set()
+        spaced = reasons[f"every {keep.every_hours:g} h"] = set()
         due = -math.inf
         for entry in entries:
             if entry.time >= due:
-                reasons["every_hours"].add(entry.step)
+                spaced.add(entry.step)
                 due = entry.time + keep.every_hours * 3600
     return reasons
 
@@ -58,7 +88,7 @@ def awaited_by(entry: KnownSave, keep: Keep, followers: Mapping[str, int]) -> li
         if entry.step >= first_step and name not in entry.done
     ]
     if keep.best and keep.metric and keep.metric not in entry.scores:
-        scorer = keep.metric.partition("/")[0]
+        scorer = ScoreName.parse(keep.metric).scorer
         gave_up = scorer in entry.done and not has_scores_from(entry, scorer)
         too_early = entry.step < followers.get(scorer, 0)
         if not (gave_up or too_early or scorer in awaited):
@@ -67,4 +97,4 @@ def awaited_by(entry: KnownSave, keep: Keep, followers: Mapping[str, int]) -> li
 
 
 def has_scores_from(entry: KnownSave, scorer: str) -> bool:
-    return any(name.startswith(f"{scorer}/") for name in entry.scores)
+    return any(ScoreName.parse(name).scorer == scorer for name in entry.scores)

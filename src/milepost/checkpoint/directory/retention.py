@@ -1,15 +1,15 @@
 """Deletes what no rule keeps. It holds an index, so a save's cost doesn't grow with the store."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from milepost.checkpoint.checkpoint import inspect, read_scores
-from milepost.checkpoint.directory import followers, keeping
+from milepost.checkpoint.directory import keeping, readers
 from milepost.checkpoint.directory.keeping import KnownSave
 from milepost.checkpoint.directory.removal import tidy, unpublish
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import Manifest
-from milepost.checkpoint.policy import Keep
+from milepost.checkpoint.policy import Keep, ScoreName
 from milepost.errors import suggest
 from milepost.storage import Location
 
@@ -32,7 +32,7 @@ def refresh(root: Location, entry: KnownSave) -> None:
 
 
 class Retention:
-    """For the holder of the directory's lock. Starts by clearing what earlier writers left."""
+    """For the holder of the directory's lock."""
 
     def __init__(self, root: Location, keep: Keep, check_lock: Callable[[], None]) -> None:
         self._root = root
@@ -41,7 +41,10 @@ class Retention:
         self._entries: dict[int, KnownSave] = {}
         self._untidy: set[int] = set()
         self._warned_of_metric = False
-        for step in names.steps_in(root.names()):
+
+    def take_stock(self) -> None:
+        """Builds the index, and clears what earlier writers have left unfinished."""
+        for step in names.steps_in(self._root.names()):
             found = inspect(self._folder(step))
             if isinstance(found, Manifest):
                 self._entries[step] = entry_of(found)
@@ -87,32 +90,40 @@ class Retention:
                 self._delete(entry, despite_leases=True)
         self._tidy()
 
-    def apply(self, spared: Collection[int | None] = (), *, thorough: bool = False) -> None:
+    def apply(self, just_saved: int, pinned: int | None, *, thorough: bool = False) -> None:
+        """Deletes each checkpoint that has no reason to stay.
+
+        Other processes add scores and marks, and reading those costs a request for each checkpoint.
+        So they are read only where they could change the outcome, or with `thorough` for all.
+        """
         keep, entries = self._keep, self._oldest_first()
-        kept = set(spared).union(*keeping.plain_reasons(entries, keep).values())
-        candidates = [entry for entry in entries if entry.step not in kept]
-        registered = followers.registered(self._root) if candidates else {}
-        if candidates and (keep.best or registered):
-            late = [e for e in entries if e.step in kept and keep.metric not in e.scores]
+        safe = {just_saved, pinned}.union(*keeping.plain_reasons(entries, keep).values())
+        in_doubt = [entry for entry in entries if entry.step not in safe]
+        followers = readers.registered(self._root) if in_doubt else {}
+        if in_doubt and (keep.best or followers):
+            # A safe checkpoint's late score may push one that is in doubt out of the best.
+            late = [e for e in entries if e.step in safe and keep.metric not in e.scores]
             late = late[0 if thorough else -_RECENT :] if keep.best else []
-            best = self._refresh_and_rank(entries, {entry.step for entry in candidates + late})
-            candidates = [entry for entry in candidates if entry.step not in best]
-        awaited = {e.step: keeping.awaited_by(e, keep, registered) for e in candidates}
-        unscored = [step for step, waiters in awaited.items() if waiters]
-        room = len(unscored) if keep.unscored is None else keep.unscored
-        held = set(unscored[::-1][:room])
-        for entry in candidates:
-            self._check_metric(entry)
-            if entry.step not in held and self._delete(entry) and awaited[entry.step] and room:
-                logger.warning(
-                    "Step %d is passed over, unscored by %s: more than %d checkpoints were waiting."
-                    " Raise Keep.unscored to hold more.",
-                    *(entry.step, " and ".join(awaited[entry.step]), room),
-                )
+            self._refresh_with_best(entries, {entry.step for entry in in_doubt + late})
+        reasons = keeping.reasons_to_keep(entries, keep, followers, pinned, just_saved)
+        kept = set[int]().union(*reasons.values())
+        for entry in in_doubt:
+            if entry.step not in reasons["best"]:
+                self._check_metric(entry)
+            if entry.step not in kept and self._delete(entry):
+                self._warn_if_awaited(entry, followers)
         self._tidy()
 
-    def _refresh_and_rank(self, entries: list[KnownSave], steps: set[int]) -> set[int]:
-        """The best steps. Each is asked again too, since a score can be recorded twice."""
+    def _warn_if_awaited(self, deleted: KnownSave, followers: Mapping[str, int]) -> None:
+        if self._keep.unscored and (awaited := keeping.awaited_by(deleted, self._keep, followers)):
+            logger.warning(
+                "Step %d is passed over, unscored by %s: more than %d checkpoints were waiting."
+                " Raise Keep.unscored to hold more.",
+                *(deleted.step, " and ".join(awaited), self._keep.unscored),
+            )
+
+    def _refresh_with_best(self, entries: list[KnownSave], steps: set[int]) -> None:
+        """Refreshes these steps, and whichever are then the best, since a score can be replaced."""
         fresh: set[int] = set()
         while True:
             for step in sorted(steps - fresh):
@@ -120,7 +131,7 @@ class Retention:
             fresh |= steps
             steps = keeping.best_steps(entries, self._keep)
             if steps <= fresh:
-                return steps
+                return
 
     def _delete(self, entry: KnownSave, *, despite_leases: bool = False) -> bool:
         self._check_lock()
@@ -140,8 +151,8 @@ class Retention:
         metric = self._keep.metric
         if self._warned_of_metric or not metric or not self._keep.best or metric in entry.scores:
             return
-        scorer, slash, _ = metric.partition("/")
-        if keeping.has_scores_from(entry, scorer) if slash else entry.scores:
+        scorer = ScoreName.parse(metric).scorer
+        if keeping.has_scores_from(entry, scorer) if scorer else entry.scores:
             self._warned_of_metric = True
             logger.warning(
                 "Keep ranks by %s, but step %d has only %s.%s",

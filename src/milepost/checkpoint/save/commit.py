@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -18,7 +19,7 @@ from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.staging import Buffer
 from milepost.distributed import Ranks
-from milepost.errors import DamagedError, SaveError
+from milepost.errors import DamagedError, LockedError, MilepostError, SaveError
 from milepost.process.threads import for_each
 from milepost.storage import BulkWriter, Location
 
@@ -172,3 +173,15 @@ def _write_files(folder: Location, save_id: str, save: Save, buffer: Buffer) -> 
 
 def _digest(tree: Node) -> str:
     return checksum(json.dumps(tree).encode())
+
+
+def explain_failure(error: Exception, save: Save, root: Location) -> MilepostError:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        reason = (
+            f"the disk is full, and it needs {save.plan.buffer_size:,} bytes. Free some space, "
+            "or keep fewer checkpoints."
+        )
+    else:
+        reason = str(error) if isinstance(error, OSError | MilepostError) else repr(error)
+    kind = LockedError if isinstance(error, LockedError) else SaveError
+    return kind(f"Step {save.step} wasn't saved to {root}: {reason}")

@@ -3,14 +3,13 @@
 import ctypes
 import logging
 import mmap
-from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
 
 from milepost.checkpoint.format import chunks
 from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.save.plan import SavePlan, TensorSpec
+from milepost.checkpoint.save.plan import SavePlan
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +20,7 @@ _PORTABLE = 1
 class Buffer:
     """Holds each file of a plan byte for byte, at an aligned address."""
 
-    def __init__(self, rank: int, world_size: int) -> None:
-        self._rank, self._world_size = rank, world_size
+    def __init__(self) -> None:
         self._memory: mmap.mmap | None = None
         self._plan: SavePlan | None = None
         self._pinned_by: torch.device | None = None
@@ -30,11 +28,9 @@ class Buffer:
         self.targets: list[torch.Tensor] = []
         """A view for each of the plan's slots."""
 
-    def arrange(self, specs: Sequence[TensorSpec], first_part: str) -> SavePlan:
-        plan = self._plan
-        if plan and plan.specs == specs and plan.first_part == first_part:
-            return plan
-        plan = SavePlan(specs, first_part, self._rank, self._world_size)
+    def arrange(self, plan: SavePlan) -> None:
+        if plan is self._plan:
+            return
         self._plan, self.targets = None, []
         if self._memory is None or len(self._memory) < plan.buffer_size:
             self.release()
@@ -47,11 +43,10 @@ class Buffer:
         with torch.inference_mode(False):
             raw = torch.frombuffer(self._memory, dtype=torch.uint8)
             for slot in plan.slots:
-                dtype = specs[slot.tensor].dtype
+                dtype = plan.specs[slot.tensor].dtype
                 data = raw[slot.offset : slot.offset + byte_count(dtype, slot.shape)]
                 self.targets.append(data.view(getattr(torch, dtype)).view(slot.shape))
         self._plan = plan
-        return plan
 
     def view(self, offset: int, size: int) -> memoryview:
         assert self._memory is not None

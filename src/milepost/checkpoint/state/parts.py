@@ -44,6 +44,11 @@ def check_state(state: Mapping[str, Any]) -> None:
         )
 
 
+def is_record(value: Any) -> bool:
+    """Whether it is an object without a `state_dict` that a restore fills in, as a dataclass is."""
+    return objects.kind_of(value) in objects.MUTABLE and not is_stateful(value)
+
+
 def is_restored_in_place(value: Any) -> bool:
     """For what isn't a container: whether a restore changes it, rather than replaces it."""
     is_array = isinstance(value, torch.Tensor | np.ndarray)

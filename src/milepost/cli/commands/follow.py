@@ -4,7 +4,7 @@ import argparse
 import logging
 import time
 
-from milepost.checkpoint.format import names
+from milepost.checkpoint import DirectoryView
 from milepost.cli.loading import check_spelling, followed_experiment
 from milepost.errors import MilepostError, require, require_positive
 from milepost.process.exiting import exiting_on_signals
@@ -28,7 +28,7 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
     check_spelling(options)
     run, job = RunDirectory(options.run_dir), parse_job(f"{kind}_{options.split}")
     require(
-        not names.steps_in(run.root.names()),
+        not DirectoryView(run.root).steps(),
         f"{run} holds checkpoints, but isn't a run. Give the run directory, which has run.json.",
     )
     checkpoint = options.checkpoint and locate(options.checkpoint)

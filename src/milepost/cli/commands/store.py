@@ -2,8 +2,7 @@
 
 import argparse
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoints, inspect
-from milepost.checkpoint.format import names
+from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, inspect
 from milepost.cli.terminal import printable
 from milepost.errors import MilepostError, VanishedError, require
 from milepost.run.directory import RunDirectory
@@ -29,7 +28,7 @@ def verify(options: argparse.Namespace) -> int:
 
 def diff(options: argparse.Namespace) -> int:
     first, second = (_find(path)[-1] for path in (options.first, options.second))
-    from milepost.checkpoint.comparison import compare
+    from milepost.checkpoint import compare
 
     differences = compare(first, second)
     for difference in differences:
@@ -42,7 +41,7 @@ def diff(options: argparse.Namespace) -> int:
 def _find(path: str, *, with_exports: bool = False) -> list[Checkpoint]:
     """The checkpoints that a path means, oldest first."""
     location = locate(path)
-    if location.name == names.MANIFEST:
+    if location.name == MANIFEST:
         location = location.parent
     if inspect(location):
         return [Checkpoint(location)]

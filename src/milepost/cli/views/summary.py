@@ -5,9 +5,7 @@ import textwrap
 from contextlib import suppress
 from typing import Any
 
-from milepost.checkpoint.checkpoint import checkpoints
-from milepost.checkpoint.directory.keeping import ranked
-from milepost.checkpoint.directory.ownership import read_status, recorded_keep
+from milepost.checkpoint import DirectoryView, checkpoints, ranked
 from milepost.cli.terminal import duration, printable
 from milepost.cli.views.status_text import UNTELLING
 from milepost.run import goodput, scores
@@ -46,7 +44,7 @@ def decoded_rows(run: RunDirectory, job: str, step: int, limit: int) -> list[dic
 
 def _checkpoint_lines(run: RunDirectory) -> list[str]:
     found = {checkpoint.step: checkpoint for checkpoint in checkpoints(run.train)}
-    keep = recorded_keep(read_status(run.train))
+    keep = DirectoryView(run.train).keep()
     if keep and (metric := keep.metric):
         values = {step: c.scores.get(metric, float("nan")) for step, c in found.items()}
         for step in ranked(values, keep.mode)[:1]:

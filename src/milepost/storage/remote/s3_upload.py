@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import errno
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from milepost.storage.location import ALIGNMENT
 from milepost.storage.remote.store import CHUNK_SIZE
-
-if TYPE_CHECKING:
-    from milepost.storage.remote.s3 import S3Store
 
 MOST_PARTS = 10_000
 
@@ -19,12 +16,22 @@ def part_size(size: int) -> int:
     return max(CHUNK_SIZE, -(-size // (MOST_PARTS * ALIGNMENT)) * ALIGNMENT)
 
 
+class Bucket(Protocol):
+    """What an upload needs of its store."""
+
+    def call(self, method: str, key: str, **arguments: Any) -> Any: ...
+    def head(self, key: str) -> int: ...
+    def put(self, key: str, data: bytes) -> None: ...
+    def delete(self, key: str) -> None: ...
+    def failure(self, code: int, key: str, reason: str, /) -> OSError: ...
+
+
 class SingleWriter:
     """A file of at most one chunk, in one request."""
 
     chunk_size = CHUNK_SIZE
 
-    def __init__(self, store: S3Store, key: str, size: int) -> None:
+    def __init__(self, store: Bucket, key: str, size: int) -> None:
         self._store = store
         self._key = key
         self._size = size
@@ -49,7 +56,7 @@ class SingleWriter:
 class MultipartWriter:
     """One part for each chunk. The file appears, whole, on `finish`."""
 
-    def __init__(self, store: S3Store, key: str, size: int) -> None:
+    def __init__(self, store: Bucket, key: str, size: int) -> None:
         self.chunk_size = part_size(size)
         self._store = store
         self._key = key

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint.checkpointer import Checkpointer
-from milepost.checkpoint.policy import Keep
+from milepost.checkpoint import Checkpointer, Keep
 from milepost.export.weights import export_if_best
 from milepost.process.signals import Signals
 from milepost.run.directory import RunDirectory

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint import CheckpointMetrics
 from milepost.distributed import Ranks
 from milepost.experiment.multitask import qualified
 from milepost.experiment.output import StepResult

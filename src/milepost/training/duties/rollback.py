@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from milepost.checkpoint.checkpoint import checkpoints
+from milepost.checkpoint import checkpoints
 from milepost.distributed import Ranks
 from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.experiment import Experiment
@@ -43,7 +43,7 @@ class Rollbacks:
 
         def retire() -> None:
             entry = self._entries[-1]
-            saver.retire(entry["retire"])
+            saver.retire(c for c in checkpoints(self._run.train) if c.save_id in entry["retire"])
             for name in self._run.sidecar_names():
                 Results(self._run.sidecar(name)).withdraw_after(entry["to_step"])
             self._write([*self._entries[:-1], entry | {"done": True}])

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from milepost.checkpoint.state.parts import StateIndex
+from milepost.checkpoint import StateIndex
 from milepost.errors import MismatchError
 from milepost.tensors.optimizers import add_group
 

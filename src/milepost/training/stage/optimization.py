@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from milepost.checkpoint.state.parts import is_stateful
+from milepost.checkpoint import is_stateful
 from milepost.config import params
 from milepost.errors import require
 from milepost.experiment.task import Task, defines

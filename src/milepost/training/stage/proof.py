@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint.rehearsal import Rehearsal
+from milepost.checkpoint import Rehearsal
 from milepost.distributed import Ranks
 from milepost.errors import MismatchError, UsageError, first_few, require
 from milepost.tensors import optimizers, subclasses

@@ -9,7 +9,7 @@ from torch import nn
 
 from milepost.building import builders
 from milepost.building.builders import AVERAGED, MODEL, PROGRESS
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint
 from milepost.config import changes, params
 from milepost.errors import MismatchError
 from milepost.tensors import modes, wrappers

@@ -11,7 +11,7 @@ from torch import nn
 
 from milepost.building import builders
 from milepost.building.builders import MODEL
-from milepost.checkpoint.rehearsal import Rehearsal
+from milepost.checkpoint import Rehearsal
 from milepost.errors import first_few, require
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location

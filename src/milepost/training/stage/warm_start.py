@@ -12,9 +12,15 @@ import torch
 from torch import nn
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint.checkpoint import Checkpoint, newest_first
-from milepost.checkpoint.foreign.weight_files import is_weight_file, read_weights, weight_file_in
-from milepost.checkpoint.format import names
+from milepost.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    is_weight_file,
+    newest_first,
+    read_weights,
+    step_of,
+    weight_file_in,
+)
 from milepost.errors import MismatchError, UsageError, first_few
 from milepost.experiment.options import WarmStart
 from milepost.storage import Location, locate
@@ -115,7 +121,7 @@ def _renamed(name: str, options: WarmStart) -> str:
 def _read(location: Location, model: nn.Module | None) -> Weights:
     if is_weight_file(location):
         return read_weights(location, model)
-    if (location / names.MANIFEST).exists() or names.step_of(location.name) is not None:
+    if (location / MANIFEST).exists() or step_of(location.name) is not None:
         return Checkpoint(location).load_weights(MODEL)
     for folder in (location / "train", location):
         if checkpoint := next(newest_first(folder), None):

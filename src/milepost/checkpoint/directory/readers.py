@@ -1,4 +1,7 @@
-"""A reader's claim on a checkpoint.
+"""How readers keep checkpoints from being deleted.
+
+A lease holds one checkpoint while it is being read. A follower is a process that reads each new
+checkpoint, and one that wants them all registers, so that retention waits for it.
 
 A reader writes its lease and then looks for a deletion's mark. A deleter writes its mark and then
 looks for leases. Whatever the order, at least one of them sees the other.
@@ -54,3 +57,24 @@ def leased_saves(folder: Location, members: list[names.Member]) -> set[str]:
         for member in members
         if member.kind == "lease" and is_alive((folder / member.name).read_record())
     }
+
+
+def register_follower(root: Location, name: str, first_step: int = 0) -> None:
+    """A registration outlives its process: a restarted follower finds its backlog waiting."""
+    names.check_follower_name(name)
+    _registry(root).make_folder()
+    (_registry(root) / f"{name}.json").write_record({"first_step": first_step})
+
+
+def registered(root: Location) -> dict[str, int]:
+    """Each follower's first step."""
+    followers = {}
+    for name in _registry(root).names():
+        record = (_registry(root) / name).read_record() if name.endswith(".json") else None
+        if record and isinstance(record.get("first_step"), int):
+            followers[name.removesuffix(".json")] = record["first_step"]
+    return followers
+
+
+def _registry(root: Location) -> Location:
+    return root / names.STORE / "followers"

@@ -1,0 +1,192 @@
+"""The one process that may change a directory: it holds the lock, the status and the retention."""
+
+import dataclasses
+import logging
+import operator
+import os
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.directory.retention import Retention, entry_of
+from milepost.checkpoint.directory.writer_status import (
+    WriterState,
+    WriterStatus,
+    read_status,
+    recorded_keep,
+    status_file,
+    writer_state,
+)
+from milepost.checkpoint.format import names
+from milepost.checkpoint.policy import Keep
+from milepost.errors import LockedError, SaveError
+from milepost.storage import Location, Lock
+from milepost.storage.heartbeat import Heartbeat, describe_process, stamp
+
+logger = logging.getLogger(__name__)
+
+_SWEEP_WAIT_SECONDS = 60.0
+
+
+class DirectoryOwner:
+    """Takes the lock, or raises LockedError. Of several ranks, only the first has an owner."""
+
+    def __init__(self, root: Location, keep: Keep, label: str) -> None:
+        self._root, self._keep, self._pid = root, keep, os.getpid()
+        self._status = WriterStatus(
+            state="running",
+            label=label,
+            keep={
+                name: operator.index(value) if hasattr(value, "__index__") else value
+                for name, value in dataclasses.asdict(keep).items()
+            },
+            pinned=None,
+            saved=None,
+        )
+        self._heartbeat = Heartbeat(status_file(root), self._describe)
+        self._last_step: int | None = None
+        self._size_checked = 0
+        root.make_folder()
+        root.sync_ancestors()
+        (root / names.STORE).make_folder()
+        self._lock = _wait_for_lock(root)
+        self.retention = Retention(root, keep, self._lock.check)
+        try:
+            (root / names.STORE).clear_partial_writes()
+            earlier = read_status(root)
+            if earlier.get("keep") == self._status["keep"]:
+                self._status["saved"] = earlier.get("saved")
+            self._heartbeat.start()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def check_lock(self) -> None:
+        self._lock.check()
+
+    def note_save(self, checkpoint: Checkpoint) -> None:
+        """Retention begins with the first durable save, so that a mere resume deletes nothing."""
+        self._status["saved"] = checkpoint.step
+        if self._last_step is None:
+            self._warn_of_later_step(checkpoint.step)
+        # Again where the state has grown, as with an optimizer's first step or a new stage.
+        if checkpoint.nbytes > 1.5 * self._size_checked:
+            self._size_checked = checkpoint.nbytes
+            with suppress(OSError):
+                self._warn_of_room(checkpoint.nbytes)
+        self.retention.add(entry_of(checkpoint.manifest))
+        self._last_step = checkpoint.step
+
+    def prune(self, *, thorough: bool = False) -> None:
+        if self._last_step is None:
+            return
+        try:
+            self.retention.apply(self._last_step, self._status["pinned"], thorough=thorough)
+        except OSError as error:
+            raise SaveError(
+                f"Step {self._last_step} is saved, but older checkpoints in {self._root} "
+                f"couldn't be deleted: {error}"
+            ) from error
+
+    def pin(self, step: int | None) -> None:
+        self._status["pinned"] = step
+
+    def retire(self, save_ids: Collection[str]) -> None:
+        self._last_step = None
+        self.retention.retire(save_ids)
+
+    def release(self, state: WriterState) -> None:
+        """Does nothing the second time, or in a forked process."""
+        if os.getpid() != self._pid or self._status["state"] != "running":
+            return
+        self._status["state"] = state
+        try:
+            self._heartbeat.stop()
+            self._heartbeat.beat(durable=True)
+        except LockedError:
+            logger.debug("The status now belongs to the writer that took the lock.")
+        finally:
+            self._lock.release()
+
+    def _describe(self) -> dict[str, Any]:
+        self._lock.check()  # Once the lock is lost, the status is its next holder's.
+        return dict(self._status)
+
+    def _warn_of_later_step(self, step: int) -> None:
+        newest = self.retention.newest_step
+        if newest is not None and newest > step:
+            logger.warning(
+                "%s already holds the later step %d, which a resume would take rather than %d.",
+                *(self._root, newest, step),
+            )
+
+    def _warn_of_room(self, nbytes: int) -> None:
+        keep, free = self._keep, self._root.free_bytes()
+        if free is None:
+            return
+        # A new checkpoint is whole before an old one goes, hence one more than the rules keep.
+        most = (keep.last or 1) + keep.best + 1
+        needed = nbytes * max(1, most - self.retention.count - 1)
+        if needed > free:
+            logger.warning(
+                "%s has room for %s more bytes, but keeping %d checkpoints while writing another "
+                "needs %s. Free some space, or keep fewer.",
+                *(self._root, f"{free:,}", most - 1, f"{needed:,}"),
+            )
+
+
+def expect_writer(root: Location, keep: Keep) -> None:
+    """Says that a writer is about to start, so that followers don't take the last end as final.
+
+    Raises LockedError where one is running.
+    """
+    DirectoryOwner(root, keep, "starting").release("expected")
+
+
+def sweep(root: Location) -> bool:
+    """Applies a finished writer's rules, for a follower. False where it should try again."""
+    lock = _lock(root)
+    if writer_state(read_status(root)) != "finished":
+        return True
+    if not lock.acquire():
+        return False
+    try:
+        status = read_status(root)
+        keep, saved = recorded_keep(status), status.get("saved")
+        if keep and isinstance(saved, int) and writer_state(status) == "finished":
+            retention = Retention(root, keep, lock.check)
+            retention.take_stock()
+            retention.apply(saved, status.get("pinned"), thorough=True)
+    finally:
+        lock.release()
+    return True
+
+
+def _wait_for_lock(root: Location) -> Lock:
+    lock, deadline = _lock(root), time.monotonic() + _SWEEP_WAIT_SECONDS
+    while not lock.acquire():
+        # Where no writer is running, a follower has the lock for a moment, to sweep.
+        status = read_status(root)
+        if writer_state(status) == "running" or time.monotonic() > deadline:
+            raise _locked_error(root, dict(status))
+        time.sleep(root.poll_seconds)
+    return lock
+
+
+def _lock(root: Location) -> Lock:
+    return (root / names.STORE / "writer.lock").lock()
+
+
+def _locked_error(root: Location, status: dict[str, Any]) -> LockedError:
+    if (status.get("machine"), status.get("pid")) == (stamp()["machine"], os.getpid()):
+        return LockedError(
+            f"{root} is being written by {describe_process(status)}, which is this one. Close the "
+            "earlier Checkpointer or Trainer first."
+        )
+    label = f" ({status['label']})" if "label" in status else ""
+    return LockedError(
+        f"{root} is being written by {describe_process(status)}{label}. A directory has one "
+        "writer: stop that one, or use another directory."
+    )

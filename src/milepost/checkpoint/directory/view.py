@@ -1,0 +1,111 @@
+"""What any process can learn about a directory of checkpoints, without a lock or a write."""
+
+from __future__ import annotations
+
+from contextlib import closing, suppress
+from typing import TypedDict
+
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
+from milepost.checkpoint.directory import keeping, readers, retention
+from milepost.checkpoint.directory.writer_status import WriterStatus, read_status, recorded_keep
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import encode_scores
+from milepost.checkpoint.policy import Keep
+from milepost.errors import DamagedError
+from milepost.storage import Location
+
+_MEASURED = 5
+"""How many of the newest have their files' sizes checked, at a request each on an object store."""
+
+
+class CheckpointFacts(TypedDict):
+    """As `milepost status --json` prints them."""
+
+    step: int
+    path: str
+    bytes: int | None
+    age_seconds: float | None
+    scores: dict[str, float | str]
+    kept: list[str]
+    """Why retention keeps it."""
+    damage: str | None
+
+
+class DirectoryView:
+    def __init__(self, root: Location) -> None:
+        self._root = root
+
+    def steps(self) -> list[int]:
+        """Of all checkpoints' folders, finished or not, from one listing."""
+        return names.steps_in(self._root.names())
+
+    def has_been_written(self) -> bool:
+        listing = self._root.names()
+        return names.STORE in listing or bool(names.steps_in(listing))
+
+    def set_aside(self) -> list[Location]:
+        """The checkpoints that a resume has found damaged."""
+        return [self._root / n for n in self._root.names() if n.startswith(names.DAMAGED_PREFIX)]
+
+    def writer(self) -> WriterStatus:
+        return read_status(self._root)
+
+    def keep(self) -> Keep | None:
+        """The last writer's rules."""
+        return recorded_keep(self.writer())
+
+    def followers(self) -> dict[str, int]:
+        """Each registered follower's first step."""
+        return readers.registered(self._root)
+
+    def describe(self, now: float) -> list[CheckpointFacts]:
+        """Oldest first. Manifests are checked and files looked for, but no tensor is read."""
+        described, entries = [], []
+        found = checkpoints(self._root)
+        for checkpoint in found:
+            members = names.members(checkpoint.location.names())
+            damage = _damage(checkpoint, members, measure=checkpoint in found[-_MEASURED:])
+            if damage and not checkpoint.is_current():  # Deleted since the listing.
+                continue
+            facts = CheckpointFacts(
+                step=checkpoint.step,
+                path=str(checkpoint.location),
+                bytes=None,
+                age_seconds=None,
+                scores={},
+                kept=[],
+                damage=damage,
+            )
+            if checkpoint.save_id:
+                entries.append(entry := retention.entry_of(checkpoint.manifest))
+                retention.refresh(self._root, entry)
+                facts["bytes"], facts["age_seconds"] = checkpoint.nbytes, max(0.0, now - entry.time)
+                facts["scores"] = encode_scores(entry.scores)
+                if checkpoint.save_id in readers.leased_saves(checkpoint.location, members):
+                    facts["kept"] = ["being read"]
+            described.append(facts)
+        status = self.writer()
+        if keep := recorded_keep(status):
+            reasons = keeping.reasons_to_keep(entries, keep, self.followers(), status.get("pinned"))
+            for facts in described:
+                facts["kept"][:0] = [
+                    why for why, steps in reasons.items() if facts["step"] in steps
+                ]
+        return described
+
+
+def _damage(checkpoint: Checkpoint, members: list[names.Member], measure: bool) -> str | None:
+    try:
+        files = checkpoint.manifest.files.values()
+    except DamagedError as error:
+        return str(error)
+    present = {member.name for member in members}
+    for file in files:
+        location = checkpoint.location / file.name
+        if file.name not in present:
+            return f"{location} is missing."
+        if measure:
+            with suppress(FileNotFoundError), closing(location.open_reader()) as reader:
+                if reader.size != file.size:
+                    return f"{location} has {reader.size:,} bytes, and should have {file.size:,}."
+    return None
