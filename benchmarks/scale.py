@@ -18,7 +18,7 @@ from milepost.checkpoint.load.tensor_reader import overlaps
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import RankReport, describe
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
-from milepost.data.rng import RNG
+from milepost.data.seeding import RNG
 from milepost.storage import locate
 from milepost.tensors.sharding import Sharding, box_of
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint import checkpoints as checkpoints
     from milepost.checkpoint import watch as watch
     from milepost.data.loader import Loader as Loader
-    from milepost.data.rng import RNG as RNG
+    from milepost.data.seeding import RNG as RNG
     from milepost.data.text import read_text as read_text
     from milepost.errors import DamagedError as DamagedError
     from milepost.errors import DivergedError as DivergedError
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "checkpoint": ["Checkpoint", "Checkpointer", "Every", "Keep", "checkpoints", "watch"],
     "data.loader": ["Loader"],
-    "data.rng": ["RNG"],
+    "data.seeding": ["RNG"],
     "data.text": ["read_text"],
     "errors": [
         "DamagedError",

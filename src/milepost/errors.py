@@ -9,6 +9,9 @@ from types import ModuleType
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 """Those that ask a job to save and end."""
 
+WAITING_LOGGER = "milepost.waiting"
+"""The logger on which a follower says that it has nothing to do."""
+
 
 class MilepostError(Exception):
     """Base of every error that a user can cause."""

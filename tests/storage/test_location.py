@@ -2,6 +2,7 @@
 
 import errno
 import mmap
+import pickle
 import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from contextlib import closing, suppress
 import fsspec
 import pytest
 
-from milepost.storage import ALIGNMENT, locate
+from milepost.storage import ALIGNMENT, StorageError, locate
 from milepost.storage.remote import log as remote_log
 from tests.waiting import wait_until
 
@@ -193,3 +194,12 @@ class TestMemory(LocationContract):
         location.make_folder()
         yield location
         fsspec.filesystem("memory").rm(location.address, recursive=True)
+
+
+def test_a_failure_has_the_systems_class_and_one_that_says_it_is_the_storages(tmp_path):
+    with pytest.raises(FileNotFoundError) as caught:
+        locate(tmp_path / "missing").read()
+    assert isinstance(caught.value, StorageError)
+    assert caught.value.filename == str(tmp_path / "missing")
+    sent = pickle.loads(pickle.dumps(caught.value))
+    assert (type(sent), str(sent)) == (FileNotFoundError, str(caught.value))

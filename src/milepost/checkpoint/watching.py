@@ -11,7 +11,7 @@ from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at
 from milepost.checkpoint.directory import owner, readers, writer_status
 from milepost.checkpoint.directory.readers import Lease
 from milepost.checkpoint.format import names
-from milepost.errors import MilepostError, require_count, require_positive
+from milepost.errors import WAITING_LOGGER, MilepostError, require_count, require_positive
 from milepost.storage import Place, locate
 from milepost.storage.heartbeat import describe_process
 from milepost.storage.retry import is_read_only, retrying
@@ -192,7 +192,9 @@ class Watcher:
         if reason != self._reason:
             self._reason = reason
             level = logging.WARNING if alarming else logging.INFO
-            logger.log(level, "Waiting for a checkpoint in %s: %s.", self._root, reason)
+            logging.getLogger(WAITING_LOGGER).log(
+                level, "Waiting for a checkpoint in %s: %s.", self._root, reason
+            )
 
 
 def _warn_of_damage(checkpoint: Checkpoint) -> None:

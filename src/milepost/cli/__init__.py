@@ -5,13 +5,13 @@ import importlib
 import io
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from contextlib import nullcontext
 
 from milepost.cli import terminal
 from milepost.cli.parser import parse
 from milepost.errors import Interrupted, MilepostError
+from milepost.storage import StorageError
 
 _JOBS = ("run", "train", "eval", "decode", "tune")
 """Their results are in the run directory, so what they print is only a log."""
@@ -43,14 +43,6 @@ def _run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:  # As under `| head`.
         terminal.discard(sys.stdout)
         return 1
-    except OSError as error:
-        if not _is_from_storage(error):
-            raise
+    except StorageError as error:  # An OSError of the user's code keeps its traceback.
         print(f"milepost: {error}", file=sys.stderr)
         return 1
-
-
-def _is_from_storage(error: OSError) -> bool:
-    """The disk's or the bucket's failure needs no traceback. One in the user's code keeps it."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(str(f.f_globals.get("__name__")).startswith("milepost.storage") for f, _ in frames)

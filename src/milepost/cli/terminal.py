@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, TextIO
 
+from milepost.errors import WAITING_LOGGER
+
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text, job = record.getMessage(), getattr(record, "job", None)
         is_routine = record.levelno < logging.WARNING
         # Beside its own trainer, a sidecar's waiting goes without saying.
-        if job and is_routine and ("Waiting for" in text or "no new checkpoint" in text):
+        if job and is_routine and record.name == WAITING_LOGGER:
             return
         prefix = "" if is_routine else f"{record.levelname.lower()}: "
         # Looked up each time, since a progress bar swaps the stream while it shows.

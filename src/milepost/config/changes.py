@@ -7,15 +7,10 @@ from typing import Any
 
 from milepost.config import params
 from milepost.errors import UsageError, first_few, require, suggest
+from milepost.experiment.experiment import FREE_PARAMETERS
 
 OPTIMIZER = "optimizer"
 """What `allow_change` calls optimizer settings that no parameter accounts for."""
-
-_FREE = (
-    *("save", "keep", "overlap", "log", "eval", "decode", "export", "early_stop", "divergence"),
-    *("parallel", "device", "threads", "reporting_job", "init_from", "compile", "deterministic"),
-)
-"""Saving, keeping, watching and placement: none of them says what is learnt."""
 
 
 def is_under(key: str, prefixes: Collection[str]) -> bool:
@@ -24,7 +19,7 @@ def is_under(key: str, prefixes: Collection[str]) -> bool:
 
 def learning_params(all_params: dict[str, Any]) -> dict[str, Any]:
     written = params.without_credentials(all_params)
-    return {key: value for key, value in written.items() if not is_under(key, _FREE)}
+    return {key: value for key, value in written.items() if not is_under(key, FREE_PARAMETERS)}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -63,7 +58,8 @@ def refuse_unallowed(
     refused = [
         key
         for key in changed_keys(old, new)
-        if not is_under(key, (*_FREE, *allowed)) and not (key == "steps" and new[key] > old[key])
+        if not is_under(key, (*FREE_PARAMETERS, *allowed))
+        and not (key == "steps" and new[key] > old[key])
     ]
     if refused:
         raise refusal(run, [describe(key, old.get(key), new.get(key)) for key in refused], refused)

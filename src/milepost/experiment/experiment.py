@@ -28,6 +28,9 @@ from milepost.experiment.task import Task, check_task, defines
 
 Precision = Literal["float32", "bfloat16", "float16"]
 
+_FREE = {"changes_learning": False}
+"""Marks a parameter that a resume may change unasked, such as where and how often to save."""
+
 
 class SummedSteps(int):
     """A length that nobody set, so it follows the stages when they change."""
@@ -39,28 +42,28 @@ class Experiment:
     steps: int = SummedSteps(0)
     _: dataclasses.KW_ONLY
     seed: int = 0
-    save: Every = field(default_factory=lambda: Every(steps=500))
-    keep: Keep = field(default_factory=Keep)
-    overlap: Overlap = "optimizer"
+    save: Every = field(default_factory=lambda: Every(steps=500), metadata=_FREE)
+    keep: Keep = field(default_factory=Keep, metadata=_FREE)
+    overlap: Overlap = field(default="optimizer", metadata=_FREE)
     accumulate: int = 1
     clip_norm: float | None = None
     precision: Precision = "float32"
     loss_scale: float | Literal["dynamic"] | None = None
     ema_decay: float | None = None
-    compile: bool | str = False
+    compile: bool | str = field(default=False, metadata=_FREE)
     """True, or the name of a `torch.compile` backend."""
-    deterministic: bool = False
-    parallel: Literal["ddp", "fsdp"] | None = None
-    device: str | None = None
-    threads: int | None = None
-    init_from: WarmStart | str | Path | None = None
-    early_stop: EarlyStop | None = None
-    divergence: Divergence = field(default_factory=Divergence)
-    log: Logging = field(default_factory=Logging)
-    eval: Evaluation = field(default_factory=Evaluation)
-    decode: Decoding = field(default_factory=Decoding)
-    export: Exporting = field(default_factory=Exporting)
-    reporting_job: str = "eval_dev"
+    deterministic: bool = field(default=False, metadata=_FREE)
+    parallel: Literal["ddp", "fsdp"] | None = field(default=None, metadata=_FREE)
+    device: str | None = field(default=None, metadata=_FREE)
+    threads: int | None = field(default=None, metadata=_FREE)
+    init_from: WarmStart | str | Path | None = field(default=None, metadata=_FREE)
+    early_stop: EarlyStop | None = field(default=None, metadata=_FREE)
+    divergence: Divergence = field(default_factory=Divergence, metadata=_FREE)
+    log: Logging = field(default_factory=Logging, metadata=_FREE)
+    eval: Evaluation = field(default_factory=Evaluation, metadata=_FREE)
+    decode: Decoding = field(default_factory=Decoding, metadata=_FREE)
+    export: Exporting = field(default_factory=Exporting, metadata=_FREE)
+    reporting_job: str = field(default="eval_dev", metadata=_FREE)
     """The job whose scores a trial gets."""
     origin: Any = field(default=None, init=False, repr=False, compare=False)
     """How another process gets this experiment, where it was loaded by name."""
@@ -152,3 +155,8 @@ class Experiment:
             "train_step takes over the whole step, so accumulate, clip_norm, loss_scale and "
             "float16 can't be applied for it. Do what you need within each call.",
         )
+
+
+FREE_PARAMETERS = tuple(
+    f.name for f in dataclasses.fields(Experiment) if not f.metadata.get("changes_learning", True)
+)

@@ -37,4 +37,5 @@ def is_infeasible(error: BaseException | None) -> bool:
     """Whether a failure is the parameters' doing: divergence, or running out of memory."""
     if isinstance(error, DivergedError | MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
+    # torch gives a failed allocation on the CPU no class of its own.
     return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)

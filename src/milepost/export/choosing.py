@@ -9,10 +9,10 @@ from milepost.checkpoint import (
     Checkpoint,
     Keep,
     Lease,
+    best_step,
     checkpoint_at,
     checkpoints,
     newest_first,
-    ranked,
 )
 from milepost.errors import MilepostError, UsageError, require
 from milepost.run.directory import RunDirectory
@@ -90,11 +90,11 @@ def _best(run: RunDirectory, keep: Keep) -> Checkpoint:
         known.update(scores)
         if keep.metric in scores:
             scored.setdefault(found.step, (found, scores[keep.metric]))
-    order = ranked({step: score for step, (_, score) in scored.items()}, keep.mode)
-    if not order:
+    best = best_step({step: score for step, (_, score) in scored.items()}, keep.mode)
+    if best is None:
         advice = f"They have: {', '.join(sorted(known))}."
         raise MilepostError(
             f"No checkpoint in {run} has a score for {keep.metric}. "
             + (advice if known else f"Score them with `milepost eval {run} --all --once`.")
         )
-    return scored[order[0]][0]
+    return scored[best][0]

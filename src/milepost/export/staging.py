@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from safetensors import SafetensorError
 from torch import nn
 
 from milepost.errors import MilepostError, require
@@ -103,6 +104,6 @@ class Staging:
 
 
 def _refusal(path: Path, error: Exception, advice: str) -> MilepostError:
-    if isinstance(error, OSError) or "No space left" in str(error):
+    if isinstance(error, OSError | SafetensorError):  # The latter is how its writes fail.
         advice = f"Files are first made in {path.parent.parent}: set TMPDIR to use another folder."
     return MilepostError(f"{path.name} can't be exported: {reason(error)}. {advice}")

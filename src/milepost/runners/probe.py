@@ -15,7 +15,7 @@ from milepost.building.builders import MODEL
 from milepost.checkpoint import digest_of
 from milepost.data.batches import fingerprint
 from milepost.data.feeds import Feed
-from milepost.data.rng import RNG
+from milepost.data.seeding import RNG
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.output import StepResult
 from milepost.experiment.stages import Progressive

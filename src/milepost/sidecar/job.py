@@ -13,16 +13,16 @@ from milepost.building import builders
 from milepost.building.extra_state import restore_for_scoring
 from milepost.checkpoint import Checkpoint, DirectoryView
 from milepost.config import params
-from milepost.errors import DamagedError, MilepostError, require
+from milepost.errors import WAITING_LOGGER, DamagedError, MilepostError, require
 from milepost.experiment.context import Context, sidecar_device
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import Decoding
 from milepost.experiment.output import Output
 from milepost.experiment.task import defines
 from milepost.experiment.trial import Trial
+from milepost.export.best import export_if_best
 from milepost.export.choosing import holding
 from milepost.export.graph import graph_text
-from milepost.export.weights import export_if_best
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import JobStatus
 from milepost.run.results import Results, log_end_of_evaluation
@@ -98,7 +98,7 @@ def run_sidecar(
     if not count:
         if strict:
             raise MilepostError(f"{job.name} found no new checkpoint to score in {run}.")
-        logger.info("%s found no new checkpoint to score.", job.name)
+        logging.getLogger(WAITING_LOGGER).info("%s found no new checkpoint to score.", job.name)
     return count
 
 

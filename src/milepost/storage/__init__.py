@@ -4,6 +4,7 @@ import os
 import re
 
 from milepost.errors import UsageError
+from milepost.storage.failures import StorageError
 from milepost.storage.local import LocalLocation
 from milepost.storage.location import ALIGNMENT, BulkReader, BulkWriter, Location, Lock, Log
 
@@ -15,6 +16,7 @@ __all__ = [
     "Lock",
     "Log",
     "Place",
+    "StorageError",
     "locate",
 ]
 

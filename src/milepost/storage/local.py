@@ -12,6 +12,7 @@ from typing import Self
 
 from milepost.errors import LockedError
 from milepost.storage.disk import Disk
+from milepost.storage.failures import raising_storage_errors
 from milepost.storage.local_files import (
     LocalLog,
     LocalReader,
@@ -25,6 +26,7 @@ _PARTIAL = re.compile(r"\.milepost-[0-9a-f]{16}\.partial")
 _DISK = Disk()
 
 
+@raising_storage_errors
 class LocalLocation(Location):
     parallelism = 4
     poll_seconds = 0.1
@@ -196,6 +198,7 @@ class LocalLocation(Location):
         return LocalLock(self._path)
 
 
+@raising_storage_errors
 class LocalLock:
     """The kernel frees this lock when its holder dies, so it can't be left behind."""
 

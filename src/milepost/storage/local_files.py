@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from milepost.storage.disk import Disk
+from milepost.storage.failures import raising_storage_errors
 from milepost.storage.location import ALIGNMENT
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
@@ -69,6 +70,7 @@ class _DirectFile:
         self._direct, self._buffered = None, -1
 
 
+@raising_storage_errors
 class LocalWriter(_DirectFile):
     chunk_size = _CHUNK_SIZE
 
@@ -95,6 +97,7 @@ class LocalWriter(_DirectFile):
         self._disk.fsync(self._buffered)
 
 
+@raising_storage_errors
 class LocalReader(_DirectFile):
     def __init__(self, disk: Disk, path: str) -> None:
         descriptor, self.size = open_for_reading(disk, path)
@@ -115,6 +118,7 @@ class LocalReader(_DirectFile):
         return self._transfer(os.O_RDONLY, move)
 
 
+@raising_storage_errors
 class LocalLog:
     def __init__(self, disk: Disk, path: str, size: int) -> None:
         self._disk = disk

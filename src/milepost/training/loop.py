@@ -14,7 +14,7 @@ from milepost.checkpoint import Checkpoint
 from milepost.config import params
 from milepost.config.changes import learning_params
 from milepost.data import seeding
-from milepost.data.rng import RNG
+from milepost.data.seeding import RNG
 from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.trial import Trial
 from milepost.run.directory import RunDirectory

@@ -15,7 +15,7 @@ from torch import nn
 
 from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome
 from milepost.config import params, recording
-from milepost.data.rng import RNG
+from milepost.data.seeding import RNG
 from milepost.distributed import Ranks
 from milepost.errors import Interrupted, require, require_count
 from milepost.experiment.context import entered

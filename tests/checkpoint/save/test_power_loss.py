@@ -33,7 +33,7 @@ def losses(tmp_path, omit=lambda path: False):
     changes = disk.changes
     for point in range(len(changes) + 1):
         acknowledged = SAVES[: sum(at <= point for at in acknowledged_at)]
-        for contents in power_loss.files(changes[:point], chance):
+        for contents in power_loss.images(changes[:point], chance):
             # The store's own folder is a heartbeat, and unfinished small files are all alike.
             contents = tuple(
                 (path, b"" if path.endswith(".partial") else data)

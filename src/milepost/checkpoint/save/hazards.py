@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from milepost.checkpoint.state import parts
-from milepost.data.rng import RNG
+from milepost.data.seeding import RNG
 from milepost.data.sources import shuffle_generators
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from typing import Self
 
+from milepost.storage.failures import raising_storage_errors
 from milepost.storage.location import BulkWriter, Location
 from milepost.storage.remote.lock import RemoteLock
 from milepost.storage.remote.log import SegmentedLog, is_segment_of, read_segments
@@ -20,6 +21,7 @@ def open_url(url: str) -> Location:
     return RemoteLocation(store, key)
 
 
+@raising_storage_errors
 class RemoteLocation(Location):
     parallelism = 8
     poll_seconds = 1.0
@@ -119,6 +121,7 @@ class RemoteLocation(Location):
         return RemoteLock(self._store, self._key)
 
 
+@raising_storage_errors
 class RemoteReader:
     """Unlike an open local file, this fails with FileNotFoundError once the file is deleted."""
 

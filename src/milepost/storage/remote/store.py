@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from milepost.errors import MilepostError, UsageError
+from milepost.storage.failures import raising_storage_errors
 from milepost.storage.location import BulkWriter
 from milepost.storage.remote.url import Endpoint
 from milepost.storage.retry import is_transient, retrying
@@ -164,6 +165,7 @@ def open_generic_store(origin: Endpoint) -> Store:
     return Store(origin)
 
 
+@raising_storage_errors
 class SpooledWriter:
     """fsspec writes only in order, so the chunks meet in a temporary file first."""
 

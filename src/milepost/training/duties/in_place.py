@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from milepost.building.builders import MODEL
 from milepost.checkpoint import Checkpointer, Keep
-from milepost.export.weights import export_if_best
+from milepost.export.best import export_if_best
 from milepost.process.signals import Signals
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results, log_end_of_evaluation

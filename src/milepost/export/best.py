@@ -1,11 +1,11 @@
-"""Plain checkpoints, which hold the weights alone."""
+"""Keeps the best weights so far as a checkpoint of their own, which retention doesn't touch."""
 
 from collections.abc import Mapping
 
 from torch import nn
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint import Checkpointer, Keep, newest_first, ranked
+from milepost.checkpoint import Checkpointer, Keep, best_step, newest_first
 from milepost.distributed import Ranks
 from milepost.run.directory import RunDirectory
 
@@ -25,7 +25,7 @@ def export_if_best(
 
     def improves() -> bool:
         best = {c.step: c.scores[metric] for c in newest_first(folder) if metric in c.scores}
-        return ranked(best | {step: scores[metric]}, keep.mode)[:1] == [step]
+        return best_step(best | {step: scores[metric]}, keep.mode) == step
 
     if ranks.on_first(improves) if ranks else improves():
         rule = Keep(last=1, best=1, metric=metric, mode=keep.mode, unscored=0)

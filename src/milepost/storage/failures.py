@@ -1,0 +1,47 @@
+"""Gives the file system's errors a type by which they differ from those of the user's code."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from milepost.errors import MilepostError
+
+Class = TypeVar("Class", bound=type)
+
+
+class StorageError(OSError):
+    """Each is also of the class that the system gave, such as `FileNotFoundError`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The mixed classes can't be imported, so another rank gets the system's own."""
+        return OSError, super().__reduce__()[1]
+
+
+def raising_storage_errors(cls: Class) -> Class:
+    """Makes each `OSError` that leaves the class's public methods a `StorageError`."""
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        if not name.startswith("_"):
+            setattr(cls, name, _translating(method))
+    return cls
+
+
+def _translating(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return method(*arguments, **options)
+        except (StorageError, MilepostError):
+            raise
+        except OSError as error:
+            kind: type = type(error)
+            mixed = _mixed_with(kind)(*error.__reduce__()[1])
+            vars(mixed).update(vars(error))
+            raise mixed.with_traceback(error.__traceback__) from error.__cause__
+
+    return call
+
+
+@functools.cache
+def _mixed_with(kind: type) -> type[StorageError]:
+    return type(kind.__name__, (StorageError, kind), {})
