@@ -8,7 +8,7 @@ import pytest
 import milepost as mp
 from milepost.config import params
 from milepost.config.overrides import override
-from milepost.config.params_file import Word, read_params
+from milepost.config.params_file import Unquoted, read_params
 from tests.tasks import Regress
 
 
@@ -33,7 +33,7 @@ STAGED = mp.Experiment(mp.Progressive([mp.Stage(Varied(), 2, grow=print), mp.Sta
 
 
 def flags(experiment=BASE, **changes):
-    return override(experiment, {k.replace("__", "."): Word(v) for k, v in changes.items()})
+    return override(experiment, {k.replace("__", "."): Unquoted(v) for k, v in changes.items()})
 
 
 def from_file(tmp_path, content, experiment=BASE):
@@ -86,7 +86,7 @@ def test_a_word_takes_its_fields_type(name, text, value):
 )
 def test_a_wrong_override_names_the_key_and_the_cause(key, text, message):
     with pytest.raises(mp.UsageError, match=re.escape(message)):
-        override(BASE, {key: Word(text)})
+        override(BASE, {key: Unquoted(text)})
 
 
 def test_groups_are_made_switched_and_reached_into():
@@ -211,4 +211,4 @@ def test_anchors_can_be_merged_and_reused_and_str_tags_quote(tmp_path):
     file.write_text("a: &x {b: 1}\nc: {<<: *x}\nd: &x !!str 2\ne: *x\n")
     found = read_params(file)
     assert found == {"a": {"b": "1"}, "c": {"b": "1"}, "d": "2", "e": "2"}
-    assert (type(found["c"]["b"]), type(found["e"])) == (Word, str)
+    assert (type(found["c"]["b"]), type(found["e"])) == (Unquoted, str)

@@ -136,7 +136,7 @@ class Checkpoint:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Tells a deletion under the reader's hands from damage."""
+        """Raises VanishedError, not DamagedError, if the checkpoint is deleted during the block."""
         try:
             yield
         except DamagedError:
@@ -190,7 +190,7 @@ def checkpoint_at(root: Location, step: int) -> Checkpoint | None:
 
 
 def newest_first(root: Location) -> Iterator[Checkpoint]:
-    """Reads no more manifests than the caller takes."""
+    """The checkpoints, newest first. Each manifest is read only when the caller gets to it."""
     for step in reversed(names.steps_in(root.names())):
         if checkpoint := checkpoint_at(root, step):
             yield checkpoint
@@ -199,7 +199,8 @@ def newest_first(root: Location) -> Iterator[Checkpoint]:
 def inspect(folder: Location) -> Manifest | DamagedError | None:
     """A folder's manifest, or its damage, or None where no save was published there."""
     orphans: list[str] = []
-    # A save or a deletion may pass between two looks, so a lost manifest needs the same twice.
+    # A save or a deletion may be under way, so a manifest counts as lost only if a second listing
+    # shows the same files.
     while True:
         try:
             manifest = manifests.read(folder)

@@ -280,7 +280,7 @@ class Checkpointer:
             self._listeners.guard(lambda: owner.prune(thorough=thorough))
 
     def _watch_optimizers(self, state: State) -> None:
-        """As early as can be, since a copy is deferred only once a step has been seen."""
+        """Hooks the optimizers early, since a copy overlaps only after a step has been seen."""
         check_state(state)
         self._has_seen_state = True
         if self._overlap != "none" and not self._closed:
@@ -316,7 +316,8 @@ class Checkpointer:
         except Exception as error:
             self._failure, self._failure_raised = error, False
             future.set_exception(error)
-            if self._background:  # Last, since the log may be on the same full disk.
+            # The failure is stored first, since logging may fail on the same full disk.
+            if self._background:
                 with suppress(OSError):
                     logger.error("%s", error)
             return
@@ -338,7 +339,8 @@ class Checkpointer:
         try:
             checkpoint = commit(save, self._root, self._buffer, ranks, check_lock)
         except BaseException as error:
-            # A rank that is out of touch may still be writing, and its files need their mark.
+            # A rank that no longer answers may still be writing, so its files must stay marked as
+            # unfinished.
             if owner and not ranks.lost_touch:
                 with suppress(OSError, MilepostError):  # The next writer clears what stays.
                     owner.retention.recheck(save.step)

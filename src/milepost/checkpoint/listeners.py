@@ -1,4 +1,4 @@
-"""What runs beside a save. A failure here is kept for the caller, and costs no checkpoint."""
+"""Calls the user's listeners. One's failure is raised later, so that it costs no checkpoint."""
 
 import logging
 from collections.abc import Callable, Iterable

@@ -36,7 +36,10 @@ from milepost.tensors.sharding import identity, local_part
 logger = logging.getLogger(__name__)
 
 _COPIED_BYTES = 64 << 20
-"""The most that is copied of one object, and in all for a restore. Beyond, tensors are lent."""
+"""The most that is copied of one object, or for one restore.
+
+Beyond it, the live tensors are used without a copy.
+"""
 _COPIED_OBJECTS = 100_000
 _TRIED_BYTES = 1 << 30
 """A module's own loader is tried on up to this much, since the trial needs a backup."""
@@ -103,7 +106,7 @@ class _Rehearsing(Matcher):
 
 
 class _Unwritten(Manifest):
-    """A tensor's key is its id, under which the reader has it."""
+    """A manifest that exists only in memory. `_LiveReader` finds its tensors by their ids."""
 
     def tensor(self, tensor_id: Any) -> StoredTensor:
         spec = self._tensors[tensor_id]
@@ -172,7 +175,7 @@ def _has_other_loader(name: str, part: Any) -> bool:
 
 
 def _reached(part: Any, shared: Mapping[int, Any]) -> set[int] | None:
-    """The ids that a deep copy would meet, or None if it would be dear, as of a whole data set."""
+    """The ids that a deep copy would meet, or None if it is too large, as a data set is."""
     seen: set[int] = set()
     waiting, room, objects = [part], _COPIED_BYTES, _COPIED_OBJECTS
     while waiting and room >= 0 and objects:

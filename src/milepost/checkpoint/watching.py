@@ -166,7 +166,7 @@ class Watcher:
         return names.note_file("done", checkpoint.save_id, self._name) in listing
 
     def _sweep(self) -> None:
-        """What a finished writer held for followers has no one else to delete it."""
+        """Deletes what a finished writer kept only for its followers, since nobody else will."""
 
         def sweep() -> None:
             while not owner.sweep(self._root):

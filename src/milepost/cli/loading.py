@@ -6,7 +6,7 @@ import difflib
 import os
 
 from milepost.config import origin, params, recording
-from milepost.config.params_file import Word, read_params
+from milepost.config.params_file import Unquoted, read_params
 from milepost.errors import UsageError
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
@@ -62,5 +62,5 @@ def apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Expe
         if value is None and known in current and not isinstance(current[known], bool):
             raise UsageError(f"--{key} needs a value.")
         # Empty, as an unset shell variable leaves it, mustn't pass for None and so for a default.
-        words[key] = Word("true") if value is None else Word(value) if value else ""
+        words[key] = Unquoted("true") if value is None else Unquoted(value) if value else ""
     return origin.with_overrides(experiment, words)

@@ -16,7 +16,7 @@ from typing import Any
 
 import pydantic
 
-from milepost.config.params_file import Word, parse
+from milepost.config.params_file import Unquoted, parse
 
 _NOTHING = {"", "~", "null", "none"}
 _TRUTHS = {"true": True, "false": False}
@@ -85,7 +85,7 @@ def _absolute(value: Any) -> Any:
 def _readings(value: Any) -> Iterator[Any]:
     """What the user may have meant, the likeliest first."""
     forms = [value]
-    if isinstance(value, Word) and value.lower() not in _NOTHING:
+    if isinstance(value, Unquoted) and value.lower() not in _NOTHING:
         with suppress(ValueError):
             if value.startswith(("[", "{")):
                 forms.insert(0, parse(value))
@@ -99,7 +99,7 @@ def _readings(value: Any) -> Iterator[Any]:
     yield _with_words(value, _quoted_number, str)
 
 
-def _with_words(value: Any, read: Callable[[str], Any], kind: type[str] = Word) -> Any:
+def _with_words(value: Any, read: Callable[[str], Any], kind: type[str] = Unquoted) -> Any:
     if isinstance(value, dict):
         return {key: _with_words(item, read, kind) for key, item in value.items()}
     if isinstance(value, list | tuple):

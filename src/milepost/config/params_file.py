@@ -1,4 +1,4 @@
-"""Reads parameter files and option values. Words stay words until their field's type is known."""
+"""Reads parameter files and option values. Text stays text until its field's type is known."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_NESTING = 20
 MAX_VALUES = 100_000
 
 
-class Word(str):
+class Unquoted(str):
     """Unquoted text, such as `1e-3` or `true`, which may stand for a number, a truth or itself."""
 
 
@@ -49,7 +49,7 @@ def parse(text: str) -> Any:
         raise ValueError(f"this isn't valid YAML ({str(error).splitlines()[0]}).") from None
     if len(documents) > 1:
         raise ValueError("it holds several YAML documents, and must hold one.")
-    return documents[0] if documents else Word("")
+    return documents[0] if documents else Unquoted("")
 
 
 def _without_stray_tabs(text: str) -> str:
@@ -112,7 +112,7 @@ def _depths(node: yaml.Node, depth: int) -> Iterator[int]:
 
 def _value(node: yaml.Node) -> Any:
     if isinstance(node, yaml.ScalarNode):
-        return node.value if node.style or node.tag.endswith(":str") else Word(node.value)
+        return node.value if node.style or node.tag.endswith(":str") else Unquoted(node.value)
     if isinstance(node, yaml.SequenceNode):
         return [_value(item) for item in node.value]
     mapping: dict[str, Any] = {}

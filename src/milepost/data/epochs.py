@@ -35,7 +35,10 @@ def has_news(found: Iterable[Any], epoch: int) -> bool:
 
 
 def tell(found: Iterable[Any], epoch: int, *, again: bool = False) -> None:
-    """Unless `again`, only those that were last told another one, since it may reset them."""
+    """Calls `set_epoch`.
+
+    Unless `again`, it skips objects that have this epoch already, since the call may reset them.
+    """
     for listener in found:
         if again or _told.get(id(listener)) != epoch:
             listener.set_epoch(epoch)

@@ -68,7 +68,7 @@ class IterableFeed(Feed):
         batch = self._next_in_epoch()
         if batch is _END and self._position:
             self._epoch, self._position, self._iterator = self._epoch + 1, 0, None
-            if hasattr(self._source, "__next__"):  # Spent for good.
+            if hasattr(self._source, "__next__"):  # This iterator can't be started again.
                 self._source = self._build(self._epoch)
             batch = self._next_in_epoch()
         if batch is _END:

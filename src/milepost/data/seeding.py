@@ -93,5 +93,6 @@ class RNG:
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if state["cuda"] and torch.cuda.is_available():
-            torch.cuda.init()  # Before it, torch queues seeds behind states, whichever came first.
+            # Until CUDA is initialized, torch would apply an earlier seed after these states.
+            torch.cuda.init()
             torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])

@@ -109,7 +109,8 @@ class Experiment:
         if stop and not keep.best:
             keep = dataclasses.replace(keep, best=1, metric=stop.metric, mode=stop.mode)
         if self.eval.every_steps and (keep.metric or "").startswith("eval_"):
-            keep = dataclasses.replace(keep, unscored=0)  # Scores come with the save or never.
+            # The trainer scores before it saves, so no checkpoint has a score to wait for.
+            keep = dataclasses.replace(keep, unscored=0)
         return keep
 
     def _check_values(self) -> None:

@@ -1,4 +1,4 @@
-"""Holds an exported file's answers against the eager model's."""
+"""Compares an exported file's outputs with the eager model's."""
 
 from __future__ import annotations
 

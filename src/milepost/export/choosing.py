@@ -43,7 +43,8 @@ def holding(run: RunDirectory, keep: Keep, choice: Choice) -> Iterator[Checkpoin
             return
         if found == passed_over:
             raise MilepostError(f"{found.location} has been deleted. Choose another checkpoint.")
-        passed_over = found  # Retention came first, so by now another is the newest or best.
+        # It was deleted before the lease, so by now another is the newest or best.
+        passed_over = found
     yield found
 
 

@@ -38,7 +38,7 @@ def write_onnx(entry: NamedSignature, traced: Traced, path: Path) -> None:
     assert converted is not None
     converted.save(path)
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # What goes wrong is raised too.
+    options.log_severity_level = 4  # Its log is silenced, since any failure is also raised.
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 

@@ -74,7 +74,8 @@ class _Standalone(nn.Module):
         super().__init__()
         function = entry.signature.function
         self.model = function.eval() if isinstance(function, nn.Module) else entry.model
-        self._call = functools.partial(function)  # Wrapped, or it is a submodule twice.
+        # It is wrapped, so that it isn't registered as a submodule a second time.
+        self._call = functools.partial(function)
 
     def forward(self, *inputs: Any) -> Any:
         return _plain(self._call(*inputs))

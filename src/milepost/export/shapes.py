@@ -18,7 +18,10 @@ Inputs = tuple[Any, ...]
 
 
 def copied(inputs: Inputs) -> Inputs:
-    """A function may write to its inputs, and saving a view would save all that it looks into."""
+    """Copies of the inputs.
+
+    A function may write to them, and saving a view would save its whole storage.
+    """
     twin: Inputs = pytree.tree_map_only(
         Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), inputs
     )

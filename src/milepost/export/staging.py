@@ -104,6 +104,7 @@ class Staging:
 
 
 def _refusal(path: Path, error: Exception, advice: str) -> MilepostError:
-    if isinstance(error, OSError | SafetensorError):  # The latter is how its writes fail.
+    # safetensors has its own class for a failed write.
+    if isinstance(error, OSError | SafetensorError):
         advice = f"Files are first made in {path.parent.parent}: set TMPDIR to use another folder."
     return MilepostError(f"{path.name} can't be exported: {reason(error)}. {advice}")

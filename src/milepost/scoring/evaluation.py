@@ -101,7 +101,8 @@ class _WholeSet:
             )
             if isinstance(metric, nn.Module):
                 metric.to(device)
-            if hasattr(metric, "_to_sync"):  # torchmetrics would gather what each rank has whole.
+            # Each rank has the whole set already, so torchmetrics mustn't gather it again.
+            if hasattr(metric, "_to_sync"):
                 metric._to_sync = metric.sync_on_compute = False
 
     def update(self, metrics: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from milepost.experiment.output import Output, Sum
 
 
 class Mean(NamedTuple):
-    """Numbers; or tensors where they are on a GPU, which reading would have to wait for."""
+    """A value and its weight. On a GPU they stay tensors, since reading them would wait for it."""
 
     value: Any
     weight: Any
@@ -51,7 +51,8 @@ def read_metrics(output: Output, examples: int, skip: Collection[str] = ()) -> d
 
 
 def _read(name: str, value: Any, examples: int, into: dict[str, Mean]) -> None:
-    if type(value) is torch.Tensor and not value.ndim and value.is_cpu:  # Most losses, every step.
+    # A fast path for the usual loss, which is read at every step.
+    if type(value) is torch.Tensor and not value.ndim and value.is_cpu:
         into[name] = Mean(float(value.item()), float(examples))
     elif isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
         values = torch.as_tensor(value).detach()

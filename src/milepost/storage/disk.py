@@ -32,7 +32,7 @@ class Disk:
         os.ftruncate(descriptor, size)
 
     def fsync(self, descriptor: int) -> None:
-        if sys.platform == "darwin":  # There, fsync stops at the drive's cache.
+        if sys.platform == "darwin":  # On macOS, fsync doesn't flush the drive's own cache.
             import fcntl
 
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

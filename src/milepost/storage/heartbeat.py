@@ -110,7 +110,7 @@ def describe_process(record: dict[str, Any] | None) -> str:
 
 @functools.cache
 def _machine() -> str | None:
-    """Equal only between processes to which a process id means the same; containers differ."""
+    """Names this machine and container, so that a process id is only looked up within them."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
         return f"{file.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
     return None

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from milepost.config import origin, params
-from milepost.config.params_file import Word
+from milepost.config.params_file import Unquoted
 from milepost.errors import UsageError, require, suggest
 from milepost.experiment.experiment import Experiment
 
@@ -78,7 +78,7 @@ def parse_space(specs: Iterable[str]) -> Space:
 
 def with_values(experiment: Experiment, words: Mapping[str, str]) -> Experiment:
     """Reads each value just as the command line would, so that a printed command gives the same."""
-    return origin.with_overrides(experiment, {key: Word(word) for key, word in words.items()})
+    return origin.with_overrides(experiment, {key: Unquoted(word) for key, word in words.items()})
 
 
 def check_space(space: Space, experiment: Experiment) -> None:

@@ -37,7 +37,8 @@ def restore_newest(
                 on_set_aside(damaged_step)
                 logger.warning("%s It is set aside as %s.", text, target.name)
 
-        # Only now: with all of them set aside, the next start would look like a first one.
+        # Damaged ones are set aside only once another has loaded. If all were, the next start would
+        # find none and begin afresh.
         ranks.on_first(put_damaged_aside)
         if damage and ranks.is_first:
             logger.warning("Resuming from the older step %d.", step)

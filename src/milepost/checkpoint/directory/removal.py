@@ -26,7 +26,7 @@ def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -
     except FileNotFoundError:  # Someone has removed the folder by hand.
         return True
     except OSError:
-        mark.touch()  # A full disk is when deleting matters most.
+        mark.touch()  # An empty file needs no space, and on a full disk deleting matters most.
     members = names.members(folder.names())
     if not despite_leases and save_id in leased_saves(folder, members):
         mark.remove()
@@ -54,7 +54,8 @@ def tidy(folder: Location) -> bool:
     if marks or not published:
         folder.clear_partial_writes()
     if free or marks:
-        folder.sync()  # The manifest's change must outlast the files that it made litter.
+        # The manifest's change must be durable before the files that it named are removed.
+        folder.sync()
     files = [member for member in free if member.kind != "unfinished"]
     for member in files:
         (folder / member.name).remove()

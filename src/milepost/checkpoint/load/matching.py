@@ -134,7 +134,8 @@ class Matcher:
         has_subclass = any(n.note["type"] == "tensor_subclass" for n in notes.within(node))
         state = self._like(node, live.state_dict() if has_subclass or can_be_sharded() else None)
         home = getattr(live.load_state_dict, "__module__", None) or ""
-        if home.startswith("milepost."):  # Our own can say ahead whether they will take it.
+        # Milepost's own objects can check a state before anything is loaded.
+        if home.startswith("milepost."):
             if check := getattr(live, "check_state_dict", None):
                 self._restoration.check_later(path, lambda: check(state))
         else:
@@ -236,10 +237,14 @@ class Matcher:
 
 
 def _back_up(live: Any, backup: Backup) -> None:
-    """An object that refuses a state halfway may not take its own back, so its attributes too."""
+    """Backs up its state and its attributes.
+
+    An object that has failed halfway through a load may refuse its old state too.
+    """
     if hasattr(live, "__dict__"):
         backup.contents(vars(live))
-    if not isinstance(live, DataLoader):  # Asking one for its state would start its workers.
+    # Asking a DataLoader for its state would start its workers.
+    if not isinstance(live, DataLoader):
         with suppress(Exception):  # Some have no state to give before their first use.
             backup.call(partial(live.load_state_dict, copy.deepcopy(live.state_dict())))
 
@@ -253,7 +258,10 @@ def _child(container: Any, key: Any) -> Any:
 
 
 def _holds_object(value: Any) -> bool:
-    """Dropping a plain value from a dict restores it; dropping a model would hide a misfit."""
+    """Whether a live value that the checkpoint lacks is a misfit.
+
+    A plain value is simply dropped, but dropping a model would hide the mistake.
+    """
     return any(parts.is_stateful(x) or isinstance(x, nn.Parameter) for _, x in parts.walk(value))
 
 

@@ -93,7 +93,7 @@ class ModuleRestore:
         return self._restoration.then(self._path, load, lambda backup: backup.module(module))
 
     def _plan_variant(self, variant: Variant) -> None:
-        """Its other entries are the model's, and are restored with that."""
+        """Restores only the stand-ins. The other entries are restored with the model itself."""
         for key, tensor in variant.replaced(self._receiver.live).items():
             if found := self._stored.get(key):
                 self._restoration.overwrite(tensor, found, f"{self._path}.{key}")
@@ -179,7 +179,7 @@ def inner_nodes(
 
 
 def overwrite_subclass(restoration: Restoration, node: Node, live: torch.Tensor, path: str) -> None:
-    """For one outside a module."""
+    """Restores a tensor subclass that isn't part of a module."""
     parent, _, name = path.rpartition(".")
     saved = inner_nodes(restoration, node, live, name, parent)
     for key, tensor in subclasses.flattened(name, live).items():

@@ -125,7 +125,8 @@ def _regroup(
         if not matches:
             return None
         group = unused.pop(matches[0]) | {"params": members}
-        group.pop("param_names", None)  # The live ones stay, which are in the live order.
+        # The live names are kept, since they are already in the live order.
+        group.pop("param_names", None)
         groups.append(group)
     return None if unused else groups
 

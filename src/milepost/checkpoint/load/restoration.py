@@ -16,9 +16,12 @@ from milepost.tensors.backup import Backup, is_expanded
 from milepost.tensors.sharding import identity, is_dtensor, local_part
 
 _ALL_OR_NOTHING_BYTES = 64 << 20
-"""Up to here live tensors change only once all is read. Beyond, that would double the memory."""
+"""A state up to this size is read whole before any live tensor changes.
+
+For a larger one that would double the memory.
+"""
 _UNDO_BYTES = 1 << 30
-"""Up to here the state is backed up before a `load_state_dict` that isn't torch's may refuse."""
+"""A state up to this size is backed up before the user's `load_state_dict`, which may raise."""
 
 
 class _Step(NamedTuple):

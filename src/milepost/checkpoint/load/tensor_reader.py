@@ -63,7 +63,7 @@ class TensorReader:
         self._detours: list[_Detour] = []
 
     def check(self, stored: StoredTensor) -> None:
-        """Raises unless real files vouch for a tensor's size, which is then safe to allocate."""
+        """Checks a tensor's size against its files, so that a forged size is never allocated."""
         for piece in stored.pieces:
             self._files.find(piece.file, stored.key, stored.dtype, piece.shape)
 

@@ -120,7 +120,8 @@ class Capture:
 
     def _unusual_tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if tensor.is_sparse:
-            # As it is: coalescing would change the order in which later steps add.
+            # It isn't coalesced, since that would change the order in which later steps add up its
+            # values.
             inner = {"indices": tensor._indices(), "values": tensor._values().detach()}
             note = {"type": "sparse", "shape": [*tensor.shape], "coalesced": tensor.is_coalesced()}
         elif subclasses.is_wrapper(tensor):
@@ -132,7 +133,8 @@ class Capture:
                 where = ", inside a DTensor" if is_dtensor(tensor) else ""
                 raise self._refuse(path, f"a {kind.__name__} keeps its data in its own way{where}")
             return self._tensor(tensor, path)
-        # A write to the outer tensor doesn't count as one to those in it, so none is deferred.
+        # Its inner tensors are copied at once, since a write to the outer tensor doesn't move their
+        # version counters.
         outer, self._defer = self._defer, False
         node = {"dict": self._items(inner, path)}
         self._defer = outer
@@ -255,7 +257,9 @@ class Capture:
         is_plain = type(tensor) is torch.Tensor
         tie = self._tie(tensor) if is_plain or not is_dtensor(tensor) else identity(tensor)
         if self._own_suffix:
-            tie = tie, self._role == "own"  # What all ranks share can't stand for one's own.
+            # A tensor that differs between ranks can't be stored as an alias of one that they
+            # share.
+            tie = tie, self._role == "own"
         index = self._ties.get(tie)
         if index is None:
             index = self._ties[tie] = self._add(tensor, path, self._defer)
@@ -317,7 +321,11 @@ def _addresses(trainers: list[torch.optim.Optimizer]) -> set[int]:
 
 
 def _as_json(metadata: Metadata | None) -> Metadata:
-    """Its entries are versions, and rarely a hook's own values, of which the simple ones stay."""
+    """A state dict's `_metadata` as JSON.
+
+    It holds the modules' versions and, rarely, a hook's own values, of which only simple ones are
+    kept.
+    """
     return {
         name: {key: value for key, value in entry.items() if _is_json(value)}
         for name, entry in (metadata or {}).items()
@@ -325,6 +333,6 @@ def _as_json(metadata: Metadata | None) -> Metadata:
 
 
 def _is_json(value: Any) -> bool:
-    if type(value) is dict:  # As spectral_norm keeps its own version.
+    if type(value) is dict:  # spectral_norm keeps its version in a nested dict.
         return all(type(key) is str and _is_json(item) for key, item in value.items())
     return type(value) in (bool, int, str)

@@ -26,7 +26,7 @@ Copy = tuple[torch.Tensor, torch.Tensor]
 _RUN_BYTES = 8 << 20
 """Deferred copies go in runs of about this much of the buffer. Each can be written when it ends."""
 _ON_GPUS = -1
-"""Stands for all copies from GPUs, which end together, as a run before the buffer's start."""
+"""The key under which all copies from GPUs count as one run, since they end together."""
 _GLIMPSES = 16
 """About how many deferred tensors are looked at before and after the copy."""
 
@@ -76,7 +76,7 @@ class Snapshot:
         return bool(self._watched)
 
     def settle(self) -> None:
-        """For the loop, before it writes to deferred tensors. It helps with what is left."""
+        """Finishes the copy, on the loop's thread too, before the loop writes to those tensors."""
         self._copy_waiting()
         for device, event in self._events:
             torch.cuda.current_stream(device).wait_event(event)
@@ -84,7 +84,7 @@ class Snapshot:
 
     @contextmanager
     def filling(self) -> Iterator[None]:
-        """For the writer: the copy goes on beside the block, and doesn't outlast it."""
+        """Copies in the background while the writer runs the block, and waits at its end."""
         copier = WaitableThread(self.complete, "milepost-copy")
         try:
             if not (self._unfilled and copier.start()):
@@ -118,7 +118,7 @@ class Snapshot:
                 self._note_filled(_ON_GPUS)
 
     def confirm(self) -> None:
-        """Raises unless the buffer shows one step.
+        """Raises if a tensor changed before its copy, since the buffer would mix two steps.
 
         A counter moves only once its write has ended, so this comes as late as it can: just before
         the manifest is published, or at the optimizer's step if that is earlier.

@@ -83,7 +83,7 @@ def glimpse(tensor: torch.Tensor) -> bytes:
 
 
 def _glimpse_of_state(optimizer: Optimizer) -> list[bytes]:
-    """Of the parameter whose state came last; or, where none has state, of the last parameter."""
+    """A glimpse of the newest parameter's state, or of the last parameter if none has state."""
     slots = next(reversed(local_optimizer(optimizer).state.values()), None)
     held = slots.values() if slots and isinstance(slots, dict) else ()
     tensors = [value for value in held if isinstance(value, torch.Tensor)]

@@ -29,7 +29,7 @@ _READ_ATTEMPTS = 10
 
 
 def _now() -> float:
-    if sys.platform == "linux":  # There, the monotonic clock stands still during a suspend.
+    if sys.platform == "linux":  # On Linux, the monotonic clock stands still during a suspend.
         return time.clock_gettime(time.CLOCK_BOOTTIME)
     return time.monotonic()
 
@@ -115,7 +115,8 @@ class RemoteLock:
 
     def _claim(self, generation: int) -> bool:
         started = _now()
-        # A retry meets its own first attempt, so it is the record that says who won.
+        # A retried create may collide with its own first attempt, so the record is read to learn
+        # who won.
         with suppress(FileExistsError):
             self._store.create(self._key(generation), self._record())
         # This also catches a late claim to a number that has been used and cleared away.

@@ -74,7 +74,8 @@ class MultipartWriter:
         self._tags[number] = answer["ETag"]
 
     def finish(self) -> None:
-        if len(self._tags) * self.chunk_size < self._size:  # S3 would close the gap silently.
+        # S3 would join the parts without the missing one, and report no error.
+        if len(self._tags) * self.chunk_size < self._size:
             raise self._store.failure(errno.EINVAL, self._key, "Some chunks weren't written.")
         parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
         try:
