@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from milepost.tensors import private
+
 _HOLDERS = ("sampler", "batch_sampler", "dataset", "datasets", "base_dataloader")
 
 _told: dict[int, int] = {}
@@ -56,4 +58,4 @@ def rewind(source: Any) -> None:
 def restart_workers(source: Any) -> None:
     """Persistent workers would go on with their copies of the dataset, which were never told."""
     if isinstance(source, DataLoader) and source.persistent_workers and listeners(source.dataset):
-        getattr(source, "base_dataloader", source)._iterator = None
+        private.drop_iterator(getattr(source, "base_dataloader", source))

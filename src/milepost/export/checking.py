@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from milepost.export.shapes import Inputs, copied, describe
+from milepost.tensors.private import pytree
 
 
 class UnfitError(Exception):

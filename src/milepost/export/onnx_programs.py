@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from milepost.errors import import_extra
 from milepost.export.checking import check
 from milepost.export.programs import Traced
 from milepost.export.signatures import NamedSignature, parameter_names
+from milepost.tensors.private import pytree
 
 _TOLERANCE = 1e-3  # Another runtime adds up in another order.
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from milepost.export import shapes
 from milepost.export.checking import Case, UnfitError, answer, check
 from milepost.export.signatures import NamedSignature
+from milepost.tensors.private import pytree
 
 _TOLERANCE = 1e-4
 _BFLOAT16_TOLERANCE = 2e-2

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
 from milepost.errors import require
 from milepost.experiment.task import Signature
 from milepost.export.signatures import parameter_names
+from milepost.tensors.private import pytree
 
 Inputs = tuple[Any, ...]
 

@@ -34,12 +34,17 @@ def _translating(method: Callable[..., Any]) -> Callable[..., Any]:
         except (StorageError, MilepostError):
             raise
         except OSError as error:
-            kind: type = type(error)
-            mixed = _mixed_with(kind)(*error.__reduce__()[1])
-            vars(mixed).update(vars(error))
-            raise mixed.with_traceback(error.__traceback__) from error.__cause__
+            # In a local variable it would form a cycle with this frame, and keep the callers alive.
+            raise _as_storage_error(error) from error.__cause__
 
     return call
+
+
+def _as_storage_error(error: OSError) -> StorageError:
+    kind: type = type(error)
+    mixed = _mixed_with(kind)(*error.__reduce__()[1])
+    vars(mixed).update(vars(error))
+    return mixed.with_traceback(error.__traceback__)
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from torch import nn
 from milepost.checkpoint.foreign import pretrained
 from milepost.errors import UsageError, require
 from milepost.storage import Location
-from milepost.tensors import wrappers
+from milepost.tensors import private, wrappers
 from milepost.tensors.weights import Weights
 
 _INDEX = ".index.json"
@@ -95,4 +95,4 @@ def _state_dict_in(content: Any) -> Weights:
         for key, value in content.items()
         if isinstance(value, torch.Tensor) or str(key).endswith("_extra_state")
     }
-    return Weights(values, getattr(content, "_metadata", None))
+    return Weights(values, private.metadata_in(content))

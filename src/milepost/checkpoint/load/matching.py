@@ -26,7 +26,7 @@ from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import objects, parts, values
 from milepost.errors import MismatchError, suggest
 from milepost.process import collector
-from milepost.tensors import subclasses
+from milepost.tensors import private, subclasses
 from milepost.tensors.backup import Backup
 from milepost.tensors.sharding import can_be_sharded, is_dtensor
 from milepost.tensors.weights import Weights
@@ -269,5 +269,5 @@ def _refill(live: dict[Any, Any], value: dict[Any, Any]) -> None:
     live.clear()
     for key, item in value.items():
         live[key] = item
-    if hasattr(value, "_metadata") and hasattr(live, "__dict__"):
-        vars(live)["_metadata"] = value._metadata
+    if (metadata := private.metadata_in(value)) is not None and hasattr(live, "__dict__"):
+        private.set_metadata(live, metadata)

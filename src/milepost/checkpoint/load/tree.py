@@ -16,6 +16,7 @@ from milepost.checkpoint.format.notes import Note, Noted
 from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
 from milepost.checkpoint.load.tensor_reader import TensorReader
 from milepost.checkpoint.state import values
+from milepost.tensors import private
 
 
 class Tree:
@@ -192,7 +193,7 @@ def _with_metadata(state: Any, note: Note) -> Any:
         parents = {key.rsplit(".", n)[0] for key in state for n in range(1, key.count(".") + 1)}
         metadata = {name: {"version": 1} for name in ["", *sorted(parents)]} | metadata
     state = OrderedDict(state)
-    state._metadata = OrderedDict(metadata)
+    private.set_metadata(state, metadata)
     return state
 
 

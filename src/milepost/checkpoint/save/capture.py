@@ -19,7 +19,7 @@ from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.plan import Role, TensorSpec
 from milepost.checkpoint.state import objects, parts, values
 from milepost.errors import UsageError
-from milepost.tensors import modes, optimizers, subclasses, wrappers
+from milepost.tensors import modes, optimizers, private, subclasses, wrappers
 from milepost.tensors.sharding import identity, is_dtensor, local_part, sharding_of
 from milepost.tensors.weights import Metadata, Variant, metadata_of
 
@@ -86,9 +86,9 @@ class Capture:
         kind = type(value)
         if tag := values.mapping_tag(value):
             node = {tag: self._items(value, path)}
-            if not hasattr(value, "_metadata"):
+            if (metadata := private.metadata_in(value)) is None:
                 return node
-            return Noted({"type": "state_dict", "metadata": _as_json(value._metadata)}, node)
+            return Noted({"type": "state_dict", "metadata": _as_json(metadata)}, node)
         if kind is list:
             return self._elements(value, path)
         if tag := values.COLLECTION_TAGS.get(kind):
@@ -122,7 +122,7 @@ class Capture:
         if tensor.is_sparse:
             # It isn't coalesced, since that would change the order in which later steps add up its
             # values.
-            inner = {"indices": tensor._indices(), "values": tensor._values().detach()}
+            inner = private.sparse_parts(tensor)
             note = {"type": "sparse", "shape": [*tensor.shape], "coalesced": tensor.is_coalesced()}
         elif subclasses.is_wrapper(tensor):
             inner = subclasses.inner_tensors(tensor)

@@ -18,6 +18,7 @@ from milepost.checkpoint.save.staging import Buffer
 from milepost.checkpoint.save.step_watch import glimpse
 from milepost.errors import SaveError
 from milepost.process.threads import WaitableThread
+from milepost.tensors import private
 from milepost.tensors.sharding import local_part
 
 Copy = tuple[torch.Tensor, torch.Tensor]
@@ -58,7 +59,9 @@ class Snapshot:
                 at_once.append((target, source))
                 continue
             if defer:
-                self._watched.append((plan.specs[slot.tensor].id, tensor, tensor._version))
+                self._watched.append(
+                    (plan.specs[slot.tensor].id, tensor, private.version_of(tensor))
+                )
         # A kernel that is called directly moves no version counter, so a few values are compared.
         sample = self._watched[:: 1 + len(self._watched) // _GLIMPSES]
         self._glimpsed = [(name, local_part(t), glimpse(local_part(t))) for name, t, _ in sample]
@@ -162,7 +165,7 @@ class Snapshot:
         with self._changed:
             watched, self._watched = self._watched, []
             for name, tensor, version in watched:
-                if tensor._version != version:
+                if private.version_of(tensor) != version:
                     self._failure = _mixed_steps(name)
                     return
 

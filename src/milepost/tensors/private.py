@@ -1,0 +1,53 @@
+"""What the layers above need of torch's private attributes. Check these when torch is upgraded."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+__all__ = [
+    "drop_iterator",
+    "inner_schedulers",
+    "mark_as_stepped",
+    "metadata_in",
+    "pytree",
+    "set_metadata",
+    "sparse_parts",
+    "version_of",
+]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with each write in place that autograd knows of."""
+    return tensor._version
+
+
+def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The public accessors refuse a tensor that isn't coalesced."""
+    return {"indices": tensor._indices(), "values": tensor._values().detach()}
+
+
+def metadata_in(state: object) -> Any:
+    """The modules' versions that a state dict carries, or None."""
+    return getattr(state, "_metadata", None)
+
+
+def set_metadata(state: Any, metadata: Mapping[str, Any]) -> None:
+    vars(state)["_metadata"] = OrderedDict(metadata)
+
+
+def drop_iterator(loader: Any) -> None:
+    """Ends a DataLoader's persistent workers."""
+    loader._iterator = None
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Keeps a scheduler from warning that it was stepped before its optimizer."""
+    optimizer._opt_called = True
+
+
+def inner_schedulers(scheduler: object) -> Iterable[Any]:
+    """Those that `SequentialLR` or `ChainedScheduler` holds."""
+    return getattr(scheduler, "_schedulers", ())
