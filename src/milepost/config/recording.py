@@ -15,7 +15,7 @@ from milepost.errors import UsageError, require
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import WarmStart
 from milepost.experiment.trial import Trial
-from milepost.run.directory import FORMAT_VERSION, RunDirectory
+from milepost.run.directory import RUN_FORMAT, ParameterChange, RunDirectory, RunRecord
 from milepost.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,12 @@ def plan_record(
     changed = changes.changed_keys(then, now) if step else []
     found = origin.origin_of(experiment)
     known = found if isinstance(found, Origin) else _still_true(old, now, changed)
-    return {
-        "format_version": FORMAT_VERSION,
+    new_changes = [
+        ParameterChange(key=key, old=then.get(key), new=now.get(key), time=time.time())
+        for key in changed
+    ]
+    record: RunRecord = {
+        "format_version": RUN_FORMAT.version,
         "source": params.without_credentials(known.source) or None,
         "not_importable": None if known.source else str(found),
         "overrides": params.without_credentials(known.overrides),
@@ -59,9 +63,9 @@ def plan_record(
         "threads": experiment.threads or old.get("threads") or threads,
         "world_size": world_size or old.get("world_size") or 1,
         "params": now,
-        "changes": old.get("changes", [])
-        + [{"key": k, "old": then.get(k), "new": now.get(k), "time": time.time()} for k in changed],
+        "changes": old.get("changes", []) + new_changes,
     }
+    return dict(record)
 
 
 def require_warm_start(experiment: Experiment) -> None:
@@ -78,14 +82,14 @@ def starts_over(run: RunDirectory, now: Mapping[str, Any]) -> bool:
     return _newest_step(run) == 0 and bool(learns_otherwise or begins_otherwise)
 
 
-def write_record(run: RunDirectory, record: dict[str, Any]) -> None:
+def write_record(run: RunDirectory, record: Mapping[str, Any]) -> None:
     """For the holder of the trainer's lock."""
     old = run.read_record() or {}
     if record != old:
         for change in record["changes"][len(old.get("changes", ())) :]:
             text = changes.describe(change["key"], change["old"], change["new"])
             logger.info("Resuming with a change: %s.", text)
-        run.record_file.write_record(record)
+        run.record_file.write_record(dict(record))
 
 
 def experiment_to_run(
@@ -133,6 +137,7 @@ def load_experiment(run: RunDirectory, name: str | None = None) -> Experiment:
     require(record, f"{run} isn't a run directory. To use it as a new one, pass --experiment.")
     assert record is not None
     require(record["source"], not_importable_advice(record.get("not_importable")))
+    assert record["source"]
     try:
         experiment = origin.load(record["source"], record["overrides"])
     except UsageError as error:
@@ -153,7 +158,7 @@ def _newest_step(run: RunDirectory) -> int | None:
     return max(DirectoryView(run.train).steps(), default=None)
 
 
-def _still_true(old: Mapping[str, Any], now: Mapping[str, Any], changed: list[str]) -> Origin:
+def _still_true(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> Origin:
     """What an experiment that can't be described keeps of the record before it."""
     overrides = {k: v for k, v in old.get("overrides", {}).items() if params.same(now.get(k), v)}
     source = {} if changed else old.get("source") or {}

@@ -3,17 +3,57 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from milepost.errors import MilepostError, UsageError, suggest
+from milepost.errors import UsageError, suggest
+from milepost.run.records import RecordFormat
 from milepost.storage import Location, Place, locate
 
-FORMAT_VERSION = 1
 TRIAL_STOPPED = "its trial was stopped"
 
 JobKind = Literal["controller", "trainer", "eval", "decoder"]
 
 _SIDECAR = re.compile(r"(eval|decoder)_([A-Za-z0-9][A-Za-z0-9_-]{0,60})")
+
+
+class ParameterChange(TypedDict):
+    """A parameter that was given another value at a resume."""
+
+    key: str
+    old: Any
+    new: Any
+    time: float
+
+
+class RunRecord(TypedDict, total=False):
+    """`run.json`. docs/run-directory.md describes each field."""
+
+    format_version: int
+    source: dict[str, Any] | None
+    not_importable: str | None
+    overrides: dict[str, Any]
+    overridden: dict[str, Any]
+    source_hash: str
+    working_directory: str
+    threads: int
+    world_size: int
+    params: dict[str, Any]
+    changes: list[ParameterChange]
+
+
+RUN_FORMAT = RecordFormat[RunRecord](
+    version=1,
+    required={"params": dict, "overrides": dict},
+    requires_version=True,
+    too_new=(
+        "has format version {found}, and this Milepost reads up to {supported}. "
+        "Upgrade Milepost to open it."
+    ),
+    repair=(
+        "If this is a run, delete that file and give the run's first command again: "
+        "the checkpoints will be used."
+    ),
+)
 
 
 class Job(NamedTuple):
@@ -57,24 +97,9 @@ class RunDirectory:
     def sidecar_names(self) -> list[str]:
         return [name for name in self.root.names() if _SIDECAR.fullmatch(name)]
 
-    def read_record(self) -> dict[str, Any] | None:
+    def read_record(self) -> RunRecord | None:
         """`run.json`; None where no run has started here."""
-        if not self.record_file.exists():
-            return None
-        record = self.record_file.read_record() or {}
-        version = record.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise MilepostError(
-                f"{self.record_file} has format version {version}, and this Milepost reads up to "
-                f"{FORMAT_VERSION}. Upgrade Milepost to open it."
-            )
-        tables = all(isinstance(record.get(key), dict) for key in ("params", "overrides"))
-        if version != FORMAT_VERSION or not tables:
-            raise MilepostError(
-                f"{self.record_file} is damaged, or isn't Milepost's. If this is a run, delete "
-                "that file and give the run's first command again: the checkpoints will be used."
-            )
-        return record
+        return RUN_FORMAT.read(self.record_file)
 
     def request_stop(self, steps: int) -> None:
         """Asks the trainer to finish, for its trial. That stands until the run's `steps` change."""

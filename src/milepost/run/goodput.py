@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+
+from milepost.run.job_status import JobRecord
+from milepost.run.records import number
 
 LABELS = {
     "useful": "useful steps",
@@ -15,14 +17,8 @@ LABELS = {
     "down": "down time",
 }
 
-Attempts = Sequence[dict[str, Any]]
+Attempts = Sequence[JobRecord]
 """The last record of each start of the trainer, oldest first."""
-
-
-def number(record: object, name: str) -> float:
-    """A record's count or time; 0 where it is missing or damaged."""
-    value = record.get(name) if isinstance(record, dict) else None
-    return float(value) if isinstance(value, int | float) and 0 <= value < 2**63 else 0.0
 
 
 def split_time(attempts: Attempts) -> dict[str, float]:
@@ -60,7 +56,7 @@ def restarts(attempts: Attempts) -> list[int | None]:
 
 def _without_idle_visits(attempts: Attempts) -> Attempts:
     """Starting a finished run again, only to see its summary, changes no figure."""
-    kept: list[dict[str, Any]] = []
+    kept: list[JobRecord] = []
     for attempt in attempts:
         after_the_end = kept and kept[-1].get("state") == "finished"
         if not (

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from milepost.checkpoint import DirectoryView, ranked
+from milepost.checkpoint import CheckpointFacts, DirectoryView, ranked
 from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory
-from milepost.run.goodput import number
 from milepost.run.metrics_log import read_metrics
+from milepost.run.records import number
 from milepost.run.scores import ScoreHistory
-from milepost.run.status import noting
+from milepost.run.status import collecting_errors
 
 Curve = dict[int, float]
 """Values by step."""
@@ -37,22 +37,22 @@ class History:
     """The metric as `Checkpoint.scores` names it, the step and the value."""
 
 
-def read_history(run: RunDirectory, saved: list[dict[str, Any]], problems: list[str]) -> History:
+def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list[str]) -> History:
     history = History()
-    with noting(problems):
+    with collecting_errors(problems):
         _add_training(history, read_metrics(run.train))
     for job in run.sidecar_names():
-        with noting(problems):
+        with collecting_errors(problems):
             for step, metrics in ScoreHistory(run.sidecar(job)).read().items():
                 _add(history, job, step, metrics)
-    with noting(problems):
+    with collecting_errors(problems):
         resumed = goodput.restarts(job_status.read_attempts(run))
         history.restarts = sorted({step for step in resumed if step is not None})
-    with noting(problems):
+    with collecting_errors(problems):
         entries = (run.rollbacks.read_record() or {}).get("rollbacks")
         if isinstance(entries, list):
             history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
-    with noting(problems):
+    with collecting_errors(problems):
         keep = DirectoryView(run.train).keep()
         if keep and (metric := keep.metric):
             intact = [c for c in saved if not c["damage"]]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, cast
 
 from milepost.errors import Interrupted, MilepostError
 from milepost.run.directory import RunDirectory
@@ -14,8 +14,39 @@ from milepost.storage.heartbeat import Heartbeat, is_alive
 
 JobState = Literal["running", "finished", "stopped", "failed", "dead"]
 
+
 _STATUS = ".status.json"
 _process_start: list[float] = []
+
+
+class JobRecord(TypedDict, total=False):
+    """A job's status file. It is rewritten at each heartbeat, and once more when the job ends."""
+
+    state: JobState
+    reason: str
+    """Why it ended."""
+    started: float
+    time: float
+    """When the record was last written."""
+    expires: float
+    host: str
+    machine: str | None
+    pid: int
+
+    # Only the trainer's record has these.
+    steps: int
+    stages: int
+    seconds: dict[str, float]
+    """The time spent on each activity since this start."""
+    saving: dict[str, float]
+
+    # And these, only once it has resumed or built its first stage.
+    first_step: int
+    step: int
+    stage: int
+    steps_taken: int
+    """Since this start, including any that a roll-back has undone."""
+    metrics: dict[str, float | str]
 
 
 def note_process_start() -> None:
@@ -30,10 +61,10 @@ class JobStatus:
         self,
         run: RunDirectory,
         job: str,
-        describe: Callable[[], dict[str, Any]] = dict,
+        describe: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         self.started = _process_start.pop() if _process_start else time.time()
-        self._fields: dict[str, Any] = {"state": "running", "started": self.started}
+        self._fields: JobRecord = {"state": "running", "started": self.started}
         run.jobs.make_folder()
         file = status_file(run, job)
         if job == "trainer" and (earlier := file.read_record()):
@@ -41,7 +72,7 @@ class JobStatus:
             archive.write_record(earlier)
         # Only the trainer's record drives a progress bar.
         period = max(0.5, 5 * run.root.poll_seconds) if job == "trainer" else None
-        self._heartbeat = Heartbeat(file, lambda: describe() | self._fields, period)
+        self._heartbeat = Heartbeat(file, lambda: {**describe(), **self._fields}, period)
         self._heartbeat.start()
 
     def end(self, state: JobState, reason: str = "") -> None:
@@ -64,11 +95,12 @@ def ending(error: BaseException) -> tuple[JobState, str]:
     return "failed", f"{name}{error}"[:2000]
 
 
-def read_status(run: RunDirectory, job: str) -> dict[str, Any] | None:
+def read_status(run: RunDirectory, job: str) -> JobRecord | None:
+    """A job that says it is running, but whose heartbeat has ceased, is given as dead."""
     record = status_file(run, job).read_record()
     if record and record.get("state") == "running" and not is_alive(record):
         record["state"] = "dead"
-    return record
+    return cast(JobRecord | None, record)
 
 
 def job_names(run: RunDirectory) -> list[str]:
@@ -79,9 +111,10 @@ def status_file(run: RunDirectory, job: str) -> Location:
     return run.jobs / f"{job}{_STATUS}"
 
 
-def read_attempts(run: RunDirectory) -> list[dict[str, Any]]:
+def read_attempts(run: RunDirectory) -> list[JobRecord]:
     """The last record of each start of the trainer, oldest first."""
     files = [name for name in run.jobs.names() if name.endswith(".attempt.json")]
-    records = [(run.jobs / name).read_record() for name in files] + [read_status(run, "trainer")]
+    records = [cast(JobRecord | None, (run.jobs / name).read_record()) for name in files]
+    records.append(read_status(run, "trainer"))
     by_start = {r["started"]: r for r in records if r and isinstance(r.get("started"), int | float)}
     return [by_start[started] for started in sorted(by_start)]

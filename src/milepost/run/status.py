@@ -3,18 +3,68 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from milepost.checkpoint import CheckpointFacts, DirectoryView, encode_scores, writer_state
 from milepost.errors import MilepostError, UsageError
 from milepost.run import goodput, job_status, scores
 from milepost.run.directory import RunDirectory
-from milepost.run.goodput import number
+from milepost.run.job_status import JobRecord
+from milepost.run.records import number
 
 
-def describe_run(run: RunDirectory) -> dict[str, Any]:
+class JobFacts(TypedDict):
+    state: str
+    """A `JobState`, or "not started", "starting" or "unknown"."""
+    reason: str
+    host: str | None
+    pid: int | None
+    seen_seconds_ago: float | None
+
+
+class SidecarFacts(TypedDict):
+    """A sidecar's latest scores, and how far they are behind the newest checkpoint."""
+
+    scored_step: int | None
+    scores: dict[str, float | str]
+    lag_checkpoints: int
+    lag_steps: int
+
+
+class WorkAtRisk(TypedDict):
+    """What a crash would lose now, and the checkpoint that a resume would start from."""
+
+    steps: int
+    seconds: float | None
+    checkpoint: int | None
+
+
+class ProgressFacts(TypedDict):
+    step: int
+    steps: int | None
+    stage: int | None
+    stages: int | None
+    metrics: dict[str, float | str]
+    seconds_left: float | None
+    at_risk: WorkAtRisk
+
+
+class RunFacts(ProgressFacts):
+    kind: Literal["run"]
+    path: str
+    state: str
+    """The trainer's."""
+    jobs: dict[str, JobFacts]
+    sidecars: dict[str, SidecarFacts]
+    checkpoints: list[CheckpointFacts]
+    restarts: int
+    goodput_seconds: dict[str, float]
+    problems: list[str]
+
+
+def describe_run(run: RunDirectory) -> RunFacts:
     listing = run.root.names()
     if not {run.record_file.name, run.train.name, run.jobs.name} & {*listing}:
         what = "isn't a run or a study" if run.root.exists() else "doesn't exist"
@@ -24,31 +74,32 @@ def describe_run(run: RunDirectory) -> dict[str, Any]:
     now, problems = time.time(), list[str]()
     params: dict[str, Any] = {}
     saved: list[CheckpointFacts] = []
-    with noting(problems):
+    with collecting_errors(problems):
         params = (run.read_record() or {}).get("params", {})
-    # Before the trainer's record, so that a save between the two can't look newer than its step.
-    with noting(problems):
+    # List the checkpoints before reading the trainer's step. The other way round, a save in
+    # between would seem to be ahead of the trainer.
+    with collecting_errors(problems):
         saved = DirectoryView(run.train).describe(now)
     problems += [checkpoint["damage"] for checkpoint in saved if checkpoint["damage"]]
     problems += [
         f"{place} was set aside as damaged." for place in DirectoryView(run.train).set_aside()
     ]
     records = _job_records(run, problems)
-    attempts: list[dict[str, Any]] = []
-    sidecars: dict[str, Any] = {}
-    with noting(problems):
+    attempts: list[JobRecord] = []
+    sidecars: dict[str, SidecarFacts] = {}
+    with collecting_errors(problems):
         attempts = job_status.read_attempts(run)
-    with noting(problems):
-        sidecars = _sidecars(run, saved)
-    jobs = {job: _job(record, now) for job, record in records.items()}
-    jobs |= {job: _job({}, now) for job in sidecars if job not in jobs}
+    with collecting_errors(problems):
+        sidecars = _sidecar_facts(run, saved)
+    jobs = {job: _job_facts(record, now) for job, record in records.items()}
+    jobs |= {job: _job_facts({}, now) for job in sidecars if job not in jobs}
     trainer = records.get("trainer", {})
-    state = jobs.get("trainer", _job({}, now))["state"]
+    state = jobs.get("trainer", _job_facts({}, now))["state"]
     return {
         "kind": "run",
         "path": str(run),
         "state": state,
-        **_progress(trainer, params, saved),
+        **_progress_facts(trainer, params, saved),
         "jobs": jobs,
         "sidecars": sidecars,
         "checkpoints": saved,
@@ -59,8 +110,8 @@ def describe_run(run: RunDirectory) -> dict[str, Any]:
 
 
 @contextmanager
-def noting(problems: list[str]) -> Iterator[None]:
-    """One unreadable file mustn't hide the rest of the run."""
+def collecting_errors(problems: list[str]) -> Iterator[None]:
+    """Adds an error to `problems` and goes on, so that one bad file doesn't hide the whole run."""
     try:
         yield
     except (MilepostError, OSError) as error:
@@ -68,31 +119,29 @@ def noting(problems: list[str]) -> Iterator[None]:
             problems.append(str(error))
 
 
-def _job_records(run: RunDirectory, problems: list[str]) -> dict[str, dict[str, Any]]:
-    records = {}
+def _job_records(run: RunDirectory, problems: list[str]) -> dict[str, Mapping[str, Any]]:
+    """Each job's record, the trainer's first. Where there is no usable one, a stand-in."""
+    records: dict[str, Mapping[str, Any]] = {}
     for job in job_status.job_names(run):
         records[job] = {"state": "unknown"}
-        with noting(problems):
+        with collecting_errors(problems):
             record = job_status.read_status(run, job)
             if not record or not isinstance(record.get("state"), str):
                 raise MilepostError(f"{job_status.status_file(run, job)} is damaged.")
             records[job] = record
-    with noting(problems):
+    with collecting_errors(problems):
         # A trainer takes seconds to import, and until then its last record is its predecessor's.
         writer = DirectoryView(run.train).writer()
         trainer = records.get("trainer", {})
         state = writer_state(writer)
         if writer.get("state") == "expected" and trainer.get("state") != "running":
-            shown = {
-                "state": "starting" if state == "expected" else "dead",
-                "reason": "",
-            }
+            shown = {"state": "starting" if state == "expected" else "dead", "reason": ""}
             if state == "expected" or not trainer:
-                records["trainer"] = trainer | dict[str, Any](writer) | shown
+                records["trainer"] = {**trainer, **writer, **shown}
     return dict(sorted(records.items(), key=lambda item: (item[0] != "trainer", item[0])))
 
 
-def _job(record: dict[str, Any], now: float) -> dict[str, Any]:
+def _job_facts(record: Mapping[str, Any], now: float) -> JobFacts:
     seen = number(record, "time")
     return {
         "state": record.get("state", "not started"),
@@ -103,9 +152,9 @@ def _job(record: dict[str, Any], now: float) -> dict[str, Any]:
     }
 
 
-def _progress(
-    trainer: dict[str, Any], params: dict[str, Any], saved: list[CheckpointFacts]
-) -> dict[str, Any]:
+def _progress_facts(
+    trainer: Mapping[str, Any], params: dict[str, Any], saved: list[CheckpointFacts]
+) -> ProgressFacts:
     newest = max((c["step"] for c in saved if not c["damage"]), default=None)
     step = max(int(number(trainer, "step")), newest or 0)
     steps = int(number(trainer, "steps") or number(params, "steps")) or None
@@ -134,8 +183,8 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and value - value == 0
 
 
-def _sidecars(run: RunDirectory, saved: list[CheckpointFacts]) -> dict[str, dict[str, Any]]:
-    described = {}
+def _sidecar_facts(run: RunDirectory, saved: list[CheckpointFacts]) -> dict[str, SidecarFacts]:
+    described: dict[str, SidecarFacts] = {}
     registered = DirectoryView(run.train).followers()
     own = run.sidecar_names()
     for job in sorted({*own, *(name for name in registered if name.startswith("eval_"))}):

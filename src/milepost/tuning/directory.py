@@ -5,23 +5,56 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
-from milepost.errors import MilepostError
+from milepost.checkpoint import Mode
 from milepost.run.directory import RunDirectory
+from milepost.run.records import RecordFormat
 from milepost.storage import Location, Lock, Place, locate
 from milepost.storage.heartbeat import is_alive
 
-FORMAT_VERSION = 1
 ENDED = ("complete", "pruned", "infeasible", "skipped")
 """A trial in any other state goes on when a worker finds it."""
 
 _TRIAL = re.compile(r"trial-([0-9]{4,})")
-_FIELDS = {"name": str, "trials": int, "metric": str, "mode": str, "search": dict, "params": dict}
+
+
+class StudyRecord(TypedDict):
+    """`study.json`."""
+
+    format_version: NotRequired[int]
+    name: str
+    """The study's name in Optuna's storage."""
+    storage: NotRequired[str]
+    """The kind of database, or "journal". Never its URL, which may hold a password."""
+    trials: int
+    metric: str
+    mode: Mode
+    search: dict[str, str]
+    """Each searched key's values, as `--search` takes them."""
+    params: dict[str, Any]
+
+
+STUDY_FORMAT = RecordFormat[StudyRecord](
+    version=1,
+    required={
+        "name": str,
+        "trials": int,
+        "metric": str,
+        "mode": str,
+        "search": dict,
+        "params": dict,
+    },
+    requires_version=False,
+    too_new="is of a newer format. Upgrade Milepost.",
+    repair="Each trial's folder can still be used as a run.",
+)
 
 
 @dataclass
 class TrialRecord:
+    """`trial.json`, which the trial's worker rewrites at each heartbeat."""
+
     number: int
     params: dict[str, str] = field(default_factory=dict)
     """Each searched value, as it would be typed."""
@@ -52,20 +85,9 @@ class StudyDirectory:
         (self.root / ".locks").make_folder()
         return (self.root / ".locks" / f"{name}.lock").lock()
 
-    def read_record(self) -> dict[str, Any] | None:
+    def read_record(self) -> StudyRecord | None:
         """`study.json`; None where no study has started here."""
-        if not self.record_file.exists():
-            return None
-        record = self.record_file.read_record() or {}
-        version = record.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise MilepostError(f"{self.record_file} is of a newer format. Upgrade Milepost.")
-        if not all(isinstance(record.get(name), kind) for name, kind in _FIELDS.items()):
-            raise MilepostError(
-                f"{self.record_file} is damaged, or isn't Milepost's. Each trial's folder can "
-                "still be used as a run."
-            )
-        return record
+        return STUDY_FORMAT.read(self.record_file)
 
     def trial_numbers(self) -> list[int]:
         return sorted(int(match[1]) for match in map(_TRIAL.fullmatch, self.root.names()) if match)
@@ -89,7 +111,7 @@ class StudyDirectory:
         return [self.read_trial(number) for number in self.trial_numbers()]
 
 
-def best_trial(trials: list[TrialRecord], mode: str) -> TrialRecord | None:
+def best_trial(trials: list[TrialRecord], mode: Mode) -> TrialRecord | None:
     sign = -1 if mode == "max" else 1
     complete = [trial for trial in trials if trial.state == "complete" and trial.value is not None]
     return min(complete, key=lambda trial: sign * (trial.value or 0.0), default=None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from milepost.errors import first_few, require, require_count
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import parse_job
 from milepost.sidecar.job import can_decode
-from milepost.tuning.directory import FORMAT_VERSION, StudyDirectory
+from milepost.tuning.directory import STUDY_FORMAT, StudyDirectory, StudyRecord
 from milepost.tuning.space import Space, check_space
 
 _SCORING = ("eval.steps", "eval.samples", "decode.steps", "decode.samples", "init_from.path")
@@ -66,14 +65,14 @@ def needed_jobs(experiment: Experiment) -> list[str]:
     return ["trainer", *sidecars]
 
 
-def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -> dict[str, Any]:
+def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -> StudyRecord:
     """`study.json` for starting or resuming. It refuses what would make trials incomparable."""
     require(
         not (directory.root / "run.json").exists(),
         f"{directory} is a run directory. A study needs one of its own.",
     )
-    record: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
+    record: StudyRecord = {
+        "format_version": STUDY_FORMAT.version,
         "name": f"{directory.root.name[:200]}-{os.urandom(4).hex()}",  # Studies share databases.
         "storage": storage_kind,
         "trials": plan.trials,
@@ -101,10 +100,11 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
         plan.trials >= len(trials),
         f"{directory} has begun {len(trials)} trials, so --trials can't be {plan.trials}.",
     )
-    return record | {"name": old["name"]}
+    record["name"] = old["name"]
+    return record
 
 
-def _fixed(record: Mapping[str, Any], is_scored: bool) -> dict[str, Any]:
+def _fixed(record: StudyRecord, is_scored: bool) -> dict[str, Any]:
     values = record["params"]
     fixed = changes.learning_params(values) | {key: values.get(key) for key in _SCORING}
     options = ["search", "mode", "storage", *(["metric"] if is_scored else [])]

@@ -52,7 +52,7 @@ class Study:
                 else optuna.storages.JournalStorage(Journal(directory.journal, self._lock.check))
             )
             self._check_nothing_is_lost(record["name"])
-            directory.record_file.write_record(record)
+            directory.record_file.write_record(dict(record))
             self._study = self._load_or_create(record["name"])
 
     def unfinished(self) -> list[int]:
@@ -62,7 +62,8 @@ class Study:
     def add_trial(self) -> bool:
         """False where the study has all its trials. The worker that started last set how many."""
         with self._held():
-            wanted = (self.directory.read_record() or {}).get("trials", self.plan.trials)
+            record = self.directory.read_record()
+            wanted = record["trials"] if record else self.plan.trials
             if len(self._study.get_trials(False)) >= wanted:
                 return False
             self._study.ask()

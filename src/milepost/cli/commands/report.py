@@ -1,15 +1,14 @@
 """`milepost report`. It imports neither torch nor the user's code."""
 
 import argparse
-from typing import Any
 
 from milepost.cli.terminal import printable
 from milepost.cli.views.summary import decoded_rows
 from milepost.errors import import_extra, require
 from milepost.run import scores
-from milepost.run.directory import RunDirectory
+from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.history import read_history
-from milepost.run.status import describe_run, noting
+from milepost.run.status import collecting_errors, describe_run
 from milepost.storage import locate
 from milepost.tuning.directory import StudyDirectory
 
@@ -32,12 +31,12 @@ def report(options: argparse.Namespace) -> None:
     from milepost.cli.views.report_page import Samples, page
 
     problems = facts["problems"]
-    record: dict[str, Any] = {}
+    record: RunRecord = {}
     samples: Samples = {}
-    with noting(problems):
+    with collecting_errors(problems):
         record = run.read_record() or {}
     for job in run.sidecar_names():
-        with noting(problems):
+        with collecting_errors(problems):
             for step in scores.scored_steps(run.sidecar(job))[-1:]:
                 samples[job] = step, decoded_rows(run, job, step, _SAMPLES)
     history = read_history(run, facts["checkpoints"], problems)

@@ -6,19 +6,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from milepost.cli.views.status_study import describe_study, study_text
+from milepost.cli.views.status_study import study_text
 from milepost.cli.views.status_text import run_text
 from milepost.run.directory import RunDirectory
-from milepost.run.status import describe_run
+from milepost.run.status import RunFacts, describe_run
 from milepost.storage import Location, locate
 from milepost.tuning.directory import StudyDirectory
+from milepost.tuning.status import StudyFacts, describe_study
 
 _LOG_SECONDS = 10.0
 """Off a terminal, how often a watch prints while no job's state changes."""
 
-_Facts = dict[str, Any]
+_Facts = RunFacts | StudyFacts
 
 
 def status(options: argparse.Namespace) -> None:
@@ -37,8 +37,7 @@ def status(options: argparse.Namespace) -> None:
 
 
 def _describe(place: Location) -> _Facts:
-    study = StudyDirectory(place)
-    return describe_study(study) if study.read_record() else describe_run(RunDirectory(place))
+    return describe_study(StudyDirectory(place)) or describe_run(RunDirectory(place))
 
 
 def _text(facts: _Facts) -> str:

@@ -6,12 +6,13 @@ import shlex
 from milepost.cli.loading import named_experiment
 from milepost.cli.terminal import printable
 from milepost.cli.views.progress import showing_progress
-from milepost.cli.views.status_study import describe_study, study_text
+from milepost.cli.views.status_study import study_text
 from milepost.config import params
 from milepost.errors import MilepostError, import_extra, require
 from milepost.process.exiting import exiting_on_signals
 from milepost.tuning.directory import StudyDirectory, TrialRecord, best_trial
 from milepost.tuning.space import parse_space
+from milepost.tuning.status import describe_study
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -39,7 +40,8 @@ def tune(options: argparse.Namespace) -> None:
             skip_failed=options.skip_failed,
             watching=lambda run: showing_progress(run, plan.metric),
         ).work()
-    print(study_text(describe_study(directory)))
+    if facts := describe_study(directory):
+        print(study_text(facts))
     best = best_trial(directory.read_trials(), plan.mode)
     if best is None:
         raise MilepostError(f"No trial of {directory} is complete. Search other values.")

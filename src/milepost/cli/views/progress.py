@@ -7,24 +7,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from milepost.cli.terminal import duration, printable
 from milepost.run import scores
 from milepost.run.directory import RunDirectory
-from milepost.run.job_status import read_status
+from milepost.run.job_status import JobRecord, read_status
 
 _LINE_SECONDS = 10.0
 
-_Show = Callable[[dict[str, Any], str], None]
+_Show = Callable[[JobRecord, str], None]
 
 
-def seconds_left(status: dict[str, Any]) -> float | None:
+def seconds_left(status: JobRecord) -> float | None:
     speed = float(status.get("metrics", {}).get("steps/sec", 0))
     return (status["steps"] - status["step"]) / speed if speed else None
 
 
-def _describe(run: RunDirectory, status: dict[str, Any], metric: str) -> str:
+def _describe(run: RunDirectory, status: JobRecord, metric: str) -> str:
     metrics, fields = status["metrics"], []
     if status["stages"] > 1:
         fields.append(f"stage {status['stage']}")
@@ -72,7 +71,7 @@ def showing_progress(run: RunDirectory, metric: str) -> Iterator[None]:
 def _lines() -> Iterator[_Show]:
     last_time, last_step = 0.0, -1
 
-    def show(status: dict[str, Any], text: str) -> None:
+    def show(status: JobRecord, text: str) -> None:
         nonlocal last_time, last_step
         is_due = time.monotonic() - last_time >= _LINE_SECONDS or status["state"] != "running"
         if is_due and status["metrics"] and status["step"] != last_step:

@@ -14,7 +14,9 @@ from milepost.cli.views.status_text import UNTELLING, count, scores_text
 from milepost.cli.views.tables import size
 from milepost.config import params
 from milepost.run import goodput
+from milepost.run.directory import RunRecord
 from milepost.run.history import TRAINING, History
+from milepost.run.status import RunFacts
 
 Samples = dict[str, tuple[int, list[dict[str, Any]]]]
 """For each decoder, the last step that it decoded and some of that step's rows."""
@@ -24,9 +26,7 @@ _MOST_CHARACTERS = 2000
 _MOODS = {"finished": "good", "running": "good", "failed": "bad", "dead": "bad"}
 
 
-def page(
-    name: str, facts: dict[str, Any], history: History, samples: Samples, record: dict[str, Any]
-) -> str:
+def page(name: str, facts: RunFacts, history: History, samples: Samples, record: RunRecord) -> str:
     failures = [
         f"{job}: {found['reason']}"
         for job, found in facts["jobs"].items()
@@ -72,7 +72,7 @@ def _text(value: object) -> str:
     return printable(text[:_MOST_CHARACTERS]) + cut
 
 
-def _figures(facts: dict[str, Any], history: History) -> list[tuple[str, str, str]]:
+def _figures(facts: RunFacts, history: History) -> list[tuple[str, str, str]]:
     """The label, value and note of each headline figure."""
     stages = f", in {facts['stages']} stages" if (facts["stages"] or 1) > 1 else ""
     of = f"of {facts['steps']:,}{stages}" if facts["steps"] else ""
@@ -126,7 +126,7 @@ def _saves_svg(history: History) -> str:
     return plot(curves, history, "saves")
 
 
-def _changes(record: dict[str, Any]) -> Iterator[str]:
+def _changes(record: RunRecord) -> Iterator[str]:
     changes = record["changes"] if isinstance(record.get("changes"), list) else []
     for change in changes:
         if isinstance(change, dict):

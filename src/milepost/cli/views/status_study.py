@@ -1,37 +1,13 @@
-"""A study's facts and its table, from its directory alone: its database isn't asked."""
+"""A study's facts, as a table of its trials."""
 
-import dataclasses
 from collections import Counter
 from contextlib import suppress
-from typing import Any
 
 from milepost.cli.views.tables import one_line, paint, table
-from milepost.run.goodput import number
-from milepost.run.job_status import read_status
-from milepost.tuning.directory import ENDED, StudyDirectory, best_trial
+from milepost.tuning.status import StudyFacts
 
 
-def describe_study(study: StudyDirectory) -> dict[str, Any]:
-    record, trials = study.read_record() or {}, study.read_trials()
-    best, described = best_trial(trials, record["mode"]), []
-    for trial in trials:
-        run = study.run(trial.number)
-        trained = int(number(read_status(run, "trainer"), "step"))
-        described.append(dataclasses.asdict(trial) | {"path": str(run), "trained_steps": trained})
-    ended = sum(trial.state in ENDED for trial in trials)
-    is_running = any(trial.state == "running" for trial in trials)
-    return {
-        "kind": "study",
-        "path": str(study),
-        "state": "finished" if ended >= record["trials"] else "running" if is_running else "idle",
-        "planned_trials": record["trials"],
-        **{name: record[name] for name in ("metric", "mode", "search")},
-        "best": best.number if best else None,
-        "trials": described,
-    }
-
-
-def study_text(facts: dict[str, Any]) -> str:
+def study_text(facts: StudyFacts) -> str:
     trials, state, keys = facts["trials"], facts["state"], list(facts["search"])
     counts = Counter(trial["state"] for trial in trials)
     if (unbegun := facts["planned_trials"] - len(trials)) > 0:
@@ -44,7 +20,7 @@ def study_text(facts: dict[str, Any]) -> str:
             trial["state"],
             "" if trial["value"] is None else f"{trial['value']:.5g}",
             f"{trial['trained_steps']:,}",
-            *(_short(trial["params"].get(key, ""), facts["search"][key]) for key in keys),
+            *(_rounded(trial["params"].get(key, ""), facts["search"][key]) for key in keys),
             one_line(trial["reason"], 100),
         ]
         for trial in trials
@@ -57,7 +33,8 @@ def study_text(facts: dict[str, Any]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _short(word: str, values: object) -> str:
+def _rounded(word: str, values: object) -> str:
+    """Shortens a value that was drawn from a range of real numbers."""
     if str(values).startswith(("float:", "log:")):
         with suppress(ValueError):
             return f"{float(word):.4g}"

@@ -1,10 +1,12 @@
 """A run's facts, for people."""
 
-from typing import Any
+from collections.abc import Mapping
 
+from milepost.checkpoint import CheckpointFacts
 from milepost.cli.terminal import duration
 from milepost.cli.views.tables import one_line, paint, size, table
 from milepost.run import goodput
+from milepost.run.status import RunFacts
 
 UNTELLING = ("total_samples", "examples/sec", "num_samples_in_batch")
 """Scores that say nothing of the model."""
@@ -13,7 +15,7 @@ _MOST_CHECKPOINTS = 20
 _MOST_SCORES = 3
 
 
-def run_text(facts: dict[str, Any]) -> str:
+def run_text(facts: RunFacts) -> str:
     sections = [
         [_headline(facts), *_progress_lines(facts)],
         table(["job", "state", "latest", "lag", "note"], _job_rows(facts)),
@@ -28,17 +30,17 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _headline(facts: dict[str, Any]) -> str:
+def _headline(facts: RunFacts) -> str:
     fields = [f"step {facts['step']:,}" + (f" of {facts['steps']:,}" if facts["steps"] else "")]
-    if (facts["stages"] or 1) > 1 and facts["stage"] is not None:
-        fields.append(f"stage {facts['stage']} (the last is {facts['stages'] - 1})")
+    if (stages := facts["stages"] or 1) > 1 and facts["stage"] is not None:
+        fields.append(f"stage {facts['stage']} (the last is {stages - 1})")
     if facts["seconds_left"] is not None:
         fields.append(f"{duration(facts['seconds_left'])} left")
     name, state = paint(one_line(facts["path"], 1000), "heading"), one_line(facts["state"])
     return f"{name}: {paint(state, state)}, {', '.join(fields)}"
 
 
-def _progress_lines(facts: dict[str, Any]) -> list[str]:
+def _progress_lines(facts: RunFacts) -> list[str]:
     risk, state = facts["at_risk"], facts["state"]
     amount = count(risk["steps"], "step")
     if risk["steps"] and risk["seconds"]:
@@ -53,7 +55,7 @@ def _progress_lines(facts: dict[str, Any]) -> list[str]:
     return []
 
 
-def _job_rows(facts: dict[str, Any]) -> list[list[str]]:
+def _job_rows(facts: RunFacts) -> list[list[str]]:
     rows = []
     for name, job in facts["jobs"].items():
         latest, lag, note = "", "", job["reason"]
@@ -74,7 +76,7 @@ def _job_rows(facts: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
-def scores_text(metrics: dict[str, Any]) -> str:
+def scores_text(metrics: Mapping[str, float | str]) -> str:
     names = [name for name in metrics if not name.endswith(UNTELLING)]
     names.sort(key=lambda name: not name.endswith("loss"))
     return ", ".join(f"{name} {_number(metrics[name])}" for name in names[:_MOST_SCORES])
@@ -84,7 +86,7 @@ def _number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else str(value)
 
 
-def _checkpoint_lines(saved: list[dict[str, Any]]) -> list[str]:
+def _checkpoint_lines(saved: list[CheckpointFacts]) -> list[str]:
     """Of many, the newest, and older ones that are the best or are damaged."""
     shown = [c for c in saved[:-_MOST_CHECKPOINTS] if "best" in c["kept"] or c["damage"]]
     shown += saved[-_MOST_CHECKPOINTS:]
@@ -105,7 +107,7 @@ def _checkpoint_lines(saved: list[dict[str, Any]]) -> list[str]:
     return lines or ["No checkpoint yet."]
 
 
-def _goodput_lines(facts: dict[str, Any]) -> list[str]:
+def _goodput_lines(facts: RunFacts) -> list[str]:
     split = facts["goodput_seconds"]
     if not (total := sum(split.values())):
         return []

@@ -1,0 +1,71 @@
+"""The facts of a study, as `status --json` gives them. Its database isn't asked."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from milepost.checkpoint import Mode
+from milepost.run.job_status import read_status
+from milepost.run.records import number
+from milepost.tuning.directory import ENDED, StudyDirectory, TrialRecord, best_trial
+
+
+class TrialFacts(TypedDict):
+    """A `TrialRecord`, with where its run is and how far that has trained."""
+
+    number: int
+    params: dict[str, str]
+    state: str
+    value: float | None
+    step: int | None
+    reason: str
+    path: str
+    trained_steps: int
+
+
+class StudyFacts(TypedDict):
+    kind: Literal["study"]
+    path: str
+    state: Literal["finished", "running", "idle"]
+    planned_trials: int
+    metric: str
+    mode: Mode
+    search: dict[str, str]
+    best: int | None
+    """The number of the best complete trial."""
+    trials: list[TrialFacts]
+
+
+def describe_study(study: StudyDirectory) -> StudyFacts | None:
+    """None where no study has started in that directory."""
+    if (record := study.read_record()) is None:
+        return None
+    trials = study.read_trials()
+    best = best_trial(trials, record["mode"])
+    ended = sum(trial.state in ENDED for trial in trials)
+    is_running = any(trial.state == "running" for trial in trials)
+    return {
+        "kind": "study",
+        "path": str(study),
+        "state": "finished" if ended >= record["trials"] else "running" if is_running else "idle",
+        "planned_trials": record["trials"],
+        "metric": record["metric"],
+        "mode": record["mode"],
+        "search": record["search"],
+        "best": best.number if best else None,
+        "trials": [_trial_facts(study, trial) for trial in trials],
+    }
+
+
+def _trial_facts(study: StudyDirectory, trial: TrialRecord) -> TrialFacts:
+    run = study.run(trial.number)
+    return {
+        "number": trial.number,
+        "params": trial.params,
+        "state": trial.state,
+        "value": trial.value,
+        "step": trial.step,
+        "reason": trial.reason,
+        "path": str(run),
+        "trained_steps": int(number(read_status(run, "trainer"), "step")),
+    }
