@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import re
+import time
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from milepost.errors import UsageError, suggest
+from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, inspect
+from milepost.errors import MilepostError, UsageError, require, suggest
 from milepost.run.records import RecordFormat
 from milepost.storage import Location, Place, locate
+
+logger = logging.getLogger(__name__)
 
 TRIAL_STOPPED = "its trial was stopped"
 
@@ -101,6 +106,16 @@ class RunDirectory:
         """`run.json`; None where no run has started here."""
         return RUN_FORMAT.read(self.record_file)
 
+    def wait_for_record(self, timeout: float | None) -> None:
+        """For a sidecar that was started before its trainer."""
+        started = time.monotonic()
+        if not self.read_record():
+            logger.info("Waiting for a run in %s: no trainer has started there yet.", self)
+        while not self.read_record():
+            if timeout and time.monotonic() - started > timeout:
+                raise MilepostError(f"No run started in {self} in {timeout:g} s.")
+            time.sleep(self.root.poll_seconds)
+
     def request_stop(self, steps: int) -> None:
         """Asks the trainer to finish, for its trial. That stands until the run's `steps` change."""
         self.jobs.make_folder()
@@ -109,3 +124,19 @@ class RunDirectory:
     def stop_reason(self, steps: int) -> str | None:
         request = (self.jobs / "stop.json").read_record()
         return str(request.get("reason")) if request and request.get("steps") == steps else None
+
+
+def find_checkpoints(path: str, *, with_exports: bool = False) -> list[Checkpoint]:
+    """Those of a checkpoint, its manifest, a directory of them or a run, oldest first."""
+    location = locate(path)
+    if location.name == MANIFEST:
+        location = location.parent
+    if inspect(location):
+        return [Checkpoint(location)]
+    run = RunDirectory(location)
+    folders = [location, run.train, *([run.exported, run.exported / "best"] * with_exports)]
+    found = [checkpoint for folder in folders for checkpoint in checkpoints(folder)]
+    require(
+        found, f"{location} {'holds no checkpoint' if location.exists() else 'does not exist'}."
+    )
+    return found

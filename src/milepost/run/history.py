@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from milepost.checkpoint import CheckpointFacts, DirectoryView, ranked
+from milepost.checkpoint import CheckpointFacts
 from milepost.run import goodput, job_status
-from milepost.run.directory import RunDirectory
+from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.metrics_log import read_metrics
 from milepost.run.records import number
-from milepost.run.scores import ScoreHistory
-from milepost.run.status import collecting_errors
+from milepost.run.scores import Samples, ScoreHistory, latest_samples
+from milepost.run.status import RunFacts, collecting_errors
+from milepost.run.summary import BestCheckpoint, best_checkpoint
 
 Curve = dict[int, float]
 """Values by step."""
 
 TRAINING = "train"
 _SAVING = "checkpoint/"
+_SAMPLES = 6
 
 
 @dataclass
@@ -28,13 +29,40 @@ class History:
     curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
     """By metric, then by its source: `TRAINING` or a sidecar."""
     saves: dict[str, Curve] = field(default_factory=dict)
-    """Seconds, as `blocked` and `written`."""
+    """The seconds that each save held the loop (`blocked`) and took in all (`written`)."""
     stages: dict[int, int] = field(default_factory=dict)
-    """Each later stage, by the step after which it began."""
+    """The index of each stage but the first, by the step after which it began."""
     restarts: list[int] = field(default_factory=list)
     rollbacks: list[int] = field(default_factory=list)
-    best: tuple[str, int, float] | None = None
-    """The metric as `Checkpoint.scores` names it, the step and the value."""
+    best: BestCheckpoint | None = None
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """Everything that `milepost report` shows."""
+
+    name: str
+    facts: RunFacts
+    record: RunRecord
+    """Empty where `run.json` is missing or damaged."""
+    samples: dict[str, Samples]
+    """The latest of each sidecar."""
+    history: History
+
+
+def read_report(run: RunDirectory, facts: RunFacts) -> RunReport:
+    """Files that can't be read are added to the problems in `facts`."""
+    problems = facts["problems"]
+    record: RunRecord = {}
+    samples = {}
+    with collecting_errors(problems):
+        record = run.read_record() or {}
+    for job in run.sidecar_names():
+        with collecting_errors(problems):
+            if found := latest_samples(run.sidecar(job), _SAMPLES):
+                samples[job] = found
+    history = read_history(run, facts["checkpoints"], problems)
+    return RunReport(run.root.name, facts, record, samples, history)
 
 
 def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list[str]) -> History:
@@ -44,7 +72,7 @@ def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list
     for job in run.sidecar_names():
         with collecting_errors(problems):
             for step, metrics in ScoreHistory(run.sidecar(job)).read().items():
-                _add(history, job, step, metrics)
+                _add_points(history, job, step, metrics)
     with collecting_errors(problems):
         resumed = goodput.restarts(job_status.read_attempts(run))
         history.restarts = sorted({step for step in resumed if step is not None})
@@ -53,12 +81,8 @@ def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list
         if isinstance(entries, list):
             history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
     with collecting_errors(problems):
-        keep = DirectoryView(run.train).keep()
-        if keep and (metric := keep.metric):
-            intact = [c for c in saved if not c["damage"]]
-            values = {c["step"]: float(c["scores"].get(metric, math.nan)) for c in intact}
-            for step in ranked(values, keep.mode)[:1]:
-                history.best = metric, step, values[step]
+        intact = ((c["step"], c["scores"]) for c in saved if not c["damage"])
+        history.best = best_checkpoint(run, intact)
     return history
 
 
@@ -67,11 +91,14 @@ def _add_training(history: History, rows: list[dict[str, Any]]) -> None:
     for row in rows:
         step = int(number(row, "step"))
         own = {k: v for k, v in row.items() if k not in ("step", "stage", "time")}
-        _add(history, TRAINING, step, {k: v for k, v in own.items() if not k.startswith(_SAVING)})
-        # A stage's last step is always logged.
+        _add_points(
+            history, TRAINING, step, {k: v for k, v in own.items() if not k.startswith(_SAVING)}
+        )
+        # A stage's last step is always logged, so the row before is where the new stage began.
         if before and number(row, "stage") != number(before, "stage"):
             history.stages[int(number(before, "step"))] = int(number(row, "stage"))
         total = f"{_SAVING}written_seconds"
+        # The running total grows only where a save has finished since the row before.
         if number(row, total) and number(row, total) != number(before, total):
             for name in ("blocked", "written"):
                 seconds = number(row, f"{_SAVING}last_{name}_seconds")
@@ -79,7 +106,7 @@ def _add_training(history: History, rows: list[dict[str, Any]]) -> None:
         before = row
 
 
-def _add(history: History, source: str, step: int, metrics: Mapping[str, Any]) -> None:
+def _add_points(history: History, source: str, step: int, metrics: Mapping[str, Any]) -> None:
     for name, value in metrics.items():
         with suppress(TypeError, ValueError, OverflowError):
             plain = float(value)

@@ -103,6 +103,12 @@ def read_status(run: RunDirectory, job: str) -> JobRecord | None:
     return cast(JobRecord | None, record)
 
 
+def seconds_left(trainer: JobRecord) -> float | None:
+    """At the speed that the trainer last logged."""
+    speed = float(trainer.get("metrics", {}).get("steps/sec", 0))
+    return (trainer["steps"] - trainer["step"]) / speed if speed else None
+
+
 def job_names(run: RunDirectory) -> list[str]:
     return [name.removesuffix(_STATUS) for name in run.jobs.names() if name.endswith(_STATUS)]
 

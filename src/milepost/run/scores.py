@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from milepost.storage import Location
 
 PROCESSED = "processed_ckpts.txt"
 
 _SCORE_FILE = re.compile(r"score-([0-9]{8,})\.txt")
+
+
+class Scores(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+
+
+class Samples(NamedTuple):
+    """Some of the examples that a decoder wrote for one step."""
+
+    step: int
+    rows: list[dict[str, Any]]
 
 
 def score_file(folder: Location, step: int) -> Location:
@@ -39,8 +53,32 @@ def read_score(folder: Location, step: int) -> dict[str, float] | None:
     return metrics
 
 
+def read_decoded(folder: Location, step: int, limit: int) -> list[dict[str, Any]]:
+    """The first rows of a decoder's output, as far as they can be read."""
+    rows = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in decoder_file(folder, step).read().splitlines()[:limit]:
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]
+
+
 def scored_steps(folder: Location) -> list[int]:
     return sorted(int(match[1]) for match in map(_SCORE_FILE.fullmatch, folder.names()) if match)
+
+
+def last_scored_step(folder: Location) -> int | None:
+    return max(scored_steps(folder), default=None)
+
+
+def latest_scores(folder: Location) -> Scores | None:
+    step = last_scored_step(folder)
+    return None if step is None else Scores(step, read_score(folder, step) or {})
+
+
+def latest_samples(folder: Location, limit: int) -> Samples | None:
+    """An evaluator has scored steps too, but no rows."""
+    step = last_scored_step(folder)
+    return None if step is None else Samples(step, read_decoded(folder, step, limit))
 
 
 class ScoreHistory:

@@ -188,13 +188,12 @@ def _sidecar_facts(run: RunDirectory, saved: list[CheckpointFacts]) -> dict[str,
     registered = DirectoryView(run.train).followers()
     own = run.sidecar_names()
     for job in sorted({*own, *(name for name in registered if name.startswith("eval_"))}):
-        last = max(scores.scored_steps(run.sidecar(job)), default=None)
+        last, found = scores.latest_scores(run.sidecar(job)) or (None, {})
         since = registered.get(job, 0) if last is None else last + 1
         ahead = [c["step"] for c in saved if c["step"] >= since and not c["damage"]]
-        found = None if last is None else scores.read_score(run.sidecar(job), last)
         described[job] = {
             "scored_step": last,
-            "scores": encode_scores(found or {}),
+            "scores": encode_scores(found),
             "lag_checkpoints": len(ahead),
             "lag_steps": max(ahead) - (last or 0) if ahead else 0,
         }

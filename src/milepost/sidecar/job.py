@@ -11,7 +11,7 @@ from torch import nn
 
 from milepost.building import builders
 from milepost.building.extra_state import restore_for_scoring
-from milepost.checkpoint import Checkpoint, DirectoryView
+from milepost.checkpoint import Checkpoint, DirectoryView, ScoreName
 from milepost.config import params
 from milepost.errors import WAITING_LOGGER, DamagedError, MilepostError, require
 from milepost.experiment.context import Context, sidecar_device
@@ -46,7 +46,7 @@ def can_decode(experiment: Experiment) -> bool:
 def ranks_checkpoints(experiment: Experiment, job: Job) -> bool:
     """Whether retention waits for this job's scores, so that it should take every checkpoint."""
     keep = experiment.retention
-    return bool(keep.best) and (keep.metric or "").startswith(f"{job.name}/")
+    return bool(keep.best) and ScoreName.parse(keep.metric or "").scorer == job.name
 
 
 def run_sidecar(

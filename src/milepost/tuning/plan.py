@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from milepost.checkpoint import Mode
+from milepost.checkpoint import Mode, ScoreName
 from milepost.config import changes, params, recording
 from milepost.errors import first_few, require, require_count
 from milepost.experiment.experiment import Experiment
@@ -55,7 +55,8 @@ def make_plan(
 def needed_jobs(experiment: Experiment) -> list[str]:
     """The trainer, and the sidecars whose scores the study, retention or early stopping use."""
     keep = experiment.retention
-    scorer = (keep.metric or "").partition("/")[0] if keep.best else ""
+    ranked_by = ScoreName.parse(keep.metric if keep.best and keep.metric else "")
+    scorer = ranked_by.scorer or ranked_by.metric  # A name without a slash is taken for a job's.
     sidecars = [
         job
         for job in dict.fromkeys([experiment.reporting_job, scorer])
@@ -130,9 +131,9 @@ def _objective(experiment: Experiment, metric: str | None, mode: Mode | None) ->
     if metric is None:
         metric = keep.metric if keep.metric and keep.metric.startswith(prefix) else "loss"
     name = metric.removeprefix(prefix)
-    other_job = name.partition("/")[0]
+    other_job = ScoreName.parse(name).scorer
     require(
-        not (name.startswith(("eval_", "decoder_")) and "/" in name),
+        not other_job.startswith(("eval_", "decoder_")),
         f"--metric {metric} isn't a score of {experiment.reporting_job}, the reporting job. "
         f"Add --reporting_job {other_job}.",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from milepost.checkpoint import Checkpoint
+from milepost.checkpoint import Checkpoint, ScoreName, best_step
 from milepost.errors import UsageError, suggest
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
@@ -26,7 +26,7 @@ class StudyTrial(Trial):
     def __init__(self, study: Study, record: TrialRecord) -> None:
         self._study, self._record = study, record
         self._run = study.directory.run(record.number)
-        self._job, _, self._metric = study.plan.metric.partition("/")
+        self._job, self._metric = ScoreName.parse(study.plan.metric)
         self._scores: dict[int, float] = {}
         self._infeasible: str | None = None
         self.name = self._run.root.name
@@ -45,7 +45,7 @@ class StudyTrial(Trial):
         if step == 0:  # Untrained weights say nothing of the trial's values.
             return False
         self._scores[step] = metrics[self._metric]
-        self._rank()
+        self._note_best_score()
         return self._study.report(self._record.number, step, metrics[self._metric])
 
     def report_done(self, infeasible: bool, reason: str) -> None:
@@ -54,7 +54,7 @@ class StudyTrial(Trial):
     def conclude(self, steps: int) -> tuple[str, str]:
         """The state and the reason. They come from the run's files, which outlast a worker."""
         self._scores = ScoreHistory(self._run.sidecar(self._job)).of(self._metric)
-        self._rank()
+        self._note_best_score()
         if self._infeasible is not None:
             return "infeasible", self._infeasible
         status = read_status(self._run, "trainer") or {}
@@ -66,8 +66,7 @@ class StudyTrial(Trial):
             return "infeasible", f"{self._study.plan.metric} never had a finite value"
         return "complete", reason if step < steps else ""
 
-    def _rank(self) -> None:
-        sign = 1 if self._study.plan.mode == "min" else -1
+    def _note_best_score(self) -> None:
         usable = {at: value for at, value in self._scores.items() if at and math.isfinite(value)}
-        step = min(usable, key=lambda at: (sign * usable[at], at), default=None)
+        step = best_step(usable, self._study.plan.mode)
         self._record.step, self._record.value = step, None if step is None else usable[step]

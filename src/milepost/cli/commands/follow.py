@@ -1,17 +1,13 @@
 """`milepost eval` and `milepost decode`."""
 
 import argparse
-import logging
-import time
 
 from milepost.checkpoint import DirectoryView
 from milepost.cli.loading import check_spelling, followed_experiment
-from milepost.errors import MilepostError, require, require_positive
+from milepost.errors import require, require_positive
 from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory, parse_job
 from milepost.storage import locate
-
-logger = logging.getLogger(__name__)
 
 
 def eval(options: argparse.Namespace) -> None:
@@ -34,7 +30,7 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
     checkpoint = options.checkpoint and locate(options.checkpoint)
     with exiting_on_signals():
         if not (options.experiment or options.once or checkpoint):
-            _wait_for_record(run, options.timeout)
+            run.wait_for_record(options.timeout)
         experiment = followed_experiment(options, run)
         import torch
 
@@ -52,13 +48,3 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
             strict=options.strict,
             timeout=options.timeout,
         )
-
-
-def _wait_for_record(run: RunDirectory, timeout: float | None) -> None:
-    started = time.monotonic()
-    if not run.read_record():
-        logger.info("Waiting for a run in %s: no trainer has started there yet.", run)
-    while not run.read_record():
-        if timeout and time.monotonic() - started > timeout:
-            raise MilepostError(f"No run started in {run} in {timeout:g} s.")
-        time.sleep(run.root.poll_seconds)

@@ -3,16 +3,12 @@
 import argparse
 
 from milepost.cli.terminal import printable
-from milepost.cli.views.summary import decoded_rows
 from milepost.errors import import_extra, require
-from milepost.run import scores
-from milepost.run.directory import RunDirectory, RunRecord
-from milepost.run.history import read_history
-from milepost.run.status import collecting_errors, describe_run
+from milepost.run.directory import RunDirectory
+from milepost.run.history import read_report
+from milepost.run.status import describe_run
 from milepost.storage import locate
 from milepost.tuning.directory import StudyDirectory
-
-_SAMPLES = 6
 
 
 def report(options: argparse.Namespace) -> None:
@@ -28,18 +24,9 @@ def report(options: argparse.Namespace) -> None:
     facts = describe_run(run)
     import_extra("matplotlib", "report")
     import_extra("jinja2", "report")
-    from milepost.cli.views.report_page import Samples, page
+    from milepost.cli.views.report_page import page
 
-    problems = facts["problems"]
-    record: RunRecord = {}
-    samples: Samples = {}
-    with collecting_errors(problems):
-        record = run.read_record() or {}
-    for job in run.sidecar_names():
-        with collecting_errors(problems):
-            for step in scores.scored_steps(run.sidecar(job))[-1:]:
-                samples[job] = step, decoded_rows(run, job, step, _SAMPLES)
-    history = read_history(run, facts["checkpoints"], problems)
+    found = read_report(run, facts)
     output.parent.make_folder()
-    output.write_text(page(run.root.name, facts, history, samples, record))
+    output.write_text(page(found))
     print(printable(f"Wrote {output}."))

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from milepost.cli.views.status_run import run_text
 from milepost.cli.views.status_study import study_text
-from milepost.cli.views.status_text import run_text
 from milepost.run.directory import RunDirectory
 from milepost.run.status import RunFacts, describe_run
 from milepost.storage import Location, locate
@@ -27,7 +27,11 @@ def status(options: argparse.Namespace) -> None:
     if not options.watch:
         print(json.dumps(facts, indent=1) if options.json else _text(facts))
         return
-    with _screen() if sys.stdout.isatty() and not options.json else _log(options.json) as show:
+    with (
+        _redrawing()
+        if sys.stdout.isatty() and not options.json
+        else _appending(options.json) as show
+    ):
         while True:
             show(facts)
             if _is_over(facts):
@@ -55,7 +59,8 @@ def _is_over(facts: _Facts) -> bool:
 
 
 @contextmanager
-def _log(as_json: bool) -> Iterator[Callable[[_Facts], None]]:
+def _appending(as_json: bool) -> Iterator[Callable[[_Facts], None]]:
+    """For a pipe or a file: prints each picture after the one before."""
     last_time, last_states = 0.0, list[str]()
 
     def show(facts: _Facts) -> None:
@@ -70,7 +75,7 @@ def _log(as_json: bool) -> Iterator[Callable[[_Facts], None]]:
 
 
 @contextmanager
-def _screen() -> Iterator[Callable[[_Facts], None]]:
+def _redrawing() -> Iterator[Callable[[_Facts], None]]:
     """Draws on the terminal's second screen, and leaves the last picture on the first."""
     from rich.live import Live
     from rich.text import Text

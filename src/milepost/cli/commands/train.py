@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager, nullcontext
 
 from milepost.cli.loading import named_experiment
 from milepost.cli.views.progress import showing_progress
-from milepost.cli.views.summary import summarise
+from milepost.cli.views.summary import ending_line, summary_text
 from milepost.experiment.experiment import Experiment
 from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory
+from milepost.run.summary import summarise_run
 from milepost.runners import cores
 
 
@@ -38,14 +39,14 @@ def train(options: argparse.Namespace) -> None:
         from milepost.training.trainer import Trainer
 
         torch.set_num_threads(cores.trainer_threads())
-        is_first = os.environ.get("RANK", "0") == "0"
-        progress = _progress(directory, experiment) if is_first else nullcontext()
+        is_first_rank = os.environ.get("RANK", "0") == "0"
+        progress = _progress(directory, experiment) if is_first_rank else nullcontext()
         with (
             progress,
             Trainer(experiment, directory.root, allow_change=options.allow_change) as trainer,
         ):
             trainer.train()
-        if is_first:
+        if is_first_rank:
             _print_ending(directory)
 
 
@@ -55,8 +56,5 @@ def _progress(directory: RunDirectory, experiment: Experiment) -> AbstractContex
 
 
 def _print_ending(directory: RunDirectory) -> None:
-    status = job_status.read_status(directory, "trainer") or {}
-    verb = "has finished" if status.get("steps_taken") else "had already finished"
-    reason = f": {status['reason']}" if status.get("reason") else ""
-    print(f"{directory} {verb}, at step {status.get('step')}{reason}.")
-    print(summarise(directory))
+    print(ending_line(directory, job_status.read_status(directory, "trainer") or {}))
+    print(summary_text(summarise_run(directory)))

@@ -8,19 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from milepost.checkpoint import ScoreName
 from milepost.cli.terminal import duration, printable
-from milepost.run import scores
 from milepost.run.directory import RunDirectory
-from milepost.run.job_status import JobRecord, read_status
+from milepost.run.job_status import JobRecord, read_status, seconds_left
+from milepost.run.scores import latest_scores
 
 _LINE_SECONDS = 10.0
 
 _Show = Callable[[JobRecord, str], None]
-
-
-def seconds_left(status: JobRecord) -> float | None:
-    speed = float(status.get("metrics", {}).get("steps/sec", 0))
-    return (status["steps"] - status["step"]) / speed if speed else None
 
 
 def _describe(run: RunDirectory, status: JobRecord, metric: str) -> str:
@@ -31,18 +27,20 @@ def _describe(run: RunDirectory, status: JobRecord, metric: str) -> str:
         fields.append(f"loss {float(metrics['loss']):.3f}")
     if (left := seconds_left(status)) is not None and status["state"] == "running":
         fields += [f"{metrics['steps/sec']:.1f} steps/s", f"{duration(left)} left"]
-    job, _, name = metric.partition("/")
-    if steps := scores.scored_steps(run.sidecar(job)):
-        found = scores.read_score(run.sidecar(job), steps[-1]) or {}
+    scorer, name = ScoreName.parse(metric)
+    job = scorer or name  # A name without a slash is taken for a job's.
+    if latest := latest_scores(run.sidecar(job)):
+        step, found = latest
         name = name if name in found else next(iter(found), "")
         if name:
-            fields.append(f"{job.partition('_')[2]} {name} {found[name]:.3f} at {steps[-1]}")
+            fields.append(f"{job.partition('_')[2]} {name} {found[name]:.3f} at {step}")
     return printable(" | ".join(fields))
 
 
 @contextmanager
 def showing_progress(run: RunDirectory, metric: str) -> Iterator[None]:
     """`metric` is the score to show, such as `eval_dev/loss`."""
+    # Until the new trainer writes its record, the file holds that of the start before.
     earlier = (read_status(run, "trainer") or {}).get("started")
     ended = threading.Event()
 
@@ -93,7 +91,7 @@ def _bar() -> Iterator[_Show]:
         "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
     )
     columns = BarColumn(bar_width=20 if console.width >= 110 else 8), MofNCompleteColumn(), text
-    # Redirected only where it shares the terminal, or `> file` would stay empty.
+    # rich would send stdout to the bar's terminal too, and leave `> file` empty.
     with Progress(
         *columns,
         console=console,

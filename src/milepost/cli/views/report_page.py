@@ -1,4 +1,4 @@
-"""Gathers what the report shows, and fills in `templates/report.html` with it."""
+"""Fills in `templates/report.html` with a run's figures and plots."""
 
 from __future__ import annotations
 
@@ -8,25 +8,23 @@ from typing import Any
 
 import jinja2
 
+from milepost.checkpoint import ScoreName
 from milepost.cli.terminal import duration, printable
 from milepost.cli.views.report_plots import plot
-from milepost.cli.views.status_text import UNTELLING, count, scores_text
-from milepost.cli.views.tables import size
+from milepost.cli.views.text import BOOKKEEPING_SCORES, count, scores_text, size
 from milepost.config import params
 from milepost.run import goodput
 from milepost.run.directory import RunRecord
-from milepost.run.history import TRAINING, History
+from milepost.run.history import TRAINING, History, RunReport
 from milepost.run.status import RunFacts
-
-Samples = dict[str, tuple[int, list[dict[str, Any]]]]
-"""For each decoder, the last step that it decoded and some of that step's rows."""
 
 _MOST_PLOTS = 36
 _MOST_CHARACTERS = 2000
 _MOODS = {"finished": "good", "running": "good", "failed": "bad", "dead": "bad"}
 
 
-def page(name: str, facts: RunFacts, history: History, samples: Samples, record: RunRecord) -> str:
+def page(report: RunReport) -> str:
+    facts, history, record = report.facts, report.history, report.record
     failures = [
         f"{job}: {found['reason']}"
         for job, found in facts["jobs"].items()
@@ -34,7 +32,7 @@ def page(name: str, facts: RunFacts, history: History, samples: Samples, record:
     ]
     curves, unplotted = _curves(history)
     return _template().render(
-        name=name,
+        name=report.name,
         state=facts["state"],
         mood=_MOODS.get(facts["state"], ""),
         now=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
@@ -45,7 +43,7 @@ def page(name: str, facts: RunFacts, history: History, samples: Samples, record:
         time_spent=_time_spent(facts["goodput_seconds"]),
         saves_svg=_saves_svg(history),
         checkpoints=facts["checkpoints"],
-        samples=[(job, step, row) for job, (step, rows) in samples.items() for row in rows],
+        samples=[(job, step, row) for job, (step, rows) in report.samples.items() for row in rows],
         record=record,
         changes=_changes(record),
     )
@@ -92,9 +90,12 @@ def _figures(facts: RunFacts, history: History) -> list[tuple[str, str, str]]:
 
 def _curves(history: History) -> tuple[list[dict[str, Any]], list[str]]:
     """The plots, and the names of the metrics that there was no room to plot."""
-    best_name = history.best[0].partition("/")[2] if history.best else ""
+    scorer, metric = ScoreName.parse(history.best.metric if history.best else "")
+    best_name = metric if scorer else ""  # Only a sidecar's score has a curve to mark.
     leading = [name for name in dict.fromkeys(["loss", best_name]) if name in history.curves]
-    others = [name for name in history.curves if name not in leading and name not in UNTELLING]
+    others = [
+        name for name in history.curves if name not in leading and name not in BOOKKEEPING_SCORES
+    ]
     # Scores come before the metrics that only training logs.
     others.sort(key=lambda name: list(history.curves[name]) == [TRAINING])
     names, plots = leading + others, []

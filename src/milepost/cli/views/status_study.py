@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 
-from milepost.cli.views.tables import one_line, paint, table
+from milepost.cli.views.text import one_line, paint, table
 from milepost.tuning.status import StudyFacts
 
 

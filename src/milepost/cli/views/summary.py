@@ -1,25 +1,43 @@
-"""What a run came to, from its directory alone."""
+"""What `run` and `train` print when the trainer has ended."""
 
-import json
 import textwrap
-from contextlib import suppress
-from typing import Any
 
-from milepost.checkpoint import DirectoryView, checkpoints, ranked
 from milepost.cli.terminal import duration, printable
-from milepost.cli.views.status_text import UNTELLING
-from milepost.run import goodput, scores
+from milepost.cli.views.text import BOOKKEEPING_SCORES
+from milepost.run import goodput
 from milepost.run.directory import RunDirectory
-from milepost.run.job_status import read_attempts
+from milepost.run.job_status import JobRecord
+from milepost.run.summary import RunSummary
 
 
-def summarise(run: RunDirectory) -> str:
-    lines = [*_checkpoint_lines(run), *_score_lines(run), *time_lines(run), *_sample_lines(run)]
-    return printable("\n".join(lines))
+def ending_line(run: RunDirectory, trainer: JobRecord) -> str:
+    verb = "has finished" if trainer.get("steps_taken") else "had already finished"
+    reason = f": {trainer['reason']}" if trainer.get("reason") else ""
+    return f"{run} {verb}, at step {trainer.get('step')}{reason}."
 
 
-def time_lines(run: RunDirectory) -> list[str]:
-    split = goodput.split_time(read_attempts(run))
+def summary_text(summary: RunSummary) -> str:
+    sections = _checkpoint_lines, _score_lines, _time_lines, _sample_lines
+    return printable("\n".join(line for section in sections for line in section(summary)))
+
+
+def _checkpoint_lines(summary: RunSummary) -> list[str]:
+    if best := summary.best:
+        return [f"Best checkpoint: {summary.checkpoint} ({best.metric} {best.value:.4f})"]
+    return [f"Newest checkpoint: {summary.checkpoint}"] if summary.checkpoint else []
+
+
+def _score_lines(summary: RunSummary) -> list[str]:
+    lines = []
+    for job, (step, metrics) in summary.scores.items():
+        shown = {k: v for k, v in metrics.items() if not k.endswith(BOOKKEEPING_SCORES)}
+        if values := ", ".join(f"{name} {value:.4g}" for name, value in shown.items()):
+            lines.append(f"{job} at step {step}: {values}")
+    return lines
+
+
+def _time_lines(summary: RunSummary) -> list[str]:
+    split = summary.goodput_seconds
     total = sum(split.values())
     if not total:
         return []
@@ -34,43 +52,13 @@ def time_lines(run: RunDirectory) -> list[str]:
     ]
 
 
-def decoded_rows(run: RunDirectory, job: str, step: int, limit: int) -> list[dict[str, Any]]:
-    rows = []
-    with suppress(FileNotFoundError, ValueError):
-        for line in scores.decoder_file(run.sidecar(job), step).read().splitlines()[:limit]:
-            rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict)]
-
-
-def _checkpoint_lines(run: RunDirectory) -> list[str]:
-    found = {checkpoint.step: checkpoint for checkpoint in checkpoints(run.train)}
-    keep = DirectoryView(run.train).keep()
-    if keep and (metric := keep.metric):
-        values = {step: c.scores.get(metric, float("nan")) for step, c in found.items()}
-        for step in ranked(values, keep.mode)[:1]:
-            return [f"Best checkpoint: {found[step].location} ({metric} {values[step]:.4f})"]
-    return [f"Newest checkpoint: {found[max(found)].location}"] if found else []
-
-
-def _score_lines(run: RunDirectory) -> list[str]:
+def _sample_lines(summary: RunSummary) -> list[str]:
     lines = []
-    for job in run.sidecar_names():
-        for step in scores.scored_steps(run.sidecar(job))[-1:]:
-            found = scores.read_score(run.sidecar(job), step) or {}
-            shown = {k: v for k, v in found.items() if not k.endswith(UNTELLING)}
-            if values := ", ".join(f"{name} {value:.4g}" for name, value in shown.items()):
-                lines.append(f"{job} at step {step}: {values}")
-    return lines
-
-
-def _sample_lines(run: RunDirectory) -> list[str]:
-    lines = []
-    for job in run.sidecar_names():
-        for step in scores.scored_steps(run.sidecar(job))[-1:]:
-            for row in decoded_rows(run, job, step, limit=1):
-                lines.append(f"A sample from {job} at step {step}:")
-                for name, value in row.items():
-                    text = f"{value!s:.600}".strip("\n")
-                    gap = "\n" if "\n" in text else " "
-                    lines.append(f"  {name}:{gap}{textwrap.indent(text, '    ' * (gap != ' '))}")
+    for job, (step, rows) in summary.samples.items():
+        for row in rows:
+            lines.append(f"A sample from {job} at step {step}:")
+            for name, value in row.items():
+                text = f"{value!s:.600}".strip("\n")
+                gap = "\n" if "\n" in text else " "
+                lines.append(f"  {name}:{gap}{textwrap.indent(text, '    ' * (gap != ' '))}")
     return lines

@@ -1,18 +1,12 @@
-"""A run's facts, for people."""
-
-from collections.abc import Mapping
+"""A run's facts, as `milepost status` prints them."""
 
 from milepost.checkpoint import CheckpointFacts
 from milepost.cli.terminal import duration
-from milepost.cli.views.tables import one_line, paint, size, table
+from milepost.cli.views.text import count, one_line, paint, scores_text, size, table
 from milepost.run import goodput
 from milepost.run.status import RunFacts
 
-UNTELLING = ("total_samples", "examples/sec", "num_samples_in_batch")
-"""Scores that say nothing of the model."""
-
 _MOST_CHECKPOINTS = 20
-_MOST_SCORES = 3
 
 
 def run_text(facts: RunFacts) -> str:
@@ -24,10 +18,6 @@ def run_text(facts: RunFacts) -> str:
         [f"{paint('warning:', 'warning')} {one_line(text, 500)}" for text in facts["problems"]],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _headline(facts: RunFacts) -> str:
@@ -76,18 +66,8 @@ def _job_rows(facts: RunFacts) -> list[list[str]]:
     return rows
 
 
-def scores_text(metrics: Mapping[str, float | str]) -> str:
-    names = [name for name in metrics if not name.endswith(UNTELLING)]
-    names.sort(key=lambda name: not name.endswith("loss"))
-    return ", ".join(f"{name} {_number(metrics[name])}" for name in names[:_MOST_SCORES])
-
-
-def _number(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, int | float) else str(value)
-
-
 def _checkpoint_lines(saved: list[CheckpointFacts]) -> list[str]:
-    """Of many, the newest, and older ones that are the best or are damaged."""
+    """A long list is cut to the newest, and any older ones that are the best or are damaged."""
     shown = [c for c in saved[:-_MOST_CHECKPOINTS] if "best" in c["kept"] or c["damage"]]
     shown += saved[-_MOST_CHECKPOINTS:]
     rows = [

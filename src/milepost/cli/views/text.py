@@ -1,12 +1,16 @@
-"""Tables and colour for a terminal, without the import time of a library."""
+"""Tables, colour and figures as text. It uses no library, so that `status` starts quickly."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from milepost.cli.terminal import printable
 
-_CODES = {
+BOOKKEEPING_SCORES = ("total_samples", "examples/sec", "num_samples_in_batch")
+"""These describe the scoring and not the model, so the views leave them out."""
+
+_MOST_SCORES = 3
+_ANSI_CODES = {
     **dict.fromkeys(("running", "starting"), "36"),
     **dict.fromkeys(("finished", "complete"), "32"),
     **dict.fromkeys(("stopped", "pruned", "warning"), "33"),
@@ -17,9 +21,9 @@ _CODES = {
 
 def paint(text: str, meaning: str) -> str:
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    if is_plain or not sys.stdout.isatty() or meaning not in _CODES:
+    if is_plain or not sys.stdout.isatty() or meaning not in _ANSI_CODES:
         return text
-    return f"\x1b[{_CODES[meaning]}m{text}\x1b[0m"
+    return f"\x1b[{_ANSI_CODES[meaning]}m{text}\x1b[0m"
 
 
 def one_line(text: object, limit: int = 200) -> str:
@@ -43,9 +47,24 @@ def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]
     return [line(row, not index) for index, row in enumerate(cells)] if rows else []
 
 
-def size(count: float) -> str:
+def size(amount: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
+        if amount < 999.95:
+            return f"{amount:.{0 if unit == 'B' else 1}f} {unit}"
+        amount /= 1000
+    return f"{amount:.1f} TB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def scores_text(metrics: Mapping[str, float | str]) -> str:
+    """The first few scores, losses first."""
+    names = [name for name in metrics if not name.endswith(BOOKKEEPING_SCORES)]
+    names.sort(key=lambda name: not name.endswith("loss"))
+    return ", ".join(f"{name} {_number(metrics[name])}" for name in names[:_MOST_SCORES])
+
+
+def _number(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, int | float) else str(value)
