@@ -54,9 +54,10 @@ class Results:
         (self.folder / scores.PROCESSED).write_text(text)
 
     def _processed(self) -> dict[int, str]:
+        """Each step's line. Damaged ones are left out, which at worst scores a step again."""
         try:
-            lines = (self.folder / scores.PROCESSED).read().decode(errors="replace").splitlines()
-        except FileNotFoundError:
+            lines = (self.folder / scores.PROCESSED).read().decode().splitlines()
+        except (FileNotFoundError, UnicodeDecodeError):
             return {}
         steps = (step_of(line.partition(" ")[0]) for line in lines)
         return {step: line for step, line in zip(steps, lines, strict=True) if step is not None}

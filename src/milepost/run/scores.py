@@ -41,10 +41,13 @@ def write_score(folder: Location, step: int, metrics: Mapping[str, float]) -> No
 
 
 def read_score(folder: Location, step: int) -> dict[str, float] | None:
+    """None where there is no file. A damaged line is left out, and so is a file that isn't text."""
     try:
-        text = score_file(folder, step).read().decode(errors="replace")
+        text = score_file(folder, step).read().decode()
     except FileNotFoundError:
         return None
+    except UnicodeDecodeError:
+        return {}
     metrics = {}
     for line in text.splitlines():
         name, _, value = line.rpartition(": ")
