@@ -61,6 +61,6 @@ def apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Expe
         known = key.replace("-", "_")
         if value is None and known in current and not isinstance(current[known], bool):
             raise UsageError(f"--{key} needs a value.")
-        # Empty, as an unset shell variable leaves it, mustn't pass for None and so for a default.
+        # An unset shell variable gives an empty value, which mustn't be read as None, the default.
         words[key] = Unquoted("true") if value is None else Unquoted(value) if value else ""
     return origin.with_overrides(experiment, words)

@@ -1,4 +1,4 @@
-"""Describes an object built in Python as JSON, from which another process builds it again."""
+"""A blueprint describes a Python object as JSON, from which another process builds it again."""
 
 from __future__ import annotations
 
@@ -94,20 +94,24 @@ def describe(value: Any) -> Any:
         return _call(kind, [], {name: getattr(value, name) for name in fields})
     if isinstance(value, Task) and not vars(value) and kind.__init__ is object.__init__:
         return _call(kind, [], {})
-    return {"code": _code(value)}
+    return {"code": _reference_to(value)}
 
 
 def _call(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:
     described = {name: describe(item) for name, item in keywords.items()}
-    return {"call": _code(function), "arguments": describe(arguments), "keywords": described}
+    return {
+        "call": _reference_to(function),
+        "arguments": describe(arguments),
+        "keywords": described,
+    }
 
 
-def _code(value: Any) -> dict[str, Any]:
+def _reference_to(value: Any) -> dict[str, Any]:
     milepost = sys.modules["milepost"]
     name = getattr(value, "__qualname__", None) or str(value).removeprefix("torch.")
     home = sys.modules.get(getattr(value, "__module__", None) or type(value).__module__)
     if home and home.__name__.startswith("milepost.") and getattr(milepost, name, None) is value:
-        home = milepost  # Only the public names are sure to stay.
+        home = milepost  # Record the public name, since internal modules may move.
     found = functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), home)
     if home is None or found is not value:
         raise NotImportableError(f"{name:.80} isn't defined at the top level of a module")

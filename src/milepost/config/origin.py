@@ -63,7 +63,7 @@ def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> E
         isinstance(experiment, Experiment),
         f"{node.get('code', {}).get('name')} must be an Experiment, not {experiment!r:.80}.",
     )
-    base = _from(dataclasses.replace(experiment), Origin(source))
+    base = _set_origin(dataclasses.replace(experiment), Origin(source))
     return with_overrides(base, recorded or {}, "The run's recorded overrides")
 
 
@@ -92,14 +92,15 @@ def derived(before: Experiment, after: Experiment, explicit: Iterable[str] = ())
         keys.discard("steps")
     if keys & {"save.steps", "save.seconds"}:
         keys |= {"save.steps", "save.seconds"}
-    if not explicit and not _leads_to(before, {key: new[key] for key in changed}, new):
-        return after  # Code has changed too, which only a blueprint can tell.
+    if not explicit and not _overrides_suffice(before, {key: new[key] for key in changed}, new):
+        return after  # More than parameters has changed, which only a blueprint can record.
     overrides = {key: value for key, value in new.items() if key in keys}
     overridden = {key: origin.overridden.get(key, old.get(key)) for key in overrides}
-    return _from(dataclasses.replace(after), Origin(origin.source, overrides, overridden))
+    return _set_origin(dataclasses.replace(after), Origin(origin.source, overrides, overridden))
 
 
 def origin_of(experiment: Experiment) -> Origin | NotImportableError:
+    """Its origin, a blueprint, or a module attribute that holds it. Failing those, why not."""
     if isinstance(experiment.origin, Origin):
         return experiment.origin
     try:
@@ -126,13 +127,14 @@ def source_hash(experiment: Experiment) -> str:
     return xxhash.xxh3_64_hexdigest(" ".join(sorted(hashes)).encode())
 
 
-def _leads_to(before: Experiment, changes: dict[str, Any], wanted: dict[str, Any]) -> bool:
+def _overrides_suffice(before: Experiment, changes: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Whether applying `changes` to `before` gives the parameters in `wanted`."""
     try:
         return params.to_text(params.flatten(override(before, changes))) == params.to_text(wanted)
     except UsageError:
         return False
 
 
-def _from(experiment: Experiment, origin: Origin) -> Experiment:
+def _set_origin(experiment: Experiment, origin: Origin) -> Experiment:
     object.__setattr__(experiment, "origin", origin)
     return experiment

@@ -1,4 +1,4 @@
-"""Keeps `run.json` true, and gets experiments as it describes them."""
+"""Writes `run.json` from an experiment, and loads the experiment that it describes."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def plan_record(
         require_warm_start(experiment)
     changed = changes.changed_keys(then, now) if step else []
     found = origin.origin_of(experiment)
-    known = found if isinstance(found, Origin) else _still_true(old, now, changed)
+    known = found if isinstance(found, Origin) else _inherited_origin(old, now, changed)
     new_changes = [
         ParameterChange(key=key, old=then.get(key), new=now.get(key), time=time.time())
         for key in changed
@@ -74,7 +74,7 @@ def require_warm_start(experiment: Experiment) -> None:
 
 
 def starts_over(run: RunDirectory, now: Mapping[str, Any]) -> bool:
-    """Whether the run has only its first weights, and these parameters would give other ones."""
+    """Whether the run has saved only step 0, and these parameters would make that step differ."""
     then = (run.read_record() or {}).get("params", now)
     keys = [key for key in changes.changed_keys(then, now) if key != "steps"]
     learns_otherwise = changes.learning_params(dict.fromkeys(keys))
@@ -83,7 +83,7 @@ def starts_over(run: RunDirectory, now: Mapping[str, Any]) -> bool:
 
 
 def write_record(run: RunDirectory, record: Mapping[str, Any]) -> None:
-    """For the holder of the trainer's lock."""
+    """Logs each new change of a parameter. The caller must hold the trainer's lock."""
     old = run.read_record() or {}
     if record != old:
         for change in record["changes"][len(old.get("changes", ())) :]:
@@ -108,7 +108,7 @@ def experiment_to_run(
         return experiment
     replaced, now = record.get("overridden", {}), params.flatten(experiment)
     as_before = [key for key in replaced if params.same(now.get(key), replaced[key])]
-    if {"save.steps", "save.seconds"} - set(as_before):  # The two are one setting.
+    if {"save.steps", "save.seconds"} - set(as_before):  # They hold or lapse together.
         as_before = [key for key in as_before if not key.startswith("save.")]
     standing = {
         key: value
@@ -158,8 +158,8 @@ def _newest_step(run: RunDirectory) -> int | None:
     return max(DirectoryView(run.train).steps(), default=None)
 
 
-def _still_true(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> Origin:
-    """What an experiment that can't be described keeps of the record before it."""
+def _inherited_origin(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> Origin:
+    """For an experiment that can't be imported: what still holds of the earlier record's origin."""
     overrides = {k: v for k, v in old.get("overrides", {}).items() if params.same(now.get(k), v)}
     source = {} if changed else old.get("source") or {}
     return Origin(source, overrides, old.get("overridden", {}))
@@ -167,6 +167,7 @@ def _still_true(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> O
 
 def _with_recorded_params(experiment: Experiment, recorded: Mapping[str, Any]) -> Experiment:
     keys = changes.changed_keys(recorded, params.flatten(experiment))
+    # A value such as `<AdamW>` only describes an object, and can't be turned back into it.
     usable = {
         k: recorded[k] for k in keys if k in recorded and not str(recorded[k]).startswith("<")
     }

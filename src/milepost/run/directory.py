@@ -117,7 +117,7 @@ class RunDirectory:
             time.sleep(self.root.poll_seconds)
 
     def request_stop(self, steps: int) -> None:
-        """Asks the trainer to finish, for its trial. That stands until the run's `steps` change."""
+        """Passes on a trial's wish to stop. The request lapses if the run's `steps` change."""
         self.jobs.make_folder()
         (self.jobs / "stop.json").write_record({"reason": TRIAL_STOPPED, "steps": steps})
 

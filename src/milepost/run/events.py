@@ -16,7 +16,7 @@ from milepost.storage import Location
 _PREFIX = "events.out.tfevents"
 
 
-def _record(event: Any) -> bytes:
+def _framed(event: Any) -> bytes:
     event.wall_time = time.time()
     data: bytes = event.SerializeToString()
     length = struct.pack("<Q", len(data))
@@ -25,14 +25,14 @@ def _record(event: Any) -> bytes:
 
 
 def _opening() -> bytes:
-    return _record(Event(file_version="brain.Event:2"))
+    return _framed(Event(file_version="brain.Event:2"))
 
 
 def _scalars(step: int, scalars: Mapping[str, float]) -> bytes:
     event = Event(step=step)
     for tag, value in scalars.items():
         event.summary.value.add(tag=tag, simple_value=value)
-    return _record(event)
+    return _framed(event)
 
 
 class EventLog:
@@ -40,11 +40,12 @@ class EventLog:
 
     def __init__(self, folder: Location, last_step: int) -> None:
         restart = Event(step=last_step + 1, session_log=SessionLog(status=SessionLog.START))
-        # Readers go by the names' order, so a slow clock on a new machine mustn't decide it.
+        # TensorBoard reads files in the order of their names, so this one must sort last even
+        # where this machine's clock is behind.
         earlier = [name.split(".")[3] for name in folder.names() if name.startswith(f"{_PREFIX}.")]
         stamp = max([int(time.time()), *(int(text) + 1 for text in earlier if text.isdigit())])
-        # The reader ignores the first start that it meets, so each file says it twice.
-        start = _opening() + _record(restart) * 2
+        # TensorBoard ignores the first START event that it reads, so each file has two.
+        start = _opening() + _framed(restart) * 2
         self._log = (folder / f"{_PREFIX}.{stamp}.milepost").open_log(start)
 
     def write(self, step: int, scalars: Mapping[str, float]) -> None:
@@ -68,6 +69,6 @@ def write_events(
     """One whole file for one step. Writing it again replaces it, so no step ever shows twice."""
     records = [_opening(), _scalars(step, scalars)]
     for tag, text in (texts or {}).items():
-        block = "\n".join(f"    {line}" for line in text.splitlines())  # Markdown for "as it is".
-        records.append(_record(Event(step=step, summary=text_summary(tag, block))))
+        block = "\n".join(f"    {line}" for line in text.splitlines())  # A Markdown code block.
+        records.append(_framed(Event(step=step, summary=text_summary(tag, block))))
     event_file(folder, step, name).write(b"".join(records))

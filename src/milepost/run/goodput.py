@@ -35,6 +35,7 @@ def split_time(attempts: Attempts) -> dict[str, float]:
             split[name] += number(seconds, name)
         split["down"] += number(seconds, "idle")
         if "first_step" in attempt:
+            # Steps beyond the point that a later attempt resumed from were done again.
             first, taken = number(attempt, "first_step"), number(attempt, "steps_taken")
             kept = max(0.0, min(number(attempt, "step"), later_start) - first)
             share = min(1.0, kept / taken) if taken else 1.0
@@ -42,7 +43,7 @@ def split_time(attempts: Attempts) -> dict[str, float]:
             split["redone"] += number(seconds, "steps") * (1 - share)
             later_start = min(later_start, first)
     for earlier, later in itertools.pairwise(attempts):
-        # The wait before an extension is no outage.
+        # The wait between finishing a run and extending it isn't down time.
         if earlier.get("state") != "finished" and (last_seen := number(earlier, "time")):
             split["down"] += max(0.0, number(later, "started") - last_seen)
     return split
@@ -55,7 +56,7 @@ def restarts(attempts: Attempts) -> list[int | None]:
 
 
 def _without_idle_visits(attempts: Attempts) -> Attempts:
-    """Starting a finished run again, only to see its summary, changes no figure."""
+    """Leaves out each start of a finished run that took no step, as one to see its summary."""
     kept: list[JobRecord] = []
     for attempt in attempts:
         after_the_end = kept and kept[-1].get("state") == "finished"

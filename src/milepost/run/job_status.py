@@ -1,4 +1,4 @@
-"""Each job's account of itself, for progress bars, `status` and the tally of time."""
+"""Each job's status file, from which come progress bars, `status` and the goodput figures."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def note_process_start() -> None:
 
 
 class JobStatus:
-    """`describe` is called on the heartbeat's thread, for what the job adds to its record."""
+    """Keeps a job's record current. `describe` adds fields, on the heartbeat's thread."""
 
     def __init__(
         self,
@@ -67,10 +67,11 @@ class JobStatus:
         self._fields: JobRecord = {"state": "running", "started": self.started}
         run.jobs.make_folder()
         file = status_file(run, job)
+        # Goodput is summed over all starts of the trainer, so keep the record of the last one.
         if job == "trainer" and (earlier := file.read_record()):
             archive = run.jobs / f"trainer.{earlier.get('started', 0):.6f}.attempt.json"
             archive.write_record(earlier)
-        # Only the trainer's record drives a progress bar.
+        # The trainer's record is written more often, since it drives the progress bar.
         period = max(0.5, 5 * run.root.poll_seconds) if job == "trainer" else None
         self._heartbeat = Heartbeat(file, lambda: {**describe(), **self._fields}, period)
         self._heartbeat.start()
@@ -78,7 +79,7 @@ class JobStatus:
     def end(self, state: JobState, reason: str = "") -> None:
         self._fields = self._fields | {"state": state, "reason": reason}
         self._heartbeat.stop()
-        with suppress(OSError):  # It mustn't hide the failure that it tells of.
+        with suppress(OSError):  # A failure to write mustn't hide the job's own error.
             self._heartbeat.beat(durable=True)
 
     def __enter__(self) -> JobStatus:
@@ -89,6 +90,7 @@ class JobStatus:
 
 
 def ending(error: BaseException) -> tuple[JobState, str]:
+    """The state and the reason to record for a job that this error ended."""
     if isinstance(error, Interrupted | KeyboardInterrupt):
         return "stopped", "by a signal"
     name = "" if isinstance(error, MilepostError) else f"{type(error).__name__}: "

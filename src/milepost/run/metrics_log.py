@@ -37,6 +37,7 @@ class MetricsLog:
         }
 
     def write(self, step: int, stage: int, metrics: Mapping[str, float]) -> None:
+        # `frame` is given twice so that its keys come first, and no metric can replace them.
         frame = {"step": step, "stage": stage, "time": round(time.time(), 3)}
         self._log.append(_line(frame | encode_scores(metrics) | frame))
 

@@ -1,4 +1,4 @@
-"""Holds a short, straight run against one that is killed and resumed, and one that is scored."""
+"""`milepost check`: compares a short run with one that is killed and resumed, and a scored one."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from milepost.errors import MilepostError, require
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import defines
 from milepost.run.directory import Job, RunDirectory
-from milepost.runners import cores, supervision
+from milepost.runners import cores
 from milepost.runners.probe import NOTES
-from milepost.runners.processes import JobProcess, importable_origin
+from milepost.runners.processes import JobProcess, importable_origin, stop_all
 from milepost.runners.rescoring import RESCORED
 
 Notes = dict[int, dict[str, str]]
+"""For each step, the probe's hash of each part of the training, such as the data or weights."""
 
 _UNSEEDED = (
     "Two straight runs already differ. Something draws from a generator that Milepost doesn't "
@@ -150,14 +151,14 @@ def _train(
 def _run_probe(
     experiment: Experiment, run: RunDirectory, options: dict[str, Any]
 ) -> tuple[bool, BaseException | None]:
-    """In a new process. Returns whether that was killed, and why it failed if it did."""
+    """Runs the probe in a new process. Returns whether it was killed, and its error if any."""
     source, job = importable_origin(experiment), Job("trainer", "trainer")
     threads = experiment.threads or cores.trainer_threads()
     process = JobProcess(run, source, job, threads, {"probe": options})
     try:
         error = process.finish()
     finally:
-        supervision.stop([process])
+        stop_all([process])
     return process.was_killed, error
 
 
@@ -167,7 +168,8 @@ def _first_difference(expected: Notes, found: Notes) -> tuple[int, str] | None:
         ours, theirs = expected.get(step, {}), found[step]
         differing = [part for part in theirs if ours.get(part) != theirs[part]]
         if differing:
-            # Other gradients are the model's doing, and another update from the same ones isn't.
+            # Different gradients point to the model. Different parameters from the same gradients
+            # point to the optimizer.
             blame = {"gradients": "weights", "parameters": "optimizer"}
             return step, blame.get(differing[0], differing[0])
     return None

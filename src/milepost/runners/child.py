@@ -15,8 +15,8 @@ from milepost.run import job_status
 from milepost.run.directory import RunDirectory, parse_job
 
 
-def _die_with_manager(lifeline: int) -> None:
-    """The pipe closes however the manager ends. Every job is safe to kill at any point."""
+def _exit_with_manager(lifeline: int) -> None:
+    """Exits when the pipe closes, as it does however the manager ends. Any job may be killed."""
     while os.read(lifeline, 1):
         pass
     os._exit(1)
@@ -39,14 +39,14 @@ def _run(orders: dict[str, Any]) -> None:
 def main() -> int:
     job_status.note_process_start()
     orders = json.loads(sys.stdin.readline())
-    threading.Thread(target=_die_with_manager, args=[os.dup(0)], daemon=True).start()
+    threading.Thread(target=_exit_with_manager, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.nice(orders["nice"])
     sys.path[:], sys.argv[:] = orders["path"], orders["argv"]  # A script may read its arguments.
     logger = logging.getLogger("milepost")
     logger.setLevel(orders["log_level"])
     logger.propagate = False
-    logger.addHandler(_Forwarder(orders["channel"]))
+    logger.addHandler(_LogForwarder(orders["channel"]))
     try:
         with exiting_on_signals():
             _run(orders)
@@ -65,7 +65,7 @@ def main() -> int:
     return 0
 
 
-class _Forwarder(logging.Handler):
+class _LogForwarder(logging.Handler):
     def __init__(self, channel: int) -> None:
         super().__init__()
         self._channel = channel

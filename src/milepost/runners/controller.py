@@ -14,14 +14,14 @@ from milepost.run.job_status import JobStatus
 
 
 def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
-    """Each stage's parameters, and the last stage's model. It is built on the CPU."""
-    job, sections = _on_cpu(experiment), []
+    """A table of each stage's parameters, and the last stage's model, built on the CPU."""
+    context, sections = _on_cpu(experiment), []
     for stage in range(len(experiment.stages)):
-        model = nn.Module()  # One model at a time.
-        model = builders.build_model(experiment, stage, job)
-        builders.materialise(experiment, stage, model, job)
+        model = nn.Module()  # Frees the last stage's model before the next is built.
+        model = builders.build_model(experiment, stage, context)
+        builders.materialise(experiment, stage, model, context)
         heading = f"stage {stage}\n" if len(experiment.stages) > 1 else ""
-        sections.append(heading + _table(model))
+        sections.append(heading + _parameter_table(model))
     return "\n".join(sections), model
 
 
@@ -33,7 +33,9 @@ def run_controller(experiment: Experiment, run: RunDirectory) -> None:
         analysis, model = analyse(experiment)
         (run.control / "model_analysis.txt").write_text(analysis)
         texts = {"params": parameters, "model_analysis": analysis}
-        write_events(run.control, 0, "control", {"total_num_params": _count(model)}, texts)
+        write_events(
+            run.control, 0, "control", {"total_num_params": _parameter_count(model)}, texts
+        )
         graph = graph_text(
             experiment, len(experiment.stages) - 1, model, "train", _on_cpu(experiment)
         )
@@ -44,11 +46,11 @@ def _on_cpu(experiment: Experiment) -> Context:
     return Context(0, 1, torch.device("cpu"), experiment.seed)
 
 
-def _count(model: nn.Module) -> int:
+def _parameter_count(model: nn.Module) -> int:
     return sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
 
 
-def _table(model: nn.Module) -> str:
+def _parameter_table(model: nn.Module) -> str:
     rows = [("name", "shape", "size")]
     first_names: dict[int, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -60,4 +62,4 @@ def _table(model: nn.Module) -> str:
             rows.append((name, str(list(parameter.shape)), size))
     widths = [max(len(row[column]) for row in rows) for column in range(2)]
     lines = [f"{name:<{widths[0]}}  {shape:<{widths[1]}}  {size}\n" for name, shape, size in rows]
-    return f"{''.join(lines)}total #params: {_count(model):,}\n"
+    return f"{''.join(lines)}total #params: {_parameter_count(model):,}\n"

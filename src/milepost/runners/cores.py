@@ -12,7 +12,7 @@ def _cores() -> int:
 
 
 def trainer_threads() -> int:
-    """The same whether or not sidecars run, since results depend on it.
+    """Results depend on the thread count, so it is the same whether or not sidecars run.
 
     It leaves an eighth of the cores, and at least one: a thread that shares its core holds up all
     the others at the end of each operation.

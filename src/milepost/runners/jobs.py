@@ -41,6 +41,8 @@ def run_job(
 
 
 class _AlreadyOverridden(Trial):
+    """Forwards all but `override`, so that the trainer doesn't apply the overrides twice."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
 

@@ -19,9 +19,9 @@ from milepost.export.job import run_export
 from milepost.process.signals import Signals
 from milepost.run.directory import Job, RunDirectory, parse_job
 from milepost.run.job_status import read_status
-from milepost.runners import cores, supervision
+from milepost.runners import cores
 from milepost.runners.jobs import default_jobs, run_job
-from milepost.runners.processes import JobProcess, importable_origin
+from milepost.runners.processes import Failure, JobProcess, importable_origin, stop_all, supervise
 from milepost.runners.trial_link import TrialLink
 from milepost.sidecar.job import can_decode, options_of, ranks_checkpoints
 from milepost.storage import Place
@@ -78,7 +78,7 @@ class RunnerManager:
         Evaluators score every checkpoint, and decoders the newest. When one job fails, the others
         are stopped in good order, and its error is raised.
         """
-        chosen = self._parse(jobs)
+        chosen = self._choose_jobs(jobs)
         trains = any(job.kind == "trainer" for job in chosen)
         source, threads = importable_origin(self.experiment), self._prepare(chosen, trains)
         sidecars = sum(job.kind in ("eval", "decoder") for job in chosen)
@@ -87,17 +87,17 @@ class RunnerManager:
         signals = Signals()
         with signals.caught(), ExitStack() as stack:
             processes: list[JobProcess] = []
-            stack.callback(supervision.stop, processes)
+            stack.callback(stop_all, processes)
             for job in chosen:
                 options: dict[str, Any] = {"all_checkpoints": job.kind == "eval"}
                 if job.kind == "trainer":
                     options = {"allow_change": list(self._allow_change)}
                 own_threads = threads if job.kind == "trainer" else spare_threads
                 processes.append(JobProcess(self._run, source, job, own_threads, options))
-            trouble = supervision.supervise(processes, signals, link.poll_if_due if link else None)
+            failure = supervise(processes, signals, link.poll_if_due if link else None)
         if link:
             link.poll()
-        self._conclude(trouble, trains)
+        self._report_or_raise(failure, trains)
 
     def export(
         self,
@@ -121,7 +121,7 @@ class RunnerManager:
             output=output,
         )
 
-    def _parse(self, jobs: Iterable[str] | str | None) -> list[Job]:
+    def _choose_jobs(self, jobs: Iterable[str] | str | None) -> list[Job]:
         names = jobs.split(",") if isinstance(jobs, str) else jobs
         names = default_jobs(self.experiment) if names is None else names
         chosen = [parse_job(name) for name in dict.fromkeys(name.strip() for name in names)]
@@ -149,7 +149,8 @@ class RunnerManager:
         )
         if trains:
             expect_writer(run.train, experiment.retention)
-        if not run.read_record():  # Changes to one are for the trainer to record, once they work.
+        # Only a new run is recorded here. The trainer records a change once it has resumed with it.
+        if not run.read_record():
             run.root.make_folder()
             recording.write_record(run, record)
         for job in jobs:
@@ -158,16 +159,13 @@ class RunnerManager:
         threads: int = record["threads"]
         return threads
 
-    def _conclude(
-        self, trouble: tuple[JobProcess | None, BaseException] | None, trains: bool
-    ) -> None:
-        if trouble is None:
+    def _report_or_raise(self, failure: Failure | None, trains: bool) -> None:
+        if failure is None:
             if self._trial and trains:
-                self._trial.report_done(
-                    False, (read_status(self._run, "trainer") or {}).get("reason", "")
-                )
+                status = read_status(self._run, "trainer") or {}
+                self._trial.report_done(False, status.get("reason", ""))
             return
-        process, error = trouble
+        process, error = failure
         if not (self._trial and process and process.is_infeasible):
             raise error
         self._trial.report_done(True, str(error))

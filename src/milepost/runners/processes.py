@@ -1,4 +1,4 @@
-"""A job's process, as its manager sees it."""
+"""Starts jobs as processes, watches them until they end, and stops them in good order."""
 
 from __future__ import annotations
 
@@ -9,17 +9,21 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from milepost import errors
 from milepost.config.origin import Origin, origin_of
 from milepost.config.recording import not_importable_advice
 from milepost.errors import Interrupted, MilepostError, UsageError
 from milepost.experiment.experiment import Experiment
+from milepost.process.signals import Signals
 from milepost.run.directory import Job, RunDirectory
 
+_TICK_SECONDS = 0.05
+_SIDECAR_GRACE_SECONDS = 30.0
 _SIDECAR_NICENESS = 10
 _STOP_CODES = {128 + number for number in errors.STOP_SIGNALS}
 
@@ -32,7 +36,7 @@ def importable_origin(experiment: Experiment) -> Origin:
 
 
 class JobProcess:
-    """Its log records and its output reach the manager's own."""
+    """One job in a child process. Its log records and its output are relayed to the manager's."""
 
     def __init__(
         self, run: RunDirectory, origin: Origin, job: Job, threads: int, options: dict[str, Any]
@@ -48,7 +52,7 @@ class JobProcess:
             stderr=subprocess.PIPE,
             pass_fds=[writing],
             env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-            # Ctrl-C then reaches the manager alone, which passes it on exactly once.
+            # In its own session the child doesn't get Ctrl-C, so the manager can pass it on once.
             start_new_session=True,
             text=True,
             errors="replace",
@@ -68,7 +72,7 @@ class JobProcess:
         }
         stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
         assert stdin and stdout and stderr
-        self._lifeline = stdin
+        self._lifeline = stdin  # The child ends itself when this pipe closes.
         with suppress(BrokenPipeError):
             print(json.dumps(orders), file=stdin, flush=True)
         self._relays = [
@@ -84,6 +88,7 @@ class JobProcess:
 
     @property
     def is_infeasible(self) -> bool:
+        """Whether the job diverged or ran out of memory, which a trial reports as its outcome."""
         return bool(self._failure.get("infeasible")) or (
             self.was_killed and self._oom_kills < _count_oom_kills()
         )
@@ -125,6 +130,51 @@ class JobProcess:
                 self._failure = message["failure"]
 
 
+class Failure(NamedTuple):
+    process: JobProcess | None
+    """None where a signal to the manager ended the jobs."""
+    error: BaseException
+
+
+def supervise(
+    processes: list[JobProcess], signals: Signals, poll: Callable[[], None] | None
+) -> Failure | None:
+    """Returns the first thing that went wrong, and in which job, after stopping the others."""
+    running = list(processes)
+    while running:
+        if signals.received:
+            stop_all(running, signals.received)
+            for process in running:
+                # A trainer that couldn't save matters more than the signal does.
+                if process.job.kind == "trainer" and isinstance(
+                    error := process.finish(), Exception
+                ):
+                    return Failure(process, error)
+            return Failure(None, Interrupted(signals.received))
+        for process in [process for process in running if not process.is_running]:
+            running.remove(process)
+            if error := process.finish():
+                stop_all(running)
+                return Failure(process, error)
+        if poll:
+            poll()
+        time.sleep(_TICK_SECONDS)
+    return None
+
+
+def stop_all(processes: list[JobProcess], number: int = signal.SIGTERM) -> None:
+    """Waits as long as the trainer needs to save. Other jobs are killed after a grace period."""
+    for process in processes:
+        process.send(number)
+    deadline = time.monotonic() + _SIDECAR_GRACE_SECONDS
+    for process in processes:
+        while process.is_running:
+            if process.job.kind != "trainer" and time.monotonic() > deadline:
+                process.send(signal.SIGKILL)
+            time.sleep(_TICK_SECONDS)
+        process.finish()
+
+
 def _relay(stream: IO[str], use: Callable[[str], object]) -> threading.Thread:
     def pump() -> None:
         with stream:
@@ -138,7 +188,7 @@ def _relay(stream: IO[str], use: Callable[[str], object]) -> threading.Thread:
 
 
 def _count_oom_kills() -> int:
-    """How many processes the kernel has killed for memory; it tells no one which."""
+    """How many processes the kernel has killed for lack of memory. It doesn't say which ones."""
     with suppress(OSError), open("/proc/vmstat") as lines:
         return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
     return 0

@@ -30,9 +30,9 @@ Metrics = Mapping[str, float]
 
 
 def rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:
-    """On the trainer's device, so that a difference is never that of two kinds of hardware."""
-    job = Context(0, 1, trainer_device(experiment.device), experiment.seed)
-    options = dataclasses.replace(experiment.eval, device=str(job.device))
+    """Scores on the trainer's device, so that other hardware can't be the cause of a difference."""
+    context = Context(0, 1, trainer_device(experiment.device), experiment.seed)
+    options = dataclasses.replace(experiment.eval, device=str(context.device))
     experiment = dataclasses.replace(experiment, eval=options)
     scored = [checkpoint for checkpoint in checkpoints(run.train) if checkpoint.scores]
     differences: list[Any] = []
@@ -50,20 +50,20 @@ def rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:
             except MilepostError as error:
                 unexported = str(error)
                 break
-            differences += _of_export(experiment, run, checkpoint, job)
+            differences += _compare_export(experiment, run, checkpoint, context)
     outcome = {"differences": differences, "unexported": unexported}
     (run.root / RESCORED).write_text(json.dumps(outcome))
 
 
-def _of_export(
-    experiment: Experiment, run: RunDirectory, checkpoint: Checkpoint, job: Context
+def _compare_export(
+    experiment: Experiment, run: RunDirectory, checkpoint: Checkpoint, context: Context
 ) -> Iterator[Any]:
     stage = builders.stage_of(checkpoint, experiment)
-    model = builders.build_model(experiment, stage, job)
+    model = builders.build_model(experiment, stage, context)
     transfer(read_weights(run.inference / "model.safetensors"), model)
     restore_for_scoring(experiment.stages[stage].task, checkpoint)
     for split in experiment.eval.splits:
-        score = partial(SplitScorer(experiment, split, job).score, stage, model)
+        score = partial(SplitScorer(experiment, split, context).score, stage, model)
         yield from _compare(checkpoint, split, score, "export")
 
 
@@ -73,7 +73,7 @@ def _compare(
     own, found = checkpoint.scores, score()
     keys = {name: f"eval_{split}/{name}" for name in found}
     off = [name for name in found if not _agree(found[name], own.get(keys[name], math.nan))]
-    # A metric such as a latency differs between any two passes, which is no fault.
+    # Score again, to pass over metrics that differ between any two passes, such as a latency.
     again = score() if off else found
     steady = [name for name in off if name.endswith("loss") or _agree(found[name], again[name])]
     return [(checkpoint.step, keys[n], own.get(keys[n], math.nan), found[n], place) for n in steady]

@@ -11,7 +11,10 @@ from milepost.run.scores import ScoreHistory
 
 
 class TrialLink:
-    """After a restart the trial hears of the whole history again, as it may have missed some."""
+    """Reports new log rows and scores to the trial, and passes on its request to stop.
+
+    After a restart it reports the whole history again, since the trial may have missed some.
+    """
 
     def __init__(self, run: RunDirectory, experiment: Experiment, trial: Trial) -> None:
         self._run, self._steps, self._trial = run, experiment.steps, trial
@@ -22,24 +25,24 @@ class TrialLink:
         self._next_poll = 0.0
 
     def poll_if_due(self) -> None:
-        """Less often as the history grows, so that reading it stays a small share of a core."""
+        """Polls less often as the history grows, so that reading it takes little of a core."""
         if (now := time.monotonic()) >= self._next_poll:
             self.poll()
             cost = time.monotonic() - now
             self._next_poll = now + max(2 * self._run.root.poll_seconds, 20 * cost)
 
     def poll(self) -> None:
-        wishes = [self._trial.should_stop()]
+        wants_stop = [self._trial.should_stop()]
         for row in read_metrics(self._run.train):
             step, _, moment = row.pop("step"), row.pop("stage", 0), row.pop("time", 0.0)
             if (step, moment) not in self._logged:
                 self._logged.add((step, moment))
-                wishes.append(bool(self._trial.report_train(step, decode_scores(row))))
+                wants_stop.append(bool(self._trial.report_train(step, decode_scores(row))))
         before, self._scores = self._scores, dict(self._history.read())
         for step, metrics in self._scores.items():
             if before.get(step) is not metrics:
                 checkpoint = checkpoint_at(self._run.train, step)
-                wishes.append(bool(self._trial.report_eval(step, metrics, checkpoint)))
-        if any(wishes) and not self._stopped:
+                wants_stop.append(bool(self._trial.report_eval(step, metrics, checkpoint)))
+        if any(wants_stop) and not self._stopped:
             self._stopped = True
             self._run.request_stop(self._steps)

@@ -1,1 +1,1 @@
-"""Followers of a trainer's checkpoints."""
+"""Sidecars: processes that follow a trainer's checkpoints, and score or decode each one."""

@@ -33,7 +33,7 @@ from milepost.experiment.context import Context
 from milepost.run.events import write_events
 from milepost.run.results import log_end_of_evaluation
 from milepost.scoring.evaluation import TOTAL_SAMPLES, Scorer
-from milepost.sidecar.follower import Follower, Metrics, process
+from milepost.sidecar.follower import Follower, Metrics, score_checkpoint
 from milepost.storage import Location, Place, locate
 from milepost.tensors import modes, wrappers
 from milepost.tensors.weights import Receiver, transfer
@@ -112,7 +112,7 @@ class SidecarEvaluator:
             self._score_file(self._file)
         else:
             checkpoint = Checkpoint(self._location)
-            self._finish(checkpoint.step, process(self._work, checkpoint))
+            self._finish(checkpoint.step, score_checkpoint(self._work, checkpoint))
 
     def _score_file(self, file: Location) -> None:
         step = self._file_step
@@ -141,6 +141,8 @@ class SidecarEvaluator:
 
 
 class _Evaluation:
+    """The `Work` of a `SidecarEvaluator`."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -162,7 +164,8 @@ class _Evaluation:
                 f"Nothing to load: {checkpoint.location} has no part {part!r}, only "
                 f"{', '.join(checkpoint.parts)}. Name the weights' part with part=…."
             )
-        # Where a checkpoint doesn't note the mode of its weights, they are of training mode.
+        # Some modules change their weights with their mode. Unless the checkpoint notes another,
+        # they were saved in training mode, so they are loaded in it.
         with modes.switched(self._model, modes.modes_for_weights(self._model, ())):
             checkpoint.restore({part: self._model})
         if part != AVERAGED and not self._has_warned and checkpoint.is_at_training_point:
@@ -192,4 +195,4 @@ class _Evaluation:
             write_events(self._events, step, self.name, tags)
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
-        """The follower's log line and its mark in the store are all the record there is."""
+        """Nothing to write: the follower logs the error, and marks the checkpoint as done."""

@@ -18,7 +18,7 @@ Metrics = dict[str, float]
 
 
 class Work(Protocol):
-    """A kill may come at any point, so all of this must be safe to do again."""
+    """What one kind of sidecar does. It may be killed anywhere, so each part must be repeatable."""
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Loads the weights, and nothing else."""
@@ -30,16 +30,18 @@ class Work(Protocol):
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None: ...
 
 
-def process(work: Work, checkpoint: Checkpoint) -> Metrics:
+def score_checkpoint(work: Work, checkpoint: Checkpoint) -> Metrics:
     retrying(lambda: work.restore(checkpoint))
     metrics = work.run()
-    if not retrying(checkpoint.is_current):  # A roll-back has retired it meanwhile.
+    if not retrying(checkpoint.is_current):  # A roll-back has withdrawn it meanwhile.
         raise VanishedError(f"{checkpoint.location} was withdrawn while it was being scored.")
     retrying(lambda: work.publish(checkpoint, metrics))
     return metrics
 
 
 class Follower:
+    """Does its work on each new checkpoint, under a lease that keeps retention from deleting it."""
+
     def __init__(
         self,
         directory: Location,
@@ -55,7 +57,7 @@ class Follower:
             name,
             all_checkpoints=all_checkpoints,
             first_step=first_step,
-            on_damage=self._pass_over,
+            on_damage=self._on_damage,
         )
 
     def follow(
@@ -71,24 +73,25 @@ class Follower:
         leased = self._watcher.follow(once=once, timeout=timeout, should_stop=should_stop)
         with closing(leased):
             for checkpoint in leased:
-                if (metrics := self._take(checkpoint)) is not None:
+                if (metrics := self._try_to_score(checkpoint)) is not None:
                     count += 1
                     on_scored(checkpoint, metrics)
         return count
 
-    def take_one(self, checkpoint: Checkpoint) -> Metrics:
+    def score_one(self, checkpoint: Checkpoint) -> Metrics:
         """Scores a checkpoint of the directory, whether or not it was done. Damage is raised."""
-        metrics = process(self._work, checkpoint)
+        metrics = score_checkpoint(self._work, checkpoint)
         self._watcher.write_scores(checkpoint, metrics)
         self._watcher.mark_done(checkpoint)
         return metrics
 
-    def _pass_over(self, damaged: Checkpoint) -> None:
-        self._take(damaged)
+    def _on_damage(self, damaged: Checkpoint) -> None:
+        """Tries it all the same, so that the error is logged and recorded like any other."""
+        self._try_to_score(damaged)
 
-    def _take(self, checkpoint: Checkpoint) -> Metrics | None:
+    def _try_to_score(self, checkpoint: Checkpoint) -> Metrics | None:
         try:
-            return self.take_one(checkpoint)
+            return self.score_one(checkpoint)
         except VanishedError:
             logger.warning("%s has gone, and is passed over.", checkpoint.location)
         except DamagedError as error:

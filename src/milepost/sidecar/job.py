@@ -29,7 +29,7 @@ from milepost.run.results import Results, log_end_of_evaluation
 from milepost.scoring.evaluation import TOTAL_SAMPLES
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.decoded import to_lines
-from milepost.sidecar.follower import Follower, Metrics, process
+from milepost.sidecar.follower import Follower, Metrics, score_checkpoint
 from milepost.storage import Place
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,9 @@ def run_sidecar(
             count = following.follow(on_scored, once=once, timeout=timeout)
         elif count := int(not work.results.is_processed(chosen)):
             with holding(run, experiment.retention, chosen):
-                metrics = follower(False).take_one(chosen) if is_own else process(work, chosen)
+                metrics = (
+                    follower(False).score_one(chosen) if is_own else score_checkpoint(work, chosen)
+                )
             on_scored(chosen, metrics)
     if not count:
         if strict:
@@ -103,6 +105,8 @@ def run_sidecar(
 
 
 class JobWork:
+    """The `Work` of a run's evaluator or decoder. It builds a model for each stage."""
+
     def __init__(self, experiment: Experiment, run: RunDirectory, job: Job) -> None:
         self.results = Results(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job
@@ -116,17 +120,17 @@ class JobWork:
         self._stage = -1
         self._model: nn.Module = nn.Module()
         self._weights: dict[str, nn.Module] = {}
-        self._described = False
+        self._has_described_model = False
         self._lines: list[bytes] = []
 
     def restore(self, checkpoint: Checkpoint) -> None:
         stage = builders.stage_of(checkpoint, self._experiment)
         if stage != self._stage:
-            if self._stage >= 0:  # One model at a time.
+            if self._stage >= 0:  # Frees the last stage's model before the next is built.
                 self._stage, self._model, self._weights = -1, nn.Module(), {}
                 gc.collect()
             self._model = builders.build_model(self._experiment, stage, self._context)
-            self._stage, self._described = stage, False
+            self._stage, self._has_described_model = stage, False
         self._weights = {builders.weights_part(checkpoint): self._model}
         checkpoint.restore(self._weights)
         restore_for_scoring(self._experiment.stages[stage].task, checkpoint)
@@ -148,14 +152,14 @@ class JobWork:
         self.results.publish(checkpoint.step, metrics, outputs)
         scores = {f"{name}/{metric}": value for metric, value in metrics.items()}
         if experiment.export.best and experiment.retention.metric in scores:
-            checkpoint.restore(self._weights)  # A forward pass may have written to them.
+            checkpoint.restore(self._weights)  # Scoring may have changed the model's buffers.
             export_if_best(self._run, experiment.retention, checkpoint.step, self._model, scores)
-        if not self._described:
+        if not self._has_described_model:
             folder, text = self.results.folder, params.to_text(params.flatten(experiment))
             (folder / "params.txt").write_text(text)
             graph = graph_text(experiment, self._stage, self._model, self._job.split, self._context)
             (folder / f"{name}.graph.txt").write_text(graph)
-            self._described = True
+            self._has_described_model = True
         self.results.mark_processed(checkpoint)
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:

@@ -1,1 +1,1 @@
-"""Hyperparameter studies on Optuna. `directory` reads one without importing Optuna or torch."""
+"""Hyperparameter studies on Optuna. `directory` and `status` import neither Optuna nor torch."""

@@ -24,7 +24,7 @@ class Database:
                 "--storage must be a database URL, like sqlite:///study.db or "
                 "postgresql://user@host/name."
             ) from None
-        # The rest of such a password would pass for the host, which errors do name.
+        # What follows an unescaped @ in a password is parsed as the host, and errors show hosts.
         require("@" not in (parsed.host or ""), "In --storage, write a password's @ as %40.")
         self.kind = parsed.get_backend_name()
         require(
@@ -47,11 +47,12 @@ class Database:
         engine.dispose()
 
     def open(self) -> RDBStorage:
-        # A connection may sit idle for as long as a trial takes.
+        # The server may drop a connection that sits idle for a whole trial, so test it before use.
         return RDBStorage(self._url, engine_kwargs={"pool_pre_ping": True})
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
+        """Turns the database's errors into ours, without the credentials."""
         try:
             yield
         except (SQLAlchemyError, StorageInternalError) as error:

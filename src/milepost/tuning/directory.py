@@ -14,7 +14,7 @@ from milepost.storage import Location, Lock, Place, locate
 from milepost.storage.heartbeat import is_alive
 
 ENDED = ("complete", "pruned", "infeasible", "skipped")
-"""A trial in any other state goes on when a worker finds it."""
+"""The final states of a trial. One in any other is resumed by the next free worker."""
 
 _TRIAL = re.compile(r"trial-([0-9]{4,})")
 

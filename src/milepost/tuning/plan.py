@@ -74,7 +74,7 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
     )
     record: StudyRecord = {
         "format_version": STUDY_FORMAT.version,
-        "name": f"{directory.root.name[:200]}-{os.urandom(4).hex()}",  # Studies share databases.
+        "name": f"{directory.root.name[:200]}-{os.urandom(4).hex()}",  # Unique in a database.
         "storage": storage_kind,
         "trials": plan.trials,
         "metric": plan.metric,
@@ -87,7 +87,7 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
     trials = directory.read_trials()
     # A misspelt metric shows only once a trial runs, and can be put right until one has a score.
     is_scored = any(trial.value is not None for trial in trials)
-    before, now = _fixed(old, is_scored), _fixed(record, is_scored)
+    before, now = _comparable_settings(old, is_scored), _comparable_settings(record, is_scored)
     differences = [
         changes.describe(key, before.get(key), now.get(key))
         for key in changes.changed_keys(before, now)
@@ -105,7 +105,8 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
     return record
 
 
-def _fixed(record: StudyRecord, is_scored: bool) -> dict[str, Any]:
+def _comparable_settings(record: StudyRecord, is_scored: bool) -> dict[str, Any]:
+    """What must stay the same throughout a study, for its trials' scores to be comparable."""
     values = record["params"]
     fixed = changes.learning_params(values) | {key: values.get(key) for key in _SCORING}
     options = ["search", "mode", "storage", *(["metric"] if is_scored else [])]
@@ -127,6 +128,7 @@ def _check_reporting_job(experiment: Experiment) -> None:
 
 
 def _objective(experiment: Experiment, metric: str | None, mode: Mode | None) -> tuple[str, Mode]:
+    """The full name of the score that ranks trials, and which way is better."""
     prefix, keep = f"{experiment.reporting_job}/", experiment.retention
     if metric is None:
         metric = keep.metric if keep.metric and keep.metric.startswith(prefix) else "loss"

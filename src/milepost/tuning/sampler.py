@@ -15,14 +15,17 @@ from milepost.tuning.space import Choice, Range, Space
 
 
 def sampler_for(space: Space, seed: int) -> optuna.samplers.BaseSampler:
-    """With a real number among the keys, no two trials are alike anyway."""
+    """Only a finite space needs guarding against repeats. Real numbers never come up twice."""
     sampler = optuna.samplers.TPESampler(seed=seed)
     is_finite = all(isinstance(values, Choice) or values.step for values in space.values())
     return _WithoutRepeats(sampler, space) if is_finite else sampler
 
 
 class _WithoutRepeats(optuna.samplers.BaseSampler):
-    """Keys are drawn in turn. A value is passed over if all that can follow it has been tried."""
+    """Draws the keys in turn, and moves a value to the nearest one that can give a new trial.
+
+    A value is exhausted once it has been tried with every combination of the later keys.
+    """
 
     def __init__(self, inner: optuna.samplers.BaseSampler, space: Space) -> None:
         self._inner = inner
@@ -41,7 +44,7 @@ class _WithoutRepeats(optuna.samplers.BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        wish = self._inner.sample_independent(study, trial, param_name, param_distribution)
+        proposed = self._inner.sample_independent(study, trial, param_name, param_distribution)
         keys = list(self._values)
         earlier, later = keys[: keys.index(param_name)], keys[keys.index(param_name) + 1 :]
         tried = {
@@ -50,13 +53,17 @@ class _WithoutRepeats(optuna.samplers.BaseSampler):
             if other.params.keys() >= {*keys}
             and all(other.params[key] == trial.params[key] for key in earlier)
         }
-        endings = math.prod(len(self._values[key]) for key in later)
-        spent = {value for value, n in Counter(row[0] for row in tried).items() if n >= endings}
+        combinations = math.prod(len(self._values[key]) for key in later)
+        exhausted = {
+            value for value, n in Counter(row[0] for row in tried).items() if n >= combinations
+        }
         values = self._values[param_name]
-        at = values.index(wish)
-        nearest = (at + sign * away for away in range(len(spent) + 1) for sign in (1, -1))
-        open_ = (values[i] for i in nearest if 0 <= i < len(values) and values[i] not in spent)
-        return next(open_, wish)
+        at = values.index(proposed)
+        nearest = (at + sign * away for away in range(len(exhausted) + 1) for sign in (1, -1))
+        available = (
+            values[i] for i in nearest if 0 <= i < len(values) and values[i] not in exhausted
+        )
+        return next(available, proposed)
 
 
 def _all_values(values: Choice | Range) -> Sequence[Any]:

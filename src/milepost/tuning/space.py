@@ -32,7 +32,7 @@ class Range:
     """None for real numbers."""
 
     def probes(self) -> list[str]:
-        """Both ends; and for real numbers a fraction, which a whole-number field refuses."""
+        """Values to check: both ends, and for reals a fraction, which an integer field refuses."""
         inside = [] if self.step else [self.low + (self.high - self.low) / math.pi]
         return [repr(value) for value in (self.low, self.high, *inside)]
 
@@ -86,7 +86,7 @@ def check_space(space: Space, experiment: Experiment) -> None:
     for key, values in space.items():
         for word in values.probes():
             errors: list[UsageError] = []
-            for others in _settings(space, without=key):
+            for others in _other_values(space, without=key):
                 try:
                     changed = with_values(experiment, others | {key: word})
                     break
@@ -100,8 +100,11 @@ def check_space(space: Space, experiment: Experiment) -> None:
             )
 
 
-def _settings(space: Space, without: str) -> Iterator[dict[str, str]]:
-    """The other keys as they are, then as searched: a width may only fit a searched head count."""
+def _other_values(space: Space, without: str) -> Iterator[dict[str, str]]:
+    """Values of the other keys to try a value with: first their defaults, then searched ones.
+
+    A width, say, may be valid only with one of the searched head counts.
+    """
     yield {}
     others = {key: values.probes() for key, values in space.items() if key != without}
     for key, words in others.items():

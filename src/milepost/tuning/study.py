@@ -42,9 +42,9 @@ class Study:
         self.plan, self.directory = plan, directory
         self._database = _open_database(url) if url is not None else None
         kind = self._database.kind if self._database else "journal"
-        plan_record(plan, directory, kind)  # A refusal leaves not even a lock behind.
+        plan_record(plan, directory, kind)  # Refuse before even the lock is written.
         self._lock = directory.lock("study")
-        with self._held():
+        with self._locked():
             record = plan_record(plan, directory, kind)
             self._storage = (
                 self._database.open()
@@ -56,12 +56,12 @@ class Study:
             self._study = self._load_or_create(record["name"])
 
     def unfinished(self) -> list[int]:
-        with self._held():
+        with self._locked():
             return [t.number for t in self._study.get_trials(False) if not t.state.is_finished()]
 
     def add_trial(self) -> bool:
-        """False where the study has all its trials. The worker that started last set how many."""
-        with self._held():
+        """False where the study has all its trials, by the `--trials` of the newest worker."""
+        with self._locked():
             record = self.directory.read_record()
             wanted = record["trials"] if record else self.plan.trials
             if len(self._study.get_trials(False)) >= wanted:
@@ -70,8 +70,8 @@ class Study:
             return True
 
     def draw(self, number: int) -> dict[str, str]:
-        """A trial's values. Those that it has stay, so a kill at any point here changes none."""
-        with self._held():
+        """A trial's values. Optuna keeps each one as it is drawn, so a restart gets the same."""
+        with self._locked():
             # Loaded anew, as a study object remembers the trials as they were when it last sampled.
             self._study = self._load_or_create(self._study.study_name)
             trial, words = self._trial(number), {}
@@ -84,13 +84,13 @@ class Study:
 
     def report(self, number: int, step: int, value: float) -> bool:
         """Whether the trial should be pruned."""
-        with self._held():
+        with self._locked():
             if step not in self._study.get_trials(False)[number].intermediate_values:
                 self._trial(number).report(value, step)
             return self._trial(number).should_prune()
 
     def end(self, record: TrialRecord) -> None:
-        with self._held():
+        with self._locked():
             trial = self._trial(record.number)
             trial.set_user_attr("outcome", record.state)
             trial.set_user_attr("reason", record.reason)
@@ -112,7 +112,7 @@ class Study:
         return optuna.Study(name, self._storage, pruner=pruner)
 
     def _check_nothing_is_lost(self, name: str) -> None:
-        """New trials would be given the folders of the ones that the storage has forgotten."""
+        """Refuses a storage that has lost trials, since new ones would reuse their folders."""
         is_known = name in optuna.get_all_study_names(self._storage)
         known = len(optuna.Study(name, self._storage).get_trials(False)) if is_known else 0
         if (found := max(self.directory.trial_numbers(), default=-1) + 1) > known:
@@ -123,7 +123,7 @@ class Study:
             )
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         while not self._lock.acquire():
             time.sleep(self.directory.root.poll_seconds / 5)
         verbosity = optuna.logging.get_verbosity()

@@ -1,4 +1,4 @@
-"""A study's side of one run."""
+"""The `Trial` through which a study sets one run's values, and hears its scores."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class UnknownMetricError(UsageError):
 
 
 class StudyTrial(Trial):
-    """Keeps `record` up to date, and leaves it to its worker to publish."""
+    """Updates `record` in memory. The worker's heartbeat writes it to `trial.json`."""
 
     def __init__(self, study: Study, record: TrialRecord) -> None:
         self._study, self._record = study, record
@@ -59,7 +59,7 @@ class StudyTrial(Trial):
             return "infeasible", self._infeasible
         status = read_status(self._run, "trainer") or {}
         reason, step = status.get("reason", ""), status.get("step", steps)
-        # A request that came too late to save any work doesn't count.
+        # A trial that was asked to stop, but had taken all its steps by then, isn't pruned.
         if step < steps and reason == self._run.stop_reason(steps):
             return "pruned", f"stopped at step {step}"
         if self._record.value is None:

@@ -55,7 +55,8 @@ class StudyWorker:
             time.sleep(5 * self._directory.root.poll_seconds)
 
     def _take(self, number: int) -> bool:
-        # Only a short cut: on an object store, a lock takes seconds to say no.
+        """Runs the trial to its end. False where another worker has it."""
+        # This only saves time: on an object store, failing to get a lock takes seconds.
         if self._directory.read_trial(number).state == "running":
             return False
         lock = self._directory.lock(f"trial-{number:04d}")
@@ -69,7 +70,7 @@ class StudyWorker:
         return True
 
     def _finish(self, number: int, lock: Lock) -> None:
-        """The outcome goes to the trial's folder first, so a kill before Optuna hears is safe."""
+        """Writes the outcome to its file before telling Optuna, so that a kill can't lose it."""
         record = self._directory.read_trial(number)
         if record.state not in ENDED:
             verb = "begins" if record.state == "unknown" else "goes on"
@@ -112,14 +113,14 @@ class StudyWorker:
             manager = RunnerManager(self._study.plan.experiment, run.root, trial=trial)
         except UsageError as error:  # Each value was checked, but not every combination.
             return "infeasible", str(error)
-        _outwait_trainer(run)
+        _wait_for_old_trainer(run)
         with self._watching(run):
             manager.start(needed_jobs(manager.experiment))
         return trial.conclude(manager.experiment.steps)
 
 
-def _outwait_trainer(run: RunDirectory) -> None:
-    """A dead worker's trainer outlives it by a moment; seen from another machine, by a minute."""
+def _wait_for_old_trainer(run: RunDirectory) -> None:
+    """A dead worker's trainer ends a moment later. Other machines take a minute to see that."""
     announced = False
     while writer_state(status := DirectoryView(run.train).writer()) == "running":
         if not announced:

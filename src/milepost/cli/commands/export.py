@@ -12,7 +12,7 @@ from milepost.storage import Location, locate
 
 def export(options: argparse.Namespace) -> None:
     require(options.output != "", "--output needs a folder.")
-    run, checkpoint = RunDirectory(options.run_dir), _choice(options.checkpoint)
+    run, checkpoint = RunDirectory(options.run_dir), _parse_checkpoint(options.checkpoint)
     output = options.output and locate(options.output)
     with exiting_on_signals():
         experiment = followed_experiment(options, run)
@@ -29,7 +29,7 @@ def export(options: argparse.Namespace) -> None:
     print(*paths, sep="\n")
 
 
-def _choice(word: str) -> str | int | Location:
+def _parse_checkpoint(word: str) -> str | int | Location:
     if word in ("newest", "best"):
         return word
     if re.fullmatch(r"[0-9]+", word):

@@ -51,7 +51,7 @@ def plot(
     wide: bool = False,
     best: tuple[int, float] | None = None,
 ) -> str:
-    """`name` tells this plot's definitions from the others' on the page."""
+    """`name` must be unique on the page, since the SVG's ids are derived from it."""
     # The defaults come first, or the user's own matplotlibrc would apply.
     with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]):
         figure = Figure((10.6, 3.1) if wide else (3.4, 2.1), layout="constrained")
@@ -70,8 +70,8 @@ def plot(
         _scale(axes, shown, wide)
         figure.legend(loc="outside upper left", ncols=6 if wide else 2, borderaxespad=0)
         text = io.StringIO()
-        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text, format="svg", metadata=unsigned, transparent=True)
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(text, format="svg", metadata=no_metadata, transparent=True)
     svg = text.getvalue()
     # Every plot numbers its groups from 1, and a page can't hold an id twice.
     return re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :])
