@@ -20,7 +20,7 @@ from milepost.run.directory import RunDirectory, parse_job
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.job import JobWork
 from milepost.tensors.weights import transfer
-from milepost.training.placement import numerics
+from milepost.training.setup import numerics
 
 RESCORED = "rescored.json"
 

@@ -8,7 +8,7 @@ from milepost.checkpoint import CheckpointMetrics, encode_scores
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobState, JobStatus
 from milepost.training.loop import Loop
-from milepost.training.setting import TrainerContext
+from milepost.training.setup import TrainerContext
 
 
 class Attempt:

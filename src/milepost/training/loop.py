@@ -20,13 +20,13 @@ from milepost.experiment.trial import Trial
 from milepost.run.directory import RunDirectory
 from milepost.scoring.evaluation import GivenUp
 from milepost.training.duties.divergence import Fault, Guard
-from milepost.training.duties.in_place import InlineEvaluation
+from milepost.training.duties.evaluating import InlineEvaluation
 from milepost.training.duties.reporting import Hook, Reporter
 from milepost.training.duties.rollback import Rollbacks
 from milepost.training.duties.stopping import Stopper
 from milepost.training.saver import RunSaver
-from milepost.training.setting import TrainerContext
-from milepost.training.stage import first_modes, transitions
+from milepost.training.setup import TrainerContext
+from milepost.training.stage import transitions
 from milepost.training.stage.active import ActiveStage
 from milepost.training.stage.resumption import Resumption
 
@@ -96,6 +96,7 @@ class Loop:
             self._saver.finish_copy()
             with self._context.stopwatch.doing("starting"), seeding.isolated(device=self._device):
                 stage.prove_resumable()
+                transitions.warn_of_idle_modules(stage)
 
         if logs and not is_last:
             self.log()
@@ -201,7 +202,7 @@ class Loop:
         self.stage_index = stage.index
         self.reporter.follow(stage)
         if self._context.ranks.is_first:
-            first_modes.announce(stage.model, stage.optimized)
+            transitions.announce_modes(stage.model, stage.optimized)
 
     def _roll_back(self, fault: Fault) -> None:
         self._saver.wait()

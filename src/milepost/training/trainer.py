@@ -26,12 +26,12 @@ from milepost.run.job_status import JobState, ending
 from milepost.scoring.evaluation import GivenUp
 from milepost.storage import Place
 from milepost.tensors import modes
-from milepost.training import placement
+from milepost.training import setup
 from milepost.training.attempt import Attempt
 from milepost.training.duties.reporting import Hook
 from milepost.training.loop import Loop
 from milepost.training.saver import RunSaver
-from milepost.training.setting import TrainerContext
+from milepost.training.setup import TrainerContext
 from milepost.training.stopwatch import Activity, Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class Trainer:
         self.experiment = experiment = recording.experiment_to_run(
             experiment, run, trial, allow_change
         )
-        job, ranks = placement.place(experiment), Ranks()
+        job, ranks = setup.set_up_process(experiment), Ranks()
         self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change)
         self._trial = trial if ranks.is_first else None
         record = ranks.on_first(
@@ -216,7 +216,7 @@ class Trainer:
         with ExitStack() as stack:
             stack.enter_context(self._context.stopwatch.doing(activity))
             stack.enter_context(entered(self._context.job))
-            stack.enter_context(placement.numerics(self._threads, self.experiment.deterministic))
+            stack.enter_context(setup.numerics(self._threads, self.experiment.deterministic))
             generators = RNG()
             stack.callback(generators.load_state_dict, generators.state_dict())
             if self._generators:

@@ -20,7 +20,7 @@ from milepost.run.metrics_log import MetricsLog
 from milepost.scoring.metrics import Mean, Tally
 from milepost.storage import Location
 from milepost.training.stage.active import ActiveStage
-from milepost.training.stage.learner import Outcome
+from milepost.training.stage.learner import StepOutcome
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Reporter:
     def restart_clock(self) -> None:
         self._since = time.perf_counter()
 
-    def notify(self, step: int, stage: int, task: str | None, outcome: Outcome) -> None:
+    def notify(self, step: int, stage: int, task: str | None, outcome: StepOutcome) -> None:
         metrics = outcome.metrics
         self._steps += 1
         self._tally.add(metrics, qualified(task, ""))

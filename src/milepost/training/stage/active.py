@@ -16,7 +16,7 @@ from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.tensors import modes, wrappers
-from milepost.training.setting import TrainerContext
+from milepost.training.setup import TrainerContext
 from milepost.training.stage import parallel
 from milepost.training.stage.additions import Additions
 from milepost.training.stage.averaging import (
@@ -25,8 +25,7 @@ from milepost.training.stage.averaging import (
     warn_of_outsiders,
     warn_of_unsaved,
 )
-from milepost.training.stage.first_modes import warn_of_idle
-from milepost.training.stage.learner import Learner, Outcome
+from milepost.training.stage.learner import Learner, StepOutcome
 from milepost.training.stage.precision import Precision
 from milepost.training.stage.proof import ResumeProof
 
@@ -154,8 +153,6 @@ class ActiveStage:
         if self.additions.noted:  # The copy of a schedule knows nothing of new groups.
             parts.pop("schedule", None)
         self.proof.run(parts)
-        warn_of_idle(self.woken, self.optimizers)
-        self.woken = {}
 
     def follow_changes(self) -> None:
         """Between any two calls, the user's code may have added or thawed parameters."""
@@ -174,7 +171,7 @@ class ActiveStage:
         task = self._stage.task
         return task.choose(step, self._context.job.seed) if isinstance(task, MultiTask) else None
 
-    def take_step(self, name: str | None) -> Outcome:
+    def take_step(self, name: str | None) -> StepOutcome:
         self.follow_changes()
         outcome = self.learners[name].take_step()
         self.advance_schedules()

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from milepost.building.builders import AVERAGED
 from milepost.errors import first_few
 from milepost.tensors import modes, wrappers
+from milepost.tensors.backup import Backup
 from milepost.tensors.optimizers import parameters_of
-from milepost.tensors.sharding import local_part
+from milepost.tensors.sharding import is_dtensor, local_part
 from milepost.tensors.weights import Variant, tie_of
 
 logger = logging.getLogger(__name__)
@@ -107,17 +109,28 @@ def warn_of_outsiders(model: nn.Module, optimizers: Sequence[Any]) -> None:
 
 
 @contextmanager
-def swapped_in(weights: Variant) -> Iterator[None]:
-    """Lends the stand-ins to the model, tensor by tensor, with no second copy in memory."""
-    _swap(weights)
-    try:
+def swapped_weights(model: nn.Module, weights: nn.Module, world_size: int) -> Iterator[None]:
+    """Within the block, the model has the weights and buffers that a checkpoint would be scored on.
+
+    Those are `weights`, and the first rank's buffers. Afterwards the model is as it was.
+    """
+    with ExitStack() as stack:
+        if isinstance(weights, Variant):
+            _swap(weights)
+            stack.callback(_swap, weights)
+        backup = stack.enter_context(Backup())
+        stack.callback(modes.reshard, model)
+        for module in model.modules() if world_size > 1 else ():
+            for buffer in modes.saved_buffers(module).values():
+                if not is_dtensor(buffer):
+                    backup.tensor(buffer)
+                    dist.broadcast(buffer, src=0)
         yield
-    finally:
-        _swap(weights)
 
 
 @torch.no_grad()
 def _swap(weights: Variant) -> None:
+    """Exchanges one tensor at a time, so that memory never holds another copy of the model."""
     for pair in weights.stand_ins.items():
         parameter, stand_in = _locals(pair)
         held = parameter.clone()

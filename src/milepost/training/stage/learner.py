@@ -16,13 +16,13 @@ from milepost.errors import UsageError
 from milepost.experiment.output import Output
 from milepost.experiment.task import Task, defines
 from milepost.scoring.metrics import Mean, Tally, as_output, read_metrics
-from milepost.training.setting import TrainerContext
+from milepost.training.setup import TrainerContext
 from milepost.training.stage import gradients, parallel
 from milepost.training.stage.optimization import Optimization
 from milepost.training.stage.precision import Precision
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     metrics: dict[str, Mean]
     per_example: list[Mapping[str, Any]]
     """One for each micro-batch."""
@@ -76,7 +76,7 @@ class Learner:
         for _ in range(self._experiment.accumulate):
             self.feed.draw()
 
-    def take_step(self) -> Outcome:
+    def take_step(self) -> StepOutcome:
         # DDP averages only the gradients of what was trainable when it was made.
         if self._is_replicated and self._trainable != [p.requires_grad for p in self._parameters]:
             self._wrap()
@@ -103,14 +103,14 @@ class Learner:
         stopwatch.switch("steps")
         return to_device(batch, self._context.job.device), examples
 
-    def _delegate(self) -> tuple[Outcome, int]:
+    def _delegate(self) -> tuple[StepOutcome, int]:
         batch, examples = self._draw()
         (total,) = self._context.ranks.total([examples])
         self._share = examples / _or_one(total)
         with self._precision.autocast(cache=False):
             output = as_output(self.task.train_step(self._wrapped, self.optimization.built, batch))
         metrics = read_metrics(output, examples) if examples else {}
-        return Outcome(metrics, [output.per_example]), int(total)
+        return StepOutcome(metrics, [output.per_example]), int(total)
 
     def _forward(self, batch: Any) -> tuple[Output, torch.Tensor]:
         with self._precision.autocast():
@@ -125,13 +125,13 @@ class Learner:
             self._measures_norm = True
         return output, loss.mean() if loss.ndim else loss
 
-    def _backward_once(self) -> tuple[Outcome, int]:
+    def _backward_once(self) -> tuple[StepOutcome, int]:
         batch, examples = self._draw()
         output, loss = self._forward(batch)
         self._precision.backward(loss)
-        return Outcome(read_metrics(output, examples), [output.per_example]), examples
+        return StepOutcome(read_metrics(output, examples), [output.per_example]), examples
 
-    def _accumulate(self) -> tuple[Outcome, int]:
+    def _accumulate(self) -> tuple[StepOutcome, int]:
         """Gradients as of one large batch: each part counts by its weight, over all ranks."""
         count, ranks = self._experiment.accumulate, self._context.ranks
         tally, per_example, samples = Tally(), [], 0.0
@@ -158,7 +158,7 @@ class Learner:
         if isinstance(correction, torch.Tensor) or correction != 1:
             for parameter in self._trained:
                 gradients.scale_gradient(parameter, correction)
-        return Outcome(tally.combined(), per_example), int(samples)
+        return StepOutcome(tally.combined(), per_example), int(samples)
 
     def _over_ranks(self, weight: Any, examples: int) -> list[Any]:
         ranks = self._context.ranks

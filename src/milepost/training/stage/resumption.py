@@ -13,7 +13,7 @@ from milepost.checkpoint import Checkpoint
 from milepost.config import changes, params
 from milepost.errors import MismatchError
 from milepost.tensors import modes, wrappers
-from milepost.training.setting import TrainerContext
+from milepost.training.setup import TrainerContext
 from milepost.training.stage.active import ActiveStage, new_model
 from milepost.training.stage.optimization import settings_of
 

@@ -9,9 +9,9 @@ from milepost.process.signals import Signals
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results, log_end_of_evaluation
 from milepost.scoring.split_scorer import SplitScorer
-from milepost.training.setting import TrainerContext
+from milepost.training.setup import TrainerContext
 from milepost.training.stage.active import ActiveStage
-from milepost.training.stage.lending import swapped_weights
+from milepost.training.stage.averaging import swapped_weights
 
 
 class InlineEvaluation:
@@ -43,9 +43,9 @@ class InlineEvaluation:
             )
         with (
             context.stopwatch.doing("evaluating"),
-            swapped_weights(stage, context.ranks.size) as model,
+            swapped_weights(stage.model, stage.scored_weights(), context.ranks.size),
         ):
-            return self._scorers[split].score(stage.index, model, steps)
+            return self._scorers[split].score(stage.index, stage.model, steps)
 
     def evaluate_and_publish(self, step: int, stage: ActiveStage) -> dict[str, float]:
         """Does the evaluator jobs' work, and returns the scores as `Checkpoint.scores` has them."""

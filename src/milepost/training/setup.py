@@ -1,22 +1,40 @@
-"""Sets a process up for training: its process group, device, threads and kernels."""
+"""Sets a process up for training, and holds what all parts of one trainer share."""
 
 import atexit
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from milepost import distributed
+from milepost.distributed import Ranks
 from milepost.errors import require_choice
 from milepost.experiment.context import Context, job_context, trainer_device
 from milepost.experiment.experiment import Experiment
+from milepost.training.stopwatch import Stopwatch
 
 
-def place(experiment: Experiment) -> Context:
-    """Joins torchrun's ranks, unless the user already has."""
+@dataclass(frozen=True)
+class TrainerContext:
+    """What all stages, tasks and duties of one trainer share."""
+
+    experiment: Experiment
+    job: Context
+    ranks: Ranks
+    stopwatch: Stopwatch
+    allow_change: Collection[str]
+
+    @property
+    def parallel(self) -> str | None:
+        return (self.experiment.parallel or "ddp") if self.ranks.size > 1 else None
+
+
+def set_up_process(experiment: Experiment) -> Context:
+    """Chooses the device, and joins torchrun's process group unless the user already has."""
     device = trainer_device(experiment.device, int(os.environ.get("LOCAL_RANK", 0)))
     if isinstance(experiment.compile, str):
         require_choice("compile", experiment.compile, torch.compiler.list_backends(exclude_tags=()))
@@ -25,7 +43,8 @@ def place(experiment: Experiment) -> Context:
     if distributed.launched_by_torchrun() and not dist.is_initialized():
         store, rank, world_size = next(rendezvous("env://"))
         # On one machine torchrun's store outlives a restart, with the dead ranks' addresses in it.
-        # Across machines each counts its restarts by itself, so the count is no common key.
+        # So each restart gets a prefix of its own. That can't work across machines, since each
+        # machine counts its restarts separately.
         is_one_machine = os.environ.get("LOCAL_WORLD_SIZE") == str(world_size)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if is_one_machine else "0"
         dist.init_process_group(
@@ -40,7 +59,7 @@ def place(experiment: Experiment) -> Context:
 
 @contextmanager
 def numerics(threads: int, deterministic: bool) -> Iterator[None]:
-    """What a result depends on beside the state. The process's own settings come back after."""
+    """Sets the thread count and choice of kernels, which affect results, within the block."""
     threads_before, benchmark_before = torch.get_num_threads(), torch.backends.cudnn.benchmark
     turn_on = deterministic and not torch.are_deterministic_algorithms_enabled()
     if threads != threads_before:
