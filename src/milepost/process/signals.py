@@ -33,7 +33,7 @@ class Signals:
             if received == signal.SIGTERM and self._users_handler:
                 self._users_handler(received, None)
 
-    def take_back(self) -> None:
+    def reclaim_sigterm(self) -> None:
         """A library that starts in a hook may take SIGTERM. Its handler runs after the save."""
         handler = signal.getsignal(signal.SIGTERM)
         is_main = threading.current_thread() is threading.main_thread()

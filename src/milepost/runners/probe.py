@@ -1,29 +1,20 @@
-"""Trains a few steps, and notes a hash of each part of the training after every one."""
+"""One of the short runs that `milepost check` compares, in a process of its own."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import os
-import signal
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from milepost.building.builders import MODEL
-from milepost.checkpoint import digest_of
-from milepost.data.batches import fingerprint
-from milepost.data.feeds import Feed
-from milepost.data.seeding import RNG
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.output import StepResult
 from milepost.experiment.stages import Progressive
 from milepost.run.directory import RunDirectory
 from milepost.runners import rescoring
-from milepost.training.trainer import Trainer
+from milepost.training.trainer import train_with_probe
 
 NOTES = "notes.jsonl"
+"""A line for each step, with a hash of each part of the training."""
 
 
 def run_probe(
@@ -50,44 +41,8 @@ def run_probe(
 
 def _train(experiment: Experiment, run: RunDirectory, until: int, kill_at: int | None) -> None:
     log = (run.root / NOTES).open_log()
-    batches: list[str] = []
-    watched: set[Feed] = set()
 
-    def watch(feed: Feed) -> None:
-        draw = feed.draw
+    def record(step: int, hashes: dict[str, str]) -> None:
+        log.append(json.dumps({"step": step, "hashes": hashes}).encode() + b"\n")
 
-        def draw_and_note() -> tuple[Any, int]:
-            batch, examples = draw()
-            batches.append(fingerprint(batch))
-            return batch, examples
-
-        watched.add(feed)
-        feed.draw = draw_and_note  # type: ignore[method-assign]
-
-    def note(result: StepResult) -> None:
-        hashes = {"data": " ".join(batches), **dict(_hashes(trainer))}
-        batches.clear()
-        log.append(json.dumps({"step": result.step, "hashes": hashes}).encode() + b"\n")
-        if result.step == kill_at:
-            trainer._saver.wait()
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    trainer = Trainer(experiment, run.root, hooks=[note])
-    while trainer.step < until and not trainer._loop.is_over:
-        for learner in trainer._loop.stage.learners.values():
-            if learner.feed not in watched:
-                watch(learner.feed)
-        trainer.train(1)
-    trainer._shut_down(None)  # No last save: nothing would read it.
-
-
-def _hashes(trainer: Trainer) -> Iterator[tuple[str, str]]:
-    parts = trainer._loop.stage.parts()
-    del parts["data"]
-    yield "generator", digest_of(RNG())
-    yield "gradients", digest_of([parameter.grad for parameter in trainer.model.parameters()])
-    yield "parameters", digest_of(list(trainer.model.parameters()))
-    yield "weights", digest_of(parts.pop(MODEL))
-    yield "optimizer", digest_of([parts.pop("optimizer"), parts.pop("schedule", None)])
-    for name, part in parts.items():
-        yield name, digest_of(part)
+    train_with_probe(experiment, run.root, record, until=until, kill_at=kill_at)

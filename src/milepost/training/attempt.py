@@ -24,7 +24,7 @@ class Attempt:
         self._status = JobStatus(self._run, "trainer", self._describe)
 
     def follow(self, loop: Loop) -> None:
-        self._loop, self._first_step = loop, loop.step
+        self._loop, self._first_step = loop, loop.progress.step
 
     def end(self, state: JobState, reason: str) -> None:
         if self._status:
@@ -39,9 +39,9 @@ class Attempt:
         if loop:
             record |= {
                 "first_step": self._first_step,
-                "step": loop.step,
-                "stage": loop.stage_index,
-                "steps_taken": loop.steps_taken,
-                "metrics": encode_scores(loop.reporter.latest),
+                "step": loop.progress.step,
+                "stage": loop.progress.stage_index,
+                "steps_taken": loop.progress.steps_taken,
+                "metrics": encode_scores(loop.log.latest),
             }
         return record | {"seconds": seconds, "saving": self._saving.scalars()}

@@ -2,19 +2,22 @@
 
 import atexit
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from milepost import distributed
+from milepost.data.feeds import Feed
 from milepost.distributed import Ranks
 from milepost.errors import require_choice
 from milepost.experiment.context import Context, job_context, trainer_device
 from milepost.experiment.experiment import Experiment
+from milepost.experiment.trial import Trial
 from milepost.training.stopwatch import Stopwatch
 
 
@@ -27,6 +30,10 @@ class TrainerContext:
     ranks: Ranks
     stopwatch: Stopwatch
     allow_change: Collection[str]
+    trial: Trial | None
+    """None on every rank but the first."""
+    batch_observers: dict[Feed, Callable[[Any], None]] = field(default_factory=dict)
+    """For `milepost check`: what to call with each batch that a feed gives."""
 
     @property
     def parallel(self) -> str | None:

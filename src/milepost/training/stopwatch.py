@@ -31,6 +31,11 @@ class Stopwatch:
         finally:
             self.switch(outer)
 
+    def move(self, seconds: float, source: Activity, target: Activity) -> None:
+        """Rebooks time that turns out to have gone to another activity."""
+        self._seconds[source] -= seconds
+        self._seconds[target] += seconds
+
     def totals(self) -> dict[str, float]:
         seconds = dict(self._seconds)
         activity, since = self._running

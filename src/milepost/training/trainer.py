@@ -8,12 +8,19 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome
+from milepost.checkpoint import (
+    Checkpoint,
+    Checkpointer,
+    CheckpointMetrics,
+    Outcome,
+    checkpoints,
+    folder_name,
+)
 from milepost.config import params, recording
 from milepost.data.seeding import RNG
 from milepost.distributed import Ranks
@@ -22,15 +29,15 @@ from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.run.directory import RunDirectory
-from milepost.run.job_status import JobState, ending
+from milepost.run.job_status import ending
 from milepost.scoring.evaluation import GivenUp
 from milepost.storage import Place
 from milepost.tensors import modes
 from milepost.training import setup
 from milepost.training.attempt import Attempt
+from milepost.training.duties.probe import Probe, Recorder
 from milepost.training.duties.reporting import Hook
 from milepost.training.loop import Loop
-from milepost.training.saver import RunSaver
 from milepost.training.setup import TrainerContext
 from milepost.training.stopwatch import Activity, Stopwatch
 
@@ -60,8 +67,9 @@ class Trainer:
             experiment, run, trial, allow_change
         )
         job, ranks = setup.set_up_process(experiment), Ranks()
-        self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change)
-        self._trial = trial if ranks.is_first else None
+        own_trial = trial if ranks.is_first else None
+        self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change, own_trial)
+        self._folder = run.train
         record = ranks.on_first(
             lambda: recording.plan_record(
                 run,
@@ -75,12 +83,20 @@ class Trainer:
         self._generators: dict[str, Any] | None = None
         self._evaluating: set[nn.Module] | None = None
         self._is_active = self._is_closed = self._is_torn = False
-        self._saver = RunSaver(run.train, experiment, listeners, stopwatch)
-        self._attempt = Attempt(run, self._context, self._saver.metrics)
-        self._finalizer = weakref.finalize(self, _abandon, self._saver, self._attempt, os.getpid())
+        self._checkpointer = Checkpointer(
+            run.train,
+            every=experiment.save,
+            keep=experiment.retention,
+            listeners=listeners,
+            overlap=experiment.overlap,
+        )
+        self._attempt = Attempt(run, self._context, self._checkpointer.metrics)
+        self._finalizer = weakref.finalize(
+            self, _abandon, self._checkpointer, self._attempt, os.getpid()
+        )
         try:
             ranks.on_first(lambda: self._begin(run, record))
-            self._loop = Loop(run, self._context, self._saver, self._trial, hooks)
+            self._loop = Loop(run, self._context, self._checkpointer, hooks)
             with self._active("starting"):
                 resumed = self._loop.restore()
                 ranks.on_first(lambda: self._announce(run, record, resumed))
@@ -94,12 +110,12 @@ class Trainer:
 
     @property
     def step(self) -> int:
-        return self._loop.step
+        return self._loop.progress.step
 
     @property
     def stage(self) -> int:
         """The stage of the last step. The next one begins with its first step."""
-        return self._loop.stage_index
+        return self._loop.progress.stage_index
 
     @property
     def is_last_stage(self) -> bool:
@@ -107,23 +123,23 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        return self._loop.stage.model
+        return self._loop.progress.stage.model
 
     @property
     def optimizer(self) -> Any:
         """What the task built; for a MultiTask, that by each task's name."""
-        stage = self._loop.stage
+        stage = self._loop.progress.stage
         return stage.by_task({name: x.optimization.built for name, x in stage.learners.items()})
 
     @property
     def train_data(self) -> Any:
         """A copy, so looking into it doesn't move the training's position."""
-        stage = self._loop.stage
+        stage = self._loop.progress.stage
         return stage.by_task({name: x.feed.view() for name, x in stage.learners.items()})
 
     @property
     def checkpoint_metrics(self) -> CheckpointMetrics:
-        return self._saver.metrics
+        return self._checkpointer.metrics
 
     def train(self, steps: int | None = None) -> dict[str, float]:
         """Takes that many more steps, or all. Returns the means of the last logging interval.
@@ -134,29 +150,29 @@ class Trainer:
         require(not self._is_active, "train can't be called from a hook.")
         loop, end = self._loop, self.experiment.steps
         with self._active("steps"), self._interruptible():
-            last_step = end if steps is None else min(end, loop.step + steps)
+            last_step = end if steps is None else min(end, loop.progress.step + steps)
             self._is_torn = True
             loop.run(last_step)
             if loop.is_over:
                 loop.conclude()
             self._is_torn = False
-        return _renamed(loop.reporter.latest, "training_loss")
+        return _renamed(loop.log.latest, "training_loss")
 
     def evaluate(self, steps: int | None = None, split: str = "dev") -> dict[str, float]:
         """Scores the weights now, over at most `steps` batches, and changes no later training."""
         require_count("steps", steps, optional=True)
         scores: dict[str, float] = {}
         with self._active("evaluating"), self._interruptible(), suppress(GivenUp):
-            self._saver.finish_copy()
-            scores = self._loop.in_place.score(self._loop.stage, split, steps)
+            self._loop.saving.finish_copy()
+            scores = self._loop.evaluation.score(split, steps)
         return _renamed(scores, "validation_loss")
 
     def save(self) -> Checkpoint:
         """Saves this step, and returns the checkpoint once it is durable."""
         with self._active("saving"):
             self._loop.save_now()
-            self._saver.wait()
-            return self._saver.checkpoint_of(self.step)
+            self._checkpointer.wait()
+            return Checkpoint(self._folder / folder_name(self.step))
 
     def close(self) -> None:
         if self._is_closed:
@@ -164,7 +180,8 @@ class Trainer:
         try:
             if not self._is_torn:
                 with self._active("saving"), self._interruptible():
-                    self._loop.stopper.look_again()  # Followers need to know if this is the end.
+                    # Jobs that follow the run need to know whether it has ended or only paused.
+                    self._loop.stopper.check_soon()
                     self._loop.stopper.should_stop(self.step)
                     self._loop.conclude()
         except BaseException as error:
@@ -188,17 +205,17 @@ class Trainer:
         if self._evaluating is not None:
             if not self.model.training:
                 modes.switch(self.model, self._evaluating)
-            modes.train_optimizers(self._loop.stage.optimizers)
+            modes.train_optimizers(self._loop.progress.stage.optimizers)
         self._evaluating = None  # A roll-back must be able to free these.
 
     def _note_modes(self) -> None:
-        if hasattr(self._loop, "stage"):
+        if self._loop.progress.has_stage:
             self._evaluating = modes.in_evaluation_mode(self.model)
 
     def _begin(self, run: RunDirectory, record: dict[str, Any]) -> None:
         self._attempt.begin()
         if recording.starts_over(run, record["params"]):
-            self._saver.retire_all()
+            self._checkpointer.retire(checkpoints(run.train))
 
     def _announce(self, run: RunDirectory, record: dict[str, Any], resumed: bool) -> None:
         recording.write_record(run, record)
@@ -223,7 +240,8 @@ class Trainer:
                 generators.load_state_dict(self._generators)
             stack.callback(lambda: setattr(self, "_generators", generators.state_dict()))
             stack.callback(setattr, self, "_is_active", False)
-            stack.callback(self._saver.finish_copy)  # The caller may write to the weights next.
+            # The caller may write to the weights next.
+            stack.callback(self._loop.saving.finish_copy)
             stack.callback(self._note_modes)
             self._undo_evaluation_mode()
             self._is_active = True
@@ -254,16 +272,17 @@ class Trainer:
         self._is_closed = True
         self._finalizer.detach()
         loop: Loop | None = getattr(self, "_loop", None)
-        state: JobState = "stopped"
+        state: Outcome = "stopped"
         reason = "its program left it before the end"
         if loop and loop.is_over and not self._is_torn and not isinstance(error, Exception):
             state, reason = "finished", loop.stopper.reason or ""
         elif error:
-            state, reason = ending(error)
+            job_state, reason = ending(error)
+            state = "failed" if job_state == "failed" else "stopped"
         try:
             with ExitStack() as stack:
                 stack.callback(self._context.ranks.close)
-                stack.callback(self._saver.end, cast(Outcome, state))
+                stack.callback(self._checkpointer.close, outcome=state)
                 stack.callback(self._attempt.end, state, reason)
                 if loop:
                     loop.close()
@@ -272,16 +291,31 @@ class Trainer:
                 raise
             if failure is not error:
                 error.add_note(f"Closing the trainer failed too: {failure}")
-        if self._trial and (state == "finished" or is_infeasible(error)):
-            self._trial.report_done(state != "finished", reason)
+        trial = self._context.trial
+        if trial and (state == "finished" or is_infeasible(error)):
+            trial.report_done(state != "finished", reason)
+
+
+def train_with_probe(
+    experiment: Experiment, run_dir: Place, record: Recorder, *, until: int, kill_at: int | None
+) -> None:
+    """Trains up to step `until` for `milepost check`, with a `Probe` among the duties."""
+    trainer = Trainer(experiment, run_dir)
+    loop, probe = trainer._loop, Probe(trainer._context, trainer._checkpointer, record, kill_at)
+    loop.add_probe(probe)
+    while trainer.step < until and not loop.is_over:
+        probe.watch_data(loop.progress.stage)
+        trainer.train(1)
+    trainer._shut_down(None)  # Without a last save, since nothing would read it.
 
 
 def _renamed(metrics: dict[str, float], loss_name: str) -> dict[str, float]:
     return {loss_name if name == "loss" else name: value for name, value in metrics.items()}
 
 
-def _abandon(saver: RunSaver, attempt: Attempt, pid: int) -> None:
+def _abandon(checkpointer: Checkpointer, attempt: Attempt, pid: int) -> None:
     """For a Trainer that was never closed; not for its copy in a forked data worker."""
     if os.getpid() == pid:
         attempt.end("stopped", "its program never closed it")
-        saver.abandon()
+        with suppress(Exception):  # A finalizer has no caller to raise to.
+            checkpointer.close(outcome="stopped")

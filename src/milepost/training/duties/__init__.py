@@ -1,1 +1,1 @@
-"""What follows a step. The loop calls these in one fixed order."""
+"""What follows a step. `Loop` lists these duties in the one order in which it calls them."""

@@ -1,68 +1,62 @@
-"""Notices that training has diverged."""
+"""The two duties that notice when training has diverged."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import torch
-from torch import nn
+from typing import Any
 
 from milepost.distributed import Ranks
-from milepost.experiment.options import Divergence
 from milepost.scoring.metrics import Mean
 from milepost.tensors.sharding import local_part
+from milepost.training.duties.duty import Fault, Progress, Step
+from milepost.training.setup import TrainerContext
 
 _MEAN_STEPS = 20
-"""The running mean spans about this many steps, and no spike counts before it has seen half."""
+"""The running mean spans about this many steps. A spike counts only after half as many."""
+
+_Series = tuple[int, str | None]
+"""A stage's index and a task's name. Each pair has its own running mean of the loss."""
 
 
-class Fault(NamedTuple):
-    step: int
-    draw: int
-    """Which draw of data the step took. It runs ahead of the step once data is skipped."""
-    reason: str
+class LossCheck:
+    """Checks each step's loss and gradient norm.
 
+    Reading a value from a GPU waits for it, so there the steps are checked in arrears, when
+    something is about to be logged or published.
+    """
 
-class Guard:
-    def __init__(self, options: Divergence, ranks: Ranks, device: torch.device) -> None:
-        self._options = options
-        self._ranks = ranks
-        self._reads_are_free = device.type == "cpu"
-        self._unread: list[tuple[int, int, Any, Mapping[str, Mean]]] = []
-        self.means: dict[Any, list[Any]] = {}
-        """For each stage and task, how many losses it has seen and their running mean."""
+    def __init__(self, context: TrainerContext, progress: Progress) -> None:
+        self._options, self._ranks = context.experiment.divergence, context.ranks
+        self._progress = progress
+        self._reads_are_free = context.job.device.type == "cpu"
+        self.reset()
 
-    def observe(
-        self, step: int, draw: int, series: Any, metrics: Mapping[str, Mean], *, now: bool
-    ) -> Fault | None:
-        """The first fault on any rank. A GPU's values are read only `now`, since that waits."""
-        self._unread.append((step, draw, series, metrics))
-        return self.flush() if now or self._reads_are_free else None
+    def reset(self) -> None:
+        self._unread: list[tuple[int, int, _Series, Mapping[str, Mean]]] = []
+        self._means: dict[_Series, list[Any]] = {}
+        """For each series, how many losses it has seen and their running mean."""
 
-    def flush(self) -> Fault | None:
+    @property
+    def parts(self) -> dict[str, Any]:
+        """What a checkpoint must hold for a resumed run to find the same spikes."""
+        return {"guard": self._means} if self._options.spike else {}
+
+    def after_step(self, step: Step) -> Fault | None:
+        series = step.stage.index, step.task
+        self._unread.append((step.number, self._progress.draws, series, step.outcome.metrics))
+        return self.check() if self._reads_are_free or step.due.log or step.due.publishes else None
+
+    def check(self) -> Fault | None:
+        """The first fault on any rank, among the steps that haven't been checked yet."""
         unread, self._unread, fault = self._unread, [], None
         for step, draw, series, metrics in unread:
             if reason := self._judge(series, metrics):
                 fault = Fault(step, draw, reason)
                 break
-        return self._agree(fault)
+        return _first_on_any_rank(fault, self._ranks)
 
-    def check_weights(self, step: int, draw: int, model: nn.Module) -> Fault | None:
-        """For a checkpoint that is about to be published, and that a roll-back may rely on."""
-        if not (self._options.check_weights or self._options.rollbacks):
-            return None
-        broken = (n for n, p in model.named_parameters() if not local_part(p).isfinite().all())
-        name = next(broken, None)
-        return self._agree(Fault(step, draw, f"{name} isn't finite") if name else None)
-
-    def _agree(self, fault: Fault | None) -> Fault | None:
-        if self._ranks.size == 1 or not self._ranks.largest([fault is not None])[0]:
-            return fault
-        return min(found for found in self._ranks.exchange(fault) if found)
-
-    def _judge(self, series: Any, metrics: Mapping[str, Mean]) -> str | None:
+    def _judge(self, series: _Series, metrics: Mapping[str, Mean]) -> str | None:
         options = self._options
         if "loss" in metrics and metrics["loss"].weight:
             loss = float(metrics["loss"].value)
@@ -71,11 +65,38 @@ class Guard:
             if options.max_loss and loss > options.max_loss:
                 return f"the loss is {loss:.4g}, above the limit of {options.max_loss:g}"
             if options.spike:
-                seen, mean = self.means.get(series, (0, 0.0))
+                seen, mean = self._means.get(series, (0, 0.0))
                 if seen >= _MEAN_STEPS // 2 and 0 < options.spike * mean < loss:
                     return f"the loss is {loss:.4g}, against a running mean of {mean:.4g}"
-                self.means[series] = [seen + 1, mean + (loss - mean) / min(seen + 1, _MEAN_STEPS)]
+                self._means[series] = [seen + 1, mean + (loss - mean) / min(seen + 1, _MEAN_STEPS)]
         norm = metrics.get("grad_norm")
         if norm and norm.weight and not math.isfinite(norm.value):
             return f"the gradients' norm is {float(norm.value)}"
         return None
+
+
+class WeightCheck:
+    """Checks that weights are finite before they are published, since a roll-back may need them."""
+
+    def __init__(self, context: TrainerContext, progress: Progress) -> None:
+        options = context.experiment.divergence
+        self._is_wanted = bool(options.check_weights or options.rollbacks)
+        self._ranks, self._progress = context.ranks, progress
+
+    def after_step(self, step: Step) -> Fault | None:
+        return self.check() if step.due.publishes else None
+
+    def check(self) -> Fault | None:
+        if not self._is_wanted:
+            return None
+        progress = self._progress
+        parameters = progress.stage.model.named_parameters()
+        name = next((n for n, p in parameters if not local_part(p).isfinite().all()), None)
+        fault = Fault(progress.step, progress.draws, f"{name} isn't finite") if name else None
+        return _first_on_any_rank(fault, self._ranks)
+
+
+def _first_on_any_rank(fault: Fault | None, ranks: Ranks) -> Fault | None:
+    if ranks.size == 1 or not ranks.largest([fault is not None])[0]:
+        return fault
+    return min(found for found in ranks.exchange(fault) if found)

@@ -1,45 +1,77 @@
-"""Evaluation and plain checkpoints, made by the trainer itself."""
+"""Evaluation in the trainer's own process, between two steps."""
 
 from __future__ import annotations
 
-from milepost.building.builders import MODEL
-from milepost.checkpoint import Checkpointer, Keep
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from milepost.checkpoint import ScoreName
 from milepost.export.best import export_if_best
-from milepost.process.signals import Signals
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results, log_end_of_evaluation
+from milepost.scoring.evaluation import GivenUp
 from milepost.scoring.split_scorer import SplitScorer
+from milepost.training.duties.duty import Progress, Step
+from milepost.training.duties.saving import Saving
+from milepost.training.duties.stopping import Stopper
 from milepost.training.setup import TrainerContext
-from milepost.training.stage.active import ActiveStage
 from milepost.training.stage.averaging import swapped_weights
 
 
 class InlineEvaluation:
-    def __init__(self, run: RunDirectory, context: TrainerContext, signals: Signals) -> None:
+    """`saving_on_failure` wraps the user's scoring code, so that its failure loses no steps."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        context: TrainerContext,
+        progress: Progress,
+        saving: Saving,
+        stopper: Stopper,
+        saving_on_failure: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self._run, self._context, self._experiment = run, context, context.experiment
-        self._signals = signals
+        self._progress, self._saving, self._stopper = progress, saving, stopper
+        self._saving_on_failure = saving_on_failure
         self._scorers: dict[str, SplitScorer] = {}
 
-    def evaluation_is_due(self, step: int, is_last: bool) -> bool:
+    def is_due(self, step: int, is_last: bool) -> bool:
         options = self._experiment.eval
-        return _is_due(options.every_steps, step, is_last) and step >= options.first_step
-
-    def export_is_due(self, step: int, stage: ActiveStage, is_last: bool) -> bool:
-        options = self._experiment.export
-        if not _is_due(options.every_steps, step, is_last):
+        if options.every_steps is None or step < options.first_step:
             return False
-        return is_last or options.stages == "all" or stage.index == len(self._experiment.stages) - 1
+        return is_last or step % options.every_steps == 0
 
-    def score(self, stage: ActiveStage, split: str, steps: int | None = None) -> dict[str, float]:
+    def after_step(self, step: Step) -> None:
+        if step.due.evaluation:
+            step.scores = self.evaluate()
+
+    def evaluate(self) -> dict[str, float]:
+        """Scores every split, and returns the scores as `Checkpoint.scores` names them.
+
+        If it is cut short, it stays owed, and is made again when the training goes on.
+        """
+        self._saving.finish_copy()
+        self._progress.owes_evaluation = True
+        with self._saving_on_failure():
+            try:
+                scores = self._score_and_publish()
+            except GivenUp:
+                return {}
+        self._progress.owes_evaluation = False
+        self._stopper.check_soon()
+        self._report_to_trial(scores)
+        return scores
+
+    def score(self, split: str, steps: int | None = None) -> dict[str, float]:
         """Raises GivenUp at a signal, since a whole pass could outlast the time left to save."""
-        context = self._context
+        context, stage = self._context, self._progress.stage
         if split not in self._scorers:
             self._scorers[split] = SplitScorer(
                 self._experiment,
                 split,
                 context.job,
                 ranks=context.ranks,
-                should_give_up=lambda: self._signals.received,
+                should_give_up=lambda: self._stopper.signals.received,
             )
         with (
             context.stopwatch.doing("evaluating"),
@@ -47,27 +79,25 @@ class InlineEvaluation:
         ):
             return self._scorers[split].score(stage.index, stage.model, steps)
 
-    def evaluate_and_publish(self, step: int, stage: ActiveStage) -> dict[str, float]:
-        """Does the evaluator jobs' work, and returns the scores as `Checkpoint.scores` has them."""
+    def _score_and_publish(self) -> dict[str, float]:
+        """Writes the same files as the evaluator jobs would."""
+        step, stage, ranks = self._progress.step, self._progress.stage, self._context.ranks
         scores: dict[str, float] = {}
         for split in self._experiment.eval.splits:
-            job, metrics = f"eval_{split}", self.score(stage, split)
+            job, metrics = f"eval_{split}", self.score(split)
             scores |= {f"{job}/{name}": value for name, value in metrics.items()}
-            if self._context.ranks.is_first:
+            if ranks.is_first:
                 Results(self._run.sidecar(job)).publish(step, metrics)
                 log_end_of_evaluation(job, step, metrics)
         if self._experiment.export.best:
-            keep, ranks = self._experiment.retention, self._context.ranks
+            keep = self._experiment.retention
             with self._context.stopwatch.doing("saving"):
                 export_if_best(self._run, keep, step, stage.scored_weights(), scores, ranks)
         return scores
 
-    def export(self, step: int, stage: ActiveStage) -> None:
-        """Durable before the step's own checkpoint is, or a kill between them would lose it."""
-        keep = Keep(last=self._experiment.export.keep)
-        with Checkpointer(self._run.exported, keep=keep, label="export") as saver:
-            saver.save(step, {MODEL: stage.scored_weights()})
-
-
-def _is_due(interval: int | None, step: int, is_last: bool) -> bool:
-    return interval is not None and (is_last or step % interval == 0)
+    def _report_to_trial(self, scores: dict[str, float]) -> None:
+        trial, job = self._context.trial, self._experiment.reporting_job
+        named = {ScoreName.parse(name): value for name, value in scores.items()}
+        reported = {name.metric: value for name, value in named.items() if name.scorer == job}
+        if reported and trial and trial.report_eval(self._progress.step, reported, None):
+            self._stopper.stop_for_trial()

@@ -1,4 +1,4 @@
-"""Tells hooks of each step, and the logs and the trial of each interval."""
+"""The duties that report: each step to the hooks, and each interval's means to the logs."""
 
 from __future__ import annotations
 
@@ -15,74 +15,128 @@ from milepost.distributed import Ranks
 from milepost.experiment.multitask import qualified
 from milepost.experiment.output import StepResult
 from milepost.experiment.task import defines
+from milepost.run.directory import RunDirectory
 from milepost.run.events import EventLog
 from milepost.run.metrics_log import MetricsLog
 from milepost.scoring.metrics import Mean, Tally
-from milepost.storage import Location
+from milepost.training.duties.duty import Progress, Step
+from milepost.training.duties.stopping import Stopper
+from milepost.training.setup import TrainerContext
 from milepost.training.stage.active import ActiveStage
-from milepost.training.stage.learner import StepOutcome
 
 logger = logging.getLogger(__name__)
 
 Hook = Callable[[StepResult], object]
 
 
-class Reporter:
-    def __init__(self, folder: Location, hooks: Iterable[Hook], ranks: Ranks) -> None:
-        self.latest: dict[str, float] = {}
-        """The means over the last interval."""
-        self._folder, self._hooks, self._ranks = folder, list(hooks), ranks
-        self._logs: tuple[MetricsLog, EventLog] | None = None
-        self._observers: dict[str | None, list[Hook]] = {}
+class IntervalMeans:
+    """Averages the steps' metrics from one row of the log to the next."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._rate: Mean | None = None
-        self._is_failing = False
-        self._start_interval()
+        self.reset()
 
-    def go_on_from(self, step: int) -> None:
-        self.close()
-        self._start_interval()
-        if self._ranks.is_first:
-            self._logs = MetricsLog(self._folder, step), EventLog(self._folder, step)
-        self.latest = self._ranks.exchange(self._logs[0].last_means if self._logs else {})[0]
-
-    def follow(self, stage: ActiveStage | None) -> None:
-        self._observers = {}
-        for name, learner in stage.learners.items() if stage else ():
-            own = [learner.task.on_step] if defines(learner.task, "on_step") else []
-            models = [method] if callable(method := getattr(learner.model, "on_step", None)) else []
-            self._observers[name] = [*own, *models, *self._hooks]
+    def reset(self) -> None:
+        self._tally, self._steps = Tally(), 0
+        self.restart_clock()
 
     def restart_clock(self) -> None:
         self._since = time.perf_counter()
 
-    def notify(self, step: int, stage: int, task: str | None, outcome: StepOutcome) -> None:
-        metrics = outcome.metrics
+    def after_step(self, step: Step) -> None:
+        metrics = step.outcome.metrics
         self._steps += 1
-        self._tally.add(metrics, qualified(task, ""))
-        if task and "loss" in metrics:
+        self._tally.add(metrics, qualified(step.task, ""))
+        if step.task and "loss" in metrics:
             self._tally.add({"loss": metrics["loss"]})
         self._rate = metrics.get("learning_rate")
-        if observers := self._observers[task]:
-            result = StepResult(step, stage, metrics, _joined(outcome.per_example), task)
-            for observer in observers:
-                observer(result)
 
-    def log(self, step: int, stage: int, saving: CheckpointMetrics) -> dict[str, float] | None:
-        """Ends the interval, and returns its means; None where it had no step."""
+    def end_interval(self) -> dict[str, float] | None:
+        """The means over all ranks; None if the interval had no step."""
         if not self._steps:
             return None
         means = self._tally.results(self._ranks)
         if self._rate:
             means["learning_rate"] = float(self._rate.value)
         means["steps/sec"] = self._steps / (time.perf_counter() - self._since)
-        self.latest = means
-        self._start_interval()
-        if self._logs:
-            row = means | saving.scalars()
-            with self._despite_storage():
-                self._logs[0].write(step, stage, row)
-                self._logs[1].write(step, row)
+        self.reset()
         return means
+
+
+class Hooks:
+    """Calls the task's `on_step`, then the model's, and then the Trainer's hooks."""
+
+    def __init__(self, hooks: Iterable[Hook]) -> None:
+        self._hooks = list(hooks)
+        self._by_task: dict[str | None, list[Hook]] = {}
+
+    def follow(self, stage: ActiveStage | None) -> None:
+        """None lets go of the old stage's model."""
+        self._by_task = {}
+        for name, learner in stage.learners.items() if stage else ():
+            own = [learner.task.on_step] if defines(learner.task, "on_step") else []
+            models = [method] if callable(method := getattr(learner.model, "on_step", None)) else []
+            self._by_task[name] = [*own, *models, *self._hooks]
+
+    def after_step(self, step: Step) -> None:
+        if hooks := self._by_task[step.task]:
+            metrics, per_example = step.outcome.metrics, _joined(step.outcome.per_example)
+            result = StepResult(step.number, step.stage.index, metrics, per_example, step.task)
+            for hook in hooks:
+                hook(result)
+
+
+class Log:
+    """Writes each interval's means to the run's logs, and reports them to the trial."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        context: TrainerContext,
+        progress: Progress,
+        means: IntervalMeans,
+        checkpoint_metrics: CheckpointMetrics,
+        stopper: Stopper,
+    ) -> None:
+        self.latest: dict[str, float] = {}
+        """The means over the last interval."""
+        self._folder, self._ranks, self._trial = run.train, context.ranks, context.trial
+        self._interval = context.experiment.log.every_steps
+        self._progress, self._means, self._stopper = progress, means, stopper
+        self._checkpoint_metrics = checkpoint_metrics
+        self._logs: tuple[MetricsLog, EventLog] | None = None
+        self._is_failing = False
+
+    def is_due(self, step: int) -> bool:
+        return step % self._interval == 0
+
+    def after_step(self, step: Step) -> None:
+        # `Loop.conclude` writes the run's last row, so that it includes the last save's cost.
+        if step.due.log and not step.is_last:
+            self.write()
+
+    def write(self) -> None:
+        means, step = self._means.end_interval(), self._progress.step
+        if means is None:
+            return
+        self.latest = means
+        if self._logs:
+            row = means | self._checkpoint_metrics.scalars()
+            with self._despite_storage():
+                self._logs[0].write(step, self._progress.stage_index, row)
+                self._logs[1].write(step, row)
+        if self._trial and self._trial.report_train(step, means):
+            self._stopper.stop_for_trial()
+
+    def reopen(self) -> None:
+        """Continues the logs from the step that has just been restored."""
+        self.close()
+        self._means.reset()
+        if self._ranks.is_first:
+            step = self._progress.step
+            self._logs = MetricsLog(self._folder, step), EventLog(self._folder, step)
+        self.latest = self._ranks.exchange(self._logs[0].last_means if self._logs else {})[0]
 
     def close(self) -> None:
         logs, self._logs = self._logs, None
@@ -101,10 +155,6 @@ class Reporter:
             self._is_failing = True
         else:
             self._is_failing = False
-
-    def _start_interval(self) -> None:
-        self._tally, self._steps = Tally(), 0
-        self.restart_clock()
 
 
 def _joined(parts: list[Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,27 +1,44 @@
-"""Goes back to a good checkpoint. The decision is recorded first, so a kill can't undo half."""
+"""Goes back to a good checkpoint after a divergence.
+
+The decision is written down before anything is deleted, so the next start can finish a roll-back
+that a kill has cut short.
+"""
 
 from __future__ import annotations
 
 import logging
-from typing import Any
+from typing import TypedDict
 
-from milepost.checkpoint import checkpoints
+from milepost.checkpoint import Checkpointer, checkpoints
 from milepost.distributed import Ranks
 from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
 from milepost.run.results import Results
-from milepost.training.duties.divergence import Fault
-from milepost.training.saver import RunSaver
+from milepost.training.duties.duty import Fault
 
 logger = logging.getLogger(__name__)
+
+
+class Rollback(TypedDict):
+    """One entry of rollbacks.json."""
+
+    step: int
+    reason: str
+    to_step: int
+    skipped: list[int]
+    """The draws of data that are left out from now on."""
+    retire: list[str]
+    """The `save_id` of each checkpoint after `to_step`."""
+    done: bool
+    """Whether those checkpoints and their scores have been removed."""
 
 
 class Rollbacks:
     def __init__(self, run: RunDirectory, experiment: Experiment, ranks: Ranks) -> None:
         self._run, self._experiment, self._ranks = run, experiment, ranks
         self._file = run.rollbacks
-        self._entries: list[dict[str, Any]] = ranks.on_first(self._read)
+        self._entries: list[Rollback] = ranks.on_first(self._read)
         self.skipped = self._skipped_draws()
 
     def decide(self, fault: Fault) -> None:
@@ -38,12 +55,13 @@ class Rollbacks:
         self._entries = self._ranks.on_first(lambda: self._record(fault))
         self.skipped = self._skipped_draws()
 
-    def carry_out(self, saver: RunSaver) -> None:
-        """Retires what the last roll-back left behind it, unless that has been done."""
+    def carry_out(self, checkpointer: Checkpointer) -> None:
+        """Removes the checkpoints and scores that the last roll-back undoes, unless it has."""
 
         def retire() -> None:
             entry = self._entries[-1]
-            saver.retire(c for c in checkpoints(self._run.train) if c.save_id in entry["retire"])
+            existing = checkpoints(self._run.train)
+            checkpointer.retire(c for c in existing if c.save_id in entry["retire"])
             for name in self._run.sidecar_names():
                 Results(self._run.sidecar(name)).withdraw_after(entry["to_step"])
             self._write([*self._entries[:-1], entry | {"done": True}])
@@ -52,11 +70,11 @@ class Rollbacks:
             self._ranks.on_first(retire)
             self._entries[-1]["done"] = True
 
-    def _record(self, fault: Fault) -> list[dict[str, Any]]:
+    def _record(self, fault: Fault) -> list[Rollback]:
         window = self._experiment.divergence.skip_steps
         existing = [checkpoint for checkpoint in checkpoints(self._run.train) if checkpoint.save_id]
         steps = [checkpoint.step for checkpoint in existing if checkpoint.step < fault.step]
-        # Not a save made for a signal: an interrupted run must go where an undisturbed one does.
+        # Only saves on the interval, so that an interrupted run goes where an undisturbed one does.
         interval = self._experiment.save.steps or 1
         steps = [step for step in steps if step % interval == 0] or steps
         if not steps:
@@ -66,12 +84,12 @@ class Rollbacks:
             )
         target = max((step for step in steps if step <= fault.step - window), default=steps[0])
         draws = (draw for draw in range(fault.draw, 0, -1) if draw not in self.skipped)
-        entry = {
+        entry: Rollback = {
             "step": fault.step,
             "reason": fault.reason,
             "to_step": target,
             "skipped": [next(draws) for _ in range(min(window, fault.step - target))],
-            "retire": [checkpoint.save_id for checkpoint in existing if checkpoint.step > target],
+            "retire": [c.save_id for c in existing if c.save_id and c.step > target],
             "done": False,
         }
         self._write([*self._entries, entry])
@@ -84,7 +102,7 @@ class Rollbacks:
     def _skipped_draws(self) -> frozenset[int]:
         return frozenset(draw for entry in self._entries for draw in entry["skipped"])
 
-    def _read(self) -> list[dict[str, Any]]:
+    def _read(self) -> list[Rollback]:
         if not self._file.exists():
             return []
         entries = (self._file.read_record() or {}).get("rollbacks")
@@ -92,5 +110,5 @@ class Rollbacks:
             raise MilepostError(f"{self._file} is damaged. Delete it to go on without its skips.")
         return entries
 
-    def _write(self, entries: list[dict[str, Any]]) -> None:
+    def _write(self, entries: list[Rollback]) -> None:
         self._file.write_record({"count": len(entries), "rollbacks": entries})

@@ -7,20 +7,20 @@ import math
 import time
 from collections.abc import Mapping
 
-from milepost.distributed import Ranks
+from milepost.checkpoint import ScoreName
 from milepost.errors import suggest
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import EarlyStop
-from milepost.experiment.trial import Trial
 from milepost.process.signals import Signals
 from milepost.run.directory import TRIAL_STOPPED, RunDirectory
 from milepost.run.scores import ScoreHistory
+from milepost.training.setup import TrainerContext
 
 logger = logging.getLogger(__name__)
 
 
 def early_stop_reason(rule: EarlyStop, scores: Mapping[int, float]) -> str | None:
-    """A function of the scores alone, so patience and the best score need no saving."""
+    """Depends on the scores alone, so checkpoints needn't hold the patience or the best score."""
     sign = 1 if rule.mode == "min" else -1
     best, best_step = math.inf, min(scores, default=0)
     for step in sorted(scores):
@@ -36,7 +36,7 @@ def _warn_of_unscored_metric(experiment: Experiment) -> None:
     jobs = [f"eval_{split}" for split in experiment.eval.splits]
     jobs += [f"decoder_{split}" for split in experiment.decode.splits]
     metric = experiment.retention.metric
-    if metric and metric.partition("/")[0] not in jobs:
+    if metric and (ScoreName.parse(metric).scorer or metric) not in jobs:
         logger.warning(
             "Checkpoints are ranked by %s, but this experiment's scores start with %s.",
             *(metric, " or ".join(f"{job}/" for job in jobs)),
@@ -44,47 +44,54 @@ def _warn_of_unscored_metric(experiment: Experiment) -> None:
 
 
 class Stopper:
-    """All ranks stop together. `reason` says why the run is over; a signal merely pauses it."""
+    """The loop asks this before each step, and all ranks get the same answer.
 
-    def __init__(
-        self, run: RunDirectory, experiment: Experiment, trial: Trial | None, ranks: Ranks
-    ) -> None:
+    `reason` says why the run is over. It stays None at a signal, which only pauses the run.
+    """
+
+    def __init__(self, run: RunDirectory, context: TrainerContext) -> None:
+        experiment, ranks = context.experiment, context.ranks
         self.signals = Signals()
         self.reason: str | None = None
         self._run, self._experiment, self._ranks = run, experiment, ranks
-        self._trial = trial
-        self._wish: str | None = None
-        self._next_look = 0.0
+        self._trial = context.trial
+        self._request: str | None = None
+        """The first rank's reason to stop, before the other ranks have heard it."""
+        self._next_check = 0.0
         rule = experiment.early_stop
-        self._scorer, _, self._metric = rule.metric.partition("/") if rule else ("", "", "")
+        self._scorer, self._metric = ScoreName.parse(rule.metric if rule else "")
         self._history = ScoreHistory(run.sidecar(self._scorer))
         self._warned = False
         if ranks.is_first:
             _warn_of_unscored_metric(experiment)
 
     def stop_for_trial(self) -> None:
-        self._wish = TRIAL_STOPPED
+        self._request = TRIAL_STOPPED
         self._run.request_stop(self._experiment.steps)
 
-    def look_again(self) -> None:
-        self._next_look = 0.0
+    def check_soon(self) -> None:
+        """Makes the next `should_stop` read the run's files, which it does only now and then."""
+        self._next_check = 0.0
 
     def forget_scores(self) -> None:
+        """For after a roll-back, which withdraws the scores of the steps that it undoes."""
         self._history = ScoreHistory(self._run.sidecar(self._scorer))
 
     def should_stop(self, step: int) -> bool:
-        self.signals.take_back()
-        if self._trial and not self._wish and self._trial.should_stop():
+        self.signals.reclaim_sigterm()
+        if self._trial and not self._request and self._trial.should_stop():
             self.stop_for_trial()
-        if self._ranks.is_first and not self._wish and time.monotonic() >= self._next_look:
-            self._wish = self._look(step)
-            self._next_look = time.monotonic() + 5 * self._run.root.poll_seconds
-        received, wished = self._ranks.largest([self.signals.received, self._wish is not None])
-        if wished:
-            self.reason = self._ranks.exchange(self._wish)[0]
-        return bool(received or wished)
+        if self._ranks.is_first and not self._request and time.monotonic() >= self._next_check:
+            self._request = self._read_reason(step)
+            self._next_check = time.monotonic() + 5 * self._run.root.poll_seconds
+        received, requested = self._ranks.largest(
+            [self.signals.received, self._request is not None]
+        )
+        if requested:
+            self.reason = self._ranks.exchange(self._request)[0]
+        return bool(received or requested)
 
-    def _look(self, step: int) -> str | None:
+    def _read_reason(self, step: int) -> str | None:
         try:
             return self._run.stop_reason(self._experiment.steps) or self._early_stop(step)
         except OSError as error:

@@ -167,7 +167,8 @@ class ActiveStage:
         if self.averaged:
             self.averaged.include()
 
-    def choose(self, step: int) -> str | None:
+    def task_at(self, step: int) -> str | None:
+        """Which task of a MultiTask takes that step; None for a plain task."""
         task = self._stage.task
         return task.choose(step, self._context.job.seed) if isinstance(task, MultiTask) else None
 

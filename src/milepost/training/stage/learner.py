@@ -74,7 +74,7 @@ class Learner:
 
     def skip_step(self) -> None:
         for _ in range(self._experiment.accumulate):
-            self.feed.draw()
+            self._next_batch()
 
     def take_step(self) -> StepOutcome:
         # DDP averages only the gradients of what was trainable when it was made.
@@ -96,10 +96,16 @@ class Learner:
             outcome.metrics.setdefault("learning_rate", Mean(rate, 1.0))
         return outcome
 
+    def _next_batch(self) -> tuple[Any, int]:
+        batch, examples = self.feed.draw()
+        if observer := self._context.batch_observers.get(self.feed):
+            observer(batch)
+        return batch, examples
+
     def _draw(self) -> tuple[Any, int]:
         stopwatch = self._context.stopwatch
         stopwatch.switch("data")
-        batch, examples = self.feed.draw()
+        batch, examples = self._next_batch()
         stopwatch.switch("steps")
         return to_device(batch, self._context.job.device), examples
 

@@ -60,7 +60,7 @@ class ResumeProof:
                 first_few(changed),
             )
 
-    def look_again(self, model: nn.Module) -> None:
+    def check_layout(self, model: nn.Module) -> None:
         """Before a save. It only warns, since the checkpoint is still good for a warm start."""
         if self._layout and self._layout != (layout := _layout_of(model)):
             self._layout = layout

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from typing import Any
 
 from torch import nn
@@ -20,11 +21,27 @@ from milepost.training.stage.optimization import settings_of
 _PLACEMENT = ("foreach", "fused", "capturable")
 
 
+class Resumer:
+    """Builds a state for each checkpoint that `Checkpointer.resume` tries, newest first."""
+
+    def __init__(self, context: TrainerContext, loop_parts: dict[str, Any]) -> None:
+        self.latest: Resumption | None = None
+        """After the resume, the one that was restored. None where there is no checkpoint."""
+        self._context, self._loop_parts = context, loop_parts
+
+    def state_for(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        if self.latest:  # That checkpoint was damaged. Free its model before building another.
+            self.latest = None
+            gc.collect()
+        self.latest = Resumption(self._context, checkpoint, self._loop_parts)
+        return self.latest.parts
+
+
 class Resumption:
-    """`parts` is what to restore, and `finish` follows the restore."""
+    """A stage that is built to fit one checkpoint. Restore into `parts`, and then call `finish`."""
 
     def __init__(
-        self, context: TrainerContext, checkpoint: Checkpoint, own_parts: dict[str, Any]
+        self, context: TrainerContext, checkpoint: Checkpoint, loop_parts: dict[str, Any]
     ) -> None:
         experiment = context.experiment
         if PROGRESS not in checkpoint.parts:
@@ -55,7 +72,7 @@ class Resumption:
             stage.averaged.include(progress.get("averaged", ()))
         self.parts = stage.parts() | {
             name: part
-            for name, part in own_parts.items()
+            for name, part in loop_parts.items()
             if name in checkpoint.parts and not (name == "rng" and "seed" in changed)
         }
         reset = self._changed_settings(context, checkpoint, explained=bool(changed - {"steps"}))

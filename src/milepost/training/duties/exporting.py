@@ -1,0 +1,41 @@
+"""Writes checkpoints that hold only the weights, for `Experiment.export`."""
+
+from milepost.building.builders import MODEL
+from milepost.checkpoint import Checkpointer, Keep
+from milepost.run.directory import RunDirectory
+from milepost.training.duties.duty import Progress, Step
+from milepost.training.duties.saving import Saving
+from milepost.training.setup import TrainerContext
+
+
+class Exporting:
+    """Comes before `Saving`. Otherwise a kill between the two would lose the export for good."""
+
+    def __init__(
+        self, run: RunDirectory, context: TrainerContext, progress: Progress, saving: Saving
+    ) -> None:
+        self._folder, self._stopwatch = run.exported, context.stopwatch
+        self._progress, self._saving = progress, saving
+        self._options = context.experiment.export
+        self._last_stage = len(context.experiment.stages) - 1
+
+    def is_due(self, step: int, is_last: bool) -> bool:
+        interval = self._options.every_steps
+        if interval is None:
+            return False
+        in_stage = self._options.stages == "all" or self._progress.stage_index == self._last_stage
+        return is_last or (step % interval == 0 and in_stage)
+
+    def after_step(self, step: Step) -> None:
+        if step.due.export:
+            self.export()
+
+    def export(self) -> None:
+        """Returns once the export is durable."""
+        self._saving.finish_copy()  # `scored_weights` may move the weights, by `optimizer.eval()`.
+        progress, keep = self._progress, Keep(last=self._options.keep)
+        with (
+            self._stopwatch.doing("saving"),
+            Checkpointer(self._folder, keep=keep, label="export") as checkpointer,
+        ):
+            checkpointer.save(progress.step, {MODEL: progress.stage.scored_weights()})

@@ -1,0 +1,122 @@
+"""Saves the training's whole state, and reads it back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from milepost.building.builders import PROGRESS
+from milepost.checkpoint import Checkpointer, DirectoryView
+from milepost.config import params
+from milepost.config.changes import learning_params
+from milepost.data.seeding import RNG
+from milepost.run.directory import RunDirectory
+from milepost.training.duties.divergence import LossCheck
+from milepost.training.duties.duty import Progress, Step
+from milepost.training.setup import TrainerContext
+from milepost.training.stage.active import ActiveStage
+from milepost.training.stage.resumption import Resumer
+
+
+class Saving:
+    def __init__(
+        self,
+        run: RunDirectory,
+        context: TrainerContext,
+        progress: Progress,
+        checkpointer: Checkpointer,
+        loss_check: LossCheck,
+    ) -> None:
+        experiment = context.experiment
+        self._folder, self._context, self._progress = run.train, context, progress
+        self._checkpointer, self._loss_check = checkpointer, loss_check
+        self._params = learning_params(params.flatten(experiment))
+        self._keeps_best = bool(experiment.retention.best)
+        self._rollback_interval = experiment.save.steps if experiment.divergence.rollbacks else None
+        self._is_warm = False
+        self._booked_seconds = 0.0
+        """How much of the checkpointer's blocked time the stopwatch already has under "saving"."""
+
+    def is_due(self, step: int, is_last: bool, is_evaluated: bool) -> bool:
+        """Where the best checkpoints are kept, any step with a score may be one of them."""
+        return is_last or self._checkpointer.is_due(step) or (is_evaluated and self._keeps_best)
+
+    def after_step(self, step: Step) -> None:
+        if step.due.save:
+            self.save(step.scores)
+        elif not self._is_warm:
+            # Only after a stage's first step does the optimizers' state have its full size.
+            self._is_warm = True
+            with self._timed():
+                self._checkpointer.warm(self._state())
+
+    def begin_stage(self) -> None:
+        self._is_warm = False
+
+    def save(self, scores: dict[str, float]) -> None:
+        progress = self._progress
+        with self._timed():
+            self._checkpointer.finish_copy()
+            progress.stage.proof.check_layout(progress.stage.model)
+            self._checkpointer.save(progress.step, self._state(), scores)
+            self.pin_for_rollback()
+
+    def resume(self) -> ActiveStage | None:
+        """Restores the newest intact checkpoint and returns its stage; None where there is none."""
+        progress, resumer = self._progress, Resumer(self._context, self._loop_parts())
+        progress.step = self._checkpointer.resume(resumer.state_for)
+        resumption = resumer.latest
+        if resumption is None:
+            progress.draws, progress.owes_evaluation = 0, False
+            return None
+        progress.draws = resumption.progress["draws"]
+        progress.owes_evaluation = resumption.progress["unscored"]
+        resumption.finish()
+        return resumption.stage
+
+    def pin_for_rollback(self) -> None:
+        """Pins the newest checkpoint on the save interval, since a roll-back would go there.
+
+        Otherwise a save between intervals, such as one for a signal, could push it out.
+        """
+        if interval := self._rollback_interval:
+            now = self._progress.step
+            steps = [now] if now % interval == 0 else DirectoryView(self._folder).steps()
+            if on_interval := [step for step in steps if step % interval == 0]:
+                self._checkpointer.pin(on_interval[-1])
+
+    def finish_copy(self) -> None:
+        """Waits for a save's background copy. Call it before anything may change the weights."""
+        with self._timed():
+            self._checkpointer.finish_copy()
+
+    def book_optimizer_wait(self) -> None:
+        """An optimizer's step waits for that copy by itself. That time counts as saving too."""
+        blocked = self._checkpointer.metrics.blocked.sum
+        if blocked > self._booked_seconds:
+            self._context.stopwatch.move(blocked - self._booked_seconds, "steps", "saving")
+            self._booked_seconds = blocked
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self.book_optimizer_wait()
+        with self._context.stopwatch.doing("saving"):
+            try:
+                yield
+            finally:
+                self._booked_seconds = self._checkpointer.metrics.blocked.sum
+
+    def _loop_parts(self) -> dict[str, Any]:
+        """The parts of the state that belong to no stage."""
+        return {"rng": RNG(), **self._loss_check.parts}
+
+    def _state(self) -> dict[str, Any]:
+        progress = self._progress
+        notes = {
+            "draws": progress.draws,
+            "unscored": progress.owes_evaluation,
+            "params": self._params,
+        }
+        parts = progress.stage.parts_to_save() | self._loop_parts()
+        return parts | {PROGRESS: progress.stage.notes() | notes}
