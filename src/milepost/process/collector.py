@@ -1,7 +1,7 @@
-"""Keeps Python's garbage collector out of a walk over a state.
+"""Pauses Python's garbage collector while a state is being traversed.
 
-A walk makes several lasting objects for each tensor, which sets off full collections. With torch
-imported each takes a tenth of a second, and finds nothing.
+Traversing allocates several long-lived objects for each tensor, which triggers full collections.
+With torch imported, each takes a tenth of a second and frees nothing.
 """
 
 import gc
@@ -14,7 +14,7 @@ _is_paused = False
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """The pause is the whole process's, so it mustn't span the reading or writing of tensors."""
+    """This affects every thread, so keep slow work, such as reading tensors, out of the block."""
     global _is_paused
     if not gc.isenabled():
         yield

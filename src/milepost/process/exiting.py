@@ -9,10 +9,11 @@ from milepost.errors import STOP_SIGNALS, Interrupted
 
 @contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """Until a trainer takes them over, there is nothing to save: unwind, and exit 128 + signal."""
+    """Raises `Interrupted` at a stop signal. Outside training there is nothing to save."""
 
     def leave(number: int, _frame: object) -> None:
-        for other in STOP_SIGNALS:  # A scheduler and the manager may both send one.
+        # A scheduler and the manager may both send one. Only Ctrl-C may cut the cleanup short.
+        for other in STOP_SIGNALS:
             signal.signal(other, signal.SIG_DFL if other == signal.SIGINT else signal.SIG_IGN)
         raise Interrupted(number)
 

@@ -16,12 +16,13 @@ class Signals:
         self._received = 0
         self._withheld = False
         self.are_caught = False
-        self._interrupted = False
-        self._users_handler: Callable[[int, Any], object] | None = None
+        self._had_sigint = False
+        self._displaced_handler: Callable[[int, Any], object] | None = None
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        self._interrupted, self.are_caught = False, True
+        """Within the block, a stop signal only sets `received`. A second Ctrl-C ends at once."""
+        self._had_sigint, self.are_caught = False, True
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -30,15 +31,15 @@ class Signals:
             received, self._received, self.are_caught = self._received, 0, False
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            if received == signal.SIGTERM and self._users_handler:
-                self._users_handler(received, None)
+            if received == signal.SIGTERM and self._displaced_handler:
+                self._displaced_handler(received, None)
 
     def reclaim_sigterm(self) -> None:
-        """A library that starts in a hook may take SIGTERM. Its handler runs after the save."""
+        """Takes SIGTERM back if a hook has installed a handler. That one runs after the save."""
         handler = signal.getsignal(signal.SIGTERM)
         is_main = threading.current_thread() is threading.main_thread()
         if handler != self._handle and callable(handler) and self.are_caught and is_main:
-            self._users_handler = handler
+            self._displaced_handler = handler
             signal.signal(signal.SIGTERM, self._handle)
 
     @contextmanager
@@ -52,13 +53,14 @@ class Signals:
 
     @property
     def received(self) -> int:
+        """The first signal's number, or 0."""
         return 0 if self._withheld else self._received
 
     def _handle(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:
-            if self._interrupted:
+            if self._had_sigint:
                 if hasattr(sys, "ps1") or "ipykernel" in sys.modules:  # Keep the user's prompt.
                     raise KeyboardInterrupt
                 os._exit(128 + number)
-            self._interrupted = True
+            self._had_sigint = True
         self._received = self._received or number

@@ -16,7 +16,7 @@ class WaitableThread:
 
     def __init__(self, work: Callable[[], object], name: str) -> None:
         self._ended = threading.Event()
-        # No daemon: a program that ends without closing still gets its last checkpoint.
+        # Not a daemon, so a program that ends without closing still gets its last checkpoint.
         self._thread = threading.Thread(target=self._run, args=[work], name=name, daemon=False)
 
     @property
@@ -24,7 +24,7 @@ class WaitableThread:
         return self._thread is threading.current_thread()
 
     def start(self) -> bool:
-        """False where no more threads are to be had."""
+        """Returns False if no thread can be started, as while the interpreter exits."""
         try:
             self._thread.start()
         except RuntimeError:
@@ -70,7 +70,8 @@ def for_each(items: Iterable[T], action: Callable[[T], object], threads: int) ->
         try:
             helpers[-1].wait()
             helpers.pop()
-        except BaseException as interruption:  # The caller will close files that are still in use.
+        except BaseException as interruption:
+            # Wait on, or the caller would close files that a thread still uses.
             failures.insert(0, interruption)
     if failures:
         raise failures[0]

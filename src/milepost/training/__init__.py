@@ -1,1 +1,1 @@
-"""The training loop, with each concern in a file of its own."""
+"""The Trainer and its loop, which steps a `stage` and then calls the `duties`."""

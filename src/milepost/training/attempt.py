@@ -1,4 +1,4 @@
-"""One start of the trainer, as its status tells it to other processes."""
+"""An attempt is one start of the trainer. Its status file tells other processes how it goes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Attempt:
     def _describe(self) -> dict[str, Any]:
         experiment, stopwatch, loop = self._context.experiment, self._context.stopwatch, self._loop
         seconds = stopwatch.totals()
-        if self._status:
+        if self._status:  # The time from the start of the process to that of the Trainer.
             seconds["starting"] += max(0.0, stopwatch.began - self._status.started)
         record: dict[str, Any] = {"steps": experiment.steps, "stages": len(experiment.stages)}
         if loop:

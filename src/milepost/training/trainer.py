@@ -81,8 +81,12 @@ class Trainer:
         )
         self._threads: int = record["threads"]
         self._generators: dict[str, Any] | None = None
-        self._evaluating: set[nn.Module] | None = None
-        self._is_active = self._is_closed = self._is_torn = False
+        """The training's random generators, kept here while the caller's code runs."""
+        self._in_evaluation_mode: set[nn.Module] | None = None
+        """The modules that the training left in evaluation mode, for the same span."""
+        self._is_active = self._is_closed = False
+        self._is_torn = False
+        """Whether `train` may have left a step half done. Such a state must never be saved."""
         self._checkpointer = Checkpointer(
             run.train,
             every=experiment.save,
@@ -95,11 +99,11 @@ class Trainer:
             self, _abandon, self._checkpointer, self._attempt, os.getpid()
         )
         try:
-            ranks.on_first(lambda: self._begin(run, record))
+            ranks.on_first(lambda: self._begin_attempt(run, record))
             self._loop = Loop(run, self._context, self._checkpointer, hooks)
             with self._active("starting"):
                 resumed = self._loop.restore()
-                ranks.on_first(lambda: self._announce(run, record, resumed))
+                ranks.on_first(lambda: self._record_start(run, record, resumed))
                 self._attempt.follow(self._loop)
                 if not resumed:
                     self._loop.save_now()
@@ -156,7 +160,7 @@ class Trainer:
             if loop.is_over:
                 loop.conclude()
             self._is_torn = False
-        return _renamed(loop.log.latest, "training_loss")
+        return _with_loss_named(loop.log.latest, "training_loss")
 
     def evaluate(self, steps: int | None = None, split: str = "dev") -> dict[str, float]:
         """Scores the weights now, over at most `steps` batches, and changes no later training."""
@@ -165,7 +169,7 @@ class Trainer:
         with self._active("evaluating"), self._interruptible(), suppress(GivenUp):
             self._loop.saving.finish_copy()
             scores = self._loop.evaluation.score(split, steps)
-        return _renamed(scores, "validation_loss")
+        return _with_loss_named(scores, "validation_loss")
 
     def save(self) -> Checkpoint:
         """Saves this step, and returns the checkpoint once it is durable."""
@@ -201,23 +205,23 @@ class Trainer:
             self._shut_down(error)
 
     def _undo_evaluation_mode(self) -> None:
-        """The caller may have used the model in between, after `eval()` on it or an optimizer."""
-        if self._evaluating is not None:
+        """Undoes any `eval()` that the caller has called on the model or an optimizer."""
+        if self._in_evaluation_mode is not None:
             if not self.model.training:
-                modes.switch(self.model, self._evaluating)
+                modes.switch(self.model, self._in_evaluation_mode)
             modes.train_optimizers(self._loop.progress.stage.optimizers)
-        self._evaluating = None  # A roll-back must be able to free these.
+        self._in_evaluation_mode = None  # Or a roll-back couldn't free the model.
 
     def _note_modes(self) -> None:
         if self._loop.progress.has_stage:
-            self._evaluating = modes.in_evaluation_mode(self.model)
+            self._in_evaluation_mode = modes.in_evaluation_mode(self.model)
 
-    def _begin(self, run: RunDirectory, record: dict[str, Any]) -> None:
+    def _begin_attempt(self, run: RunDirectory, record: dict[str, Any]) -> None:
         self._attempt.begin()
         if recording.starts_over(run, record["params"]):
             self._checkpointer.retire(checkpoints(run.train))
 
-    def _announce(self, run: RunDirectory, record: dict[str, Any], resumed: bool) -> None:
+    def _record_start(self, run: RunDirectory, record: dict[str, Any], resumed: bool) -> None:
         recording.write_record(run, record)
         (run.train / "trainer_params.txt").write_text(params.to_text(record["params"]))
         if resumed and self.step < self.experiment.steps:
@@ -225,7 +229,11 @@ class Trainer:
 
     @contextmanager
     def _active(self, activity: Activity) -> Iterator[None]:
-        """The training has its own random streams and settings, which the caller's can't move."""
+        """Wraps each public call: swaps in the training's random generators and settings.
+
+        So nothing that the caller does between two calls changes the result. A call from a hook
+        finds them in place already.
+        """
         require(not self._is_closed, "This Trainer is closed.")
         if self._is_active:
             yield
@@ -255,9 +263,11 @@ class Trainer:
 
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
+        """Defers a stop signal to the block's end, and then saves and raises `Interrupted`."""
         stopper = self._loop.stopper
         if stopper.signals.are_caught:
-            with stopper.signals.withheld():  # From a hook: the loop sees to it, after the step.
+            # This call comes from a hook. The loop handles the signal once the step is over.
+            with stopper.signals.withheld():
                 yield
             return
         with stopper.signals.caught():
@@ -269,6 +279,7 @@ class Trainer:
                 raise Interrupted(received)
 
     def _shut_down(self, error: BaseException | None) -> None:
+        """Records how the run ended and frees everything, without saving."""
         self._is_closed = True
         self._finalizer.detach()
         loop: Loop | None = getattr(self, "_loop", None)
@@ -309,12 +320,12 @@ def train_with_probe(
     trainer._shut_down(None)  # Without a last save, since nothing would read it.
 
 
-def _renamed(metrics: dict[str, float], loss_name: str) -> dict[str, float]:
+def _with_loss_named(metrics: dict[str, float], loss_name: str) -> dict[str, float]:
     return {loss_name if name == "loss" else name: value for name, value in metrics.items()}
 
 
 def _abandon(checkpointer: Checkpointer, attempt: Attempt, pid: int) -> None:
-    """For a Trainer that was never closed; not for its copy in a forked data worker."""
+    """Frees the directory of a Trainer that was never closed. A forked data worker mustn't."""
     if os.getpid() == pid:
         attempt.end("stopped", "its program never closed it")
         with suppress(Exception):  # A finalizer has no caller to raise to.

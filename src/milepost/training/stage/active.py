@@ -31,7 +31,7 @@ from milepost.training.stage.proof import ResumeProof
 
 
 def new_model(context: TrainerContext, index: int) -> nn.Module:
-    """A stage's plain model. For FSDP2 it stays on the host, since one GPU may not hold it all."""
+    """A stage's unwrapped model. For FSDP2 it stays on the host, since one GPU may not hold it."""
     job = context.job
     if context.parallel == "fsdp":
         job = dataclasses.replace(job, device=torch.device("cpu"))
@@ -41,6 +41,11 @@ def new_model(context: TrainerContext, index: int) -> nn.Module:
 
 
 class ActiveStage:
+    """One stage of the experiment, built. It has a `Learner` for each task, by name.
+
+    A plain task's name is None. A "part" is one named entry of the state that is saved.
+    """
+
     def __init__(
         self,
         context: TrainerContext,
@@ -66,30 +71,42 @@ class ActiveStage:
         optimizations = [learner.optimization for learner in self.learners.values()]
         self.optimizers = [optimizer for built in optimizations for optimizer in built.optimizers]
         self._schedules = [schedule for built in optimizations for schedule in built.schedules]
-        self._as_built = [groups for built in optimizations for groups in built.first_settings]
-        self.first_settings = [settings for groups in self._as_built for settings in groups]
+        self._settings_by_optimizer = [
+            groups for built in optimizations for groups in built.first_settings
+        ]
+        self.first_settings = [
+            settings for groups in self._settings_by_optimizer for settings in groups
+        ]
         self.first_frozen = self._frozen()
-        # Only now, since a `train` that freezes parameters mustn't decide what is optimized.
+        # After the optimizers are built, since a module's own `train()` may freeze parameters.
         modes.train_except(model, modes.in_evaluation_mode(model))
         self.woken: dict[str, nn.Module] = {}
-        """The pretrained parts that were put into training mode, until they have had a step."""
+        """The pretrained modules that were put into training mode. Emptied after a step."""
         self.steps_taken = 0
-        """Within this stage, by this process or before it."""
+        """Within this stage, counting those before a resume."""
         check_restorable(self._stage.task)
-        first_rates = [groups[0].get("lr") for groups in self._as_built]
+        first_rates = [groups[0].get("lr") for groups in self._settings_by_optimizer]
         self.additions = Additions(self.optimizers, first_rates, self._schedules, self._built_parts)
         self.averaged = Averaged(model, experiment.ema_decay) if experiment.ema_decay else None
-        self._with_modes = list(filter(modes.has_modes, self.optimizers))
-        if self.averaged or self._with_modes:
+        self._modal_optimizers = list(filter(modes.has_modes, self.optimizers))
+        """Those with `train()` and `eval()` of their own, as schedule-free optimizers have."""
+        if self.averaged or self._modal_optimizers:
             warn_of_unsaved(model, [p for p in self.optimized if p.requires_grad])
-        warn_of_outsiders(model, self._with_modes)
+        warn_of_outsiders(model, self._modal_optimizers)
         self.proof = ResumeProof(self._built_parts(), self.optimizers, context.ranks)
 
     def scored_weights(self) -> nn.Module:
-        """What others score and export: the averages, else where the optimizers' `eval` leads."""
+        """The weights to score and export: the moving averages, or those after `optimizer.eval()`.
+
+        With neither, the model itself.
+        """
         if self.averaged:
             return self.averaged.weights
-        return at_evaluation_point(self.model, self._with_modes) if self._with_modes else self.model
+        return (
+            at_evaluation_point(self.model, self._modal_optimizers)
+            if self._modal_optimizers
+            else self.model
+        )
 
     @property
     def optimized(self) -> set[torch.Tensor]:
@@ -97,8 +114,8 @@ class ActiveStage:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        """Those that were built, and then those that have been added."""
-        pairs = zip(self.optimizers, self._as_built, strict=True)
+        """The optimizers' parameter groups: first those that were built, then those added since."""
+        pairs = zip(self.optimizers, self._settings_by_optimizer, strict=True)
         built = [group for o, first in pairs for group in o.param_groups[: len(first)]]
         new = [addition for addition in self.additions.noted if addition["settings"]]
         return built + [self.optimizers[a["optimizer"]].param_groups[a["group"]] for a in new]
@@ -112,7 +129,7 @@ class ActiveStage:
         return values.get(None, values)
 
     def _built_parts(self) -> dict[str, Any]:
-        """Those that the task has built, but for the data."""
+        """The parts that the task has built, except the data."""
         return {
             MODEL: self.model,
             "optimizer": self.by_task({n: x.optimization.part for n, x in self.learners.items()}),
@@ -130,9 +147,9 @@ class ActiveStage:
         }
 
     def parts_to_save(self) -> dict[str, Any]:
-        """With the weights to score, so that no other job needs an optimizer to find them."""
+        """Adds the weights after `optimizer.eval()`, so that scoring jobs need no optimizer."""
         self.follow_changes()
-        return self.parts() | ({AVERAGED: self.scored_weights()} if self._with_modes else {})
+        return self.parts() | ({AVERAGED: self.scored_weights()} if self._modal_optimizers else {})
 
     def notes(self) -> dict[str, Any]:
         """What a resume needs of the stage that no `state_dict` holds."""
@@ -150,12 +167,12 @@ class ActiveStage:
     def prove_resumable(self) -> None:
         self.follow_changes()
         parts = self._built_parts()
-        if self.additions.noted:  # The copy of a schedule knows nothing of new groups.
+        if self.additions.noted:  # The proof's copy of a schedule lacks the added groups.
             parts.pop("schedule", None)
         self.proof.run(parts)
 
     def follow_changes(self) -> None:
-        """Between any two calls, the user's code may have added or thawed parameters."""
+        """Notices parameters that the user's code has added or unfrozen since the last call."""
         if self.additions.notice(self.steps_taken):
             self.list_parameters()
         elif self.averaged:
@@ -194,7 +211,7 @@ class ActiveStage:
                 learner.feed.close()
 
     def _feed(self, name: str | None, index: int, before: ActiveStage | None) -> Feed:
-        """With `keep_data` a new Loader takes the old one's position; other data stays itself."""
+        """With `keep_data`, a new Loader takes the old one's position, and other data is reused."""
         stages, job = self._context.experiment.stages, self._context.job
         task = tasks_of(stages[index].task)[name]
         feed = open_feed(builders.data_builder(task, "train", job), job.seed)

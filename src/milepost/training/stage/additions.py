@@ -28,7 +28,7 @@ _LISTS = ("base_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums"
 
 
 class Additions:
-    """`state` gives the parts in which parameters have their names."""
+    """`state` returns the stage's parts. A note names each parameter by its place in them."""
 
     def __init__(
         self,

@@ -1,4 +1,7 @@
-"""The weights that are scored in the place of the trained ones."""
+"""Weights that are scored instead of the trained ones, such as moving averages.
+
+A "stand-in" is the tensor that takes one parameter's place.
+"""
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -50,7 +53,7 @@ class Averaged:
         for name, parameter in named.items():
             if parameter not in averages and (parameter.requires_grad or name in wanted):
                 averages[parameter] = average = parameter.detach().clone()
-                # In half precision a small update would round to nothing, so its sum is wider.
+                # In half precision a small update would round to zero, so sum in float32.
                 self._sums[parameter] = average.float() if average.element_size() < 4 else average
         self._frozen = [parameter for parameter in named.values() if parameter not in averages]
         self._trained = [parameter for parameter in named.values() if parameter in averages]
@@ -73,20 +76,21 @@ class Averaged:
 
     @torch.no_grad()
     def restart(self) -> None:
+        """Sets each average to its parameter's present value."""
         for copies in (self.weights.stand_ins, self._sums):
             for parameter, copy in copies.items():
                 local_part(copy).copy_(local_part(parameter))
 
 
 def at_evaluation_point(model: nn.Module, optimizers: Sequence[Any]) -> Variant:
-    """The model as it is after `optimizer.eval()`, which the training doesn't notice."""
+    """A copy of the weights as `optimizer.eval()` sets them. The training's stay as they are."""
     moved = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
     with modes.optimizers_evaluating(optimizers):
         return Variant(model, {p: p.detach().clone() for p in model.parameters() if p in moved})
 
 
 def warn_of_unsaved(model: nn.Module, replaced: Iterable[torch.Tensor]) -> None:
-    """A stand-in finds its key by its parameter's memory, which a state dict needn't show."""
+    """A stand-in is saved only if its parameter shares memory with an entry of the state dict."""
     shown = {tie_of(value) for value in model.state_dict().values()}
     hidden = {parameter for parameter in replaced if tie_of(parameter) not in shown}
     if names := [name for name, p in wrappers.named_parameters(model).items() if p in hidden]:
@@ -98,7 +102,7 @@ def warn_of_unsaved(model: nn.Module, replaced: Iterable[torch.Tensor]) -> None:
 
 
 def warn_of_outsiders(model: nn.Module, optimizers: Sequence[Any]) -> None:
-    """Only the model's parameters have stand-ins."""
+    """Warns of optimized parameters outside the model, since those get no stand-ins."""
     for optimizer in optimizers:
         if set(parameters_of(optimizer)) - set(model.parameters()):
             logger.warning(

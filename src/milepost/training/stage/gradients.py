@@ -22,13 +22,13 @@ def clip(parameters: Sequence[torch.Tensor], limit: float, norm: torch.Tensor) -
     sparse = {p for p in parameters if p.grad is not None and p.grad.is_sparse}
     nn.utils.clip_grads_with_norm_([p for p in parameters if p not in sparse], limit, norm)
     for parameter in sparse:
-        scale_gradient(parameter, (limit / (norm + 1e-6)).clamp(max=1.0))  # As torch's own.
+        scale_gradient(parameter, (limit / (norm + 1e-6)).clamp(max=1.0))  # Torch's formula.
 
 
 def scale_gradient(parameter: torch.Tensor, factor: Any) -> None:
     if parameter.grad is None:
         return
-    if parameter.grad.is_sparse:  # Its rows may share their memory.
+    if parameter.grad.is_sparse:  # Not in place, since its rows may share memory.
         parameter.grad = parameter.grad * factor
     else:
         local_part(parameter.grad).mul_(factor)

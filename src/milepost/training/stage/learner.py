@@ -43,18 +43,19 @@ class Learner:
         self._optimizers = self.optimization.optimizers
         self._context, self._precision = context, precision
         self._experiment = experiment = context.experiment
-        self._takes_over = defines(task, "train_step")
-        self._is_single = experiment.accumulate == 1 and context.ranks.size == 1
+        self._has_own_step = defines(task, "train_step")
+        self._is_one_batch = experiment.accumulate == 1 and context.ranks.size == 1
         self._measures_norm = bool(experiment.clip_norm or experiment.divergence.rollbacks)
         self._share = 1.0
-        self._is_replicated = context.parallel == "ddp" and not self._takes_over
-        if context.parallel == "ddp" and self._takes_over:
+        """This rank's share of the step's examples, for averaging a `train_step`'s gradients."""
+        self._is_replicated = context.parallel == "ddp" and not self._has_own_step
+        if context.parallel == "ddp" and self._has_own_step:
             parallel.average_gradients_at_each_step(self._optimizers, lambda: self._share)
         self.list_parameters()
         self._wrap()
 
     def list_parameters(self) -> None:
-        """Again whenever an optimizer has been given more."""
+        """Call this again whenever an optimizer has been given more parameters."""
         self._trained = self.optimization.trained
         inside = dict.fromkeys(self.model.parameters())
         self._outside_model = [p for p in self._trained if p not in inside]
@@ -69,7 +70,7 @@ class Learner:
             self._no_sync = self._wrapped.no_sync
         if chosen := self._experiment.compile:
             backend = "inductor" if chosen is True else chosen
-            # With dynamic shapes, the kernel would depend on which sizes this process has met.
+            # Dynamic kernels depend on the sizes seen so far, which a resume would change.
             self._wrapped = torch.compile(self._wrapped, backend=backend, dynamic=False)
 
     def skip_step(self) -> None:
@@ -81,12 +82,12 @@ class Learner:
         if self._is_replicated and self._trainable != [p.requires_grad for p in self._parameters]:
             self._wrap()
         rate = self._optimizers[0].param_groups[0].get("lr")
-        if self._takes_over:
-            outcome, examples = self._delegate()
+        if self._has_own_step:
+            outcome, examples = self._run_own_step()
         else:
             for parameter in self._parameters:
                 parameter.grad = None
-            outcome, examples = self._backward_once() if self._is_single else self._accumulate()
+            outcome, examples = self._backward_once() if self._is_one_batch else self._accumulate()
             self._update(outcome.metrics)
         outcome.metrics.setdefault("num_samples_in_batch", Mean(examples, 1.0))
         if rate is not None:
@@ -109,7 +110,7 @@ class Learner:
         stopwatch.switch("steps")
         return to_device(batch, self._context.job.device), examples
 
-    def _delegate(self) -> tuple[StepOutcome, int]:
+    def _run_own_step(self) -> tuple[StepOutcome, int]:
         batch, examples = self._draw()
         (total,) = self._context.ranks.total([examples])
         self._share = examples / _or_one(total)
@@ -127,7 +128,8 @@ class Learner:
                 f"{type(self.task).__name__}.loss must give a tensor that has a gradient, or an "
                 f"Output with one as its loss, not {loss!r:.80}."
             )
-        if type(output.loss) is tuple:  # At a weight of 0 only the gradients can show a NaN.
+        if type(output.loss) is tuple:
+            # A loss with a weight of 0 isn't checked, so a NaN would show only in the gradients.
             self._measures_norm = True
         return output, loss.mean() if loss.ndim else loss
 
@@ -138,7 +140,7 @@ class Learner:
         return StepOutcome(read_metrics(output, examples), [output.per_example]), examples
 
     def _accumulate(self) -> tuple[StepOutcome, int]:
-        """Gradients as of one large batch: each part counts by its weight, over all ranks."""
+        """Gives the gradients of one large batch, by weighting every rank's micro-batches."""
         count, ranks = self._experiment.accumulate, self._context.ranks
         tally, per_example, samples = Tally(), [], 0.0
         weights: list[Any] = []
@@ -150,7 +152,7 @@ class Learner:
                 weight = metrics["loss"].weight * bool(examples)
                 total_weight, total_examples = self._over_ranks(weight, examples)
                 weights.append(total_weight)
-                # The true total isn't known yet, so the first part's weight stands in for each.
+                # The total weight isn't known yet. Estimate it now, and correct it below.
                 expected = _or_one(weights[0]) * count
                 if isinstance(weight, torch.Tensor) or weight or ranks.size > 1:
                     self._precision.backward(loss * (weight * ranks.size / expected))
@@ -158,7 +160,7 @@ class Learner:
             if examples:
                 tally.add(metrics)
                 per_example.append(output.per_example)
-        if ranks.size > 1:  # Neither DDP nor FSDP2 knows of these.
+        if ranks.size > 1:  # DDP and FSDP2 average only the model's own gradients.
             parallel.add_up_gradients(self._outside_model, 1 / ranks.size)
         correction = expected / _or_one(sum(weights))
         if isinstance(correction, torch.Tensor) or correction != 1:
@@ -181,7 +183,9 @@ class Learner:
             norm = gradients.total_norm(self._trained)
             value = norm.item() if norm.is_cpu else norm
             weight: Any = 1.0
-            if self._precision.scaler:  # An overflow is routine, and mustn't reach other gradients.
+            if self._precision.scaler:
+                # Overflows are routine with a loss scale. Leave them out of the metric, and don't
+                # let clipping spread a NaN to the other gradients.
                 weight = float(norm.isfinite()) if norm.is_cpu else norm.isfinite().float()
                 norm = norm.nan_to_num(nan=torch.inf, posinf=torch.inf)
             metrics["grad_norm"] = Mean(value, weight)
@@ -191,4 +195,5 @@ class Learner:
 
 
 def _or_one(weight: Any) -> Any:
+    """1 in place of 0. It has no branch, which for a tensor would wait for the GPU."""
     return weight + (weight == 0)

@@ -1,4 +1,4 @@
-"""Builds a task's optimizers and schedules, and says what is wrong with them."""
+"""Builds a task's optimizers and schedules, and refuses those that can't be trained with."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from milepost.tensors.optimizers import parameters_of
 class Optimization:
     def __init__(self, task: Task, model: nn.Module, steps: int) -> None:
         self.built = task.build_optimizer(model)
-        """As the task gave it."""
+        """As `build_optimizer` returned it: one optimizer, or a collection of them."""
         self.optimizers: list[Optimizer] = _listed(self.built)
         require(
             self.optimizers and all(isinstance(o, Optimizer) for o in self.optimizers),
@@ -37,7 +37,7 @@ class Optimization:
             "LBFGS needs a closure, so it needs a train_step method.",
         )
         self.first_settings = [[*map(settings_of, o.param_groups)] for o in self.optimizers]
-        """For each optimizer, those of its groups before any schedule has touched them."""
+        """Each optimizer's groups' settings, before any schedule has changed them."""
         self.schedules = _listed(task.build_schedule(self.built, steps))
         for schedule in self.schedules:
             require(
@@ -46,7 +46,7 @@ class Optimization:
                 f"{type(schedule).__name__}.",
             )
         for optimizer in self.optimizers:
-            # Schedules follow the step even where an optimizer sits it out; torch would warn.
+            # Schedules advance even when their optimizer skips a step, and torch would warn.
             optimizer._opt_called = True  # type: ignore[attr-defined]
         modes.train_optimizers(self.optimizers)
 
@@ -56,7 +56,7 @@ class Optimization:
 
     @property
     def part(self) -> Any:
-        """For a state. A collection is copied, since a restore refills it."""
+        """The optimizers, to be saved. A collection is copied, since a restore refills it."""
         if isinstance(self.built, Mapping):
             return dict(self.built)
         return list(self.built) if isinstance(self.built, list | tuple) else self.built

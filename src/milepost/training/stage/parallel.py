@@ -36,7 +36,7 @@ def shard(models: list[tuple[Task, nn.Module]], job: Context) -> None:
             if not isinstance(unit, FSDPModule | nn.ModuleList | nn.ModuleDict):
                 fully_shard(unit, mesh=mesh)
     if len(models) > 1:
-        # A module can be under one root only, and the first to run becomes the root.
+        # The tasks' models may share modules, and FSDP2 allows a module only one root.
         root: Any = fully_shard(_CommonRoot(model for _, model in models), mesh=mesh)
         with torch.no_grad():
             root()
@@ -49,7 +49,7 @@ class _CommonRoot(nn.Module):
         self.models = nn.ModuleList(models)
 
     def forward(self) -> None:
-        """Running is all that it has to do."""
+        """FSDP2 makes the first module that runs its root. This empty forward claims that role."""
 
 
 @functools.cache
@@ -60,7 +60,11 @@ def _mesh(device_type: str, world_size: int) -> Any:
 
 
 def _units(model: nn.Module, owners: Counter[int], called_apart: bool) -> Iterator[nn.Module]:
-    """Submodules to gather on their own, inner ones first: blocks, and what tasks share."""
+    """The submodules to shard separately, inner ones first.
+
+    Those are blocks, modules that tasks share, and with `called_apart` the model's children, which
+    a `train_step` may call directly. A module with a weight tied outside it can't be one.
+    """
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
 
     def visit(parent: nn.Module) -> Iterator[nn.Module]:
@@ -99,15 +103,14 @@ def add_up_gradients(parameters: Iterable[torch.Tensor], share: float) -> None:
 def average_gradients_at_each_step(
     optimizers: Iterable[torch.optim.Optimizer], share: Callable[[], float]
 ) -> None:
-    """DDP for a `train_step`, which may call any part of the model, and step as it likes."""
+    """Does DDP's work for a `train_step`, which may call any submodule and step at any time."""
 
     def average(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> Any:
         closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
 
         def averaged_closure() -> torch.Tensor:
-            loss: torch.Tensor = (
-                closure().detach() * share()
-            )  # The ranks' line searches must agree too.
+            # The loss is averaged too, so that the ranks' line searches agree.
+            loss: torch.Tensor = closure().detach() * share()
             add_up_gradients(parameters_of(optimizer), share())
             dist.all_reduce(loss)
             return loss

@@ -9,7 +9,7 @@ import torch
 from milepost.experiment.experiment import Experiment
 from milepost.tensors.optimizers import parameters_of
 
-_FULL = nullcontext()
+_NO_AUTOCAST = nullcontext()
 
 
 class Precision:
@@ -29,9 +29,9 @@ class Precision:
         return {"loss_scale": self.scaler} if self.scaler and not self._fixed else {}
 
     def autocast(self, *, cache: bool = True) -> AbstractContextManager[Any]:
-        """Without `cache` where weights change inside the block, which would leave it stale."""
+        """Turn `cache` off if the weights change inside the block, or its casts would go stale."""
         if self._dtype is torch.float32:
-            return _FULL
+            return _NO_AUTOCAST
         return torch.autocast(self._device_type, self._dtype, cache_enabled=cache)
 
     def backward(self, loss: torch.Tensor) -> None:

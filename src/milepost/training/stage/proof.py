@@ -1,4 +1,4 @@
-"""Finds out after the first step, and not after the first preemption, whether a run can resume."""
+"""Rehearses a resume after the first step, so that a run that can't resume fails at once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from milepost.tensors.weights import shape_of
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 50
-"""For how many steps an optimizer may come by its state, as after overflows in float16."""
+"""How many steps to wait for every optimizer to have state. In float16 the first may be skipped."""
 
 _ADVICE = (
     '"There" is the state now, and "here" is as it was built. Build all of it in its final form, '
@@ -29,13 +29,14 @@ _ADVICE = (
 
 
 class ResumeProof:
-    """Is made from a stage's parts as they are built, before anything is loaded or trained."""
+    """Make it from a stage's newly built parts, since that is what a resume would load into."""
 
     def __init__(self, parts: Mapping[str, Any], built: Sequence[Optimizer], ranks: Ranks) -> None:
         self._rehearsal = Rehearsal(parts)
         self._optimizers, self._ranks = built, ranks
         self._steps = 0
         self._with_state = -1
+        """How many optimizers had state at the last step."""
         self._layout: list[Any] = []
 
     def is_due(self) -> bool:
@@ -61,7 +62,10 @@ class ResumeProof:
             )
 
     def check_layout(self, model: nn.Module) -> None:
-        """Before a save. It only warns, since the checkpoint is still good for a warm start."""
+        """Warns if the model's keys, shapes or dtypes have changed so that a resume would fail.
+
+        It doesn't raise, since the checkpoint is still good for a warm start.
+        """
         if self._layout and self._layout != (layout := _layout_of(model)):
             self._layout = layout
             try:
@@ -71,7 +75,7 @@ class ResumeProof:
                 logger.warning("%s", error)
 
     def _require_equal_replicas(self) -> None:
-        """Each rank writes a share of an optimizer's state, which is then taken for everyone's."""
+        """The ranks share the writing of replicated optimizer state, so their copies must agree."""
         for optimizer in self._optimizers if self._ranks.size > 1 else ():
             if optimizers.is_divided(optimizer) or getattr(optimizer, "per_rank", False):
                 continue

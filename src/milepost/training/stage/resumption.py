@@ -1,4 +1,4 @@
-"""Builds a checkpoint's stage, and applies what has been changed since."""
+"""Builds the stage that a checkpoint was saved in, with any settings that have changed since."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from milepost.training.setup import TrainerContext
 from milepost.training.stage.active import ActiveStage, new_model
 from milepost.training.stage.optimization import settings_of
 
-_PLACEMENT = ("foreach", "fused", "capturable")
+_KERNEL_SETTINGS = ("foreach", "fused", "capturable")
+"""These only choose how an optimizer computes, so a resume may change them freely."""
 
 
 class Resumer:
@@ -54,7 +55,8 @@ class Resumption:
         changed = set(changes.changed_keys(progress["params"], now))
         index = builders.stage_of(checkpoint, experiment)
         model = new_model(context, index)
-        if index and experiment.stages[index].grow:  # It may have frozen some, and won't run again.
+        if index and experiment.stages[index].grow:
+            # `grow` may have frozen parameters, and it doesn't run again on a resume.
             _freeze(model, progress["frozen_at_first"])
         self.stage = stage = ActiveStage(context, index, model)
         if len(stage.first_settings) != len(progress["optimizers"]):
@@ -65,7 +67,7 @@ class Resumption:
         evaluating = set(_plain(progress["in_evaluation_mode"]))
         modules = wrappers.named_modules(model)
         modes.switch(model, {module for name, module in modules if name in evaluating})
-        # What hooks have changed since the stage began, unless new parameters now say otherwise.
+        # Repeat what hooks have frozen or unfrozen, unless the model is now built differently.
         if stage.first_frozen == _plain(progress["frozen_at_first"]):
             _freeze(model, progress["frozen"])
         if stage.averaged:
@@ -85,6 +87,7 @@ class Resumption:
         stage.list_parameters()
 
     def finish(self) -> None:
+        """Applies the changed settings, which the restore has just overwritten."""
         for group, settings in zip(self.stage.groups, self._new_settings, strict=False):
             group.update(settings)
         if self.stage.averaged and AVERAGED not in self.parts:
@@ -93,9 +96,10 @@ class Resumption:
     def _changed_settings(
         self, context: TrainerContext, checkpoint: Checkpoint, *, explained: bool
     ) -> list[list[str]]:
-        """For each group, the settings that it is now built with and wasn't then.
+        """For each parameter group, the settings that are built differently now than then.
 
-        A rate may come from code that no parameter shows, and a restore would undo it in silence.
+        A change in code, such as a new learning rate, shows in none of the experiment's
+        parameters, and a restore would silently undo it. So it is refused unless it is allowed.
         """
         pairs = list(zip(self.progress["optimizers"], self.stage.first_settings, strict=False))
         reset = [changes.changed_keys(then, now) for then, now in pairs]
@@ -103,14 +107,17 @@ class Resumption:
             changes.describe(f"the optimizer's {key}", then[key], now[key])
             for (then, now), keys in zip(pairs, reset, strict=True)
             for key in keys
-            if key not in _PLACEMENT
+            if key not in _KERNEL_SETTINGS
         ]
         if differences and not explained and changes.OPTIMIZER not in context.allow_change:
             raise changes.refusal(checkpoint.location, differences, [changes.OPTIMIZER])
         return reset
 
     def _prepare_for_changes(self, checkpoint: Checkpoint, reset: list[list[str]]) -> None:
-        """New schedules are run up to this step. What else a group holds is state, and stays."""
+        """Runs the new schedules up to this step, and notes the settings for `finish` to apply.
+
+        Whatever else a group holds comes from the checkpoint.
+        """
         stage, additions = self.stage, self.progress.get("additions", [])
         for step in range(checkpoint.step - stage.first_step):
             for addition in additions:
@@ -131,7 +138,7 @@ class Resumption:
 
 
 def _plain(names: list[str]) -> list[str]:
-    """The first release noted names with what wrappers add to them."""
+    """The first release saved these names with the prefixes that wrappers add."""
     return list(map(wrappers.plain_name, names))
 
 

@@ -45,7 +45,7 @@ def grow_into(context: TrainerContext, old: ActiveStage, index: int) -> ActiveSt
         if grow:
             _grow(grow, old_model, model)
         else:
-            _copy_what_fits(old_model, model, is_loud=context.ranks.is_first)
+            _copy_what_fits(old_model, model, warns=context.ranks.is_first)
     stage = _begin(context, index, model, old)
     old.close(stage)
     return stage
@@ -69,12 +69,12 @@ def _grow(grow: Callable[[Any, Any], object], old_model: nn.Module, model: nn.Mo
     require_resumable(rehearsal, {MODEL: model})  # A resume builds the model without `grow`.
 
 
-def _copy_what_fits(old_model: nn.Module, model: nn.Module, *, is_loud: bool) -> None:
+def _copy_what_fits(old_model: nn.Module, model: nn.Module, *, warns: bool) -> None:
     result = transfer(weights_of(old_model), model)
     unused = [f"{key} is {reason}" for key, reason in result.unused.items()]
     lists = {"Left in the stage before": unused, "Left fresh": result.fresh}
     left = [f"{label}: {first_few(items)}." for label, items in lists.items() if items]
-    if left and is_loud:
+    if left and warns:
         logger.warning("The new stage doesn't take over all weights. %s", " ".join(left))
 
 

@@ -78,7 +78,7 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
             )
         name_of[key] = name
     was_parallel = plain_names != list(map(wrappers.plain_name, source.values))
-    moved = partial(_moved, options=options, prefix="module." if was_parallel else "")
+    moved = partial(_renamed_module, options=options, prefix="module." if was_parallel else "")
     chosen = Weights(
         {key: source.values[name] for key, name in name_of.items()},
         source.metadata and {moved(name): entry for name, entry in source.metadata.items()},
@@ -105,8 +105,8 @@ def _is_alike(source: Weights, first: str, second: str) -> bool:
     return all(map(torch.is_tensor, values)) and torch.equal(*values)
 
 
-def _moved(module: str, options: WarmStart, prefix: str) -> str:
-    """A module's name, changed as its keys are."""
+def _renamed_module(module: str, options: WarmStart, prefix: str) -> str:
+    """A module's name, renamed in the same way as its weights' keys."""
     return _renamed(f"{wrappers.plain_name(module)}.".removeprefix(prefix), options).strip(".")
 
 
