@@ -28,7 +28,7 @@ def plan_record(
     threads: int,
     world_size: int | None = None,
     allow_change: Collection[str] = (),
-) -> dict[str, Any]:
+) -> RunRecord:
     """The record for starting or resuming. It writes nothing, and refuses unallowed changes.
 
     `threads` applies to a new run. A resume keeps its count, since results depend on it.
@@ -52,7 +52,7 @@ def plan_record(
         ParameterChange(key=key, old=then.get(key), new=now.get(key), time=time.time())
         for key in changed
     ]
-    record: RunRecord = {
+    return {
         "format_version": RUN_FORMAT.version,
         "source": params.without_credentials(known.source) or None,
         "not_importable": None if known.source else str(found),
@@ -65,7 +65,6 @@ def plan_record(
         "params": now,
         "changes": old.get("changes", []) + new_changes,
     }
-    return dict(record)
 
 
 def require_warm_start(experiment: Experiment) -> None:
@@ -82,7 +81,7 @@ def starts_over(run: RunDirectory, now: Mapping[str, Any]) -> bool:
     return _newest_step(run) == 0 and bool(learns_otherwise or begins_otherwise)
 
 
-def write_record(run: RunDirectory, record: Mapping[str, Any]) -> None:
+def write_record(run: RunDirectory, record: RunRecord) -> None:
     """Logs each new change of a parameter. The caller must hold the trainer's lock."""
     old = run.read_record() or {}
     if record != old:

@@ -89,7 +89,7 @@ class JobStatus:
         self.end(*(ending(error) if error else ("finished", "")))
 
 
-def ending(error: BaseException) -> tuple[JobState, str]:
+def ending(error: BaseException) -> tuple[Literal["stopped", "failed"], str]:
     """The state and the reason to record for a job that this error ended."""
     if isinstance(error, Interrupted | KeyboardInterrupt):
         return "stopped", "by a signal"

@@ -31,9 +31,8 @@ class Results:
         if outputs is not None:
             scores.decoder_file(self.folder, step).write(outputs)
         write_events(self.folder, step, self.folder.name, metrics)
-        scores.write_score(
-            self.folder, step, metrics
-        )  # Last: readers take it to mean all is there.
+        # Last, since readers take this file to mean that the others are there.
+        scores.write_score(self.folder, step, metrics)
 
     def withdraw_after(self, last_step: int) -> None:
         """Drops the results of steps that a roll-back has undone."""

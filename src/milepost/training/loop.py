@@ -15,10 +15,10 @@ from milepost.run.directory import RunDirectory
 from milepost.training.duties.divergence import LossCheck, WeightCheck
 from milepost.training.duties.duty import Due, Duty, Fault, Progress, Step
 from milepost.training.duties.evaluating import InlineEvaluation
-from milepost.training.duties.exporting import Exporting
+from milepost.training.duties.exporting import InlineExport
 from milepost.training.duties.probe import Probe
 from milepost.training.duties.proving import ResumeCheck
-from milepost.training.duties.reporting import Hook, Hooks, IntervalMeans, Log
+from milepost.training.duties.reporting import Hook, Hooks, IntervalMeans, LogWriter
 from milepost.training.duties.rollback import Rollbacks
 from milepost.training.duties.saving import Saving
 from milepost.training.duties.stopping import Stopper
@@ -50,11 +50,13 @@ class Loop:
         self._hooks = Hooks(hooks)
         self._weight_check = WeightCheck(context, progress)
         self.saving = Saving(run, context, progress, checkpointer, self._loss_check)
-        self.log = Log(run, context, progress, self._means, checkpointer.metrics, self.stopper)
+        self.log = LogWriter(
+            run, context, progress, self._means, checkpointer.metrics, self.stopper
+        )
         self.evaluation = InlineEvaluation(
             run, context, progress, self.saving, self.stopper, self._saving_on_failure
         )
-        self._exporting = Exporting(run, context, progress, self.saving)
+        self._exporting = InlineExport(run, context, progress, self.saving)
 
         self._duties: list[Duty] = [
             self._loss_check,  # First, so that nothing reports or saves a step known to be bad.

@@ -28,7 +28,7 @@ from milepost.errors import Interrupted, require, require_count
 from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
-from milepost.run.directory import RunDirectory
+from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.job_status import ending
 from milepost.scoring.evaluation import GivenUp
 from milepost.storage import Place
@@ -216,12 +216,12 @@ class Trainer:
         if self._loop.progress.has_stage:
             self._in_evaluation_mode = modes.in_evaluation_mode(self.model)
 
-    def _begin_attempt(self, run: RunDirectory, record: dict[str, Any]) -> None:
+    def _begin_attempt(self, run: RunDirectory, record: RunRecord) -> None:
         self._attempt.begin()
         if recording.starts_over(run, record["params"]):
             self._checkpointer.retire(checkpoints(run.train))
 
-    def _record_start(self, run: RunDirectory, record: dict[str, Any], resumed: bool) -> None:
+    def _record_start(self, run: RunDirectory, record: RunRecord, resumed: bool) -> None:
         recording.write_record(run, record)
         (run.train / "trainer_params.txt").write_text(params.to_text(record["params"]))
         if resumed and self.step < self.experiment.steps:
@@ -288,8 +288,7 @@ class Trainer:
         if loop and loop.is_over and not self._is_torn and not isinstance(error, Exception):
             state, reason = "finished", loop.stopper.reason or ""
         elif error:
-            job_state, reason = ending(error)
-            state = "failed" if job_state == "failed" else "stopped"
+            state, reason = ending(error)
         try:
             with ExitStack() as stack:
                 stack.callback(self._context.ranks.close)

@@ -8,7 +8,7 @@ from milepost.training.duties.saving import Saving
 from milepost.training.setup import TrainerContext
 
 
-class Exporting:
+class InlineExport:
     """Comes before `Saving`. Otherwise a kill between the two would lose the export for good."""
 
     def __init__(

@@ -87,7 +87,7 @@ class Hooks:
                 hook(result)
 
 
-class Log:
+class LogWriter:
     """Writes each interval's means to the run's logs, and reports them to the trial."""
 
     def __init__(

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from milepost.checkpoint import StateIndex
 from milepost.errors import MismatchError
+from milepost.tensors import private
 from milepost.tensors.optimizers import add_group
 
 logger = logging.getLogger(__name__)
@@ -118,7 +119,7 @@ class Additions:
 def _with_inner(schedules: Sequence[Any]) -> Iterator[Any]:
     for schedule in schedules:
         yield schedule
-        yield from _with_inner(getattr(schedule, "_schedulers", ()))
+        yield from _with_inner(private.inner_schedulers(schedule))
 
 
 def _warn_of_resume(reason: str) -> None:

@@ -14,7 +14,7 @@ from milepost.checkpoint import is_stateful
 from milepost.config import params
 from milepost.errors import require
 from milepost.experiment.task import Task, defines
-from milepost.tensors import modes
+from milepost.tensors import modes, private
 from milepost.tensors.optimizers import parameters_of
 
 
@@ -47,7 +47,7 @@ class Optimization:
             )
         for optimizer in self.optimizers:
             # Schedules advance even when their optimizer skips a step, and torch would warn.
-            optimizer._opt_called = True  # type: ignore[attr-defined]
+            private.mark_as_stepped(optimizer)
         modes.train_optimizers(self.optimizers)
 
     @property
