@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
@@ -116,7 +116,7 @@ class Additions:
         return [[len(group["params"]) for group in o.param_groups] for o in self._optimizers]
 
 
-def _with_inner(schedules: Sequence[Any]) -> Iterator[Any]:
+def _with_inner(schedules: Iterable[Any]) -> Iterator[Any]:
     for schedule in schedules:
         yield schedule
         yield from _with_inner(private.inner_schedulers(schedule))
