@@ -49,6 +49,14 @@ class DivergedError(MilepostError):
     """The loss or the weights stopped being usable, and no roll-back is left."""
 
 
+class StorageError(OSError):
+    """Storage failed. Each is also of the system's own class, such as `FileNotFoundError`."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The mixed classes can't be imported, so another rank gets the system's own."""
+        return OSError, super().__reduce__()[1]
+
+
 class Interrupted(SystemExit):
     """A signal ended the work, after a save. Uncaught, it exits with 128 + the signal."""
 

@@ -11,7 +11,8 @@ from contextlib import closing, suppress
 import fsspec
 import pytest
 
-from milepost.storage import ALIGNMENT, StorageError, locate
+from milepost.errors import StorageError
+from milepost.storage import ALIGNMENT, locate
 from milepost.storage.remote import log as remote_log
 from tests.waiting import wait_until
 

@@ -13,7 +13,7 @@ from milepost.checkpoint.checkpoint import (
     inspect,
     newest_first,
 )
-from milepost.checkpoint.directory.keeping import best_step, ranked
+from milepost.checkpoint.directory.keeping import best_step
 from milepost.checkpoint.directory.owner import expect_writer
 from milepost.checkpoint.directory.readers import Lease, register_follower
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
@@ -73,7 +73,6 @@ __all__ = [
     "is_stateful",
     "is_weight_file",
     "newest_first",
-    "ranked",
     "read_weights",
     "register_follower",
     "step_of",

@@ -10,8 +10,7 @@ from contextlib import nullcontext
 
 from milepost.cli import terminal
 from milepost.cli.parser import parse
-from milepost.errors import Interrupted, MilepostError
-from milepost.storage import StorageError
+from milepost.errors import Interrupted, MilepostError, StorageError
 
 _JOBS = ("run", "train", "eval", "decode", "tune")
 """Their results are in the run directory, so what they print is only a log."""

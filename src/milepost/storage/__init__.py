@@ -4,7 +4,6 @@ import os
 import re
 
 from milepost.errors import UsageError
-from milepost.storage.failures import StorageError
 from milepost.storage.local import LocalLocation
 from milepost.storage.location import ALIGNMENT, BulkReader, BulkWriter, Location, Lock, Log
 
@@ -16,7 +15,6 @@ __all__ = [
     "Lock",
     "Log",
     "Place",
-    "StorageError",
     "locate",
 ]
 

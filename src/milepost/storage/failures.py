@@ -5,17 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from milepost.errors import MilepostError
+from milepost.errors import MilepostError, StorageError
 
 Class = TypeVar("Class", bound=type)
-
-
-class StorageError(OSError):
-    """Each is also of the class that the system gave, such as `FileNotFoundError`."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The mixed classes can't be imported, so another rank gets the system's own."""
-        return OSError, super().__reduce__()[1]
 
 
 def raising_storage_errors(cls: Class) -> Class:

@@ -43,8 +43,10 @@ def reasons_to_keep(
     """
     reasons = plain_reasons(entries, keep)
     reasons["best"] = best_steps(entries, keep)
-    reasons["for a roll-back"] = {entry.step for entry in entries if entry.step == pinned}
-    reasons["just saved"] = {entry.step for entry in entries if entry.step == just_saved}
+    reasons["for a roll-back"] = set() if pinned is None else {pinned}
+    reasons["just saved"] = set() if just_saved is None else {just_saved}
+    if not (followers or keep.best):
+        return reasons
     kept = set[int]().union(*reasons.values())
     waiting = [
         (entry.step, awaited)

@@ -106,11 +106,11 @@ class Retention:
             late = late[0 if thorough else -_RECENT :] if keep.best else []
             self._refresh_with_best(entries, {entry.step for entry in in_doubt + late})
         reasons = keeping.reasons_to_keep(entries, keep, followers, pinned, just_saved)
-        kept = set[int]().union(*reasons.values())
         for entry in in_doubt:
             if entry.step not in reasons["best"]:
                 self._check_metric(entry)
-            if entry.step not in kept and self._delete(entry):
+            is_kept = any(entry.step in steps for steps in reasons.values())
+            if not is_kept and self._delete(entry):
                 self._warn_if_awaited(entry, followers)
         self._tidy()
 
