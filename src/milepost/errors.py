@@ -54,7 +54,7 @@ class StorageError(OSError):
 
     def __reduce__(self) -> tuple[object, ...]:
         """The mixed classes can't be imported, so another rank gets the system's own."""
-        return OSError, super().__reduce__()[1]
+        return OSError, *super().__reduce__()[1:]
 
 
 class Interrupted(SystemExit):

@@ -101,7 +101,7 @@ class Checkpointer:
 
     @property
     def last_step(self) -> int | None:
-        """The step last saved or resumed. None before that, and once a save has failed."""
+        """The step last saved or resumed. None once that is retired, or a failure is raised."""
         return self._last_step
 
     def resume(self, state: State | Callable[[Checkpoint], State]) -> int:
@@ -118,7 +118,7 @@ class Checkpointer:
             self._root,
             self._ranks,
             lambda checkpoint: checkpoint.restore(state(checkpoint) if callable(state) else state),
-            self._owner.retention.forget if self._owner else lambda _: None,
+            self._owner.forget if self._owner else lambda _: None,
         )
         if self.resumed is None:
             return 0
@@ -205,6 +205,7 @@ class Checkpointer:
 
     def pin(self, step: int | None) -> None:
         """Keeps this step whatever `keep` says, in place of any that was pinned before."""
+        self._require_open()
         require_count("step", step, least=0, optional=True)
         if self._owner:
             self._owner.pin(None if step is None else operator.index(step))
@@ -212,9 +213,19 @@ class Checkpointer:
     def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Deletes these checkpoints now. A reader that holds one can still finish with it."""
         self._require_open()
+        retired = list(checkpoints) if isinstance(checkpoints, Iterable) else [None]
+        require(
+            all(
+                isinstance(c, Checkpoint) and c.location.parent.path == self.directory
+                for c in retired
+            ),
+            f"retire takes a list of checkpoints in {self._root}, as from milepost.checkpoints().",
+        )
         self._join()
+        if any(checkpoint.step == self._last_step for checkpoint in retired):
+            self._last_step = None
         if self._owner:
-            self._owner.retire({c.save_id for c in checkpoints if c.save_id})
+            self._owner.retire({c.save_id for c in retired if c.save_id})
 
     def close(self, *, outcome: Outcome = "finished") -> None:
         """Waits for the last save, and frees the directory.
@@ -256,7 +267,7 @@ class Checkpointer:
     def _open(self, keep: Keep, label: str) -> None:
         try:
             self._owner = DirectoryOwner(self._root, keep, label)
-            self._owner.retention.take_stock()
+            self._owner.take_stock()
         except OSError as error:
             raise SaveError(f"{self._root} can't be opened for saving: {error}") from error
 
@@ -343,7 +354,7 @@ class Checkpointer:
             # unfinished.
             if owner and not ranks.lost_touch:
                 with suppress(OSError, MilepostError):  # The next writer clears what stays.
-                    owner.retention.recheck(save.step)
+                    owner.clear_failed_save(save.step)
             if not isinstance(error, Exception):
                 raise
             raise explain_failure(error, save, self._root) from error

@@ -65,6 +65,11 @@ class ScoreName(NamedTuple):
     """The job that gives the score. Empty for a name without a slash, as `save` may be given."""
     metric: str
 
+    @property
+    def job(self) -> str:
+        """The job to look to for this score. A name without a slash is taken for a job's."""
+        return self.scorer or self.metric
+
     @classmethod
     def parse(cls, name: str) -> "ScoreName":
         scorer, slash, metric = name.partition("/")

@@ -14,7 +14,7 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text, job = record.getMessage(), getattr(record, "job", None)
         is_routine = record.levelno < logging.WARNING
-        # Beside its own trainer, a sidecar's waiting goes without saying.
+        # Under `run`, the user can see that the sidecars are waiting for the trainer.
         if job and is_routine and record.name == WAITING_LOGGER:
             return
         prefix = "" if is_routine else f"{record.levelname.lower()}: "

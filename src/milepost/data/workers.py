@@ -67,7 +67,7 @@ def _shield_if_a_worker() -> None:
         frames = traceback.walk_stack(sys._getframe())
         callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)
         if any(name.startswith("torch") and name.endswith("dataloader") for name in callers):
-            is_in_a_job.set(False)  # What a worker forks is no worker.
+            is_in_a_job.set(False)  # So that this worker's own children aren't shielded.
             _shield()
 
 

@@ -26,7 +26,7 @@ from milepost.experiment.options import (
 from milepost.experiment.stages import Progressive, Stage
 from milepost.experiment.task import Task, check_task, defines
 
-Precision = Literal["float32", "bfloat16", "float16"]
+PrecisionName = Literal["float32", "bfloat16", "float16"]
 
 _FREE = {"changes_learning": False}
 """Marks a parameter that a resume may change unasked, such as where and how often to save."""
@@ -47,7 +47,7 @@ class Experiment:
     overlap: Overlap = field(default="optimizer", metadata=_FREE)
     accumulate: int = 1
     clip_norm: float | None = None
-    precision: Precision = "float32"
+    precision: PrecisionName = "float32"
     loss_scale: float | Literal["dynamic"] | None = None
     ema_decay: float | None = None
     compile: bool | str = field(default=False, metadata=_FREE)
@@ -120,7 +120,7 @@ class Experiment:
         require_count("threads", self.threads, optional=True)
         require_positive("clip_norm", self.clip_norm, optional=True)
         require_choice("overlap", self.overlap, get_args(Overlap))
-        require_choice("precision", self.precision, get_args(Precision))
+        require_choice("precision", self.precision, get_args(PrecisionName))
         require_choice("parallel", self.parallel, (None, "ddp", "fsdp"))
         check_device(self.device)
         if self.loss_scale != "dynamic":

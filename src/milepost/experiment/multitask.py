@@ -13,7 +13,7 @@ import xxhash
 from milepost.errors import require
 from milepost.experiment.task import Task, check_task
 
-Weights = Mapping[str, float]
+TaskWeights = Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class MultiTask:
     """
 
     tasks: Mapping[str, Task]
-    schedule: Literal["round_robin"] | Weights | Callable[[int], Weights] = "round_robin"
+    schedule: Literal["round_robin"] | TaskWeights | Callable[[int], TaskWeights] = "round_robin"
     share: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -19,12 +19,12 @@ from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place
 from milepost.storage.retry import is_read_only
 
-Choice = int | Place | Checkpoint
+WhichCheckpoint = int | Place | Checkpoint
 """The word newest or best, a step of the run, or any checkpoint's path."""
 
 
 @contextmanager
-def holding(run: RunDirectory, keep: Keep, choice: Choice) -> Iterator[Checkpoint | None]:
+def holding(run: RunDirectory, keep: Keep, choice: WhichCheckpoint) -> Iterator[Checkpoint | None]:
     """None where the newest is asked for and there is none. Another run's files are only read."""
     passed_over = None
     while (found := _find(run, keep, choice)) and _is_own(run, found):
@@ -56,7 +56,7 @@ def _is_own(run: RunDirectory, checkpoint: Checkpoint) -> bool:
     return checkpoint.location.parent.path in [folder.path for folder in _folders(run)]
 
 
-def _find(run: RunDirectory, keep: Keep, choice: Choice) -> Checkpoint | None:
+def _find(run: RunDirectory, keep: Keep, choice: WhichCheckpoint) -> Checkpoint | None:
     if isinstance(choice, Checkpoint):
         return choice
     if isinstance(choice, int):

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from milepost.errors import MilepostError, UsageError, require, require_choice
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.export import onnx_programs, publishing
-from milepost.export.choosing import Choice, holding
+from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.export.signatures import gather
 from milepost.export.staging import Staging
 from milepost.run.directory import RunDirectory
@@ -34,7 +33,7 @@ def run_export(
     experiment: Experiment,
     run: RunDirectory,
     *,
-    checkpoint: Choice = "newest",
+    checkpoint: WhichCheckpoint = "newest",
     signatures: Iterable[str] | str | None = None,
     formats: Iterable[str] | str | None = None,
     output: Place | None = None,
@@ -89,8 +88,8 @@ def _formats(named: list[str] | None) -> tuple[set[str], set[str]]:
 
 
 def _load(
-    experiment: Experiment, run: RunDirectory, choice: Choice, job: Context
-) -> tuple[nn.Module, dict[str, Any]]:
+    experiment: Experiment, run: RunDirectory, choice: WhichCheckpoint, job: Context
+) -> tuple[nn.Module, publishing.ExportRecord]:
     """The model, and where its weights are from."""
     with holding(run, experiment.retention, choice) as found:
         stage = builders.stage_of(found, experiment) if found else len(experiment.stages) - 1

@@ -7,10 +7,10 @@ the files that are in doubt, for the next export to clear after a kill.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from milepost.errors import LockedError, first_few, require
 from milepost.storage import Location
@@ -21,11 +21,24 @@ RECORD = "export.json"
 _IN_DOUBT = ".export.unfinished.json"
 
 
-def last_record(folder: Location) -> dict[str, Any]:
-    return (folder / RECORD).read_record() or {}
+class ExportRecord(TypedDict, total=False):
+    """The fields of export.json."""
+
+    step: int | None
+    save_id: str | None
+    stage: int
+    weights: str
+    """The checkpoint's part that they are from, or "untrained"."""
+    torch: str
+    skipped: dict[str, str]
+    files: list[str]
 
 
-def publish(staged: list[Path], folder: Location, record: dict[str, Any]) -> list[Path | str]:
+def last_record(folder: Location) -> ExportRecord:
+    return cast(ExportRecord, (folder / RECORD).read_record() or {})
+
+
+def publish(staged: list[Path], folder: Location, record: ExportRecord) -> list[Path | str]:
     """Only files that an earlier export listed are removed or replaced."""
     names = [file.name for file in staged]
     folder.make_folder()
@@ -48,14 +61,14 @@ def publish(staged: list[Path], folder: Location, record: dict[str, Any]) -> lis
         folder.sync()
         for file in staged:
             _copy(file, folder / file.name)
-        (folder / RECORD).write_record(record | {"files": names})
+        (folder / RECORD).write_record({**record, "files": names})
         (folder / _IN_DOUBT).remove()
     if strays := [name for name in foreign if name.endswith((".pt2", ".onnx", ".safetensors"))]:
         logger.warning("Not of this export, and left in %s: %s.", folder, first_few(strays))
     return [(folder / name).path for name in names]
 
 
-def _files(record: dict[str, Any]) -> list[Any]:
+def _files(record: Mapping[str, object]) -> list[Any]:
     files = record.get("files")
     return files if isinstance(files, list) else []
 

@@ -11,7 +11,7 @@ from milepost.checkpoint import CheckpointFacts
 from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.metrics_log import read_metrics
-from milepost.run.records import number
+from milepost.run.records import number, read_rollbacks
 from milepost.run.scores import Samples, ScoreHistory, latest_samples
 from milepost.run.status import RunFacts, collecting_errors
 from milepost.run.summary import BestCheckpoint, best_checkpoint
@@ -77,9 +77,8 @@ def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list
         resumed = goodput.restarts(job_status.read_attempts(run))
         history.restarts = sorted({step for step in resumed if step is not None})
     with collecting_errors(problems):
-        entries = (run.rollbacks.read_record() or {}).get("rollbacks")
-        if isinstance(entries, list):
-            history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
+        entries = read_rollbacks(run.rollbacks) or []
+        history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
     with collecting_errors(problems):
         intact = ((c["step"], c["scores"]) for c in saved if not c["damage"])
         history.best = best_checkpoint(run, intact)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypedDict, TypeVar, cast
 
 from milepost.errors import MilepostError
 from milepost.storage import Location
@@ -43,6 +43,26 @@ class RecordFormat(Generic[Record]):
         if not has_fields or (self.requires_version and version != self.version):
             raise MilepostError(f"{file} is damaged, or isn't Milepost's. {self.repair}")
         return cast(Record, record)
+
+
+class Rollback(TypedDict):
+    """One entry of rollbacks.json."""
+
+    step: int
+    reason: str
+    to_step: int
+    skipped: list[int]
+    """The draws of data that are left out from now on."""
+    retire: list[str]
+    """The `save_id` of each checkpoint after `to_step`."""
+    done: bool
+    """Whether those checkpoints and their scores have been removed."""
+
+
+def read_rollbacks(file: Location) -> list[Rollback] | None:
+    """None where the file is missing or damaged."""
+    entries = (file.read_record() or {}).get("rollbacks")
+    return entries if isinstance(entries, list) else None
 
 
 def number(record: object, name: str) -> float:

@@ -57,8 +57,8 @@ class Results:
     def _processed(self) -> dict[int, str]:
         """Each step's line. Damaged ones are left out, which at worst scores a step again."""
         try:
-            lines = (self.folder / scores.PROCESSED).read().decode().splitlines()
-        except (FileNotFoundError, UnicodeDecodeError):
+            lines = scores.text_lines(self.folder / scores.PROCESSED)
+        except FileNotFoundError:
             return {}
         steps = (step_of(line.partition(" ")[0]) for line in lines)
         return {step: line for step, line in zip(steps, lines, strict=True) if step is not None}

@@ -40,16 +40,23 @@ def write_score(folder: Location, step: int, metrics: Mapping[str, float]) -> No
     score_file(folder, step).write_text("".join(lines))
 
 
+def text_lines(file: Location) -> list[str]:
+    """Each line is decoded alone, so that a damaged byte costs one line and not the file."""
+    lines = []
+    for line in file.read().splitlines():
+        with suppress(UnicodeDecodeError):
+            lines.append(line.decode())
+    return lines
+
+
 def read_score(folder: Location, step: int) -> dict[str, float] | None:
-    """None where there is no file. A damaged line is left out, and so is a file that isn't text."""
+    """None where there is no file. A damaged line is left out."""
     try:
-        text = score_file(folder, step).read().decode()
+        lines = text_lines(score_file(folder, step))
     except FileNotFoundError:
         return None
-    except UnicodeDecodeError:
-        return {}
     metrics = {}
-    for line in text.splitlines():
+    for line in lines:
         name, _, value = line.rpartition(": ")
         with suppress(ValueError):
             metrics[name] = float(value)

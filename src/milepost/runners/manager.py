@@ -14,7 +14,7 @@ from milepost.errors import require
 from milepost.experiment import context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
-from milepost.export.choosing import Choice
+from milepost.export.choosing import WhichCheckpoint
 from milepost.export.job import run_export
 from milepost.process.signals import Signals
 from milepost.run.directory import Job, RunDirectory, parse_job
@@ -102,7 +102,7 @@ class RunnerManager:
     def export(
         self,
         *,
-        checkpoint: Choice = "newest",
+        checkpoint: WhichCheckpoint = "newest",
         signatures: Iterable[str] | str | None = None,
         formats: Iterable[str] | str | None = None,
         output: Place | None = None,

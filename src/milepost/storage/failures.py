@@ -41,4 +41,4 @@ def _as_storage_error(error: OSError) -> StorageError:
 
 @functools.cache
 def _mixed_with(kind: type) -> type[StorageError]:
-    return type(kind.__name__, (StorageError, kind), {})
+    return type(kind.__name__, (StorageError, kind), {"__module__": kind.__module__})

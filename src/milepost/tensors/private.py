@@ -10,6 +10,8 @@ from torch.utils import _pytree as pytree
 __all__ = [
     "drop_iterator",
     "inner_schedulers",
+    "is_marked_as_parameter",
+    "lerp_each",
     "mark_as_stepped",
     "metadata_in",
     "pytree",
@@ -41,6 +43,16 @@ def set_metadata(state: Any, metadata: Mapping[str, Any]) -> None:
 def drop_iterator(loader: Any) -> None:
     """Ends a DataLoader's persistent workers."""
     loader._iterator = None
+
+
+def is_marked_as_parameter(tensor: torch.Tensor) -> bool:
+    """`nn.Parameter` sets this mark on a tensor subclass, which keeps its own class."""
+    return hasattr(tensor, "_is_param")
+
+
+def lerp_each(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """In place, and with one kernel for many tensors."""
+    torch._foreach_lerp_(tensors, ends, weight)
 
 
 def mark_as_stepped(optimizer: Any) -> None:

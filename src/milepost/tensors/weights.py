@@ -204,7 +204,7 @@ class Receiver:
     def ask(
         self, doubts: Mapping[str, str], values: Mapping[str, Any], metadata: Metadata | None
     ) -> dict[str, str]:
-        """The doubts that the module's loaders don't settle. Nothing changes.
+        """The doubtful keys that the module's own loaders refuse in a trial load, which is undone.
 
         `values` needs only the keys that are within the `deciders`.
         """
@@ -220,7 +220,7 @@ class Receiver:
             verdict, shapes = self.rehearse(offer, metadata, deciders)
             if isinstance(verdict, _Verdict):
                 break
-            # The loader raised. It is asked again without what it didn't resize for.
+            # The loader raised. Try again without the values whose shapes it didn't adopt.
             pending = open_ - refused.keys()
             unresized = {k for k in pending & asked & {*shapes} if shapes[k] != shape_of(offer[k])}
             refused |= {key: doubts[key] for key in unresized or pending}
@@ -297,7 +297,7 @@ class Receiver:
         return _Verdict(absent, [key for key in values if key not in self.live])
 
     def _dependents(self, refused: Mapping[str, str], doubts: Mapping[str, str]) -> dict[str, str]:
-        """What makes no sense without a weight that is refused."""
+        """The keys to leave out along with a refused weight, since they only describe it."""
         if not refused:
             return {}
         # A quantized weight and its scales go together.

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
-from milepost.checkpoint import Mode
+from milepost.checkpoint import Mode, best_step
 from milepost.run.directory import RunDirectory
 from milepost.run.records import RecordFormat
 from milepost.storage import Location, Lock, Place, locate
@@ -112,6 +112,7 @@ class StudyDirectory:
 
 
 def best_trial(trials: list[TrialRecord], mode: Mode) -> TrialRecord | None:
-    sign = -1 if mode == "max" else 1
-    complete = [trial for trial in trials if trial.state == "complete" and trial.value is not None]
-    return min(complete, key=lambda trial: sign * (trial.value or 0.0), default=None)
+    complete = {trial.number: trial for trial in trials if trial.state == "complete"}
+    values = {number: trial.value for number, trial in complete.items() if trial.value is not None}
+    best = best_step(values, mode)
+    return None if best is None else complete[best]

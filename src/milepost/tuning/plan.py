@@ -55,8 +55,7 @@ def make_plan(
 def needed_jobs(experiment: Experiment) -> list[str]:
     """The trainer, and the sidecars whose scores the study, retention or early stopping use."""
     keep = experiment.retention
-    ranked_by = ScoreName.parse(keep.metric if keep.best and keep.metric else "")
-    scorer = ranked_by.scorer or ranked_by.metric  # A name without a slash is taken for a job's.
+    scorer = ScoreName.parse(keep.metric if keep.best and keep.metric else "").job
     sidecars = [
         job
         for job in dict.fromkeys([experiment.reporting_job, scorer])
@@ -131,7 +130,8 @@ def _objective(experiment: Experiment, metric: str | None, mode: Mode | None) ->
     """The full name of the score that ranks trials, and which way is better."""
     prefix, keep = f"{experiment.reporting_job}/", experiment.retention
     if metric is None:
-        metric = keep.metric if keep.metric and keep.metric.startswith(prefix) else "loss"
+        ranked_by = ScoreName.parse(keep.metric or "").scorer
+        metric = keep.metric if keep.metric and ranked_by == experiment.reporting_job else "loss"
     name = metric.removeprefix(prefix)
     other_job = ScoreName.parse(name).scorer
     require(

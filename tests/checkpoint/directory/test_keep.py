@@ -133,6 +133,22 @@ def test_a_retired_save_is_unlisted_at_once_yet_its_reader_can_finish(tmp_path):
     assert litter_in(tmp_path) == []
 
 
+def test_a_retired_step_is_due_again(tmp_path):
+    with mp.Checkpointer(tmp_path, every=mp.Every(steps=1)) as saver:
+        saver.retire([saver.save(3, numbered(3)).result()])
+        assert saver.last_step is None
+        assert number_in(saver.maybe_save(3, numbered(4)).result()) == 4
+
+
+def test_only_a_list_of_the_directorys_own_checkpoints_can_be_retired(tmp_path):
+    (own,), foreign = save_steps(tmp_path / "a", [1]), save_steps(tmp_path / "b", [1])
+    with mp.Checkpointer(tmp_path / "a") as saver:
+        for wrong in ([1], own, foreign):
+            with pytest.raises(mp.UsageError, match="retire takes a list of checkpoints in"):
+                saver.retire(wrong)
+    assert steps_in(tmp_path / "a") == [1]
+
+
 def test_a_save_costs_no_more_operations_with_many_checkpoints_than_with_few(tmp_path):
     paths, costs = [], []
     root = WatchedDisk(lambda operation, path, *arguments: paths.append(path)).at(tmp_path)

@@ -16,6 +16,7 @@ from milepost.checkpoint.directory.writer_status import (
     WriterStatus,
     read_status,
     recorded_keep,
+    recorded_pin,
     status_file,
     writer_state,
 )
@@ -52,7 +53,7 @@ class DirectoryOwner:
         root.sync_ancestors()
         (root / names.STORE).make_folder()
         self._lock = _wait_for_lock(root)
-        self.retention = Retention(root, keep, self._lock.check)
+        self._retention = Retention(root, keep, self._lock.check)
         try:
             (root / names.STORE).clear_partial_writes()
             earlier = read_status(root)
@@ -66,6 +67,17 @@ class DirectoryOwner:
     def check_lock(self) -> None:
         self._lock.check()
 
+    def take_stock(self) -> None:
+        """For a writer that will save. It also clears what earlier ones have left unfinished."""
+        self._retention.take_stock()
+
+    def forget(self, step: int) -> None:
+        """For a checkpoint that has been set aside as damaged."""
+        self._retention.forget(step)
+
+    def clear_failed_save(self, step: int) -> None:
+        self._retention.recheck(step)
+
     def note_save(self, checkpoint: Checkpoint) -> None:
         """Retention begins with the first durable save, so that a mere resume deletes nothing."""
         self._status["saved"] = checkpoint.step
@@ -76,14 +88,14 @@ class DirectoryOwner:
             self._size_checked = checkpoint.nbytes
             with suppress(OSError):
                 self._warn_of_room(checkpoint.nbytes)
-        self.retention.add(entry_of(checkpoint.manifest))
+        self._retention.add(entry_of(checkpoint.manifest))
         self._last_step = checkpoint.step
 
     def prune(self, *, thorough: bool = False) -> None:
         if self._last_step is None:
             return
         try:
-            self.retention.apply(self._last_step, self._status["pinned"], thorough=thorough)
+            self._retention.apply(self._last_step, self._status["pinned"], thorough=thorough)
         except OSError as error:
             raise SaveError(
                 f"Step {self._last_step} is saved, but older checkpoints in {self._root} "
@@ -95,7 +107,7 @@ class DirectoryOwner:
 
     def retire(self, save_ids: Collection[str]) -> None:
         self._last_step = None
-        self.retention.retire(save_ids)
+        self._retention.retire(save_ids)
 
     def release(self, state: WriterState) -> None:
         """Does nothing the second time, or in a forked process."""
@@ -115,7 +127,7 @@ class DirectoryOwner:
         return dict(self._status)
 
     def _warn_of_later_step(self, step: int) -> None:
-        newest = self.retention.newest_step
+        newest = self._retention.newest_step
         if newest is not None and newest > step:
             logger.warning(
                 "%s already holds the later step %d, which a resume would take rather than %d.",
@@ -128,7 +140,7 @@ class DirectoryOwner:
             return
         # A new checkpoint is whole before an old one goes, hence one more than the rules keep.
         most = (keep.last or 1) + keep.best + 1
-        needed = nbytes * max(1, most - self.retention.count - 1)
+        needed = nbytes * max(1, most - self._retention.count - 1)
         if needed > free:
             logger.warning(
                 "%s has room for %s more bytes, but keeping %d checkpoints while writing another "
@@ -158,7 +170,7 @@ def sweep(root: Location) -> bool:
         if keep and isinstance(saved, int) and writer_state(status) == "finished":
             retention = Retention(root, keep, lock.check)
             retention.take_stock()
-            retention.apply(saved, status.get("pinned"), thorough=True)
+            retention.apply(saved, recorded_pin(status), thorough=True)
     finally:
         lock.release()
     return True

@@ -7,7 +7,12 @@ from typing import TypedDict
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
 from milepost.checkpoint.directory import keeping, readers, retention
-from milepost.checkpoint.directory.writer_status import WriterStatus, read_status, recorded_keep
+from milepost.checkpoint.directory.writer_status import (
+    WriterStatus,
+    read_status,
+    recorded_keep,
+    recorded_pin,
+)
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.policy import Keep
@@ -86,7 +91,7 @@ class DirectoryView:
             described.append(facts)
         status = self.writer()
         if keep := recorded_keep(status):
-            reasons = keeping.reasons_to_keep(entries, keep, self.followers(), status.get("pinned"))
+            reasons = keeping.reasons_to_keep(entries, keep, self.followers(), recorded_pin(status))
             for facts in described:
                 facts["kept"][:0] = [
                     why for why, steps in reasons.items() if facts["step"] in steps

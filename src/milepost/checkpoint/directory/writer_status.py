@@ -42,3 +42,8 @@ def recorded_keep(status: WriterStatus) -> Keep | None:
         return Keep(**status["keep"])
     except (KeyError, TypeError, UsageError):
         return None
+
+
+def recorded_pin(status: WriterStatus) -> int | None:
+    pinned = status.get("pinned")
+    return pinned if isinstance(pinned, int) else None

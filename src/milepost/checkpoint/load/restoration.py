@@ -58,7 +58,7 @@ class Restoration:
         self._steps.append(_Step(path, load, back_up))
 
     def may_be_refused(self, *, by_foreign_code: bool) -> None:
-        """Says that some step's outcome can't be known ahead, so that all may need undoing."""
+        """Says that a loader may still raise, so the live state is backed up if it is small."""
         limit = _UNDO_BYTES if by_foreign_code else _ALL_OR_NOTHING_BYTES
         self._undo_bytes = max(self._undo_bytes, limit)
 

@@ -266,7 +266,9 @@ class Capture:
         elif not self._defer:
             self.deferred[index] = False
         tensor_id = self.specs[index].id
-        if (not is_plain or hasattr(tensor, "_is_param")) and isinstance(tensor, nn.Parameter):
+        if (not is_plain or private.is_marked_as_parameter(tensor)) and isinstance(
+            tensor, nn.Parameter
+        ):
             return {"parameter": [tensor_id, tensor.requires_grad]}
         return {"tensor": tensor_id}
 

@@ -99,7 +99,7 @@ class SavePlan:
         """Deals out (size, index) pairs evenly."""
         total, writers = sum(size for size, _ in replicated), self._world_size
         if self.layouts:
-            # Every rank reads all of these back, and a scalar among shards costs a whole chunk.
+            # Every rank reads all of these back, in whole chunks, so they go into few files.
             writers = max(1, min(writers, total // _LEAST_SHARE))
         by_rows = Sharding((writers,), tuple(range(writers)), (0,))
         loads = [(0, rank) for rank in range(writers)]

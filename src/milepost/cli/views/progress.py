@@ -27,8 +27,8 @@ def _describe(run: RunDirectory, status: JobRecord, metric: str) -> str:
         fields.append(f"loss {float(metrics['loss']):.3f}")
     if (left := seconds_left(status)) is not None and status["state"] == "running":
         fields += [f"{metrics['steps/sec']:.1f} steps/s", f"{duration(left)} left"]
-    scorer, name = ScoreName.parse(metric)
-    job = scorer or name  # A name without a slash is taken for a job's.
+    score = ScoreName.parse(metric)
+    job, name = score.job, score.metric
     if latest := latest_scores(run.sidecar(job)):
         step, found = latest
         name = name if name in found else next(iter(found), "")

@@ -16,7 +16,7 @@ from milepost.errors import UsageError, import_extra
 from milepost.storage.location import BulkWriter
 from milepost.storage.remote.s3_errors import diagnose
 from milepost.storage.remote.s3_upload import MultipartWriter, SingleWriter
-from milepost.storage.remote.store import CHUNK_SIZE, Store, StoreError
+from milepost.storage.remote.store import CHUNK_SIZE, RequestError, Store
 from milepost.storage.remote.url import Endpoint, malformed
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class S3Store(Store):
             for key, upload in self._uploads(folder):
                 with suppress(FileNotFoundError):
                     self.call("abort_multipart_upload", key, UploadId=upload)
-        except StoreError as error:
+        except RequestError as error:
             if error.errno not in (errno.EACCES, errno.ENOSYS):
                 raise
             logger.warning("Unfinished uploads can't be cleared, and may take up room. %s", error)

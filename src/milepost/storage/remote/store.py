@@ -26,7 +26,7 @@ CHUNK_SIZE = 8 << 20
 _file_systems: dict[Hashable, Any] = {}
 
 
-class StoreError(MilepostError, OSError):
+class RequestError(MilepostError, OSError):
     """An object store failed or refused a request."""
 
     def __str__(self) -> str:
@@ -129,11 +129,11 @@ class Store:
     def taken(self, key: str) -> FileExistsError:
         return FileExistsError(errno.EEXIST, "File exists", self.origin.shown(key))
 
-    def too_large(self, key: str, limit: int) -> StoreError:
+    def too_large(self, key: str, limit: int) -> RequestError:
         return self.failure(errno.EFBIG, key, f"Larger than {limit:,} bytes")
 
-    def failure(self, number: int, key: str, reason: str) -> StoreError:
-        return StoreError(number, f"{self.origin.shown(key)}: {reason}")
+    def failure(self, number: int, key: str, reason: str) -> RequestError:
+        return RequestError(number, f"{self.origin.shown(key)}: {reason}")
 
     def _connect(self) -> Any:
         address = self.origin.address("").partition("?")[0]

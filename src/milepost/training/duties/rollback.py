@@ -7,31 +7,17 @@ that a kill has cut short.
 from __future__ import annotations
 
 import logging
-from typing import TypedDict
 
 from milepost.checkpoint import Checkpointer, checkpoints
 from milepost.distributed import Ranks
 from milepost.errors import DivergedError, MilepostError
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
+from milepost.run.records import Rollback, read_rollbacks
 from milepost.run.results import Results
 from milepost.training.duties.duty import Fault
 
 logger = logging.getLogger(__name__)
-
-
-class Rollback(TypedDict):
-    """One entry of rollbacks.json."""
-
-    step: int
-    reason: str
-    to_step: int
-    skipped: list[int]
-    """The draws of data that are left out from now on."""
-    retire: list[str]
-    """The `save_id` of each checkpoint after `to_step`."""
-    done: bool
-    """Whether those checkpoints and their scores have been removed."""
 
 
 class Rollbacks:
@@ -103,10 +89,8 @@ class Rollbacks:
         return frozenset(draw for entry in self._entries for draw in entry["skipped"])
 
     def _read(self) -> list[Rollback]:
-        if not self._file.exists():
-            return []
-        entries = (self._file.read_record() or {}).get("rollbacks")
-        if not isinstance(entries, list):
+        entries = read_rollbacks(self._file) if self._file.exists() else []
+        if entries is None:
             raise MilepostError(f"{self._file} is damaged. Delete it to go on without its skips.")
         return entries
 

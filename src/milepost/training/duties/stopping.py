@@ -36,7 +36,7 @@ def _warn_of_unscored_metric(experiment: Experiment) -> None:
     jobs = [f"eval_{split}" for split in experiment.eval.splits]
     jobs += [f"decoder_{split}" for split in experiment.decode.splits]
     metric = experiment.retention.metric
-    if metric and (ScoreName.parse(metric).scorer or metric) not in jobs:
+    if metric and ScoreName.parse(metric).job not in jobs:
         logger.warning(
             "Checkpoints are ranked by %s, but this experiment's scores start with %s.",
             *(metric, " or ".join(f"{job}/" for job in jobs)),

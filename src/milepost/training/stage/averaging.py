@@ -14,7 +14,7 @@ from torch import nn
 
 from milepost.building.builders import AVERAGED
 from milepost.errors import first_few
-from milepost.tensors import modes, wrappers
+from milepost.tensors import modes, private, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.sharding import is_dtensor, local_part
@@ -70,7 +70,7 @@ class Averaged:
             for total, weight in zip(sums, weights, strict=True):
                 total.lerp_(weight.to(total.dtype), 1 - decay)
         elif sums:
-            torch._foreach_lerp_(sums, weights, 1 - decay)
+            private.lerp_each(sums, weights, 1 - decay)
         for average, total in self._narrow:
             local_part(average).copy_(local_part(total))
 
