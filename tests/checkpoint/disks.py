@@ -58,15 +58,17 @@ def error(code):
 
 
 class FailingDisk(WatchedDisk):
-    """Fails its n-th operation, and perhaps all later ones."""
+    """Fails its n-th operation on a path that has `within`, and perhaps all later ones."""
 
-    def __init__(self, n, *, for_good):
+    def __init__(self, n, *, for_good, within=""):
         super().__init__()
         self.left, self.for_good, self.failed = n, for_good, []
-        self._counting = threading.Lock()
+        self._within, self._counting = within, threading.Lock()
 
     def before(self, operation, path, *arguments):
         if threading.current_thread().name == "milepost-heartbeat":
+            return
+        if self._within not in path and not self.failed:
             return
         with self._counting:
             self.left -= 1

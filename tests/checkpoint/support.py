@@ -23,8 +23,16 @@ def numbered(number):
     }
 
 
+def numbered_on_a_base(number):
+    """The same, with a frozen part that is just large enough to be shared."""
+    base = nn.ParameterDict({"table": torch.arange(16384.0)}).requires_grad_(False)
+    return numbered(number) | {"base": base}
+
+
 def number_in(checkpoint):
     loaded = checkpoint.load()
+    if "base" in loaded:
+        assert_same(loaded.pop("base"), {"table": torch.arange(16384.0)})
     number = loaded["progress"]["number"]
     assert_same(loaded, numbered(number))
     return number
@@ -56,6 +64,14 @@ def network(width=4):
 def training(make_optimizer=torch.optim.AdamW, model=None):
     model = network() if model is None else model
     return {"model": model, "optimizer": make_optimizer(model.parameters())}
+
+
+def fine_tuning(width=256):
+    """Most of it is one frozen layer."""
+    model = nn.Sequential(nn.Linear(3, width), nn.Linear(width, width), nn.Linear(width, 2))
+    model[1].requires_grad_(False)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return {"model": model, "optimizer": torch.optim.AdamW(trained)}
 
 
 def train(state, steps=1):
@@ -114,6 +130,18 @@ def flip(file, offset=-1, bits=1):
         byte = stream.read(1)[0]
         stream.seek(-1, os.SEEK_CUR)
         stream.write(bytes([byte ^ bits]))
+
+
+def rot(file):
+    """Flips a bit as a failing disk would, which leaves the file's time as it was."""
+    status = file.stat()
+    flip(file)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def steady_file(checkpoint):
+    (name,) = [file.name for file in checkpoint.manifest.files.values() if file.sharing]
+    return checkpoint.path / name
 
 
 def read_manifest(folder):

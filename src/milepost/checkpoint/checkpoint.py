@@ -64,6 +64,11 @@ class Checkpoint:
         return self.manifest.nbytes
 
     @property
+    def new_bytes(self) -> int:
+        """How much of `nbytes` this save wrote. The rest is shared with earlier ones."""
+        return self.manifest.new_bytes
+
+    @property
     def parts(self) -> list[str]:
         return list(self.manifest.parts)
 
@@ -120,7 +125,7 @@ class Checkpoint:
             manifest = Checkpoint.of(self.location, inspect(self.location) or self._found).manifest
             if manifest.save_id != self.manifest.save_id:
                 raise self._vanished()
-            files = Files(manifest)
+            files = Files(self.location, manifest.files)
             if problems := files.problems() + self._damaged_scores():
                 raise DamagedError("\n".join(problems))
             for tensor in map(manifest.tensor, manifest.tensor_ids):

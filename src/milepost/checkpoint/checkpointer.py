@@ -17,22 +17,18 @@ from typing import Any, Literal, Self, get_args
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.recovery import restore_newest
-from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.listeners import Listeners
 from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint.pacing import Pace
 from milepost.checkpoint.policy import Every, Keep, Overlap
-from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.commit import Save, commit, explain_failure
-from milepost.checkpoint.save.hazards import warn_of_inexact_data
-from milepost.checkpoint.save.plan import SavePlan
+from milepost.checkpoint.save.commit import Save, explain_failure
+from milepost.checkpoint.save.pipeline import Pipeline
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.staging import Buffer
 from milepost.checkpoint.save.step_watch import StepWatches
 from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.distributed import Ranks
 from milepost.errors import MilepostError, SaveError, require, require_choice, require_count
-from milepost.process import collector
 from milepost.process.threads import WaitableThread
 from milepost.storage import Place, locate
 
@@ -48,6 +44,7 @@ class Checkpointer:
     A save first copies the state, and then writes the copy in the background. With `overlap`, the
     copying also runs in the background, during the next forward and backward pass: `"optimizer"`
     for the optimizers' state, and `"all"` for the parameters too, if only optimizers write them.
+    `memory` is the most host bytes that a save may hold; what doesn't fit holds the loop longer.
     Under `torch.distributed` every rank makes the same calls, unless `collective` is False.
     """
 
@@ -62,37 +59,42 @@ class Checkpointer:
         overlap: Overlap = "none",
         label: str = "checkpoint",
         collective: bool = True,
+        memory: int | None = None,
     ) -> None:
         require(every is None or isinstance(every, Every), "every must be like Every(steps=500).")
         require(isinstance(keep, Keep), "keep must be like Keep(last=3).")
         require_choice("overlap", overlap, get_args(Overlap))
+        require_count("memory", memory, optional=True)
         self.metrics = CheckpointMetrics(label)
         self.resumed: Checkpoint | None = None
         self._every = every
+        self._pace = Pace(every.overhead) if every and every.overhead else None
         self._listeners = Listeners(listeners)
         self._background = background
         self._overlap: Overlap = overlap if background else "none"
         self._worker: WaitableThread | None = None
         self._snapshot: Snapshot | None = None
         self._watches = StepWatches(self.finish_copy)
-        self._has_seen_state = self._has_saved = False
+        self._has_seen_state = False
         self._failure: Exception | None = None
         self._failure_raised = False
         self._last_step: int | None = None
         self._durable_step = 0
         self._last_saved_at = self._protected_until = time.monotonic()
         self._closed = False
-        self._root, self._buffer = locate(directory), Buffer()
-        self._plan: SavePlan | None = None
+        self._root = locate(directory)
         self._owner: DirectoryOwner | None = None
         # The loop and the writing thread run at the same time, so each has a channel of its own.
         with ExitStack() as stack:
             self._ranks = stack.enter_context(closing(Ranks(alone=not collective)))
             self._writing_ranks = stack.enter_context(closing(Ranks(alone=not collective)))
+            self._pipeline = Pipeline(self._root, memory, self._ranks.rank, self._ranks.size)
             stack.callback(self._disown_after_failure)
             self._writing_ranks.on_first(lambda: self._open(keep, label))
             stack.pop_all()
-        self._finalizer = weakref.finalize(self, _release_unclosed, self._buffer, self._owner)
+        self._finalizer = weakref.finalize(
+            self, _release_unclosed, self._pipeline.buffer, self._owner
+        )
         self._listeners.notify("begin")
 
     @property
@@ -120,6 +122,7 @@ class Checkpointer:
             lambda checkpoint: checkpoint.restore(state(checkpoint) if callable(state) else state),
             self._owner.forget if self._owner else lambda _: None,
         )
+        self._pipeline.start_over(self.resumed)
         if self.resumed is None:
             return 0
         self._last_step = self._durable_step = self.resumed.step
@@ -143,6 +146,8 @@ class Checkpointer:
             return False
         if every.steps:
             return step % every.steps == 0
+        if self._pace:
+            return self._ranks.largest([self._seconds_left(self._pace, step)])[0] <= 0
         waited = time.monotonic() - self._last_saved_at
         return self._ranks.largest([waited])[0] >= (every.seconds or 0)
 
@@ -158,16 +163,21 @@ class Checkpointer:
         if self._failure and not self._failure_raised:
             self._raise_failure()
         self._listeners.notify("before_save", step)
-        save = self._ranks.together(lambda: self._take_snapshot(step, state, metrics or {}))
+        arguments = step, time.time(), state, metrics or {}, self._overlap, self._watches.vouch_for
+        save = self._ranks.together(lambda: self._pipeline.begin(*arguments))
+        self._snapshot = save.snapshot if save.snapshot.is_deferred else None
+        if self._pace:
+            self._pace.note_save(step, started)
         self._failure, self._last_step = None, step
         self._last_saved_at = taken = time.monotonic()
         earlier = self._listeners.take_failure()
         future: Future[Checkpoint] = Future()
         future.set_running_or_notify_cancel()
-        if self._background:
-            self._start(lambda: self._write(save, future, taken))
-        else:
-            self._write(save, future, taken)
+        with save.snapshot.holding():
+            if self._background:
+                self._start(lambda: self._write(save, future, taken))
+            else:
+                self._write(save, future, taken)
         self.metrics.blocked.observe(time.monotonic() - started)
         if earlier:  # Raised only now, so that a listener's fault costs no checkpoint.
             raise earlier
@@ -180,12 +190,7 @@ class Checkpointer:
         self._require_open()
         self._join()
         self._watch_optimizers(state)
-        capture = Capture(state, "none", self._ranks.rank, self._ranks.size)
-        self._arrange(capture)
-        if gpus := [source.device for source in capture.sources if source.is_cuda]:
-            self._buffer.pin(gpus[0])
-        else:
-            self._start(self._buffer.touch)
+        self._start(self._pipeline.warm(state))
 
     def finish_copy(self) -> None:
         """Waits for an overlapped copy. The optimizers' steps call this by themselves."""
@@ -224,6 +229,7 @@ class Checkpointer:
         self._join()
         if any(checkpoint.step == self._last_step for checkpoint in retired):
             self._last_step = None
+        self._pipeline.start_over()
         if self._owner:
             self._owner.retire({c.save_id for c in retired if c.save_id})
 
@@ -276,7 +282,7 @@ class Checkpointer:
             self._release("failed")
 
     def _release(self, outcome: Outcome) -> None:
-        self._buffer.release()
+        self._pipeline.buffer.release()
         try:
             if self._owner:
                 self._owner.release(outcome)
@@ -298,28 +304,11 @@ class Checkpointer:
             for optimizer in StateIndex(state).optimizers:
                 self._watches.add(optimizer)
 
-    def _arrange(self, capture: Capture) -> SavePlan:
-        """The last plan serves again for as long as the state keeps its form."""
-        plan, first_part = self._plan, names.escape(next(iter(capture.trees)))
-        if not plan or (plan.specs, plan.first_part) != (capture.specs, first_part):
-            plan = SavePlan(capture.specs, first_part, self._ranks.rank, self._ranks.size)
-        self._buffer.arrange(plan)
-        self._plan = plan
-        return plan
-
-    def _take_snapshot(self, step: int, state: State, metrics: Mapping[str, Any]) -> Save:
-        scores = encode_scores(metrics)
-        with collector.paused():
-            place = self._ranks.rank, self._ranks.size
-            capture = Capture(state, self._overlap, *place, may_defer=self._watches.vouch_for)
-            plan = self._arrange(capture)
-            snapshot = Snapshot(capture, plan, self._buffer)
-        if snapshot.is_deferred:
-            self._snapshot = snapshot
-        if not self._has_saved and self._ranks.is_first:
-            warn_of_inexact_data(state)
-        self._has_saved = True
-        return Save(step, time.time(), scores, capture.trees, plan, snapshot)
+    def _seconds_left(self, pace: Pace, step: int) -> float:
+        now, is_writing = time.monotonic(), self._worker and not self._worker.has_ended
+        done = None if is_writing else (self.metrics.blocked.last, self.metrics.written.last)
+        pace.note_step(step, now, done)
+        return pace.seconds_left(now)
 
     def _write(self, save: Save, future: Future[Checkpoint], taken: float) -> None:
         try:
@@ -346,9 +335,8 @@ class Checkpointer:
     def _commit(self, save: Save) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
         owner, ranks = self._owner, self._writing_ranks
-        check_lock = owner.check_lock if owner else lambda: None
         try:
-            checkpoint = commit(save, self._root, self._buffer, ranks, check_lock)
+            checkpoint = self._pipeline.finish(save, ranks, owner)
         except BaseException as error:
             # A rank that no longer answers may still be writing, so its files must stay marked as
             # unfinished.

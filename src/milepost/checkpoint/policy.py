@@ -11,21 +11,30 @@ Overlap = Literal["none", "optimizer", "all"]
 
 @dataclass(frozen=True)
 class Every:
-    """An interval, in steps or in seconds."""
+    """An interval, in steps or in seconds.
+
+    With `overhead`, such as 0.01, it is the shortest at which saves take that share of the time.
+    """
 
     steps: int | None = None
     seconds: float | None = None
+    overhead: float | None = None
 
     exclusive_fields: ClassVar[bool] = True
     """Overriding one field clears the other."""
 
     def __post_init__(self) -> None:
         require(
-            (self.steps is None) != (self.seconds is None),
-            "Every takes exactly one of steps and seconds.",
+            sum(value is not None for value in (self.steps, self.seconds, self.overhead)) == 1,
+            "Every takes exactly one of steps and seconds, or else overhead.",
         )
         require_count("steps", self.steps, optional=True)
         require_positive("seconds", self.seconds, optional=True)
+        require_positive("overhead", self.overhead, optional=True)
+        require(
+            self.overhead is None or self.overhead < 1,
+            f"overhead is a share of the time, such as 0.01 for 1%. It can't be {self.overhead}.",
+        )
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def derived(before: Experiment, after: Experiment, explicit: Iterable[str] = ())
     keys = changed | {*origin.overrides, *explicit}
     if isinstance(after.steps, SummedSteps):
         keys.discard("steps")
-    if keys & {"save.steps", "save.seconds"}:
+    if any(key.startswith("save.") for key in keys):
         keys |= {"save.steps", "save.seconds"}
     if not explicit and not _overrides_suffice(before, {key: new[key] for key in changed}, new):
         return after  # More than parameters has changed, which only a blueprint can record.

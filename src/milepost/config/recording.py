@@ -107,7 +107,8 @@ def experiment_to_run(
         return experiment
     replaced, now = record.get("overridden", {}), params.flatten(experiment)
     as_before = [key for key in replaced if params.same(now.get(key), replaced[key])]
-    if {"save.steps", "save.seconds"} - set(as_before):  # They hold or lapse together.
+    # The fields of the interval hold or lapse together.
+    if any(key.startswith("save.") and key not in as_before for key in replaced):
         as_before = [key for key in as_before if not key.startswith("save.")]
     standing = {
         key: value

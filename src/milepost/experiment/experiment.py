@@ -45,6 +45,8 @@ class Experiment:
     save: Every = field(default_factory=lambda: Every(steps=500), metadata=_FREE)
     keep: Keep = field(default_factory=Keep, metadata=_FREE)
     overlap: Overlap = field(default="optimizer", metadata=_FREE)
+    save_memory: int | None = field(default=None, metadata=_FREE)
+    """The most host bytes that a save may hold."""
     accumulate: int = 1
     clip_norm: float | None = None
     precision: PrecisionName = "float32"
@@ -117,6 +119,7 @@ class Experiment:
         require_count("steps", self.steps)
         require_count("seed", self.seed, least=0)
         require_count("accumulate", self.accumulate)
+        require_count("save_memory", self.save_memory, optional=True)
         require_count("threads", self.threads, optional=True)
         require_positive("clip_norm", self.clip_norm, optional=True)
         require_choice("overlap", self.overlap, get_args(Overlap))

@@ -7,18 +7,20 @@ from torch import nn
 from milepost.building.builders import MODEL
 from milepost.checkpoint import Checkpointer, Keep, best_step, newest_first
 from milepost.distributed import Ranks
+from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
 
 
 def export_if_best(
     run: RunDirectory,
-    keep: Keep,
+    experiment: Experiment,
     step: int,
     weights: nn.Module,
     scores: Mapping[str, float],
     ranks: Ranks | None = None,
 ) -> None:
     """Saves to `exported_ckpts/best/` if `scores`, keyed like `keep.metric`, beat those there."""
+    keep = experiment.retention
     metric, folder = keep.metric, run.exported / "best"
     if metric is None or metric not in scores:
         return
@@ -29,5 +31,8 @@ def export_if_best(
 
     if ranks.on_first(improves) if ranks else improves():
         rule = Keep(last=1, best=1, metric=metric, mode=keep.mode, unscored=0)
-        with Checkpointer(folder, keep=rule, label="best", collective=bool(ranks)) as saver:
+        memory = experiment.save_memory
+        with Checkpointer(
+            folder, keep=rule, label="best", collective=bool(ranks), memory=memory
+        ) as saver:
             saver.save(step, {MODEL: weights}, scores)

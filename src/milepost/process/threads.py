@@ -23,6 +23,10 @@ class WaitableThread:
     def is_current(self) -> bool:
         return self._thread is threading.current_thread()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set() or self._thread.ident is None
+
     def start(self) -> bool:
         """Returns False if no thread can be started, as while the interpreter exits."""
         try:

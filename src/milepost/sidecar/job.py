@@ -153,7 +153,7 @@ class JobWork:
         scores = {f"{name}/{metric}": value for metric, value in metrics.items()}
         if experiment.export.best and experiment.retention.metric in scores:
             checkpoint.restore(self._weights)  # Scoring may have changed the model's buffers.
-            export_if_best(self._run, experiment.retention, checkpoint.step, self._model, scores)
+            export_if_best(self._run, experiment, checkpoint.step, self._model, scores)
         if not self._has_described_model:
             folder, text = self.results.folder, params.to_text(params.flatten(experiment))
             (folder / "params.txt").write_text(text)

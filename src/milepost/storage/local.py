@@ -169,6 +169,13 @@ class LocalLocation(Location):
         self._disk.rename(self._path, target._path)
         target.parent.sync()
 
+    def share_as(self, target: Self) -> None:
+        self._disk.link(self._path, target._path)
+
+    def revision(self) -> str:
+        status = self._disk.stat(self._path)
+        return f"{status.st_size}:{status.st_mtime_ns}"
+
     def clear_partial_writes(self) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
             for name in self._disk.listdir(self._path):
@@ -177,6 +184,9 @@ class LocalLocation(Location):
 
     def free_bytes(self) -> int:
         return self._disk.free_bytes(self._path)
+
+    def chunk_size(self, size: int) -> int:
+        return LocalWriter.chunk_size
 
     def open_writer(self, size: int) -> LocalWriter:
         return LocalWriter(self._disk, self._path, size)

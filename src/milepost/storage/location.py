@@ -136,12 +136,25 @@ class Location(ABC):
         """Moves a folder of files. Not atomic everywhere, but no file is ever in neither place."""
 
     @abstractmethod
+    def share_as(self, target: Self) -> None:
+        """Gives a new file this one's contents without sending them: a hard link, or a copy within
+        the store. Either file can then be deleted alone."""
+
+    @abstractmethod
+    def revision(self) -> str:
+        """Changes when the file is written to. It costs one request, and reads no data."""
+
+    @abstractmethod
     def clear_partial_writes(self) -> None:
         """Drops what killed writers left of unfinished writes in this folder."""
 
     @abstractmethod
     def free_bytes(self) -> int | None:
         """The room that is left, where there is a limit."""
+
+    @abstractmethod
+    def chunk_size(self, size: int) -> int:
+        """That of the writer for a file of this size."""
 
     @abstractmethod
     def open_writer(self, size: int) -> BulkWriter: ...

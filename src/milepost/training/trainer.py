@@ -93,6 +93,7 @@ class Trainer:
             keep=experiment.retention,
             listeners=listeners,
             overlap=experiment.overlap,
+            memory=experiment.save_memory,
         )
         self._attempt = Attempt(run, self._context, self._checkpointer.metrics)
         self._finalizer = weakref.finalize(

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.save import snapshot
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.state.parts import StateIndex
 from milepost.storage.local_files import LocalWriter
+from milepost.tensors import raw
 from tests.checkpoint.support import assert_same, copy_of, litter_in, network, train, training
 from tests.waiting import PATIENCE, wait_until
 
@@ -174,35 +174,36 @@ def two_runs():
 
 def test_writing_starts_during_the_copy_and_never_overtakes_it(tmp_path, monkeypatch):
     state, written, copied = two_runs(), [], []
-    copy, write = snapshot._copy_on_one_core, LocalWriter.write
+    copy, write = raw.copy_to_host, LocalWriter.write
 
-    def copy_the_second_late(target, source):
+    def copy_the_second_late(address, source, start, size):
         if copied:
             wait_until(lambda: written)
-        copy(target, source)
-        copied.append(source)
+        copy(address, source, start, size)
+        copied.append(size)
 
     def noting_write(self, offset, data):
-        written.append((offset, len(copied)))
+        written.append((offset, sum(copied)))
         write(self, offset, data)
 
-    monkeypatch.setattr(snapshot, "_copy_on_one_core", copy_the_second_late)
+    monkeypatch.setattr(raw, "copy_to_host", copy_the_second_late)
     monkeypatch.setattr(LocalWriter, "write", noting_write)
     checkpoint = save(tmp_path, state, overlap="all")
-    assert sorted(written) == [(0, 1), (8 << 20, 2), (16 << 20, 2)]
+    assert written[0] == (0, (8 << 20) - 4096)
+    assert all(done >= min(offset + (8 << 20) - 4096, 16 << 20) for offset, done in written)
     assert_same(checkpoint.load(), copy_of(state))
 
 
 def test_a_copy_that_fails_while_chunks_wait_for_it_fails_the_save(tmp_path, monkeypatch):
-    copy = snapshot._copy_on_one_core
+    copy = raw.copy_to_host
 
-    def fail_at_the_second(target, source):
+    def fail_at_the_second(address, source, *stretch):
         if source[0] == 2:
             wait_until(lambda: list(tmp_path.rglob("*.safetensors")))
             raise MemoryError("no room for the copy")
-        copy(target, source)
+        copy(address, source, *stretch)
 
-    monkeypatch.setattr(snapshot, "_copy_on_one_core", fail_at_the_second)
+    monkeypatch.setattr(raw, "copy_to_host", fail_at_the_second)
     with pytest.raises(mp.SaveError, match="no room for the copy"):
         save(tmp_path, two_runs(), overlap="all")
     assert (mp.checkpoints(tmp_path), litter_in(tmp_path)) == ([], [])

@@ -14,6 +14,7 @@ from tests.checkpoint.support import (
     litter_in,
     number_in,
     numbered,
+    numbered_on_a_base,
     resume,
     save,
     save_steps,
@@ -55,7 +56,41 @@ def test_whichever_operation_fails_the_caller_hears_and_earlier_saves_load(tmp_p
         save_steps(quick(directory), [3], keep=mp.Keep(last=1))
         assert (steps_in(directory), litter_in(directory)) == ([3], [])
         shutil.rmtree(directory)
-    assert failed == set(disks.OPERATIONS)
+    assert failed == set(disks.OPERATIONS) - {"link"}  # The next test has that.
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+
+
+@pytest.mark.parametrize("for_good", [False, True], ids=["once", "for good"])
+@pytest.mark.parametrize("last", [1, 2])
+def test_whichever_operation_fails_while_files_are_shared_no_save_is_wrong(
+    tmp_path, for_good, last
+):
+    """With `last=2`, the first save copies the steady file and the second links to it."""
+    keep, failed = mp.Keep(last=last), set()
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for n in itertools.count():
+        directory = tmp_path / str(n)
+        save(quick(directory), numbered_on_a_base(1))  # A copy's files would have other revisions.
+        disk, newest, heard = FailingDisk(n, for_good=for_good, within="/base."), 1, False
+        try:
+            with mp.Checkpointer(disk.at(directory), keep=keep) as saver:
+                assert saver.resume(numbered_on_a_base(0)) == 1
+                for step in (2, 3):
+                    checkpoint = saver.save(step, numbered_on_a_base(step)).result()
+                    newest = step
+        except (mp.SaveError, OSError) as error:
+            assert "Input/output error" in str(error)
+            heard = True
+        if not disk.failed:
+            break
+        failed.add(disk.failed[0][0])
+        assert heard or newest == 3
+        assert max(map(number_in, mp.checkpoints(directory))) >= newest
+        save(quick(directory), numbered_on_a_base(4), 4, keep=mp.Keep(last=1))
+        assert (list(map(number_in, mp.checkpoints(directory))), litter_in(directory)) == ([4], [])
+        shutil.rmtree(directory)
+    assert checkpoint.new_bytes < checkpoint.nbytes / 2
+    assert {"link", "read", "stat", "write"} <= failed
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 

@@ -1,8 +1,9 @@
-"""Works out why each checkpoint stays. No file is touched here."""
+"""Works out why each checkpoint stays, and which may share files. No file is touched here."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from milepost.checkpoint.policy import Keep, Mode, ScoreName
 
@@ -100,3 +101,24 @@ def awaited_by(entry: KnownSave, keep: Keep, followers: Mapping[str, int]) -> li
 
 def has_scores_from(entry: KnownSave, scorer: str) -> bool:
     return any(ScoreName.parse(name).scorer == scorer for name in entry.scores)
+
+
+class Donors(NamedTuple):
+    """The steps whose files a save may share, unless `apart_from` has the same file."""
+
+    steps: list[int]
+    apart_from: int | None
+
+
+def donors_for(step: int, steps: Sequence[int], doomed: Collection[int] | None) -> Donors:
+    """Keeps the newest two checkpoints from sharing a file, so that one fault can't damage both.
+
+    Saves therefore alternate between two copies. With `last=1`, any older checkpoint may come to be
+    the second newest, so a save shares only with those that it dooms. Otherwise `doomed` is None.
+    """
+    replaced = [step] if step in steps else []
+    others = [other for other in steps if other != step]
+    if doomed is None:
+        return Donors(replaced + others[-2:-1], max(others, default=None))
+    survivors = [other for other in others if other not in doomed]
+    return Donors(replaced + sorted(doomed), max(survivors, default=None))

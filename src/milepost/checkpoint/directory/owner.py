@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.directory.keeping import Donors, KnownSave
 from milepost.checkpoint.directory.retention import Retention, entry_of
 from milepost.checkpoint.directory.writer_status import (
     WriterState,
@@ -78,16 +79,21 @@ class DirectoryOwner:
     def clear_failed_save(self, step: int) -> None:
         self._retention.recheck(step)
 
+    def donors_for(self, step: int, scores: dict[str, float]) -> Donors:
+        new = KnownSave(step, "", time.time(), scores)
+        return self._retention.donors_for(new, self._status["pinned"])
+
     def note_save(self, checkpoint: Checkpoint) -> None:
         """Retention begins with the first durable save, so that a mere resume deletes nothing."""
         self._status["saved"] = checkpoint.step
         if self._last_step is None:
             self._warn_of_later_step(checkpoint.step)
         # Again where the state has grown, as with an optimizer's first step or a new stage.
-        if checkpoint.nbytes > 1.5 * self._size_checked:
-            self._size_checked = checkpoint.nbytes
+        steady = sum(file.size for file in checkpoint.manifest.files.values() if file.sharing)
+        if (changing := checkpoint.nbytes - steady) >= 1.5 * self._size_checked:
+            self._size_checked = max(changing, 1)
             with suppress(OSError):
-                self._warn_of_room(checkpoint.nbytes)
+                self._warn_of_room(changing, steady)
         self._retention.add(entry_of(checkpoint.manifest))
         self._last_step = checkpoint.step
 
@@ -134,13 +140,15 @@ class DirectoryOwner:
                 *(self._root, newest, step),
             )
 
-    def _warn_of_room(self, nbytes: int) -> None:
+    def _warn_of_room(self, changing: int, steady: int) -> None:
         keep, free = self._keep, self._root.free_bytes()
         if free is None:
             return
         # A new checkpoint is whole before an old one goes, hence one more than the rules keep.
         most = (keep.last or 1) + keep.best + 1
-        needed = nbytes * max(1, most - self._retention.count - 1)
+        needed = changing * max(1, most - self._retention.count - 1)
+        if keep.last != 1 and self._retention.count == 0:  # Steady files have two copies.
+            needed += steady
         if needed > free:
             logger.warning(
                 "%s has room for %s more bytes, but keeping %d checkpoints while writing another "

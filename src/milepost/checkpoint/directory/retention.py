@@ -114,6 +114,19 @@ class Retention:
                 self._warn_if_awaited(entry, followers)
         self._tidy()
 
+    def donors_for(self, new: KnownSave, pinned: int | None) -> keeping.Donors:
+        """For a save that is about to be written."""
+        steps, doomed = sorted(self._entries), None
+        if self._keep.last == 1:
+            recent = set(steps[-2:]) - {new.step}
+            followers = readers.registered(self._root)
+            if self._keep.best or followers:
+                self._refresh_with_best(self._oldest_first(), recent)
+            entries = [entry for _, entry in sorted((self._entries | {new.step: new}).items())]
+            reasons = keeping.reasons_to_keep(entries, self._keep, followers, pinned, new.step)
+            doomed = recent.difference(*reasons.values())
+        return keeping.donors_for(new.step, steps, doomed)
+
     def _warn_if_awaited(self, deleted: KnownSave, followers: Mapping[str, int]) -> None:
         if self._keep.unscored and (awaited := keeping.awaited_by(deleted, self._keep, followers)):
             logger.warning(

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 
-from milepost.checkpoint.format.manifest import File, Manifest, checksum
+from milepost.checkpoint.format.manifest import File, checksum
 from milepost.checkpoint.format.tensor_file import Header, aligned
 from milepost.errors import DamagedError
 from milepost.process.threads import for_each
-from milepost.storage import BulkReader
+from milepost.storage import BulkReader, Location
 
 _OPEN_FILES = 64
 _HUGE_PAGE = 2 << 20
@@ -30,9 +30,9 @@ def address_of(memory: mmap.mmap | memoryview) -> int:
 
 
 class Files:
-    def __init__(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self._folder = manifest.location.parent
+    def __init__(self, folder: Location, files: Mapping[str, File]) -> None:
+        self._folder = folder
+        self._files = files
         self._headers: dict[str, Header] = {}
 
     def find(self, label: str, key: str, dtype: str, shape: tuple[int, ...]) -> int:
@@ -40,11 +40,11 @@ class Files:
         try:
             return self.header(label).find(key, dtype, shape)
         except ValueError as error:
-            raise self._damaged(self._manifest.files[label], str(error)) from None
+            raise self._damaged(self._files[label], str(error)) from None
 
     def header(self, label: str) -> Header:
         if label not in self._headers:
-            file = self._manifest.files[label]
+            file = self._files[label]
             with closing(self._open(file)) as reader:
                 data = self._read(file, reader, 0, file.header_size, allocate(file.header_size))
             if checksum(data) != file.header_checksum:
@@ -67,7 +67,7 @@ class Files:
     def problems(self) -> list[str]:
         """Reads everything, and describes each damaged file."""
         found = []
-        for label, file in self._manifest.files.items():
+        for label, file in self._files.items():
             try:
                 self.header(label)
                 self.read_chunks({label: range(len(file.checksums))}, lambda *_: None)
@@ -78,7 +78,7 @@ class Files:
     def _read_batch(
         self, wanted: Mapping[str, Iterable[int]], use: Callable[[str, int, memoryview], object]
     ) -> None:
-        files = self._manifest.files
+        files = self._files
         room = max(min(files[label].chunk_size, files[label].size) for label in wanted)
         scratch = threading.local()
 

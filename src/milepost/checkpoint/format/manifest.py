@@ -35,6 +35,18 @@ def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+class Sharing(NamedTuple):
+    """What a later save must know of a file to share it. Readers need none of it."""
+
+    content: str
+    """A digest of the header and of the tensors' fingerprints."""
+    origin: str
+    """The save that wrote the bytes."""
+    revision: str
+    unchecked: int
+    """How often it has been shared since it was last written or read whole."""
+
+
 class File(NamedTuple):
     name: str
     size: int
@@ -42,6 +54,12 @@ class File(NamedTuple):
     header_checksum: str
     chunk_size: int
     checksums: list[str]
+    sharing: Sharing | None = None
+
+    def entry(self) -> dict[str, Any]:
+        fields = self._asdict()
+        del fields["sharing"]
+        return fields | {"sharing": self.sharing._asdict()} if self.sharing else fields
 
 
 class Piece(NamedTuple):
@@ -122,6 +140,11 @@ class Manifest:
     @property
     def nbytes(self) -> int:
         return sum(file.size for file in self.files.values())
+
+    @property
+    def new_bytes(self) -> int:
+        files = self.files.values()
+        return sum(f.size for f in files if not f.sharing or f.sharing.origin == self.save_id)
 
     @property
     def tensor_ids(self) -> list[str]:
@@ -223,7 +246,11 @@ def decode(data: bytes, location: Location) -> Manifest:
 
 
 def _file(entry: Any, location: Location) -> File:
-    file = File(*(entry[name] for name in File._fields))
+    file = File(*(entry[name] for name in File._fields if name != "sharing"))
+    if "sharing" in entry:
+        sharing = Sharing(*(entry["sharing"][name] for name in Sharing._fields))
+        _check(list(map(type, sharing)) == [str, str, str, int])
+        file = file._replace(sharing=sharing)
     if not _FILE_NAME.fullmatch(file.name):
         raise _damaged(location, f"{file.name!r:.200} isn't a tensor file in its own folder")
     _check(8 < _count(file.header_size) <= min(_count(file.size), MAX_HEADER_BYTES))

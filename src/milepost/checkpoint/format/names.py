@@ -56,6 +56,15 @@ def escape(part: str) -> str:
     )
 
 
+def label(part: str, group: int, rank: int, world_size: int) -> str:
+    """Names the file in which a rank writes one group of a part's tensors."""
+    return f"{part}.{rank + world_size * group}"
+
+
+def group_and_rank(label: str, world_size: int) -> tuple[int, int]:
+    return divmod(int(label.rpartition(".")[2]), world_size)
+
+
 def tensor_file(label: str, save_id: str) -> str:
     """The file for a label such as `model.0`."""
     part, _, number = label.rpartition(".")

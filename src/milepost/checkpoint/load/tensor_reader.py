@@ -15,6 +15,7 @@ from milepost.checkpoint.format.chunks import Files, address_of
 from milepost.checkpoint.format.manifest import Manifest, Piece, StoredTensor
 from milepost.checkpoint.format.tensor_file import item_size
 from milepost.errors import UsageError
+from milepost.tensors import raw
 from milepost.tensors.sharding import Box, box_of, is_dtensor, local_part, sharding_of
 
 _STAGING_BYTES = 64 << 20
@@ -58,7 +59,7 @@ class TensorReader:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._files = Files(manifest)
+        self._files = Files(manifest.location.parent, manifest.files)
         self._spans: list[_Span] = []
         self._detours: list[_Detour] = []
 
@@ -141,9 +142,7 @@ class TensorReader:
                     )
                 else:
                     source = torch.frombuffer(data[low - first : high - first], dtype=torch.uint8)
-                    # Not `view(-1)`, which leaves a single element whatever stride it had.
-                    flat = target.as_strided([target.numel()], [1]).view(torch.uint8)
-                    flat[low - start : high - start].copy_(source)
+                    raw.flat_bytes(target)[low - start : high - start].copy_(source)
 
         # The readers' threads don't use the caller's stream, so its queued work must be over.
         for device in {span.target.device for span in spans if span.target.is_cuda}:
@@ -166,8 +165,7 @@ def _local_box(stored: StoredTensor, tensor: torch.Tensor) -> Box | None:
 
 
 def _takes_raw_bytes(tensor: torch.Tensor) -> bool:
-    plain = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return plain and (tensor.is_cpu or tensor.is_cuda)
+    return raw.is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)
 
 
 def _slices(bounds: list[tuple[int, int]], origin: tuple[int, ...]) -> tuple[slice, ...]:

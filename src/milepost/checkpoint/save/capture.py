@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.format.tensor_file import DTYPES
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.plan import Role, TensorSpec
+from milepost.checkpoint.save.recall import Encoding, Recollection, signature_of
 from milepost.checkpoint.state import objects, parts, values
 from milepost.errors import UsageError
 from milepost.tensors import modes, optimizers, private, subclasses, wrappers
@@ -30,7 +32,8 @@ _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
 class Capture:
     """The trees are copies. The tensors are the live ones, for a snapshot to copy.
 
-    `may_defer` says whether an optimizer's next step is sure to wait for the copy.
+    `may_defer` says whether an optimizer's next step is sure to wait for the copy. `earlier` is the
+    `recollection` of the last capture, which makes this one faster.
     """
 
     def __init__(
@@ -40,17 +43,23 @@ class Capture:
         rank: int = 0,
         world_size: int = 1,
         may_defer: Callable[[torch.optim.Optimizer], bool] = lambda _: True,
+        earlier: Recollection | None = None,
     ) -> None:
         parts.check_state(state)
         self.specs: list[TensorSpec] = []
         self.sources: list[torch.Tensor] = []
         self.deferred: list[bool] = []
-        self._objects = parts.StateIndex(state)
-        candidates = dict.fromkeys(self._objects.optimizers if overlap != "none" else ())
+        self.in_optimizers: list[range] = []
+        """Which specs are the state of an optimizer."""
+        self.objects = parts.StateIndex(state)
+        self.recollection: Recollection = {}
+        self._earlier = earlier
+        self._recalled_modules = 0
+        candidates = dict.fromkeys(self.objects.optimizers if overlap != "none" else ())
         self._deferring = list(filter(may_defer, candidates))
         self._trained: set[int] = set()
         if overlap == "all":
-            others = [o for o in self._objects.optimizers if o not in self._deferring]
+            others = [o for o in self.objects.optimizers if o not in self._deferring]
             self._trained = _addresses(self._deferring) - _addresses(others)
         self._own_suffix = f"@{rank}" if world_size > 1 else ""
         self._ties: dict[Any, int] = {}
@@ -167,7 +176,9 @@ class Capture:
         if isinstance(value, nn.Module):
             node = self._module(wrappers.unwrap(value), path)
         elif isinstance(value, torch.optim.Optimizer):
+            first = len(self.specs)
             node = self._optimizer(value, path)
+            self.in_optimizers.append(range(first, len(self.specs)))
         else:
             node = self._encode(self._state_of(value, path), path)
         self._role, self._defer = outer
@@ -191,13 +202,20 @@ class Capture:
         if self._own_suffix and role == "shared":
             # Buffers drift apart between ranks, and DDP takes the first rank's as the true ones.
             buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
-        entries = {}
-        for key, (live_key, value) in zip(
-            wrappers.plain_keys(module, state), state.items(), strict=True
-        ):
-            self._role = "first" if live_key in buffers else role
-            self._defer = bool(self._trained) and self._is_trained(value)
-            entries[key] = self._encode(value, prefix + key)
+
+        def encode() -> Node:
+            entries = {}
+            for key, (live_key, value) in zip(
+                wrappers.plain_keys(module, state), state.items(), strict=True
+            ):
+                self._role = "first" if live_key in buffers else role
+                self._defer = bool(self._trained) and self._is_trained(value)
+                entries[key] = self._encode(value, prefix + key)
+            return entries
+
+        context = list(state), buffers, self._trained
+        entries, is_recalled = self._recall(path, list(state.values()), context, encode)
+        self._recalled_modules += is_recalled
         note: dict[str, Any] = {"type": "module", "metadata": _as_json(metadata_of(module, state))}
         if (mode := modes.mode_of_weights(module)) is not None:
             note["evaluating"] = mode
@@ -215,14 +233,25 @@ class Capture:
         if "state" not in state or numbers != list(range(len(parameters))):
             return self._encode(state, path)
         prefix = f"{path}." if path else ""
-        labels = [self._objects.name_of(parameter) for parameter in parameters]
+        labels = self._labels(parameters, path)
         self._defer = optimizer in self._deferring
         role, is_divided = self._role, optimizers.is_divided(optimizer)
         self._role = "own" if is_divided else role
-        slots = []
-        for key, value in state["state"].items():
-            label = labels[key] if type(key) is int and 0 <= key < len(labels) else None
-            slots.append([self._key(key, path), self._encode(value, f"{prefix}{label or key}")])
+
+        def encode() -> Node:
+            slots = []
+            for key, value in state["state"].items():
+                label = labels[key] if type(key) is int and 0 <= key < len(labels) else None
+                slots.append([self._key(key, path), self._encode(value, f"{prefix}{label or key}")])
+            return slots
+
+        held = state["state"].values()
+        if set(map(type, held)) == {dict} and set(map(type, state["state"])) == {int}:
+            tensors = list(itertools.chain.from_iterable(map(dict.values, held)))
+            context = list(state["state"]), list(map(tuple, held)), labels, self._defer
+            slots, _ = self._recall(path, tensors, context, encode)
+        else:
+            slots = encode()
         self._role, self._defer = role, False  # A schedule writes to the groups at any time.
         rest = {key: value for key, value in state.items() if key != "state"}
         shapes = [None if nn.parameter.is_lazy(p) else list(p.shape) for p in parameters]
@@ -239,6 +268,53 @@ class Capture:
         note = {"type": "optimizer", "divided": is_divided, "training": is_training}
         node = {"optimizer": content}
         return Noted(note, node) if is_divided or is_training else node
+
+    def _labels(self, parameters: list[torch.Tensor], path: str) -> list[str | None]:
+        """The parameters' names. They stay the same for as long as all the modules do."""
+        place = self._name, path, "labels"
+        context = list(self.objects.modules), list(map(id, parameters))
+        before, labels = (self._earlier or {}).get(place, (None, []))
+        are_modules_same = self._recalled_modules == len(self.objects.modules)
+        if before != context or not are_modules_same or self.objects.loose or None in labels:
+            labels = [self.objects.name_of(parameter) for parameter in parameters]
+        self.recollection[place] = context, labels
+        return list(labels)
+
+    def _recall(
+        self, path: str, tensors: list[Any], context: Any, encode: Callable[[], Node]
+    ) -> tuple[Node, bool]:
+        """What `encode` gives for these tensors, and whether that was taken from `earlier`."""
+        if self._earlier is None:
+            return encode(), False
+        first, place = len(self.specs), (self._name, path)
+        signature = signature_of(
+            tensors, (context, first, self._role, self._depth, len(self._keys))
+        )
+        if not signature or not self._first_at.keys().isdisjoint(signature.addresses):
+            return encode(), False
+        known: Encoding | None = self._earlier.get(place)
+        if known and known.signature == signature and self._keys.isdisjoint(known.keys):
+            self.specs += known.specs
+            self.sources += map(tensors.__getitem__, known.picks)
+            self.deferred += known.deferred
+            self._ties |= known.ties
+            self._keys |= known.keys
+            self._first_at.update(zip(signature.addresses[::-1], tensors[::-1], strict=True))
+            self.recollection[place] = known
+            return known.node, True
+        tie_count, keys = len(self._ties), set(self._keys)
+        node = encode()
+        positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        self.recollection[place] = Encoding(
+            signature,
+            node,
+            self.specs[first:],
+            self.deferred[first:],
+            [positions[id(source)] for source in self.sources[first:]],
+            dict(itertools.islice(self._ties.items(), tie_count, None)),
+            self._keys - keys,
+        )
+        return node, False
 
     def _numpy(self, value: Any, path: str) -> Node:
         if not values.is_storable(value.dtype) or np.ma.isMaskedArray(value):
@@ -301,7 +377,8 @@ class Capture:
         spec = TensorSpec(tensor_id, self._file_part, dtype, tuple(tensor.shape), role, sharding)
         self.specs.append(spec)
         self.sources.append(tensor)
-        self.deferred.append(defer and not tensor.is_inference())
+        is_deferrable = (tensor.is_cpu or tensor.is_cuda) and not tensor.is_inference()
+        self.deferred.append(defer and is_deferrable)
         return len(self.specs) - 1
 
     def _refuse(self, path: str, reason: str) -> UsageError:
@@ -315,10 +392,13 @@ def _is_module(value: Any) -> bool:
 
 def _addresses(trainers: list[torch.optim.Optimizer]) -> set[int]:
     return {
-        local_part(parameter).data_ptr()
+        parameter.data_ptr()
+        if type(parameter) is nn.Parameter
+        else local_part(parameter).data_ptr()
         for optimizer in trainers
         for parameter in optimizers.parameters_of(optimizer)
-        if not nn.parameter.is_lazy(parameter) and not subclasses.is_wrapper(parameter)
+        if type(parameter) is nn.Parameter
+        or not (nn.parameter.is_lazy(parameter) or subclasses.is_wrapper(parameter))
     }
 
 

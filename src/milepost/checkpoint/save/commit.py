@@ -1,27 +1,33 @@
-"""Takes a snapshot from the buffer to a durable, published checkpoint. Runs on every rank."""
+"""Takes a snapshot from the ring to a durable, published checkpoint. Runs on every rank."""
 
 from __future__ import annotations
 
 import errno
 import json
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from milepost.checkpoint.checkpoint import Checkpoint, inspect
+from milepost.checkpoint.directory.keeping import Donors
+from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
-from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
+from milepost.checkpoint.save.sharing import SharedFiles, Survey
 from milepost.checkpoint.save.snapshot import Snapshot
-from milepost.checkpoint.save.staging import Buffer
 from milepost.distributed import Ranks
 from milepost.errors import DamagedError, LockedError, MilepostError, SaveError
 from milepost.process.threads import for_each
 from milepost.storage import BulkWriter, Location
+
+_SAMPLE_BYTES = 256
 
 
 @dataclass
@@ -31,7 +37,17 @@ class Save:
     scores: dict[str, float | str]
     trees: dict[str, Node]
     plan: SavePlan
+    survey: Survey
+    live: list[torch.Tensor]
+    """The tensor of each of the plan's slots."""
     snapshot: Snapshot
+    samples: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+    """By slot, a hash of a few of the bytes that were written to a file of changing tensors."""
+
+    def looks(self) -> dict[int, Hashable]:
+        """What this save saw of each spec."""
+        seen: dict[int, Hashable] = {**self.samples, **self.survey.fingerprints}
+        return {self.plan.slots[slot].tensor: look for slot, look in seen.items()}
 
 
 class RankReport(NamedTuple):
@@ -50,23 +66,42 @@ class SaveAgreement(NamedTuple):
     step: int
     fingerprint: str
     parts: dict[str, str]
+    donors: Donors
 
 
 def commit(
-    save: Save, root: Location, buffer: Buffer, ranks: Ranks, check_lock: Callable[[], None]
+    save: Save, root: Location, shared: SharedFiles, ranks: Ranks, owner: DirectoryOwner | None
 ) -> Checkpoint:
+    """Only the first rank has an owner."""
     folder = root / names.folder_name(save.step)
     digests = {name: _digest(tree) if ranks.size > 1 else "" for name, tree in save.trees.items()}
 
     def begin() -> SaveAgreement:
-        check_lock()
-        return SaveAgreement(_open_folder(folder), save.step, save.plan.fingerprint, digests)
+        assert owner is not None
+        owner.check_lock()
+        save_id, donors = _open_folder(folder), Donors([], None)
+        if save.survey.unchanged or ranks.size > 1:
+            donors = owner.donors_for(save.step, manifests.decode_scores(save.scores))
+        return SaveAgreement(save_id, save.step, save.plan.fingerprint, digests, donors)
 
     def write() -> dict[str, File]:
         _check_agreement(save, agreement, ranks.rank)
-        files = _write_files(folder, agreement.save_id, save, buffer)
+        files = _write_files(folder, agreement.save_id, save)
+        steady = [layout for layout in save.plan.files if layout.label in save.survey.contents]
+        for_each(steady, lambda layout: finish_steady(layout, files), folder.parallelism)
         save.snapshot.confirm()
-        return files
+        return {layout.label: files[layout.label] for layout in save.plan.files}
+
+    def finish_steady(layout: FileLayout, files: dict[str, File]) -> None:
+        label, save_id = layout.label, agreement.save_id
+        target = folder / names.tensor_file(label, save_id)
+        if same := save.survey.unchanged.get(label):
+            if file := shared.share(same, agreement.donors, target):
+                files[label] = file
+                return
+            shared.write_anew(same, target, layout, save.plan, save.live)
+            files[label] = same[0].file
+        files[label] = shared.as_written(files[label], target, save.survey.contents[label], save_id)
 
     with save.snapshot.filling():
         agreement = ranks.on_first(begin)
@@ -82,7 +117,8 @@ def commit(
         fields = {"save_id": agreement.save_id, "step": save.step, "time": save.time}
         data = manifests.encode(fields | {"scores": save.scores} | describe(save.plan, reports))
         folder.sync()  # The files' names must be durable before a manifest refers to them.
-        check_lock()
+        assert owner is not None
+        owner.check_lock()
         (folder / names.MANIFEST).write(data)
         (folder / names.note_file("unfinished", agreement.save_id)).remove()
         return data
@@ -96,7 +132,7 @@ def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
     files = {}
     for report in reports:
         tensors.update(report.tensors)
-        files.update({label: file._asdict() for label, file in report.files.items()})
+        files.update({label: file.entry() for label, file in report.files.items()})
     parts, noted = {}, {}
     for name, tree in reports[0].trees.items():
         differs = any(name in report.trees for report in reports[1:])
@@ -142,32 +178,41 @@ def _check_agreement(save: Save, agreement: SaveAgreement, rank: int) -> None:
         )
 
 
-def _write_files(folder: Location, save_id: str, save: Save, buffer: Buffer) -> dict[str, File]:
-    layouts = save.plan.files
+def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
+    """Writes the files that are in the snapshot."""
+    chunks = save.snapshot.schedule.chunks
     files: dict[str, File] = {}
     writers: dict[str, BulkWriter] = {}
+    samples: list[tuple[int, int]] = []
 
-    def write(chunk: tuple[FileLayout, int]) -> None:
-        layout, index = chunk
+    def write(index: int) -> None:
+        layout, start, size, stretches = chunks[index]
         file = files[layout.label]
-        start = index * file.chunk_size
-        size = min(file.chunk_size, file.size - start)
-        save.snapshot.wait_for(layout.offset + start + size)
-        data = buffer.view(layout.offset + start, aligned(size))
-        file.checksums[index] = checksum(data[:size])
-        writers[layout.label].write(start, data)
+        with save.snapshot.chunk(index) as data:
+            digest = file.checksums[start // file.chunk_size] = checksum(data[:size])
+            if len(stretches) == 1 and not layout.is_steady:
+                samples.append((stretches[0].slot, hash(digest)))
+            elif not layout.is_steady:
+                samples.extend(
+                    (slot, hash(bytes(data[offset : offset + min(length, _SAMPLE_BYTES)])))
+                    for slot, _, length, offset in stretches
+                )
+            writers[layout.label].write(start, data)
 
     with ExitStack() as stack:
-        for layout in layouts:
+        for layout in save.plan.files:
+            if layout.label in save.survey.unchanged:
+                continue
             name = names.tensor_file(layout.label, save_id)
             writer = stack.enter_context(closing((folder / name).open_writer(layout.size)))
             header = len(layout.header), checksum(layout.header)
             checksums = [""] * -(-layout.size // writer.chunk_size)
             files[layout.label] = File(name, layout.size, *header, writer.chunk_size, checksums)
             writers[layout.label] = writer
-        chunks = [(i, index) for i in layouts for index in range(len(files[i.label].checksums))]
-        for_each(chunks, write, folder.parallelism)
+        for_each(range(len(chunks)), write, folder.parallelism)
         for_each(writers.values(), lambda writer: writer.finish(), folder.parallelism)
+    for slot, sample in samples:
+        save.samples[slot] += sample
     return files
 
 
@@ -178,7 +223,7 @@ def _digest(tree: Node) -> str:
 def explain_failure(error: Exception, save: Save, root: Location) -> MilepostError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         reason = (
-            f"the disk is full, and it needs {save.plan.buffer_size:,} bytes. Free some space, "
+            f"the disk is full, and it needs {save.plan.nbytes:,} bytes. Free some space, "
             "or keep fewer checkpoints."
         )
     else:

@@ -1,4 +1,4 @@
-"""Decides which rank writes which bytes, and where they lie in its buffer.
+"""Decides which rank writes which bytes, and where they lie in which file.
 
 Every rank works the same plan out of shapes alone, so planning needs no communication.
 """
@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import checksum
 from milepost.checkpoint.format.tensor_file import (
     MAX_HEADER_BYTES,
     Shape,
-    aligned,
     build_header,
     byte_count,
     item_size,
@@ -47,43 +47,62 @@ class Slot(NamedTuple):
     first_row: int | None
     """Where the piece starts in a replicated tensor that the ranks divide."""
     offset: int = 0
-    """Where it lies in the buffer."""
+    """Where it lies in its file."""
+    size: int = 0
 
 
 class FileLayout(NamedTuple):
-    """A file as it lies in the buffer."""
-
     label: str
-    offset: int
     size: int
     header: bytes
+    slots: range
+    """Which of the plan's slots follow the header."""
+    is_steady: bool
 
 
 class SavePlan:
+    """`groups` has a number for each spec. A part has a file for each number, on each rank.
+
+    Group 0 is for the tensors that change, and the others for steady ones.
+    """
+
     def __init__(
-        self, specs: Sequence[TensorSpec], first_part: str, rank: int = 0, world_size: int = 1
+        self,
+        specs: Sequence[TensorSpec],
+        first_part: str,
+        rank: int = 0,
+        world_size: int = 1,
+        groups: Sequence[int] = (),
     ) -> None:
         self.specs = specs
         self.first_part = first_part
+        self.groups = list(groups) or [0] * len(specs)
         self.shared_entries: dict[str, dict[str, Any]] = {}
         self.own_entries: dict[str, dict[str, Any]] = {}
         self.layouts: list[list[Any]] = []
         self.slots: list[Slot] = []
         self.files: list[FileLayout] = []
-        self.buffer_size = 0
         self._rank, self._world_size = rank, world_size
         self._layout_index: dict[Any, tuple[int, Box | None]] = {}
-        self._pieces: dict[str, list[Slot]] = defaultdict(list)
+        self._pieces: dict[tuple[str, int], list[Slot]] = defaultdict(list)
+        kinds = {
+            (spec.part, spec.role, group) for spec, group in zip(specs, self.groups, strict=True)
+        }
+        counts = Counter(part for part, _, _ in kinds)
+        self._undivided = {part for part, role, _ in kinds if role == "own" and counts[part] == 1}
         self._assign()
         if rank == 0 and not self._pieces:
-            self._pieces[first_part] = []  # Without a file, a lost manifest would leave no trace.
-        for part, slots in self._pieces.items():
-            self._lay_out(part, slots)
+            # Without a file, a lost manifest would leave no trace.
+            self._pieces[first_part, 0] = []
+        for (part, group), slots in self._pieces.items():
+            self._lay_out(part, group, slots)
+        self.nbytes = sum(file.size for file in self.files)
         shared = [self.shared_entries, self.layouts] if world_size > 1 else []
         self.fingerprint = checksum(repr(shared).encode())
 
     def _assign(self) -> None:
-        replicated = []
+        # Each steady group is dealt out alone, so that its files stay as they are.
+        replicated: dict[Any, list[tuple[int, int]]] = defaultdict(list)
         for index, spec in enumerate(self.specs):
             if self._world_size == 1 or spec.role == "own":
                 self._whole(index, self._rank)
@@ -92,13 +111,16 @@ class SavePlan:
             elif spec.sharding and any(axis is not None for axis in spec.sharding.axes):
                 self._split(index, spec.sharding)
             else:
-                replicated.append((byte_count(spec.dtype, spec.shape), index))
-        self._divide(replicated)
+                batch = (spec.part, self.groups[index]) if self.groups[index] else None
+                replicated[batch].append((byte_count(spec.dtype, spec.shape), index))
+        has_shards = bool(self.layouts)
+        for pairs in replicated.values():
+            self._divide(pairs, has_shards)
 
-    def _divide(self, replicated: list[tuple[int, int]]) -> None:
+    def _divide(self, replicated: list[tuple[int, int]], has_shards: bool) -> None:
         """Deals out (size, index) pairs evenly."""
         total, writers = sum(size for size, _ in replicated), self._world_size
-        if self.layouts:
+        if has_shards:
             # Every rank reads all of these back, in whole chunks, so they go into few files.
             writers = max(1, min(writers, total // _LEAST_SHARE))
         by_rows = Sharding((writers,), tuple(range(writers)), (0,))
@@ -114,16 +136,16 @@ class SavePlan:
 
     def _whole(self, index: int, rank: int) -> None:
         spec = self.specs[index]
-        self._enter(spec, file=f"{spec.part}.{rank}")
+        self._enter(spec, file=self._label(index, rank))
         if rank == self._rank:
-            self._pieces[spec.part].append(Slot(index, spec.shape, None))
+            self._pieces[spec.part, self.groups[index]].append(Slot(index, spec.shape, None))
 
     def _split(self, index: int, sharding: Sharding, *, from_whole: bool = False) -> None:
         spec = self.specs[index]
         copies = zip(sharding.mesh_shape, sharding.axes, strict=True)
         # Not by `index`, which also counts the tensors that are this rank's own.
         turn = len(self.shared_entries) % math.prod(size for size, axis in copies if axis is None)
-        key = (spec.part, spec.shape, sharding, turn)
+        key = (spec.part, self.groups[index], spec.shape, sharding, turn)
         if key not in self._layout_index:
             holders: dict[Box, list[int]] = defaultdict(list)
             for rank, box in boxes(spec.shape, sharding).items():
@@ -131,18 +153,26 @@ class SavePlan:
                     holders[box].append(rank)
             writers = {ranks[turn]: box for box, ranks in holders.items()}
             self._layout_index[key] = len(self.layouts), writers.get(self._rank)
-            self.layouts.append([[f"{spec.part}.{rank}", *box] for rank, box in writers.items()])
+            self.layouts.append([[self._label(index, r), *box] for r, box in writers.items()])
         layout, own = self._layout_index[key]
         self._enter(spec, layout=layout)
         if own:
             first_row = own.offsets[0] if from_whole else None
-            self._pieces[spec.part].append(Slot(index, own.shape, first_row))
+            self._pieces[spec.part, self.groups[index]].append(Slot(index, own.shape, first_row))
+
+    def _label(self, index: int, rank: int) -> str:
+        part = self.specs[index].part
+        return names.label(part, self._number(part, self.groups[index]), rank, self._world_size)
+
+    def _number(self, part: str, group: int) -> int:
+        """Plain data that lies in a single file has the usual name, steady or not."""
+        return 0 if part in self._undivided else group
 
     def _enter(self, spec: TensorSpec, **place: Any) -> None:
         entries = self.own_entries if spec.role == "own" else self.shared_entries
         entries[spec.id] = {"dtype": spec.dtype, "shape": spec.shape, **place}
 
-    def _lay_out(self, part: str, slots: list[Slot]) -> None:
+    def _lay_out(self, part: str, group: int, slots: list[Slot]) -> None:
         # Safetensors allows no gaps, so wide items go first to keep every tensor aligned.
         # Then shards go last, so that what every rank reads lies in few chunks.
         def order(slot: Slot) -> tuple[int, bool, int]:
@@ -160,10 +190,10 @@ class SavePlan:
             len(header) <= MAX_HEADER_BYTES,
             f"Part {part} has {len(slots):,} tensors, too many for one file. Divide it into parts.",
         )
-        start = self.buffer_size
-        end = start + len(header)
+        first, end = len(self.slots), len(header)
         for spec, slot in zip(specs, slots, strict=True):
-            self.slots.append(Slot(slot.tensor, slot.shape, slot.first_row, end))
-            end += byte_count(spec.dtype, slot.shape)
-        self.files.append(FileLayout(f"{part}.{self._rank}", start, end - start, header))
-        self.buffer_size = aligned(end)
+            size = byte_count(spec.dtype, slot.shape)
+            self.slots.append(Slot(slot.tensor, slot.shape, slot.first_row, end, size))
+            end += size
+        label = names.label(part, self._number(part, group), self._rank, self._world_size)
+        self.files.append(FileLayout(label, end, header, range(first, len(self.slots)), group > 0))

@@ -1,127 +1,139 @@
-"""Copies a state's tensors into the buffer: at once, or behind the next forward and backward."""
+"""Moves one save's tensors into the ring, and hands each chunk to the writer as it arrives.
+
+The loop's thread copies what is due at once. A second thread copies the rest, behind the next
+forward and backward pass, and the loop joins in whenever it would otherwise have to wait.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
-from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.plan import SavePlan
-from milepost.checkpoint.save.staging import Buffer
+from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.save.devices import Copy, Device, Wait
+from milepost.checkpoint.save.staging import Buffer, Schedule, Stretch
 from milepost.checkpoint.save.step_watch import glimpse
 from milepost.errors import SaveError
-from milepost.process.threads import WaitableThread
-from milepost.tensors import private
+from milepost.process.threads import WaitableThread, for_each
+from milepost.tensors import private, raw
+from milepost.tensors.fingerprints import threads_for
 from milepost.tensors.sharding import local_part
 
-Copy = tuple[torch.Tensor, torch.Tensor]
-"""A target and its source."""
-
-_RUN_BYTES = 8 << 20
-"""Deferred copies go in runs of about this much of the buffer. Each can be written when it ends."""
-_ON_GPUS = -1
-"""The key under which all copies from GPUs count as one run, since they end together."""
 _GLIMPSES = 16
 """About how many deferred tensors are looked at before and after the copy."""
 
 
+class Sources(NamedTuple):
+    tensors: list[torch.Tensor]
+    """One for each of the plan's slots, and so is `devices`."""
+    devices: list[Device | None]
+    deferred: dict[str, torch.Tensor]
+    """By id, the live tensors that mustn't change until `settle`."""
+
+
 class Snapshot:
-    def __init__(self, capture: Capture, plan: SavePlan, buffer: Buffer) -> None:
-        self._waiting: deque[tuple[int, list[Copy]]] = deque()
-        self._watched: list[tuple[str, torch.Tensor, int]] = []
-        self._events: list[tuple[torch.device, Any]] = []
+    def __init__(self, sources: Sources, schedule: Schedule, buffer: Buffer) -> None:
+        self.schedule = schedule
+        self._sources, self._buffer = sources, buffer
+        self._devices = [device for device in dict.fromkeys(sources.devices) if device]
+        self._jobs = deque(schedule.later)
+        self._unfilled = deque(index for index, _ in schedule.later)
+        self._arrivals: dict[int, list[Wait]] = defaultdict(list)
+        self._written = 0
+        """How many chunks, from the first, have all been written."""
+        self._written_early: set[int] = set()
+        self._has_copier = False
         self._changed = threading.Condition()
-        self._copying = 0
         self._failure: BaseException | None = None
-        at_once: list[Copy] = []
-        on_gpus: dict[torch.device, tuple[list[Copy], list[Copy]]] = defaultdict(lambda: ([], []))
-        for slot, target in zip(plan.slots, buffer.targets, strict=True):
-            tensor, defer = capture.sources[slot.tensor], capture.deferred[slot.tensor]
-            source = tensor if type(tensor) is torch.Tensor else local_part(tensor)
-            if slot.first_row is not None:
-                source = source.detach().narrow(0, slot.first_row, slot.shape[0])
-            if source is not tensor and source.shape != target.shape:
-                raise SaveError(f"{plan.specs[slot.tensor].id} isn't sharded as torch.chunk would.")
-            if source.is_cuda:
-                on_gpus[source.device][defer].append((target, source))
-            elif defer and source.is_cpu:
-                if not self._waiting or slot.offset >= self._waiting[-1][0] + _RUN_BYTES:
-                    self._waiting.append((slot.offset, []))
-                self._waiting[-1][1].append((target, source))
-            else:
-                at_once.append((target, source))
-                continue
-            if defer:
-                self._watched.append(
-                    (plan.specs[slot.tensor].id, tensor, private.version_of(tensor))
-                )
+        self._watched = sources.deferred
+        self._versions = list(map(private.version_of, self._watched.values()))
         # A kernel that is called directly moves no version counter, so a few values are compared.
-        sample = self._watched[:: 1 + len(self._watched) // _GLIMPSES]
-        self._glimpsed = [(name, local_part(t), glimpse(local_part(t))) for name, t, _ in sample]
-        self._gpu_copies = on_gpus  # Their memory mustn't be reused while the copies run.
-        self._unfilled = [*([_ON_GPUS] if on_gpus else []), *(start for start, _ in self._waiting)]
-        with torch.no_grad():
-            for device, (now, later) in on_gpus.items():
-                buffer.pin(device)
-                self._events.append((device, _start_on_side_stream(device, now, later)))
-            for target, source in at_once:
-                target.copy_(source)
+        sample = list(self._watched)[:: 1 + len(self._watched) // _GLIMPSES]
+        self._glimpses = {name: self._glimpse(name) for name in sample}
+        for device in self._devices:
+            device.drain()  # A save that failed early may have left copies on their way.
+            device.begin(buffer)
+        threads = 1 if self._devices else threads_for(schedule.bytes_now, schedule.stretches_now)
+        for_each(schedule.now, lambda job: self._copy(*job), threads)
+        self._hold_devices()
 
     @property
     def is_deferred(self) -> bool:
         return bool(self._watched)
 
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """For the loop, which starts the writer in the block. Ends once all that is due is copied.
+
+        That takes time only where the ring is too small for it.
+        """
+        with self._failing_if_cut_short():
+            yield
+            if self.schedule.due_at_once > len(self.schedule.now):
+                self._fill(self.schedule.due_at_once)
+                self._hold_devices()
+
     def settle(self) -> None:
-        """Finishes the copy, on the loop's thread too, before the loop writes to those tensors."""
-        self._copy_waiting()
-        for device, event in self._events:
-            torch.cuda.current_stream(device).wait_event(event)
+        """Finishes the deferred copies, before the loop writes to those tensors."""
+        with self._failing_if_cut_short():
+            self._fill(self.schedule.due_before_step)
+            self._hold_devices()
         self._check_versions()
 
     @contextmanager
     def filling(self) -> Iterator[None]:
-        """Copies in the background while the writer runs the block, and waits at its end."""
+        """For the writer. Copies in the background during the block, and no longer."""
         copier = WaitableThread(self.complete, "milepost-copy")
         try:
-            if not (self._unfilled and copier.start()):
-                self.complete()
+            self._has_copier = bool(self._jobs) and copier.start()
             yield
+        except BaseException as error:
+            self._fail(error)
+            raise
         finally:
             copier.wait()
-
-    def wait_for(self, end: int) -> None:
-        """Returns once the buffer is filled up to `end`."""
-        with self._changed:
-            while self._unfilled and self._unfilled[0] < end and not self._failure:
-                self._changed.wait()
-        if self._failure:
-            raise self._failure
+            for device in self._devices:  # Until then, they use the sources and the ring.
+                device.drain()
 
     def complete(self) -> None:
-        """Fills the rest of the buffer. `wait_for` and `confirm` raise its failure."""
+        """Copies all that is left. `chunk` and `confirm` raise its failure."""
+        with suppress(Exception), self._failing_if_cut_short():
+            self._fill(len(self.schedule.chunks), paced=True)
+
+    @contextmanager
+    def chunk(self, index: int) -> Iterator[memoryview]:
+        """Lends a chunk once it is whole, padded to an aligned size. Ask for them in order."""
+        schedule = self.schedule
         try:
-            self._copy_waiting()
-            for device, event in self._events:
-                with torch.cuda.device(device):  # Or this thread would open a context on GPU 0.
-                    event.synchronize()
-        except Exception as error:
+            if not self._has_copier:
+                self._fill(index + 1)
             with self._changed:
-                self._failure = error
-                self._changed.notify_all()
-        else:
-            if self._events:
-                self._gpu_copies.clear()
-                self._note_filled(_ON_GPUS)
+                self._changed.wait_for(lambda: self._failure or self._is_ready(index))
+            if self._failure:
+                raise self._failure
+            for wait in self._arrivals.get(index, ()):
+                wait()
+            chunk = schedule.chunks[index]
+            memory = self._buffer.view(schedule.offsets[index], aligned(chunk.size))
+            chunk.put_header(memory)
+            yield memory
+        except BaseException as error:
+            self._fail(error)  # Or other threads would wait for this chunk's place for ever.
+            raise
+        with self._changed:
+            self._written_early.add(index)
+            while self._written in self._written_early:
+                self._written_early.remove(self._written)
+                self._written += 1
+            self._changed.notify_all()
 
     def confirm(self) -> None:
-        """Raises if a tensor changed before its copy, since the buffer would mix two steps.
+        """Raises if a tensor changed before its copy, since the files would mix two steps.
 
         A counter moves only once its write has ended, so this comes as late as it can: just before
         the manifest is published, or at the optimizer's step if that is earlier.
@@ -130,44 +142,90 @@ class Snapshot:
         if self._failure:
             raise self._failure
 
-    def _copy_waiting(self) -> None:
-        with self._changed:
-            self._copying += 1
-        try:
-            while True:
-                try:
-                    start, run = self._waiting.popleft()
-                except IndexError:
-                    break
-                for target, source in run:
-                    _copy_on_one_core(target, source)
-                self._note_filled(start)
-        except BaseException as error:
-            self._failure = SaveError(f"The copy of the state was cut short by {error!r}.")
-            raise
-        finally:
-            with self._changed:
-                self._copying -= 1
-                self._changed.notify_all()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._copying)
-            glimpsed, self._glimpsed = self._glimpsed, []
-            for name, tensor, before in glimpsed:
-                if glimpse(tensor) != before:
-                    self._failure = self._failure or _mixed_steps(name)
+    def _fill(self, end: int, *, paced: bool = False) -> None:
+        """Returns once the first `end` chunks are copied or queued, or the save has failed.
 
-    def _note_filled(self, start: int) -> None:
+        With `paced`, at most two chunks are in a device's queue. The training's own small copies,
+        such as for `loss.item()`, would otherwise wait behind them all.
+        """
+        previous: list[Wait] = []
+        while job := self._next_job(end):
+            self._copy(*job)
+            with self._changed:
+                self._unfilled.remove(job[0])
+                if self._is_filled(self.schedule.due_before_step):
+                    self._check_glimpses()
+                self._changed.notify_all()
+            for wait in previous if paced else ():
+                wait()
+            previous = self._arrivals.get(job[0], previous)
         with self._changed:
-            self._unfilled.remove(start)
+            self._changed.wait_for(lambda: self._failure or self._is_filled(end))
+
+    def _next_job(self, end: int) -> tuple[int, list[Stretch]] | None:
+        with self._changed:
+            while not self._failure and self._jobs and self._jobs[0][0] < end:
+                if self._has_room(self._jobs[0][0]):
+                    return self._jobs.popleft()
+                self._changed.wait()
+        return None
+
+    def _copy(self, index: int, stretches: Sequence[Stretch]) -> None:
+        tensors, devices, _ = self._sources
+        first, queued = self.schedule.offsets[index], defaultdict[Device, list[Copy]](list)
+        address = self._buffer.address + first
+        for slot, start, size, offset in stretches:
+            if device := devices[slot]:
+                target = self._buffer.view(first + offset, size)
+                queued[device].append(Copy(target, tensors[slot], start))
+            else:
+                raw.copy_to_host(address + offset, tensors[slot], start, size)
+        for device, copies in queued.items():
+            self._arrivals[index].append(device.queue(copies))
+
+    def _has_room(self, index: int) -> bool:
+        return self._written >= self.schedule.waits_for[index]
+
+    def _is_filled(self, end: int) -> bool:
+        return not self._unfilled or self._unfilled[0] >= end
+
+    def _is_ready(self, index: int) -> bool:
+        return self._has_room(index) and self._is_filled(index + 1)
+
+    def _hold_devices(self) -> None:
+        for device in self._devices:
+            device.hold_training()
+
+    @contextmanager
+    def _failing_if_cut_short(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._fail(SaveError(f"The copy of the state was cut short by {error!r}."))
+            raise
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._failure = self._failure or error
             self._changed.notify_all()
+
+    def _glimpse(self, name: str) -> bytes:
+        return glimpse(local_part(self._sources.deferred[name]))
+
+    def _check_glimpses(self) -> None:
+        with self._changed:
+            glimpses, self._glimpses = self._glimpses, {}
+            for name, before in glimpses.items():
+                if self._glimpse(name) != before:
+                    self._fail(_mixed_steps(name))
 
     def _check_versions(self) -> None:
         with self._changed:
-            watched, self._watched = self._watched, []
-            for name, tensor, version in watched:
-                if private.version_of(tensor) != version:
-                    self._failure = _mixed_steps(name)
-                    return
+            watched, self._watched = self._watched, {}
+            versions = list(map(private.version_of, watched.values()))
+            if watched and versions != self._versions:
+                triples = zip(watched, versions, self._versions, strict=True)
+                self._fail(_mixed_steps(next(name for name, now, then in triples if now != then)))
 
 
 def _mixed_steps(name: str) -> SaveError:
@@ -176,33 +234,3 @@ def _mixed_steps(name: str) -> SaveError:
         'checkpoint could have mixed two steps. Use a lower overlap ("optimizer" or "none"), or '
         "call finish_copy() before such a write."
     )
-
-
-def _copy_on_one_core(target: torch.Tensor, source: torch.Tensor) -> None:
-    # `copy_` would start a second OpenMP team, which fights the training's for the cores.
-    if source.is_contiguous() and not source.is_conj() and not source.is_neg():
-        if source.nbytes != target.nbytes:
-            raise SaveError("A tensor was resized while it was being saved.")
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
-    else:
-        target.copy_(source.detach())
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
-
-
-def _start_on_side_stream(device: torch.device, now: list[Copy], later: list[Copy]) -> Any:
-    """Queues the copies, and returns the event of their end. The host never waits here."""
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    side.wait_stream(main)
-    with torch.cuda.stream(side):
-        for target, source in now:
-            target.copy_(source, non_blocking=True)
-        main.wait_event(side.record_event())
-        for target, source in later:
-            target.copy_(source, non_blocking=True)
-        done = torch.cuda.Event(blocking=True)  # The writer sleeps on it rather than spins.
-        done.record(side)
-    return done

@@ -1,52 +1,150 @@
-"""The memory that snapshots are taken into. It is reused, since fresh pages cost most of a copy."""
+"""The host memory that a save passes through, and the order in which its chunks do.
+
+The memory is a ring. Where it is smaller than the save, a chunk waits until those that were in its
+place have been written. It is reused between saves, since fresh pages cost most of a copy.
+"""
 
 import ctypes
 import logging
 import mmap
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
 from milepost.checkpoint.format import chunks
-from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.save.plan import SavePlan
+from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.save.plan import FileLayout, Slot
+from milepost.process.memory import available_bytes
 
 logger = logging.getLogger(__name__)
 
+AT_ONCE, BEFORE_STEP, AT_LEISURE = range(3)
+"""When a tensor must be copied: before `save` returns, before the optimizer's step, or whenever."""
+
 _PORTABLE = 1
 """`cudaHostRegisterPortable`: pinned for every device."""
+_SPARE_SHARE = 2 / 3
+_RANKS_ON_A_MACHINE = 8
+"""Assumed where the launcher doesn't say."""
+
+
+class Stretch(NamedTuple):
+    """What one chunk holds of one tensor."""
+
+    slot: int
+    start: int
+    """In the tensor's bytes."""
+    size: int
+    offset: int
+    """In the chunk."""
+
+
+class Chunk(NamedTuple):
+    file: FileLayout
+    start: int
+    size: int
+    stretches: list[Stretch]
+
+    def put_header(self, memory: memoryview) -> None:
+        header = self.file.header[self.start : self.start + self.size]
+        memory[: len(header)] = header
+
+
+def chunks_of(file: FileLayout, slots: Sequence[Slot], chunk_size: int) -> Iterator[Chunk]:
+    starts = range(0, file.size, chunk_size)
+    held: list[list[Stretch]] = [[] for _ in starts]
+    for number in file.slots:
+        slot, done = slots[number], 0
+        while done < slot.size:
+            index, offset = divmod(slot.offset + done, chunk_size)
+            size = min(slot.size - done, chunk_size - offset)
+            held[index].append(Stretch(number, done, size, offset))
+            done += size
+    for start, stretches in zip(starts, held, strict=True):
+        yield Chunk(file, start, min(chunk_size, file.size - start), stretches)
+
+
+class Schedule:
+    """The chunks in the order of their urgency, each with its place in the ring.
+
+    `ring_for` is given the bytes that all chunks take, and the least that will do.
+    """
+
+    def __init__(
+        self, unordered: list[Chunk], urgency: Sequence[int], ring_for: Callable[[int, int], int]
+    ) -> None:
+        levels = [
+            min((urgency[stretch.slot] for stretch in chunk.stretches), default=AT_LEISURE)
+            for chunk in unordered
+        ]
+        self.chunks = [unordered[i] for i in sorted(range(len(levels)), key=levels.__getitem__)]
+        self.due_at_once = levels.count(AT_ONCE)
+        self.due_before_step = self.due_at_once + levels.count(BEFORE_STEP)
+        """Each is a number of chunks, from the first."""
+        sizes = [aligned(chunk.size) for chunk in self.chunks]
+        self.ring_size = ring_for(sum(sizes), min(sum(sizes), 2 * max(sizes, default=0)))
+        self.offsets: list[int] = []
+        self.waits_for: list[int] = []
+        """For each chunk, how many must have been written before its place is free."""
+        self._place(sizes)
+        self.now: list[tuple[int, list[Stretch]]] = []
+        """What is due at once and has room at once, by chunk. `later` has the rest."""
+        self.later: list[tuple[int, list[Stretch]]] = []
+        for index, chunk in enumerate(self.chunks):
+            rest = chunk.stretches
+            if index < self.due_at_once and not self.waits_for[index]:
+                self.now.append((index, [s for s in rest if urgency[s.slot] == AT_ONCE]))
+                rest = [s for s in rest if urgency[s.slot] != AT_ONCE]
+            if rest:
+                self.later.append((index, rest))
+        self.bytes_now = sum(stretch.size for _, job in self.now for stretch in job)
+        self.stretches_now = sum(len(job) for _, job in self.now)
+
+    def _place(self, sizes: list[int]) -> None:
+        """Positions count on from lap to lap, and no chunk lies across the ring's end."""
+        ring, position = self.ring_size, 0
+        positions: list[int] = []
+        for size in sizes:
+            if position % ring + size > ring:
+                position += -position % ring
+            self.offsets.append(position % ring)
+            self.waits_for.append(bisect_left(positions, position + size - ring))
+            positions.append(position)
+            position += size
 
 
 class Buffer:
-    """Holds each file of a plan byte for byte, at an aligned address."""
+    """Aligned memory, of at most `limit` bytes and at most what the machine can spare."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int | None = None, world_size: int = 1) -> None:
+        self.size = self.address = 0
+        self._limit = limit
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", _RANKS_ON_A_MACHINE))
+        self._neighbours = min(world_size, neighbours)
         self._memory: mmap.mmap | None = None
-        self._plan: SavePlan | None = None
         self._pinned_by: torch.device | None = None
         self._pin_tried = self._touched = False
-        self.targets: list[torch.Tensor] = []
-        """A view for each of the plan's slots."""
 
-    def arrange(self, plan: SavePlan) -> None:
-        if plan is self._plan:
-            return
-        self._plan, self.targets = None, []
-        if self._memory is None or len(self._memory) < plan.buffer_size:
+    def reserve(self, wanted: int, least: int) -> int:
+        """Returns the size that it then has."""
+        if not wanted <= self.size <= 4 * wanted:
+            size = min(wanted, self._limit or wanted)
+            if (available := available_bytes()) is not None:
+                size = min(size, int(_SPARE_SHARE * (self.size + available / self._neighbours)))
+            size = max(least, size - size % mmap.PAGESIZE, mmap.PAGESIZE)
+            if size != self.size:
+                self._allocate(size)
+        return self.size
+
+    def release_if_scarce(self) -> None:
+        """The training may have grown since. The next save then reserves less."""
+        available = available_bytes() if self.size > 64 << 20 else None
+        if available is not None and available / self._neighbours < self.size / 8:
             self.release()
-            self._memory = chunks.allocate(plan.buffer_size)
-            # A forked data worker would otherwise make every page copy-on-write.
-            with suppress(AttributeError, OSError):
-                self._memory.madvise(mmap.MADV_DONTFORK)
-        for file in plan.files:
-            self._memory[file.offset : file.offset + len(file.header)] = file.header
-        with torch.inference_mode(False):
-            raw = torch.frombuffer(self._memory, dtype=torch.uint8)
-            for slot in plan.slots:
-                dtype = plan.specs[slot.tensor].dtype
-                data = raw[slot.offset : slot.offset + byte_count(dtype, slot.shape)]
-                self.targets.append(data.view(getattr(torch, dtype)).view(slot.shape))
-        self._plan = plan
 
     def view(self, offset: int, size: int) -> memoryview:
         assert self._memory is not None
@@ -54,31 +152,35 @@ class Buffer:
 
     def touch(self) -> None:
         """Has the kernel supply the pages now. Holds no GIL."""
-        if self._plan and self._memory and not self._touched:
+        if self._memory and not self._touched:
             self._touched = True
-            address = chunks.address_of(self._memory)
-            for file in self._plan.files:
-                skipped = len(file.header)
-                ctypes.memset(address + file.offset + skipped, 0, file.size - skipped)
+            ctypes.memset(self.address, 0, self.size)
 
     def pin(self, device: torch.device) -> None:
-        """Lets CUDA copy into the buffer without the host. Without it, copies merely block."""
+        """Lets CUDA copy to and from it without the host. Without that, copies merely block."""
         if not self._memory or self._pin_tried:
             return
         self._pin_tried = True
-        address, size = chunks.address_of(self._memory), len(self._memory)
         with torch.cuda.device(device):
-            if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+            if int(torch.cuda.cudart().cudaHostRegister(self.address, self.size, _PORTABLE)) == 0:
                 self._pinned_by = device
                 return
             # CUDA reports the refusal again at the next kernel, which mustn't be the training's.
             with suppress(RuntimeError):
                 torch.ones(1, device=device)
-        logger.warning("CUDA refused to pin %s bytes, so saves will block longer.", f"{size:,}")
+        logger.warning("CUDA refused to pin %s bytes, so copies will block.", f"{self.size:,}")
 
     def release(self) -> None:
-        if self._memory and self._pinned_by:
+        if self._pinned_by:
             with torch.cuda.device(self._pinned_by):
-                torch.cuda.cudart().cudaHostUnregister(chunks.address_of(self._memory))
-        self._memory, self._plan, self.targets = None, None, []
+                torch.cuda.cudart().cudaHostUnregister(self.address)
+        self._memory, self.size, self.address = None, 0, 0
         self._pinned_by, self._pin_tried, self._touched = None, False, False
+
+    def _allocate(self, size: int) -> None:
+        self.release()
+        self._memory = chunks.allocate(size)
+        self.size, self.address = size, chunks.address_of(self._memory)
+        # A forked data worker would otherwise make every page copy-on-write.
+        with suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_DONTFORK)

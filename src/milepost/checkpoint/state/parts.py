@@ -1,5 +1,6 @@
 """What a state is made of."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -98,27 +99,32 @@ class StateIndex:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.modules: dict[str, nn.Module] = {}
-        loose = {}
+        self.loose: dict[str, torch.Tensor] = {}
         for path, value in walk(state):
             if isinstance(value, nn.Module):
                 self.modules[path] = value
             elif isinstance(value, torch.optim.Optimizer):
                 self.optimizers.append(value)
             elif isinstance(value, torch.Tensor) and value.is_leaf:
-                loose[path] = value
-        self._parameters: dict[str, torch.Tensor] = {}
-        self._names: dict[int, str] = {}
-        # Sorted, so that a parameter of two modules has one name whatever the state's order.
-        for path in sorted(self.modules) if self.optimizers else ():
-            for name, parameter in wrappers.named_parameters(self.modules[path]).items():
-                self._parameters[f"{path}.{name}"] = parameter
-                self._names.setdefault(id(parameter), f"{path}.{name}")
-        for path in sorted(loose) if self.optimizers else ():
-            self._parameters.setdefault(path, loose[path])
-            self._names.setdefault(id(loose[path]), path)
+                self.loose[path] = value
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
 
     def named(self, name: str | None) -> torch.Tensor | None:
         return self._parameters.get(name or "")
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        found: dict[str, torch.Tensor] = {}
+        # Sorted, so that a parameter of two modules has one name whatever the state's order.
+        for path in sorted(self.modules) if self.optimizers else ():
+            named = wrappers.named_parameters(self.modules[path])
+            found |= {f"{path}.{name}": parameter for name, parameter in named.items()}
+        for path in sorted(self.loose) if self.optimizers else ():
+            found.setdefault(path, self.loose[path])
+        return found
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in reversed(self._parameters.items())}

@@ -99,11 +99,20 @@ class RemoteLocation(Location):
         self.clear_partial_writes()
         self.remove_if_empty()
 
+    def share_as(self, target: Self) -> None:
+        self._store.copy(self._key, target._key)
+
+    def revision(self) -> str:
+        return self._store.revision(self._key)
+
     def clear_partial_writes(self) -> None:
         self._store.abort_uploads(self._key)
 
     def free_bytes(self) -> None:
         return None
+
+    def chunk_size(self, size: int) -> int:
+        return self._store.chunk_size(size)
 
     def open_writer(self, size: int) -> BulkWriter:
         return self._store.open_writer(self._key, size)

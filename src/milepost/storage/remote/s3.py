@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import logging
 import os
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import fsspec
@@ -15,7 +16,7 @@ from fsspec.asyn import sync
 from milepost.errors import UsageError, import_extra
 from milepost.storage.location import BulkWriter
 from milepost.storage.remote.s3_errors import diagnose
-from milepost.storage.remote.s3_upload import MultipartWriter, SingleWriter
+from milepost.storage.remote.s3_upload import COPIED_PART, MultipartWriter, SingleWriter, part_size
 from milepost.storage.remote.store import CHUNK_SIZE, RequestError, Store
 from milepost.storage.remote.url import Endpoint, malformed
 
@@ -42,6 +43,17 @@ class S3Store(Store):
     def call(self, method: str, key: str, **arguments: Any) -> Any:
         """One request about one object."""
         return self._call_bucket(method, key, Key=key, **arguments)
+
+    def call_each(self, method: str, key: str, each: list[dict[str, Any]]) -> list[Any]:
+        """Several requests about one object, at the same time."""
+
+        async def send(fs: Any) -> list[Any]:
+            return await asyncio.gather(*(self._send(fs, method, Key=key, **one) for one in each))
+
+        return self.request(key, lambda fs: list(sync(fs.loop, send, fs)))
+
+    def revision(self, key: str) -> str:
+        return str(self.call("head_object", key)["ETag"])
 
     def head(self, key: str) -> int:
         return int(self.call("head_object", key)["ContentLength"])
@@ -78,6 +90,16 @@ class S3Store(Store):
 
     def create(self, key: str, data: bytes) -> None:
         self.call("put_object", key, Body=data, IfNoneMatch="*")
+
+    def copy(self, source: str, target: str) -> None:
+        """s3fs would copy a large file's parts one by one, which is slower than an upload."""
+        size, original = self.head(source), {"Bucket": self.origin.host, "Key": source}
+        if size <= COPIED_PART:
+            self.call("copy_object", target, CopySource=original)
+            return
+        with closing(MultipartWriter(self, target, size, least_part=COPIED_PART)) as upload:
+            upload.copy_from(original)
+            upload.finish()
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
@@ -117,6 +139,9 @@ class S3Store(Store):
             if error.errno not in (errno.EACCES, errno.ENOSYS):
                 raise
             logger.warning("Unfinished uploads can't be cleared, and may take up room. %s", error)
+
+    def chunk_size(self, size: int) -> int:
+        return part_size(size)
 
     def open_writer(self, key: str, size: int) -> BulkWriter:
         if size <= CHUNK_SIZE:

@@ -10,6 +10,8 @@ from milepost.storage.location import ALIGNMENT
 from milepost.storage.remote.store import CHUNK_SIZE
 
 MOST_PARTS = 10_000
+COPIED_PART = 64 << 20
+_COPIES_AT_ONCE = 8
 
 
 def part_size(size: int) -> int:
@@ -20,6 +22,7 @@ class Bucket(Protocol):
     """What an upload needs of its store."""
 
     def call(self, method: str, key: str, **arguments: Any) -> Any: ...
+    def call_each(self, method: str, key: str, each: list[dict[str, Any]]) -> list[Any]: ...
     def head(self, key: str) -> int: ...
     def put(self, key: str, data: bytes) -> None: ...
     def delete(self, key: str) -> None: ...
@@ -56,8 +59,8 @@ class SingleWriter:
 class MultipartWriter:
     """One part for each chunk. The file appears, whole, on `finish`."""
 
-    def __init__(self, store: Bucket, key: str, size: int) -> None:
-        self.chunk_size = part_size(size)
+    def __init__(self, store: Bucket, key: str, size: int, least_part: int = 0) -> None:
+        self.chunk_size = max(part_size(size), least_part)
         self._store = store
         self._key = key
         self._size = size
@@ -72,6 +75,23 @@ class MultipartWriter:
             "upload_part", self._key, UploadId=self._upload, PartNumber=number, Body=body
         )
         self._tags[number] = answer["ETag"]
+
+    def copy_from(self, original: dict[str, str]) -> None:
+        """Takes every part from an object of the same size, within the store."""
+        parts = [
+            {
+                "UploadId": self._upload,
+                "PartNumber": start // self.chunk_size + 1,
+                "CopySource": original,
+                "CopySourceRange": f"bytes={start}-{min(start + self.chunk_size, self._size) - 1}",
+            }
+            for start in range(0, self._size, self.chunk_size)
+        ]
+        for first in range(0, len(parts), _COPIES_AT_ONCE):
+            batch = parts[first : first + _COPIES_AT_ONCE]
+            answers = self._store.call_each("upload_part_copy", self._key, batch)
+            for number, answer in enumerate(answers, first + 1):
+                self._tags[number] = answer["CopyPartResult"]["ETag"]
 
     def finish(self) -> None:
         # S3 would join the parts without the missing one, and report no error.

@@ -47,6 +47,9 @@ class Store:
             raise self.missing(key)
         return int(info["size"])
 
+    def revision(self, key: str) -> str:
+        return str(self.request(key, lambda fs: fs.ukey(self.path(key))))
+
     def get(self, key: str, limit: int | None = None) -> bytes:
         if limit is not None and self.head(key) > limit:
             raise self.too_large(key, limit)
@@ -95,6 +98,9 @@ class Store:
 
     def abort_uploads(self, folder: str) -> None:
         """fsspec has no common way to see unfinished uploads."""
+
+    def chunk_size(self, size: int) -> int:
+        return CHUNK_SIZE
 
     def open_writer(self, key: str, size: int) -> BulkWriter:
         return SpooledWriter(self, key, size)

@@ -90,9 +90,10 @@ class InlineEvaluation:
                 Results(self._run.sidecar(job)).publish(step, metrics)
                 log_end_of_evaluation(job, step, metrics)
         if self._experiment.export.best:
-            keep = self._experiment.retention
             with self._context.stopwatch.doing("saving"):
-                export_if_best(self._run, keep, step, stage.scored_weights(), scores, ranks)
+                export_if_best(
+                    self._run, self._experiment, step, stage.scored_weights(), scores, ranks
+                )
         return scores
 
     def _report_to_trial(self, scores: dict[str, float]) -> None:

@@ -16,7 +16,7 @@ class InlineExport:
     ) -> None:
         self._folder, self._stopwatch = run.exported, context.stopwatch
         self._progress, self._saving = progress, saving
-        self._options = context.experiment.export
+        self._options, self._memory = context.experiment.export, context.experiment.save_memory
         self._last_stage = len(context.experiment.stages) - 1
 
     def is_due(self, step: int, is_last: bool) -> bool:
@@ -36,6 +36,8 @@ class InlineExport:
         progress, keep = self._progress, Keep(last=self._options.keep)
         with (
             self._stopwatch.doing("saving"),
-            Checkpointer(self._folder, keep=keep, label="export") as checkpointer,
+            Checkpointer(
+                self._folder, keep=keep, label="export", memory=self._memory
+            ) as checkpointer,
         ):
             checkpointer.save(progress.step, {MODEL: progress.stage.scored_weights()})

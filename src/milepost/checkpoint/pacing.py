@@ -1,0 +1,67 @@
+"""Works out when the next save is due under `Every(overhead=…)`, from what saves have cost."""
+
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+_STEPS = 50
+_SAVES = 5
+"""How many of the latest undisturbed steps, and of the latest saves, the estimate is taken from."""
+
+
+@dataclass
+class _Span:
+    """From a save's call to the end of the first step that ends after its writing."""
+
+    started: float
+    ended: float = 0.0
+    steps: int = 0
+    blocked: float = 0.0
+    written: float = 0.0
+
+
+class Pace:
+    """A save costs more than it blocks, since its writing slows the steps beside it.
+
+    So its cost is taken to be the length of its span, less that of as many undisturbed steps.
+    """
+
+    def __init__(self, overhead: float) -> None:
+        self._overhead = overhead
+        self._step_seconds: deque[float] = deque(maxlen=_STEPS)
+        self._spans: deque[_Span] = deque(maxlen=_SAVES)
+        self._open: _Span | None = None
+        self._last: tuple[int, float] | None = None
+
+    def note_save(self, step: int, started: float) -> None:
+        self._open, self._last = _Span(started), (step, started)
+
+    def note_step(self, step: int, now: float, done: tuple[float, float] | None) -> None:
+        """`done` is how long the last save blocked and wrote for, or None while it is writing."""
+        if self._last and step == self._last[0]:
+            return
+        (before, then), self._last = self._last or (step, now), (step, now)
+        if span := self._open:
+            span.steps += max(1, step - before)
+            if done:
+                span.ended, (span.blocked, span.written) = now, done
+                self._spans.append(span)
+                self._open = None
+        elif step > before:
+            self._step_seconds.append((now - then) / (step - before))
+
+    def seconds_left(self, now: float) -> float:
+        """0 or less once a save is due. The first is due at once, to have something to measure."""
+        if self._open:
+            return float("inf")
+        if not self._spans:
+            return 0.0
+        usual = statistics.median(self._step_seconds) if self._step_seconds else 0.0
+        cost = statistics.median_low(_cost(span, usual) for span in self._spans)
+        return self._spans[-1].started + cost / self._overhead - now
+
+
+def _cost(span: _Span, usual: float) -> float:
+    """Steps vary, and a span may hold an evaluation, so the figure is kept to what is possible."""
+    lost = span.ended - span.started - span.steps * usual
+    return min(max(lost, span.blocked), span.blocked + span.written)

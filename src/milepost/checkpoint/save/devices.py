@@ -1,0 +1,149 @@
+"""All that a snapshot asks of a GPU. The scheduling makes no CUDA call, so a CPU can test it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from milepost.checkpoint.save.staging import Buffer
+from milepost.tensors import raw
+
+SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
+_LEAST_MARGIN = 2 << 30
+_ALIGNMENT = 512
+
+Wait = Callable[[], object]
+"""Returns once some queued work is over."""
+
+
+class Copy(NamedTuple):
+    target: memoryview
+    source: torch.Tensor
+    start: int
+
+
+class Device(Protocol):
+    """Has the training's queue of work, and a second one for copies to the host."""
+
+    def spare_bytes(self) -> int:
+        """How much memory a save may take, with no risk to the training."""
+
+    def set_aside(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Clones them in the training's queue. May raise `torch.OutOfMemoryError`."""
+
+    def begin(self, buffer: Buffer) -> None:
+        """Later copies into this buffer wait for what the training has queued so far."""
+
+    def queue(self, copies: Sequence[Copy]) -> Wait: ...
+
+    def hold_training(self) -> None:
+        """What the training queues next waits for the copies so far. The host doesn't wait."""
+
+    def drain(self) -> None:
+        """Returns once every queued copy is over."""
+
+
+class Devices:
+    """One Checkpointer's."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Device] = {}
+
+    def of(self, tensor: torch.Tensor) -> Device | None:
+        """None for a tensor that is copied with a plain, blocking call."""
+        if not tensor.is_cuda:
+            return None
+        if (index := tensor.get_device()) not in self._known:
+            self._known[index] = _Cuda(tensor.device)
+        return self._known[index]
+
+
+def clones_that_fit(device: Device, tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Clones, in the device's spare memory, of as many as fit. The first ones have priority."""
+    room, chosen = device.spare_bytes(), {}
+    for key, tensor in tensors.items():
+        if 0 < _padded(tensor) <= room:
+            chosen[key] = tensor
+            room -= _padded(tensor)
+    try:
+        clones = device.set_aside(list(chosen.values())) if chosen else []
+    except torch.OutOfMemoryError:
+        return {}
+    return dict(zip(chosen, clones, strict=True))
+
+
+def room_beside_training(*, free: int, allowed: int, reserved: int, peak: int) -> int:
+    """What is left once the training is back at its peak, less a margin for what it hasn't shown.
+
+    `free` is the driver's figure, and `allowed` the most that this process may reserve.
+    """
+    margin = max(_LEAST_MARGIN, allowed // 10)
+    return max(0, min(free + reserved, allowed) - peak - margin)
+
+
+def _padded(tensor: torch.Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+class _Cuda:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._side = torch.cuda.Stream(device)
+        self._block_size = self._frees = 0
+
+    def spare_bytes(self) -> int:
+        if os.environ.get(SPARE_MEMORY_VARIABLE) != "1":
+            return 0
+        statistics = torch.cuda.memory_stats(self._device)
+        free, total = torch.cuda.mem_get_info(self._device)
+        room = room_beside_training(
+            free=free,
+            allowed=int(total * torch.cuda.get_per_process_memory_fraction(self._device)),
+            reserved=statistics["reserved_bytes.all.current"],
+            peak=statistics["reserved_bytes.all.peak"],
+        )
+        # The last save's block stays in torch's cache until the training runs short of memory.
+        is_cached = statistics.get("num_device_free") == self._frees
+        return max(room, self._block_size if is_cached else 0)
+
+    def set_aside(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        size = sum(map(_padded, tensors))
+        # torch's cache is by stream, so the training's own tensors never split this block.
+        with torch.cuda.stream(self._side):
+            block = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._block_size = size
+        self._frees = torch.cuda.memory_stats(self._device).get("num_device_free", -1)
+        shares = block.split(list(map(_padded, tensors)))
+        return [
+            share[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+            for share, tensor in zip(shares, tensors, strict=True)
+        ]
+
+    def begin(self, buffer: Buffer) -> None:
+        buffer.pin(self._device)
+        self._side.wait_stream(torch.cuda.current_stream(self._device))
+
+    def queue(self, copies: Sequence[Copy]) -> Wait:
+        # The device is set too, or another thread would open a context on GPU 0.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            for target, source, start in copies:
+                memory = torch.frombuffer(target, dtype=torch.uint8)
+                raw.copy_range(memory, source, start, non_blocking=True)
+            done = torch.cuda.Event(blocking=True)  # A waiting thread sleeps rather than spins.
+            done.record(self._side)
+
+        def wait() -> None:
+            with torch.cuda.device(self._device):
+                done.synchronize()
+
+        return wait
+
+    def hold_training(self) -> None:
+        torch.cuda.current_stream(self._device).wait_stream(self._side)
+
+    def drain(self) -> None:
+        with torch.cuda.device(self._device):
+            self._side.synchronize()

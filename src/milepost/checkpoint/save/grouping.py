@@ -1,0 +1,218 @@
+"""Guesses which tensors are steady, and gives those files of their own, which saves can share.
+
+A wrong guess costs only time. Whether a file is shared is decided by its content, in `sharing`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import Manifest
+from milepost.checkpoint.format.tensor_file import byte_count
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.save.plan import TensorSpec
+from milepost.checkpoint.state.parts import StateIndex
+from milepost.distributed import Ranks
+from milepost.tensors import subclasses
+from milepost.tensors.optimizers import parameters_of
+from milepost.tensors.sharding import identity
+from milepost.tensors.weights import Variant
+
+Hint = Literal["frozen", "untrained", None]
+"""Why a tensor is likely to be steady: it needs no gradient, or no optimizer has it."""
+
+_LEAST_BYTES = 64 << 10
+_LEAST_SHARE = 0.02
+"""A new group must be this large, and this share of what is written at every save."""
+_LARGE_BYTES = 1 << 20
+_SAME, _UNKNOWN, _CHANGED = 0, 1, 2
+
+
+@dataclass(slots=True)
+class _Tensor:
+    spec: TensorSpec
+    size: int
+    group: int = 0
+    hint: Hint = None
+    look: Hashable = None
+    """What the last save saw of this rank's piece."""
+    quiet: int = 0
+    """For how many saves it has looked the same."""
+    patience: int = 1
+    """For how many it must, to count as steady. It grows with each change that it makes as such."""
+
+
+class Grouping:
+    """All ranks arrive at the same groups for the tensors that they have in common."""
+
+    def __init__(self, world_size: int) -> None:
+        self.groups: list[int] = []
+        """The group of each spec that was last given to `follow`."""
+        self._world_size = world_size
+        self._specs: Sequence[TensorSpec] = ()
+        self._tensors: dict[TensorSpec, _Tensor] = {}
+        self._in_order: list[_Tensor] = []
+        self._common: list[int] = []
+        self._own: list[int] = []
+        self._inherited: dict[str, int] = {}
+
+    def inherit(self, manifest: Manifest) -> None:
+        """Starts again from a checkpoint's groups, so that a restart can share its files."""
+        self._specs, self._tensors, self._in_order, self._inherited = (), {}, [], {}
+        self._common, self._own, self.groups = [], [], []
+        steady = {label for label, file in manifest.files.items() if file.sharing}
+        if steady and manifest.world_size == self._world_size:
+            for tensor_id in manifest.tensor_ids:
+                pieces = manifest.tensor(tensor_id).pieces
+                if pieces and pieces[0].file in steady:
+                    group, _ = names.group_and_rank(pieces[0].file, self._world_size)
+                    self._inherited[tensor_id] = group or 2  # See `SavePlan._number`.
+
+    def follow(self, specs: Sequence[TensorSpec], get_hints: Callable[[], list[Hint]]) -> None:
+        """Takes in the state's form. Hints are asked for only where that has changed."""
+        if specs == self._specs:
+            return
+        hints, before = get_hints(), [self._specs[place] for place in self._common]
+        tensors = [
+            self._tensors.get(s) or self._new(s, hint) for s, hint in zip(specs, hints, strict=True)
+        ]
+        self._specs, self._in_order, self._inherited = specs, tensors, {}
+        self._tensors = {tensor.spec: tensor for tensor in tensors}
+        self._common, self._own = [], []
+        for place in sorted(range(len(specs)), key=lambda place: specs[place].id):
+            is_own = self._world_size > 1 and specs[place].role == "own"
+            (self._own if is_own else self._common).append(place)
+        # If only this rank's own tensors have changed, the other ranks don't come here.
+        if before != [specs[place] for place in self._common]:
+            self._take_hints(self._common, hints)
+        self._take_hints(self._own, hints)
+        self.groups = [tensor.group for tensor in tensors]
+
+    def observe(self, looks: Mapping[int, Hashable], ranks: Ranks) -> None:
+        """Learns from what a save saw of each spec: a fingerprint, or a sample of its bytes."""
+        verdicts = [_SAME] * len(self._in_order)
+        for place, look in looks.items():
+            tensor = self._in_order[place]
+            if look != tensor.look:
+                verdicts[place] = _UNKNOWN if tensor.look is None else _CHANGED
+                tensor.look = look
+        agreed = ranks.largest([verdicts[place] for place in self._common])
+        self._take_verdicts(self._common, agreed)
+        self._take_verdicts(self._own, [verdicts[place] for place in self._own])
+        self.groups = [tensor.group for tensor in self._in_order]
+
+    def _new(self, spec: TensorSpec, hint: Hint) -> _Tensor:
+        group = self._inherited.get(spec.id, 0)
+        return _Tensor(spec, byte_count(spec.dtype, spec.shape), group, hint if group else None)
+
+    def _take_hints(self, places: list[int], hints: list[Hint]) -> None:
+        candidates = []
+        for place in places:
+            tensor, hint = self._in_order[place], hints[place]
+            if hint != tensor.hint:
+                tensor.hint = hint
+                if hint is None:
+                    tensor.group, tensor.look, tensor.quiet = 0, None, 0
+                elif not tensor.group:
+                    candidates.append(tensor)
+        self._form_groups(candidates, places)
+
+    def _take_verdicts(self, places: list[int], verdicts: Sequence[float]) -> None:
+        candidates = []
+        for place, verdict in zip(places, verdicts, strict=True):
+            tensor = self._in_order[place]
+            if verdict == _CHANGED:
+                tensor.quiet = 0
+                if tensor.group:
+                    tensor.group, tensor.look, tensor.patience = 0, None, 4 * tensor.patience
+            elif verdict == _SAME and not tensor.group:
+                tensor.quiet += 1
+                if tensor.quiet >= tensor.patience:
+                    candidates.append(tensor)
+        self._form_groups(candidates, places)
+
+    def _form_groups(self, candidates: list[_Tensor], places: list[int]) -> None:
+        """Newcomers get new groups, since joining an old one would change its file."""
+        if not candidates:
+            return
+        tensors = [self._in_order[place] for place in places]
+        least = max(_LEAST_BYTES, _LEAST_SHARE * sum(t.size for t in tensors if not t.group))
+        taken = {(tensor.spec.part, tensor.group) for tensor in tensors}
+        batches: dict[tuple[str, Hint], list[_Tensor]] = defaultdict(list)
+        for tensor in candidates:
+            batches[tensor.spec.part, tensor.hint].append(tensor)
+        for (part, _), batch in batches.items():
+            if sum(tensor.size for tensor in batch) < least:
+                continue
+            # Even numbers are for a rank's own tensors, of which the other ranks know nothing.
+            first, stride = (2 if places is self._own else 1), min(2, self._world_size)
+            group = next(n for n in itertools.count(first, stride) if (part, n) not in taken)
+            taken.add((part, group))
+            for tensor in batch:
+                tensor.group, tensor.look = group, None
+
+
+def hints_for(capture: Capture) -> list[Hint]:
+    """One for each spec. Without a sign that some of it is steady, a part stays in one file."""
+    by_identity, hints = _hints_of_parameters(capture.objects), list[Hint]()
+    trained = {place for places in capture.in_optimizers for place in places}
+    marked, active, sizes = set(), set(), defaultdict[str, int](int)
+    for place, (spec, source) in enumerate(zip(capture.specs, capture.sources, strict=True)):
+        hints.append(None if place in trained else by_identity.get(identity(source)))
+        if hints[-1]:
+            marked.add(spec.part)
+        elif place in trained or identity(source) in by_identity:
+            trained.add(place)
+        if place in trained or spec.role != "own":
+            active.add(spec.part)
+        sizes[spec.part] += byte_count(spec.dtype, spec.shape)
+    mixed = marked | active
+    for place, spec in enumerate(capture.specs):
+        if hints[place] or place in trained:
+            continue
+        # Beside frozen weights, large buffers are likely to be their scales or tables.
+        is_beside_frozen = (
+            spec.part in marked and byte_count(spec.dtype, spec.shape) >= _LARGE_BYTES
+        )
+        is_plain_data = spec.part not in mixed and sizes[spec.part] >= _LARGE_BYTES
+        if is_beside_frozen or is_plain_data:
+            hints[place] = "untrained"
+    return hints
+
+
+def _hints_of_parameters(index: StateIndex) -> dict[Hashable, Hint]:
+    modules = [m.model if isinstance(m, Variant) else m for m in index.modules.values()]
+    parameters: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
+    parameters += [tensor for tensor in index.loose.values() if tensor.requires_grad]
+    trained = {p for optimizer in index.optimizers for p in parameters_of(optimizer)}
+    # Where each rank trains parameters of its own choice, the ranks' hints would differ.
+    knows_trained = bool(trained) and not any(getattr(o, "per_rank", 0) for o in index.optimizers)
+    known: dict[Hashable, Hint] = {}
+    for parameter in parameters:
+        is_untrained = knows_trained and parameter not in trained
+        hint: Hint = "untrained" if is_untrained else None
+        known |= dict.fromkeys(
+            _identities(parameter), hint if parameter.requires_grad else "frozen"
+        )
+    for variant in index.modules.values():
+        if isinstance(variant, Variant):
+            known |= {key: None for t in variant.stand_ins.values() for key in _identities(t)}
+    return known
+
+
+def _identities(tensor: torch.Tensor) -> list[Hashable]:
+    """Those of the plain tensors that a save would store for it."""
+    if nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return []
+    if subclasses.is_wrapper(tensor):
+        inner = subclasses.inner_tensors(tensor).values()
+        return [key for each in inner for key in _identities(each)]
+    return [identity(tensor)]

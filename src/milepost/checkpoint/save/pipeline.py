@@ -1,0 +1,214 @@
+"""Takes a state through the stages of a save, and keeps what one save leaves for the next."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
+
+from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.directory.owner import DirectoryOwner
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import encode_scores
+from milepost.checkpoint.policy import Overlap
+from milepost.checkpoint.save import staging
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.save.commit import Save, commit
+from milepost.checkpoint.save.devices import Device, Devices, clones_that_fit
+from milepost.checkpoint.save.grouping import Grouping, hints_for
+from milepost.checkpoint.save.plan import SavePlan
+from milepost.checkpoint.save.recall import Recollection
+from milepost.checkpoint.save.sharing import SharedFiles
+from milepost.checkpoint.save.snapshot import Snapshot, Sources
+from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, Buffer, Schedule
+from milepost.checkpoint.state import parts
+from milepost.data.seeding import RNG
+from milepost.data.sources import shuffle_generators
+from milepost.distributed import Ranks
+from milepost.errors import SaveError
+from milepost.process import collector
+from milepost.storage import Location
+from milepost.tensors.sharding import local_part
+
+logger = logging.getLogger(__name__)
+
+
+class _Form(NamedTuple):
+    """What a schedule is made for."""
+
+    plan: SavePlan
+    skipped: set[str]
+    urgency: list[int]
+
+
+class Pipeline:
+    """`warm` and `begin` run on the loop's thread, and `finish` on the writer's, never together."""
+
+    def __init__(self, root: Location, memory: int | None, rank: int, world_size: int) -> None:
+        self.buffer = Buffer(memory, world_size)
+        self._root, self._place = root, (rank, world_size)
+        self._recollection: Recollection = {}
+        self._grouping = Grouping(world_size)
+        self._shared = SharedFiles(root, rank)
+        self._devices = Devices()
+        self._plan: SavePlan | None = None
+        self._scheduled: tuple[_Form, Schedule] | None = None
+        self._saved_specs: object = None
+
+    def start_over(self, resumed: Checkpoint | None = None) -> None:
+        """For when the directory's newest checkpoints aren't those that were last saved."""
+        self._shared.start_over()
+        if resumed:
+            self._grouping.inherit(resumed.manifest)
+
+    def warm(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        """Returns what is left to do, in the background."""
+        capture = self._capture(state, "none", lambda _: False)
+        plan = self._plan_for(capture)
+        # Where steady files are on disk already, no save will need room for them.
+        skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
+        self._schedule_for(_Form(plan, skipped, [AT_ONCE] * len(plan.slots)))
+        for device in filter(None, dict.fromkeys(map(self._devices.of, capture.sources))):
+            device.begin(self.buffer)
+            return lambda: None
+        return self.buffer.touch
+
+    def begin(
+        self,
+        step: int,
+        time: float,
+        state: Mapping[str, Any],
+        metrics: Mapping[str, Any],
+        overlap: Overlap,
+        may_defer: Callable[[torch.optim.Optimizer], bool],
+    ) -> Save:
+        scores = encode_scores(metrics)
+        with collector.paused():
+            capture = self._capture(state, overlap, may_defer)
+            plan = self._plan_for(capture)
+            live = _local_pieces(capture, plan)
+            survey = self._shared.survey(plan, live)
+            skipped = set(survey.unchanged)
+            sources, urgency = self._sources(capture, plan, live, skipped)
+            schedule = self._schedule_for(_Form(plan, skipped, urgency))
+            snapshot = Snapshot(sources, schedule, self.buffer)
+        if self._saved_specs is None and self._place[0] == 0:
+            _warn_of_inexact_data(state)
+        self._saved_specs = plan.specs
+        return Save(step, time, scores, capture.trees, plan, survey, live, snapshot)
+
+    def finish(self, save: Save, ranks: Ranks, owner: DirectoryOwner | None) -> Checkpoint:
+        """Returns once the checkpoint is durable on every rank."""
+        checkpoint = commit(save, self._root, self._shared, ranks, owner)
+        self._shared.note(checkpoint.manifest)
+        self._grouping.observe(save.looks(), ranks)
+        self.buffer.release_if_scarce()
+        return checkpoint
+
+    def _capture(
+        self,
+        state: Mapping[str, Any],
+        overlap: Overlap,
+        may_defer: Callable[[torch.optim.Optimizer], bool],
+    ) -> Capture:
+        capture = Capture(state, overlap, *self._place, may_defer, self._recollection)
+        self._recollection = capture.recollection
+        return capture
+
+    def _plan_for(self, capture: Capture) -> SavePlan:
+        """The last plan serves again for as long as the state keeps its form and its groups."""
+        self._grouping.follow(capture.specs, lambda: hints_for(capture))
+        plan, groups = self._plan, self._grouping.groups
+        first_part = names.escape(next(iter(capture.trees)))
+        if not plan or (plan.specs, plan.first_part, plan.groups) != (
+            capture.specs,
+            first_part,
+            groups,
+        ):
+            plan = self._plan = SavePlan(capture.specs, first_part, *self._place, groups)
+        return plan
+
+    def _sources(
+        self, capture: Capture, plan: SavePlan, live: list[torch.Tensor], skipped: set[str]
+    ) -> tuple[Sources, list[int]]:
+        """Where each slot is copied from, and by when."""
+        tensors, devices = list(live), list(map(self._devices.of, live))
+        urgency = [BEFORE_STEP if capture.deferred[slot.tensor] else AT_ONCE for slot in plan.slots]
+        for file in plan.files:
+            if file.is_steady:  # It was fingerprinted just now, and the copy must be of the same.
+                level = AT_LEISURE if file.label in skipped else AT_ONCE
+                urgency[file.slots.start : file.slots.stop] = [level] * len(file.slots)
+        # By a state's second save, the training has shown how much memory it needs.
+        if any(devices) and plan.specs == self._saved_specs:
+            for number, clone in _clones(tensors, devices, urgency).items():
+                tensors[number], urgency[number] = clone, AT_LEISURE
+        deferred = {
+            plan.specs[slot.tensor].id: capture.sources[slot.tensor]
+            for slot, level in zip(plan.slots, urgency, strict=True)
+            if level == BEFORE_STEP
+        }
+        return Sources(tensors, devices, deferred), urgency
+
+    def _schedule_for(self, form: _Form) -> Schedule:
+        if self._scheduled:
+            made_for, schedule = self._scheduled
+            if made_for == form and schedule.ring_size == self.buffer.size:
+                return schedule
+        chunks = [
+            chunk
+            for file in form.plan.files
+            if file.label not in form.skipped
+            for chunk in staging.chunks_of(file, form.plan.slots, self._root.chunk_size(file.size))
+        ]
+        self._scheduled = form, Schedule(chunks, form.urgency, self.buffer.reserve)
+        return self._scheduled[1]
+
+
+def _local_pieces(capture: Capture, plan: SavePlan) -> list[torch.Tensor]:
+    """What this rank writes: a tensor for each of the plan's slots."""
+    pieces = [capture.sources[slot.tensor] for slot in plan.slots]
+    for number, (tensor, slot) in enumerate(zip(pieces, plan.slots, strict=True)):
+        if type(tensor) is torch.Tensor and slot.first_row is None:
+            continue
+        piece = local_part(tensor).detach()
+        if slot.first_row is not None:
+            piece = piece.narrow(0, slot.first_row, slot.shape[0])
+        if piece.shape != slot.shape:
+            raise SaveError(f"{plan.specs[slot.tensor].id} isn't sharded as torch.chunk would.")
+        pieces[number] = piece
+    return pieces
+
+
+def _clones(
+    tensors: list[torch.Tensor], devices: list[Device | None], urgency: list[int]
+) -> dict[int, torch.Tensor]:
+    """By slot. What the training would wait for first is the first to get spare memory."""
+    pressing = [
+        n for n in sorted(range(len(tensors)), key=urgency.__getitem__) if urgency[n] != AT_LEISURE
+    ]
+    clones: dict[int, torch.Tensor] = {}
+    for device in filter(None, dict.fromkeys(devices)):
+        clones |= clones_that_fit(device, {n: tensors[n] for n in pressing if devices[n] is device})
+    return clones
+
+
+def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
+    """A state can hold data loaders that won't resume exactly in the user's own loop."""
+    stateful = {path: value for path, value in parts.walk(state) if parts.is_stateful(value)}
+    has_rng = any(isinstance(value, RNG) for value in stateful.values())
+    for path, value in stateful.items():
+        if shuffle_generators(value):
+            logger.warning(
+                "%s is a shuffled stream, whose state leaves out its buffer, so a resume will lose "
+                "samples. Shuffle the data before streaming it, or let mp.Trainer replay it.",
+                path,
+            )
+        elif has_rng and isinstance(value, DataLoader):
+            logger.warning(
+                "%s is a torch DataLoader. It draws from torch's generator again when it is opened "
+                "after a resume, which is then not exact. %s.",
+                *(path, parts.LOADER_ADVICE),
+            )

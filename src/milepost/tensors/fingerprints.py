@@ -1,0 +1,90 @@
+"""Tells whether tensors have changed, by reading each once where it lies."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import torch
+import xxhash
+
+from milepost.process.threads import for_each
+from milepost.tensors import raw
+
+_HOST_PIECE = 8 << 20
+_DEVICE_PIECE = 32 << 20
+"""Its products take twice as much of the device's memory, for a moment."""
+_ROW = 64 << 10
+_MOST_THREADS = 16
+
+
+def fingerprints(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    """Equal for equal bytes on the same kind of device. May raise `torch.OutOfMemoryError`."""
+    found = [b""] * len(tensors)
+    for device in {tensor.device for tensor in tensors}:
+        places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
+        method = by_arithmetic if device.type == "cuda" else _by_hashing
+        for place, digest in zip(places, method([tensors[p] for p in places]), strict=True):
+            found[place] = digest
+    return found
+
+
+def threads_for(nbytes: int, pieces: int) -> int:
+    """How many threads should read this much memory. With small pieces they fight for the GIL."""
+    if nbytes < pieces << 16:
+        return 1
+    return max(1, min(torch.get_num_threads(), _MOST_THREADS, nbytes // _HOST_PIECE))
+
+
+def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    digests = [[b""] * -(-tensor.nbytes // _HOST_PIECE) for tensor in tensors]
+
+    def digest(piece: tuple[int, int]) -> None:
+        place, number = piece
+        tensor, start = tensors[place], number * _HOST_PIECE
+        size = min(_HOST_PIECE, tensor.nbytes - start)
+        if tensor.is_cpu and raw.is_dense(tensor):
+            address = raw.address_in(tensor, start, size)
+        else:
+            aside = torch.empty(size, dtype=torch.uint8, device="cpu")
+            raw.copy_to_host(address := aside.data_ptr(), tensor, start, size)
+        digests[place][number] = xxhash.xxh3_128_digest(raw.memory_at(address, size))
+
+    pieces = [(place, number) for place, own in enumerate(digests) for number in range(len(own))]
+    for_each(pieces, digest, threads_for(sum(tensor.nbytes for tensor in tensors), len(pieces)))
+    return [xxhash.xxh3_128_digest(b"".join(own)) for own in digests]
+
+
+def by_arithmetic(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    """For tensors on one device, which sends the host only 8 bytes for each row of 64 KiB.
+
+    Each 32-bit word of a row is multiplied by a 64-bit key for its position, and the products are
+    summed modulo 2^64. So unlike a plain sum it sees moved and negated elements. It always sees a
+    change of one word, and misses any other with a chance of at most 2^-32.
+    """
+    keys = _keys(tensors[0].device)
+    sums = [[(rows * keys[: rows.shape[1]]).sum(1) for rows in _words(t)] for t in tensors]
+    joined = torch.cat([keys[:0], *(part for own in sums for part in own)]).cpu()
+    counts = [sum(map(len, own)) for own in sums]
+    return [xxhash.xxh3_128_digest(own.numpy().tobytes()) for own in joined.split(counts)]
+
+
+def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The bytes as matrices of `int32`. The last row is shorter, and is padded with zeros."""
+    is_in_place = raw.is_dense(tensor) and tensor.storage_offset() * tensor.element_size() % 4 == 0
+    start = 0
+    while left := tensor.nbytes - start:
+        size = min(_DEVICE_PIECE, left - left % _ROW) or left
+        if is_in_place and size % 4 == 0:
+            data = raw.flat_bytes(tensor)[start : start + size]
+        else:
+            data = torch.zeros(size + -size % 4, dtype=torch.uint8, device=tensor.device)
+            raw.copy_range(data[:size], tensor, start)
+        yield data.view(torch.int32).view(max(1, size // _ROW), -1)
+        start += size
+
+
+@functools.cache
+def _keys(device: torch.device) -> torch.Tensor:
+    """Odd, and the same in every process. They leave torch's generators alone."""
+    stream = bytearray(hashlib.shake_128(b"milepost").digest(2 * _ROW))
+    return (torch.frombuffer(stream, dtype=torch.int64) | 1).to(device)

@@ -1,0 +1,153 @@
+"""A GPU's side of a save, with a device whose copies run as late as CUDA's rules would allow."""
+
+import threading
+from collections import deque
+
+import pytest
+import torch
+from torch import nn
+
+import milepost as mp
+from milepost.checkpoint.save.devices import Devices, room_beside_training
+from milepost.storage.local_files import LocalWriter
+from milepost.tensors import raw
+from tests.checkpoint.disks import StallingDisk, quick
+from tests.checkpoint.support import assert_same, copy_of, train, training
+from tests.waiting import wait_until
+
+CHUNK, GIB = 8192, 1 << 30
+
+
+class LateDevice:
+    def __init__(self):
+        self.spare, self.refuses = 0, False
+        self.cloned, self.queued, self.longest_queue, self.held_for = [], 0, 0, 0
+        self._queue, self._lock = deque(), threading.RLock()
+
+    def spare_bytes(self):
+        return self.spare
+
+    def set_aside(self, tensors):
+        if self.refuses:
+            raise torch.OutOfMemoryError
+        self.cloned = tensors
+        return [tensor.clone() for tensor in tensors]
+
+    def begin(self, buffer):
+        self.queued = self.longest_queue = self.held_for = 0
+
+    def queue(self, copies):
+        with self._lock:
+            self._queue.append(copies)
+            self.queued += 1
+            self.longest_queue = max(self.longest_queue, len(self._queue))
+        return lambda: self._run(lambda: any(copies is waiting for waiting in self._queue))
+
+    def hold_training(self):
+        self.held_for += self._run(lambda: self._queue)
+
+    def drain(self):
+        self._run(lambda: self._queue)
+
+    def _run(self, is_needed):
+        count = 0
+        with self._lock:
+            while is_needed():
+                for target, source, start in self._queue.popleft():
+                    raw.copy_range(torch.frombuffer(target, dtype=torch.uint8), source, start)
+                count += 1
+        return count
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device = LateDevice()
+    monkeypatch.setattr(LocalWriter, "chunk_size", CHUNK)
+    # An optimizer's step counts stay on the host, as they do beside a real GPU.
+    monkeypatch.setattr(Devices, "of", lambda self, tensor: device if tensor.ndim else None)
+    return device
+
+
+def wide():
+    model = nn.Sequential(nn.Linear(3, 200), nn.Linear(200, 200), nn.Linear(200, 100))
+    return train(training(model=model))
+
+
+def warmed_up(root, state, **options):
+    saver = mp.Checkpointer(root, **options)
+    saver.save(0, state).result()
+    train(state)
+    return saver
+
+
+@pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
+@pytest.mark.parametrize("memory", [None, 3 * CHUNK])
+@pytest.mark.parametrize("spare", [0, 200_000, GIB])
+def test_the_training_never_overtakes_a_copy(tmp_path, device, overlap, memory, spare):
+    state, saved, device.spare = wide(), [], spare
+    with mp.Checkpointer(quick(tmp_path), overlap=overlap, memory=memory) as saver:
+        for step in range(3):
+            saved.append((copy_of(train(state)), saver.save(step, state)))
+        train(state)
+    for expected, future in saved:
+        assert_same(future.result().load(), expected)
+    assert bool(device.cloned) == bool(spare)
+
+
+def test_a_snapshot_in_spare_memory_frees_the_training_from_the_ring_and_the_disk(tmp_path, device):
+    state, disk, device.spare = wide(), StallingDisk(), GIB
+    weights = {"model": state["model"]}
+    with mp.Checkpointer(disk.at(tmp_path), memory=4 * CHUNK) as saver:
+        saver.save(0, weights).result()
+        assert device.cloned == []  # Before that, the training may not have shown its peak.
+        expected = copy_of(train(state)["model"])
+        disk.stall()
+        future = saver.save(1, weights)
+        train(state, 2)
+        wait_until(lambda: device.queued == 4)
+        assert (device.held_for, future.done()) == (0, False)
+        disk.release()
+    assert_same(future.result().load()["model"], expected)
+
+
+def test_the_background_keeps_two_chunks_in_the_queue(tmp_path, device):
+    state = wide()
+    with warmed_up(quick(tmp_path), state, overlap="all") as saver:
+        saver.save(1, state).result()
+    assert device.queued > 80
+    assert device.longest_queue <= 2
+
+
+def test_spare_memory_goes_first_to_what_the_training_would_wait_for_first(tmp_path, device):
+    state = wide()
+    state = {"optimizer": state["optimizer"], "model": state["model"]}
+    with warmed_up(quick(tmp_path), state, overlap="optimizer") as saver:
+        weights = list(state["model"].parameters())
+        device.spare = sum(weight.nbytes + -weight.nbytes % 512 for weight in weights)
+        saver.save(1, state)
+    assert [t.data_ptr() for t in device.cloned] == [weight.data_ptr() for weight in weights]
+
+
+def test_a_save_falls_back_where_the_spare_memory_is_refused(tmp_path, device):
+    state, device.spare, device.refuses = wide(), GIB, True
+    with warmed_up(quick(tmp_path), state) as saver:
+        expected, future = copy_of(state), saver.save(1, state)
+        train(state)
+    assert device.held_for > 80
+    assert_same(future.result().load(), expected)
+
+
+@pytest.mark.parametrize(
+    ("free", "allowed", "reserved", "peak", "room"),
+    [
+        (50, 80, 30, 30, 42),
+        (70, 80, 10, 60, 12),
+        (10, 80, 30, 30, 2),
+        (50, 40, 30, 30, 6),
+        (1, 16, 14, 14, 0),
+    ],
+    ids=["steady", "cache emptied", "another process", "a share of the card", "full"],
+)
+def test_the_trainings_peak_and_a_margin_are_left_free(free, allowed, reserved, peak, room):
+    figures = {"free": free, "allowed": allowed, "reserved": reserved, "peak": peak}
+    assert room_beside_training(**{name: n * GIB for name, n in figures.items()}) == room * GIB

@@ -1,0 +1,35 @@
+"""The arithmetic is a GPU's method, and runs on any device."""
+
+import pytest
+import torch
+
+from milepost.tensors.fingerprints import by_arithmetic, fingerprints
+
+pytestmark = pytest.mark.parametrize("method", [fingerprints, by_arithmetic])
+
+
+def swapped(tensor, first, second):
+    tensor[[first, second]] = tensor[[second, first]]
+    return tensor
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize("length", [101, 3 << 16, (9 << 20) + 3])
+def test_every_kind_of_change_shows(method, dtype, length):
+    values = (torch.arange(length) % 101 + 1).to(dtype)
+    last, pair = values.clone(), values.clone()
+    last[-1] = 0
+    pair[[3, 7]] *= -1
+    changed = [last, pair, -values, values.flip(0), swapped(values.clone(), 0, 4)]
+    if length > 1 << 16:
+        changed += [swapped(values.clone(), 0, 1 << 16), values.roll(1 << 16)]
+    found = method([values.clone(), values, *changed])
+    assert found[0] == found[1]
+    assert len(set(found)) == 1 + len(changed)
+
+
+def test_the_layout_in_memory_makes_no_difference(method):
+    base = torch.randn(301, 403).to(torch.bfloat16)
+    views = [base.t(), base.view(-1)[1:], base[:, 5], base[0, 0], base[:0], base.cfloat().conj()]
+    plain = [view.resolve_conj().clone(memory_format=torch.contiguous_format) for view in views]
+    assert method(views) == method(plain)
