@@ -49,6 +49,10 @@ class RecordingDisk(WatchedDisk):
         super().rename(source, target)
         self._link({target: self._nodes[source], source: None})
 
+    def link(self, source, target):
+        super().link(source, target)
+        self._link({target: self._nodes[source]})
+
     def unlink(self, path):
         super().unlink(path)
         self._link({path: None})

@@ -203,3 +203,29 @@ def test_credentials_in_the_url_reach_no_file_log_or_message(bucket_url, s3_clie
 def test_a_missing_bucket_is_named_when_the_writer_opens(bucket_url):
     with pytest.raises(mp.MilepostError, match=r"s3://no-such-bucket/run.*bucket doesn't exist"):
         mp.Checkpointer("s3://no-such-bucket/run")
+
+
+@pytest.mark.parametrize("length", [1 << 18, 3 << 20], ids=["one request", "in parts"])
+def test_unchanged_files_are_copied_within_the_bucket(bucket_url, wire, monkeypatch, length):
+    monkeypatch.setattr("milepost.storage.remote.s3.COPIED_PART", 8 << 20)
+    base = {"base": torch.arange(length, dtype=torch.float32)}
+    with mp.Checkpointer(bucket_url, keep=mp.Keep(last=2), memory=1) as saver:
+        for step in range(1, 5):
+            wire.requests.clear()
+            checkpoint = saver.save(step, state_of(step) | base).result()
+        on_the_base = {operation for operation, key in wire.requests if "/base." in (key or "")}
+    assert on_the_base & {"CopyObject", "UploadPartCopy"}
+    assert not on_the_base & {"PutObject", "UploadPart", "GetObject"}
+    assert (steps(bucket_url), checkpoint.new_bytes) == ([3, 4], 4096 + 16)
+    assert torch.equal(checkpoint.load()["base"], base["base"])
+
+
+def test_a_refused_copy_costs_no_save(bucket_url, wire):
+    wire.before = lambda operation, _: (
+        operation == "CopyObject" and wire.refusal(403, "AccessDenied")
+    )
+    base = {"base": torch.ones(1 << 18)}
+    with mp.Checkpointer(bucket_url) as saver:
+        saved = [saver.save(step, base).result() for step in range(5)]
+    assert wire.operations().count("CopyObject") == 1
+    assert all(torch.equal(checkpoint.load()["base"], base["base"]) for checkpoint in saved)

@@ -20,6 +20,8 @@ from tests.checkpoint.support import flip, litter_in
 KEEP = mp.Keep(last=2)
 START = torch.arange(2_200_000, dtype=torch.float32)
 """A little over one chunk. Steps add 1, which float32 does exactly at this size."""
+TEACHER_STEPS = 7
+"""The teacher is shared between saves, and changes through `.data` after this many steps."""
 
 
 class Counting(torch.optim.Optimizer):
@@ -39,14 +41,39 @@ class Counting(torch.optim.Optimizer):
 
 def new_state():
     model = nn.ParameterList([START.clone()])
-    return {"model": model, "optimizer": Counting(model.parameters()), "progress": {"step": 0}}
+    frozen = {
+        "base": nn.ParameterList([-START]),
+        "teacher": nn.ParameterList([START[:200_000].clone()]),
+    }
+    state = {"model": model, "optimizer": Counting(model.parameters()), "progress": {"step": 0}}
+    return state | {name: part.requires_grad_(False) for name, part in frozen.items()}
+
+
+def take_step(state):
+    state["optimizer"].step()
+    state["progress"]["step"] += 1
+    if state["progress"]["step"] % TEACHER_STEPS == 0:
+        state["teacher"][0].data += 1
+    return state["progress"]["step"]
 
 
 def require_state_of(step, state):
-    (weights,) = state["model"]
+    (weights,), (base,), (teacher,) = state["model"], state["base"], state["teacher"]
     counts = state["optimizer"].state[weights]["count"]
     right = torch.equal(weights, START + step) and bool((counts == step).all())
+    right &= torch.equal(base, -START)
+    right &= torch.equal(teacher, START[: len(teacher)] + step // TEACHER_STEPS)
     assert right and state["progress"] == {"step": step}, f"Step {step} was misread."
+
+
+def blank_state():
+    state = new_state()
+    state["base"][0].zero_()
+    return state
+
+
+def files_of(checkpoint):
+    return {file.stat().st_ino for file in checkpoint.path.glob("*.safetensors")}
 
 
 def train_until_killed(directory, acknowledgements, chance):
@@ -55,12 +82,12 @@ def train_until_killed(directory, acknowledgements, chance):
 
     state, overlap = new_state(), chance.choice(["none", "optimizer", "all"])
     os.write(acknowledgements, b"\n")
-    with mp.Checkpointer(directory, keep=KEEP, overlap=overlap) as saver:
+    memory = chance.choice([None, 1])
+    with mp.Checkpointer(directory, keep=KEEP, overlap=overlap, memory=memory) as saver:
         step = saver.resume(state)
         while True:
             if chance.random() < 0.8:  # Otherwise the step is saved again.
-                state["optimizer"].step()
-                step = state["progress"]["step"] = step + 1
+                step = take_step(state)
             saver.save(step, state).add_done_callback(acknowledge)
 
 
@@ -94,8 +121,12 @@ def soak_kills(directory, rounds, chance):
         listed = mp.checkpoints(directory)
         assert newest <= (listed[-1].step if listed else 0), f"Step {newest} was lost."
         for checkpoint in listed:
-            checkpoint.restore(state := new_state())
+            checkpoint.restore(state := blank_state())
             require_state_of(checkpoint.step, state)
+        if len(listed) > 1:
+            assert not files_of(listed[-1]) & files_of(listed[-2]), "The newest two share a file."
+            shares = listed[-1].new_bytes < listed[-1].nbytes
+            tally["kills after which the newest checkpoint shared a file"] += shares
         tally["acknowledged saves"] += len(acknowledged)
         tally["kills that left a save or a deletion half done"] += any(
             path.startswith("ckpt-") for path in litter_in(directory)
@@ -109,10 +140,8 @@ def soak_kills(directory, rounds, chance):
 def soak_flips(directory, rounds, chance):
     state, tally, warnings = new_state(), Counter(), []
     with mp.Checkpointer(directory) as saver:
-        for step in (1, 2):
-            state["optimizer"].step()
-            state["progress"]["step"] = step
-            newest = saver.save(step, state).result().path
+        for _ in range(3):  # The third shares files with the first.
+            newest = saver.save(take_step(state), state).result().path
     handler = logging.Handler()
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("milepost").addHandler(handler)
@@ -120,19 +149,21 @@ def soak_flips(directory, rounds, chance):
         file = chance.choice(sorted(newest.iterdir()))
         size = file.stat().st_size
         offset = chance.randrange(chance.choice([size, size, min(size, 4096)]))
+        is_shared = file.stat().st_nlink > 1
         flip(file, offset, bits := chance.randrange(1, 256))
         warnings.clear()
         with mp.Checkpointer(directory) as saver:
-            step = saver.resume(state := new_state())
-        assert step == 1 and file.name in warnings[0], f"Byte {offset} of {file} went unnoticed."
-        require_state_of(1, state)
+            step = saver.resume(state := blank_state())
+        assert step == 2 and file.name in warnings[0], f"Byte {offset} of {file} went unnoticed."
+        require_state_of(2, state)
         (aside,) = directory.glob("damaged-*")
         aside.rename(newest)
         flip(file, offset, bits)
         region = "headers" if offset < 4096 else "tensor data"
         tally[f"in {'the manifest' if file.suffix == '.json' else region}"] += 1
+        tally["of these, in a shared file"] += is_shared
     mp.Checkpoint(newest).restore(state)
-    require_state_of(2, state)
+    require_state_of(3, state)
     return tally
 
 

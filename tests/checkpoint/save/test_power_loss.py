@@ -7,10 +7,13 @@ import pytest
 import milepost as mp
 from tests.checkpoint import power_loss
 from tests.checkpoint.disks import quick
-from tests.checkpoint.support import litter_in, number_in, numbered
+from tests.checkpoint.support import litter_in, number_in, numbered_on_a_base
 
 SAVES = [(1, 10), (2, 20), (2, 21), (3, 30)]
-"""Steps and their numbers: a first save, a second, a step saved again, and one that deletes."""
+"""Steps and their numbers: a first save, a second, a step saved again, and one that deletes.
+
+The second copies the first one's frozen part, and the last two link to one copy each.
+"""
 KEEP = mp.Keep(last=2)
 
 
@@ -28,7 +31,8 @@ def losses(tmp_path, omit=lambda path: False):
     root = disk.at(tmp_path / "live/runs/a/ckpts")
     with mp.Checkpointer(root, keep=KEEP, listeners=[Listener()]) as saver:
         for step, number in SAVES:
-            saver.save(step, numbered(number))
+            saver.save(step, numbered_on_a_base(number))
+    assert sum(checkpoint.new_bytes < 20_000 for checkpoint in mp.checkpoints(root)) == 2
     seen, chance = set(), random.Random(0)
     changes = disk.changes
     for point in range(len(changes) + 1):
@@ -72,12 +76,13 @@ def test_a_power_loss_at_any_point_loses_no_acknowledged_save_and_damages_none(t
     ("omitted", "report"),
     [
         (r"\.safetensors$", r"safetensors is damaged"),
+        (r"02/base\..*\.safetensors$", r"base\..*safetensors is damaged"),
         (r"ckpt-\d+/.*\.partial$", r"manifest.json is damaged"),
         (r"ckpt-\d+$", r"is damaged: it is missing"),
         (r"/ckpts$", r"step 1 is lost"),
         (r"/live$", r"step 1 is lost"),
     ],
-    ids=["tensors", "manifest", "folder", "directory", "ancestor"],
+    ids=["tensors", "second copy", "manifest", "folder", "directory", "ancestor"],
 )
 def test_the_simulation_reports_a_loss_when_an_fsync_is_removed(tmp_path, omitted, report):
     assert re.search(report, next(losses(tmp_path, omit=re.compile(omitted).search)))

@@ -90,7 +90,7 @@ def test_whichever_operation_fails_while_files_are_shared_no_save_is_wrong(
         assert (list(map(number_in, mp.checkpoints(directory))), litter_in(directory)) == ([4], [])
         shutil.rmtree(directory)
     assert checkpoint.new_bytes < checkpoint.nbytes / 2
-    assert {"link", "read", "stat", "write"} <= failed
+    assert {"link", "read", "stat", "unlink" if last == 1 else "write"} <= failed
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 

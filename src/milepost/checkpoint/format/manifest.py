@@ -223,6 +223,10 @@ def decode(data: bytes, location: Location) -> Manifest:
         files = {label: _file(entry, location) for label, entry in fields["files"].items()}
         # Otherwise a writer would take the checkpoint's own files for litter.
         _check(all(f.name == names.tensor_file(k, fields["save_id"]) for k, f in files.items()))
+        steady = [label for label, file in files.items() if file.sharing]
+        _check(
+            all(fields["world_size"] and label.rpartition(".")[2].isdecimal() for label in steady)
+        )
         for name, by_rank in fields.get("notes", {}).items():
             pairs = zip(fields["parts"][name], by_rank, strict=True)
             fields["parts"][name] = [notes.attach(*pair) for pair in pairs]
