@@ -12,6 +12,14 @@ from milepost.checkpoint.policy import Overlap
 Wait = Callable[[], object]
 
 
+def require_full(checkpoint: mp.Checkpoint) -> None:
+    """A save that shared files did less work than the full save that it is counted as."""
+    if checkpoint.new_bytes != checkpoint.nbytes:
+        raise RuntimeError(
+            f"A full save wrote only {checkpoint.new_bytes:,} of {checkpoint.nbytes:,} bytes."
+        )
+
+
 class Contender(ABC):
     def __init__(self, workload: Workload, root: Path) -> None:
         self.workload, self.root = workload, root
@@ -44,7 +52,8 @@ class Milepost(Contender):
         self._saver = mp.Checkpointer(root, keep=mp.Keep(last=None), overlap=overlap)
 
     def save(self, step: int) -> Wait:
-        return self._saver.save(step, self.workload.parts).result
+        future = self._saver.save(step, self.workload.parts)
+        return lambda: require_full(future.result())
 
     def finish_copy(self) -> None:
         self._saver.finish_copy()

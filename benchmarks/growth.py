@@ -9,12 +9,15 @@ import torch
 
 import milepost as mp
 from benchmarks import measuring
+from benchmarks.contender import require_full
 from benchmarks.measuring import Samples, alternating, milliseconds
 from benchmarks.settings import Settings
 
 _FACTORS = {"1×": 1, "10×": 10}
 _TENSORS_OF_BYTES = 50
 _SAVES_PER_REPEAT = 10
+_UNTIMED_SAVES = 3
+"""Plain tensors are taken to be steady until a save has seen them change, then laid out anew."""
 
 
 def measure(settings: Settings, samples: Samples) -> None:
@@ -39,12 +42,15 @@ def _save_and_restore(
     with ExitStack() as stack:
         savers = {name: stack.enter_context(mp.Checkpointer(root / name)) for name in states}
         for name, saver in savers.items():
-            _save(saver, 0, states[name])
-        for step, name in enumerate(alternating(list(states), settings.size.repeats), 1):
-            saver, state = savers[name], states[name]
-            saving = milliseconds(partial(_save, saver, step, state))
+            for step in range(_UNTIMED_SAVES):
+                _save_and_prune(saver, step, _changed(states[name]))
+        turns = list(alternating(list(states), settings.size.repeats))
+        for step, name in enumerate(turns, _UNTIMED_SAVES):
+            saving = milliseconds(partial(_save, savers[name], step, _changed(states[name])))
             samples.add(f"save by {what}, ms", name, saving)
-            saver.wait()
+            savers[name].wait()
+        for name in turns:
+            saver, state = savers[name], states[name]
             measuring.drop_from_cache(root / name)
             samples.add(f"restore by {what}, ms", name, milliseconds(partial(saver.resume, state)))
     measuring.remove(root)
@@ -61,11 +67,10 @@ def _keep_many(state: dict[str, Any], settings: Settings, samples: Samples) -> N
         }
         for name, count in kept.items():
             for step in range(count):
-                savers[name].save(step, state)
-            savers[name].wait()
+                _save_and_prune(savers[name], step, _changed(state))
         turns = alternating(list(kept), size.repeats * _SAVES_PER_REPEAT)
         for step, name in enumerate(turns, max(kept.values())):
-            saving = milliseconds(partial(_save_and_prune, savers[name], step, state))
+            saving = milliseconds(partial(_save_and_prune, savers[name], step, _changed(state)))
             samples.add("save by number kept, ms", name, saving)
     for name in alternating(list(kept), size.repeats):
         opening = milliseconds(partial(_open_and_resume, root / name, state))
@@ -73,12 +78,20 @@ def _keep_many(state: dict[str, Any], settings: Settings, samples: Samples) -> N
     measuring.remove(root)
 
 
+def _changed(state: dict[str, Any]) -> dict[str, Any]:
+    for tensor in state["weights"].values():
+        tensor.add_(1)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return state
+
+
 def _save(saver: mp.Checkpointer, step: int, state: dict[str, Any]) -> None:
-    saver.save(step, state).result()
+    require_full(saver.save(step, state).result())
 
 
 def _save_and_prune(saver: mp.Checkpointer, step: int, state: dict[str, Any]) -> None:
-    saver.save(step, state)
+    _save(saver, step, state)
     saver.wait()
 
 

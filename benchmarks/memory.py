@@ -7,6 +7,7 @@ from pathlib import Path
 
 import milepost as mp
 from benchmarks import measuring
+from benchmarks.contender import require_full
 from benchmarks.measuring import Samples
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
@@ -26,7 +27,8 @@ def _saving(settings: Settings) -> dict[str, float]:
 
         def save_thrice() -> None:
             for step in range(3):
-                saver.save(step, workload.parts).result()
+                workload.change()
+                require_full(saver.save(step, workload.parts).result())
 
         return {
             "saving": _peak_growth(save_thrice),

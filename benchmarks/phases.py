@@ -8,18 +8,21 @@ from benchmarks.measuring import Samples
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 from milepost.checkpoint.format.manifest import checksum
+from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.plan import SavePlan
+from milepost.checkpoint.save.pipeline import Pipeline
 from milepost.checkpoint.save.snapshot import Snapshot
-from milepost.checkpoint.save.staging import Buffer
 from milepost.process import collector
+from milepost.storage import locate
 
 
 def measure(settings: Settings, samples: Samples) -> None:
-    workload, buffer = Workload(settings.size, settings.device), Buffer()
-    plan = SavePlan(Capture(workload.parts, "all").specs, "model", 0, 1)
-    buffer.arrange(plan)
-    buffer.touch()
+    workload = Workload(settings.size, settings.device)
+    pipeline = Pipeline(locate(settings.folder / "phases"), None, 0, 1)
+    pipeline.warm(workload.parts)()
+    if pipeline.buffer.size < workload.nbytes:
+        raise MemoryError("With no disk to drain it, the ring must hold the whole state.")
+    earlier = Capture(workload.parts, "all").recollection
 
     @contextmanager
     def phase(name: str) -> Iterator[None]:
@@ -28,23 +31,31 @@ def measure(settings: Settings, samples: Samples) -> None:
             yield
         samples.add("a save's phases, ms", name, (time.perf_counter() - started) * 1e3)
 
+    def begin(overlap: Overlap) -> Snapshot:
+        save = pipeline.begin(0, time.time(), workload.parts, {}, overlap, lambda _: True)
+        if save.survey.contents:
+            raise RuntimeError("Part of the state was taken to be steady.")
+        return save.snapshot
+
     for _ in range(settings.size.repeats):
-        workload.optimizer.step()  # Leaves the caches as a save finds them.
+        workload.change()  # Also leaves the caches as a save finds them.
         with phase("state_dict alone"):
             workload.state_dicts()
-        workload.optimizer.step()
+        workload.change()
         with phase("capture, with state_dict"):
-            capture = Capture(workload.parts, "all")
-        with phase("queue the copies"):
-            assert capture.specs == plan.specs  # A save compares them, to reuse its plan.
-            snapshot = Snapshot(capture, plan, buffer)
+            Capture(workload.parts, "all", earlier=earlier)
+        begin("all").complete()  # A change of overlap makes a new schedule, which saves reuse.
+        workload.change()
+        with phase("capture and queue the copies"):
+            snapshot = begin("all")
         with phase("copy everything, deferred"):
             snapshot.complete()
         with phase("hash"):
-            checksum(buffer.view(0, plan.buffer_size))
-        capture = Capture(workload.parts, "optimizer")
-        with phase("copy the weights, at once"):
-            snapshot = Snapshot(capture, plan, buffer)
+            checksum(pipeline.buffer.view(0, pipeline.buffer.size))
+        begin("optimizer").complete()
+        workload.change()
+        with phase("capture and copy the weights, at once"):
+            snapshot = begin("optimizer")
             workload.synchronize()
         snapshot.complete()
-    buffer.release()
+    pipeline.buffer.release()

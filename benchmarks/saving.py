@@ -59,6 +59,7 @@ class _Turn:
     def _save_idle(self, prefix: str) -> None:
         """The optimizer's step follows at once, so overlap gains nothing here."""
         self._discard()
+        self._workload.change()
         cpu, started = cpu_milliseconds(), time.perf_counter()
         durable = self._start_save()
         self._finish_copy()
@@ -111,8 +112,7 @@ class _Turn:
         return elapsed
 
     def _restore(self, name: str, restore: Callable[[int], None], saved: str) -> None:
-        self._workload.optimizer.step()  # Changes every tensor.
-        self._workload.synchronize()
+        self._workload.change()
         gc.collect()  # A file that the last restore has left mapped would stay cached.
         measuring.drop_from_cache(self._contender.folder(self._step))
         started = time.perf_counter()

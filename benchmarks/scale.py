@@ -137,7 +137,7 @@ def measure(settings: Settings, samples: Samples) -> None:
     sizes = {
         "the state": nbytes,
         "a rank's mean share": nbytes / ranks,
-        "rank 0's share": plan.buffer_size,
+        "rank 0's share": plan.nbytes,
         "the manifest": len(data),
         "a rank's report to rank 0": len(pickle.dumps(reports[-1])),
     }

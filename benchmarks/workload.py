@@ -69,6 +69,11 @@ class Workload:
             self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
         ).backward()
 
+    def change(self) -> None:
+        """Steps again with the last gradients. That moves every tensor, so a save shares none."""
+        self.optimizer.step()
+        self.synchronize()
+
     def synchronize(self) -> None:
         """Waits for the training's own stream, and so for whatever a save has put in its way."""
         if self.device.type == "cuda":
