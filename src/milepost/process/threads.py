@@ -15,7 +15,7 @@ class WaitableThread:
     """
 
     def __init__(self, work: Callable[[], object], name: str) -> None:
-        self._ended = threading.Event()
+        self._released, self._ended = threading.Event(), threading.Event()
         # Not a daemon, so a program that ends without closing still gets its last checkpoint.
         self._thread = threading.Thread(target=self._run, args=[work], name=name, daemon=False)
 
@@ -33,6 +33,8 @@ class WaitableThread:
             self._thread.start()
         except RuntimeError:
             return False
+        finally:
+            self._released.set()
         return True
 
     def wait(self) -> None:
@@ -42,6 +44,7 @@ class WaitableThread:
 
     def _run(self, work: Callable[[], object]) -> None:
         try:
+            self._released.wait()  # Or the work would take the GIL while `start` waits for it.
             work()
         finally:
             self._ended.set()

@@ -1,7 +1,8 @@
 """What the layers above need of torch's private attributes. Check these when torch is upgraded."""
 
+import operator
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,9 +22,8 @@ __all__ = [
 ]
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Goes up with each write in place that autograd knows of."""
-    return tensor._version
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""Goes up with each write in place that autograd knows of."""
 
 
 def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -9,7 +9,15 @@ from milepost.checkpoint.format.tensor_file import DTYPES
 from milepost.checkpoint.state import objects, values
 from tests.checkpoint import independent_reader
 from tests.checkpoint.format_1 import FIXTURES, SHARDED, SINGLE, VALUES, tied_training
-from tests.checkpoint.support import assert_same, copy_of, raw, resume, save
+from tests.checkpoint.support import (
+    assert_same,
+    copy_of,
+    number_in,
+    numbered_on_a_base,
+    raw,
+    resume,
+    save,
+)
 
 SCORES = {"loss": 0.25, "spread": float("inf"), "eval_dev/accuracy": 0.75}
 WEIGHT = torch.tensor([[0.0, 1.0], [2.0, 3.0]])
@@ -48,6 +56,24 @@ def test_a_checkpoint_of_format_1_from_two_ranks_opens():
     assert_same(
         checkpoint.load(), {"model": model, "own": {"rank": 0, "seed": torch.tensor([100])}}
     )
+
+
+def test_a_checkpoint_that_shared_a_file_opens_alone_and_in_the_independent_reader():
+    checkpoint = mp.Checkpoint(FIXTURES.with_name("format_1_shared") / "ckpt-00000003")
+    checkpoint.verify()
+    assert (number_in(checkpoint), checkpoint.nbytes - checkpoint.new_bytes) == (3, 4096 + 65536)
+    table = independent_reader.read(checkpoint.path)[2]["base"]["table"]
+    assert table == ("float32", [16384], raw(torch.arange(16384.0)))
+
+
+def test_saves_that_share_files_go_on_beside_those_of_the_first_release(tmp_path):
+    directory = shutil.copytree(FIXTURES, tmp_path / "ckpts")
+    with mp.Checkpointer(directory, keep=mp.Keep(last=None)) as saver:
+        assert saver.resume(tied_training()) == 500
+        for step in (501, 502, 503):
+            newest = saver.save(step, numbered_on_a_base(step)).result()
+    assert (number_in(newest), newest.new_bytes < newest.nbytes) == (503, True)
+    assert mp.Checkpoint(directory / "ckpt-00000500").new_bytes == mp.Checkpoint(SINGLE).nbytes
 
 
 def test_a_reader_written_from_the_format_page_reads_what_is_saved_today(tmp_path):

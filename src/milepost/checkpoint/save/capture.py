@@ -150,6 +150,8 @@ class Capture:
         return Noted(note, node)
 
     def _elements(self, sequence: Any, path: str) -> list[Node]:
+        if set(map(type, sequence)) == {int}:  # As an optimizer's groups number their parameters.
+            return list(map(values.ENCODERS[int], sequence))
         prefix = f"{path}." if path else ""
         return [self._encode(item, f"{prefix}{index}") for index, item in enumerate(sequence)]
 
@@ -254,7 +256,10 @@ class Capture:
             slots = encode()
         self._role, self._defer = role, False  # A schedule writes to the groups at any time.
         rest = {key: value for key, value in state.items() if key != "state"}
-        shapes = [None if nn.parameter.is_lazy(p) else list(p.shape) for p in parameters]
+        shapes = [
+            [*p.shape] if type(p) is nn.Parameter or not nn.parameter.is_lazy(p) else None
+            for p in parameters
+        ]
         content = {
             "class": type(optimizers.local_optimizer(optimizer)).__name__,
             "names": labels,

@@ -222,8 +222,9 @@ def _digest(tree: Node) -> str:
 
 def explain_failure(error: Exception, save: Save, root: Location) -> MilepostError:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        needed = sum(f.size for f in save.plan.files if f.label not in save.survey.unchanged)
         reason = (
-            f"the disk is full, and it needs {save.plan.nbytes:,} bytes. Free some space, "
+            f"the disk is full, and it needs {needed:,} bytes. Free some space, "
             "or keep fewer checkpoints."
         )
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -136,7 +137,8 @@ class Pipeline:
     ) -> tuple[Sources, list[int]]:
         """Where each slot is copied from, and by when."""
         tensors, devices = list(live), list(map(self._devices.of, live))
-        urgency = [BEFORE_STEP if capture.deferred[slot.tensor] else AT_ONCE for slot in plan.slots]
+        defers = map(capture.deferred.__getitem__, plan.order)
+        urgency = [BEFORE_STEP if defer else AT_ONCE for defer in defers]
         for file in plan.files:
             if file.is_steady:  # It was fingerprinted just now, and the copy must be of the same.
                 level = AT_LEISURE if file.label in skipped else AT_ONCE
@@ -145,11 +147,8 @@ class Pipeline:
         if any(devices) and plan.specs == self._saved_specs:
             for number, clone in _clones(tensors, devices, urgency).items():
                 tensors[number], urgency[number] = clone, AT_LEISURE
-        deferred = {
-            plan.specs[slot.tensor].id: capture.sources[slot.tensor]
-            for slot, level in zip(plan.slots, urgency, strict=True)
-            if level == BEFORE_STEP
-        }
+        named = zip(plan.ids, map(capture.sources.__getitem__, plan.order), strict=True)
+        deferred = dict(itertools.compress(named, map(BEFORE_STEP.__eq__, urgency)))
         return Sources(tensors, devices, deferred), urgency
 
     def _schedule_for(self, form: _Form) -> Schedule:
@@ -169,7 +168,9 @@ class Pipeline:
 
 def _local_pieces(capture: Capture, plan: SavePlan) -> list[torch.Tensor]:
     """What this rank writes: a tensor for each of the plan's slots."""
-    pieces = [capture.sources[slot.tensor] for slot in plan.slots]
+    pieces = list(map(capture.sources.__getitem__, plan.order))
+    if not plan.layouts and set(map(type, pieces)) == {torch.Tensor}:
+        return pieces
     for number, (tensor, slot) in enumerate(zip(pieces, plan.slots, strict=True)):
         if type(tensor) is torch.Tensor and slot.first_row is None:
             continue

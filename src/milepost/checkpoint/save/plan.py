@@ -96,6 +96,9 @@ class SavePlan:
             self._pieces[first_part, 0] = []
         for (part, group), slots in self._pieces.items():
             self._lay_out(part, group, slots)
+        self.order = [slot.tensor for slot in self.slots]
+        """Each slot's place among the specs."""
+        self.ids = [specs[place].id for place in self.order]
         self.nbytes = sum(file.size for file in self.files)
         shared = [self.shared_entries, self.layouts] if world_size > 1 else []
         self.fingerprint = checksum(repr(shared).encode())

@@ -53,10 +53,10 @@ def signature_of(tensors: Sequence[Any], context: Any) -> Signature | None:
         forms = list(map(_FORM, tensors))
     except RuntimeError:  # A sparse or a nested tensor.
         return None
-    counts = Counter(addresses)
-    if 0 in counts:
+    distinct, repeated = set(addresses), []
+    if 0 in distinct:
         return None
-    repeated = []
-    if len(counts) < len(addresses):
+    if len(distinct) < len(addresses):
+        counts = Counter(addresses)
         repeated = [identity(t) for t, at in zip(tensors, addresses, strict=True) if counts[at] > 1]
     return Signature(context, addresses, forms, repeated)

@@ -88,15 +88,16 @@ class Snapshot:
     @contextmanager
     def filling(self) -> Iterator[None]:
         """For the writer. Copies in the background during the block, and no longer."""
-        copier = WaitableThread(self.complete, "milepost-copy")
+        copier = WaitableThread(self.complete, "milepost-copy") if self._jobs else None
         try:
-            self._has_copier = bool(self._jobs) and copier.start()
+            self._has_copier = copier is not None and copier.start()
             yield
         except BaseException as error:
             self._fail(error)
             raise
         finally:
-            copier.wait()
+            if copier:
+                copier.wait()
             for device in self._devices:  # Until then, they use the sources and the ring.
                 device.drain()
 
