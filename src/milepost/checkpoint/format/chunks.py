@@ -2,9 +2,8 @@
 
 import ctypes
 import mmap
-import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from milepost.checkpoint.format.manifest import File, checksum
 from milepost.checkpoint.format.tensor_file import Header, aligned
@@ -27,6 +26,37 @@ def allocate(size: int) -> mmap.mmap:
 
 def address_of(memory: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class Scratch:
+    """The memory that chunks are read into. It grows to one chunk for each reading thread."""
+
+    def __init__(self) -> None:
+        self._idle: list[mmap.mmap] = []
+
+    @contextmanager
+    def lent(self, size: int) -> Iterator[mmap.mmap]:
+        try:
+            memory = self._idle.pop()
+        except IndexError:
+            memory = self._allocate(size)
+        if len(memory) < size:
+            self._free(memory)
+            memory = self._allocate(size)
+        try:
+            yield memory
+        finally:
+            self._idle.append(memory)
+
+    def close(self) -> None:
+        while self._idle:
+            self._free(self._idle.pop())
+
+    def _allocate(self, size: int) -> mmap.mmap:
+        return allocate(size)
+
+    def _free(self, memory: mmap.mmap) -> None:
+        """Plain memory is unmapped with its last reference."""
 
 
 class Files:
@@ -56,13 +86,16 @@ class Files:
         return self._headers[label]
 
     def read_chunks(
-        self, wanted: Mapping[str, Iterable[int]], use: Callable[[str, int, memoryview], object]
+        self,
+        wanted: Mapping[str, Iterable[int]],
+        use: Callable[[str, int, memoryview], object],
+        scratch: Scratch | None = None,
     ) -> None:
         """Calls `use(label, index, data)` from several threads. `data` is gone when it returns."""
-        labels = list(wanted)
+        labels, scratch = list(wanted), scratch or Scratch()
         for first in range(0, len(labels), _OPEN_FILES):
             batch = labels[first : first + _OPEN_FILES]
-            self._read_batch({label: wanted[label] for label in batch}, use)
+            self._read_batch({label: wanted[label] for label in batch}, use, scratch)
 
     def problems(self) -> list[str]:
         """Reads everything, and describes each damaged file."""
@@ -76,23 +109,25 @@ class Files:
         return found
 
     def _read_batch(
-        self, wanted: Mapping[str, Iterable[int]], use: Callable[[str, int, memoryview], object]
+        self,
+        wanted: Mapping[str, Iterable[int]],
+        use: Callable[[str, int, memoryview], object],
+        scratch: Scratch,
     ) -> None:
         files = self._files
         room = max(min(files[label].chunk_size, files[label].size) for label in wanted)
-        scratch = threading.local()
 
         def read(chunk: tuple[str, int]) -> None:
             label, index = chunk
             file = files[label]
-            if not hasattr(scratch, "memory"):
-                scratch.memory = allocate(room)
             start = index * file.chunk_size
             stop = min(start + file.chunk_size, file.size)
-            data = self._read(file, readers[label], start, stop - start, scratch.memory)
-            if checksum(data) != file.checksums[index]:
-                raise self._damaged(file, f"bytes {start:,} to {stop:,} don't match their checksum")
-            use(label, index, data)
+            with scratch.lent(room) as memory:
+                data = self._read(file, readers[label], start, stop - start, memory)
+                if checksum(data) != file.checksums[index]:
+                    reason = f"bytes {start:,} to {stop:,} don't match their checksum"
+                    raise self._damaged(file, reason)
+                use(label, index, data)
 
         with ExitStack() as stack:
             readers = {

@@ -6,19 +6,23 @@ import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 import torch
 
 from milepost import distributed
-from milepost.checkpoint.format.chunks import Files, address_of
+from milepost.checkpoint.format.chunks import Files, Scratch, address_of
 from milepost.checkpoint.format.manifest import Manifest, Piece, StoredTensor
 from milepost.checkpoint.format.tensor_file import item_size
+from milepost.checkpoint.load.pinning import PinnedScratch
 from milepost.errors import UsageError
 from milepost.tensors import raw
 from milepost.tensors.sharding import Box, box_of, is_dtensor, local_part, sharding_of
 
 _STAGING_BYTES = 64 << 20
+_LEAST_PINNED_BYTES = 64 << 20
+"""A restore of less into GPUs would pin about as much memory as it copies."""
 
 
 class _Span(NamedTuple):
@@ -83,7 +87,7 @@ class TensorReader:
 
     def request(self, stored: StoredTensor, tensor: torch.Tensor) -> None:
         """Has `read` fill a tensor of the stored shape and dtype; a DTensor's local part alone."""
-        box = _local_box(stored, tensor)
+        box = local_box(stored, tensor)
         if box is None:
             return
         local = local_part(tensor).detach()
@@ -114,17 +118,23 @@ class TensorReader:
         detours, self._detours = sorted(self._detours, key=lambda detour: detour[:2]), []
         staged: list[tuple[_Detour, torch.Tensor]] = []
         room = _STAGING_BYTES
-        for detour in detours:
-            rows = torch.empty(detour.shape, dtype=detour.target.dtype, device="cpu")
-            spans.append(_Span(detour.label, detour.start, rows))
-            staged.append((detour, rows))
-            room -= rows.nbytes
-            if room <= 0:
-                self._flush(spans, staged)
-                spans, staged, room = [], [], _STAGING_BYTES
-        self._flush(spans, staged)
+        targets = [span.target for span in spans] + [detour.target for detour in detours]
+        with closing(_scratch_for(targets)) as scratch:
+            for detour in detours:
+                # On a GPU the rows are set aside there, so that they too come from pinned memory.
+                device = detour.target.device if detour.target.is_cuda else "cpu"
+                rows = torch.empty(detour.shape, dtype=detour.target.dtype, device=device)
+                spans.append(_Span(detour.label, detour.start, rows))
+                staged.append((detour, rows))
+                room -= rows.nbytes
+                if room <= 0:
+                    self._flush(spans, staged, scratch)
+                    spans, staged, room = [], [], _STAGING_BYTES
+            self._flush(spans, staged, scratch)
 
-    def _flush(self, spans: list[_Span], staged: list[tuple[_Detour, torch.Tensor]]) -> None:
+    def _flush(
+        self, spans: list[_Span], staged: list[tuple[_Detour, torch.Tensor]], scratch: Scratch
+    ) -> None:
         files = self._manifest.files
         wanted: dict[str, dict[int, list[_Span]]] = defaultdict(lambda: defaultdict(list))
         for span in spans:
@@ -141,18 +151,25 @@ class TensorReader:
                         target.data_ptr() + low - start, address + low - first, high - low
                     )
                 else:
+                    # This thread waits, so its chunk is free afterwards. The others read on.
                     source = torch.frombuffer(data[low - first : high - first], dtype=torch.uint8)
                     raw.flat_bytes(target)[low - start : high - start].copy_(source)
 
         # The readers' threads don't use the caller's stream, so its queued work must be over.
         for device in {span.target.device for span in spans if span.target.is_cuda}:
             torch.cuda.synchronize(device)
-        self._files.read_chunks(wanted, scatter)
+        self._files.read_chunks(wanted, scatter, scratch)
         for detour, rows in staged:
             detour.target.copy_(rows[detour.columns])
 
 
-def _local_box(stored: StoredTensor, tensor: torch.Tensor) -> Box | None:
+def _scratch_for(targets: list[torch.Tensor]) -> Scratch:
+    on_gpus = [target for target in targets if target.is_cuda]
+    is_worth_pinning = sum(target.nbytes for target in on_gpus) > _LEAST_PINNED_BYTES
+    return PinnedScratch(on_gpus[0].device) if is_worth_pinning else Scratch()
+
+
+def local_box(stored: StoredTensor, tensor: torch.Tensor) -> Box | None:
     if not is_dtensor(tensor):
         return Box((0,) * len(stored.shape), stored.shape)
     try:
