@@ -10,6 +10,7 @@ import torch
 import milepost as mp
 from milepost.storage import retry
 from milepost.storage.disk import Disk
+from tests.checkpoint.disks import CountingDisk
 from tests.support import command, exit_code, fork, saved, saved_steps, scalars, score_in, train
 from tests.tasks import LeNet, Regress, lenet, meet_fate
 
@@ -198,3 +199,17 @@ def test_transient_storage_errors_are_retried(run, monkeypatch):
 def test_another_runs_score_never_passes_for_this_ones(run, trained):
     assert command("eval", run, "--checkpoint", trained / "train/ckpt-00000002") == 2
     assert not (run / "eval_dev").exists()
+
+
+@pytest.mark.parametrize("ema_decay", [None, 0.9])
+def test_a_job_reads_frozen_weights_once_and_scores_as_if_it_had_not(tmp_path, ema_decay):
+    task = Regress(width=8192, frozen=True)
+    experiment, disk = replace(SIX, task=task, steps=4, ema_decay=ema_decay), CountingDisk()
+    with mp.Trainer(experiment, tmp_path) as trainer:
+        trainer.train()
+        expected = trainer.evaluate()["validation_loss"]
+    mp.RunnerManager(experiment, disk.at(tmp_path)).run("eval_dev", all_checkpoints=True)
+    frozen, trained = 5 * 8192 * 4, 8193 * 4
+    read = disk.bytes_read["model"] + disk.bytes_read["averaged"]
+    assert frozen < read - 5 * trained < 1.5 * frozen
+    assert saved(tmp_path)[-1].scores["eval_dev/loss"] == pytest.approx(expected)

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 class Checkpoint:
     """One save of one step. `Checkpoint(path)` opens a `ckpt-…` folder, or a copy of one."""
 
+    remembered: dict[str, tuple[bytes, bytes]] | None = None
+    """What a follower knows from its earlier restores. `load.holdings` keeps it."""
+
     def __init__(self, path: Place) -> None:
         self.location = locate(path)
         found = inspect(self.location)
@@ -62,6 +65,10 @@ class Checkpoint:
     def nbytes(self) -> int:
         """The size of the tensor files."""
         return self.manifest.nbytes
+
+    def nbytes_of(self, part: str) -> int:
+        files, name = self.manifest.files, names.escape(part)
+        return sum(file.size for label, file in files.items() if label.rpartition(".")[0] == name)
 
     @property
     def new_bytes(self) -> int:
@@ -117,7 +124,7 @@ class Checkpoint:
         from milepost.checkpoint.load.matching import restore
 
         with self.reading():
-            restore(self.manifest, state)
+            restore(self.manifest, state, self.remembered)
 
     def verify(self) -> None:
         """Reads every byte. Raises DamagedError with a line for each damaged file."""

@@ -66,6 +66,7 @@ class Watcher:
         self._on_damage = on_damage or _warn_of_damage
         self._done: set[tuple[int, str | None]] = set()
         self._seen: dict[int, tuple[list[str], Checkpoint | None]] = {}
+        self._remembered: dict[str, tuple[bytes, bytes]] = {}
         self._read_only = False
         self._reason = ""
         if name is not None:
@@ -134,6 +135,7 @@ class Watcher:
         if not leases and not self._read_only:
             self._seen.pop(checkpoint.step, None)
             return
+        checkpoint.remembered = self._remembered
         try:
             yield checkpoint
             self.mark_done(checkpoint)

@@ -18,6 +18,7 @@ from milepost import distributed
 from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import Manifest, Node
 from milepost.checkpoint.format.notes import Noted
+from milepost.checkpoint.load.holdings import Remembered
 from milepost.checkpoint.load.modules import ModuleRestore, described, overwrite_subclass
 from milepost.checkpoint.load.optimizer_state import restore_optimizer
 from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
@@ -51,9 +52,11 @@ def load_weights(manifest: Manifest, name: str) -> Weights:
     return Weights({str(key): value for key, value in state.items()}, metadata, mode or ())
 
 
-def restore(manifest: Manifest, state: Mapping[str, Any]) -> None:
+def restore(
+    manifest: Manifest, state: Mapping[str, Any], remembered: Remembered | None = None
+) -> None:
     parts.check_state(state)
-    Matcher(Tree(manifest), state).restore()
+    Matcher(Tree(manifest), state, remembered).restore()
 
 
 def tree_of(tree: Tree, name: str) -> Node:
@@ -92,9 +95,11 @@ def _with_all_shares(own: Node, trees: list[Node]) -> Node:
 class Matcher:
     """Pairs each node of the saved trees with the live value that it is to restore."""
 
-    def __init__(self, tree: Tree, state: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tree: Tree, state: Mapping[str, Any], remembered: Remembered | None = None
+    ) -> None:
         self._tree, self._state = tree, state
-        self._restoration = Restoration(tree)
+        self._restoration = Restoration(tree, remembered)
         self._objects = parts.StateIndex(state)
         tree.revive = self._revive = Reviver(self._restoration, state)
 

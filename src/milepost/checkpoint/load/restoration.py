@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.format.manifest import MALFORMED, StoredTensor
+from milepost.checkpoint.load.holdings import Holdings, Pair, Remembered
 from milepost.checkpoint.load.tree import Tree
 from milepost.errors import MilepostError, MismatchError, first_few
 from milepost.process import collector
@@ -31,8 +32,9 @@ class _Step(NamedTuple):
 
 
 class Restoration:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, remembered: Remembered | None = None) -> None:
         self.tree = tree
+        self._holdings = Holdings(tree.manifest, remembered)
         self._misfits: list[str] = []
         self._live: dict[Any, tuple[str, StoredTensor, torch.Tensor, str]] = {}
         self._checks: list[tuple[str, Callable[[], object]]] = []
@@ -80,18 +82,22 @@ class Restoration:
         with collector.paused():
             pairs = [(stored, live.detach()) for _, stored, live, _ in self._live.values()]
             copies = []
-            if sum(local_part(live).nbytes for _, live in pairs) <= _ALL_OR_NOTHING_BYTES:
+            is_small = sum(local_part(live).nbytes for _, live in pairs) <= _ALL_OR_NOTHING_BYTES
+            if is_small:
+                # A preparation may yet change a tensor that is equal now.
+                pairs = pairs if self._preparations else self._holdings.lacking(pairs)
                 copies = [(live, self.tree.reader.like(live, stored)) for stored, live in pairs]
-                pairs = []
-        if not pairs:
+        if is_small:
             self.tree.reader.read()
         backup = self._backup() if self.tree.manifest.nbytes <= self._undo_bytes else None
         for prepare in self._preparations:
             prepare(backup or Backup())
         for live, values in copies:
             local_part(live).copy_(local_part(values))
-        if pairs:
+        if not is_small:
+            pairs = self._holdings.lacking(pairs)
             self._read_into_place(pairs)
+        self._holdings.note(pairs)
         self._take_steps(backup)
 
     def _backup(self) -> Backup:
@@ -103,7 +109,7 @@ class Restoration:
                 step.back_up(backup)
         return backup
 
-    def _read_into_place(self, pairs: list[tuple[StoredTensor, torch.Tensor]]) -> None:
+    def _read_into_place(self, pairs: list[Pair]) -> None:
         with collector.paused():
             for stored, live in pairs:
                 self.tree.reader.request(stored, live)
