@@ -5,15 +5,18 @@ from __future__ import annotations
 import gc
 import logging
 import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from milepost.building import builders
 from milepost.building.extra_state import restore_for_scoring
 from milepost.checkpoint import Checkpoint, DirectoryView, ScoreName
 from milepost.config import params
-from milepost.errors import WAITING_LOGGER, DamagedError, MilepostError, require
+from milepost.errors import WAITING_LOGGER, DamagedError, MilepostError, VanishedError, require
 from milepost.experiment.context import Context, sidecar_device
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import Decoding
@@ -30,9 +33,13 @@ from milepost.scoring.evaluation import TOTAL_SAMPLES
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.decoded import to_lines
 from milepost.sidecar.follower import Follower, Metrics, score_checkpoint
+from milepost.sidecar.shared_gpu import Card, SharedGpu
 from milepost.storage import Place
+from milepost.storage.retry import retrying
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def options_of(experiment: Experiment, job: Job) -> Decoding:
@@ -41,6 +48,13 @@ def options_of(experiment: Experiment, job: Job) -> Decoding:
 
 def can_decode(experiment: Experiment) -> bool:
     return any(defines(task, "decode") for task in experiment.all_tasks)
+
+
+def sidecar_names(experiment: Experiment) -> list[str]:
+    """The sidecars that a run has by default."""
+    evaluated = () if experiment.eval.every_steps else experiment.eval.splits
+    decoded = experiment.decode.splits if can_decode(experiment) else ()
+    return [f"eval_{split}" for split in evaluated] + [f"decoder_{split}" for split in decoded]
 
 
 def ranks_checkpoints(experiment: Experiment, job: Job) -> bool:
@@ -73,7 +87,8 @@ def run_sidecar(
         f"That checkpoint isn't one of {run}'s own, and its score would "
         "pass for theirs. Score it into a new directory, with --experiment.",
     )
-    work = JobWork(experiment, run, job)
+    # In a study, another trial's trainer may start on the same GPU at any time.
+    work = JobWork(experiment, run, job, card=None if trial else Card())
 
     def on_scored(scored: Checkpoint, metrics: Metrics) -> None:
         log_end_of_evaluation(job.name, scored.step, metrics)
@@ -87,7 +102,7 @@ def run_sidecar(
             run.train, job.name, work, all_checkpoints=everything, first_step=first_step
         )
 
-    with JobStatus(run, job.name):
+    with JobStatus(run, job.name), closing(work):
         if chosen is None:
             following = follower(all_checkpoints or ranks_checkpoints(experiment, job))
             count = following.follow(on_scored, once=once, timeout=timeout)
@@ -105,37 +120,95 @@ def run_sidecar(
 
 
 class JobWork:
-    """The `Work` of a run's evaluator or decoder. It builds a model for each stage."""
+    """The `Work` of a run's evaluator or decoder. It builds a model for each stage.
 
-    def __init__(self, experiment: Experiment, run: RunDirectory, job: Job) -> None:
+    With a `card`, it may share the trainer's GPU where it would otherwise be left with the CPU.
+    """
+
+    def __init__(
+        self, experiment: Experiment, run: RunDirectory, job: Job, card: Card | None = None
+    ) -> None:
         self.results = Results(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job
         trainer_ranks = (run.read_record() or {}).get("world_size", 1)
-        device = sidecar_device(
-            options_of(experiment, job).device, experiment.device, trainer_ranks
-        )
-        self._context = Context(0, 1, device, experiment.seed)
-        method: Any = "evaluate" if job.kind == "eval" else "decode"
-        self._scorer = SplitScorer(experiment, job.split, self._context, method)
+        chosen = options_of(experiment, job).device
+        self._own_device = sidecar_device(chosen, experiment.device, trainer_ranks)
+        self._gpu: SharedGpu | None = None
+        if card and not chosen and self._own_device.type == "cpu" and card.is_candidate():
+            self._gpu = SharedGpu(experiment, run, job.name, set(sidecar_names(experiment)), card)
+        self._move_to(self._own_device)
+        self._wanted_stage: int | None = None
         self._stage = -1
+        """That of the model, once it is built."""
         self._model: nn.Module = nn.Module()
         self._weights: dict[str, nn.Module] = {}
-        self._has_described_model = False
+        self._described_stage = -1
+        self._restore: Callable[[], None] = lambda: None
+        """Loads the present checkpoint, on the present device."""
         self._lines: list[bytes] = []
 
     def restore(self, checkpoint: Checkpoint) -> None:
         stage = builders.stage_of(checkpoint, self._experiment)
+        self._restore = lambda: self._load(checkpoint, stage)
+        if self._wanted_stage not in (None, stage):  # Before the next stage's model is built.
+            self._free_model()
+        self._wanted_stage = stage
+        if self._gpu:
+            self._gpu.decide(checkpoint, stage)
+        self._falling_back(self._restore)
+
+    def run(self) -> Metrics:
+        return self._falling_back(self._score)
+
+    def publish(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
+        self._falling_back(lambda: self._publish(checkpoint, metrics))
+
+    def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
+        self.results.mark_processed(checkpoint, str(error))
+
+    def close(self) -> None:
+        """The process may go on to other work, which mustn't inherit the limit on the GPU."""
+        if self._gpu and self._gpu.device is not None:
+            self._free_model()
+
+    def _falling_back(self, action: Callable[[], T]) -> T:
+        """Repeats on the CPU whatever fails on a shared GPU. A real mistake fails there too."""
+        try:
+            return action()
+        except (DamagedError, VanishedError, OSError):
+            raise
+        except Exception as error:
+            if not self._gpu or self._gpu.device is None:
+                raise
+            self._gpu.give_up(error)
+        self._free_model()  # Only now, since the error's traceback held the model.
+        retrying(self._restore)
+        return action()
+
+    def _free_model(self) -> None:
+        self._stage, self._model, self._weights = -1, nn.Module(), {}
+        self._move_to(self._own_device)
+        gc.collect()
+        if self._gpu:
+            self._gpu.release()
+
+    def _move_to(self, device: torch.device) -> None:
+        self._context = Context(0, 1, device, self._experiment.seed)
+        method: Any = "evaluate" if self._job.kind == "eval" else "decode"
+        self._scorer = SplitScorer(self._experiment, self._job.split, self._context, method)
+
+    def _load(self, checkpoint: Checkpoint, stage: int) -> None:
+        if self._gpu and self._gpu.device is not None and self._gpu.device != self._context.device:
+            self._stage, self._model, self._weights = -1, nn.Module(), {}
+            self._move_to(self._gpu.device)
         if stage != self._stage:
-            if self._stage >= 0:  # Frees the last stage's model before the next is built.
-                self._stage, self._model, self._weights = -1, nn.Module(), {}
-                gc.collect()
             self._model = builders.build_model(self._experiment, stage, self._context)
-            self._stage, self._has_described_model = stage, False
+            self._stage = stage
         self._weights = {builders.weights_part(checkpoint): self._model}
         checkpoint.restore(self._weights)
         restore_for_scoring(self._experiment.stages[stage].task, checkpoint)
 
-    def run(self) -> Metrics:
+    def _score(self) -> Metrics:
         if self._job.kind == "eval":
             return self._scorer.score(self._stage, self._model)
         self._lines, started = [], time.perf_counter()
@@ -146,7 +219,7 @@ class JobWork:
         metrics = self._scorer.score(self._stage, self._model, on_output=collect)
         return metrics | {"examples/sec": metrics[TOTAL_SAMPLES] / (time.perf_counter() - started)}
 
-    def publish(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
+    def _publish(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
         name, experiment = self._job.name, self._experiment
         outputs = b"".join(self._lines) if self._job.kind == "decoder" else None
         self.results.publish(checkpoint.step, metrics, outputs)
@@ -154,13 +227,10 @@ class JobWork:
         if experiment.export.best and experiment.retention.metric in scores:
             checkpoint.restore(self._weights)  # Scoring may have changed the model's buffers.
             export_if_best(self._run, experiment, checkpoint.step, self._model, scores)
-        if not self._has_described_model:
+        if self._described_stage != self._stage:
             folder, text = self.results.folder, params.to_text(params.flatten(experiment))
             (folder / "params.txt").write_text(text)
             graph = graph_text(experiment, self._stage, self._model, self._job.split, self._context)
             (folder / f"{name}.graph.txt").write_text(graph)
-            self._has_described_model = True
+            self._described_stage = self._stage
         self.results.mark_processed(checkpoint)
-
-    def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
-        self.results.mark_processed(checkpoint, str(error))
