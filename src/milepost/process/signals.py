@@ -1,5 +1,6 @@
 """Turns a request to end the process into a flag, which the loop looks at between steps."""
 
+import _signal  # type: ignore[import-not-found]
 import os
 import signal
 import sys
@@ -36,9 +37,12 @@ class Signals:
 
     def reclaim_sigterm(self) -> None:
         """Takes SIGTERM back if a hook has installed a handler. That one runs after the save."""
-        handler = signal.getsignal(signal.SIGTERM)
+        # This runs at every step, and `signal.getsignal` raises and catches an error each time.
+        handler = _signal.getsignal(signal.SIGTERM)
+        if handler == self._handle:
+            return
         is_main = threading.current_thread() is threading.main_thread()
-        if handler != self._handle and callable(handler) and self.are_caught and is_main:
+        if callable(handler) and self.are_caught and is_main:
             self._displaced_handler = handler
             signal.signal(signal.SIGTERM, self._handle)
 

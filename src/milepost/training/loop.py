@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +26,8 @@ from milepost.training.stage import transitions
 from milepost.training.stage.active import ActiveStage
 
 logger = logging.getLogger(__name__)
+
+_NOTHING_DUE = Due(log=False, evaluation=False, export=False, save=False)
 
 
 class Loop:
@@ -98,12 +99,11 @@ class Loop:
         # Decided before any duty runs, since the two checks look harder when something is due.
         is_last = number == self._experiment.steps
         evaluation = self.evaluation.is_due(number, is_last)
-        due = Due(
-            log=number == last_step or self.log.is_due(number),
-            evaluation=evaluation,
-            export=self._exporting.is_due(number, is_last),
-            save=self.saving.is_due(number, is_last, evaluation),
-        )
+        log = number == last_step or self.log.is_due(number)
+        export = self._exporting.is_due(number, is_last)
+        save = self.saving.is_due(number, is_last, evaluation)
+        is_busy = log or evaluation or export or save
+        due = Due(log, evaluation, export, save) if is_busy else _NOTHING_DUE
         return Step(number, stage, task, outcome, is_last, due)
 
     def _do_duties(self, step: Step) -> Fault | None:
@@ -116,10 +116,10 @@ class Loop:
         """Skips the data that roll-backs have ruled out, and returns the task whose turn it is."""
         progress, stage = self.progress, self.progress.stage
         progress.draws += 1
-        turns = map(stage.task_at, itertools.count(progress.step + 1))
+        turn = progress.step + 1
         while progress.draws in self._rollbacks.skipped:
-            stage.learners[next(turns)].skip_step()
-            progress.draws += 1
+            stage.learners[stage.task_at(turn)].skip_step()
+            progress.draws, turn = progress.draws + 1, turn + 1
         return stage.task_at(progress.step + 1)
 
     # Changing the stage, and going back to a checkpoint

@@ -7,6 +7,7 @@ that calls its kernels directly, would not.
 from __future__ import annotations
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from milepost.tensors.optimizers import local_optimizer
 from milepost.tensors.sharding import local_part
 
 _GLIMPSE_BYTES = 64
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class StepWatches:
@@ -75,17 +77,28 @@ class _Watch:
 
 def glimpse(tensor: torch.Tensor) -> bytes:
     """The first bytes of a tensor on the CPU, which nearly any update changes. Else nothing."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    if not (is_plain and tensor.is_cpu and tensor.numel()):
+    if type(tensor) not in _PLAIN or not tensor.is_cpu or tensor.layout is not torch.strided:
         return b""
-    size = min(tensor.nbytes, _GLIMPSE_BYTES) if tensor.is_contiguous() else tensor.element_size()
-    return ctypes.string_at(tensor.data_ptr(), size)
+    address, size = tensor.data_ptr(), tensor.nbytes
+    if not (address and size):  # A tensor whose storage was freed keeps its shape.
+        return b""
+    most = _GLIMPSE_BYTES if tensor.is_contiguous() else tensor.element_size()
+    return _window(address, min(size, most)).raw
+
+
+@functools.lru_cache(maxsize=256)
+def _window(address: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    """Owns no memory. Reading through it costs much less than a call of `ctypes.string_at`."""
+    return (ctypes.c_char * size).from_address(address)
 
 
 def _glimpse_of_state(optimizer: Optimizer) -> list[bytes]:
     """A glimpse of the newest parameter's state, or of the last parameter if none has state."""
     slots = next(reversed(local_optimizer(optimizer).state.values()), None)
-    held = slots.values() if slots and isinstance(slots, dict) else ()
-    tensors = [value for value in held if isinstance(value, torch.Tensor)]
-    last = tensors or optimizer.param_groups[-1]["params"][-1:]
-    return [glimpse(local_part(tensor)) for tensor in last]
+    seen = []
+    for value in slots.values() if isinstance(slots, dict) else ():
+        if type(value) is torch.Tensor:
+            seen.append(glimpse(value))
+        elif isinstance(value, torch.Tensor):
+            seen.append(glimpse(local_part(value)))
+    return seen or [glimpse(local_part(p)) for p in optimizer.param_groups[-1]["params"][-1:]]

@@ -44,8 +44,12 @@ class LossCheck:
 
     def after_step(self, step: Step) -> Fault | None:
         series = step.stage.index, step.task
+        if self._reads_are_free:
+            reason = self._judge(series, step.outcome.metrics)
+            fault = Fault(step.number, self._progress.draws, reason) if reason else None
+            return _first_on_any_rank(fault, self._ranks)
         self._unread.append((step.number, self._progress.draws, series, step.outcome.metrics))
-        return self.check() if self._reads_are_free or step.due.log or step.due.publishes else None
+        return self.check() if step.due.log or step.due.publishes else None
 
     def check(self) -> Fault | None:
         """The first fault on any rank, among the steps that haven't been checked yet."""
@@ -84,7 +88,7 @@ class WeightCheck:
         self._ranks, self._progress = context.ranks, progress
 
     def after_step(self, step: Step) -> Fault | None:
-        return self.check() if step.due.publishes else None
+        return self.check() if self._is_wanted and step.due.publishes else None
 
     def check(self) -> Fault | None:
         if not self._is_wanted:

@@ -81,9 +81,11 @@ class Stopper:
         self.signals.reclaim_sigterm()
         if self._trial and not self._request and self._trial.should_stop():
             self.stop_for_trial()
-        if self._ranks.is_first and not self._request and time.monotonic() >= self._next_check:
+        if time.monotonic() >= self._next_check and self._ranks.is_first and not self._request:
             self._request = self._read_reason(step)
             self._next_check = time.monotonic() + 5 * self._run.root.poll_seconds
+        if self._ranks.size == 1 and self._request is None:
+            return bool(self.signals.received)
         received, requested = self._ranks.largest(
             [self.signals.received, self._request is not None]
         )

@@ -44,6 +44,7 @@ class Learner:
         self._context, self._precision = context, precision
         self._experiment = experiment = context.experiment
         self._has_own_step = defines(task, "train_step")
+        self._is_on_cpu = context.job.device.type == "cpu"
         self._is_one_batch = experiment.accumulate == 1 and context.ranks.size == 1
         self._measures_norm = bool(experiment.clip_norm or experiment.divergence.rollbacks)
         self._share = 1.0
@@ -91,9 +92,9 @@ class Learner:
             self._update(outcome.metrics)
         outcome.metrics.setdefault("num_samples_in_batch", Mean(examples, 1.0))
         if rate is not None:
-            rate = (
-                rate.clone() if isinstance(rate, torch.Tensor) and not rate.is_cpu else float(rate)
-            )
+            if type(rate) is not float:
+                is_on_device = isinstance(rate, torch.Tensor) and not rate.is_cpu
+                rate = rate.clone() if is_on_device else float(rate)
             outcome.metrics.setdefault("learning_rate", Mean(rate, 1.0))
         return outcome
 
@@ -108,7 +109,7 @@ class Learner:
         stopwatch.switch("data")
         batch, examples = self._next_batch()
         stopwatch.switch("steps")
-        return to_device(batch, self._context.job.device), examples
+        return batch if self._is_on_cpu else to_device(batch, self._context.job.device), examples
 
     def _run_own_step(self) -> tuple[StepOutcome, int]:
         batch, examples = self._draw()
