@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -154,6 +155,30 @@ def test_a_slow_evaluator_scores_all_20_under_keep_last_1_and_then_they_go(tmp_p
     mp.RunnerManager(experiment, tmp_path).start(["trainer", "eval_dev"])
     assert [step for step, _ in scalars(tmp_path / "eval_dev")["loss"]] == list(range(20))
     assert saved_steps(tmp_path) == [19]
+
+
+@dataclass(frozen=True)
+class Noting(Regress):
+    """Each job notes its niceness, its session's, and whether its garbage collector runs."""
+
+    notes: str = ""
+
+    def build_model(self):
+        session = int(Path("/proc/self/autogroup").read_text().split()[-1])
+        Path(self.notes, str(os.getpid())).write_text(f"{os.nice(0)} {session} {gc.isenabled()}")
+        return super().build_model()
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/autogroup"), reason="There are no autogroups.")
+def test_the_other_jobs_give_way_to_the_trainer_though_each_has_its_own_session(tmp_path):
+    run = RunDirectory(tmp_path / "run")
+    mp.RunnerManager(mp.Experiment(Noting(notes=str(tmp_path)), 1), run.root).start()
+    noted = {job: (tmp_path / str(s["pid"])).read_text() for job, s in read_statuses(run).items()}
+    lower = min(19, os.nice(0) + 10)
+    assert noted == {
+        "trainer": f"{os.nice(0)} 0 True",
+        **dict.fromkeys(["controller", "eval_dev"], f"{lower} {lower} True"),
+    }
 
 
 def has_ended(pid):

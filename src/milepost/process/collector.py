@@ -1,7 +1,7 @@
-"""Pauses Python's garbage collector while a state is being traversed.
+"""Pauses Python's garbage collector while a state is being traversed, or a library imported.
 
-Traversing allocates several long-lived objects for each tensor, which triggers full collections.
-With torch imported, each takes a tenth of a second and frees nothing.
+Both allocate many long-lived objects, which triggers full collections. With torch imported, each
+takes a tenth of a second and frees nothing.
 """
 
 import gc

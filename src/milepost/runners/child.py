@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.errors import MilepostError
+from milepost.process import collector, priority
 from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory, parse_job
@@ -23,8 +24,9 @@ def _exit_with_manager(lifeline: int) -> None:
 
 
 def _run(orders: dict[str, Any]) -> None:
-    from milepost.config import origin
-    from milepost.runners.jobs import run_job
+    with collector.paused():
+        from milepost.config import origin
+        from milepost.runners.jobs import run_job
 
     run, job = RunDirectory(orders["run"]), parse_job(orders["job"])
     experiment, options = origin.load(orders["source"], orders["overrides"]), orders["options"]
@@ -41,7 +43,8 @@ def main() -> int:
     orders = json.loads(sys.stdin.readline())
     threading.Thread(target=_exit_with_manager, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.nice(orders["nice"])
+    if orders["nice"]:
+        priority.lower(orders["nice"])
     sys.path[:], sys.argv[:] = orders["path"], orders["argv"]  # A script may read its arguments.
     logger = logging.getLogger("milepost")
     logger.setLevel(orders["log_level"])

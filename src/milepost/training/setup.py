@@ -18,6 +18,7 @@ from milepost.errors import require_choice
 from milepost.experiment.context import Context, job_context, trainer_device
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
+from milepost.process import collector
 from milepost.training.stopwatch import Stopwatch
 
 
@@ -43,6 +44,9 @@ class TrainerContext:
 def set_up_process(experiment: Experiment) -> Context:
     """Chooses the device, and joins torchrun's process group unless the user already has."""
     device = trainer_device(experiment.device, int(os.environ.get("LOCAL_RANK", 0)))
+    with collector.paused():
+        # This imports torch's compiler, as the first optimizer would with the collector running.
+        torch.compiler.disable(lambda: None)
     if isinstance(experiment.compile, str):
         require_choice("compile", experiment.compile, torch.compiler.list_backends(exclude_tags=()))
     if device.type == "cuda":
