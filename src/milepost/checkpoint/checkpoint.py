@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -237,12 +237,20 @@ def _unexplained_tensors(listing: list[str]) -> list[str]:
     return [m.name for m in members if m.kind == "tensors" and m.save_id not in marked]
 
 
-def read_scores(folder: Location, save_id: str, notes: list[names.Member]) -> dict[str, float]:
+def read_scores(
+    folder: Location,
+    save_id: str,
+    notes: list[names.Member],
+    on_damage: Callable[[DamagedError], object] = lambda _: None,
+) -> dict[str, float]:
     scores = {}
     for note in notes:
         if note.kind == "scores" and note.save_id == save_id:
-            with suppress(DamagedError):  # A garbled record is no score.
+            try:
                 recorded = _read_score_file(folder / note.name)
+            except DamagedError as error:
+                on_damage(error)
+            else:
                 scores.update({f"{note.owner}/{name}": value for name, value in recorded.items()})
     return scores
 

@@ -1,8 +1,12 @@
 """The system calls behind local storage, in one place, so that tests can fail or record each."""
 
+import ctypes
+import errno
+import functools
 import os
 import shutil
 import sys
+from collections.abc import Callable
 
 
 class Disk:
@@ -25,8 +29,10 @@ class Disk:
         return os.pwrite(descriptor, data, offset)
 
     def allocate(self, descriptor: int, size: int) -> None:
-        if sys.platform == "linux":
-            os.posix_fallocate(descriptor, 0, size)
+        # Not `posix_fallocate`, which writes to every block where the file system can't allocate.
+        while sys.platform == "linux" and _fallocate()(descriptor, 0, 0, size):
+            if (number := ctypes.get_errno()) != errno.EINTR:
+                raise OSError(number, os.strerror(number))
 
     def truncate(self, descriptor: int, size: int) -> None:
         os.ftruncate(descriptor, size)
@@ -35,9 +41,13 @@ class Disk:
         if sys.platform == "darwin":  # On macOS, fsync doesn't flush the drive's own cache.
             import fcntl
 
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-        else:
-            os.fsync(descriptor)
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # As on SMB.
+                    raise
+        os.fsync(descriptor)
 
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)
@@ -59,3 +69,10 @@ class Disk:
 
     def free_bytes(self, path: str) -> int:
         return shutil.disk_usage(path).free
+
+
+@functools.cache
+def _fallocate() -> Callable[[int, int, int, int], int]:
+    call = ctypes.CDLL(None, use_errno=True).fallocate
+    call.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
+    return call

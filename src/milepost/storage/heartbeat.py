@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -102,6 +102,14 @@ def is_alive(record: dict[str, Any] | None) -> bool:
     if _machine() and record.get("machine") == _machine() and isinstance(pid, int):
         return _is_running(pid)
     return True
+
+
+def is_from_another_machine(record: Mapping[str, Any]) -> bool:
+    """Containers on one kernel count as one machine here, since they share its locks."""
+    ours, theirs = _machine(), record.get("machine")
+    if ours and isinstance(theirs, str):
+        return theirs.partition("/")[0] != ours.partition("/")[0]
+    return record.get("host") != socket.gethostname()
 
 
 def describe_process(record: dict[str, Any] | None) -> str:

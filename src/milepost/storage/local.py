@@ -212,6 +212,8 @@ class LocalLocation(Location):
 class LocalLock:
     """The kernel frees this lock when its holder dies, so it can't be left behind."""
 
+    spans_machines = False  # Not with Lustre's `localflock`, NFS's `nolock`, or FUSE.
+
     def __init__(self, path: str) -> None:
         import filelock  # Slow to import, and readers never lock.
 

@@ -57,6 +57,9 @@ class Log(Protocol):
 class Lock(Protocol):
     """Excludes other processes, and frees itself when its holder dies."""
 
+    spans_machines: bool
+    """Whether it is sure to exclude those of other machines too."""
+
     def acquire(self) -> bool:
         """Takes the lock, or returns False where a live process holds it."""
 

@@ -89,6 +89,30 @@ def test_a_corrected_score_counts_before_a_rival_is_deleted(tmp_path):
     assert 11 in steps_in(tmp_path)
 
 
+def test_a_checkpoint_whose_score_is_damaged_stays_until_it_is_scored_again(tmp_path, caplog):
+    def save_and_score(steps):
+        with mp.Checkpointer(tmp_path, keep=mp.Keep(last=1, best=1, metric="eval/loss")) as saver:
+            for step in steps:
+                saver.save(step, numbered(step)).result()
+                for checkpoint in mp.watch(tmp_path, "eval", once=True):
+                    checkpoint.record("eval", {"loss": step})
+        return steps_in(tmp_path)
+
+    assert save_and_score([1, 2, 3]) == [1, 3]
+    next(tmp_path.glob("ckpt-00000001/scores.*")).write_bytes(b"")
+    assert save_and_score([4, 5]) == [1, 3, 5]
+    assert caplog.text.count("Step 1 may be the best") == 1
+    mp.checkpoints(tmp_path)[0].record("eval", {"loss": 1})
+    assert save_and_score([6]) == [1, 6]
+
+
+def test_a_follower_whose_registration_is_damaged_keeps_its_backlog(tmp_path):
+    list(mp.watch(tmp_path, "eval", once=True))
+    (tmp_path / ".milepost/followers/eval.json").write_bytes(b"")
+    save_steps(tmp_path, [1, 2, 3], keep=mp.Keep(last=1))
+    assert steps_in(tmp_path) == [1, 2, 3]
+
+
 def test_scores_belong_to_one_save_of_a_step(tmp_path):
     save(tmp_path, numbered(1)).record("eval", {"loss": 1})
     assert save(tmp_path, numbered(2)).scores == {}

@@ -18,6 +18,8 @@ class KnownSave:
     scores: dict[str, float]
     done: set[str] = field(default_factory=set)
     """The followers that have finished with it."""
+    damaged_scores: list[str] = field(default_factory=list)
+    """What is wrong with each score file that can't be read."""
 
 
 def ranked(scores: Mapping[int, float], mode: Mode) -> list[int]:
@@ -48,6 +50,9 @@ def reasons_to_keep(
     reasons["just saved"] = set() if just_saved is None else {just_saved}
     if not (followers or keep.best):
         return reasons
+    if keep.best:  # Any of these may be the best.
+        unranked = [entry for entry in entries if keep.metric not in entry.scores]
+        reasons["its score is damaged"] = {e.step for e in unranked if e.damaged_scores}
     kept = set[int]().union(*reasons.values())
     waiting = [
         (entry.step, awaited)

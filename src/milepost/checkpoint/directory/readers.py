@@ -67,12 +67,11 @@ def register_follower(root: Location, name: str, first_step: int = 0) -> None:
 
 
 def registered(root: Location) -> dict[str, int]:
-    """Each follower's first step."""
+    """Each follower's first step. One whose record is damaged is taken to want them all."""
     followers = {}
-    for name in _registry(root).names():
-        record = (_registry(root) / name).read_record() if name.endswith(".json") else None
-        if record and isinstance(record.get("first_step"), int):
-            followers[name.removesuffix(".json")] = record["first_step"]
+    for name in filter(lambda name: name.endswith(".json"), _registry(root).names()):
+        first_step = ((_registry(root) / name).read_record() or {}).get("first_step")
+        followers[name.removesuffix(".json")] = first_step if isinstance(first_step, int) else 0
     return followers
 
 

@@ -10,7 +10,7 @@ from milepost.checkpoint.directory.removal import tidy, unpublish
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.policy import Keep, ScoreName
-from milepost.errors import suggest
+from milepost.errors import DamagedError, suggest
 from milepost.storage import Location
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ def refresh(root: Location, entry: KnownSave) -> None:
     """Reads the scores and the followers' marks that other processes have added."""
     folder = root / names.folder_name(entry.step)
     notes = [note for note in names.members(folder.names()) if note.save_id == entry.save_id]
-    entry.scores |= read_scores(folder, entry.save_id, notes)
+    damage: list[DamagedError] = []
+    entry.scores |= read_scores(folder, entry.save_id, notes, damage.append)
+    entry.damaged_scores = list(map(str, damage))
     entry.done = {note.owner for note in notes if note.kind == "done"}
 
 
@@ -41,6 +43,7 @@ class Retention:
         self._entries: dict[int, KnownSave] = {}
         self._untidy: set[int] = set()
         self._warned_of_metric = False
+        self._warned_of_damage: set[str] = set()
 
     def take_stock(self) -> None:
         """Builds the index, and clears what earlier writers have left unfinished."""
@@ -107,7 +110,9 @@ class Retention:
             self._refresh_with_best(entries, {entry.step for entry in in_doubt + late})
         reasons = keeping.reasons_to_keep(entries, keep, followers, pinned, just_saved)
         for entry in in_doubt:
-            if entry.step not in reasons["best"]:
+            if entry.step in reasons.get("its score is damaged", ()):
+                self._warn_of_damage(entry)
+            elif entry.step not in reasons["best"]:
                 self._check_metric(entry)
             is_kept = any(entry.step in steps for steps in reasons.values())
             if not is_kept and self._delete(entry):
@@ -126,6 +131,14 @@ class Retention:
             reasons = keeping.reasons_to_keep(entries, self._keep, followers, pinned, new.step)
             doomed = recent.difference(*reasons.values())
         return keeping.donors_for(new.step, steps, doomed)
+
+    def _warn_of_damage(self, entry: KnownSave) -> None:
+        if entry.save_id not in self._warned_of_damage:
+            self._warned_of_damage.add(entry.save_id)
+            logger.warning(
+                "%s Step %d may be the best, so it is kept until it is scored again.",
+                *(entry.damaged_scores[0], entry.step),
+            )
 
     def _warn_if_awaited(self, deleted: KnownSave, followers: Mapping[str, int]) -> None:
         if self._keep.unscored and (awaited := keeping.awaited_by(deleted, self._keep, followers)):

@@ -35,6 +35,8 @@ def _now() -> float:
 
 
 class RemoteLock:
+    spans_machines = True
+
     def __init__(self, store: Store, key: str) -> None:
         self._store = store
         self._folder = key
