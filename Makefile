@@ -3,8 +3,17 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 BENCH := .tools/bench
 WEED := .tools/seaweedfs/bin/weed
+# An interpreter that has the dependencies already. Without one, test-gpu builds its environments.
+GPU_PYTHON ?=
+GPU_TESTS := $(or $(GPU_PYTHON),$(BIN)/python)
+GPU_BENCH := $(or $(GPU_PYTHON),$(BENCH)/bin/python) -m benchmarks --device cuda --live
+GPU_RESULTS ?= runs
+NAME_THE_GPU := import sys, torch; print(torch.cuda.get_device_name()) \
+	if torch.cuda.is_available() else sys.exit("test-gpu needs a CUDA GPU, and torch sees none.")
+# An interrupted command still prints what it has.
+WITHIN := timeout --foreground --signal=INT --kill-after=10
 
-.PHONY: demo setup test test-integrations test-install test-s3 soak bench lint
+.PHONY: demo setup test test-integrations test-install test-s3 test-gpu soak bench lint
 
 demo: .venv/.runtime
 	$(BIN)/milepost run charlm runs/demo --steps 600
@@ -22,6 +31,21 @@ test-install: setup
 
 test-s3: setup | $(WEED)
 	$(BIN)/python tests/s3/with_seaweedfs.py $(WEED) $(BIN)/pytest tests/s3
+
+# Each part runs even if one before it fails, and the last gets what is left of eight minutes.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export PYTHONUNBUFFERED := 1
+test-gpu: $(if $(GPU_PYTHON),,setup $(BENCH)/.installed)
+	@end=$$(($$(date +%s) + 465)); status=0; \
+	$(GPU_TESTS) -c '$(NAME_THE_GPU)' || exit; \
+	$(WITHIN) 130 $(GPU_TESTS) -m pytest --verbose --tb=short --continue-on-collection-errors \
+		tests/cuda || status=1; \
+	$(WITHIN) 90 $(GPU_BENCH) --sections gpu-stepping \
+		--json $(GPU_RESULTS)/gpu-stepping.json || status=1; \
+	left=$$((end - $$(date +%s))); \
+	$(WITHIN) $$left $(GPU_BENCH) --sections gpu-saving --seconds $$((left - 20)) \
+		--json $(GPU_RESULTS)/gpu-saving.json || status=1; \
+	exit $$status
 
 soak: setup
 	$(BIN)/python -m tests.soak.soak

@@ -47,9 +47,11 @@ class Contender(ABC):
 
 
 class Milepost(Contender):
-    def __init__(self, workload: Workload, root: Path, overlap: Overlap) -> None:
+    def __init__(
+        self, workload: Workload, root: Path, overlap: Overlap, memory: int | None = None
+    ) -> None:
         super().__init__(workload, root)
-        self._saver = mp.Checkpointer(root, keep=mp.Keep(last=None), overlap=overlap)
+        self._saver = mp.Checkpointer(root, keep=mp.Keep(last=None), overlap=overlap, memory=memory)
 
     def save(self, step: int) -> Wait:
         future = self._saver.save(step, self.workload.parts)

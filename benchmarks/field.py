@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import peers
@@ -27,3 +28,8 @@ PEERS = tuple(name for name in CONTENDERS if name not in (*OURS, "floor"))
 PYTORCH_PEERS = tuple(name for name in PEERS if name != "orbax")
 PEERS_RESTORING = (*PEERS, "torch.save, no mmap", "safetensors, no mmap")
 OVERLAPPING_PEERS = ("dcp-overlapped", "torch-checkpointing")
+_OWN_PACKAGES = {"torch-checkpointing": "torch_checkpointing", "orbax": "orbax"}
+
+
+def is_installed(name: str) -> bool:
+    return name not in _OWN_PACKAGES or find_spec(_OWN_PACKAGES[name]) is not None

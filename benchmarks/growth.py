@@ -81,8 +81,7 @@ def _keep_many(state: dict[str, Any], settings: Settings, samples: Samples) -> N
 def _changed(state: dict[str, Any]) -> dict[str, Any]:
     for tensor in state["weights"].values():
         tensor.add_(1)
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    measuring.synchronize()
     return state
 
 

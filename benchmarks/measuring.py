@@ -4,10 +4,13 @@ import multiprocessing
 import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
+
+import torch
 
 T = TypeVar("T")
 
@@ -15,12 +18,26 @@ T = TypeVar("T")
 class Samples(dict[str, dict[str, list[float]]]):
     """By figure, then by contender. A figure's name ends in its unit."""
 
+    is_live = False
+    """Whether each is printed as it comes."""
+
     def add(self, figure: str, contender: str, value: float) -> None:
+        if self.is_live:
+            tell(f"  {figure}: {contender}: {value:,.2f}")
         self.setdefault(figure, {}).setdefault(contender, []).append(round(value, 3))
 
     def median(self, figure: str, contender: str) -> float | None:
         values = self.get(figure, {}).get(contender)
         return statistics.median(values) if values else None
+
+
+def tell(progress: str) -> None:
+    print(progress, file=sys.stderr, flush=True)
+
+
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def milliseconds(action: Callable[[], object]) -> float:

@@ -14,24 +14,19 @@ from benchmarks.workload import Workload
 
 
 def measure(settings: Settings, samples: Samples) -> None:
-    for job in (_saving, _reading):
+    for job in (_saving, _reading, _saving_in_a_tenth):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             for name, megabytes in process.submit(job, settings).result().items():
                 samples.add("extra memory, MB", name, megabytes)
     measuring.remove(settings.folder / "memory")
+    measuring.remove(settings.folder / "tenth")
 
 
 def _saving(settings: Settings) -> dict[str, float]:
     workload = Workload(settings.size, settings.device)
     with mp.Checkpointer(settings.folder / "memory", keep=mp.Keep(last=1), overlap="all") as saver:
-
-        def save_thrice() -> None:
-            for step in range(3):
-                workload.change()
-                require_full(saver.save(step, workload.parts).result())
-
         return {
-            "saving": _peak_growth(save_thrice),
+            "saving": _peak_growth(lambda: _save_thrice(saver, workload)),
             "allowance for saving": 1.05 * workload.nbytes / 1e6 + 64,
             "resuming": _peak_growth(lambda: saver.resume(workload.parts)),
         }
@@ -44,6 +39,22 @@ def _reading(settings: Settings) -> dict[str, float]:
         "a reader's restore": _peak_growth(lambda: checkpoint.restore(workload.parts)),
         "allowance for restoring": 256,
     }
+
+
+def _saving_in_a_tenth(settings: Settings) -> dict[str, float]:
+    workload = Workload(settings.size, settings.device)
+    root, tenth = settings.folder / "tenth", workload.nbytes // 10
+    with mp.Checkpointer(root, keep=mp.Keep(last=1), overlap="all", memory=tenth) as saver:
+        return {
+            "saving in a tenth": _peak_growth(lambda: _save_thrice(saver, workload)),
+            "allowance for a tenth": tenth / 1e6 + 64,
+        }
+
+
+def _save_thrice(saver: mp.Checkpointer, workload: Workload) -> None:
+    for step in range(3):
+        workload.change()
+        require_full(saver.save(step, workload.parts).result())
 
 
 def _peak_growth(action: Callable[[], object]) -> float:

@@ -16,7 +16,15 @@ from benchmarks.measuring import Samples
 from benchmarks.settings import Settings
 from benchmarks.targets import judge
 
-_PACKAGES = ("milepost", "torch", "safetensors", "torch-checkpointing", "orbax-checkpoint")
+_PACKAGES = (
+    "milepost",
+    "torch",
+    "safetensors",
+    "torch-checkpointing",
+    "orbax-checkpoint",
+    "peft",
+    "transformers",
+)
 
 
 def number(value: float) -> str:
@@ -33,7 +41,8 @@ def tables(samples: Samples) -> str:
     for v in judge(samples):
         sides = f"{v.subject}: {number(v.value)}", f"{v.rival}: {number(v.rival_value)}"
         verdict = "holds" if v.holds else "**missed**"
-        lines.append(_row(v.figure, *sides, number(v.ratio), f"≤ {v.limit:g}", verdict))
+        target = f"≤ {v.limit:g}" if v.least is None else f"{v.least:g} to {v.limit:g}"
+        lines.append(_row(v.figure, *sides, number(v.ratio), target, verdict))
     return "\n".join(lines)
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,17 +19,17 @@ def measure(settings: Settings, samples: Samples) -> None:
     workload = Workload(settings.size, settings.device)
     samples.add("state, MB", "saved", workload.nbytes / 1e6)
     for name in measuring.alternating(settings.contenders, settings.size.rounds):
-        print(f"  {name}", file=sys.stderr)
+        measuring.tell(f"  {name}")
         root = settings.folder / name
         root.mkdir()
         with closing(CONTENDERS[name](workload, root)) as contender, ThreadPoolExecutor(1) as pool:
-            _Turn(name, contender, pool, samples).take(settings.size.saves)
+            Turn(name, contender, pool, samples).take(settings.size.saves)
         del contender
         gc.collect()
         measuring.remove(root)
 
 
-class _Turn:
+class Turn:
     def __init__(
         self, name: str, contender: Contender, pool: ThreadPoolExecutor, samples: Samples
     ) -> None:
@@ -39,9 +38,9 @@ class _Turn:
         self._step = 0
 
     def take(self, saves: int) -> None:
-        self._save_idle("first save: ")
+        self.save_idle("first save: ")
         for _ in range(saves):
-            self._save_idle("")
+            self.save_idle("")
         self._discard()
         self._train()  # Untimed: the first step after a pause is slow.
         plain = [self._plain_step()]
@@ -56,7 +55,7 @@ class _Turn:
         for name in measuring.alternating(list(ways), saves):
             self._restore(name, ways[name], saved)
 
-    def _save_idle(self, prefix: str) -> None:
+    def save_idle(self, prefix: str) -> None:
         """The optimizer's step follows at once, so overlap gains nothing here."""
         self._discard()
         self._workload.change()

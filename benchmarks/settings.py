@@ -1,5 +1,6 @@
 """How large a run is."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,19 @@ class Size:
     few_tensors: int = 2_000
     few_kept: int = 100
     ranks: int = 1024
+    steady_saves: int = 20
+    """Enough that each of the two copies of a shared file is checked once."""
+    overhead: float = 0.01
+    paced_width: int = 256
+    paced_seconds: float = 150
+    large_layers: int = 24
+    large_width: int = 2048
+    gpu_batch: tuple[int, int] = (8, 1024)
+    gpu_steps: int = 20
+    """In a block. The Trainer logs once in as many."""
+    resnet_depths: tuple[int, ...] = (3, 4, 6, 3)
+    images: int = 128
+    image_side: int = 224
 
 
 FULL = Size()
@@ -38,6 +52,17 @@ QUICK = Size(
     few_tensors=2,
     few_kept=1,
     ranks=4,
+    steady_saves=1,
+    overhead=0.2,
+    paced_width=64,
+    paced_seconds=0,
+    large_layers=1,
+    large_width=64,
+    gpu_batch=(1, 8),
+    gpu_steps=1,
+    resnet_depths=(1,),
+    images=2,
+    image_side=16,
 )
 
 
@@ -48,3 +73,5 @@ class Settings:
     """Scratch space, on the disk that is being measured."""
     device: str = "cpu"
     contenders: tuple[str, ...] = ()
+    deadline: float = math.inf
+    """By `time.monotonic`. No peer begins a turn on the GPU that is likely to end later."""

@@ -1,9 +1,10 @@
 """The Trainer's step on a tiny MLP, with its default logging, against a bare loop."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -30,10 +31,14 @@ class TinyMLP(mp.Task):
 
     def build_data(self, split: str) -> mp.Loader:
         batches = [(torch.randn(32, 32), torch.randint(10, (32,))) for _ in range(1000)]
-        return mp.Loader(batches, 1, collate=_only, seed_samples=False)
+        return ready_made(batches)
 
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
         return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def ready_made(batches: list[Any]) -> mp.Loader:
+    return mp.Loader(batches, 1, collate=_only, seed_samples=False)
 
 
 def _only(samples: list[Any]) -> Any:
@@ -41,34 +46,49 @@ def _only(samples: list[Any]) -> Any:
 
 
 def measure(settings: Settings, samples: Samples) -> None:
-    task, steps, device = TinyMLP(), settings.size.steps, settings.device
-    experiment = mp.Experiment(task, _NEVER, save=mp.Every(steps=_NEVER), device=device)
+    size = settings.size
+    for name, step in in_turns(TinyMLP(), settings, size.steps, size.repeats * _BLOCKS_PER_REPEAT):
+        samples.add("step, µs", name, step * 1e3)
+
+
+def in_turns(
+    task: mp.Task,
+    settings: Settings,
+    steps: int,
+    blocks: int,
+    precision: Literal["float32", "bfloat16"] = "float32",
+) -> Iterator[tuple[str, float]]:
+    """Which loop took each block of steps, and its milliseconds for a step."""
+    device, never = settings.device, mp.Every(steps=_NEVER)
+    experiment = mp.Experiment(task, _NEVER, save=never, device=device, precision=precision)
     with mp.Trainer(experiment, settings.folder / "run") as trainer:
-        loops = {"bare": _bare_loop(task, device), "Trainer": trainer.train}
+        loops = {"bare": _bare_loop(task, device, precision), "Trainer": trainer.train}
 
         def run(name: str) -> None:
             loops[name](steps)
-            if device == "cuda":
-                torch.cuda.synchronize()
+            measuring.synchronize()
 
         for name in loops:
             run(name)
-        for name in alternating(list(loops), settings.size.repeats * _BLOCKS_PER_REPEAT):
-            samples.add("step, µs", name, milliseconds(lambda: run(name)) / steps * 1e3)  # noqa: B023
+        for name in alternating(list(loops), blocks):
+            yield name, milliseconds(partial(run, name)) / steps
     measuring.remove(settings.folder / "run")
 
 
-def _bare_loop(task: TinyMLP, device: str) -> Callable[[int], object]:
+def _bare_loop(task: mp.Task, device: str, precision: str) -> Callable[[int], object]:
     model = task.build_model().to(device)
     optimizer = task.build_optimizer(model)
     batches = itertools.cycle(task.build_data("train").dataset)
+    loss = task.loss
+    if precision == "bfloat16":
+        loss = torch.autocast(device, torch.bfloat16)(loss)
 
     def train(steps: int) -> None:
         for batch in itertools.islice(batches, steps):
             if device != "cpu":
                 batch = [tensor.to(device, non_blocking=True) for tensor in batch]
             optimizer.zero_grad()
-            task.loss(model, batch).backward()
+            loss(model, batch).backward()
             optimizer.step()
 
     return train

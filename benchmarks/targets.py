@@ -12,6 +12,8 @@ class Target(NamedTuple):
     rivals: tuple[str, ...]
     """The best of these counts."""
     limit: float
+    least: float | None = None
+    """Where too low a ratio is a miss as well."""
 
 
 class Verdict(NamedTuple):
@@ -22,6 +24,7 @@ class Verdict(NamedTuple):
     rival_value: float
     ratio: float
     limit: float
+    least: float | None
     holds: bool
 
 
@@ -30,15 +33,20 @@ _DEFAULT = "milepost-optimizer"
 """What the Trainer uses."""
 
 TARGETS = [
-    Target("blocked in a busy loop, ms", "milepost-all", PYTORCH_PEERS, 0.05),
-    Target("blocked in a busy loop, ms", _DEFAULT, PYTORCH_PEERS, 0.4),
+    Target("LoRA: written, MB", "milepost", ("peft and torch.save",), 1.1),
+    Target("LoRA: durable, ms", "milepost", ("a full save",), 0.3),
+    Target("LoRA: CPU time, ms", "milepost", ("a full save",), 0.3),
+    Target("LoRA: disk held, MB", "10 checkpoints", ("1 checkpoint",), 2.2),
+    Target("full save: durable, ms", "milepost", ("floor",), 1.1),
+    Target("full save: CPU time, ms", "milepost", ("floor",), 1.1),
+    Target("full save: durable, ms", "a tenth of the memory", ("milepost",), 1.2),
+    Target("extra memory, MB", "saving in a tenth", ("allowance for a tenth",), 1),
+    Target("wall time lost, %", "Every(overhead=)", ("asked for",), 1.5, least=0.5),
+    Target("blocked in a busy loop, ms", "milepost-all", ("torch-checkpointing",), 2),
     Target("blocked in a busy loop, ms", "milepost-all", _BLOCKING_PEERS, 0.05),
     Target("blocked in a busy loop, ms", _DEFAULT, _BLOCKING_PEERS, 0.4),
     Target("blocked without overlap, ms", "milepost-none", ("floor",), 1.2),
-    Target("durable, ms", _DEFAULT, PEERS, 0.6),
-    Target("CPU time, ms", _DEFAULT, PEERS, 0.6),
     Target("cold restore, ms", _DEFAULT, PEERS_RESTORING, 0.8),
-    Target("added to a busy loop, ms", _DEFAULT, PEERS, 0.4),
     Target("extra memory, MB", "saving", ("allowance for saving",), 1),
     Target("extra memory, MB", "resuming", ("allowance for restoring",), 1),
     Target("extra memory, MB", "a reader's restore", ("allowance for restoring",), 1),
@@ -53,18 +61,27 @@ TARGETS = [
     Target("save by number kept, ms", "10×", ("1×",), 1.1),  # No growth, give or take the noise.
     Target("command, ms", "milepost --help", ("import torch",), 0.25),
     Target("command, ms", "milepost status", ("import torch",), 0.25),
+    Target("to the end of the first step, ms", "milepost run", ("bare script",), 1.8),
+    Target("GPU: added by a save, ms", "milepost, spare memory", PEERS, 0.25),
+    Target("GPU: added by a save, ms", "milepost, spare memory", ("allowance on an H100",), 1),
+    Target("GPU: added by a save, ms", "milepost", PEERS, 0.25),
+    Target("GPU: cold restore, ms", "milepost", PEERS_RESTORING, 0.8),
+    Target("GPU: a step of ResNet-50, ms", "Trainer", ("bare",), 1.02),
+    Target("GPU: a step of GPT-2 small, ms", "Trainer", ("bare",), 1.02),
 ]
 
 
 def judge(samples: Samples) -> list[Verdict]:
     """Leaves out the targets whose subject, or all of whose rivals, weren't run."""
     verdicts = []
-    for figure, subject, rivals, limit in TARGETS:
+    for figure, subject, rivals, limit, least in TARGETS:
         value = samples.median(figure, subject)
         field = [(x, name) for name in rivals if (x := samples.median(figure, name)) is not None]
         if value is not None and field:
             best, rival = min(field)
             ratio = value / best
-            holds = value <= limit * best
-            verdicts.append(Verdict(figure, subject, value, rival, best, ratio, limit, holds))
+            holds = value <= limit * best and (least is None or value >= least * best)
+            verdicts.append(
+                Verdict(figure, subject, value, rival, best, ratio, limit, least, holds)
+            )
     return verdicts

@@ -37,13 +37,22 @@ class GPT(nn.Module):
 
 
 class Workload:
-    def __init__(self, size: Size, device: str) -> None:
+    def __init__(
+        self,
+        size: Size,
+        device: str,
+        *,
+        batch: tuple[int, int] | None = None,
+        bfloat16: bool = False,
+    ) -> None:
         torch.manual_seed(0)
         self.device = torch.device(device)
-        self.model = GPT(size).to(device)
+        with self.device:
+            self.model = GPT(size)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
         # A GPU needs far more work in a step before that outlasts a copy.
-        self._batch = (1, size.tokens + 1) if device == "cpu" else (8, 16 * size.tokens + 1)
+        rows, length = batch or ((1, size.tokens) if device == "cpu" else size.gpu_batch)
+        self._batch, self._bfloat16 = (rows, length + 1), bfloat16
         self._vocabulary = size.vocabulary
         self.forward_and_backward()
         self.optimizer.step()
@@ -62,12 +71,14 @@ class Workload:
     def tensors(self) -> dict[str, torch.Tensor]:
         return tensors_in(self.state_dicts())
 
-    def forward_and_backward(self) -> None:
+    def forward_and_backward(self) -> torch.Tensor:
         tokens = torch.randint(self._vocabulary, self._batch, device=self.device)
         self.optimizer.zero_grad()
-        F.cross_entropy(
-            self.model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
-        ).backward()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
+            logits = self.model(tokens[:, :-1])
+            loss = F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        return loss.detach()
 
     def change(self) -> None:
         """Steps again with the last gradients. That moves every tensor, so a save shares none."""

@@ -3,11 +3,14 @@ import os
 import pytest
 import torch
 
+from milepost.checkpoint.save.devices import SPARE_MEMORY_VARIABLE
+
 # Deterministic cuBLAS reads this once, at the process's first matrix product on a GPU.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
 @pytest.fixture(autouse=True)
-def _needs_a_gpu():
+def _needs_a_gpu(monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    monkeypatch.delenv(SPARE_MEMORY_VARIABLE, raising=False)

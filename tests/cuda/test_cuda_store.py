@@ -6,30 +6,8 @@ from torch import nn
 
 import milepost as mp
 from tests.checkpoint.support import assert_same, copy_of, python, resume, save
+from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
 from tests.waiting import PATIENCE
-
-OVERLAPS = ["none", "optimizer", "all"]
-
-
-def keep_the_gpu_busy():
-    """Queues a kernel of a second or so, and returns the event of its end."""
-    torch.cuda._sleep(2_000_000_000)
-    return torch.cuda.current_stream().record_event()
-
-
-def trained(width=2048):
-    """Large enough that its copy outlasts a step which doesn't wait for it."""
-    model = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width)).cuda()
-    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), fused=True)}
-    step(state)
-    return state
-
-
-def step(state):
-    state["optimizer"].zero_grad()
-    inputs = torch.ones(4, state["model"][0].in_features, device="cuda").cumsum(0).sin()
-    state["model"](inputs).pow(3).sum().backward()
-    state["optimizer"].step()
 
 
 @pytest.mark.parametrize("elements", [12, 24_000_000], ids=["read aside", "read in place"])
@@ -84,12 +62,26 @@ def test_one_pinned_buffer_serves_every_save(tmp_path):
     state = trained(8)
     with mp.Checkpointer(tmp_path) as saver:
         saver.warm(state)
-        target = saver._buffer.targets[0]
-        assert target.is_pinned()
+        buffer = saver._pipeline.buffer
+        memory = torch.frombuffer(buffer.view(0, buffer.size), dtype=torch.uint8)
         for number in range(3):
             saver.save(number, state).result()
-            assert saver._buffer.targets[0].data_ptr() == target.data_ptr()
-    assert not target.is_pinned()
+            assert buffer.address == memory.data_ptr()
+            assert memory.is_pinned()
+    assert not memory.is_pinned()
+
+
+@pytest.mark.parametrize("overlap", OVERLAPS)
+def test_a_state_larger_than_the_ring_is_saved_as_it_was(tmp_path, overlap):
+    state, ring, saved = trained(4096), 32 << 20, []
+    with mp.Checkpointer(tmp_path, overlap=overlap, memory=ring) as saver:
+        for number in range(2):
+            saved.append((copy_of(state), saver.save(number, state)))
+            step(state)
+        assert 0 < saver._pipeline.buffer.size <= ring
+    for expected, future in saved:
+        assert future.result().nbytes > 5 * ring
+        assert_same(future.result().load(), expected)
 
 
 def test_a_buffer_that_cuda_refuses_to_pin_spoils_neither_the_save_nor_the_training(

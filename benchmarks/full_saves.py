@@ -1,0 +1,37 @@
+"""A state in which everything changes: Milepost, the floor and a small ring, save by save.
+
+They differ by less than the disk drifts between two turns of `saving`, so here they alternate.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+
+from benchmarks import measuring
+from benchmarks.contender import Milepost
+from benchmarks.floor import Floor
+from benchmarks.measuring import Samples
+from benchmarks.saving import Turn
+from benchmarks.settings import Settings
+from benchmarks.workload import Workload
+
+
+def measure(settings: Settings, samples: Samples) -> None:
+    workload, root = Workload(settings.size, settings.device), settings.folder / "full"
+    builders = {
+        "floor": Floor,
+        "milepost": partial(Milepost, overlap="optimizer"),
+        "a tenth of the memory": partial(
+            Milepost, overlap="optimizer", memory=workload.nbytes // 10
+        ),
+    }
+    with ExitStack() as stack:
+        pool, turns = stack.enter_context(ThreadPoolExecutor(1)), []
+        for name, build in builders.items():
+            (root / name).mkdir(parents=True)
+            contender = stack.enter_context(closing(build(workload, root / name)))
+            turns.append(Turn(name, contender, pool, samples))
+            turns[-1].save_idle("first full save: ")
+        for turn in measuring.alternating(turns, settings.size.repeats):
+            turn.save_idle("full save: ")
+    measuring.remove(root)

@@ -1,0 +1,114 @@
+"""The snapshot in a GPU's spare memory. These tests need the card to themselves."""
+
+import pytest
+import torch
+
+import milepost as mp
+from milepost.checkpoint.save import devices
+from tests.checkpoint.disks import StallingDisk
+from tests.checkpoint.support import assert_same, copy_of
+from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def _opted_in_with_no_earlier_peak(monkeypatch):
+    monkeypatch.setenv(devices.SPARE_MEMORY_VARIABLE, "1")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+
+
+@pytest.fixture
+def fill_the_card():
+    ballast = []
+
+    def fill(*, leaving):
+        torch.cuda.empty_cache()
+        size = torch.cuda.mem_get_info()[0] - leaving
+        ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+
+    yield fill
+    ballast.clear()
+    torch.cuda.empty_cache()
+
+
+def save_and_step(saver, disk, number, state):
+    """Returns the checkpoint, and how much of the GPU's memory the save held while it wrote."""
+    before = torch.cuda.memory_allocated()
+    disk.stall()
+    try:
+        future = saver.save(number, state)
+        held = torch.cuda.memory_allocated() - before
+        step(state)
+    finally:
+        disk.release()
+    saver.wait()
+    return future.result(), held
+
+
+@pytest.mark.parametrize("overlap", OVERLAPS)
+def test_from_the_second_save_on_the_state_is_set_aside_in_one_reused_block(tmp_path, overlap):
+    state, disk, reserved = trained(), StallingDisk(), []
+    with mp.Checkpointer(disk.at(tmp_path), overlap=overlap) as saver:
+        assert save_and_step(saver, disk, 0, state)[1] == 0
+        for number in (1, 2, 3):
+            expected = copy_of(state)
+            checkpoint, held = save_and_step(saver, disk, number, state)
+            assert held == pytest.approx(checkpoint.nbytes, rel=0.1)
+            assert_same(checkpoint.load(), expected)
+            del expected
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < checkpoint.nbytes / 2
+
+
+def test_without_the_variable_a_save_takes_none_of_the_gpus_memory(tmp_path, monkeypatch):
+    monkeypatch.delenv(devices.SPARE_MEMORY_VARIABLE)
+    state, disk = trained(), StallingDisk()
+    with mp.Checkpointer(disk.at(tmp_path)) as saver:
+        assert [save_and_step(saver, disk, number, state)[1] for number in range(2)] == [0, 0]
+
+
+def test_what_was_set_aside_drains_through_a_small_ring_while_the_training_goes_on(tmp_path):
+    state = trained(4096)
+    with mp.Checkpointer(tmp_path, memory=32 * MIB) as saver:
+        saver.save(0, state).result()
+        keep_the_gpu_busy()
+        step(state)
+        expected, future = copy_of(state), saver.save(1, state)
+        while not future.done():
+            step(state)
+    assert_same(future.result().load(), expected)
+
+
+@pytest.mark.parametrize("is_seen", [True, False], ids=["measured", "filled after the measuring"])
+def test_on_a_nearly_full_card_a_save_falls_back(tmp_path, monkeypatch, fill_the_card, is_seen):
+    state, disk = trained(8192), StallingDisk()
+    with mp.Checkpointer(disk.at(tmp_path), overlap="optimizer") as saver:
+        save_and_step(saver, disk, 0, state)
+        expected = copy_of(state)
+        fill_the_card(leaving=512 * MIB)  # The state takes 768.
+        if not is_seen:
+            monkeypatch.setattr(devices._Cuda, "spare_bytes", lambda self: 4096 * MIB)
+        refusals = torch.cuda.memory_stats()["num_ooms"]
+        checkpoint, held = save_and_step(saver, disk, 1, state)
+    assert held == 0
+    assert torch.cuda.memory_stats()["num_ooms"] - refusals == (0 if is_seen else 1)
+    assert_same(checkpoint.load(), expected)
+
+
+def test_deterministic_modes_filling_of_new_memory_never_lands_on_the_snapshot(tmp_path):
+    state = trained()
+    with mp.Checkpointer(tmp_path) as saver:
+        for number in range(2):  # Allocating may wait for the GPU, so the block is made now.
+            saver.save(number, state).result()
+            step(state)
+        expected = copy_of(state)
+        with torch.cuda.stream(saver._pipeline._devices.of(state["model"][0].weight)._side):
+            keep_the_gpu_busy()
+        torch.use_deterministic_algorithms(True)
+        try:
+            checkpoint = saver.save(2, state).result()
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert_same(checkpoint.load(), expected)
