@@ -42,6 +42,8 @@ TARGETS = [
     Target("full save: durable, ms", "a tenth of the memory", ("milepost",), 1.2),
     Target("extra memory, MB", "saving in a tenth", ("allowance for a tenth",), 1),
     Target("wall time lost, %", "Every(overhead=)", ("asked for",), 1.5, least=0.5),
+    # On a noisier run than this, landing in that band would be luck.
+    Target("wall time lost, %", "its standard error", ("asked for",), 0.25),
     Target("blocked in a busy loop, ms", "milepost-all", ("torch-checkpointing",), 2),
     Target("blocked in a busy loop, ms", "milepost-all", _BLOCKING_PEERS, 0.05),
     Target("blocked in a busy loop, ms", _DEFAULT, _BLOCKING_PEERS, 0.4),
