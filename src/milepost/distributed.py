@@ -72,18 +72,22 @@ class Ranks:
 
     def together(self, action: Callable[[], T]) -> T:
         """Runs `action` on every rank. If it fails on one, it fails on all."""
+        return self.comparing(action, lambda _: None)[0]
+
+    def comparing(self, action: Callable[[], T], summary: Callable[[T], object]) -> tuple[T, bool]:
+        """As `together`, and says at no extra cost whether all the results have one summary."""
         if self.size == 1:
-            return action()
+            return action(), True
         try:
             result = action()
         except Exception as error:
             self.fail(error)
             raise
-        failures: list[Any] = self.exchange(None)
-        for failure in failures:
-            if failure:
-                raise failure[0](failure[1])
-        return result
+        outcomes: list[Any] = self.exchange((None, summary(result)))
+        for kind, text in outcomes:
+            if kind:
+                raise kind(text)
+        return result, all(outcome == outcomes[0] for outcome in outcomes)
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Runs `action` on the first rank, and gives its result or its failure to all."""

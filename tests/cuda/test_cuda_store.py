@@ -87,7 +87,7 @@ def test_a_state_larger_than_the_ring_is_saved_as_it_was(tmp_path, overlap):
 def test_a_buffer_that_cuda_refuses_to_pin_spoils_neither_the_save_nor_the_training(
     tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("milepost.checkpoint.save.staging._PORTABLE", 1 << 20)  # No such flag.
+    monkeypatch.setattr("milepost.tensors.gpu._PORTABLE", 1 << 20)  # No such flag.
     state = trained(8)
     expected = copy_of(state)
     checkpoint = save(tmp_path, state)

@@ -139,6 +139,7 @@ class Checkpointer:
         return self.save(step, state, metrics) if self.is_due(step) else None
 
     def is_due(self, step: int) -> bool:
+        """With `Every(overhead=…)` it also times the steps, so ask at each one."""
         every = self._every
         require(every, "maybe_save needs an interval: Checkpointer(…, every=Every(steps=500)).")
         assert every is not None
@@ -164,7 +165,7 @@ class Checkpointer:
             self._raise_failure()
         self._listeners.notify("before_save", step)
         arguments = step, time.time(), state, metrics or {}, self._overlap, self._watches.vouch_for
-        save = self._ranks.together(lambda: self._pipeline.begin(*arguments))
+        save = self._pipeline.begin(self._ranks, *arguments)
         self._snapshot = save.snapshot if save.snapshot.is_deferred else None
         if self._pace:
             self._pace.note_save(step, started)
@@ -194,10 +195,11 @@ class Checkpointer:
 
     def finish_copy(self) -> None:
         """Waits for an overlapped copy. The optimizers' steps call this by themselves."""
-        snapshot, self._snapshot = self._snapshot, None
-        if snapshot:
+        while snapshot := self._snapshot:
             started = time.monotonic()
             snapshot.settle()
+            if self._snapshot is snapshot:  # A signal's handler may have saved meanwhile.
+                self._snapshot = None
             self.metrics.blocked.extend_last(time.monotonic() - started)
 
     def wait(self) -> None:
@@ -314,7 +316,10 @@ class Checkpointer:
         try:
             checkpoint = self._commit(save)
         except Exception as error:
-            self._failure, self._failure_raised = error, False
+            # The caller of an interrupted save has had its exception, and may want to save again.
+            was_heard = save.snapshot.was_interrupted and self._ranks.size == 1
+            self._failure, self._failure_raised = error, was_heard
+            self._last_step = None if was_heard else self._last_step
             future.set_exception(error)
             # The failure is stored first, since logging may fail on the same full disk.
             if self._background:

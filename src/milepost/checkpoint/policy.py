@@ -21,7 +21,7 @@ class Every:
     overhead: float | None = None
 
     exclusive_fields: ClassVar[bool] = True
-    """Overriding one field clears the other."""
+    """Overriding one field clears the others."""
 
     def __post_init__(self) -> None:
         require(

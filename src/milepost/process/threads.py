@@ -44,7 +44,8 @@ class WaitableThread:
 
     def _run(self, work: Callable[[], object]) -> None:
         try:
-            self._released.wait()  # Or the work would take the GIL while `start` waits for it.
+            # Or the work would take the GIL from `start`, which a signal's handler may hold up.
+            self._released.wait(0.05)
             work()
         finally:
             self._ended.set()

@@ -15,10 +15,10 @@ from milepost.checkpoint import Checkpoint, DirectoryView, writer_state
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import job_names, read_status
+from milepost.tensors.gpu import margin_of
 
 logger = logging.getLogger(__name__)
 
-_LEAST_MARGIN = 2 << 30
 _CONTEXT_BYTES = 1 << 30
 """What CUDA and its libraries take in a process, outside torch's allocator and its limit."""
 _QUERY = "--query-gpu=index,uuid,name,memory.free,memory.total,compute_mode"
@@ -75,12 +75,8 @@ def memory_in(table: str, visible: str) -> Memory | None:
 
 
 def share_of(memory: Memory, sidecars: int) -> int:
-    """The most that one sidecar may allocate, even if all decide at the same moment.
-
-    The margin is for what the trainer hasn't shown yet, such as its longest batch.
-    """
-    margin = max(_LEAST_MARGIN, memory.total // 10)
-    return max(0, (memory.free - margin) // sidecars - _CONTEXT_BYTES)
+    """The most that one sidecar may allocate, even if all decide at the same moment."""
+    return max(0, (memory.free - margin_of(memory.total)) // sidecars - _CONTEXT_BYTES)
 
 
 class SharedGpu:

@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "copy_each",
     "drop_iterator",
     "inner_schedulers",
     "is_marked_as_parameter",
@@ -48,6 +49,16 @@ def drop_iterator(loader: Any) -> None:
 def is_marked_as_parameter(tensor: torch.Tensor) -> bool:
     """`nn.Parameter` sets this mark on a tensor subclass, which keeps its own class."""
     return hasattr(tensor, "_is_param")
+
+
+@torch.no_grad()
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """With one kernel for many tensors, where they are of a common floating type."""
+    if sources[0].dtype in (torch.float32, torch.bfloat16, torch.float16):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def lerp_each(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:

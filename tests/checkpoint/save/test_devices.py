@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.save.devices import Devices, room_beside_training
+from milepost.checkpoint.save.devices import Devices, clones_in, room_beside_training
 from milepost.storage.local_files import LocalWriter
 from milepost.tensors import raw
 from tests.checkpoint.disks import StallingDisk, quick
@@ -31,7 +31,9 @@ class LateDevice:
         if self.refuses:
             raise torch.OutOfMemoryError
         self.cloned = tensors
-        return [tensor.clone() for tensor in tensors]
+        return clones_in(
+            torch.empty(min(self.spare, 1 << 21) // 512 * 512, dtype=torch.uint8), tensors
+        )
 
     def begin(self, buffer):
         self.queued = self.longest_queue = self.held_for = 0
@@ -126,6 +128,21 @@ def test_spare_memory_goes_first_to_what_the_training_would_wait_for_first(tmp_p
         device.spare = sum(weight.nbytes + -weight.nbytes % 512 for weight in weights)
         saver.save(1, state)
     assert [t.data_ptr() for t in device.cloned] == [weight.data_ptr() for weight in weights]
+
+
+def test_clones_of_any_type_and_layout_lie_apart_in_one_block():
+    values = torch.randn(5, 7)
+    tensors = [
+        values.t(),
+        values.bfloat16(),
+        (values > 0)[:, 1],
+        values.cdouble().conj(),
+        values[0, 0],
+    ]
+    tensors.append(nn.Parameter(values))
+    clones = clones_in(torch.empty(4096, dtype=torch.uint8), tensors)
+    assert_same(clones, [tensor.detach() for tensor in tensors])
+    assert not any(clone.requires_grad for clone in clones)
 
 
 def test_a_save_falls_back_where_the_spare_memory_is_refused(tmp_path, device):

@@ -14,10 +14,11 @@ from torch import nn
 import milepost as mp
 from milepost.checkpoint.save import staging
 from milepost.storage.local_files import LocalWriter
+from milepost.tensors import raw
 from tests.checkpoint import disks
 from tests.checkpoint.disks import StallingDisk, WatchedDisk, quick
 from tests.checkpoint.support import assert_same, copy_of, litter_in, python, train, training
-from tests.waiting import PATIENCE
+from tests.waiting import PATIENCE, wait_until
 
 CHUNK = 8192
 
@@ -116,8 +117,41 @@ def test_an_interrupted_wait_for_room_fails_the_save(tmp_path, small_chunks):
         signal.signal(signal.SIGUSR1, before)
         disk.release()
     with pytest.raises(mp.SaveError, match="cut short by KeyboardInterrupt"):
-        saver.close()
-    assert mp.checkpoints(tmp_path) == []
+        saver.wait()
+    assert (mp.checkpoints(tmp_path), saver.last_step) == ([], None)
+    assert_same(saver.save(1, state).result().load(), copy_of(state))
+    saver.close()
+
+
+@pytest.mark.parametrize("overlap", ["none", "all"])
+def test_a_signals_handler_can_save_while_the_loop_waits_for_the_copy(
+    tmp_path, small_chunks, monkeypatch, overlap
+):
+    def signal_in_mid_copy(address, source, start, size):
+        if start > 5 * CHUNK and not signalled:
+            signalled.append(True)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            wait_until(lambda: handled)
+        copy(address, source, start, size)
+
+    def save_again(*_):
+        handled.append(True)
+        saver.save(2, state).result()
+
+    state, signalled, handled, copy = {"model": wide()["model"][2]}, [], [], raw.copy_to_host
+    state["optimizer"] = torch.optim.SGD(state["model"].parameters())
+    state["optimizer"].zero_grad()
+    monkeypatch.setattr(raw, "copy_to_host", signal_in_mid_copy)
+    before = signal.signal(signal.SIGUSR1, save_again)
+    try:
+        with mp.Checkpointer(quick(tmp_path), memory=1, overlap=overlap) as saver:
+            saver.resume(state)
+            state["optimizer"].step()
+            saver.save(1, state)
+            state["optimizer"].step()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_same([c.load() for c in mp.checkpoints(tmp_path)], [copy_of(state)] * 2)
 
 
 def test_by_default_a_save_takes_no_more_than_the_machine_can_spare(
@@ -128,6 +162,8 @@ def test_by_default_a_save_takes_no_more_than_the_machine_can_spare(
     with mp.Checkpointer(quick(tmp_path)) as saver:
         assert_same(saver.save(1, state).result().load(), copy_of(state))
         assert saver._pipeline.buffer.size == 8 * CHUNK
+        monkeypatch.setattr(staging, "available_bytes", lambda: 1 << 30)
+        assert saver.save(2, train(state)).result().nbytes <= saver._pipeline.buffer.size
 
 
 def test_a_state_is_saved_where_the_kernel_would_refuse_a_copy_of_it(tmp_path):

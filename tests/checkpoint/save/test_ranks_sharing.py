@@ -51,6 +51,19 @@ def test_ranks_share_their_pieces_and_regroup_alike_when_one_sees_a_change(tmp_p
     assert shares[6:] == [True] * 4
 
 
+def freeze_on_one_rank(directory):
+    model = fine_tuning()["model"]
+    model[1].requires_grad_(dist.get_rank() == 0)
+    with mp.Checkpointer(quick(directory)) as saver:
+        saved = [saver.save(step, {"model": model}).result() for step in range(5)]
+    assert_same(saved[-1].load()["model"], dict(model.state_dict()))
+    return saved[-1].new_bytes
+
+
+def test_ranks_that_disagree_on_what_is_frozen_go_by_content_alone(tmp_path):
+    assert run_ranks(2, freeze_on_one_rank, tmp_path) == [0, 0]
+
+
 def save_by_overhead(directory):
     saved = []
     with mp.Checkpointer(quick(directory), every=mp.Every(overhead=0.5)) as saver:

@@ -188,10 +188,34 @@ def test_a_file_that_was_written_to_is_not_shared(tmp_path):
         assert shares(run(saver, state, range(4, 8))) == [True, False, True, True]
 
 
-@pytest.mark.parametrize("last", [1, 3])
-def test_damage_that_nothing_shows_is_found_by_the_regular_check(tmp_path, last):
+def test_the_only_copy_is_checked_each_time_that_it_is_shared(tmp_path):
+    state = fine_tuning()
+    with mp.Checkpointer(quick(tmp_path), keep=mp.Keep(last=1)) as saver:
+        rot(steady_file(run(saver, state, range(3))[-1]))
+        assert shares(run(saver, state, [3, 4])) == [False, True]
+
+
+def test_a_checkpoint_that_is_deleted_by_hand_no_longer_counts_as_second_newest(tmp_path):
+    state = fine_tuning()
+    with mp.Checkpointer(quick(tmp_path)) as saver:
+        *_, before, deleted = run(saver, state, range(4))
+        shutil.rmtree(deleted.path)
+        assert not inodes(run(saver, state, [4])[0]) & inodes(before)
+
+
+def test_the_scales_of_a_frozen_weight_are_shared_with_it(tmp_path):
+    def add_scales(module, entries, prefix, metadata):
+        entries[f"{prefix}weight.absmax"] = torch.arange(40_000.0)
+
+    state = fine_tuning()
+    state["model"][1].register_state_dict_post_hook(add_scales)
+    saved = [history(quick(tmp_path), state, [step])[0] for step in range(3)]
+    assert saved[-1].new_bytes < 40_000
+
+
+def test_damage_that_nothing_shows_is_found_by_the_regular_check(tmp_path):
     state, disk = fine_tuning(), CountingDisk()
-    with mp.Checkpointer(disk.at(tmp_path), keep=mp.Keep(last=last)) as saver:
+    with mp.Checkpointer(disk.at(tmp_path), keep=mp.Keep(last=3)) as saver:
         rot(steady_file(run(saver, state, range(3))[-1]))
         disk.bytes_read.clear()
         for step in range(3, 2 * sharing.CHECK_EVERY + 4):

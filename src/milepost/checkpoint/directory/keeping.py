@@ -113,6 +113,8 @@ class Donors(NamedTuple):
 
     steps: list[int]
     apart_from: int | None
+    are_last_copies: bool = False
+    """Whether damage in them would leave no recent checkpoint intact."""
 
 
 def donors_for(step: int, steps: Sequence[int], doomed: Collection[int] | None) -> Donors:
@@ -126,4 +128,4 @@ def donors_for(step: int, steps: Sequence[int], doomed: Collection[int] | None) 
     if doomed is None:
         return Donors(replaced + others[-2:-1], max(others, default=None))
     survivors = [other for other in others if other not in doomed]
-    return Donors(replaced + sorted(doomed), max(survivors, default=None))
+    return Donors(replaced + sorted(doomed), max(survivors, default=None), True)

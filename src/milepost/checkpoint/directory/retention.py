@@ -122,6 +122,8 @@ class Retention:
     def donors_for(self, new: KnownSave, pinned: int | None) -> keeping.Donors:
         """For a save that is about to be written."""
         steps, doomed = sorted(self._entries), None
+        while steps and not self._folder(steps[-1]).exists():  # Someone has removed it by hand.
+            self.forget(steps.pop())
         if self._keep.last == 1:
             recent = set(steps[-2:]) - {new.step}
             followers = readers.registered(self._root)

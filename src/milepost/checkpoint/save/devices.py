@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 
 from milepost.checkpoint.save.staging import Buffer
-from milepost.tensors import raw
+from milepost.tensors import private, raw
+from milepost.tensors.gpu import margin_of
 
 SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
-_LEAST_MARGIN = 2 << 30
 _ALIGNMENT = 512
 
 Wait = Callable[[], object]
@@ -60,6 +61,11 @@ class Devices:
             self._known[index] = _Cuda(tensor.device)
         return self._known[index]
 
+    def drain(self) -> None:
+        """A save that failed early may have left copies on their way into the ring."""
+        for device in self._known.values():
+            device.drain()
+
 
 def clones_that_fit(device: Device, tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     """Clones, in the device's spare memory, of as many as fit. The first ones have priority."""
@@ -75,13 +81,27 @@ def clones_that_fit(device: Device, tensors: dict[int, torch.Tensor]) -> dict[in
     return dict(zip(chosen, clones, strict=True))
 
 
+def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies them into a block of bytes. The GPU idles meanwhile, so this makes few calls."""
+    clones: dict[int, torch.Tensor] = {}
+    start = 0
+    for dtype in {tensor.dtype for tensor in tensors}:
+        alike = {place: tensor for place, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        typed = block.view(dtype)
+        for place, tensor in alike.items():
+            first = start // dtype.itemsize
+            clones[place] = typed[first : first + tensor.numel()].view(tensor.shape)
+            start += _padded(tensor)
+        private.copy_each([clones[place] for place in alike], list(alike.values()))
+    return [clones[place] for place in range(len(tensors))]
+
+
 def room_beside_training(*, free: int, allowed: int, reserved: int, peak: int) -> int:
-    """What is left once the training is back at its peak, less a margin for what it hasn't shown.
+    """What is left once the training is back at its peak, less a margin.
 
     `free` is the driver's figure, and `allowed` the most that this process may reserve.
     """
-    margin = max(_LEAST_MARGIN, allowed // 10)
-    return max(0, min(free + reserved, allowed) - peak - margin)
+    return max(0, min(free + reserved, allowed) - peak - margin_of(allowed))
 
 
 def _padded(tensor: torch.Tensor) -> int:
@@ -93,6 +113,7 @@ class _Cuda:
         self._device = device
         self._side = torch.cuda.Stream(device)
         self._block_size = self._frees = 0
+        self._block: Callable[[], object] = lambda: None
 
     def spare_bytes(self) -> int:
         if os.environ.get(SPARE_MEMORY_VARIABLE) != "1":
@@ -106,7 +127,8 @@ class _Cuda:
             peak=statistics["reserved_bytes.all.peak"],
         )
         # The last save's block stays in torch's cache until the training runs short of memory.
-        is_cached = statistics.get("num_device_free") == self._frees
+        is_cached = self._block() is None and statistics.get("num_device_free") == self._frees
+        is_cached &= torch.cuda.get_allocator_backend() == "native"
         return max(room, self._block_size if is_cached else 0)
 
     def set_aside(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -114,13 +136,11 @@ class _Cuda:
         # torch's cache is by stream, so the training's own tensors never split this block.
         with torch.cuda.stream(self._side):
             block = torch.empty(size, dtype=torch.uint8, device=self._device)
-        self._block_size = size
+        self.hold_training()  # In deterministic mode, `empty` has queued a fill.
+        clones = clones_in(block, tensors)
+        self._block, self._block_size = weakref.ref(block.untyped_storage()), size
         self._frees = torch.cuda.memory_stats(self._device).get("num_device_free", -1)
-        shares = block.split(list(map(_padded, tensors)))
-        return [
-            share[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
-            for share, tensor in zip(shares, tensors, strict=True)
-        ]
+        return clones
 
     def begin(self, buffer: Buffer) -> None:
         buffer.pin(self._device)

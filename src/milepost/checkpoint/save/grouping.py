@@ -33,6 +33,8 @@ _LEAST_BYTES = 64 << 10
 _LEAST_SHARE = 0.02
 """A new group must be this large, and this share of what is written at every save."""
 _LARGE_BYTES = 1 << 20
+_FIRST_OWN_GROUP = 2
+"""Even numbers are for a rank's own tensors, of which the other ranks know nothing."""
 _SAME, _UNKNOWN, _CHANGED = 0, 1, 2
 
 
@@ -53,10 +55,10 @@ class _Tensor:
 class Grouping:
     """All ranks arrive at the same groups for the tensors that they have in common."""
 
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, *, takes_hints: bool = True) -> None:
         self.groups: list[int] = []
         """The group of each spec that was last given to `follow`."""
-        self._world_size = world_size
+        self._world_size, self._takes_hints = world_size, takes_hints
         self._specs: Sequence[TensorSpec] = ()
         self._tensors: dict[TensorSpec, _Tensor] = {}
         self._in_order: list[_Tensor] = []
@@ -74,13 +76,15 @@ class Grouping:
                 pieces = manifest.tensor(tensor_id).pieces
                 if pieces and pieces[0].file in steady:
                     group, _ = names.group_and_rank(pieces[0].file, self._world_size)
-                    self._inherited[tensor_id] = group or 2  # See `SavePlan._number`.
+                    # A part of plain data in a single file has the number 0 even if it is steady.
+                    self._inherited[tensor_id] = group or _FIRST_OWN_GROUP
 
     def follow(self, specs: Sequence[TensorSpec], get_hints: Callable[[], list[Hint]]) -> None:
         """Takes in the state's form. Hints are asked for only where that has changed."""
         if specs == self._specs:
             return
-        hints, before = get_hints(), [self._specs[place] for place in self._common]
+        hints: list[Hint] = get_hints() if self._takes_hints else [None] * len(specs)
+        before = [self._specs[place] for place in self._common]
         tensors = [
             self._tensors.get(s) or self._new(s, hint) for s, hint in zip(specs, hints, strict=True)
         ]
@@ -152,8 +156,10 @@ class Grouping:
         for (part, _), batch in batches.items():
             if sum(tensor.size for tensor in batch) < least:
                 continue
-            # Even numbers are for a rank's own tensors, of which the other ranks know nothing.
-            first, stride = (2 if places is self._own else 1), min(2, self._world_size)
+            first, stride = (
+                (_FIRST_OWN_GROUP if places is self._own else 1),
+                min(2, self._world_size),
+            )
             group = next(n for n in itertools.count(first, stride) if (part, n) not in taken)
             taken.add((part, group))
             for tensor in batch:
@@ -175,8 +181,13 @@ def hints_for(capture: Capture) -> list[Hint]:
             active.add(spec.part)
         sizes[spec.part] += byte_count(spec.dtype, spec.shape)
     mixed = marked | active
+    frozen = {spec.id for spec, hint in zip(capture.specs, hints, strict=True) if hint == "frozen"}
     for place, spec in enumerate(capture.specs):
         if hints[place] or place in trained:
+            continue
+        # A quantized weight's scales have keys such as `weight.absmax`.
+        if frozen.intersection(itertools.accumulate(spec.id.split("."), "{}.{}".format)):
+            hints[place] = "frozen"
             continue
         # Beside frozen weights, large buffers are likely to be their scales or tables.
         is_beside_frozen = (
@@ -193,11 +204,9 @@ def _hints_of_parameters(index: StateIndex) -> dict[Hashable, Hint]:
     parameters: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
     parameters += [tensor for tensor in index.loose.values() if tensor.requires_grad]
     trained = {p for optimizer in index.optimizers for p in parameters_of(optimizer)}
-    # Where each rank trains parameters of its own choice, the ranks' hints would differ.
-    knows_trained = bool(trained) and not any(getattr(o, "per_rank", 0) for o in index.optimizers)
     known: dict[Hashable, Hint] = {}
     for parameter in parameters:
-        is_untrained = knows_trained and parameter not in trained
+        is_untrained = bool(trained) and parameter not in trained
         hint: Hint = "untrained" if is_untrained else None
         known |= dict.fromkeys(
             _identities(parameter), hint if parameter.requires_grad else "frozen"

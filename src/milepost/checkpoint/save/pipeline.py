@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping
@@ -77,7 +78,25 @@ class Pipeline:
             return lambda: None
         return self.buffer.touch
 
-    def begin(
+    def begin(self, ranks: Ranks, *arguments: Any) -> Save:
+        """Takes a snapshot on every rank. The arguments are those of `_take_snapshot`."""
+        take = functools.partial(self._take_snapshot, *arguments)
+        save, agree = ranks.comparing(take, lambda save: save.plan.fingerprint)
+        if agree:
+            return save
+        # Ranks that freeze or train different parameters have guessed different groups.
+        self._grouping = Grouping(ranks.size, takes_hints=False)
+        return ranks.together(take)
+
+    def finish(self, save: Save, ranks: Ranks, owner: DirectoryOwner | None) -> Checkpoint:
+        """Returns once the checkpoint is durable on every rank."""
+        checkpoint = commit(save, self._root, self._shared, ranks, owner)
+        self._shared.note(checkpoint.manifest)
+        self._grouping.observe(save.looks(), ranks)
+        self.buffer.release_if_scarce()
+        return checkpoint
+
+    def _take_snapshot(
         self,
         step: int,
         time: float,
@@ -101,20 +120,13 @@ class Pipeline:
         self._saved_specs = plan.specs
         return Save(step, time, scores, capture.trees, plan, survey, live, snapshot)
 
-    def finish(self, save: Save, ranks: Ranks, owner: DirectoryOwner | None) -> Checkpoint:
-        """Returns once the checkpoint is durable on every rank."""
-        checkpoint = commit(save, self._root, self._shared, ranks, owner)
-        self._shared.note(checkpoint.manifest)
-        self._grouping.observe(save.looks(), ranks)
-        self.buffer.release_if_scarce()
-        return checkpoint
-
     def _capture(
         self,
         state: Mapping[str, Any],
         overlap: Overlap,
         may_defer: Callable[[torch.optim.Optimizer], bool],
     ) -> Capture:
+        self._devices.drain()
         capture = Capture(state, overlap, *self._place, may_defer, self._recollection)
         self._recollection = capture.recollection
         return capture
@@ -154,7 +166,7 @@ class Pipeline:
     def _schedule_for(self, form: _Form) -> Schedule:
         if self._scheduled:
             made_for, schedule = self._scheduled
-            if made_for == form and schedule.ring_size == self.buffer.size:
+            if made_for == form and schedule.ring_size == self.buffer.reserve(*schedule.needs):
                 return schedule
         chunks = [
             chunk

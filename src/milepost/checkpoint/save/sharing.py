@@ -110,7 +110,7 @@ class SharedFiles:
     def as_written(self, file: File, target: Location, content: str, save_id: str) -> File:
         """The entry for a steady file whose bytes this save has written."""
         sharing = Sharing(content, save_id, target.revision(), 0)
-        self._checked.add(_identity(sharing))
+        self._checked.add(_written_file(sharing))
         self._own_saves.add(save_id)
         return file._replace(name=target.name, sharing=sharing)
 
@@ -122,7 +122,7 @@ class SharedFiles:
             is_apart = not apart or apart.sharing.origin != earlier.sharing.origin
             if earlier.step in donors.steps and is_apart and earlier.is_untouched():
                 with suppress(OSError, DamagedError):
-                    return self._link(earlier, target)
+                    return self._link(earlier, target, is_only_copy=donors.are_last_copies)
                 target.remove()
         return None
 
@@ -145,10 +145,11 @@ class SharedFiles:
                 self._forget(earlier)
         return _copy_live(same[0].file, target, layout, plan, sources)
 
-    def _link(self, earlier: Earlier, target: Location) -> File:
+    def _link(self, earlier: Earlier, target: Location, *, is_only_copy: bool) -> File:
         sharing = earlier.sharing
         unchecked = sharing.unchecked + 1
-        if unchecked >= CHECK_EVERY or (self._is_wary and _identity(sharing) not in self._checked):
+        is_doubtful = self._is_wary and _written_file(sharing) not in self._checked
+        if is_only_copy or is_doubtful or unchecked >= CHECK_EVERY:
             self._check(earlier)
             unchecked = 0
         try:
@@ -173,12 +174,12 @@ class SharedFiles:
                 problems[0],
             )
             raise DamagedError(problems[0])
-        self._checked.add(_identity(earlier.sharing))
+        self._checked.add(_written_file(earlier.sharing))
 
     def _forget(self, bad: Earlier) -> None:
         """Its other names, in checkpoints that are read later, are checked before they are used."""
         self._is_wary = True
-        self._checked.discard(_identity(bad.sharing))
+        self._checked.discard(_written_file(bad.sharing))
         self._known().get(bad.step, {}).pop(bad.sharing.content, None)
 
     def _known(self) -> dict[int, dict[str, Earlier]]:
@@ -211,7 +212,7 @@ class SharedFiles:
         }
 
 
-def _identity(sharing: Sharing) -> Sharing:
+def _written_file(sharing: Sharing) -> Sharing:
     """Equal for all the names of one written file."""
     return sharing._replace(revision="", unchecked=0)
 

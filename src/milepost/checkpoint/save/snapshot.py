@@ -1,15 +1,16 @@
 """Moves one save's tensors into the ring, and hands each chunk to the writer as it arrives.
 
-The loop's thread copies what is due at once. A second thread copies the rest, behind the next
-forward and backward pass, and the loop joins in whenever it would otherwise have to wait.
+The loop copies what is due at once. A thread copies the rest, behind the next forward and backward
+pass, and a second one joins in whenever the loop has to wait. The loop calls `holding` and
+`settle`, and the writer `filling`, `chunk` and `confirm`.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ class Snapshot:
         self._written = 0
         """How many chunks, from the first, have all been written."""
         self._written_early: set[int] = set()
-        self._has_copier = False
+        self._has_copier = self._is_over = self.was_interrupted = False
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
         self._watched = sources.deferred
@@ -56,7 +57,6 @@ class Snapshot:
         sample = list(self._watched)[:: 1 + len(self._watched) // _GLIMPSES]
         self._glimpses = {name: self._glimpse(name) for name in sample}
         for device in self._devices:
-            device.drain()  # A save that failed early may have left copies on their way.
             device.begin(buffer)
         threads = 1 if self._devices else threads_for(schedule.bytes_now, schedule.stretches_now)
         for_each(schedule.now, lambda job: self._copy(*job), threads)
@@ -72,18 +72,26 @@ class Snapshot:
 
         That takes time only where the ring is too small for it.
         """
-        with self._failing_if_cut_short():
+        if self.schedule.due_at_once == len(self.schedule.now):
             yield
-            if self.schedule.due_at_once > len(self.schedule.now):
-                self._fill(self.schedule.due_at_once)
-                self._hold_devices()
+            return
+        try:
+            yield
+            self._wait_for(lambda: self._copy_until(self.schedule.due_at_once))
+        except BaseException as error:  # The loop may now change what hasn't been copied.
+            self.was_interrupted = True
+            self._cut_short(error)
+            raise
 
     def settle(self) -> None:
         """Finishes the deferred copies, before the loop writes to those tensors."""
-        with self._failing_if_cut_short():
-            self._fill(self.schedule.due_before_step)
-            self._hold_devices()
-        self._check_versions()
+
+        def finish() -> None:
+            self._copy_until(self.schedule.due_before_step)
+            self._check_versions()
+
+        if not self._is_over:
+            self._wait_for(finish)
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -100,11 +108,11 @@ class Snapshot:
                 copier.wait()
             for device in self._devices:  # Until then, they use the sources and the ring.
                 device.drain()
+            self._is_over = True
 
     def complete(self) -> None:
         """Copies all that is left. `chunk` and `confirm` raise its failure."""
-        with suppress(Exception), self._failing_if_cut_short():
-            self._fill(len(self.schedule.chunks), paced=True)
+        self._copy_until(len(self.schedule.chunks), paced=True)
 
     @contextmanager
     def chunk(self, index: int) -> Iterator[memoryview]:
@@ -142,6 +150,21 @@ class Snapshot:
         self._check_versions()
         if self._failure:
             raise self._failure
+
+    def _wait_for(self, work: Callable[[], None]) -> None:
+        """Has another thread do it. A signal's handler runs on the loop's, and may wait for the
+        writer, so the loop's mustn't hold a chunk or a lock that the writer needs."""
+        helper = WaitableThread(work, "milepost-copy")
+        if not helper.start():
+            work()
+        helper.wait()
+        self._hold_devices()
+
+    def _copy_until(self, end: int, *, paced: bool = False) -> None:
+        try:
+            self._fill(end, paced=paced)
+        except Exception as error:
+            self._cut_short(error)
 
     def _fill(self, end: int, *, paced: bool = False) -> None:
         """Returns once the first `end` chunks are copied or queued, or the save has failed.
@@ -197,13 +220,8 @@ class Snapshot:
         for device in self._devices:
             device.hold_training()
 
-    @contextmanager
-    def _failing_if_cut_short(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._fail(SaveError(f"The copy of the state was cut short by {error!r}."))
-            raise
+    def _cut_short(self, error: BaseException) -> None:
+        self._fail(SaveError(f"The copy of the state was cut short by {error!r}."))
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:

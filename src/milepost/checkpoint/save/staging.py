@@ -19,14 +19,14 @@ from milepost.checkpoint.format import chunks
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, Slot
 from milepost.process.memory import available_bytes
+from milepost.storage import ALIGNMENT
+from milepost.tensors import gpu
 
 logger = logging.getLogger(__name__)
 
 AT_ONCE, BEFORE_STEP, AT_LEISURE = range(3)
 """When a tensor must be copied: before `save` returns, before the optimizer's step, or whenever."""
 
-_PORTABLE = 1
-"""`cudaHostRegisterPortable`: pinned for every device."""
 _SPARE_SHARE = 2 / 3
 _RANKS_ON_A_MACHINE = 8
 """Assumed where the launcher doesn't say."""
@@ -86,7 +86,8 @@ class Schedule:
         self.due_before_step = self.due_at_once + levels.count(BEFORE_STEP)
         """Each is a number of chunks, from the first."""
         sizes = [aligned(chunk.size) for chunk in self.chunks]
-        self.ring_size = ring_for(sum(sizes), min(sum(sizes), 2 * max(sizes, default=0)))
+        self.needs = sum(sizes), min(sum(sizes), 2 * max(sizes, default=0))
+        self.ring_size = ring_for(*self.needs)
         self.offsets: list[int] = []
         self.waits_for: list[int] = []
         """For each chunk, how many must have been written before its place is free."""
@@ -131,13 +132,17 @@ class Buffer:
 
     def reserve(self, wanted: int, least: int) -> int:
         """Returns the size that it then has."""
-        if not wanted <= self.size <= 4 * wanted:
-            size = min(wanted, self._limit or wanted)
-            if (available := available_bytes()) is not None:
-                size = min(size, int(_SPARE_SHARE * (self.size + available / self._neighbours)))
-            size = max(least, size - size % mmap.PAGESIZE, mmap.PAGESIZE)
-            if size != self.size:
-                self._allocate(size)
+        allowed = min(wanted, self._limit or wanted)
+        size = allowed = max(least, allowed - allowed % ALIGNMENT, ALIGNMENT)
+        if allowed <= self.size <= 4 * allowed:
+            return self.size
+        if (available := available_bytes()) is not None:
+            spare = int(_SPARE_SHARE * (self.size + available / self._neighbours))
+            size = max(least, min(allowed, spare - spare % ALIGNMENT), ALIGNMENT)
+        # What is spare varies a little from save to save, which isn't worth fresh pages.
+        is_close = least <= self.size and 0.8 * size <= self.size <= 1.25 * size
+        if size == allowed or not is_close:
+            self._allocate(size)
         return self.size
 
     def release_if_scarce(self) -> None:
@@ -157,23 +162,18 @@ class Buffer:
             ctypes.memset(self.address, 0, self.size)
 
     def pin(self, device: torch.device) -> None:
-        """Lets CUDA copy to and from it without the host. Without that, copies merely block."""
+        """Without this, copies from a GPU hold the thread that queues them."""
         if not self._memory or self._pin_tried:
             return
         self._pin_tried = True
-        with torch.cuda.device(device):
-            if int(torch.cuda.cudart().cudaHostRegister(self.address, self.size, _PORTABLE)) == 0:
-                self._pinned_by = device
-                return
-            # CUDA reports the refusal again at the next kernel, which mustn't be the training's.
-            with suppress(RuntimeError):
-                torch.ones(1, device=device)
-        logger.warning("CUDA refused to pin %s bytes, so copies will block.", f"{self.size:,}")
+        if gpu.pin(self.address, self.size, device):
+            self._pinned_by = device
+        else:
+            logger.warning("CUDA refused to pin %s bytes, so saves will block.", f"{self.size:,}")
 
     def release(self) -> None:
         if self._pinned_by:
-            with torch.cuda.device(self._pinned_by):
-                torch.cuda.cudart().cudaHostUnregister(self.address)
+            gpu.unpin(self.address, self._pinned_by)
         self._memory, self.size, self.address = None, 0, 0
         self._pinned_by, self._pin_tried, self._touched = None, False, False
 
