@@ -10,8 +10,9 @@ from benchmarks.workload import Workload
 from milepost.checkpoint.format.manifest import checksum
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.pipeline import Pipeline
+from milepost.checkpoint.save.pipeline import Pipeline, Request
 from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.distributed import Ranks
 from milepost.process import collector
 from milepost.storage import locate
 
@@ -32,7 +33,9 @@ def measure(settings: Settings, samples: Samples) -> None:
         samples.add("a save's phases, ms", name, (time.perf_counter() - started) * 1e3)
 
     def begin(overlap: Overlap) -> Snapshot:
-        save = pipeline.begin(0, time.time(), workload.parts, {}, overlap, lambda _: True)
+        save = pipeline.begin(
+            Request(0, time.time(), workload.parts, {}, overlap, lambda _: True), Ranks()
+        )
         if save.survey.contents:
             raise RuntimeError("Part of the state was taken to be steady.")
         return save.snapshot

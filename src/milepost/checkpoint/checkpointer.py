@@ -22,7 +22,7 @@ from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.pacing import Pace
 from milepost.checkpoint.policy import Every, Keep, Overlap
 from milepost.checkpoint.save.commit import Save, explain_failure
-from milepost.checkpoint.save.pipeline import Pipeline
+from milepost.checkpoint.save.pipeline import Pipeline, Request
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.staging import Buffer
 from milepost.checkpoint.save.step_watch import StepWatches
@@ -164,8 +164,9 @@ class Checkpointer:
         if self._failure and not self._failure_raised:
             self._raise_failure()
         self._listeners.notify("before_save", step)
-        arguments = step, time.time(), state, metrics or {}, self._overlap, self._watches.vouch_for
-        save = self._pipeline.begin(self._ranks, *arguments)
+        vouch_for = self._watches.vouch_for
+        request = Request(step, time.time(), state, metrics or {}, self._overlap, vouch_for)
+        save = self._pipeline.begin(request, self._ranks)
         self._snapshot = save.snapshot if save.snapshot.is_deferred else None
         if self._pace:
             self._pace.note_save(step, started)

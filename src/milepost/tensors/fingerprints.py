@@ -50,7 +50,9 @@ def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
         digests[place][number] = xxhash.xxh3_128_digest(raw.memory_at(address, size))
 
     pieces = [(place, number) for place, own in enumerate(digests) for number in range(len(own))]
-    for_each(pieces, digest, threads_for(sum(tensor.nbytes for tensor in tensors), len(pieces)))
+    threads = threads_for(sum(tensor.nbytes for tensor in tensors), len(pieces))
+    # Memory sets the pace, so the other half would add much more CPU time than speed.
+    for_each(pieces, digest, max(1, threads // 2))
     return [xxhash.xxh3_128_digest(b"".join(own)) for own in digests]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.tensors import wrappers
+from milepost.tensors import private, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.optimizers import parameters_of, state_tensors
 
@@ -65,7 +65,7 @@ def _overrides_modes(kind: type[nn.Module]) -> bool:
 
 def mode_of_weights(model: nn.Module) -> list[str] | None:
     """The modules in evaluation mode, of those that react to it. None where no module does."""
-    if not any(map(reacts_to_mode, model.modules())):
+    if not any(map(reacts_to_mode, private.one_of_each_class(model))):
         return None
     named = wrappers.named_modules(model)
     return [name for name, module in named if reacts_to_mode(module) and not module.training]

@@ -16,6 +16,7 @@ __all__ = [
     "lerp_each",
     "mark_as_stepped",
     "metadata_in",
+    "one_of_each_class",
     "pytree",
     "set_metadata",
     "sparse_parts",
@@ -39,6 +40,17 @@ def metadata_in(state: object) -> Any:
 
 def set_metadata(state: Any, metadata: Mapping[str, Any]) -> None:
     vars(state)["_metadata"] = OrderedDict(metadata)
+
+
+def one_of_each_class(model: torch.nn.Module) -> Iterable[torch.nn.Module]:
+    """Of `model.modules()`, which takes several times as long, since it builds every name."""
+    found, seen = [model], {id(model)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return dict(zip(map(type, found), found, strict=True)).values()
 
 
 def drop_iterator(loader: Any) -> None:

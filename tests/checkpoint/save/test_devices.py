@@ -66,7 +66,9 @@ def device(monkeypatch):
     device = LateDevice()
     monkeypatch.setattr(LocalWriter, "chunk_size", CHUNK)
     # An optimizer's step counts stay on the host, as they do beside a real GPU.
-    monkeypatch.setattr(Devices, "of", lambda self, tensor: device if tensor.ndim else None)
+    monkeypatch.setattr(
+        Devices, "of", lambda _, tensors: [device if t.ndim else None for t in tensors]
+    )
     return device
 
 

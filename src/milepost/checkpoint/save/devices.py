@@ -53,13 +53,14 @@ class Devices:
     def __init__(self) -> None:
         self._known: dict[int, Device] = {}
 
-    def of(self, tensor: torch.Tensor) -> Device | None:
+    def of(self, tensors: Sequence[torch.Tensor]) -> list[Device | None]:
         """None for a tensor that is copied with a plain, blocking call."""
-        if not tensor.is_cuda:
-            return None
-        if (index := tensor.get_device()) not in self._known:
-            self._known[index] = _Cuda(tensor.device)
-        return self._known[index]
+        if not torch.cuda.is_initialized():
+            return [None] * len(tensors)
+        indices = [tensor.get_device() if tensor.is_cuda else -1 for tensor in tensors]
+        for index in set(indices) - {-1, *self._known}:
+            self._known[index] = _Cuda(torch.device("cuda", index))
+        return list(map(self._known.get, indices))
 
     def drain(self) -> None:
         """A save that failed early may have left copies on their way into the ring."""

@@ -82,6 +82,7 @@ class Grouping:
     def follow(self, specs: Sequence[TensorSpec], get_hints: Callable[[], list[Hint]]) -> None:
         """Takes in the state's form. Hints are asked for only where that has changed."""
         if specs == self._specs:
+            self._specs = specs  # The next capture reuses these very objects, which compare faster.
             return
         hints: list[Hint] = get_hints() if self._takes_hints else [None] * len(specs)
         before = [self._specs[place] for place in self._common]

@@ -38,6 +38,15 @@ from milepost.tensors.sharding import local_part
 logger = logging.getLogger(__name__)
 
 
+class Request(NamedTuple):
+    step: int
+    time: float
+    state: Mapping[str, Any]
+    metrics: Mapping[str, Any]
+    overlap: Overlap
+    may_defer: Callable[[torch.optim.Optimizer], bool]
+
+
 class _Form(NamedTuple):
     """What a schedule is made for."""
 
@@ -73,14 +82,14 @@ class Pipeline:
         # Where steady files are on disk already, no save will need room for them.
         skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
         self._schedule_for(_Form(plan, skipped, [AT_ONCE] * len(plan.slots)))
-        for device in filter(None, dict.fromkeys(map(self._devices.of, capture.sources))):
+        for device in filter(None, dict.fromkeys(self._devices.of(capture.sources))):
             device.begin(self.buffer)
             return lambda: None
         return self.buffer.touch
 
-    def begin(self, ranks: Ranks, *arguments: Any) -> Save:
-        """Takes a snapshot on every rank. The arguments are those of `_take_snapshot`."""
-        take = functools.partial(self._take_snapshot, *arguments)
+    def begin(self, request: Request, ranks: Ranks) -> Save:
+        """Takes a snapshot on every rank."""
+        take = functools.partial(self._take_snapshot, request)
         save, agree = ranks.comparing(take, lambda save: save.plan.fingerprint)
         if agree:
             return save
@@ -96,15 +105,8 @@ class Pipeline:
         self.buffer.release_if_scarce()
         return checkpoint
 
-    def _take_snapshot(
-        self,
-        step: int,
-        time: float,
-        state: Mapping[str, Any],
-        metrics: Mapping[str, Any],
-        overlap: Overlap,
-        may_defer: Callable[[torch.optim.Optimizer], bool],
-    ) -> Save:
+    def _take_snapshot(self, request: Request) -> Save:
+        step, time, state, metrics, overlap, may_defer = request
         scores = encode_scores(metrics)
         with collector.paused():
             capture = self._capture(state, overlap, may_defer)
@@ -142,13 +144,14 @@ class Pipeline:
             groups,
         ):
             plan = self._plan = SavePlan(capture.specs, first_part, *self._place, groups)
+        plan.specs = capture.specs
         return plan
 
     def _sources(
         self, capture: Capture, plan: SavePlan, live: list[torch.Tensor], skipped: set[str]
     ) -> tuple[Sources, list[int]]:
         """Where each slot is copied from, and by when."""
-        tensors, devices = list(live), list(map(self._devices.of, live))
+        tensors, devices = list(live), self._devices.of(live)
         defers = map(capture.deferred.__getitem__, plan.order)
         urgency = [BEFORE_STEP if defer else AT_ONCE for defer in defers]
         for file in plan.files:
