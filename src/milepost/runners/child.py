@@ -1,5 +1,6 @@
 """The program of a job's process. It gets its orders on standard input, which then stays open."""
 
+import importlib
 import json
 import logging
 import os
@@ -14,6 +15,7 @@ from milepost.process import collector, priority
 from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory, parse_job
+from milepost.runners.spawning import EARLY
 
 
 def _exit_with_manager(lifeline: int) -> None:
@@ -40,7 +42,12 @@ def _run(orders: dict[str, Any]) -> None:
 
 def main() -> int:
     job_status.note_process_start()
-    orders = json.loads(sys.stdin.readline())
+    if EARLY in sys.argv:
+        with exiting_on_signals(), collector.paused():
+            importlib.import_module("milepost.runners.jobs")
+    if not (line := sys.stdin.readline()):  # The manager has ended.
+        return 1
+    orders = json.loads(line)
     threading.Thread(target=_exit_with_manager, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if orders["nice"]:

@@ -5,6 +5,7 @@ import socket
 
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
+from milepost.run.records import number
 
 
 def _cores() -> int:
@@ -17,12 +18,25 @@ def trainer_threads() -> int:
     It leaves an eighth of the cores, and at least one: a thread that shares its core holds up all
     the others at the end of each operation.
     """
-    chosen = os.environ.get("OMP_NUM_THREADS", "")
-    if chosen.isdigit() and int(chosen):
-        return int(chosen)
+    if chosen := _chosen_threads():
+        return chosen
     import torch
 
-    cores = min(_cores(), torch.get_num_threads())  # torch counts physical cores.
+    return _most_of(min(_cores(), torch.get_num_threads()))  # torch counts physical cores.
+
+
+def likely_trainer_threads(run: RunDirectory) -> int:
+    """A guess that needs no torch. It is right for a restart, which keeps the recorded count."""
+    recorded = number(run.record_file.read_record(), "threads")
+    return int(recorded) or _chosen_threads() or _most_of(_cores())
+
+
+def _chosen_threads() -> int:
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdigit() else 0
+
+
+def _most_of(cores: int) -> int:
     return max(1, cores - max(1, cores // 8))
 
 

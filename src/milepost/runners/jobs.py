@@ -10,15 +10,12 @@ from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
 from milepost.run.directory import Job, RunDirectory
 from milepost.runners.controller import run_controller
-from milepost.sidecar.job import can_decode, run_sidecar
+from milepost.sidecar.job import run_sidecar, sidecar_names
 from milepost.training.trainer import Trainer
 
 
 def default_jobs(experiment: Experiment) -> list[str]:
-    evaluated = () if experiment.eval.every_steps else experiment.eval.splits
-    decoded = experiment.decode.splits if can_decode(experiment) else ()
-    sidecars = [f"eval_{split}" for split in evaluated] + [f"decoder_{split}" for split in decoded]
-    return ["controller", "trainer", *sidecars]
+    return ["controller", "trainer", *sidecar_names(experiment)]
 
 
 def run_job(

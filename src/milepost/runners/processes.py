@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -21,6 +20,7 @@ from milepost.errors import Interrupted, MilepostError, UsageError
 from milepost.experiment.experiment import Experiment
 from milepost.process.signals import Signals
 from milepost.run.directory import Job, RunDirectory
+from milepost.runners.spawning import spawn
 
 _TICK_SECONDS = 0.05
 _SIDECAR_GRACE_SECONDS = 30.0
@@ -44,20 +44,7 @@ class JobProcess:
         self.job = job
         self._failure: dict[str, Any] = {}
         self._oom_kills = _count_oom_kills()
-        reading, writing = os.pipe()
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-m", "milepost.runners.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=[writing],
-            env=os.environ | {"OMP_NUM_THREADS": str(threads)},
-            # In its own session the child doesn't get Ctrl-C, so the manager can pass it on once.
-            start_new_session=True,
-            text=True,
-            errors="replace",
-        )
-        os.close(writing)
+        self._process, reading, writing, _ = spawn(threads, is_trainer=job.kind == "trainer")
         orders = {
             "run": run.root.address,
             "source": origin.source,

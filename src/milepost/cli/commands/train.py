@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from milepost.cli.loading import named_experiment
 from milepost.cli.views.progress import showing_progress
@@ -12,12 +13,14 @@ from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory
 from milepost.run.summary import summarise_run
-from milepost.runners import cores
+from milepost.runners import cores, spawning
 
 
 def run(options: argparse.Namespace) -> None:
-    with exiting_on_signals():
+    with exiting_on_signals(), ExitStack() as stack:
         directory = RunDirectory(options.run_dir)
+        if "torch" not in sys.modules:
+            stack.enter_context(spawning.head_start(cores.likely_trainer_threads(directory)))
         experiment = named_experiment(options, directory)
         from milepost.runners.manager import RunnerManager
 
