@@ -12,7 +12,7 @@ NAME_THE_GPU := import sys, torch; print(torch.cuda.get_device_name()) \
 	if torch.cuda.is_available() else sys.exit("test-gpu needs a CUDA GPU, and torch sees none.")
 # An interrupted command still prints what it has.
 WITHIN := timeout --foreground --signal=INT --kill-after=10
-SLOW_TESTS := tests/integrations tests/recipes tests/s3 tests/soak tests/tuning \
+SLOW_TESTS := tests/integrations tests/recipes tests/runners tests/s3 tests/soak tests/tuning \
 	tests/test_benchmarks.py tests/test_examples.py
 
 .PHONY: demo setup test test-integrations test-install test-s3 test-gpu soak bench lint
