@@ -14,7 +14,7 @@ import milepost as mp
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import job_names, read_status
 from tests.support import ROOT, command, exit_code, fork, saved_steps, scalars
-from tests.tasks import LeNet, Regress, lenet
+from tests.tasks import LeNet, Regress, lenet, meet_fate
 from tests.waiting import wait_until
 
 
@@ -157,6 +157,10 @@ def test_a_slow_evaluator_scores_all_20_under_keep_last_1_and_then_they_go(tmp_p
     assert saved_steps(tmp_path) == [19]
 
 
+def niceness_of_session():
+    return int(Path("/proc/self/autogroup").read_text().split()[-1])
+
+
 @dataclass(frozen=True)
 class Noting(Regress):
     """Each job notes its niceness, its session's, and whether its garbage collector runs."""
@@ -164,21 +168,54 @@ class Noting(Regress):
     notes: str = ""
 
     def build_model(self):
-        session = int(Path("/proc/self/autogroup").read_text().split()[-1])
+        session = niceness_of_session()
         Path(self.notes, str(os.getpid())).write_text(f"{os.nice(0)} {session} {gc.isenabled()}")
         return super().build_model()
 
+    def on_step(self, result):
+        wait_until(lambda: len(os.listdir(self.notes)) == 3)
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/autogroup"), reason="There are no autogroups.")
+
+needs_autogroups = pytest.mark.skipif(
+    not os.path.exists("/proc/self/autogroup"), reason="There are no autogroups."
+)
+
+
+@needs_autogroups
 def test_the_other_jobs_give_way_to_the_trainer_though_each_has_its_own_session(tmp_path):
-    run = RunDirectory(tmp_path / "run")
-    mp.RunnerManager(mp.Experiment(Noting(notes=str(tmp_path)), 1), run.root).start()
-    noted = {job: (tmp_path / str(s["pid"])).read_text() for job, s in read_statuses(run).items()}
+    run, notes = RunDirectory(tmp_path / "run"), tmp_path / "notes"
+    notes.mkdir()
+    mp.RunnerManager(mp.Experiment(Noting(notes=str(notes)), 1), run.root).start()
+    noted = {job: (notes / str(s["pid"])).read_text() for job, s in read_statuses(run).items()}
     lower = min(19, os.nice(0) + 10)
     assert noted == {
         "trainer": f"{os.nice(0)} 0 True",
         **dict.fromkeys(["controller", "eval_dev"], f"{lower} {lower} True"),
     }
+
+
+@dataclass(frozen=True)
+class Starved(Regress):
+    """Its evaluator gets no further while its session gives way."""
+
+    normal: int = 0
+
+    def evaluate(self, model, batch):
+        wait_until(lambda: niceness_of_session() == self.normal)
+        meet_fate("evaluation")
+        return self.loss(model, batch)
+
+
+@needs_autogroups
+def test_a_sidecar_stops_giving_way_once_training_has_ended_also_after_a_restart(
+    tmp_path, monkeypatch
+):
+    (fate := tmp_path / "evaluation.SIGKILL").touch()
+    monkeypatch.setenv("FATE", str(tmp_path))
+    experiment = mp.Experiment(Starved(normal=max(0, os.nice(0))), 2, save=mp.Every(steps=1))
+    mp.RunnerManager(experiment, tmp_path / "run").start(["trainer", "eval_dev"], restarts=1)
+    assert not fate.exists()
+    assert [step for step, _ in scalars(tmp_path / "run/eval_dev")["loss"]] == [0, 1, 2]
 
 
 def has_ended(pid):

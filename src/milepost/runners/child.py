@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.errors import MilepostError, StorageError
-from milepost.process import collector, priority
+from milepost.process import collector
 from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status, tracking
 from milepost.run.directory import RunDirectory, parse_job
@@ -63,8 +63,7 @@ def main() -> int:
     orders = json.loads(line)
     _end_with_manager(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if orders["nice"]:
-        priority.lower(orders["nice"])
+    os.nice(orders["nice"])
     sys.path[:], sys.argv[:] = orders["path"], orders["argv"]  # A script may read its arguments.
     logger = logging.getLogger("milepost")
     logger.setLevel(orders["log_level"])

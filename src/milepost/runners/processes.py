@@ -19,6 +19,7 @@ from milepost.config.origin import Origin, origin_of
 from milepost.config.recording import not_importable_advice
 from milepost.errors import Interrupted, MilepostError, UsageError
 from milepost.experiment.experiment import Experiment
+from milepost.process import priority
 from milepost.process.signals import ECHO_SECONDS, Signals
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import read_status
@@ -55,6 +56,7 @@ class JobProcess:
         self._process, reading, writing, self._board, _ = spawn(
             threads, is_trainer=job.kind == "trainer"
         )
+        self._gives_way = job.kind != "trainer"
         orders = {
             "run": run.root.address,
             "source": origin.source,
@@ -66,7 +68,7 @@ class JobProcess:
             "channel": writing,
             "board": self._board.fileno(),
             "log_level": logging.getLogger("milepost").getEffectiveLevel(),
-            "nice": 0 if job.kind == "trainer" else _SIDECAR_NICENESS,
+            "nice": _SIDECAR_NICENESS if self._gives_way else 0,
         }
         stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
         assert stdin and stdout and stderr
@@ -79,6 +81,8 @@ class JobProcess:
             _relay(stdout, lambda line: sys.stdout.write(line)),
             _relay(stderr, lambda line: sys.stderr.write(line)),
         ]
+        if self._gives_way:  # The child could be so slow to do this that it undid a later change.
+            priority.set_for_session(self._process.pid, _SIDECAR_NICENESS)
 
     @property
     def is_running(self) -> bool:
@@ -106,6 +110,11 @@ class JobProcess:
 
     def send(self, number: int) -> None:
         self._process.send_signal(number)
+
+    def stop_giving_way(self) -> None:
+        if self._gives_way and self.is_running:
+            self._gives_way = False
+            priority.set_for_session(self._process.pid, 0)
 
     def finish(self) -> BaseException | None:
         """Waits for the end, and returns why the job didn't finish its work, if it didn't."""
@@ -166,7 +175,7 @@ def supervise(
     A process that is started again is added to `processes`.
     """
     policy = Restarts(restarts)
-    running = list(processes)
+    running, has_trained = list(processes), False
     while running:
         if signals.received:
             stop_all(running, signals)
@@ -180,12 +189,16 @@ def supervise(
         for process in [process for process in running if not process.is_running]:
             running.remove(process)
             if not (error := process.finish()):
+                has_trained |= process.job.kind == "trainer"
                 continue
             if signals.received or not policy.allows(process.job.name, process.last_step, error):
                 stop_all(running, signals)
                 return Failure(process, error)
             running.append(process.start_again())
             processes.append(running[-1])
+        if has_trained:  # The user now waits for the other jobs alone.
+            for process in running:
+                process.stop_giving_way()
         if poll:
             poll()
         time.sleep(_TICK_SECONDS)
