@@ -24,6 +24,7 @@ from torch.distributed import PrefixStore, Store, constants  # type: ignore[attr
 from milepost.distributed.meeting import meet_with_address
 from milepost.errors import MilepostError
 
+_UNUSED_TAG = 1
 _Place = tuple[Store, str | None, Iterator[int]]
 _places: weakref.WeakKeyDictionary[Any, _Place] = weakref.WeakKeyDictionary()
 """For each default process group: where its ranks have met, and a count of their channels."""
@@ -83,8 +84,13 @@ class Channel:
         self._rank, self._size = rank, size
         self._group = gloo(store, rank, size, options)
         self._reductions: dict[torch.Tensor, Any] = {}
+        distances = [1 << power for power in range((size - 1).bit_length())]
+        self._peers = {(rank + way * distance) % size for distance in distances for way in (1, -1)}
+        """The ranks to which this one has a socket."""
         # This connects all that the collectives need, so a rank's death shows at once from now on.
         self._group.barrier().wait()
+        self._hang_up = weakref.finalize(self, _hang_up, self._group, self._peers, os.getpid())
+        self._hang_up.atexit = False  # Other exit handlers may still save.
 
     def start_reducing(self, numbers: Sequence[float], operation: str) -> torch.Tensor:
         """Returns a ticket for `finish_reducing`."""
@@ -129,26 +135,43 @@ class Channel:
 
     def send(self, data: memoryview, to: int) -> None:
         self._group.send([_tensor_over(data)], to, 0).wait()
+        self._peers.add(to)
 
     def receive(self, into: memoryview, source: int) -> None:
         self._group.recv([_tensor_over(into)], source, 0).wait()
+        self._peers.add(source)
 
     def close(self) -> None:
-        """Dropping the group waits for its reductions, which a hung rank may never join."""
+        """A slow rank may still need the last reductions, but a hung one may never join them."""
         unfinished = [work for work in self._reductions.values() if not work.is_completed()]
-        if unfinished:
-            last = threading.Thread(target=_outlast, args=(self._group, unfinished), daemon=True)
-            last.start()
         self._reductions.clear()
         self._group = None
-        if unfinished:
-            last.join(1.0)
+        if not unfinished:
+            self._hang_up()
+            return
+        last = threading.Thread(target=self._outlast, args=[unfinished], daemon=True)
+        last.start()
+        last.join(1.0)
+
+    def _outlast(self, reductions: list[Any]) -> None:
+        for work in reductions:
+            with suppress(RuntimeError):
+                work.wait()
+        self._hang_up()
 
 
-def _outlast(_group: Any, reductions: list[Any]) -> None:
-    for work in reductions:
+def _hang_up(group: Any, peers: set[int], process: int) -> None:
+    """Closes a group's sockets before it is dropped, which gloo does only after a time-out.
+
+    While it drops a group, gloo closes a socket whose peer has left, but goes on polling it. If a
+    forked data worker has inherited that socket, its next event aborts this process.
+    """
+    if os.getpid() != process:
+        return
+    for peer in peers:
         with suppress(RuntimeError):
-            work.wait()
+            nothing = torch.empty(1, device="cpu")
+            group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _tensor_over(data: bytearray | memoryview) -> torch.Tensor:
