@@ -251,6 +251,8 @@ def test_what_cannot_work_is_refused_by_the_first_batch():
         "doesn't fill a batch": lambda: mp.Loader(Numbers(1), 2, drop_last=True),
         "a stream has none": lambda: mp.Loader(Numbers(5), 2, sampler=[0]),
         "with shuffle=True": lambda: mp.Loader(Numbers(5), 2, buffer=3),
+        "divided is for a stream": lambda: mp.Loader(range(5), 2, divided=True),
+        "True, False or None": lambda: mp.Loader(Numbers(5), 2, divided="no"),
         "can't hold a SimpleNamespace": lambda: mp.Loader(Objects(2), 2, shuffle=True),
     }.items():
         with pytest.raises(mp.UsageError, match=message):

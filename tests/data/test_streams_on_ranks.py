@@ -125,6 +125,62 @@ def test_a_stream_that_divides_itself_only_on_more_ranks_begins_again(tmp_path):
     assert "now has a stream of its own, so the epoch begins again" in results[0][1]
 
 
+class AfterAHeader(ByRank):
+    def __iter__(self):
+        yield from [-1] * 130
+        yield from super().__iter__()
+
+
+def read_each_with_messages(cases):
+    return [with_messages(read_epochs, [case]) for case in cases]
+
+
+def test_shares_that_begin_alike_are_noticed_further_on_or_can_be_declared():
+    cases = [(AfterAHeader(2), {}), (AfterAHeader(600), SHUFFLED | {"workers": 2})]
+    cases += [(AfterAHeader(40), {"divided": True}), (Numbers(300), SHUFFLED | {"workers": 2})]
+    first, second = run_ranks(2, read_each_with_messages, cases)
+    assert ["samples are being lost" in said for _, said in first] == [True, True, False, False]
+    assert [said for _, said in first[2:]] == ["", ""]
+    declared = flat(first[2][0][0][0], second[2][0][0][0])
+    assert sorted(declared) == [-1] * 260 + list(range(40))
+
+
+def test_an_endless_stream_that_is_divided_twice_is_noticed():
+    results = run_ranks(2, with_messages, draw, AfterAHeader(10**12), 70)
+    assert "samples are being lost" in results[0][1]
+
+
+def draw(stream, batches):
+    return take(mp.Loader(stream, 6), batches)
+
+
+class Marked(Numbers):
+    """Whole on each rank, though each rank's samples differ."""
+
+    def __iter__(self):
+        return (number + torch.distributed.get_rank() / 4 for number in super().__iter__())
+
+
+def test_a_stream_that_is_declared_whole_is_divided_though_it_differs():
+    results = run_ranks(2, with_messages, read_epochs, [(Marked(40), {"divided": False})])
+    assert sorted(map(int, flat(*(epochs[0] for (epochs,), _ in results)))) == list(range(40))
+    assert results[0][1] == ""
+
+
+def go_on_by_epochs(folder):
+    loader, other = (resumed(mp.Loader(Numbers(12), 10, drop_last=True), folder) for _ in range(2))
+    return [(loader.epoch, len(rest_of_epoch(loader))) for _ in range(2)], next(other).tolist()
+
+
+def test_an_epoch_whose_rest_fills_no_batch_on_other_ranks_ends_its_loop(tmp_path):
+    take(loader := mp.Loader(Numbers(12), 4, drop_last=True), 2)
+    save(loader, tmp_path)
+    assert run_ranks(2, go_on_by_epochs, tmp_path) == [
+        ([(0, 0), (1, 1)], [0, 1, 2, 3, 4]),
+        ([(0, 0), (1, 1)], [5, 6, 7, 8, 9]),
+    ]
+
+
 def resume_in_the_tail(folder):
     def build():
         return mp.Loader(Sharded([4, 30]), 6, **SHUFFLED)

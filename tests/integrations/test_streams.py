@@ -12,7 +12,7 @@ from datasets.distributed import split_dataset_by_node
 
 import milepost as mp
 from tests.data.streams import flat, rest_of_epoch, resumed, save, take
-from tests.data.test_streams_on_ranks import go_on, read_epochs
+from tests.data.test_streams_on_ranks import go_on, read_epochs, with_messages
 from tests.ranks import run_ranks
 
 BLOCK, TOKENS = 4, 720
@@ -137,6 +137,32 @@ def test_a_split_by_take_and_skip_is_the_same_with_workers(blocks):
     assert flat(*map(rest_of_epoch, loaders)) == EACH_ONCE
 
 
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, inner, rounds=1):
+        self.inner, self.rounds = inner, rounds
+
+    def __iter__(self):
+        for _ in range(self.rounds):
+            is_empty = True
+            for sample in self.inner:
+                is_empty = False
+                yield sample
+            assert not is_empty, "An endless loop would hang here."
+
+
+def test_a_wrapped_split_is_the_same_with_workers(blocks):
+    loader = mp.Loader(Wrapper(Wrapper(blocks.skip(30))), 6, collate=first_tokens, workers=2)
+    assert flat(rest_of_epoch(loader)) == EACH_ONCE[30:]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_loop_over_fewer_files_than_workers_leaves_no_worker_without_samples(blocks, count):
+    files = blocks.shard(6 - count, 0)
+    assert files.num_shards == count
+    loader = mp.Loader(Wrapper(files, 2), 6, collate=first_tokens, workers=3)
+    assert sorted(flat(rest_of_epoch(loader))) == sorted(first_tokens(files).tolist() * 2)
+
+
 def assert_goes_on_with_other_ranks(stream, folder):
     cases = [(stream, {"collate": first_tokens} | x) for x in ({}, SHUFFLED | {"workers": 2})]
     results = [
@@ -158,8 +184,15 @@ def read_own_share(blocks):
 
 
 def test_a_stream_that_is_split_by_node_is_not_divided_again(blocks):
-    for epoch in zip(*run_ranks(2, read_own_share, blocks), strict=True):
+    by_rank, messages = zip(*run_ranks(2, with_messages, read_own_share, blocks), strict=True)
+    for epoch in zip(*by_rank, strict=True):
         assert sorted(flat(*epoch)) == EACH_ONCE
+    assert "divided" not in messages[0]
+
+
+def test_litdata_cannot_be_declared_divided(of_litdata):
+    with pytest.raises(mp.UsageError, match="always divides"):
+        next(mp.Loader(of_litdata(), 6, divided=True))
 
 
 @pytest.mark.parametrize("options", [{}, SHUFFLED | {"workers": 2}])

@@ -25,6 +25,8 @@ SavedBy = Callable[[int, int], dict[str, Any]]
 
 _RESUMED = "resumed"
 """Stands for a `for` loop that was in its last batch when the position was saved."""
+_NO_BATCH = object()
+"""Ends an epoch whose rest, on the ranks that have taken it over, fills no batch."""
 _USUAL_BUFFER = 1000
 _INSTEAD_OF = {
     "num_workers": "Call it workers.",
@@ -48,6 +50,7 @@ class Loader:
     `batch_size` is summed over all ranks, as is each batch of a `batch_sampler`. With
     `seed_samples`, a sample's randomness depends on the seed, the epoch and its index. A stream is
     shuffled through a `buffer` of that many samples on each rank, and all ranks must draw from it.
+    `divided` says whether you have given each rank its own share of a stream.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Loader:
         seed_samples: bool = True,
         batch_sampler: Iterable[Iterable[Any]] | None = None,
         buffer: int | None = None,
+        divided: bool | None = None,
         **unknown: Never,
     ) -> None:
         _refuse_keywords(unknown)
@@ -90,6 +94,11 @@ class Loader:
             buffer is None or (shuffle and is_stream(dataset)),
             "buffer is for a stream with shuffle=True. A dataset with indices is shuffled whole.",
         )
+        require(divided is None or type(divided) is bool, "divided must be True, False or None.")
+        require(
+            not divided or is_stream(dataset),
+            "divided is for a stream. Give a Loader the whole of a dataset with indices.",
+        )
         self.dataset = dataset
         self.batch_size = batch_size
         self.seed = seeding.default_seed.get() if seed is None else int(seed)
@@ -113,7 +122,9 @@ class Loader:
         if is_stream(dataset):
             require(sampler is None, "A sampler gives indices, and a stream has none.")
             buffer = (buffer or _USUAL_BUFFER) if shuffle else 0
-            self._source = StreamBatches(dataset, collate, buffer, workers, drop_last, seed_samples)
+            self._source = StreamBatches(
+                dataset, collate, buffer, workers, drop_last, seed_samples, divided
+            )
             return
         fetcher = Fetcher(dataset, collate, seed_samples)
         if fetcher.listeners:  # A dataset that is told the epoch may change its length with it.
@@ -141,14 +152,8 @@ class Loader:
         return True
 
     def __next__(self) -> Any:
-        if self._ending:
-            self._end_epoch(self._ending)
-        # Taken out meanwhile, so that after an exception the same batch is tried afresh.
-        batches, self._batches = self._batches or self._start(), None
-        mark, batch = next(batches)
-        self._epoch, self.position, self.examples, self._place, self._order = mark
-        self._batches = batches
-        return batch
+        batch = self._draw()
+        return self._draw() if batch is _NO_BATCH else batch
 
     def __iter__(self) -> Iterator[Any]:
         if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
@@ -161,7 +166,8 @@ class Loader:
                 )
             self._end_epoch(self._ending)
             return
-        batch = next(self)
+        if (batch := self._draw()) is _NO_BATCH:
+            return
         while self.position:
             yield batch
             batch = next(self)
@@ -251,6 +257,16 @@ class Loader:
     def _share(self) -> Share:
         return Share(*distributed.share(), self.batch_size or 1)
 
+    def _draw(self) -> Any:
+        if self._ending:
+            self._end_epoch(self._ending)
+        # Taken out meanwhile, so that after an exception the same batch is tried afresh.
+        batches, self._batches = self._batches or self._start(), None
+        mark, batch = next(batches)
+        self._epoch, self.position, self.examples, self._place, self._order = mark
+        self._batches = batches
+        return batch
+
     def _end_epoch(self, loop: object) -> None:
         """Does nothing for a loop that has been abandoned, and is only now being closed."""
         if self._ending is loop:
@@ -271,10 +287,13 @@ class Loader:
             place = stream.confirmed(place, epoch, seed, ranks)
             position = position if place else 0
             limit = self._limit and self._limit - position
+            drawn = None
             for drawn in stream.epoch(epoch, seed, self._share, place, ranks, limit):
                 position += drawn.total
                 where = (epoch, position) if drawn.place else (epoch + 1, 0)
                 yield Mark(*where, drawn.examples, drawn.place), drawn.batch
+            if drawn is None:
+                yield Mark(epoch + 1, 0, 0), _NO_BATCH
             place = None
 
 

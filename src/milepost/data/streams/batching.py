@@ -4,32 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import logging
 import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from milepost import distributed
 from milepost.data import seeding
-from milepost.data.batches import first_examples, sample_fingerprint
+from milepost.data.batches import first_examples
 from milepost.data.fetching import unchanged
+from milepost.data.streams.dividing import Divider, Warnings
 from milepost.data.streams.kinds import kind_of, require_stream
-from milepost.data.streams.lanes import (
-    BEGINS_AGAIN,
-    Lane,
-    Place,
-    Share,
-    among_workers,
-    count_groups,
-)
+from milepost.data.streams.lanes import Place, Share
 from milepost.data.streams.packing import pack, unpack
-from milepost.data.streams.reading import Cursor, Reading, move_on, next_lane, start_readers
+from milepost.data.streams.reading import Landmarks, Reading, move_on, next_lane, start_readers
 from milepost.errors import require
 
-logger = logging.getLogger(__name__)
-
-_COMPARED = 100
-"""How many of its first samples tell one stream from another."""
 _USUAL_TAIL = 20
 """More batches than this, at an epoch's end, in which a rank has no samples deserve a warning."""
 _UNEVEN = (
@@ -39,15 +28,6 @@ _UNEVEN = (
 _DROPPING = (
     "Another rank has run out of its share of the stream, so drop_last ends the epoch while this "
     "one has many batches left. Those may never be trained on. Give it shards of one size."
-)
-_DIVIDED_ALREADY = (
-    "The stream begins differently on each rank, so the Loader takes it as divided already. If it "
-    "isn't, every rank gets all its samples: make it alike on all ranks, with a seed."
-)
-_UNREPEATABLE = (
-    "The stream begins differently each time, so the Loader can't divide it between its workers, "
-    "or resume it exactly. Unless it uses get_worker_info, each worker gives all its samples. "
-    "Have it draw from the global generators, or give its own a seed."
 )
 
 
@@ -69,25 +49,21 @@ class StreamBatches:
         workers: int,
         drop_last: bool,
         seed_samples: bool,
+        divided: bool | None,
     ) -> None:
         require_stream(stream)
         self._kind, self._collate = kind_of(stream), collate
         self._buffer, self._workers = buffer, workers
         self._drop_last, self._seed_samples = drop_last, seed_samples
-        self._warned: set[str] = set()
+        self._divider, self._warnings = Divider(self._kind, workers, divided), Warnings()
 
     def confirmed(
         self, place: Place | None, epoch: int, seed: int, ranks: distributed.Ranks
     ) -> Place | None:
-        """A stream that was whole on one rank may divide itself on several. Then it is None."""
+        """The place from which to go on. None where the epoch has to begin."""
         if not (place and place.is_taken_over):
             return place
-        if self._is_divided(self._reading(epoch, seed, 1), ranks):
-            self._warn_once(f"Each rank now has a stream of its own, so {BEGINS_AGAIN}", ranks)
-            return None
-        if ranks.is_first:
-            logger.info("On these ranks, the stream's remaining samples come in another order.")
-        return place._replace(is_taken_over=False)
+        return self._divider.taken_over(place, self._reading(epoch, seed, 1), ranks)
 
     def epoch(
         self,
@@ -105,10 +81,11 @@ class StreamBatches:
             f"can't be {share.batch_size}.",
         )
         reading = self._reading(epoch, seed, share.size)
-        is_whole, place = place is None, place or self._divide(reading, share, ranks)
-        batches = self._own_batches(reading, place)
+        is_whole, place = place is None, place or self._divider.first_place(reading, share, ranks)
+        seen: Landmarks = {}
+        batches = self._own_batches(reading, place, seen)
         coming, tail = next(batches, None), 0
-        while True:
+        for number in itertools.count(1):
             # The next batch is read early, since the ranks must know whether this is the last.
             drawn, coming = coming or Drawn(None, 0, place), next(batches, None)
             place = drawn.place or place
@@ -120,19 +97,21 @@ class StreamBatches:
             batch, examples, total = drawn.batch, drawn.examples, sum(counts)
             if not all(counts):
                 # A rank with no sample still needs a batch, or the others would wait for it.
-                giver = next(number for number, count in enumerate(counts) if count)
+                giver = next(index for index, count in enumerate(counts) if count)
                 stand_in = ranks.broadcast(batch, giver * ranks.peers)
                 batch, tail = batch if examples else stand_in, tail + 1
                 if tail > _USUAL_TAIL:
-                    self._warn_once(_UNEVEN, ranks)
+                    self._warnings.give(_UNEVEN, ranks)
             if limit is not None:
                 room = max(limit - sum(counts[: ranks.rank // ranks.peers]), 0)
                 if room < examples:
                     batch, examples = first_examples(batch, max(room, 1)), room
                 limit -= (total := min(total, limit))
             if not goes_on and next(itertools.islice(batches, _USUAL_TAIL, None), None):
-                self._warn_once(_DROPPING, distributed.Ranks(alone=True))
+                self._warnings.give(_DROPPING, distributed.Ranks(alone=True))
             is_last = not goes_on or limit == 0
+            if is_last or number.bit_count() == 1:
+                self._divider.compare(seen, place, ranks)
             yield Drawn(batch, examples, None if is_last else place, total)
             if is_last:
                 return
@@ -146,77 +125,35 @@ class StreamBatches:
         *counts, some_have, some_lack = ranks.largest([*news, has_more, not has_more])
         return list(map(int, counts)), not some_lack if self._drop_last else bool(some_have)
 
-    def _warn_once(self, message: str, ranks: distributed.Ranks) -> None:
-        if ranks.is_first and message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message)
-
     def _reading(self, epoch: int, seed: int, size: int) -> Reading:
         return Reading(self._kind, epoch, seed, self._seed_samples, size, unchanged, list)
 
-    def _whole(self, reading: Reading) -> Lane:
-        is_told = self._workers and self._kind.may_ask_for_its_worker and self._kind.shards == 1
-        return Lane(reading.seed, worker=(0, 1) if is_told else None)
-
-    def _is_divided(self, reading: Reading, ranks: distributed.Ranks) -> bool:
-        if ranks.size == 1 or not self._kind.may_be_divided_already:
-            return False
-        return len(set(ranks.exchange(_opening(reading, self._whole(reading))))) > 1
-
-    def _divide(self, reading: Reading, share: Share, ranks: distributed.Ranks) -> Place:
-        """The lanes with which this rank begins an epoch."""
-        kind, workers = self._kind, self._workers
-        whole, is_own = self._whole(reading), self._is_divided(reading, ranks)
-        if is_own:
-            self._warn_once(_DIVIDED_ALREADY, ranks)
-        part = Share(0, 1, share.size) if is_own else share
-        # A stream that the user has divided may have another number of shards on each rank.
-        shards = min(ranks.exchange(kind.shards)) if is_own else kind.shards
-        groups = count_groups(shards, part.total, workers)
-        starts = [whole]
-        if whole.worker and workers > 1:
-            told = [whole._replace(worker=(number, workers)) for number in range(workers)]
-            first = _opening(reading, told[0])
-            if first != _opening(reading, told[1]):
-                starts = told
-                if first != _opening(reading, told[0]):
-                    self._warn_once(_UNREPEATABLE, ranks)
-        lanes = [
-            start._replace(
-                seed=seeding.derive(reading.seed, group, number, share.number if is_own else None),
-                shard=(group, groups) if groups > 1 else None,
-            ).cut(cut)
-            for group, cut in part.of(groups)
-            for number, start in enumerate(starts)
-        ]
-        lanes = among_workers(lanes, workers, share.size)
-        return Place((share.number, share.total), tuple(lanes), is_ranks_own=is_own)
-
-    def _own_batches(self, reading: Reading, place: Place) -> Iterator[Drawn]:
+    def _own_batches(self, reading: Reading, place: Place, seen: Landmarks) -> Iterator[Drawn]:
+        """Adds the landmarks that it passes to `seen`."""
         is_buffered = bool(self._buffer or place.buffer)
-        draw = self._shuffled if is_buffered else self._in_order
-        return (
-            x for x in draw(reading, place) if x.examples == reading.size or not self._drop_last
-        )
+        batches = (self._shuffled if is_buffered else self._in_order)(reading, place, seen)
+        return (x for x in batches if x.examples == reading.size or not self._drop_last)
 
-    def _in_order(self, reading: Reading, place: Place) -> Iterator[Drawn]:
+    def _in_order(self, reading: Reading, place: Place, seen: Landmarks) -> Iterator[Drawn]:
         lanes = dict(enumerate(place.lanes))
         reading = dataclasses.replace(reading, finish=self._collate)
         sources = start_readers(reading, lanes, self._workers)
         while lanes:
             number = next_lane(lanes)
             move_on(lanes, number, chunk := next(sources[number]))
+            seen |= chunk.landmarks
             if chunk.samples:
                 after = place._replace(lanes=tuple(lanes.values()))
                 yield Drawn(chunk.content, chunk.samples, after)
 
-    def _shuffled(self, reading: Reading, place: Place) -> Iterator[Drawn]:
+    def _shuffled(self, reading: Reading, place: Place, seen: Landmarks) -> Iterator[Drawn]:
         lanes, buffer = dict(enumerate(place.lanes)), list(place.buffer)
         sources = start_readers(dataclasses.replace(reading, prepare=pack), lanes, self._workers)
         while True:
             while lanes and len(buffer) < self._buffer + reading.size:
                 number = next_lane(lanes)
                 move_on(lanes, number, chunk := next(sources[number]))
+                seen |= chunk.landmarks
                 buffer += chunk.content or []
             if not buffer:
                 return
@@ -234,9 +171,3 @@ def _draw_from(buffer: list[bytes], chance: random.Random) -> bytes:
     index = int(chance.random() * len(buffer))  # Python promises to keep only this one's stream.
     buffer[index], buffer[-1] = buffer[-1], buffer[index]
     return buffer.pop()
-
-
-def _opening(reading: Reading, lane: Lane) -> tuple[str, ...]:
-    """Fingerprints of a lane's first samples."""
-    probe = dataclasses.replace(reading, size=_COMPARED, prepare=sample_fingerprint)
-    return tuple(Cursor(probe, lane).take().content or ())

@@ -50,7 +50,6 @@ class Stream:
 
     may_ask_for_its_worker = True
     """Whether it may divide itself by torch's `get_worker_info`."""
-    may_be_divided_already = True
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
@@ -60,6 +59,12 @@ class Stream:
         self.has_state = hasattr(stream, "load_state_dict") and _needs_no_argument(
             getattr(stream, "state_dict", None)
         )
+        self.most_workers = min(map(_usable_shards, _wrapped(stream, set())), default=sys.maxsize)
+        """A `datasets` stream within it divides itself by worker, and leaves any further idle."""
+
+    def is_divided_into(self, shares: int) -> bool | None:
+        """Whether it is one rank's share already. None where its kind doesn't tell."""
+        return None
 
     def open(self, shard: tuple[int, int] | None) -> Any:
         """A copy, or that of one shard out of so many. The user's own object is never read."""
@@ -90,13 +95,7 @@ class DatasetsStream(Stream):
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
-        # These number a divided stream's samples anew, so one split would leak into another.
-        if any(
-            type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
-            or getattr(step, "with_indices", False)
-            for step in datasets_iterables(stream)
-        ):
-            self.shards = 1
+        self.shards = min(self.shards, _usable_shards(stream))
         if generators := shuffle_generators(stream):
             advice = "Leave its shuffle() out, and give the Loader shuffle=True and a buffer"
             require(
@@ -110,15 +109,22 @@ class DatasetsStream(Stream):
                 advice,
             )
 
+    def is_divided_into(self, shares: int) -> bool | None:
+        split = getattr(self.stream, "_distributed", None)
+        return True if split and split.world_size == shares > 1 else None
+
 
 class LitDataStream(Stream):
     """It divides itself into any number of shares, and finds its place from a count of samples."""
 
-    may_ask_for_its_worker = may_be_divided_already = False
+    may_ask_for_its_worker = False
 
     def __init__(self, stream: Any) -> None:
         super().__init__(stream)
         self.shards, self.has_state = sys.maxsize, True
+
+    def is_divided_into(self, shares: int) -> bool:
+        return False
 
     def open(self, shard: tuple[int, int] | None) -> Any:
         return super().open(shard or (0, 1))
@@ -144,6 +150,24 @@ def datasets_iterables(stream: Any) -> list[Any]:
     inner = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
     inner += getattr(stream, "ex_iterables", ())
     return [stream, *(found for held in inner for found in datasets_iterables(held))]
+
+
+def _usable_shards(stream: Any) -> int:
+    """Some steps number a divided `datasets` stream's samples anew, so that splits would leak."""
+    renumbers = any(
+        type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
+        or getattr(step, "with_indices", False)
+        for step in datasets_iterables(stream)
+    )
+    return 1 if renumbers else getattr(stream, "num_shards", sys.maxsize)
+
+
+def _wrapped(stream: Any, visited: set[int]) -> Iterator[Any]:
+    """The `datasets` streams among a stream's attributes, and among those of other wrappers."""
+    for value in leaves(getattr(stream, "__dict__", {})):
+        if hasattr(value, "__dict__") and isinstance(value, Iterable) and id(value) not in visited:
+            visited.add(id(value))
+            yield from [value] if datasets_iterables(value) else _wrapped(value, visited)
 
 
 def shuffle_generators(source: Any) -> list[Any]:

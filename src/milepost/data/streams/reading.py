@@ -21,6 +21,10 @@ logger = logging.getLogger(__name__)
 
 _END = object()
 
+Landmarks = dict[tuple[int, int], str]
+"""By a lane's seed and a sample's number, fingerprints of ever fewer samples, and of the last."""
+_LAST = -1
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -42,6 +46,7 @@ class Chunk(NamedTuple):
     samples: int
     lane: Lane | None
     """The lane after these samples, or None at its end."""
+    landmarks: Landmarks
 
 
 class Cursor:
@@ -61,17 +66,22 @@ class Cursor:
     def take(self) -> Chunk:
         reading, own = self._reading, None
         samples: list[Any] = []
+        landmarks: Landmarks = {}
         with self._apart():
-            while self._sample is not _END and len(samples) < reading.size:
+            while (sample := self._sample) is not _END and len(samples) < reading.size:
+                if self._read.bit_count() == 1:
+                    landmarks[self._lane.seed, self._read] = sample_fingerprint(sample)
                 if self._lane.keeps(self._read):
-                    samples.append(reading.prepare(self._sample))
+                    samples.append(reading.prepare(sample))
                     if len(samples) == reading.size and self._kind.has_state:
                         own = self._kind.state_of(self._stream)
                 self._advance()
+                if self._sample is _END:
+                    landmarks[self._lane.seed, _LAST] = sample_fingerprint([self._read, sample])
             seeding.seed_host(seeding.derive(self._lane.seed, self._lane.cuts, self._read))
             content = reading.finish(samples) if samples else None
         if self._sample is _END:
-            return Chunk(content, len(samples), None)
+            return Chunk(content, len(samples), None, landmarks)
         self._lane = self._lane._replace(
             read=self._read,
             own=own,
@@ -79,7 +89,7 @@ class Cursor:
             drew_at=self._drew_at,
             draws=self._draws,
         )
-        return Chunk(content, len(samples), self._lane)
+        return Chunk(content, len(samples), self._lane, landmarks)
 
     def _find_place(self) -> None:
         """The stream's own state is trusted only if it leads to the sample that came next."""

@@ -128,7 +128,8 @@ def rewind(loaders: Any) -> None:
     combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
     for loader in combined.flattened:
         if isinstance(loader, mp.Loader):
-            same = {key: loader.state_dict()[key] for key in ("seed", "length")}
+            state = loader.state_dict()
+            same = {key: state[key] for key in ("seed", "length")}
             loader.load_state_dict(same | {"epoch": 0, "position": 0})
 
 
