@@ -7,12 +7,11 @@ import logging
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from milepost import errors
 from milepost.config.origin import Origin, origin_of
@@ -24,6 +23,7 @@ from milepost.process.signals import ECHO_SECONDS, Signals
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import read_status
 from milepost.run.scores import last_scored_step
+from milepost.runners.relaying import relay
 from milepost.runners.restarts import Restarts
 from milepost.runners.spawning import spawn
 from milepost.training.stalls.board import Board, read_board
@@ -76,10 +76,10 @@ class JobProcess:
         with suppress(BrokenPipeError):
             print(json.dumps(orders), file=stdin, flush=True)
         self._relays = [
-            _relay(os.fdopen(reading), self._receive),
+            relay(os.fdopen(reading), self._receive),
             # Looked up at each line, since a progress bar swaps the streams while it shows.
-            _relay(stdout, lambda line: sys.stdout.write(line)),
-            _relay(stderr, lambda line: sys.stderr.write(line)),
+            relay(stdout, lambda line: sys.stdout.write(line)),
+            relay(stderr, lambda line: sys.stderr.write(line)),
         ]
         if self._gives_way:  # The child could be so slow to do this that it undid a later change.
             priority.set_for_session(self._process.pid, _SIDECAR_NICENESS)
@@ -121,8 +121,8 @@ class JobProcess:
         code = self._process.wait()
         with suppress(BrokenPipeError):
             self._lifeline.close()
-        for relay in self._relays:
-            relay.join(timeout=2)  # A data worker may hold a pipe for a moment longer.
+        for thread in self._relays:
+            thread.join(timeout=2)  # A data worker may hold a pipe for a moment longer.
         if not self._board.closed:
             with self._board:
                 self._last_board = read_board(self._board.fileno())
@@ -227,18 +227,6 @@ def stop_all(processes: list[JobProcess], signals: Signals | None = None) -> Non
                 process.send(signal.SIGKILL)
             time.sleep(_TICK_SECONDS)
         process.finish()
-
-
-def _relay(stream: IO[str], use: Callable[[str], object]) -> threading.Thread:
-    def pump() -> None:
-        with stream:
-            for line in stream:
-                with suppress(OSError, ValueError):  # A closed terminal mustn't block the job.
-                    use(line)
-
-    thread = threading.Thread(target=pump, name="milepost-relay", daemon=True)
-    thread.start()
-    return thread
 
 
 def _count_oom_kills() -> int:
