@@ -2,10 +2,14 @@ import os
 import pty
 import re
 import subprocess
+import sys
 from contextlib import suppress
+from dataclasses import dataclass
 
+import milepost as mp
 from milepost.cli.views.text import short_number
 from tests.support import command, spawn
+from tests.tasks import Regress
 
 FOLLOWED, IN_PLACE = "tests.tuning.support:followed", "tests.tuning.support:in_place"
 
@@ -18,7 +22,7 @@ def test_a_pipe_gets_progress_lines_alone_and_the_last_score_in_the_summary(tmp_
     assert "eval_dev at step 8: " in output
 
 
-def test_a_terminal_gets_the_bar_alone(tmp_path):
+def test_a_terminal_gets_the_bar_alone_and_keeps_its_cursor(tmp_path):
     ours, theirs = pty.openpty()
     settings = dict(os.environ, TERM="xterm", COLUMNS="120")
     process = spawn(
@@ -32,6 +36,22 @@ def test_a_terminal_gets_the_bar_alone(tmp_path):
     assert process.wait() == 0
     assert re.search(rb"8/8.*dev loss [0-9.]+ at step 8", shown)
     assert b"evaluation" not in shown
+    assert b"\x1b[?25l" not in shown  # A kill would leave the cursor hidden.
+
+
+@dataclass(frozen=True)
+class Loading(Regress):
+    def build_model(self):
+        print("\rLoading 0%\rLoading 50%\rLoading 100%", file=sys.stderr)
+        return super().build_model()
+
+
+loading = mp.Experiment(Loading(), 1)
+
+
+def test_a_jobs_own_bar_is_shown_once_as_it_ends(tmp_path, capsys):
+    assert command("run", f"{__name__}:loading", tmp_path, "--jobs", "controller") == 0
+    assert capsys.readouterr().err == "Loading 100%\n"
 
 
 def test_without_a_trainer_each_score_has_its_line(tmp_path, capsys):

@@ -117,7 +117,12 @@ def _bar() -> Iterator[_Show]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
     from rich.table import Column
 
-    console = Console(stderr=True, soft_wrap=True)
+    class CursorKeepingConsole(Console):
+        def show_cursor(self, show: bool = True) -> bool:
+            """Does nothing, since a process that is killed can't show a hidden cursor again."""
+            return False
+
+    console = CursorKeepingConsole(stderr=True, soft_wrap=True)
     # The text takes what room is left, so a narrow terminal cuts its end, and not the count.
     text = TextColumn(
         "{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)
