@@ -60,6 +60,15 @@ def test_prune_lists_first_and_keeps_what_the_runs_other_rules_and_readers_hold(
     assert steps_in(scored) == [2, 4, 5]
 
 
+def test_prune_does_not_guess_why_a_program_has_pinned_a_step(tmp_path, capsys):
+    with mp.Checkpointer(tmp_path) as saver:
+        saver.pin(1)
+        for step in (1, 2):
+            saver.save(step, {"model": nn.Linear(1, 1)})
+    assert command("prune", tmp_path, "--keep.last", 1) == 0
+    assert capsys.readouterr().out.splitlines()[1].split() == ["1", "stays", "pinned"]
+
+
 def test_prune_deletes_nothing_beside_a_writer_a_misspelt_metric_or_damage(scored, capsys):
     line = ["prune", scored, "--keep.last", 1, "--yes"]
     assert command(*line, "--keep.metric", "los") == 2

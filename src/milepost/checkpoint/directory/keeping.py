@@ -48,7 +48,7 @@ def reasons_to_keep(
     """
     reasons = plain_reasons(entries, keep)
     reasons[BEST] = best_steps(entries, keep)
-    reasons["for a roll-back"] = set(pinned)
+    reasons["pinned"] = set(pinned)
     return reasons | reasons_to_wait(entries, keep, followers, set[int]().union(*reasons.values()))
 
 

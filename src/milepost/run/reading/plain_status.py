@@ -40,10 +40,6 @@ def is_plain(root: Location) -> bool:
 def describe_plain(root: Location) -> RunFacts:
     now, problems, view = time.time(), list[str](), DirectoryView(root)
     saved = describe_checkpoints(root, now, problems)
-    for checkpoint in saved:  # Only Milepost's own Trainer pins for a roll-back.
-        checkpoint["kept"] = [
-            why.replace("for a roll-back", "pinned") for why in checkpoint["kept"]
-        ]
     writer: dict[str, Any] = {"state": "unknown"}
     rows: list[dict[str, Any]] = []
     followers: dict[str, SidecarFacts] = {}

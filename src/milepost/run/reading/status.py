@@ -92,6 +92,9 @@ def describe_run(run: RunDirectory) -> RunFacts:
     # List the checkpoints before reading the trainer's step. The other way round, a save in
     # between would seem to be ahead of the trainer.
     saved = describe_checkpoints(run.train, now, problems)
+    for checkpoint in saved:  # A run's Trainer pins for one purpose only.
+        kept = checkpoint["kept"]
+        checkpoint["kept"] = ["for a roll-back" if why == "pinned" else why for why in kept]
     records = _job_records(run, problems)
     attempts: list[JobRecord] = []
     sidecars: dict[str, SidecarFacts] = {}
