@@ -1,14 +1,17 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 import milepost as mp
 from milepost.checkpoint.directory import readers
 from milepost.checkpoint.directory.owner import expect_writer
+from milepost.cli.views.text import size
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobStatus
 from milepost.storage import locate
@@ -84,8 +87,8 @@ def test_each_checkpoint_says_why_it_is_kept_and_each_sidecar_how_far_it_lags(tm
         2: ["best"],
         6: ["awaits eval_dev"],
         8: ["awaits eval_dev"],
-        10: ["every 10 steps"],
-        12: ["last 1", "being read"],
+        10: ["every 10 steps", "awaits eval_dev"],
+        12: ["last 1", "awaits eval_dev", "being read"],
     }
     best = facts["checkpoints"][1]
     assert best["scores"] == {"eval_dev/loss": -1.0, "eval_dev/odd": "nan"}
@@ -93,6 +96,27 @@ def test_each_checkpoint_says_why_it_is_kept_and_each_sidecar_how_far_it_lags(tm
     lag = facts["sidecars"]["eval_dev"]
     assert (lag["scored_step"], lag["lag_checkpoints"], lag["lag_steps"]) == (4, 4, 8)
     assert "4 checkpoints, 8 steps" in status(tmp_path)
+
+
+def test_a_runs_pin_is_for_a_roll_back(tmp_path, status):
+    with mp.Checkpointer(tmp_path / "train", keep=mp.Keep(last=1)) as saver:
+        saver.pin(1)
+        for step in (1, 2):
+            saver.save(step, {"step": {"number": step}})
+    assert kept(status(tmp_path, "--json")) == {1: ["for a roll-back"], 2: ["last 1"]}
+
+
+def test_checkpoints_that_share_files_show_the_room_that_they_take_together(tmp_path, status):
+    model = torch.nn.Linear(512, 512).requires_grad_(False)
+    with mp.Checkpointer(tmp_path / "linked", keep=mp.Keep(last=None)) as saver:
+        for step in range(5):
+            saver.save(step, {"model": model})
+    found = mp.checkpoints(tmp_path / "linked")
+    taken, summed = sum(c.new_bytes for c in found), sum(c.nbytes for c in found)
+    line = f"share files, so together they take {size(taken)}, not {size(summed)}."
+    assert line in status(tmp_path / "linked")
+    shutil.copytree(tmp_path / "linked", tmp_path / "copied")
+    assert "share files" not in status(tmp_path / "copied")
 
 
 def test_damaged_checkpoints_are_named_and_count_as_lost_work(tmp_path, status):

@@ -134,9 +134,11 @@ class DirectoryView:
             described.append(facts)
         status = self.writer()
         if keep := recorded_keep(status):
-            reasons = keeping.reasons_to_keep(
-                entries, keep, self.followers(), recorded_pins(status)
-            )
+            followers = self.followers()
+            reasons = keeping.reasons_to_keep(entries, keep, followers, recorded_pins(status))
+            # One that another rule keeps may be waiting for its score too.
+            for why, steps in keeping.reasons_to_wait(entries, keep, followers, set()).items():
+                reasons.setdefault(why, set()).update(steps)
             for facts in described:
                 facts["kept"][:0] = [
                     why for why, steps in reasons.items() if facts["step"] in steps

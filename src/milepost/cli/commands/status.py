@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from milepost.cli.views.status_run import run_text
 from milepost.cli.views.status_study import study_text
 from milepost.run.directory import RunDirectory
+from milepost.run.reading.disk_use import bytes_counted_again
 from milepost.run.reading.plain_status import describe_plain, is_plain
 from milepost.run.reading.status import RunFacts, describe_run
 from milepost.storage import Location, locate
@@ -48,7 +49,9 @@ def _describe(place: Location) -> _Facts:
 
 
 def _text(facts: _Facts) -> str:
-    return study_text(facts) if facts["kind"] == "study" else run_text(facts)
+    if facts["kind"] == "study":
+        return study_text(facts)
+    return run_text(facts, bytes_counted_again(facts["checkpoints"]))
 
 
 def _states(facts: _Facts) -> list[str]:

@@ -9,11 +9,12 @@ from milepost.run.stall import duration
 _MOST_CHECKPOINTS = 20
 
 
-def run_text(facts: RunFacts) -> str:
+def run_text(facts: RunFacts, counted_again: int) -> str:
+    """`counted_again` is how many bytes of the checkpoints' sizes are repeats of shared files."""
     sections = [
         [_headline(facts), *_progress_lines(facts), *_mirror_lines(facts["mirror"])],
         table(["job", "state", "latest", "lag", "note"], _job_rows(facts)),
-        _checkpoint_lines(facts["checkpoints"]),
+        _checkpoint_lines(facts["checkpoints"], counted_again),
         _goodput_lines(facts),
         [f"{paint('warning:', 'warning')} {one_line(text, 500)}" for text in facts["problems"]],
     ]
@@ -85,7 +86,7 @@ def _note(job: JobFacts) -> str:
     return f"pid {job['pid']} on {job['host']}" if job["state"] == "running" else job["reason"]
 
 
-def _checkpoint_lines(saved: list[CheckpointFacts]) -> list[str]:
+def _checkpoint_lines(saved: list[CheckpointFacts], counted_again: int) -> list[str]:
     """A long list is cut to the newest, and any older ones that are the best or are damaged."""
     shown = [c for c in saved[:-_MOST_CHECKPOINTS] if "best" in c["kept"] or c["damage"]]
     shown += saved[-_MOST_CHECKPOINTS:]
@@ -103,6 +104,10 @@ def _checkpoint_lines(saved: list[CheckpointFacts]) -> list[str]:
     lines = table(["checkpoint", "state", "size", "age", "scores", "kept for"], rows)
     if hidden := len(saved) - len(shown):
         lines.append(f"and {hidden:,} older, which --json lists")
+    if counted_again:
+        summed = sum(c["bytes"] or 0 for c in saved)
+        taken = size(summed - counted_again)
+        lines.append(f"They share files, so together they take {taken}, not {size(summed)}.")
     return lines or ["No checkpoint yet."]
 
 
