@@ -36,6 +36,14 @@ class Drifting(Points):
         return super().__getitem__(index) | {"y": torch.tensor([float(next(CALLS))])}
 
 
+class Unseeded(Points):
+    """Only its first sample differs from one run to the next."""
+
+    def __getitem__(self, index):
+        noise = {} if index else {"y": torch.tensor([np.random.default_rng().random()])}
+        return super().__getitem__(index) | noise
+
+
 class Forgetful(torch.optim.SGD):
     def step(self):
         for _ in range(next(CALLS)):
@@ -47,6 +55,8 @@ class Flawed(Regress):
     flaw: str = ""
 
     def build_data(self, split):
+        if self.flaw == "first batch":
+            return mp.Loader(Unseeded(8), 2, shuffle=False)
         return mp.Loader(Drifting(8), 2) if self.flaw == "data" else super().build_data(split)
 
     def build_optimizer(self, model):
@@ -146,3 +156,10 @@ def test_every_stage_is_reached_and_killed_in(monkeypatch, capsys):
     assert command(*line) == 0
     assert command(*line, "--task.stages.1.task.flaw", "weights") == 1
     assert "from step 6, the runs differ at step 7" in capsys.readouterr().out
+
+
+def test_the_first_batch_of_a_later_stage_is_compared_too(monkeypatch, capsys):
+    monkeypatch.setattr(check, "JobProcess", Forked)
+    flaw = ["--task.stages.1.task.flaw", "first batch"]
+    assert command("check", f"{__name__}:staged", "--length", 4, *flaw) == 1
+    assert "differ at step 5, in the data" in capsys.readouterr().out

@@ -66,6 +66,7 @@ class Loop:
         )
         self._exporting = InlineExport(run, context, progress, self.saving)
 
+        self._probe: Probe | None = None
         self._duties: list[Duty] = [
             self._loss_check,  # First, so that nothing reports or saves a step known to be bad.
             self._means,
@@ -83,6 +84,8 @@ class Loop:
     def add_probe(self, probe: Probe) -> None:
         """The probe sees a step as the hooks leave it."""
         self._duties.insert(self._duties.index(self._hooks) + 1, probe)
+        self._probe = probe
+        probe.watch_data(self.progress.stage)
 
     # Stepping
 
@@ -179,6 +182,8 @@ class Loop:
         self._context.stopwatch.note_stage()
         self.saving.begin_stage()
         self._hooks.follow(stage)
+        if self._probe:
+            self._probe.watch_data(stage)
         if self._context.ranks.is_first:
             transitions.announce_modes(stage.model, stage.optimized)
 

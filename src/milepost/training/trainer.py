@@ -384,7 +384,6 @@ def train_with_probe(
     loop, probe = trainer._loop, Probe(trainer._context, trainer._checkpointer, record, kill_at)
     loop.add_probe(probe)
     while trainer.step < until and not loop.is_over:
-        probe.watch_data(loop.progress.stage)
         trainer.train(1)
     trainer._shut_down(None)  # Without a last save, since nothing would read it.
 
