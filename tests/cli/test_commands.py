@@ -144,6 +144,14 @@ def test_show_prints_the_parameters_and_the_model_and_trains_nothing(project, ca
     assert sorted(path.name for path in project.iterdir()) == ["code", "relative.txt"]
 
 
+@pytest.mark.parametrize(("field", "is_listed"), [("window", True), ("window_epochs", False)])
+def test_show_lists_the_window_in_steps_only_where_it_applies(project, capsys, field, is_listed):
+    assert command("show", "code/mine.py", f"--early_stop.{field}", 3) == 0
+    output = capsys.readouterr().out
+    assert f"early_stop.{field} : 3\n" in output
+    assert ("early_stop.window :" in output) == is_listed
+
+
 def test_a_run_record_that_is_too_new_or_damaged_with_its_copy_is_refused(tmp_path, capsys):
     train(mp.Experiment(Regress(), 1), tmp_path)
     (tmp_path / "run.json").write_text("{")

@@ -12,7 +12,10 @@ def show(options: argparse.Namespace) -> None:
     experiment = named_experiment(options)
     from milepost.runners.controller import analyse
 
-    print(params.to_text(params.flatten(experiment)))
+    listed = params.flatten(experiment)
+    if listed.get("early_stop.window_epochs"):  # The default in steps then has no effect.
+        del listed["early_stop.window"]
+    print(params.to_text(listed))
     print(analyse(experiment)[0], end="")
 
 
