@@ -58,6 +58,12 @@ class _FineTuning:
         self.saver.wait()
         return checkpoint, costs
 
+    def pause(self, milliseconds: float) -> dict[str, float]:
+        """In place of a save. OpenMP's threads spin for a while after a step, with one or not."""
+        cpu = cpu_milliseconds()
+        time.sleep(milliseconds / 1e3)
+        return {"CPU time": cpu_milliseconds() - cpu}
+
 
 def measure(settings: Settings, samples: Samples) -> None:
     import peft
@@ -110,6 +116,8 @@ def _measure_steady_state(
         files = _files_in(Path(checkpoint.path))
         written = sum(file.st_size for inode, file in files.items() if inode not in earlier)
         samples.add("LoRA: written, MB", "milepost", written / 1e6)
+        frozen.train()
+        record("no save", frozen.pause(costs["durable"]))
         record("a full save", save_whole())
     # A median hides the few saves that read a shared file again to check it.
     for name, values in samples["LoRA: CPU time, ms"].items():
