@@ -145,6 +145,11 @@ def test_shares_that_begin_alike_are_noticed_further_on_or_can_be_declared():
     assert sorted(declared) == [-1] * 260 + list(range(40))
 
 
+def test_a_whole_stream_that_is_declared_divided_gives_a_warning():
+    results = run_ranks(2, with_messages, read_epochs, [(Numbers(9), {"divided": True})])
+    assert results[0][1].count("several ranks get the same samples") == 1
+
+
 def test_an_endless_stream_that_is_divided_twice_is_noticed():
     results = run_ranks(2, with_messages, draw, AfterAHeader(10**12), 70)
     assert "samples are being lost" in results[0][1]

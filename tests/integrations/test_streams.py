@@ -1,8 +1,10 @@
 """A Loader over the streams of `datasets` and litdata, on local files."""
 
+import dataclasses
 import functools
 import json
 import random
+import types
 
 import datasets
 import numpy as np
@@ -14,6 +16,8 @@ import milepost as mp
 from tests.data.streams import flat, rest_of_epoch, resumed, save, take
 from tests.data.test_streams_on_ranks import go_on, read_epochs, with_messages
 from tests.ranks import run_ranks
+from tests.support import differences, train, train_until_crash
+from tests.tasks import Regress
 
 BLOCK, TOKENS = 4, 720
 SHUFFLED = {"shuffle": True, "buffer": 10}
@@ -150,9 +154,77 @@ class Wrapper(torch.utils.data.IterableDataset):
             assert not is_empty, "An endless loop would hang here."
 
 
-def test_a_wrapped_split_is_the_same_with_workers(blocks):
-    loader = mp.Loader(Wrapper(Wrapper(blocks.skip(30))), 6, collate=first_tokens, workers=2)
-    assert flat(rest_of_epoch(loader)) == EACH_ONCE[30:]
+class Forwarding(torch.utils.data.IterableDataset):
+    """Endless, with its stream in an object of settings."""
+
+    def __init__(self, inner):
+        self.settings = types.SimpleNamespace(inner=inner)
+
+    def __iter__(self):
+        while True:
+            yield from self.settings.inner
+
+    def state_dict(self):
+        return self.settings.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.settings.inner.load_state_dict(state)
+
+
+class Sharding(Forwarding):
+    @property
+    def num_shards(self):
+        return self.settings.inner.num_shards
+
+    def shard(self, num_shards, index):
+        return Sharding(self.settings.inner.shard(num_shards, index))
+
+
+@pytest.mark.parametrize("wrap", [Wrapper, Forwarding, Sharding])
+def test_a_wrapped_split_is_the_same_with_workers(blocks, wrap):
+    loader = mp.Loader(wrap(blocks.skip(30)), 6, collate=first_tokens, workers=2)
+    assert flat(take(loader, 25)) == EACH_ONCE[30:]
+
+
+@pytest.mark.parametrize("wrap", [Forwarding, Sharding])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resumed_loop_begins_its_next_pass_at_the_beginning(
+    blocks, tmp_path, wrap, workers, caplog, capfd
+):
+    assert_resumes(wrap(blocks), tmp_path, steps=[7, 30], workers=workers)
+    assert "read again" not in caplog.text + capfd.readouterr().err
+
+
+@dataclasses.dataclass(frozen=True)
+class OnALoop(Regress):
+    def build_data(self, split):
+        rows = {"x": torch.arange(24.0).view(6, 1, 4) / 9, "y": torch.ones(6, 1, 1)}
+        return Forwarding(
+            datasets.Dataset.from_dict(rows).to_iterable_dataset().with_format("torch")
+        )
+
+    def loss(self, model, batch):
+        return model(batch["x"]).square().mean()
+
+
+def test_a_trainer_resumes_a_loop_over_a_stream_without_a_loader(tmp_path):
+    experiment = mp.Experiment(OnALoop(), 30, save=mp.Every(11))
+    train(experiment, tmp_path / "whole")
+    train_until_crash(experiment, tmp_path / "killed", 13)
+    train(experiment, tmp_path / "killed")
+    assert differences(tmp_path / "whole", tmp_path / "killed") == []
+
+
+def test_a_wrapped_stream_s_own_shuffle_is_replayed(blocks, caplog):
+    mp.Loader(Forwarding(blocks.shuffle(seed=1, buffer_size=9)), 6)
+    assert "leaves out its shuffle buffer" in caplog.text
+
+
+def test_a_split_by_node_that_would_move_the_held_out_samples_gives_a_warning(blocks, caplog):
+    mp.Loader(split_dataset_by_node(blocks, 0, 5), 6)
+    assert not caplog.text
+    mp.Loader(split_dataset_by_node(blocks.skip(30), 0, 5), 6)
+    assert "held-out ones would be trained on" in caplog.text
 
 
 @pytest.mark.parametrize("count", [1, 2])

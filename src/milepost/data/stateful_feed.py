@@ -14,7 +14,11 @@ from typing import Any
 from milepost.data.batches import fingerprint, leaves
 from milepost.data.iterable_feeds import Builder, IterableFeed
 from milepost.data.sources import state_holder
-from milepost.data.streams.kinds import is_unseeded, shuffle_generators
+from milepost.data.streams.datasets_library import (
+    is_unseeded,
+    resume_one_pass_only,
+    shuffle_generators,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -137,6 +141,7 @@ class StatefulFeed(IterableFeed):
         self._epoch, self._position, self._iterator = anchor["epoch"], anchor["position"], None
         if anchor["own"] is not None:
             self._tell_epoch(again=True)  # First, since it may reset what is loaded next.
+            resume_one_pass_only(self._source)
             state_holder(self._source).load_state_dict(copy.deepcopy(anchor["own"]))
         last: list[str] = []
         while (self._epoch, self._position) < (goal["epoch"], goal["position"]):

@@ -29,7 +29,7 @@ from milepost.checkpoint.save.snapshot import Snapshot, Sources
 from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, Buffer, Schedule
 from milepost.checkpoint.state import parts
 from milepost.data.seeding import RNG
-from milepost.data.streams.kinds import shuffle_generators
+from milepost.data.streams.datasets_library import shuffle_generators
 from milepost.distributed import Ranks
 from milepost.errors import SaveError
 from milepost.process import collector

@@ -17,13 +17,15 @@ from milepost.data.streams.lanes import (
     among_workers,
     count_groups,
 )
-from milepost.data.streams.reading import Cursor, Landmarks, Reading
+from milepost.data.streams.reading import LAST, Cursor, Landmarks, Reading
 from milepost.errors import require
 
 logger = logging.getLogger(__name__)
 
 _COMPARED = 100
 """How many of its first samples tell one stream from another."""
+_PAST_HEADERS = 1000
+"""Shares may begin alike, but hardly for this many samples."""
 _DIVIDED_ALREADY = (
     "The stream begins differently on each rank, so the Loader takes it as divided already. If it "
     "is, say so with divided=True. If it isn't, every rank gets all its samples: make it alike on "
@@ -33,6 +35,10 @@ _DIVIDED_TWICE = (
     "The stream began alike on all ranks, so the Loader divides it, but it differs further on. If "
     "you have divided it yourself, samples are being lost: give the Loader divided=True. If not, "
     "make it alike on all ranks, with a seed."
+)
+_NOT_DIVIDED = (
+    "The stream counts as divided already, but several ranks get the same samples from it. Give "
+    "each rank its own share, or give each the whole stream and leave divided out."
 )
 _UNREPEATABLE = (
     "The stream begins differently each time, so the Loader can't divide it between its workers, "
@@ -89,12 +95,16 @@ class Divider:
         return place._replace(is_taken_over=False)
 
     def compare(self, seen: Landmarks, place: Place, ranks: distributed.Ranks) -> None:
-        """Ranks that read one lane must find the same samples in it, or dividing it loses some."""
-        if place.is_ranks_own or self._known(place.share[1]) is not None:
-            return
-        found = {pair for theirs in ranks.exchange(list(seen.items())) for pair in theirs}
-        if len(found) > len(dict(found)):
-            self._warnings.give(_DIVIDED_TWICE, ranks)
+        """Ranks must find the same samples in one lane, but not in streams of their own."""
+        if place.is_ranks_own:
+            is_telling = any(number == LAST or number >= _PAST_HEADERS for _, number in seen)
+            shares = ranks.exchange_by_share(tuple(seen.values()) if is_telling else None)
+            if len(told := list(filter(None, shares))) > len(set(told)):
+                self._warnings.give(_NOT_DIVIDED, ranks)
+        elif self._known(place.share[1]) is None:
+            found = {pair for theirs in ranks.exchange(list(seen.items())) for pair in theirs}
+            if len(found) > len(dict(found)):
+                self._warnings.give(_DIVIDED_TWICE, ranks)
 
     def _known(self, shares: int) -> bool | None:
         """Whether the user has divided the stream. None where only its samples can tell."""

@@ -15,9 +15,21 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from milepost.data.batches import leaves
+from milepost.data.streams import datasets_library
 from milepost.errors import UsageError, require
 
 logger = logging.getLogger(__name__)
+
+_SHUFFLE_HERE = "Leave its shuffle() out, and give the Loader shuffle=True and a buffer."
+_LEAVES_OUT_BUFFER = (
+    "The stream's state leaves out its shuffle buffer, so a resume will read the epoch again up to "
+    f"its place. {_SHUFFLE_HERE}"
+)
+_SPLIT_AFTER_COUNTING = (
+    "The stream is split by node and uses skip, take or with_indices, which may then count within "
+    "each node's files. Its samples would depend on the number of ranks, and held-out ones would "
+    "be trained on. Leave split_dataset_by_node out, and the Loader divides it safely."
+)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -42,7 +54,7 @@ def kind_of(stream: Any) -> Stream:
     litdata = sys.modules.get("litdata")
     if litdata and isinstance(stream, litdata.StreamingDataset):
         return LitDataStream(stream)
-    return DatasetsStream(stream) if datasets_iterables(stream) else Stream(stream)
+    return DatasetsStream(stream) if datasets_library.is_one(stream) else Stream(stream)
 
 
 class Stream:
@@ -59,8 +71,10 @@ class Stream:
         self.has_state = hasattr(stream, "load_state_dict") and _needs_no_argument(
             getattr(stream, "state_dict", None)
         )
-        self.most_workers = min(map(_usable_shards, _wrapped(stream, set())), default=sys.maxsize)
-        """A `datasets` stream within it divides itself by worker, and leaves any further idle."""
+        self.most_workers = sys.maxsize
+        """Between how many it can divide itself."""
+        for inner in datasets_library.streams_in(stream):
+            self._allow_for(inner)
 
     def is_divided_into(self, shares: int) -> bool | None:
         """Whether it is one rank's share already. None where its kind doesn't tell."""
@@ -84,34 +98,35 @@ class Stream:
         return copy.deepcopy(twin.state_dict())
 
     def seek(self, twin: Any, state: Any, read: int) -> None:
+        datasets_library.resume_one_pass_only(twin)
         twin.load_state_dict(copy.deepcopy(state))
 
     def _shard(self, twin: Any, index: int, count: int) -> Any:
         return twin.shard(num_shards=count, index=index)
 
+    def _allow_for(self, inner: Any) -> None:
+        """Takes in the limits of a `datasets` stream that this one is, or holds."""
+        # It divides its files between the workers, and a loop would spin in one that gets none.
+        self.most_workers = min(self.most_workers, inner.num_shards)
+        if datasets_library.renumbers(inner):
+            self.shards = self.most_workers = 1
+            if datasets_library.nodes_of(inner) > 1:
+                logger.warning(_SPLIT_AFTER_COUNTING)
+        if generators := datasets_library.shuffle_generators(inner):
+            require(
+                not any(map(datasets_library.is_unseeded, generators)),
+                f"The stream is shuffled without a seed, so it can't be resumed. {_SHUFFLE_HERE}",
+            )
+            if self.has_state:
+                logger.warning(_LEAVES_OUT_BUFFER)
+            self.has_state = False
+
 
 class DatasetsStream(Stream):
     may_ask_for_its_worker = False
 
-    def __init__(self, stream: Any) -> None:
-        super().__init__(stream)
-        self.shards = min(self.shards, _usable_shards(stream))
-        if generators := shuffle_generators(stream):
-            advice = "Leave its shuffle() out, and give the Loader shuffle=True and a buffer"
-            require(
-                not any(map(is_unseeded, generators)),
-                f"The stream is shuffled without a seed, so it can't be resumed. {advice}.",
-            )
-            self.has_state = False
-            logger.warning(
-                "The stream's state leaves out its shuffle buffer, so a resume will read the epoch "
-                "again up to its place. %s.",
-                advice,
-            )
-
     def is_divided_into(self, shares: int) -> bool | None:
-        split = getattr(self.stream, "_distributed", None)
-        return True if split and split.world_size == shares > 1 else None
+        return True if datasets_library.nodes_of(self.stream) == shares > 1 else None
 
 
 class LitDataStream(Stream):
@@ -141,46 +156,6 @@ class LitDataStream(Stream):
         twin.set_batch_size(1)
         twin.drop_last = False  # It would drop samples to make the shares equal.
         return twin
-
-
-def datasets_iterables(stream: Any) -> list[Any]:
-    """A `datasets` stream is a tree of iterables, each of which holds those that it reads."""
-    if not type(stream).__module__.startswith("datasets."):
-        return []
-    inner = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
-    inner += getattr(stream, "ex_iterables", ())
-    return [stream, *(found for held in inner for found in datasets_iterables(held))]
-
-
-def _usable_shards(stream: Any) -> int:
-    """Some steps number a divided `datasets` stream's samples anew, so that splits would leak."""
-    renumbers = any(
-        type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
-        or getattr(step, "with_indices", False)
-        for step in datasets_iterables(stream)
-    )
-    return 1 if renumbers else getattr(stream, "num_shards", sys.maxsize)
-
-
-def _wrapped(stream: Any, visited: set[int]) -> Iterator[Any]:
-    """The `datasets` streams among a stream's attributes, and among those of other wrappers."""
-    for value in leaves(getattr(stream, "__dict__", {})):
-        if hasattr(value, "__dict__") and isinstance(value, Iterable) and id(value) not in visited:
-            visited.add(id(value))
-            yield from [value] if datasets_iterables(value) else _wrapped(value, visited)
-
-
-def shuffle_generators(source: Any) -> list[Any]:
-    """The bit generator of each shuffle buffer in a `datasets` stream, or in a loader over one."""
-    found = datasets_iterables(source.dataset if isinstance(source, DataLoader) else source)
-    buffers = [one for one in found if type(one).__name__ == "BufferShuffledExamplesIterable"]
-    return [buffer.generator.bit_generator for buffer in buffers]
-
-
-def is_unseeded(generator: Any) -> bool:
-    """NumPy takes 128 bits from the system for a generator that has no seed."""
-    seed = getattr(generator.seed_seq, "entropy", 0)
-    return isinstance(seed, int) and bool(seed >> 64)
 
 
 def generator_states(stream: Any) -> list[Any]:

@@ -157,8 +157,11 @@ def place_among(
             )
         return Place.from_state_dict(saved_by(share.number))
     if own["is_ranks_own"] or (saved_by is None and before[1] > 1):
-        why = "Each rank had a stream of its own" if saved_by else "Only one rank's was loaded"
-        logger.warning("%s %s, so %s", change, why, BEGINS_AGAIN)
+        why = "Each rank had a stream of its own"
+        if not own["is_ranks_own"]:
+            why = "Each rank has loaded just one of the saved places"
+        if share.number == 0:
+            logger.warning("%s %s, so %s", change, why, BEGINS_AGAIN)
         return None
     lanes: list[Lane] = []
     buffer: list[bytes] = []

@@ -23,7 +23,7 @@ _END = object()
 
 Landmarks = dict[tuple[int, int], str]
 """By a lane's seed and a sample's number, fingerprints of ever fewer samples, and of the last."""
-_LAST = -1
+LAST = -1
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Cursor:
                         own = self._kind.state_of(self._stream)
                 self._advance()
                 if self._sample is _END:
-                    landmarks[self._lane.seed, _LAST] = sample_fingerprint([self._read, sample])
+                    landmarks[self._lane.seed, LAST] = sample_fingerprint([self._read, sample])
             seeding.seed_host(seeding.derive(self._lane.seed, self._lane.cuts, self._read))
             content = reading.finish(samples) if samples else None
         if self._sample is _END:
