@@ -84,7 +84,7 @@ class _PassPreparer:
 
 def _steps(stream: Any) -> list[Any]:
     """A stream is a tree of iterables, each of which holds those that it reads."""
-    if not type(stream).__module__.startswith("datasets."):
+    if not (is_one(stream) or type(stream).__module__.startswith("datasets.")):
         return []
     inner = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
     inner += getattr(stream, "ex_iterables", ())
