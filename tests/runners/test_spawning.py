@@ -1,6 +1,30 @@
+import subprocess
+import sys
+
 import pytest
 
 from milepost.runners import spawning
+from tests.support import ROOT
+
+TELLING = """
+import sys
+import milepost as mp
+from tests.tasks import Regress
+
+class Telling(Regress):
+    def on_step(self, result):
+        print("Started with", sys.orig_argv[-1])
+
+experiment = mp.Experiment(Telling(), 1)
+"""
+
+
+def test_the_command_starts_its_trainer_before_it_imports_torch(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    (tmp_path / "telling.py").write_text(TELLING)
+    command = [sys.executable, "-m", "milepost", "run", "telling.py", "run", "--jobs", "trainer"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert f"Started with {spawning.EARLY}" in output
 
 
 @pytest.mark.parametrize("change", [None, "threads", "environment", "directory", "a sidecar"])

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 
 from milepost.checkpoint import ScoreName
 from milepost.cli.terminal import printable
-from milepost.run import results
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobRecord, job_names, read_status, seconds_left
 from milepost.run.scores import latest_scores
@@ -51,6 +50,8 @@ def _running_jobs(run: RunDirectory) -> list[str]:
 @contextmanager
 def without_evaluation_lines() -> Iterator[None]:
     """For a command that shows the scores in its own way, which these lines would break up."""
+    # It imports torch, which `milepost run` mustn't do before it has started its trainer.
+    from milepost.run import results
 
     def is_shown(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("End of evaluation")
