@@ -24,6 +24,40 @@ def stream(**shuffling):
     return rows.shuffle(**shuffling, buffer_size=50) if shuffling else rows
 
 
+class Batches:
+    """A user's class around a stream, which passes on that stream's state."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return self.rows.iter(batch_size=1)
+
+    def state_dict(self):
+        return self.rows.state_dict()
+
+    def load_state_dict(self, state):
+        self.rows.load_state_dict(state)
+
+
+class NumberedBatches(Batches):
+    """Its count runs on through the epochs, and shows in the batches only now and then."""
+
+    count = 0
+
+    def __iter__(self):
+        for batch in super().__iter__():
+            self.count += 1
+            yield {"i": [batch["i"][0] + 1000 * (self.count // 50)]}
+
+    def state_dict(self):
+        return {"rows": super().state_dict(), "count": self.count}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["rows"])
+        self.count = state["count"]
+
+
 def test_a_config_is_restored_in_place_and_loads_as_plain_data(tmp_path):
     content = {"model": {"width": 8, "layers": [1, 2]}, "name": "w${model.width}", "later": "???"}
     checkpoint = save(tmp_path, {"config": OmegaConf.create(content)})
@@ -59,13 +93,18 @@ def test_low_bit_state_of_another_kind_is_a_mismatch(tmp_path):
         (lambda: StatefulDataLoader(range(8)), "data is a torch DataLoader"),
         (lambda: stream(seed=0), "data is a shuffled stream"),
         (lambda: StatefulDataLoader(stream(seed=0).map(dict)), "data is a shuffled stream"),
+        (lambda: Batches(stream(seed=0)), "data is a shuffled stream"),
         (stream, None),
+        (lambda: Batches(stream()), None),
+        (lambda: mp.Loader(stream(seed=0), 4), None),
     ],
 )
 def test_the_first_save_says_which_data_wont_resume_exactly(tmp_path, caplog, build, message):
+    data = build()
+    caplog.clear()
     with mp.Checkpointer(tmp_path) as saver:
         for step in range(2):
-            saver.save(step, {"data": build(), "rng": mp.RNG()})
+            saver.save(step, {"data": data, "rng": mp.RNG()})
     assert [message in text for text in caplog.messages] == ([True] if message else [])
 
 
@@ -115,10 +154,32 @@ def test_the_trainer_sees_each_sample_once_in_each_epoch_and_in_a_new_order(tmp_
     assert sorted(seen[200:400]) == list(range(200)) and seen[:200] != seen[200:400]
 
 
-def test_a_stream_that_is_shuffled_without_a_seed_is_warned_of_at_the_start(tmp_path, caplog):
+@pytest.mark.parametrize("stop", [14, 75, 122])
+@pytest.mark.parametrize("wrap", [Batches, NumberedBatches])
+def test_a_shuffled_stream_in_a_users_class_resumes_exactly(tmp_path, wrap, stop):
+    # Most samples are alike, so a resume that has lost the buffer can give the same last batches.
+    rows = datasets.Dataset.from_dict({"i": [i * (i % 6 == 0) for i in range(60)]})
+    seen = []
+
+    class Counting(zoo.Workload):
+        def build_data(self, split):
+            return wrap(rows.to_iterable_dataset().shuffle(seed=0, buffer_size=10))
+
+        def loss(self, model, batch):
+            seen.extend(batch["i"])
+            return model(torch.ones(8)).sum()
+
+    experiment = mp.Experiment(Counting(), 130)
+    for run, steps in [("resumed", stop), ("resumed", None), ("straight", None)]:
+        train_experiment(experiment, tmp_path / run, steps)
+    assert seen[:130] == seen[130:]
+
+
+@pytest.mark.parametrize("wrap", [DataLoader, Batches])
+def test_a_stream_that_is_shuffled_without_a_seed_is_warned_of_at_the_start(tmp_path, caplog, wrap):
     class Unseeded(zoo.Workload):
         def build_data(self, split):
-            return DataLoader(stream(seed=None), 10)
+            return wrap(stream(seed=None))
 
     with mp.Trainer(mp.Experiment(Unseeded(), 1), tmp_path):
         assert "shuffled without a seed" in caplog.text

@@ -15,6 +15,8 @@ from milepost.data.batches import fingerprint, leaves
 from milepost.data.iterable_feeds import Builder, IterableFeed
 from milepost.data.sources import state_holder
 from milepost.data.streams.datasets_library import (
+    dataset_of,
+    is_one,
     is_unseeded,
     resume_one_pass_only,
     shuffle_generators,
@@ -104,12 +106,12 @@ class StatefulFeed(IterableFeed):
                 "The training data's state_dict leaves something out, such as a shuffle buffer, or "
                 "was changed from outside, so earlier batches are drawn again to find its place."
             )
-            # A stream of `datasets` has nothing left of one epoch in the next.
-            nearer = _START | {"epoch": state["epoch"]} if has_buffer else trail["epoch_before"]
-            anchors = [nearer, _START] if state["epoch"] else [_START]
-            is_reached = any(self._is_reached_from(anchor, state) for anchor in anchors)
-            if is_reached and (has_buffer or self._has_state(state)):
-                return
+            # A bare stream of `datasets` has nothing left of one epoch in the next.
+            is_bare = has_buffer and is_one(dataset_of(self._source))
+            nearer = _START | {"epoch": state["epoch"]} if is_bare else trail["epoch_before"]
+            for anchor in [nearer, _START] if state["epoch"] else [_START]:
+                if self._is_reached_from(anchor, state) and (is_bare or self._has_state(state)):
+                    return
         logger.warning(
             "The training data doesn't give its last batches again, so this resume may not be "
             "exact. It goes on from its own state_dict."

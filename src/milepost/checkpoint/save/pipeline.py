@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -236,7 +236,7 @@ def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
     stateful = {path: value for path, value in parts.walk(state) if parts.is_stateful(value)}
     has_rng = any(isinstance(value, RNG) for value in stateful.values())
     for path, value in stateful.items():
-        if shuffle_generators(value):
+        if _is_others_data(value) and shuffle_generators(value):
             logger.warning(
                 "%s is a shuffled stream, whose state leaves out its buffer, so a resume will lose "
                 "samples. Shuffle it with mp.Loader(stream, batch_size, shuffle=True) instead.",
@@ -248,3 +248,9 @@ def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
                 "after a resume, which is then not exact. %s.",
                 *(path, parts.LOADER_ADVICE),
             )
+
+
+def _is_others_data(value: object) -> bool:
+    """Milepost's own loaders make up for a stream's buffer, and a model may merely refer to one."""
+    is_ours = any(kind.__module__.startswith("milepost.") for kind in type(value).__mro__)
+    return isinstance(value, Iterable) and not (is_ours or isinstance(value, torch.nn.Module))

@@ -49,9 +49,13 @@ def nodes_of(stream: Any) -> int:
     return int(split.world_size) if split else 1
 
 
+def dataset_of(source: Any) -> Any:
+    return source.dataset if isinstance(source, DataLoader) else source
+
+
 def shuffle_generators(source: Any) -> list[Any]:
-    """The bit generator of each shuffle buffer in a stream, or in a loader over one."""
-    found = _steps(source.dataset if isinstance(source, DataLoader) else source)
+    """The bit generator of each shuffle buffer in the streams that it is, holds or loads."""
+    found = [step for stream in streams_in(dataset_of(source)) for step in _steps(stream)]
     buffers = [one for one in found if type(one).__name__ == "BufferShuffledExamplesIterable"]
     return [buffer.generator.bit_generator for buffer in buffers]
 
