@@ -19,6 +19,7 @@ from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import RankReport, describe
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
 from milepost.data.seeding import RNG
+from milepost.process import collector
 from milepost.storage import locate
 from milepost.tensors.sharding import Sharding, box_of
 
@@ -118,7 +119,10 @@ def measure(settings: Settings, samples: Samples) -> None:
 
     specs, trees = shared_state(ranks)
     own = generators(0)[0]
-    plan = timed("plan a save (each rank, once)", lambda: SavePlan(specs + own, "model", 0, ranks))
+    with collector.paused():  # As a save plans.
+        plan = timed(
+            "plan a save (each rank, once)", lambda: SavePlan(specs + own, "model", 0, ranks)
+        )
     reports = [report_of(rank, plan) for rank in range(ranks)]
     reports[0].trees.update(trees)
     fields = {"save_id": SAVE_ID, "step": 1, "time": time.time(), "scores": {}}

@@ -82,7 +82,8 @@ class Pipeline:
     def warm(self, state: Mapping[str, Any], ranks: Ranks | None = None) -> Callable[[], None]:
         """Returns what is left to do, in the background."""
         capture = self._capture(state, "none", lambda _: False, ranks or Ranks(alone=True))
-        plan = self._plan_for(capture)
+        with collector.paused():
+            plan = self._plan_for(capture)
         # Where steady files are on disk already, no save will need room for them.
         skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
         self._schedule_for(_Form(plan, skipped, [AT_ONCE] * len(plan.slots)))
