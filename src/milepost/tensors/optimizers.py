@@ -2,6 +2,8 @@
 
 import copy
 from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -74,6 +76,52 @@ def load_local_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
                     loaded[key] = value
                 elif isinstance(value, torch.Tensor) and isinstance(now, torch.Tensor):
                     loaded[key] = now if now.dtype == value.dtype else value.to(now.device)
+
+
+def scalar_tensors(optimizer: Optimizer) -> dict[Any, torch.Tensor]:
+    """Its step counts, and the settings that are tensors, each by its place."""
+    found: dict[Any, torch.Tensor] = {}
+    _replace_scalars(optimizer, found.setdefault)
+    return found
+
+
+@contextmanager
+def keeping_scalar_tensors(optimizer: Optimizer) -> Iterator[None]:
+    """Around a load, which replaces them. A CUDA graph, or a loop that fills the rate in place,
+    would go on with the old ones, so those take the loaded values and are put back."""
+    before, filled = scalar_tensors(optimizer), set[int]()
+
+    def refilled(place: Any, loaded: torch.Tensor) -> torch.Tensor:
+        live = before.get(place)
+        if live is None or (live.shape, live.dtype) != (loaded.shape, loaded.dtype):
+            return loaded
+        if place[0] == "step" and live.device != loaded.device:  # The loaded settings decide that.
+            return loaded
+        loaded = loaded.to(live.device)
+        if id(live) in filled:  # Groups share a tensor here, and may not have when they were saved.
+            return live if torch.equal(live, loaded) else loaded
+        filled.add(id(live))
+        live.detach().copy_(loaded.detach())
+        return live
+
+    yield
+    _replace_scalars(optimizer, refilled)
+
+
+def _replace_scalars(
+    optimizer: Optimizer, replace: Callable[[Any, torch.Tensor], torch.Tensor]
+) -> None:
+    def visit(place: tuple[Any, ...], value: Any) -> Any:
+        if type(value) is tuple:  # As Adam's betas are.
+            return tuple(visit((*place, index), item) for index, item in enumerate(value))
+        is_scalar = type(value) is torch.Tensor and value.numel() == 1
+        return replace(place, value) if is_scalar else value
+
+    for number, group in enumerate(optimizer.param_groups):
+        group.update({key: visit((number, key), value) for key, value in group.items()})
+    for parameter, slots in local_optimizer(optimizer).state.items():
+        if isinstance(slots, dict) and "step" in slots:
+            slots["step"] = visit(("step", id(parameter)), slots["step"])
 
 
 def blank_copy(optimizer: Optimizer) -> Optimizer:

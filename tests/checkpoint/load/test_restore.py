@@ -50,6 +50,48 @@ def test_training_goes_on_bit_for_bit_after_a_resume(tmp_path, optimizer, steps_
     assert_same(copy_of(advance(second, 2)), copy_of(advance(first, 2)))
 
 
+def test_settings_that_a_loop_fills_in_place_still_reach_the_optimizer_after_a_resume(tmp_path):
+    def run(directory, steps):
+        rate, beta = torch.tensor(0.1), torch.tensor(0.9)
+        torch.manual_seed(0)
+        model = network()
+        groups = [{"params": layer.parameters()} for layer in model]
+        optimizer = torch.optim.Adam(groups, rate, (beta, torch.tensor(0.99)))
+        state = {"model": model, "optimizer": optimizer}
+        for _ in range(resume(directory, state), steps):
+            train(state)
+            rate.mul_(0.5)
+            beta.mul_(0.9)
+        save(directory, state, steps)
+        return copy_of(state)
+
+    run(tmp_path / "resumed", 2)
+    assert_same(run(tmp_path / "resumed", 5), run(tmp_path / "straight", 5))
+
+
+def test_groups_that_share_a_rate_only_here_get_their_own_rates_back(tmp_path):
+    def build(first, second):
+        model = network()
+        groups = [
+            {"params": model[n].parameters(), "lr": lr} for n, lr in [(0, first), (2, second)]
+        ]
+        return {"model": model, "optimizer": torch.optim.SGD(groups)}
+
+    save(tmp_path, build(torch.tensor(0.5), torch.tensor(0.25)))
+    live = build(*[torch.tensor(1.0)] * 2)
+    resume(tmp_path, live)
+    assert [group["lr"].item() for group in live["optimizer"].param_groups] == [0.5, 0.25]
+
+
+def test_a_step_count_is_restored_where_a_captured_graph_would_read_it(tmp_path):
+    state = train(training())
+    save(tmp_path, state)
+    count = train(state)["optimizer"].state[state["model"][0].weight]["step"]
+    resume(tmp_path, state)
+    assert state["optimizer"].state[state["model"][0].weight]["step"] is count
+    assert count == 1
+
+
 def test_a_lazy_model_and_its_optimizer_are_built_by_the_restore(tmp_path):
     first = train(training())
     lazy = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(2))

@@ -72,7 +72,8 @@ def restore_optimizer(
         for group in regrouped[len(optimizer.param_groups) :]:
             new = [owners[n].requires_grad_(n not in frozen) for n in group["params"]]
             optimizers.add_group(optimizer, new, [str(names[n]) for n in group["params"]])
-        optimizers.load_local_state_dict(optimizer, state)
+        with optimizers.keeping_scalar_tensors(optimizer):
+            optimizers.load_local_state_dict(optimizer, state)
         if added:
             logger.warning(
                 "%s had %d more parameter groups when it was saved. They are added and trained "
@@ -167,5 +168,7 @@ def _back_up(optimizer: Optimizer, added: Groups, backup: Backup) -> None:
     for holder in (optimizer, *inner):
         backup.contents(vars(holder))
         backup.contents(holder.param_groups)
+    for tensor in optimizers.scalar_tensors(optimizer).values():
+        backup.tensor(tensor)
     for parameter in (parameter for group in added for parameter in group):
         backup.call(partial(parameter.requires_grad_, parameter.requires_grad))
