@@ -13,6 +13,7 @@ GPU_BENCH := $(or $(GPU_PYTHON),$(BENCH)/bin/python) -m benchmarks --device cuda
 GPU_RESULTS ?= runs
 NAME_THE_GPU := import sys, torch; print(torch.cuda.get_device_name()) \
 	if torch.cuda.is_available() else sys.exit("test-gpu needs a CUDA GPU, and torch sees none.")
+FIND_THE_NEEDS := import milepost; milepost.Trainer
 # An interrupted command still prints what it has.
 WITHIN := timeout --foreground --signal=INT --kill-after=10
 SLOW_TESTS := tests/faults tests/integrations tests/recipes tests/runners tests/s3 tests/soak tests/tuning \
@@ -50,6 +51,7 @@ test-gpu: export PYTHONUNBUFFERED := 1
 test-gpu: $(if $(GPU_PYTHON),,setup $(BENCH)/.installed)
 	@end=$$(($$(date +%s) + 465)); status=0; \
 	$(GPU_TESTS) -c '$(NAME_THE_GPU)' || exit; \
+	$(GPU_TESTS) -c '$(FIND_THE_NEEDS)' || exit; \
 	$(WITHIN) 130 $(GPU_TESTS) -m pytest --verbose --tb=short --continue-on-collection-errors \
 		tests/cuda || status=1; \
 	$(WITHIN) 90 $(GPU_BENCH) --sections gpu-stepping \

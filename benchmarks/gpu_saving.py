@@ -21,7 +21,7 @@ from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 from milepost.checkpoint.save.devices import SPARE_MEMORY_VARIABLE
 
-_OURS = {"milepost, spare memory": "1", "milepost": "0"}
+_OURS = {"milepost": "0", "milepost, spare memory": "1"}
 """Each with its value of the variable, and with the Trainer's default overlap."""
 _PEERS = (
     "torch-checkpointing",
@@ -42,21 +42,27 @@ def measure(settings: Settings, samples: Samples) -> None:
     workload = Workload(large, settings.device, batch=size.gpu_batch, bfloat16=True)
     samples.add("GPU: state, MB", "saved", workload.nbytes / 1e6)
     samples.add("GPU: added by a save, ms", "allowance on an H100", 50)
-    for name, value in _OURS.items():
-        with patch.dict(os.environ, {SPARE_MEMORY_VARIABLE: value}):
-            _take_turn(name, workload, settings, samples)
-    for name in _peers_in_time(settings):
+    failed = []
+    for name in _turns_in_time(settings):
         try:
-            _take_turn(name, workload, settings, samples)
-        except Exception:  # A GPU is too scarce to lose the other peers' turns as well.
+            with patch.dict(os.environ, {SPARE_MEMORY_VARIABLE: _OURS.get(name, "0")}):
+                _take_turn(name, workload, settings, samples)
+        except Exception:  # A GPU is too scarce to lose the other turns as well.
             tell(f"{traceback.format_exc()}Left out, since it failed: {name}")
+            failed.append(name)
             for contenders in samples.values():
                 contenders.pop(name, None)
+    if ours := [name for name in failed if name in _OURS]:
+        raise RuntimeError(f"These turns failed: {'; '.join(ours)}.")
 
 
-def _peers_in_time(settings: Settings) -> Iterator[str]:
+def _turns_in_time(settings: Settings) -> Iterator[str]:
+    """A peer comes second, so that a run on a slow disk still ends with one ratio."""
+    default, spare = _OURS
+    peers = [name for name in _PEERS if name in settings.contenders]
+    yield from (default, *peers[:1], spare)
     longest = 0.0
-    for name in (name for name in _PEERS if name in settings.contenders):
+    for name in peers[1:]:
         started = time.monotonic()
         if started + longest > settings.deadline:
             tell(f"Left out, for lack of time: {name}")
@@ -122,11 +128,15 @@ class _Turn:
                 self._train()
                 steps += 1
             elapsed = (time.perf_counter() - started) * 1e3
-        usual = statistics.mean(plain + self._time_plain_steps())
+        later = self._time_plain_steps()
+        usual = statistics.mean(plain + later)
+        drift = statistics.mean(later) - statistics.mean(plain)
         return {
             "a plain step": usual,
             "the call": (returned - started) * 1e3,
             "added by a save": elapsed - steps * usual,
+            # By how much that would differ if only one side's plain steps counted.
+            "its uncertainty": steps * abs(drift) / 2,
             "durable": (durable.result() - started) * 1e3,
         }
 
