@@ -32,6 +32,28 @@ def test_tensors_of_every_layout_come_back_on_the_gpu(tmp_path, elements):
     assert [tensor.data_ptr() for tensor in live.values()] == addresses
 
 
+def test_views_with_a_sign_of_their_own_are_saved_with_it(tmp_path):
+    numbers = torch.randn(3, 5, dtype=torch.complex64, device="cuda")
+    views = {"conjugate": numbers.conj(), "adjoint": numbers.mH, "negated": numbers.conj().imag}
+    expected = {name: view.resolve_conj().resolve_neg().cpu() for name, view in views.items()}
+    keep_the_gpu_busy()
+    assert_same(save(tmp_path, {"views": views}).load()["views"], expected)
+
+
+def test_a_rate_and_step_counts_on_the_gpu_stay_where_a_graph_would_read_them(tmp_path):
+    model, rate = trained(8)["model"], torch.tensor(0.5, device="cuda")
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), rate, fused=True)}
+    step(state)
+    save(tmp_path, state)
+    count = state["optimizer"].state[model[0].weight]["step"]
+    rate.fill_(0.25)
+    step(state)
+    resume(tmp_path, state)
+    assert state["optimizer"].param_groups[0]["lr"] is rate
+    assert state["optimizer"].state[model[0].weight]["step"] is count
+    assert (rate.item(), count.item()) == (0.5, 1)
+
+
 def test_a_fresh_optimizer_gets_its_state_on_the_gpu(tmp_path):
     state, fresh = trained(8), trained(8)
     step(state)

@@ -32,7 +32,9 @@ def copy_range(
     source = source.detach().view(-1) if source.is_contiguous() else source.detach()
     done = 0
     for box in _boxes(source, first, first + len(elements)):
-        elements[done : done + box.numel()].view(box.shape).copy_(box, non_blocking=non_blocking)
+        # From a GPU, torch would apply a view's sign on the host, before the values have arrived.
+        plain = box.resolve_conj().resolve_neg()
+        elements[done : done + box.numel()].view(box.shape).copy_(plain, non_blocking=non_blocking)
         done += box.numel()
 
 

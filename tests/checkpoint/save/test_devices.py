@@ -5,6 +5,7 @@ from collections import deque
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import milepost as mp
@@ -12,7 +13,8 @@ from milepost.checkpoint.save.devices import Devices, clones_in, room_beside_tra
 from milepost.storage.local_files import LocalWriter
 from milepost.tensors import raw
 from tests.checkpoint.disks import StallingDisk, quick
-from tests.checkpoint.support import assert_same, copy_of, train, training
+from tests.checkpoint.support import assert_same, copy_of, fine_tuning, train, training
+from tests.ranks import run_ranks
 from tests.waiting import wait_until
 
 CHUNK, GIB = 8192, 1 << 30
@@ -170,3 +172,27 @@ def test_a_save_falls_back_where_the_spare_memory_is_refused(tmp_path, device):
 def test_the_trainings_peak_and_a_margin_are_left_free(free, allowed, reserved, peak, room):
     figures = {"free": free, "allowed": allowed, "reserved": reserved, "peak": peak}
     assert room_beside_training(**{name: n * GIB for name, n in figures.items()}) == room * GIB
+
+
+@pytest.mark.parametrize(("reserved", "room"), [(72, 30), (73, 0)])
+def test_the_last_saves_block_is_reused_until_the_training_grows_into_the_margin(reserved, room):
+    figures = {"free": 80 - reserved, "allowed": 80, "reserved": reserved, "peak": reserved}
+    figures["cached"] = 30
+    assert room_beside_training(**{name: n * GIB for name, n in figures.items()}) == room * GIB
+
+
+def save_after_disagreeing(directory):
+    """The ranks plan differently, so each takes its snapshot again, with another layout."""
+    device = LateDevice()
+    device.hold_training = lambda: None  # As on a GPU, where the host doesn't wait.
+    Devices.of = lambda _, tensors: [device if t.ndim else None for t in tensors]
+    Devices.drain = lambda _: device.drain()
+    torch.manual_seed(0)
+    state = train(fine_tuning())
+    with mp.Checkpointer(quick(directory)) as saver:
+        saver._pipeline._grouping.takes_hints = dist.get_rank() == 1
+        assert_same(saver.save(0, state).result().load(), copy_of(state))
+
+
+def test_a_snapshot_that_is_taken_again_is_not_overwritten_by_the_first(tmp_path):
+    assert run_ranks(2, save_after_disagreeing, tmp_path) == [None, None]

@@ -102,12 +102,16 @@ def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torc
     return [clones[place] for place in range(len(tensors))]
 
 
-def room_beside_training(*, free: int, allowed: int, reserved: int, peak: int) -> int:
+def room_beside_training(
+    *, free: int, allowed: int, reserved: int, peak: int, cached: int = 0
+) -> int:
     """What is left once the training is back at its peak, less a margin.
 
-    `free` is the driver's figure, and `allowed` the most that this process may reserve.
+    `free` is the driver's figure, and `allowed` the most that this process may reserve. `cached`
+    is an earlier save's block, which `reserved` and `peak` include, and which is reused only whole.
     """
-    return max(0, min(free + reserved, allowed) - peak - margin_of(allowed))
+    capacity = min(free + reserved, allowed) - margin_of(allowed)
+    return max(0, capacity - peak, cached if reserved <= capacity else 0)
 
 
 def _padded(tensor: torch.Tensor) -> int:
@@ -126,16 +130,16 @@ class _Cuda:
             return 0
         statistics = torch.cuda.memory_stats(self._device)
         free, total = torch.cuda.mem_get_info(self._device)
-        room = room_beside_training(
+        # The last save's block stays in torch's cache until the training runs short of memory.
+        is_cached = self._block() is None and statistics.get("num_device_free") == self._frees
+        is_cached &= torch.cuda.get_allocator_backend() == "native"
+        return room_beside_training(
             free=free,
             allowed=int(total * torch.cuda.get_per_process_memory_fraction(self._device)),
             reserved=statistics["reserved_bytes.all.current"],
             peak=statistics["reserved_bytes.all.peak"],
+            cached=self._block_size if is_cached else 0,
         )
-        # The last save's block stays in torch's cache until the training runs short of memory.
-        is_cached = self._block() is None and statistics.get("num_device_free") == self._frees
-        is_cached &= torch.cuda.get_allocator_backend() == "native"
-        return max(room, self._block_size if is_cached else 0)
 
     def set_aside(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         size = sum(map(_padded, tensors))

@@ -101,6 +101,7 @@ class Pipeline:
             return save
         # A failure on one rank may have left it with other groups than the others.
         self._grouping = Grouping(ranks.size, takes_hints=False)
+        self._devices.drain()  # Or the first snapshot's copies would land on the second's.
         return ranks.together(take)
 
     def finish(
