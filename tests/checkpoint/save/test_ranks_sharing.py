@@ -12,7 +12,7 @@ import milepost as mp
 from milepost.tensors.sharding import local_part
 from tests.checkpoint.disks import quick
 from tests.checkpoint.sharded import gathered, mesh
-from tests.checkpoint.support import assert_same, fine_tuning, numbered, train
+from tests.checkpoint.support import assert_same, copy_of, fine_tuning, numbered, train
 from tests.ranks import run_ranks
 
 
@@ -62,6 +62,28 @@ def freeze_on_one_rank(directory):
 
 def test_ranks_that_disagree_on_what_is_frozen_go_by_content_alone(tmp_path):
     assert run_ranks(2, freeze_on_one_rank, tmp_path) == [0, 0]
+
+
+def part_in_few_places(directory):
+    """After each change, every rank must get its own values back."""
+
+    def build():
+        shapes = {"table": (5000, 64), "flat": (300_000,), "dense": (64, 64)}
+        return nn.ParameterDict({name: torch.zeros(shape) for name, shape in shapes.items()})
+
+    # The last is one element of a row, which is looked for only once something else has differed.
+    for changes in ([("flat", 77)], [("table", 4321), ("dense", (5, 6))]):
+        model, again = build(), build()
+        with mp.Checkpointer(quick(directory / changes[0][0])) as saver:
+            for step, (name, place) in enumerate(changes):
+                model[name].data[place] = dist.get_rank()
+                saver.save(step, {"model": model})
+                saver.resume({"model": again})
+                assert_same(copy_of(again), copy_of(model))
+
+
+def test_copies_that_differ_in_one_row_are_saved_by_each_rank(tmp_path):
+    assert run_ranks(2, part_in_few_places, tmp_path) == [None, None]
 
 
 def save_by_overhead(directory):

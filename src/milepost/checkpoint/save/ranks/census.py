@@ -77,7 +77,8 @@ class Census:
                 own = own or capture(self._apart)
                 if not (has_changed := self._look(own)):
                     whole = self._whole(own)
-                    term = self._copies.term(whole.sources)
+                    # Where one parameter has drifted, nothing is known to keep the others equal.
+                    term = self._copies.term(whole.sources, in_full=bool(self._apart))
             except Exception as error:
                 failure = error
             failures, changes, total = ranks.total([failure is not None, has_changed, term])

@@ -7,6 +7,7 @@ a DTensor's `Replicate` says that ranks hold the same, so all else is compared.
 from __future__ import annotations
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +24,9 @@ from milepost.tensors.sharding import local_part
 logger = logging.getLogger(__name__)
 
 SAMPLED = 64
-"""A save compares about this many of a tensor's elements, and all of a buffer's."""
+"""A save compares at least this many of a tensor's elements, and all of a buffer's."""
+_MOST_SAMPLED = 1 << 18
+"""A tensor with more rows is fingerprinted, which takes nothing off its device."""
 _EXACT_BITS = 53
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ADVICE = (
@@ -68,9 +71,9 @@ class Copies:
         self._modulus = 1 << (_EXACT_BITS - world_size.bit_length())
         self._turn = 0
 
-    def term(self, sources: Sequence[torch.Tensor]) -> int:
+    def term(self, sources: Sequence[torch.Tensor], *, in_full: bool) -> int:
         """This rank's share of the sum for `cancel`."""
-        return sum(self._terms(sources, in_full=False)) % self._modulus
+        return sum(self._terms(sources, in_full=in_full)) % self._modulus
 
     def cancel(self, total: float) -> bool:
         """Whether all that the ranks have looked at is equal. They look elsewhere next time."""
@@ -105,7 +108,13 @@ class Copies:
     def _terms(self, sources: Sequence[torch.Tensor], *, in_full: bool) -> list[int]:
         held = {p: local_part(sources[p]) for p in self._places if self._copies[p].weight}
         # A buffer's few changed elements matter, and its writer reads all of it at once anyway.
-        whole = [place for place in held if in_full or self._specs[place].role == "first"]
+        whole = [
+            place
+            for place, tensor in held.items()
+            if in_full
+            or self._specs[place].role == "first"
+            or tensor.numel() > _MOST_SAMPLED * _stride_in(tensor)
+        ]
         found = fingerprints([held.pop(place).detach() for place in whole])
         looks = dict(zip(whole, found, strict=True)) | _samples(held, self._turn)
         terms = dict.fromkeys(self._places, 0)
@@ -116,12 +125,18 @@ class Copies:
         return list(terms.values())
 
 
+def _stride_in(tensor: torch.Tensor) -> int:
+    """It skips no row, since an embedding's copies may differ in only a few. It is odd, so that it
+    moves through the columns too."""
+    most = min(tensor.numel() // SAMPLED, math.prod(tensor.shape[1:]))
+    return max(0, most - 1) | 1
+
+
 def _samples(tensors: dict[int, torch.Tensor], turn: int) -> dict[int, bytes]:
     """Evenly spaced elements, and other ones at each turn. They leave a device in few copies."""
     batches: dict[object, dict[int, torch.Tensor]] = defaultdict(dict)
     for place, tensor in tensors.items():
-        count = tensor.numel()
-        stride = count // SAMPLED | 1
+        count, stride = tensor.numel(), _stride_in(tensor)
         if tensor.is_contiguous():
             first = turn % stride
             size = (count - first + stride - 1) // stride
