@@ -91,6 +91,13 @@ def test_a_frozen_tensor_that_keeps_changing_leaves_the_others_to_be_shared(tmp_
     assert shares(saved)[4:] == [True] * 4
 
 
+def test_a_reference_that_is_updated_now_and_then_is_shared_again_each_time(tmp_path):
+    state = fine_tuning()
+    weight = state["model"][1].weight
+    saved = history(quick(tmp_path), state, range(28), lambda n: weight.data.add_(n % 7 == 0))
+    assert shares(saved)[7:] == ([False] * 5 + [True] * 2) * 3
+
+
 def test_tensors_that_nothing_marks_as_frozen_are_found_by_their_content(tmp_path):
     state = fine_tuning()
     state["model"].requires_grad_(True)

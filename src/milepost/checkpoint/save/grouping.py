@@ -33,6 +33,8 @@ _LEAST_BYTES = 64 << 10
 _LEAST_SHARE = 0.02
 """A new group must be this large, and this share of what is written at every save."""
 _LARGE_BYTES = 1 << 20
+_PAYING_SAVES = 2
+"""A file that has looked the same this often has both of its copies, and has been shared."""
 _FIRST_OWN_GROUP = 2
 """Even numbers are for a rank's own tensors, of which the other ranks know nothing."""
 _SAME, _UNKNOWN, _CHANGED = 0, 1, 2
@@ -47,9 +49,9 @@ class _Tensor:
     look: Hashable = None
     """What the last save saw of this rank's piece."""
     quiet: int = 0
-    """For how many saves it has looked the same."""
+    """For how many saves it has looked the same, in its present group."""
     patience: int = 1
-    """For how many it must, to count as steady. It grows with each change that it makes as such."""
+    """For how many it must, to count as steady. It grows whenever that has proved of no use."""
 
 
 class Grouping:
@@ -126,12 +128,13 @@ class Grouping:
         for place, verdict in zip(places, verdicts, strict=True):
             tensor = self._in_order[place]
             if verdict == _CHANGED:
-                tensor.quiet = 0
                 if tensor.group:
-                    tensor.group, tensor.look, tensor.patience = 0, None, 4 * tensor.patience
-            elif verdict == _SAME and not tensor.group:
+                    tensor.patience = 1 if tensor.quiet >= _PAYING_SAVES else 4 * tensor.patience
+                    tensor.group, tensor.look = 0, None
+                tensor.quiet = 0
+            elif verdict == _SAME:
                 tensor.quiet += 1
-                if tensor.quiet >= tensor.patience:
+                if not tensor.group and tensor.quiet >= tensor.patience:
                     candidates.append(tensor)
         self._form_groups(candidates, places)
 
@@ -155,7 +158,7 @@ class Grouping:
             group = next(n for n in itertools.count(first, stride) if (part, n) not in taken)
             taken.add((part, group))
             for tensor in batch:
-                tensor.group, tensor.look = group, None
+                tensor.group, tensor.look, tensor.quiet = group, None, 0
 
 
 def _groups_in(manifest: Manifest) -> dict[str, int]:
