@@ -154,6 +154,20 @@ def test_a_strided_parameter_is_deferred_intact(saved_during):
     assert_same(saved_during(state, "all", lambda _: train(state)), expected)
 
 
+def test_a_frozen_parameter_that_the_optimizer_lists_is_copied_at_once(saved_during):
+    state = train(training(model=network(32)))
+    table = state["model"][2].weight.requires_grad_(False)
+    expected = copy_of(state)
+    assert_same(saved_during(state, "all", lambda _: table.data[-1].add_(1)), expected)
+
+
+def test_a_sparse_parameter_is_saved_with_overlap(tmp_path):
+    model = nn.ParameterDict({"table": nn.Parameter(torch.eye(3).to_sparse())})
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    loaded = save(tmp_path, state, overlap="all").load()
+    assert_same(loaded["model"]["table"].to_dense(), torch.eye(3))
+
+
 def test_a_wrapping_optimizer_that_takes_no_hooks_is_copied_at_once(saved_during):
     class Wrapper(torch.optim.Optimizer):
         def __init__(self, parameters):

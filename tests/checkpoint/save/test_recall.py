@@ -19,6 +19,12 @@ def slot(state):
     return state["optimizer"].state[state["model"][0].weight]
 
 
+def swap_parameters_but_not_their_memory(state):
+    first, second = state["model"][0], state["model"][2]
+    first.bias, second.bias = second.bias, first.bias
+    first.bias.data, second.bias.data = second.bias.data, first.bias.data
+
+
 CHANGES = {
     "nothing": lambda state: None,
     "a step": train,
@@ -30,6 +36,7 @@ CHANGES = {
     "a tie turned": lambda state: setattr(
         state["model"][3], "weight", nn.Parameter(state["model"][2].weight.data.t())
     ),
+    "swapped": swap_parameters_but_not_their_memory,
     "renamed": lambda state: state["model"].add_module("last", state["model"]._modules.pop("3")),
     "a part renamed": lambda state: state.update(net=state.pop("model")),
     "a part before": lambda state: state.update(model=nn.Linear(2, 2), net=state["model"]),

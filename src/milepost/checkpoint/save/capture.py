@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,9 @@ class Capture:
         self._trained: set[int] = set()
         if overlap == "all":
             others = [o for o in self.objects.optimizers if o not in self._deferring]
-            self._trained = _addresses(self._deferring) - _addresses(others)
+            # What changes a frozen parameter isn't the step, even if the optimizer lists it.
+            learning = [p for p in _parameters(self._deferring) if p.requires_grad]
+            self._trained = set(_addresses(learning)).difference(_addresses(_parameters(others)))
         self._world_size, self._apart = world_size, apart
         self._own_suffix = f"@{rank}" if world_size > 1 else ""
         self._alive: list[Any] = []
@@ -238,7 +240,7 @@ class Capture:
         if not optimizer_form.is_usual(state, parameters):
             return self._encode(state, path)
         prefix = f"{path}." if path else ""
-        labels = self._recall.labels(self._place(path), parameters)
+        labels = self._recall.labels(self._place(path), parameters, _addresses(parameters))
         self._defer = optimizer in self._deferring
         role = self._role
         self._role = "own" if optimizers.is_divided(optimizer) else role
@@ -352,13 +354,20 @@ def _buffers_in(module: nn.Module, state: Mapping[str, Any]) -> set[str]:
     return {k for k in state if k.endswith("_extra_state") or wrappers.plain_name(k) in names}
 
 
-def _addresses(trainers: list[torch.optim.Optimizer]) -> set[int]:
-    return {
+def _parameters(trainers: list[torch.optim.Optimizer]) -> Iterable[torch.Tensor]:
+    return itertools.chain.from_iterable(map(optimizers.parameters_of, trainers))
+
+
+def _addresses(parameters: Iterable[torch.Tensor]) -> list[int]:
+    """Of those that have plain memory."""
+    return [
         parameter.data_ptr()
         if type(parameter) is nn.Parameter
         else local_part(parameter).data_ptr()
-        for optimizer in trainers
-        for parameter in optimizers.parameters_of(optimizer)
-        if type(parameter) is nn.Parameter
-        or not (nn.parameter.is_lazy(parameter) or subclasses.is_wrapper(parameter))
-    }
+        for parameter in parameters
+        if (
+            type(parameter) is nn.Parameter
+            or not (nn.parameter.is_lazy(parameter) or subclasses.is_wrapper(parameter))
+        )
+        and parameter.layout is torch.strided
+    ]

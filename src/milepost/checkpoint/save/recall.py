@@ -93,10 +93,12 @@ class Recall:
         """As `module`, for an optimizer's state."""
         return self._node(place, tensors, context, encode)[0]
 
-    def labels(self, place: Place, parameters: list[torch.Tensor]) -> list[str | None]:
-        """The parameters' names. They stay the same for as long as all the modules do."""
+    def labels(
+        self, place: Place, parameters: list[torch.Tensor], addresses: list[int]
+    ) -> list[str | None]:
+        """The parameters' names. They stay the same while the modules and these addresses do."""
         index = self._index
-        context = list(index.modules), list(map(id, parameters))
+        context = list(index.modules), list(map(id, parameters)), addresses
         before, labels = (self._earlier or {}).get((place, "labels"), (None, []))
         are_modules_same = self._recalled_modules == len(index.modules)
         if before != context or not are_modules_same or index.loose or None in labels:
