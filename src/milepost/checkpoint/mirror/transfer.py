@@ -153,7 +153,9 @@ class Receiver:
         except (OSError, DamagedError) as error:
             if isinstance(error, DamagedError):
                 logger.warning(
-                    "%s is damaged, so it is sent anew.", earlier.folder / earlier.file.name
+                    "%s is damaged. Other checkpoints there may share it, and `milepost verify` "
+                    "names them. This checkpoint's file is sent anew.",
+                    earlier.folder / earlier.file.name,
                 )
             target.remove()
             return None
