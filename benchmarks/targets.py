@@ -50,7 +50,6 @@ TARGETS = [
     Target("blocked in a busy loop, ms", "milepost-all", _BLOCKING_PEERS, 0.05),
     Target("blocked in a busy loop, ms", _DEFAULT, _BLOCKING_PEERS, 0.4),
     Target("blocked without overlap, ms", "milepost-none", ("floor",), 1.2),
-    Target("cold restore, ms", _DEFAULT, PEERS_RESTORING, 0.8),
     Target("extra memory, MB", "saving", ("allowance for saving",), 1),
     Target("extra memory, MB", "resuming", ("allowance for restoring",), 1),
     Target("extra memory, MB", "a reader's restore", ("allowance for restoring",), 1),

@@ -35,12 +35,12 @@ def test_a_quick_run_measures_every_target_and_leaves_only_its_results(tmp_path)
 
 def test_a_target_is_judged_by_medians_against_the_best_peer():
     figures = {
-        "milepost-optimizer": [1, 9, 11],
+        "milepost": [1, 9, 11],
         PEERS[0]: [2, 20, 21],
         PEERS[1]: [10],
         "floor": [1],
     }
-    (verdict,) = judge(Samples({"cold restore, ms": figures}))
+    (verdict,) = judge(Samples({"GPU: cold restore, ms": figures}))
     assert (verdict.rival, verdict.ratio, verdict.holds) == (PEERS[1], 0.9, False)
 
 
