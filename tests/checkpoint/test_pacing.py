@@ -81,3 +81,9 @@ def test_a_write_that_hangs_makes_the_next_save_due(tmp_path):
         answers.append(saver.is_due(3))
         released.set()
     assert answers == [False, True]
+
+
+def test_the_first_interval_shrinks_once_undisturbed_steps_show_the_cost():
+    """Until then, all 60 s of the writing could have been lost."""
+    _, saves = simulate(0.01, blocked=1, written=60)
+    assert saves[1] - saves[0] < 600

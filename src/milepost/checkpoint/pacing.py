@@ -1,5 +1,6 @@
 """Works out when the next save is due under `Every(overhead=…)`, from what saves have cost."""
 
+import math
 import statistics
 from collections import deque
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Pace:
         self._spans: deque[_Span] = deque(maxlen=_SAVES)
         self._open: _Span | None = None
         self._last: tuple[int, float] | None = None
+        self._due_at = -math.inf
 
     def note_save(self, step: int, started: float) -> None:
         self._open, self._last = _Span(started), (step, started)
@@ -46,19 +48,22 @@ class Pace:
             if done:
                 span.ended, (span.blocked, span.written) = now, done
                 self._spans.append(span)
-                self._open = None
+                self._open, self._due_at = None, self._estimate()
         elif step > before:
+            has_few = len(self._step_seconds) < _STEPS
             self._step_seconds.append((now - then) / (step - before))
+            # At every step, estimating would itself use up part of the overhead.
+            if has_few and self._spans:
+                self._due_at = self._estimate()
 
     def seconds_left(self, now: float) -> float:
-        """0 or less once a save is due. The first is due at once, to have something to measure."""
-        if self._open:
-            return float("inf")
-        if not self._spans:
-            return 0.0
+        """0 once a save is due. The first is due at once, to have something to measure."""
+        return math.inf if self._open else max(0.0, self._due_at - now)
+
+    def _estimate(self) -> float:
         usual = statistics.median(self._step_seconds) if self._step_seconds else 0.0
         cost = statistics.median_low(_cost(span, usual) for span in self._spans)
-        return self._spans[-1].started + cost / self._overhead - now
+        return self._spans[-1].started + cost / self._overhead
 
 
 def _cost(span: _Span, usual: float) -> float:
