@@ -1,12 +1,13 @@
 import random
 import shutil
+from contextlib import suppress
 
 import pytest
 
 import milepost as mp
 from tests.checkpoint.disks import StallingDisk, quick
 from tests.checkpoint.mirrors import close_unsent, numbers_in, resumed_number, send, send_steps
-from tests.checkpoint.support import flip, numbered, save_steps, steps_in
+from tests.checkpoint.support import flip, number_in, numbered, save_steps, steps_in
 
 
 def save_unsent(near, far, link, steps, **options):
@@ -152,11 +153,16 @@ def test_any_history_of_machines_outages_and_retirements_resumes_its_own_line(
         if chance.random() < 0.15:
             shutil.rmtree(near.path, ignore_errors=True)
         link.is_down = False
-        saver = mp.Checkpointer(near, mirror=far, keep=mp.Keep(last=3), background=False)
-        step, number = saver.resume(state), state["progress"]["number"]
-        assert sent in {number, *lines[number]} and number not in retired
-        assert {*numbers_in(near), *numbers_in(far)} <= {number, *lines[number]}
-        saver.close()
+        with mp.Checkpointer(near, mirror=far, keep=mp.Keep(last=3), background=False) as saver:
+            step, number = saver.resume(state), state["progress"]["number"]
+            line = {number, *lines[number]}
+            assert sent in line and number not in retired
+            assert {*numbers_in(near)} <= line
+            for checkpoint in mp.checkpoints(far.path):
+                # As the mirror catches up on an unsent step, it deletes its oldest.
+                with suppress(mp.VanishedError):
+                    assert number_in(checkpoint) in line
+        assert {*numbers_in(far)} <= line
         saver, sent = mp.Checkpointer(near, mirror=far, keep=mp.Keep(last=3)), number
         if chance.random() < 0.3 and len(steps_in(near)) > 1:
             retired.add(number)
