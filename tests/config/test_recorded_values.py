@@ -8,7 +8,7 @@ import pytest
 import milepost as mp
 from milepost.config.overrides import override
 from milepost.config.params_file import read_params
-from milepost.storage.scrubbing import censor, has_mask, without_secrets
+from milepost.scrubbing import censor, has_mask, without_secrets
 from tests.support import command, train
 from tests.tasks import Regress
 

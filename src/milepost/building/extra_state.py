@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +12,9 @@ from milepost.checkpoint import Checkpoint, is_record, is_restored_in_place, is_
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _TAKEN = {MODEL, AVERAGED, PROGRESS, "optimizer", "schedule", "data", "loss_scale", "rng", "guard"}
 _TAKEN |= {"averaged_float32"}

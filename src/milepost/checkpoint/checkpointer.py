@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import operator
 import sys
 import time
@@ -32,10 +31,11 @@ from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.checkpoint.tenancy import Tenancy, in_use, take_over_from_idle
 from milepost.distributed import Ranks
 from milepost.errors import MilepostError, require, require_choice, require_count
+from milepost.log import Logger
 from milepost.process.threads import WaitableThread
 from milepost.storage import Place, locate
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 State = Mapping[str, Any]
 Outcome = Literal["finished", "stopped", "failed"]

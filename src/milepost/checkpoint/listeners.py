@@ -1,10 +1,11 @@
 """Calls the user's listeners. One's failure is raised later, so that it costs no checkpoint."""
 
-import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 
-logger = logging.getLogger(__name__)
+from milepost.log import Logger
+
+logger = Logger(__name__)
 
 
 class Listeners:

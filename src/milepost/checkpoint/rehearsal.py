@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import logging
 import types
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,12 +27,13 @@ from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.state import parts
 from milepost.errors import MismatchError, first_few
+from milepost.log import Logger
 from milepost.storage import locate
 from milepost.tensors import optimizers
 from milepost.tensors.backup import Backup
 from milepost.tensors.sharding import identity, local_part
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _COPIED_BYTES = 64 << 20
 """The most that is copied of one object, or for one restore.

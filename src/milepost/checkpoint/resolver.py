@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-
 from milepost.checkpoint import checkpoint as listing
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.directory.writer_status import status_file
@@ -11,9 +9,10 @@ from milepost.checkpoint.foreign import finding
 from milepost.checkpoint.foreign.following import OutputFolder
 from milepost.checkpoint.format import names
 from milepost.errors import UsageError, first_few, require
+from milepost.log import Logger
 from milepost.storage import Location, Place, locate
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _RUN_RECORD, _RUNS_JOBS, _RUNS_CHECKPOINTS = "run.json", ".jobs", "train"
 _MOST_LOOKS = 30

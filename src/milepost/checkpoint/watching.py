@@ -24,11 +24,12 @@ from milepost.errors import (
     require_count,
     require_positive,
 )
+from milepost.log import Logger
 from milepost.storage import Location, Place, locate
 from milepost.storage.heartbeat import describe_process
 from milepost.storage.retry import is_read_only, retrying
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _WAITING = {
     "absent": "no trainer has started yet",

@@ -14,7 +14,7 @@ import xxhash
 
 from milepost.experiment.epochs import CountedSteps
 from milepost.experiment.task import Task
-from milepost.storage.scrubbing import without_secrets
+from milepost.scrubbing import without_secrets
 
 Params = dict[str, Any]
 

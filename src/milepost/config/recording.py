@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import time
 from collections.abc import Collection, Mapping
@@ -18,10 +17,11 @@ from milepost.errors import DamagedError, UsageError, require
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import WarmStart
 from milepost.experiment.trial import Trial
+from milepost.log import Logger
 from milepost.run.directory import RUN_FORMAT, ParameterChange, RunDirectory, RunRecord, steps_of
 from milepost.storage import locate
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _LINKED = (
     ("save",),

@@ -9,7 +9,7 @@ from typing import Any
 from milepost.config import changes, params
 from milepost.errors import UsageError
 from milepost.experiment.experiment import FREE_PARAMETERS, Experiment
-from milepost.storage.scrubbing import has_mask
+from milepost.scrubbing import has_mask
 
 KEEPS_URLS = "keeps_urls"
 """A record without this flag has lost each URL's user, and every option named like those below."""

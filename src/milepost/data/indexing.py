@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +19,9 @@ from milepost.data.fetching import Fetcher, Request
 from milepost.data.streams import Place
 from milepost.data.workers import in_workers
 from milepost.errors import require
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Order = Sequence[Any] | np.ndarray[Any, Any]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +13,9 @@ from milepost.data import epochs, seeding
 from milepost.data.batches import count_examples, fingerprint
 from milepost.data.sources import is_plain_data_loader, iterate, own_generators
 from milepost.errors import MismatchError, UsageError, require
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _END = object()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Never, Self
 
@@ -17,8 +16,9 @@ from milepost.data.fetching import Fetcher
 from milepost.data.indexing import IndexedBatches, Mark
 from milepost.data.streams import Place, Share, StreamBatches, is_stream, place_among
 from milepost.errors import MismatchError, UsageError, require, require_count
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 SavedBy = Callable[[int, int], dict[str, Any]]
 """The state that the ranks with one share, out of so many, have saved."""

@@ -8,7 +8,6 @@ batches that the training got. Where it doesn't, it starts from further back.
 from __future__ import annotations
 
 import copy
-import logging
 from typing import Any
 
 from milepost.data.batches import fingerprint, leaves
@@ -21,8 +20,9 @@ from milepost.data.streams.datasets_library import (
     resume_one_pass_only,
     shuffle_generators,
 )
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Anchor = dict[str, Any]
 """An `epoch` and a `position`, with the source's `own` state there."""

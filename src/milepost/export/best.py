@@ -1,6 +1,5 @@
 """Keeps the best weights so far as a checkpoint of their own, which retention doesn't touch."""
 
-import logging
 import time
 from collections.abc import Mapping
 
@@ -23,10 +22,11 @@ from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import best_of, holding, scores_by_step
 from milepost.export.withdrawing import once_unlocked
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.scores import ScoreHistory
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def export_if_best(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import tempfile
 from collections.abc import Collection
 from functools import partial
@@ -22,10 +21,11 @@ from milepost.export.checking import reason
 from milepost.export.formats.pretrained import holds_pretrained, write_pretrained
 from milepost.export.staging import Staging
 from milepost.export.withdrawing import once_unlocked
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.tensors import wrappers
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class BestPretrained:

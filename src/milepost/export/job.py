@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -22,11 +21,12 @@ from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.export.formats import onnx_programs
 from milepost.export.signatures import gather
 from milepost.export.staging import Staging
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place, locate
 from milepost.tensors import modes
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _PROGRAMS = ("portable", "accel", "onnx")
 _DEFAULT_FORMATS = ("weights", *_PROGRAMS)

@@ -8,7 +8,6 @@ for a lost `export.json`.
 from __future__ import annotations
 
 import functools
-import logging
 import operator
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -16,9 +15,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict, cast
 
 from milepost.errors import LockedError, first_few, require
+from milepost.log import Logger
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 RECORD = "export.json"
 _IN_DOUBT = ".export.unfinished.json"

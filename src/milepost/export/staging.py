@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -20,8 +19,9 @@ from milepost.export.formats.pretrained import Builder, write_pretrained
 from milepost.export.graph import quietly
 from milepost.export.publishing import RECORD
 from milepost.export.signatures import NamedSignature
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Result = TypeVar("Result")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable
 
@@ -10,11 +9,12 @@ from milepost import checkpoint as store
 from milepost.checkpoint import DirectoryView, Keep, checkpoint_at
 from milepost.errors import LockedError
 from milepost.export import publishing
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.results import withdraw_results
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _PATIENCE_SECONDS = 120.0
 

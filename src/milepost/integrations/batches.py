@@ -7,7 +7,6 @@ have taken. All later randomness of the data is seeded from that, and leaves the
 from __future__ import annotations
 
 import itertools
-import logging
 import random
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -29,8 +28,9 @@ from milepost.integrations.fetching import (
     unchanged,
 )
 from milepost.integrations.sketches import are_alike, sketch
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _END = object()
 _INDEX_BATCHES = 1024

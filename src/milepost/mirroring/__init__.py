@@ -6,7 +6,6 @@ run as a kill could have left it.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from milepost.config import changes
 from milepost.errors import MilepostError, first_few, require
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
+from milepost.log import Logger
 from milepost.mirroring.files import FileSender, fetch_best_export, fetch_records
 from milepost.mirroring.logs import LogSender, copy_logs, mend_logs
 from milepost.mirroring.scores import ScoreExchange
@@ -24,7 +24,7 @@ from milepost.run import tracking
 from milepost.run.directory import RunDirectory
 from milepost.storage import Location, locate
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def target_of(run: RunDirectory, experiment: Experiment) -> MirrorTarget | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -12,12 +11,13 @@ from milepost.checkpoint import DirectoryView, Keep, checkpoint_at, copy_checkpo
 from milepost.errors import DamagedError, LockedError, UsageError, VanishedError
 from milepost.export import publishing
 from milepost.export.withdrawing import withdraw_best
+from milepost.log import Logger
 from milepost.run import job_status, tracking
 from milepost.run.directory import RunDirectory
 from milepost.run.records import number
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _Pair = tuple[Location, Location]
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import time
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, inspect
 from milepost.errors import MilepostError, UsageError, require, suggest
+from milepost.log import Logger
 from milepost.run.records import RecordFormat, number, read_rollbacks
 from milepost.storage import Location, Place, locate
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 TRIAL_STOPPED = "its trial was stopped"
 

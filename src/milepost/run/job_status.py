@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import errno
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypedDict, cast
 
 from milepost.errors import Interrupted, MilepostError, StorageError
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import number
 from milepost.run.stall import Stall
 from milepost.storage import Location
 from milepost.storage.heartbeat import Heartbeat, is_alive, stamp
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 JobState = Literal["running", "finished", "stopped", "failed", "dead"]
 

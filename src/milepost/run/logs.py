@@ -6,7 +6,6 @@ Neither can end a run, and what one has lost is rebuilt from the other.
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 import threading
 import time
@@ -14,11 +13,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+from milepost.log import Logger
 from milepost.run.events import EventLog, Point, Restart, read_scalars, read_steps
 from milepost.run.metrics_log import Line, MetricsLog, iterate_rows, line_of, numbers_of
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _MOST_HELD_ROWS = 10_000
 

@@ -1,17 +1,17 @@
 """Notices what a run has lost, and rebuilds a record from the others where they tell enough."""
 
-import logging
 from contextlib import suppress
 
 from milepost.checkpoint import DirectoryView, note_writer_finished
 from milepost.errors import DamagedError
+from milepost.log import Logger
 from milepost.run.directory import TRIAL_STOPPED, RunDirectory
 from milepost.run.job_status import read_status
 from milepost.run.metrics_log import iterate_rows
 from milepost.run.records import number
 from milepost.run.scores import last_scored_step
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def refuse_to_start_over_remains(run: RunDirectory) -> None:

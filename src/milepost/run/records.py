@@ -7,16 +7,16 @@ the fields that its format requires are sure to be there. Read other figures wit
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypedDict, TypeVar, cast
 
 from milepost.errors import MilepostError
+from milepost.log import Logger
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Record = TypeVar("Record", bound=Mapping[str, object])
 

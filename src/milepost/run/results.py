@@ -6,7 +6,6 @@ processed checkpoints follow from that, and `catch_up` makes them agree with it 
 
 from __future__ import annotations
 
-import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -14,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from milepost.checkpoint import Checkpoint
+from milepost.log import Logger
 from milepost.run import scores
 from milepost.run.directory import RunDirectory
 from milepost.run.events import Curves, Point
@@ -21,7 +21,7 @@ from milepost.run.score_journal import Entry, Journal, Withdrawals
 from milepost.run.score_survey import CHECKED, WRITER, Survey, describe_loss, listed_line
 from milepost.storage import Location, Log
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def log_end_of_evaluation(name: str, step: int, metrics: Mapping[str, float]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import logging
 import math
 import os
 import subprocess
@@ -19,11 +18,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from milepost.errors import Interrupted, UsageError
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import number
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 PATIENCE_VARIABLE = "MILEPOST_TRACKER_SECONDS"
 _PATIENCE_SECONDS = 20.0

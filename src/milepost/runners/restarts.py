@@ -1,11 +1,11 @@
 """Decides whether a job that has failed is worth starting again."""
 
-import logging
 from collections import defaultdict
 
 from milepost import errors
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _MOST_AT_ONE_STEP = 3
 _LASTING = (

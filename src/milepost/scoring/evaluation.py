@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,10 +17,11 @@ from milepost.distributed import Ranks
 from milepost.errors import require
 from milepost.experiment.context import Context
 from milepost.experiment.output import Output
+from milepost.log import Logger
 from milepost.scoring.metrics import Tally, as_output, read_metrics
 from milepost.tensors.modes import evaluating
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 TOTAL_SAMPLES = "total_samples"
 

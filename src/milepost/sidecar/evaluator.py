@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing, suppress
@@ -24,6 +23,7 @@ from milepost.errors import (
     require_positive,
 )
 from milepost.experiment.context import Context
+from milepost.log import Logger
 from milepost.run.events import Curves, Point
 from milepost.run.results import log_end_of_evaluation
 from milepost.run.score_journal import Withdrawals
@@ -33,7 +33,7 @@ from milepost.storage import Location, Place, locate
 from milepost.storage.retry import retrying
 from milepost.tensors import modes
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class SidecarEvaluator:

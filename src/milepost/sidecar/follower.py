@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -10,10 +9,11 @@ from typing import Protocol
 
 from milepost.checkpoint import Checkpoint, Watcher
 from milepost.errors import DamagedError, VanishedError
+from milepost.log import Logger
 from milepost.storage import Location
 from milepost.storage.retry import retrying
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Metrics = dict[str, float]
 

@@ -29,6 +29,7 @@ from milepost.export.best_pretrained import BestPretrained, rehearse
 from milepost.export.choosing import WhichCheckpoint, holding, is_own
 from milepost.export.graph import graph_text
 from milepost.export.withdrawing import withdraw_best
+from milepost.log import Logger
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import JobStatus
 from milepost.run.mending import mend_writer_status
@@ -42,7 +43,7 @@ from milepost.sidecar.follower import Follower, Metrics, score_checkpoint
 from milepost.sidecar.shared_gpu import Card, SharedGpu
 from milepost.storage.retry import retrying
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 T = TypeVar("T")
 

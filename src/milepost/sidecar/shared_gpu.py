@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import subprocess
 from contextlib import suppress
@@ -13,11 +12,12 @@ import torch
 from milepost.building.builders import MODEL, weights_part
 from milepost.checkpoint import Checkpoint, DirectoryView, writer_state
 from milepost.experiment.experiment import Experiment
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import job_names, read_status
 from milepost.tensors.gpu import margin_of
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _CONTEXT_BYTES = 1 << 30
 """What CUDA and its libraries take in a process, outside torch's allocator and its limit."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 import os
 import socket
@@ -14,9 +13,10 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.errors import LockedError, UsageError
+from milepost.log import Logger
 from milepost.storage.location import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 PERIOD_SECONDS = 5.0
 EXPIRY_SECONDS = 60.0

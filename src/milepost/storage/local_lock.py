@@ -9,7 +9,6 @@ the expired name, so only one of those can succeed. Renaming also works on a ful
 from __future__ import annotations
 
 import errno
-import logging
 import os
 import random
 import threading
@@ -19,11 +18,12 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from milepost.errors import LockedError
+from milepost.log import Logger
 from milepost.storage import heartbeat
 from milepost.storage.failures import UNSUPPORTED, raising_storage_errors, refusing_without_renames
 from milepost.storage.retry import retrying_on_disk
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _NO_FLOCK = UNSUPPORTED | {errno.ENOLCK}
 _POLL_SECONDS = 0.05

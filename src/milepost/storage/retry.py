@@ -2,14 +2,15 @@
 
 import errno
 import functools
-import logging
 import math
 import random
 import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-logger = logging.getLogger(__name__)
+from milepost.log import Logger
+
+logger = Logger(__name__)
 
 T = TypeVar("T")
 Arguments = ParamSpec("Arguments")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from milepost.checkpoint import Checkpointer
 from milepost.data import seeding
 from milepost.errors import DivergedError, MilepostError
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.logs import TrainingLogs
 from milepost.training.duties.divergence import LossCheck, WeightCheck
@@ -28,7 +28,7 @@ from milepost.training.setup import TrainerContext
 from milepost.training.stage import transitions
 from milepost.training.stage.active import ActiveStage
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _NOTHING_DUE = Due(log=False, evaluation=False, export=False, save=False)
 

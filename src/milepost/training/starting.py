@@ -1,17 +1,16 @@
 """Brings a run's records in line with a new start of its trainer. Only the first rank does this."""
 
-import logging
-
 from milepost.checkpoint import Checkpointer, DirectoryView, checkpoints
 from milepost.config import changes, params, recording, secrets
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
+from milepost.log import Logger
 from milepost.run import mending, tracking
 from milepost.run.directory import RunDirectory, RunRecord, steps_of
 from milepost.run.metrics_log import MetricsLog, read_metrics
 from milepost.run.records import write_report
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _EVALUATING = ("eval.every_steps", "eval.every_epochs")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import weakref
 from collections.abc import Collection, Iterable, Iterator
@@ -25,6 +24,7 @@ from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.best_pretrained import rehearse
+from milepost.log import Logger
 from milepost.run import tracking
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.job_status import ending
@@ -41,7 +41,7 @@ from milepost.training.setup import TrainerContext
 from milepost.training.stalls.watch import StallWatch
 from milepost.training.stopwatch import Activity, Stopwatch
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Trainer:

@@ -9,7 +9,7 @@ from optuna.storages import RDBStorage
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from milepost.errors import MilepostError, UsageError, require
-from milepost.storage.scrubbing import censor
+from milepost.scrubbing import censor
 
 
 class Database:

@@ -6,7 +6,6 @@ Every use holds the study's lock, for a moment. Milepost's locks free themselves
 from __future__ import annotations
 
 import dataclasses
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,6 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 from milepost.checkpoint import ScoreName
 from milepost.data import seeding
 from milepost.errors import MilepostError
+from milepost.log import Logger
 from milepost.run.scores import ScoreHistory
 from milepost.tuning.directory import ENDED, StudyDirectory, TrialRecord
 from milepost.tuning.journal import Journal
@@ -30,7 +30,7 @@ from milepost.tuning.space import Choice, Range
 if TYPE_CHECKING:
     from milepost.tuning.database import Database
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _COMPLETE_BEFORE_PRUNING = 3
 _DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}

@@ -7,13 +7,13 @@ and is taken up before any new one is begun.
 from __future__ import annotations
 
 import dataclasses
-import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from milepost.checkpoint import DirectoryView, writer_state
 from milepost.errors import MilepostError, UsageError
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
 from milepost.runners.manager import RunnerManager
@@ -24,7 +24,7 @@ from milepost.tuning.plan import needed_jobs
 from milepost.tuning.study import Study
 from milepost.tuning.trial import StudyTrial, UnknownMetricError
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class StudyWorker:

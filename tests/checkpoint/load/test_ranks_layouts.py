@@ -123,7 +123,8 @@ def warnings_of_ranks():
     messages = []
     yield messages
     logging.getLogger("milepost").removeHandler(handler)
-    messages += [r.getMessage() for r in handler.buffer if r.msg.startswith("Ranks have other")]
+    texts = (record.getMessage() for record in handler.buffer)
+    messages += [text for text in texts if text.startswith("Ranks have other")]
 
 
 def copies_that_part_later(root):

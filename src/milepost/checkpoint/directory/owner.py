@@ -1,7 +1,6 @@
 """The one process that may change a directory: it holds the lock, the status and the retention."""
 
 import dataclasses
-import logging
 import operator
 import os
 import time
@@ -28,6 +27,7 @@ from milepost.checkpoint.directory.writer_status import (
 from milepost.checkpoint.format import names
 from milepost.checkpoint.policy import Keep
 from milepost.errors import LockedError
+from milepost.log import Logger
 from milepost.storage import Location, Lock
 from milepost.storage.heartbeat import (
     Heartbeat,
@@ -37,7 +37,7 @@ from milepost.storage.heartbeat import (
     timing,
 )
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _SWEEP_WAIT_SECONDS = 60.0
 

@@ -7,7 +7,6 @@ A reader writes its lease and then looks for a deletion's mark. A deleter writes
 looks for leases. Whatever the order, at least one of them sees the other.
 """
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,10 +15,11 @@ from milepost.checkpoint.checkpoint import PLAIN_MARK, Checkpoint
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_BYTES, is_sealed
 from milepost.errors import VanishedError
+from milepost.log import Logger
 from milepost.storage import Location
 from milepost.storage.heartbeat import Heartbeat, is_alive, timing
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Lease:

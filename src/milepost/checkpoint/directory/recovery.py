@@ -1,6 +1,5 @@
 """Finds the newest checkpoint that restores whole on every rank."""
 
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +10,11 @@ from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.format import chunks, names
 from milepost.distributed import Ranks
 from milepost.errors import DamagedError, MilepostError, UsageError, first_few
+from milepost.log import Logger
 from milepost.storage import Location
 from milepost.storage.heartbeat import timing
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _COMPARED_STEPS = 3
 """How many of its newest steps each rank tells the others."""

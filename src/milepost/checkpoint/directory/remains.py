@@ -3,15 +3,14 @@
 Step 0 isn't progress: starting afresh gives it again.
 """
 
-import logging
-
 from milepost.checkpoint.checkpoint import checkpoint_at
 from milepost.checkpoint.directory.writer_status import read_status
 from milepost.checkpoint.format import names
 from milepost.errors import DamagedError
+from milepost.log import Logger
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def step_reached(root: Location) -> int | None:

@@ -1,7 +1,6 @@
 """Deletes what no rule keeps. It holds an index, so a save's cost doesn't grow with the store."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -14,9 +13,10 @@ from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.policy import Keep, ScoreName
 from milepost.errors import DamagedError, suggest
+from milepost.log import Logger
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _RECENT = 20
 """How many kept checkpoints are asked for a late score at each save. Missing one keeps more."""

@@ -6,7 +6,6 @@ and all its headers fit its files, and it may be deleted at any time.
 
 from __future__ import annotations
 
-import logging
 import re
 import time
 from contextlib import suppress
@@ -14,12 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from milepost.checkpoint.foreign import finding
 from milepost.errors import UsageError
+from milepost.log import Logger
 from milepost.storage import Location
 
 if TYPE_CHECKING:
     from milepost.checkpoint.foreign.source import ForeignManifest
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _PATIENCE_SECONDS = 30.0
 """What stays unreadable and unchanged for this long isn't being written any more."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -29,13 +28,14 @@ from milepost.checkpoint.load.revival import Reviver
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import objects, parts, values
 from milepost.errors import DamagedError, MismatchError, suggest
+from milepost.log import Logger
 from milepost.process import collector
 from milepost.tensors import private, subclasses
 from milepost.tensors.backup import Backup
 from milepost.tensors.sharding import can_be_sharded, is_dtensor
 from milepost.tensors.weights import UNKNOWN, Receiver, Weights
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Targets = Callable[[list[str]], Mapping[str, Any]]
 """Says, for the saved keys, which live tensor each is meant for."""

@@ -1,6 +1,5 @@
 """Restores an optimizer, matching its parameters by name wherever both sides know the names."""
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -12,10 +11,11 @@ from milepost.checkpoint.format.manifest import Node
 from milepost.checkpoint.load.modules import overwrite_subclass
 from milepost.checkpoint.load.restoration import Restoration, describe_difference
 from milepost.checkpoint.state import parts
+from milepost.log import Logger
 from milepost.tensors import optimizers, subclasses, wrappers
 from milepost.tensors.backup import Backup
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Groups = list[list[torch.Tensor]]
 

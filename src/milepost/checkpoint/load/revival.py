@@ -1,6 +1,5 @@
 """Turns plain data back into the everyday objects that it was saved from."""
 
-import logging
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +10,9 @@ from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load.restoration import Restoration
 from milepost.checkpoint.state import objects, parts
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Reviver:

@@ -1,6 +1,5 @@
 """Runs the copying on a thread, so that a slow or absent mirror never holds the training."""
 
-import logging
 import os
 import threading
 import time
@@ -16,10 +15,11 @@ from milepost.checkpoint.mirror.pair import Conflict, Pair
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.policy import Keep
 from milepost.errors import LockedError, MilepostError, SaveError
+from milepost.log import Logger
 from milepost.storage import LapsedLockError, Location, locate
 from milepost.storage.heartbeat import timing
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _RETIRING_SECONDS = 10.0
 _RELEASING_SECONDS = 10.0

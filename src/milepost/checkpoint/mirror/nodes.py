@@ -5,7 +5,6 @@ manifest is written. So the first node has an ordinary, whole directory, and the
 nothing that a resume needs. Taking a rank for apart by mistake costs only time.
 """
 
-import logging
 import os
 import shutil
 import time
@@ -24,9 +23,10 @@ from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.sharing import REMEMBERED_SAVES
 from milepost.distributed import Ranks
 from milepost.errors import SaveError, first_few, require
+from milepost.log import Logger
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _PREFIX = "rank."
 _SHOWING_SECONDS = 1.0

@@ -1,7 +1,6 @@
 """Brings a directory (the near side) and its mirror (the far side) into agreement."""
 
 import dataclasses
-import logging
 import threading
 import time
 from collections.abc import Collection
@@ -21,9 +20,10 @@ from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.mirror.transfer import Receiver
 from milepost.checkpoint.policy import Keep, ScoreName
 from milepost.errors import DamagedError, LockedError, SaveError, VanishedError
+from milepost.log import Logger
 from milepost.storage import LapsedLockError, Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Conflict(LockedError):

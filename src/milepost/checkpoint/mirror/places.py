@@ -1,6 +1,5 @@
 """The places that a Checkpointer holds: its directory, any mirror, and any other nodes' disks."""
 
-import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -16,9 +15,10 @@ from milepost.checkpoint.mirror.target import MirrorTarget, locate_mirror
 from milepost.checkpoint.policy import Keep
 from milepost.distributed import Ranks
 from milepost.errors import MilepostError, SaveError, require
+from milepost.log import Logger
 from milepost.storage import Location, Place
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Places:

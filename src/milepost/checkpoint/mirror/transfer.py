@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,9 +22,10 @@ from milepost.checkpoint.mirror.notes import read_notes
 from milepost.checkpoint.policy import Keep
 from milepost.checkpoint.save.sharing import CHECK_EVERY, Earlier
 from milepost.errors import DamagedError, MilepostError
+from milepost.log import Logger
 from milepost.storage import Location
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,11 +31,12 @@ from milepost.data.seeding import RNG
 from milepost.data.streams.datasets_library import shuffle_generators
 from milepost.distributed import Ranks
 from milepost.errors import SaveError
+from milepost.log import Logger
 from milepost.process import collector
 from milepost.storage import Location
 from milepost.tensors.sharding import local_part
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Request(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import itertools
-import logging
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
@@ -20,11 +19,12 @@ from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.staging import chunks_of
 from milepost.errors import DamagedError, MilepostError, SaveError
+from milepost.log import Logger
 from milepost.storage import Location
 from milepost.tensors import raw
 from milepost.tensors.fingerprints import fingerprints
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 CHECK_EVERY = 10
 """A file is read whole and checked before every tenth time that it is shared."""

@@ -5,7 +5,6 @@ place have been written. It is reused between saves, since fresh pages cost most
 """
 
 import ctypes
-import logging
 import mmap
 import os
 from bisect import bisect_left
@@ -18,11 +17,12 @@ import torch
 from milepost.checkpoint.format import chunks
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, Slot
+from milepost.log import Logger
 from milepost.process.memory import available_bytes
 from milepost.storage import ALIGNMENT
 from milepost.tensors import gpu
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 AT_ONCE, BEFORE_STEP, AT_LEISURE = range(3)
 """When a tensor must be copied: before `save` returns, before the optimizer's step, or whenever."""

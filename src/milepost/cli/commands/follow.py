@@ -1,16 +1,16 @@
 """`milepost eval` and `milepost decode`."""
 
 import argparse
-import logging
 
 from milepost.checkpoint import DirectoryView
 from milepost.cli.commands.export import parse_checkpoint
 from milepost.cli.loading import check_spelling, followed_experiment
 from milepost.errors import first_few, require, require_positive
+from milepost.log import Logger
 from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory, parse_job
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def eval(options: argparse.Namespace) -> None:

@@ -50,17 +50,16 @@ def _running_jobs(run: RunDirectory) -> list[str]:
 @contextmanager
 def without_evaluation_lines() -> Iterator[None]:
     """For a command that shows the scores in its own way, which these lines would break up."""
-    # It imports torch, which `milepost run` mustn't do before it has started its trainer.
-    from milepost.run import results
+    logger = logging.getLogger("milepost.run.results")
 
     def is_shown(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("End of evaluation")
 
-    results.logger.addFilter(is_shown)
+    logger.addFilter(is_shown)
     try:
         yield
     finally:
-        results.logger.removeFilter(is_shown)
+        logger.removeFilter(is_shown)
 
 
 @contextmanager

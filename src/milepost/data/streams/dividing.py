@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 
 from milepost import distributed
 from milepost.data import seeding
@@ -19,8 +18,9 @@ from milepost.data.streams.lanes import (
 )
 from milepost.data.streams.reading import LAST, Cursor, Landmarks, Reading
 from milepost.errors import require
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _COMPARED = 100
 """How many of its first samples tell one stream from another."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import logging
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,8 +16,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from milepost.data.batches import leaves
 from milepost.data.streams import datasets_library
 from milepost.errors import UsageError, require
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _SHUFFLE_HERE = "Leave its shuffle() out, and give the Loader shuffle=True and a buffer."
 _LEAVES_OUT_BUFFER = (

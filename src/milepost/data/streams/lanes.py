@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,9 @@ import numpy as np
 import torch
 
 from milepost.errors import MismatchError
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 BEGINS_AGAIN = "the epoch begins again, and repeats the samples that it gave."
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ from milepost.data.batches import sample_fingerprint
 from milepost.data.streams.kinds import Stream, generator_states
 from milepost.data.streams.lanes import Lane
 from milepost.data.workers import in_workers
+from milepost.log import Logger
 from milepost.tensors import private
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _END = object()
 

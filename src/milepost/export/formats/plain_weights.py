@@ -1,6 +1,5 @@
 """The model's state dict as one ordinary `.safetensors` file."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ from torch import nn
 
 from milepost.errors import first_few
 from milepost.export.checking import UnfitError
+from milepost.log import Logger
 from milepost.tensors import modes, subclasses
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def write_weights(model: nn.Module, path: Path, step: int | None) -> None:

@@ -6,7 +6,6 @@ A "part" is a module that has both methods: the model itself, or one that it hol
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,10 @@ from torch import nn
 from milepost.errors import first_few, import_extra
 from milepost.export.checking import UnfitError
 from milepost.export.graph import quietly
+from milepost.log import Logger
 from milepost.tensors import modes, subclasses, wrappers
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Builder = Callable[[], nn.Module]
 """Builds the model anew, with the weights that it has before any training."""

@@ -6,7 +6,6 @@ import atexit
 import hashlib
 import itertools
 import json
-import logging
 import os
 import pickletools
 import re
@@ -23,8 +22,9 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 import milepost as mp
 from milepost.integrations.lightning import names
 from milepost.integrations.lightning.state import contents, hyperparameters, position
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _MARKER = "command.txt"
 _finished: Counter[str] = Counter()

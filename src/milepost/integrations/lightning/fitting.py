@@ -6,7 +6,6 @@ Each public method stands in for one of a loop's, which it gets as `stock`.
 from __future__ import annotations
 
 import copy
-import logging
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,8 +21,9 @@ from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, position
 from milepost.integrations.lightning.state.feeds import Unopened
 from milepost.integrations.sketches import is_other_data
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 SEAMS = (
     *("train", "make_loaders", "before_first_opening", "make_validation_loaders", "start_training"),

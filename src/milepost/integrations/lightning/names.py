@@ -5,7 +5,6 @@ Each checkpoint holds the table of names. On a disk each name is also a link to 
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 import shutil
@@ -19,8 +18,9 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 import milepost as mp
 from milepost.integrations.lightning.state import contents
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _FOLDER = re.compile(r"ckpt-[0-9]{8,}")
 writers: weakref.WeakSet[mp.Checkpointer] = weakref.WeakSet()

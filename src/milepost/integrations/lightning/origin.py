@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -18,8 +17,9 @@ from milepost.integrations.hosting import changes
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.state import contents, hyperparameters
 from milepost.integrations.sketches import are_alike
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "overfit_batches")
 finished: dict[str, tuple[list[int | None], float]] = {}

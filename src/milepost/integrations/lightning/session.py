@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -19,8 +18,9 @@ from milepost.integrations.lightning import directory, fitting, names, origin, p
 from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, feeds, position
 from milepost.integrations.sketches import sketch_weights
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 @dataclass

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
 import milepost as mp
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _STATE = "trainer_state.json"
 """The stock trainer writes this last."""

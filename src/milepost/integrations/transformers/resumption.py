@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from milepost.integrations.sketches import are_alike, is_other_data, sketch_weig
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin
 from milepost.integrations.transformers.progress import History, Position
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _PLAIN_PARTS = ("trainer", "history", "data", "rng")
 _first_weights: dict[Path, float] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from typing import Any
 
@@ -10,8 +9,9 @@ import transformers
 from transformers.utils import ENV_VARS_TRUE_VALUES
 
 import milepost as mp
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _BYPASSED = (
     *("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,9 @@ from milepost.integrations.hosting import Options, require_methods
 from milepost.integrations.transformers import support
 from milepost.integrations.transformers.origin import is_stock_checkpoint
 from milepost.integrations.transformers.training import Training
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 TESTED = "transformers 5.27"
 _PRIVATE_METHODS = {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from contextlib import closing, suppress
 from typing import Any, Protocol
 
 from milepost.config.params import same, without_credentials
+from milepost.log import Logger
 from milepost.run import tracking
 from milepost.run.directory import RunDirectory
 from milepost.sidecar.trackers.journal import Journal, Row
@@ -18,7 +18,7 @@ from milepost.sidecar.trackers.news import read_news
 from milepost.sidecar.trackers.wandb_run import WandbRun
 from milepost.storage import Lock
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _POLL_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60.0

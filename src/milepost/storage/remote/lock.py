@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import errno
 import json
-import logging
 import os
 import sys
 import threading
@@ -20,11 +19,12 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.errors import LockedError
+from milepost.log import Logger
 from milepost.storage import heartbeat
 from milepost.storage.location import LapsedLockError
 from milepost.storage.remote.store import Store
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _DIGITS = 10
 _READ_ATTEMPTS = 10

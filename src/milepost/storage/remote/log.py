@@ -7,7 +7,6 @@ record spans two segments, which is all that TensorBoard needs to read them as e
 """
 
 import errno
-import logging
 import os
 import posixpath
 import re
@@ -15,10 +14,11 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from milepost.log import Logger
 from milepost.storage.location import LOG_PIECE_BYTES
 from milepost.storage.remote.store import Store
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 FLUSH_SECONDS = 2.0
 SEGMENT_BYTES = 512 << 10

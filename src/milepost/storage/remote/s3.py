@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import logging
 import os
 import re
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from fsspec.asyn import sync
 from fsspec.exceptions import FSTimeoutError
 
 from milepost.errors import UsageError, import_extra, require
+from milepost.log import Logger
 from milepost.storage.location import BulkWriter
 from milepost.storage.remote.diagnosis import Diagnosis
 from milepost.storage.remote.s3_errors import diagnose
@@ -23,7 +23,7 @@ from milepost.storage.remote.s3_upload import COPIED_PART, MultipartWriter, Sing
 from milepost.storage.remote.store import CHUNK_SIZE, RequestError, Store
 from milepost.storage.remote.url import Endpoint, malformed
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _BUCKET = re.compile(r"[A-Za-z0-9._-]{1,255}")
 _OPTIONS = ("anon", "endpoint_url", "key", "profile", "region", "secret", "token")

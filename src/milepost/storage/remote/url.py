@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from milepost.errors import UsageError
-from milepost.storage.scrubbing import censor, login_of
+from milepost.scrubbing import censor, login_of
 
 _HOST = re.compile(r"(?:[^:]*|\[[0-9A-Fa-f:]+\])(?::\d{1,5})?")
 _PUBLIC_OPTIONS = {"anon", "endpoint_url", "profile", "region"}

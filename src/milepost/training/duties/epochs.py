@@ -1,11 +1,10 @@
 """Notices when the data's epochs aren't as long as it said at the start."""
 
-import logging
-
+from milepost.log import Logger
 from milepost.training.duties.duty import Progress, Step
 from milepost.training.setup import TrainerContext
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class EpochCheck:

@@ -6,7 +6,6 @@ that a kill has cut short. Later checkpoints carry it too, in case that record i
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from milepost.checkpoint import Checkpointer, checkpoints
@@ -14,11 +13,12 @@ from milepost.distributed import Ranks
 from milepost.errors import DivergedError
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import Rollback, read_rollbacks
 from milepost.training.duties.duty import Fault
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Rollbacks:

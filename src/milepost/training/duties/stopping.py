@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections.abc import Mapping
@@ -12,12 +11,13 @@ from milepost.errors import suggest
 from milepost.experiment.epochs import Epoch
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import EarlyStop
+from milepost.log import Logger
 from milepost.process.signals import Signals
 from milepost.run.directory import TRIAL_STOPPED, RunDirectory
 from milepost.run.scores import ScoreHistory
 from milepost.training.setup import TrainerContext
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def early_stop_reason(

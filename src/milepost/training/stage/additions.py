@@ -6,7 +6,6 @@ That code doesn't run again on a resume, so each addition is noted, and is made 
 from __future__ import annotations
 
 import copy
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +13,11 @@ from torch.optim import Optimizer
 
 from milepost.checkpoint import StateIndex
 from milepost.errors import MismatchError
+from milepost.log import Logger
 from milepost.tensors import private
 from milepost.tensors.optimizers import add_group
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 Addition = dict[str, Any]
 """`optimizer` and `group` by number, the parameters' `names`, the stage's `step`, and for a new

@@ -3,7 +3,6 @@
 A "stand-in" is the tensor that takes one parameter's place.
 """
 
-import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,13 +13,14 @@ from torch import nn
 
 from milepost.building.builders import AVERAGED
 from milepost.errors import first_few
+from milepost.log import Logger
 from milepost.tensors import modes, private, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.sharding import is_dtensor, local_part
 from milepost.tensors.weights import Variant, tie_of
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Averaged:

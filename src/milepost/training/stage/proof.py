@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,12 @@ from milepost.building.builders import MODEL
 from milepost.checkpoint import Rehearsal
 from milepost.distributed import Ranks
 from milepost.errors import MismatchError, UsageError, first_few, require
+from milepost.log import Logger
 from milepost.tensors import optimizers, subclasses
 from milepost.tensors.sharding import is_dtensor
 from milepost.tensors.weights import shape_of
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _PATIENCE = 50
 """How many steps to wait for every optimizer to have state. In float16 the first may be skipped."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import logging
 import math
 from typing import Any
 
@@ -19,6 +18,7 @@ from milepost.data.feeds import Feed, LoaderFeed
 from milepost.errors import MismatchError, first_few, require
 from milepost.experiment.epochs import Epoch
 from milepost.experiment.options import WarmStart
+from milepost.log import Logger
 from milepost.tensors import modes, wrappers
 from milepost.training.setup import TrainerContext
 from milepost.training.stage import transitions
@@ -26,7 +26,7 @@ from milepost.training.stage.active import ActiveStage, new_model
 from milepost.training.stage.optimization import settings_of
 from milepost.training.stage.warm_start import warm_start
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _KERNEL_SETTINGS = ("foreach", "fused", "capturable")
 """These only choose how an optimizer computes, so a resume may change them freely."""

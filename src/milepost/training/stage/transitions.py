@@ -14,6 +14,7 @@ from milepost.building.builders import MODEL
 from milepost.checkpoint import Rehearsal
 from milepost.errors import first_few, require
 from milepost.experiment.options import WarmStart
+from milepost.log import Logger
 from milepost.storage import Location
 from milepost.tensors import modes, wrappers
 from milepost.tensors.optimizers import parameters_of
@@ -24,7 +25,7 @@ from milepost.training.stage.active import ActiveStage, new_model
 from milepost.training.stage.proof import require_resumable
 from milepost.training.stage.warm_start import warm_start
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 def start_afresh(context: TrainerContext, folder: Location) -> ActiveStage:

@@ -15,13 +15,14 @@ from milepost.building.builders import MODEL
 from milepost.checkpoint import resolve
 from milepost.errors import MismatchError, UsageError, first_few
 from milepost.experiment.options import WarmStart
+from milepost.log import Logger
 from milepost.run.records import write_report
 from milepost.storage import Location, locate
 from milepost.tensors import wrappers
 from milepost.tensors.sharding import is_dtensor
 from milepost.tensors.weights import UNKNOWN, Receiver, Weights, tie_of, transfer
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 @dataclass

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import faulthandler
 import json
-import logging
 import os
 import signal
 import socket
@@ -22,6 +21,7 @@ from typing import IO, Any
 from milepost import distributed
 from milepost.checkpoint import CheckpointMetrics
 from milepost.errors import STOP_SIGNALS, MilepostError
+from milepost.log import Logger
 from milepost.process.signals import is_interactive
 from milepost.run import stall
 from milepost.run.directory import RunDirectory
@@ -29,7 +29,7 @@ from milepost.training.stalls.board import Board, activity_at, new_file, open_bo
 from milepost.training.stalls.peers import Peers
 from milepost.training.stalls.watchdog import TICK_SECONDS
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 _STACKS_SIGNAL = signal.SIGRTMAX - 2 if hasattr(signal, "SIGRTMAX") else signal.SIGURG
 _COMPILERS = (

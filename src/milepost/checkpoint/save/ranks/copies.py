@@ -6,7 +6,6 @@ a DTensor's `Replicate` says that ranks hold the same, so all else is compared.
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,10 +17,11 @@ import xxhash
 from milepost.checkpoint.save.plan import TensorSpec
 from milepost.distributed import Ranks
 from milepost.errors import SaveError, first_few
+from milepost.log import Logger
 from milepost.tensors.fingerprints import fingerprints
 from milepost.tensors.sharding import local_part
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 SAMPLED = 64
 """A save compares at least this many of a tensor's elements, and all of a buffer's."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,8 +13,9 @@ from torchmetrics import Metric
 import milepost as mp
 from milepost.integrations.lightning import private
 from milepost.integrations.lightning.state.feeds import Feeds
+from milepost.log import Logger
 
-logger = logging.getLogger(__name__)
+logger = Logger(__name__)
 
 
 class Position:
