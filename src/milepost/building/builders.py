@@ -18,7 +18,7 @@ from milepost.experiment.context import Context, entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task, defines
-from milepost.tensors import modes
+from milepost.tensors import buffers, modes
 
 MODEL, AVERAGED, PROGRESS = "model", "averaged", "progress"
 """The parts of a trainer's checkpoint that other jobs read."""
@@ -41,6 +41,7 @@ def build_model(
     task = experiment.stages[stage].task
     with building(job, "model", stage):
         model = _build_many(task) if isinstance(task, MultiTask) else _build_one(task)
+        buffers.note_as_built(model)
         if not meta.is_empty(model):
             return model.to(job.device)
         if not may_be_empty:

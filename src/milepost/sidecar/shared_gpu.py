@@ -123,7 +123,7 @@ class SharedGpu:
         """Stays on the CPU for the rest of this stage."""
         self.device = None
         # As text, since a record with the error itself would keep the model alive.
-        logger.warning("%s goes back to the CPU after %.200s.", self._job, repr(error))
+        logger.trouble("%s goes back to the CPU after %.200s.", self._job, repr(error))
 
     def release(self) -> None:
         """Call it once the model is freed, so that its memory goes back to the driver."""

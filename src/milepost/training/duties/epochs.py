@@ -24,7 +24,7 @@ class EpochCheck:
         found = step.stage.learners[None].feed.state_dict().get("epoch", expected[0])
         if found not in expected and not self._is_silent:
             self._is_silent = True
-            logger.warning(
+            logger.notice(
                 "The training data's epochs don't all have %d batches: it has ended %d of them by "
                 "step %d. The run goes on counting every %d batches as one epoch.",
                 *(epoch.batches, found, step.number, epoch.batches),
