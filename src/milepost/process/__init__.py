@@ -1,1 +1,1 @@
-"""This process's threads, signals and garbage collector."""
+"""This process's threads, signals, launcher and garbage collector."""

@@ -19,6 +19,9 @@ is repeated within this time is no second request."""
 unanswered = 0
 """A signal for which `Interrupted` has been raised. A destructor or the user's code may drop it."""
 
+has_caught_sigterm = False
+"""Whether `Signals` has ever had one, so that the process is probably saving or closing."""
+
 
 def stop_signals() -> list[signal.Signals]:
     """Those to catch. Under `nohup` SIGHUP is ignored, and stays so."""
@@ -84,6 +87,7 @@ class Signals:
         return 0 if self._withheld else self._received
 
     def _handle(self, number: int, _frame: object) -> None:
+        global has_caught_sigterm
         if number == signal.SIGINT:
             if self._had_sigint:
                 if is_interactive():  # Keep the user's prompt.
@@ -91,6 +95,7 @@ class Signals:
                 os._exit(128 + number)
             self._had_sigint = True
         elif number == signal.SIGTERM:
+            has_caught_sigterm = True
             self.sigterm_times.append(now := time.monotonic())
             if self._is_impatient and now - self.sigterm_times[0] > ECHO_SECONDS:
                 os._exit(128 + number)

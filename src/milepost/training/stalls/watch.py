@@ -22,6 +22,7 @@ from milepost import distributed
 from milepost.checkpoint import CheckpointMetrics
 from milepost.errors import STOP_SIGNALS, MilepostError
 from milepost.log import Logger
+from milepost.process import launcher
 from milepost.process.signals import is_interactive
 from milepost.run import stall
 from milepost.run.directory import RunDirectory
@@ -54,6 +55,8 @@ class StallWatch:
     """The stopwatch writes to `board`. Until `close`, any activity but "idle" can stall."""
 
     def __init__(self, run: RunDirectory, timeout: float | None) -> None:
+        # This comes before the rendezvous, which would wait for a torchrun that has been killed.
+        self._lineage = launcher.end_with_launcher()
         self._run, self._timeout, self._pid = run, timeout, os.getpid()
         self._rank = int(os.environ["RANK"]) if distributed.launched_by_torchrun() else None
         if distributed.world_size() > 1:
@@ -82,7 +85,7 @@ class StallWatch:
                 raise MilepostError(
                     f"stall_timeout needs a watchdog process, which can't start: {error}"
                 ) from None
-            logger.warning("A stall won't be noticed, as the watchdog can't start: %s", error)
+            logger.trouble("A stall won't be noticed, as the watchdog can't start: %s", error)
 
     def meet_ranks(self) -> None:
         """Every rank calls this, once the process group is up."""
@@ -131,6 +134,7 @@ class StallWatch:
         faulthandler.register(_STACKS_SIGNAL, file=2)
         orders = {
             "pid": self._pid,
+            "lineage": list(self._lineage.items()),
             "rank": self._rank,
             "run": None if self._rank else self._run.root.address,
             "timeout": self._timeout,
@@ -196,12 +200,12 @@ class StallWatch:
         if self.board.logged != position:
             self.board.logged = position
             sentence = stall.sentence(self._rank, self._stall())
-            logger.warning("%s Its threads are at:\n%s", sentence, _stacks())
+            logger.trouble("%s Its threads are at:\n%s", sentence, _stacks())
 
     def _end(self, exit_code: int) -> None:
         try:
             state, reason = stall.ending(exit_code, self._stall())
-            logger.warning("%s", stall.farewell(self._rank, reason))
+            logger.failure("%s", stall.farewell(self._rank, reason))
             self._record_end(state, reason)
             if self._peers and exit_code == 1:
                 # The first to end takes the others with it, which may not have spoken yet.

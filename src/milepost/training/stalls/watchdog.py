@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from milepost.process import launcher
 from milepost.process.signals import ECHO_SECONDS
 from milepost.training.stalls.board import activity_at, open_board
 from milepost.training.stalls.judge import Judge
@@ -39,12 +40,14 @@ class Watchdog:
         self._pulse, self._calls = self._board.pulse, self._board.calls
         self._first_signals: dict[int, float] = {}
         self._repeated_signal = 0
+        self._lineage, self._launcher_seen = dict(orders["lineage"]), 0.0
         self._writing: threading.Thread | None = None
 
     def run(self) -> None:
         board, judge = self._board, self._judge
         while not board.exit_code:
             judge.tick(self._tick())
+            self._end_orphan()
             if judge.has_timed_out:
                 board.exit_code = 1
             elif self._repeated_signal and not judge.is_worth_waiting_for:
@@ -81,6 +84,13 @@ class Watchdog:
         elif received in self._orders["ending_signals"]:
             self._first_signals[received] = self._now
         return seconds
+
+    def _end_orphan(self) -> None:
+        """A trainer ends itself after its launcher, unless it hangs with the GIL."""
+        if not launcher.is_broken(self._lineage):
+            self._launcher_seen = self._now
+        elif self._now - self._launcher_seen > launcher.grace_seconds():
+            os.kill(self._pid, self._orders["kill_signal"])
 
     def _receive_signal(self) -> int:
         """Python's handler in C sends each signal's number here, and so does a forked child's."""
