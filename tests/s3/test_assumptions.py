@@ -1,6 +1,8 @@
 """Stores, credentials and libraries that differ from the usual, seen through a proxy."""
 
+import base64
 import errno
+import hashlib
 import json
 import os
 import re
@@ -10,11 +12,13 @@ from urllib.parse import parse_qs, urlsplit
 import botocore
 import fsspec.config
 import pytest
+import torch
 
 import milepost as mp
 from milepost.errors import UsageError
 from milepost.storage import locate, retry
 from milepost.storage.remote import deadlines, store
+from milepost.storage.remote.s3 import S3Store
 from tests.checkpoint.support import numbered, resume, save
 from tests.s3.conftest import KEY, SECRET
 from tests.storage.gate import Answer, gate_before
@@ -167,6 +171,47 @@ def test_only_whole_folders_are_listed(gate, bucket_url):
     queries = [parse_qs(urlsplit(request.path).query) for request in gate.requests]
     prefixes = [query["prefix"][0] for query in queries if "prefix" in query]
     assert prefixes and all(prefix.endswith("/") for prefix in prefixes)
+
+
+@pytest.mark.parametrize("bucket", ["locked", "express--use1-az4--x-s3"])
+def test_each_put_and_part_has_a_digest_except_in_a_directory_bucket(wire, monkeypatch, bucket):
+    sent = []
+
+    async def note(_store, _fs, method, **arguments):
+        sent.append((method, "ContentMD5" in arguments))
+        return {"UploadId": "1", "ETag": "1"}
+
+    monkeypatch.setattr(S3Store, "_send", note)
+    file = locate(f"s3://{bucket}/a")
+    file.write(b"")
+    file.open_writer(9 << 20).write(0, memoryview(b"text"))
+    has_digest = bucket == "locked"
+    assert (sent[0], sent[-1]) == (("put_object", has_digest), ("upload_part", has_digest))
+
+
+def test_a_bucket_with_object_lock_takes_saves_and_prunes_them(gate, s3_client):
+    bucket = f"locked-{os.urandom(8).hex()}"
+    s3_client.create_bucket(Bucket=bucket, ObjectLockEnabledForBucket=True)
+    rule = {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}
+    s3_client.put_object_lock_configuration(
+        Bucket=bucket, ObjectLockConfiguration={"ObjectLockEnabled": "Enabled", "Rule": rule}
+    )
+
+    def as_s3_does(request):
+        """moto doesn't compare the digest, and asks for none with a part."""
+        if request.command == "PUT" and "x-amz-copy-source" not in request.headers:
+            digest = base64.b64encode(hashlib.md5(request.body()).digest()).decode()
+            return request.headers["Content-MD5"] != digest and refusal(400, "InvalidRequest")
+        return None
+
+    gate.rule = as_s3_does
+    url, weights = f"s3://{bucket}/run", torch.zeros(3 << 20)
+    with mp.Checkpointer(url, keep=mp.Keep(last=1)) as saver:
+        for step in (1, 2):
+            saver.save(step, {"weights": weights + step})
+    assert any("partNumber" in request.path for request in gate.requests)
+    assert [checkpoint.step for checkpoint in mp.checkpoints(url)] == [2]
+    assert resume(url, {"weights": weights}) == 2 and weights.min() == 2
 
 
 def test_a_botocore_that_would_drop_the_condition_is_refused(bucket_url, monkeypatch):

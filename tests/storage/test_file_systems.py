@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import torch
 
 import milepost as mp
-from milepost.storage import heartbeat, local_lock, locate, retry
+from milepost.storage import heartbeat, links, local_lock, locate, retry
 from milepost.storage.disk import Disk
 from milepost.storage.local import LocalLocation
 from tests.checkpoint.disks import WatchedDisk, error
@@ -118,6 +119,71 @@ def test_a_file_system_that_cannot_rename_is_refused_at_opening(
         with pytest.raises(mp.SaveError, match=f"{tmp_path}.* can't rename {kind}.*bucket's URL"):
             mp.Checkpointer(tmp_path)
     assert save(tmp_path, numbered(1)).step == 1
+
+
+def like_gcsfuse(operation, path, *_):
+    if operation == "rename" and os.path.isdir(path) and os.listdir(path):
+        raise error(errno.EMFILE)
+    if operation == "link":
+        raise error(errno.ENOSYS)
+
+
+def test_checkpoints_are_set_aside_where_a_full_folder_cannot_be_renamed(tmp_path):
+    root = WatchedDisk(like_gcsfuse).at(tmp_path)
+    with mp.Checkpointer(root) as saver:
+        for step in (1, 2, 3):
+            saver.save(step, numbered(step))
+    os.truncate(next(tmp_path.glob("ckpt-*3/*.safetensors")), 10)
+    assert resume(root, numbered(0)) == 2
+    with mp.Checkpointer(root) as saver:
+        assert saver.resume(numbered(0), step=1) == 1
+    assert [path.name for path in tmp_path.glob("ckpt-*")] == ["ckpt-00000001"]
+    assert len(list(tmp_path.glob("damaged-ckpt-00000003-*/manifest.json"))) == 1
+    mp.Checkpoint(next(tmp_path.glob("abandoned-ckpt-00000002-*"))).verify()
+
+
+def test_a_folder_that_is_moved_file_by_file_is_whole_somewhere_at_every_moment(tmp_path):
+    files = {"a": b"1", "inner/b": b"22", "z": b""}
+    for name, data in files.items():
+        (tmp_path / "old" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "old" / name).write_bytes(data)
+
+    def contents(folder):
+        found = (path for path in (tmp_path / folder).rglob("*") if path.is_file())
+        return {str(path.relative_to(tmp_path / folder)): path.read_bytes() for path in found}
+
+    def look(*call):
+        assert files in (contents("old"), contents("new"))
+        like_gcsfuse(*call)
+
+    root = WatchedDisk(look).at(tmp_path)
+    (root / "old").move_to(root / "new")
+    assert (os.listdir(tmp_path), contents("new")) == (["new"], files)
+
+
+def test_frozen_weights_are_saved_whole_where_there_are_no_links(tmp_path):
+    root, model = WatchedDisk(like_gcsfuse).at(tmp_path), torch.nn.Linear(1024, 1024)
+    with mp.Checkpointer(root) as saver:
+        for step in range(4):
+            saver.save(step, {"model": model.requires_grad_(False)})
+    for checkpoint in mp.checkpoints(tmp_path):
+        assert torch.equal(checkpoint.load()["model"]["weight"], model.weight)
+
+
+@pytest.mark.parametrize("has_symlinks", [True, False])
+def test_a_link_leads_to_its_newest_target_with_or_without_symlinks(
+    tmp_path, monkeypatch, has_symlinks
+):
+    if not has_symlinks:
+        monkeypatch.setattr(os, "symlink", refusing(errno.EOPNOTSUPP))
+    link, other = tmp_path / "last.ckpt", tmp_path / "other"
+    other.write_text("a")
+    for target in ("first", "second"):
+        links.make_link(link, target)
+    assert link.is_symlink() == has_symlinks
+    assert links.resolve(str(link)) == str(tmp_path / "second")
+    assert links.resolve(str(other)) == str(other)
+    assert [links.target_of(str(p)) for p in (link, other, tmp_path)] == ["second", None, None]
 
 
 def test_a_stale_handle_in_any_call_but_a_write_goes_unnoticed(tmp_path, monkeypatch):

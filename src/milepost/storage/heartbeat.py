@@ -117,7 +117,7 @@ def describe_process(record: dict[str, Any] | None) -> str:
 
 
 def warn_of_silence(lock: str, holder: dict[str, Any], seconds_left: float) -> None:
-    logger.warning(
+    logger.trouble(
         "%s is held by %s, which has fallen silent. Waiting %.0f s for it to expire.",
         *(lock, describe_process(holder), max(0, seconds_left)),
     )

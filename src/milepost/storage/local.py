@@ -25,6 +25,8 @@ from milepost.storage.location import LOG_PIECE_BYTES, Location
 from milepost.storage.retry import repeatable, retrying_on_disk
 
 _PARTIAL = re.compile(r"\.milepost-[0-9a-f]{16}\.partial")
+_NO_FOLDER_RENAME = UNSUPPORTED | {errno.EMFILE, errno.ENOTEMPTY, errno.EPERM, errno.EXDEV}
+"""How a file system refuses to rename a full folder. gcsfuse says EMFILE, and overlayfs EXDEV."""
 _DISK = Disk()
 
 
@@ -188,8 +190,36 @@ class LocalLocation(Location):
                 raise
 
     def move_to(self, target: Self) -> None:
-        retrying_on_disk(lambda: self._disk.rename(self._path, target._path))
+        try:
+            retrying_on_disk(lambda: self._disk.rename(self._path, target._path))
+        except OSError as error:
+            if error.errno not in _NO_FOLDER_RENAME or self.is_link() or target.exists():
+                raise
+            # Renaming the files one by one would let a kill split a checkpoint between two folders.
+            self._copy_tree(target)
+            self._remove_tree()
         target.parent.sync()
+
+    def _copy_tree(self, target: Self) -> None:
+        target.make_folder()
+        for name in self.names():
+            if (entry := self / name)._is_folder():
+                entry._copy_tree(target / name)
+            else:
+                (target / name)._replace_once(entry.log_pieces(), durable=True)
+        target.sync()
+
+    def _remove_tree(self) -> None:
+        self.clear_partial_writes()
+        for name in self.names():
+            if (entry := self / name)._is_folder() and not entry.is_link():
+                entry._remove_tree()
+            else:
+                entry.remove()
+        self.remove_if_empty()
+
+    def _is_folder(self) -> bool:
+        return os.path.isdir(self._path)
 
     @repeatable
     def share_as(self, target: Self) -> None:

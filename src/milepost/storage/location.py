@@ -145,12 +145,13 @@ class Location(ABC):
 
     @abstractmethod
     def move_to(self, target: Self) -> None:
-        """Moves a folder of files. Not atomic everywhere, but no file is ever in neither place."""
+        """Moves a folder. Where it can't be renamed, all of it is copied before any is deleted, so
+        a kill leaves it whole in at least one of the two places."""
 
     @abstractmethod
     def share_as(self, target: Self) -> None:
         """Gives a new file this one's contents without sending them: a hard link, or a copy within
-        the store. Either file can then be deleted alone."""
+        the store. Either file can then be deleted alone. Raises where there are no hard links."""
 
     @abstractmethod
     def revision(self) -> str:

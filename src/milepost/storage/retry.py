@@ -76,7 +76,7 @@ def retrying(
             if attempts >= ATTEMPTS or time.monotonic() + delay > deadline:
                 setattr(error, _GIVEN_UP, True)
                 raise
-            logger.warning("Storage failed (%s). Trying again in %.1f s.", error, delay)
+            logger.trouble("Storage failed (%s). Trying again in %.1f s.", error, delay)
         sleep(delay)
 
 

@@ -97,17 +97,25 @@ class RemoteLocation(Location):
             self._store.delete_empty_folder(self._key)
 
     def move_to(self, target: Self) -> None:
-        entries = self._store.entries(self._key)
-        if not entries and not self.exists():
+        if not self.exists():
             raise self._store.missing(self._key)
+        self._copy_tree(target)
+        self._remove_tree()
+
+    def _copy_tree(self, target: Self) -> None:
         target.make_folder()
-        files = sorted(name for name, is_folder in entries.items() if not is_folder)
-        for name in files:
-            self._store.copy((self / name)._key, (target / name)._key)
-        for name in entries.keys() - files:
-            (self / name).move_to(target / name)
-        for name in files:
-            (self / name).remove()
+        for name, is_folder in sorted(self._store.entries(self._key).items()):
+            if is_folder:
+                (self / name)._copy_tree(target / name)
+            else:
+                (self / name).share_as(target / name)
+
+    def _remove_tree(self) -> None:
+        for name, is_folder in sorted(self._store.entries(self._key).items()):
+            if is_folder:
+                (self / name)._remove_tree()
+            else:
+                (self / name).remove()
         self.clear_partial_writes()
         self.remove_if_empty()
 

@@ -95,7 +95,7 @@ class RemoteLock:
             try:
                 self._store.put(self._key(self._confirm()), self._record(released=True))
             except OSError as error:
-                logger.warning("The lock wasn't released, and will expire instead. %s", error)
+                logger.trouble("The lock wasn't released, and will expire instead. %s", error)
 
     def _outlasts(self, generation: int, record: dict[str, Any]) -> bool:
         """Watches the holder's record until it changes (False) or expires (True)."""
@@ -153,9 +153,10 @@ class RemoteLock:
                 return True  # The claim is lost anyway.
             _writes_conditionally[self._store.identity] = not self._create(generation)
             if not _writes_conditionally[self._store.identity]:
-                logger.warning(
-                    "%s ignores conditional writes, so its lock may admit two writers that start "
-                    "at the same moment. Make sure that only one is started.",
+                # Both may pass `acquire`, but the record has one owner, and `check` reads it.
+                logger.notice(
+                    "%s ignores conditional writes. Of two writers that start at the same moment, "
+                    "the second may be refused only when it saves.",
                     self._store.origin.shown(""),
                 )
         return _writes_conditionally[self._store.identity]

@@ -146,5 +146,5 @@ class SegmentedLog:
                 failing = False
             except OSError as error:
                 if not failing:
-                    logger.warning("A log is held in memory until it can be written. %s", error)
+                    logger.trouble("A log is held in memory until it can be written. %s", error)
                 failing = True

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import errno
+import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -31,6 +33,7 @@ _OPTIONS = ("anon", "endpoint_url", "key", "profile", "region", "secret", "token
 _CONNECTIONS = 32
 _SLOW_METHODS = ("complete_multipart_upload", "copy_object")
 _CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 _LEAST_BOTOCORE = (1, 36)
 
 
@@ -49,6 +52,10 @@ class S3Store(Store):
 
     def call(self, method: str, key: str, **arguments: Any) -> Any:
         """One request about one object."""
+        # A bucket with Object Lock refuses an upload without a digest. S3 Express takes no MD5.
+        if "Body" in arguments and not self.origin.host.endswith(_DIRECTORY_BUCKETS):
+            digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
+            arguments["ContentMD5"] = base64.b64encode(digest).decode()
         return self._call_bucket(method, key, Key=key, **arguments)
 
     def call_each(self, method: str, key: str, each: list[dict[str, Any]]) -> list[Any]:
@@ -150,7 +157,7 @@ class S3Store(Store):
         except RequestError as error:
             if error.errno not in (errno.EACCES, errno.ENOSYS):
                 raise
-            logger.warning("Unfinished uploads can't be cleared, and may take up room. %s", error)
+            logger.trouble("Unfinished uploads can't be cleared, and may take up room. %s", error)
 
     def chunk_size(self, size: int) -> int:
         return part_size(size)
