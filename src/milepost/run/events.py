@@ -58,12 +58,12 @@ class Restart(NamedTuple):
 
 
 class EventLog:
-    """The trainer's file. It starts by telling TensorBoard to drop what is after `last_step`."""
+    """The trainer's file. It starts by telling TensorBoard to drop what is after `last_step`,
+    and goes on with `points`."""
 
-    def __init__(self, folder: Location, last_step: int) -> None:
-        self._log = _begin_file(
-            folder, TRAINER, _dropping(last_step + 1, _tags_after(folder, last_step))
-        )
+    def __init__(self, folder: Location, last_step: int, points: Iterable[Point] = ()) -> None:
+        dropping = _dropping(last_step + 1, _tags_after(folder, last_step))
+        self._log = _begin_file(folder, TRAINER, itertools.chain([dropping], map(_scalars, points)))
         with suppress(OSError):  # The next start tries again.
             _merge_older_files(folder, TRAINER)
 
@@ -134,7 +134,7 @@ class Curves:
             self._log.flush()
             return
         if records:
-            self._log = _begin_file(self._folder, self._name, records)
+            self._log = _begin_file(self._folder, self._name, [records])
         _merge_older_files(self._folder, self._name)
         self._is_crowded = False
 
@@ -305,12 +305,12 @@ def _files(folder: Location, name: str | None = None) -> list[list[Location]]:
     return [[folder / match[0] for match in group] for _, group in groups]
 
 
-def _begin_file(folder: Location, name: str, records: bytes) -> Log:
+def _begin_file(folder: Location, name: str, records: Iterable[bytes]) -> Log:
     """Its name sorts last, even where this machine's clock is behind."""
     earlier = [int(match[1]) for match in map(_FILE.fullmatch, folder.names()) if match]
     stamp = max(int(time.time()), max(earlier, default=0) + 1)
     folder.make_folder()
-    return (folder / f"{_PREFIX}.{stamp}.{name}").open_log(_opening() + records)
+    return (folder / f"{_PREFIX}.{stamp}.{name}").open_log(itertools.chain([_opening()], records))
 
 
 def _merge_older_files(folder: Location, name: str) -> None:

@@ -6,6 +6,7 @@ import errno
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypedDict, cast
 
 from milepost.errors import Interrupted, MilepostError, StorageError
@@ -84,32 +85,36 @@ class _Reporter(Heartbeat):
     """A record that can't be written neither ends the job nor hides its error."""
 
     _has_written = _has_warned = False
+    last_attempt: JobRecord | None = None
+    """Goodput is summed over all starts of the trainer, so the last one's record gets a file of its
+    own, before a heartbeat replaces it."""
 
     def beat(self, *, durable: bool = False) -> None:
         try:
             if not self._has_written:
                 self._location.parent.make_folder()
+            if earlier := self.last_attempt:
+                name = f"trainer.{earlier['started']:.6f}{ATTEMPT}"
+                (self._location.parent / name).write_record(dict(earlier))
+                self.last_attempt = None
             super().beat(durable=durable)
             self._has_written = True
         except OSError as error:
             if not (self._has_written or self._has_warned):
                 self._has_warned = True
-                logger.warning(
+                logger.trouble(
                     "%s can't be written, so it is out of date: %s", self._location, error
                 )
 
 
-def _archive_attempt(run: RunDirectory) -> None:
-    """Goodput is summed over all starts of the trainer, so this keeps the last one's record."""
-    file = status_file(run, "trainer")
-    try:
-        earlier = _read(file)
-        if earlier and "started" in earlier:
-            (run.jobs / f"trainer.{earlier['started']:.6f}{ATTEMPT}").write_record(dict(earlier))
-        elif file.exists():
-            logger.warning("%s is damaged, so the goodput leaves out the last start.", file)
-    except OSError as error:
-        logger.warning("The goodput will leave out the last start: %s", error)
+def _last_attempt(file: Location) -> JobRecord | None:
+    with suppress(OSError):
+        if (earlier := _read(file)) and "started" in earlier:
+            return earlier
+        if not file.exists():
+            return None
+    logger.trouble("%s is damaged, so the goodput leaves out the last start.", file)
+    return None
 
 
 class JobStatus:
@@ -123,13 +128,13 @@ class JobStatus:
     ) -> None:
         self.started = _process_start.pop() if _process_start else time.time()
         self._fields: JobRecord = {"state": "running", "started": self.started}
-        if job == "trainer":
-            _archive_attempt(run)
         # The trainer's record is written more often, since it drives the progress bar.
         period = max(0.5, 5 * run.root.poll_seconds) if job == "trainer" else None
         self._heartbeat = _Reporter(
             status_file(run, job), lambda: {**describe(), **self._fields}, period
         )
+        if job == "trainer":
+            self._heartbeat.last_attempt = _last_attempt(status_file(run, job))
         self._heartbeat.start()
 
     def end(self, state: JobState, reason: str = "") -> None:

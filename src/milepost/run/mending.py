@@ -48,12 +48,12 @@ def mend_stop_request(run: RunDirectory) -> None:
         return
     status = read_status(run, "trainer") or {}
     if status.get("reason") == TRIAL_STOPPED and (steps := int(number(status, "steps"))):
-        logger.warning(
+        logger.trouble(
             "%s is damaged or missing, and is rebuilt from the trainer's status.", run.stop_request
         )
         run.request_stop(steps)
     elif run.stop_request.exists():
-        logger.warning("%s is damaged. A trial that wants to stop asks again.", run.stop_request)
+        logger.trouble("%s is damaged. A trial that wants to stop asks again.", run.stop_request)
         run.stop_request.remove()
 
 

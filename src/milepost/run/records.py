@@ -27,7 +27,7 @@ class _Damaged(MilepostError):
 
 @functools.cache
 def _warn_once(text: str) -> None:
-    logger.warning("%s", text)
+    logger.trouble("%s", text)
 
 
 @dataclass(frozen=True)
@@ -135,4 +135,4 @@ def write_report(file: Location, text: str) -> None:
         file.parent.make_folder()
         file.write_text(text)
     except OSError as error:
-        logger.warning("%s is left out: %s", file.name, error)
+        logger.trouble("%s is left out: %s", file.name, error)
