@@ -21,6 +21,7 @@ from milepost.errors import MilepostError
 from milepost.log import Logger
 from milepost.run.events import EventLog, Point, Restart, read_scalars, read_steps
 from milepost.run.metrics_log import (
+    WAITING_FILE,
     Line,
     MetricsLog,
     intact_line,
@@ -31,8 +32,6 @@ from milepost.run.metrics_log import (
 from milepost.storage import Location
 
 logger = Logger(__name__)
-
-_WAITING_FILE = "metrics.waiting.jsonl"
 
 
 class TrainingLogs:
@@ -127,7 +126,7 @@ class TrainingLogs:
                 due = dict(self._unsynced)
             if not self._sync() and due:
                 text = b"".join(line.text + b"\n" for line in self._with_waiting(due))
-                (self._folder / _WAITING_FILE).write(text)
+                (self._folder / WAITING_FILE).write(text)
                 self._has_waiting_file = True
             with self._writing:
                 for step in due:
@@ -149,7 +148,7 @@ class TrainingLogs:
         return False
 
     def _remove_waiting_file(self) -> None:
-        if (file := self._folder / _WAITING_FILE).exists():
+        if (file := self._folder / WAITING_FILE).exists():
             file.remove()
             self._folder.sync()
         self._has_waiting_file = False
@@ -229,7 +228,7 @@ class TrainingLogs:
 def waiting_lines(folder: Location) -> list[Line]:
     """The rows that a trainer has kept aside, since it couldn't add them to `metrics.jsonl`."""
     try:
-        return list(filter(None, map(intact_line, (folder / _WAITING_FILE).read().splitlines())))
+        return list(filter(None, map(intact_line, (folder / WAITING_FILE).read().splitlines())))
     except FileNotFoundError:
         return []
 

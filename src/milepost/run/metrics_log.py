@@ -18,6 +18,8 @@ from milepost.storage import Location
 from milepost.storage.retry import retrying
 
 FILE_NAME = "metrics.jsonl"
+WAITING_FILE = "metrics.waiting.jsonl"
+"""Has the rows that couldn't be added to the log before a checkpoint was published."""
 FRAME = ("step", "stage", "time")
 """The keys of a row that aren't metrics."""
 
