@@ -2,9 +2,13 @@
 
 import difflib
 import importlib
+import os
+import shlex
 import signal
 from collections.abc import Iterable, Sequence
 from types import ModuleType
+
+from milepost.scrubbing import censor
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 """Those that ask a job to save and end."""
@@ -14,9 +18,15 @@ WAITING_LOGGER = "milepost.waiting"
 
 
 class MilepostError(Exception):
-    """Base of every error that a user can cause."""
+    """Base of every error that a user can cause. Its message and notes hold no secrets."""
 
     exit_code = 1
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(censor(one) if isinstance(one, str) else one for one in arguments))
+
+    def add_note(self, note: str) -> None:
+        super().add_note(censor(note))
 
 
 class UsageError(MilepostError, ValueError):
@@ -69,6 +79,19 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest known word; or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def command_line(*words: object) -> str:
+    """A command, or some of its words, quoted so that it can be pasted into a shell."""
+    return " ".join(_shell_word(str(word)) for word in words)
+
+
+def _shell_word(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # Messages spell such characters out, and only in these quotes does a shell read them back.
+    spelt = os.fsencode(word).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + spelt.replace("'", "\\'") + "'"
 
 
 def first_few(items: Sequence[str], limit: int = 3) -> str:

@@ -1,54 +1,195 @@
-"""Keeps the credentials in URLs out of everything that is shown or written down."""
+"""The one scrubber, which keeps secrets out of everything that is shown, written down or sent.
+
+`without_secrets` is for values that are recorded, and `censor` for messages. Both hide three things:
+
+- In a URL or a connection string, whatever isn't known to be harmless.
+- A value whose name says that it is a secret: a field, a dict's key, a flag, or `name=value`.
+- Wherever else they occur, the secrets that this process knows, from its environment or through
+  `remember`, and tokens of well-known shapes.
+
+A credential leaves no trace, so it may be rotated. Something that may as well be a setting, as in
+`?sort_key=length`, leaves a mask with a short digest, so that a change to it still shows.
+
+Any text may come here, so each pattern takes time in proportion to its input.
+"""
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
+import os
 import re
-from collections.abc import Iterable
-from urllib.parse import quote
+from collections.abc import Callable, Iterable
+from typing import Any
+from urllib.parse import quote, unquote
 
 MASK = "***"
+_KNOWN_MASK = "<secret>"
+"""Stands for a secret where no name or URL would tell a mask from ordinary stars."""
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{0,30})://((?:(?!::\w+://)\S)*)")
+# Names. These patterns see a name's words in lower case, with a space between them.
+_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_GRANTOR = (
+    r"access|account|api|auth|bearer|hf|private|refresh|sas|secret|security|session|subscription|"
+    r"\b(admin|anthropic|app|aws|azure|bot|client|comet|db|deploy|encryption|gcp|gh|github|gitlab|"
+    r"hub|hugging ?face|kaggle|licen[cs]e|master|mlflow|neptune|open ?ai|service|signing|slack|"
+    r"smtp|ssh|wandb)"
+)
+_SECRET_NAME = re.compile(
+    r"(pass ?(word|wd|phrase|code)|\bpwd|secret|credential|webhook)s?\b"
+    rf"|({_GRANTOR}) ?(key|token|pass|pat)s?(id)?\b"
+    r"|(\bauth|authorization|bearer|\bcookies?|creds|jwt|connection ?string|^pass)$"
+)
+_SECRET_GROUP = re.compile(r"(api key|\bauth|cookie|credential|password|secret|webhook)s?$")
+"""All that lies under one of these is secret."""
+_ABOUT_A_SECRET = re.compile(r" (dir|env|file|len|length|name|path|type|var|variable)$")
+_SETTING_NAME = re.compile(
+    r"\b(audio|blank|bos|cache|cls|end|eod|eos|eot|image|mask|pad|padding|placeholder|sep|sort|"
+    r"special|start|stop|unk|video) (key|token)$"
+)
+_HARMLESS_OPTION = re.compile(
+    r"account ?name|anon|charset|columns?|config|(data ?base|db)( ?name)?|data source|download|"
+    r"driver|encoding|(\w+ )?endpoints?( url| protocol| suffix)?|format|host|lang|language|limit|"
+    r"initial catalog|max tokens|mode|name|offset|path|port|prefix|profile|project|provider|ref|"
+    r"region( name)?|rev|revision|schema|seed|server|split|ssl ?mode|subset|table|timeout|"
+    r"tokenizer|(api )?version( id)?"
+)
+_SIGNING_OPTION = re.compile(r"sig|.*signature|x (amz|goog) .*|expires|se|st|code|otp|pin")
+"""These are issued anew with each signed URL."""
+_CONNECTION_OPTION = re.compile(r"account name|data source|dbname|driver|dsn|endpoint|host|server")
+
+# Values.
+_TOO_PLAIN = re.compile(r".{0,3}|[-+]?\d{0,6}(\.\d{1,6})?(e-?\d+)?|true|false|none|null", re.I)
+_WORD = re.compile(r"[a-z._*?/-]{0,11}")
+_SHOWN = re.compile(rf".{{0,5}}|{_WORD.pattern}|[-+\d.,eE_ ()\[\]]*")
+_VOCABULARY = re.compile(r".{0,3}|\s*[<\[].*[>\]]\s*", re.S)
+_GENERATED = re.compile(r"(?<![^\W_])(?=[A-Za-z]*+\d)[^\W_]{20}")
+_MASKED = re.compile(r"\*\*\*([0-9a-f]{8})?(?![\w*])|<secret")
+_SURELY_MASKED = re.compile(r"\*\*\*[0-9a-f]{8}\b|<secret(>| in \$)")
+_WELL_KNOWN = re.compile(
+    r"(?:(?<=Bearer )[\w.~+/=-]{8,}|(?<![\w-])(?:hf|gh[opsu])_[A-Za-z0-9]{30,}"
+    r"|(?<![\w-])(?:sk|xox[abp]|glpat)-(?=[A-Za-z_-]*+\d)[\w-]{32,})"
+)
+_CLOSERS = "'\"`.,:)]}>"
+"""After a value in a sentence, these more likely belong to the sentence."""
+
+# Text. A URL ends where another begins, and `Path` leaves it only one slash.
+_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,30}"
+_URL = re.compile(rf"({_SCHEME})(://?)((?:(?![,;:|'\"]{{1,4}}{_SCHEME}://)\S)*+)")
 # Secret keys often hold slashes that nobody escapes, so a login runs to its "@" regardless.
 _LOGIN = re.compile(r"[^/:?]*:[^@]*@(?:[^/?@]*@)*|[^/:?@]+@")
 _PORT = re.compile(r"[^/:@]*:\d{1,5}/")
+_CUT_LOGIN = re.compile(r"(://[^/:?\[@\s]*+:)(?!\d{1,5}\b|[/?;#`.,:)\]>{$*]|SECRET@)[^\s'\"]++")
+"""A message may have cut a URL short before its "@"."""
 _CONTAINER_FIRST = {"abfs", "abfss", "az", "oci", "wasb", "wasbs"}
 """What comes before the "@" of these is a container, and not a login."""
-_CREDENTIAL = re.compile(
-    r"sig|pwd|.*(password|passwd|secret|signature|credentials?|connectionstring)"
-    r"|.*(access|account|api|private|secret|subscription)key(id)?"
-    r"|.*(access|api|auth|bearer|hf|private|refresh|sas|security|session)token"
+_OPTIONS = re.compile(r"^[^/?;]*+;(?=[\w ]{1,40}=)|\?|#(?=\w{1,40}=|[\w-]{16})")
+_BARE_LOGIN = re.compile(
+    r"(?<![\w.%:-])[\w.%-]++:[^\s@:/]++@(?=tcp\(|localhost|[\w-]++(?:[./]\w|:\d+\b))"
 )
-_SUSPECT = re.compile(r".*(key|token|sig)s?|.*(secret|password|credential).*")
-_DIGEST = re.compile(r"\*\*\*[0-9a-f]{8}")
-_HIDDEN = re.compile(r"://\*\*\*([0-9a-f]{8})?@|://\S*[?&][^=&\s]+=\*\*\*([0-9a-f]{8})?(?![\w*])")
+_QUOTED = r"""'(?:\\.|[^'\\\n])*+'?|"(?:\\.|[^"\\\n])*+"?"""
+_PAIR = re.compile(
+    rf"((?<=;)[\w ]{{1,40}}|(?:Data )?\w{{1,40}})="
+    rf"({_QUOTED}|\{{[^}}\n]{{0,200}}\}}|[^;=\s]*+(?: [^;=\s]++){{1,5}}(?=;)|[^;\s]*+)"
+)
+_PAIRS = re.compile(rf"(?<![\w./?&-]){_PAIR.pattern}(?:[; ]{_PAIR.pattern})*+")
+_NAMED = re.compile(
+    r"(?<![\w./-])(?=[\w.-]{0,80}?(?i:key|token|pass|pwd|secret|cred|auth|cookie|jwt|webhook))"
+    r"(?P<name>(?P<flag>--)?[\w.-]{1,99}+)"
+    r"""(?P<link>=|['"]? ?[:=] ?(?=['"])|(?(flag) (?!-)|(?!)))"""
+    rf"(?P<value>{_QUOTED}|{_MASKED.pattern}|(?:(?![,&]\w{{1,40}}=)[^;\s])++)"
+)
+_PLACEHOLDERS = ("KEY:SECRET@", "VALUE")
+"""Milepost's own advice on how to write a URL has these."""
+
+_MOST_KNOWN = 100
+_SHORTEST_IN_A_MESSAGE, _SHORTEST_IN_A_RECORD = 6, 16
+"""A short password may also be a folder's name, which a record must keep."""
+_remembered: dict[str, None] = {}
 
 
-def without_secrets(text: str, *, marked: bool = False) -> str:
-    """Drops the credentials of each URL in the text or, if `marked`, leaves a mask for each.
+def without_secrets(value: Any, name: str = "", *, marked: bool = False) -> Any:
+    """Returns a value as it may be recorded. Scrubbing the result again changes nothing.
 
-    A value that may as well be a setting, as in `sort_key=length`, becomes a mask with a short
-    digest. That keeps it secret, and a change to it still shows.
+    Args:
+        value: Text, or dicts, lists and tuples at any depth. Any other object is left as it is.
+        name: The field or key that holds the value, which may be dotted.
+        marked: Whether a URL's credentials leave a mask. Otherwise they are dropped, so that the
+            URL still names the same place.
     """
-    if "://" not in text:
-        return text
-    return _URL.sub(lambda url: f"{url[1]}://{_scrubbed(url[1].lower(), url[2], marked)}", text)
+    return _Scrubber(_known(_SHORTEST_IN_A_RECORD), marked=marked).value(value, name)
 
 
-def has_mask(text: str) -> bool:
-    """Whether `without_secrets` has left a mask in it."""
-    return MASK in text and bool(_HIDDEN.search(text))
-
-
-def censor(message: str, secrets: Iterable[str | None]) -> str:
-    """Another library's message, without these values, and without any URL's credentials."""
+def censor(message: str, secrets: Iterable[str | None] = ()) -> str:
+    """Returns a message or a traceback as it may be shown: also without these further values."""
     forms = {form for text in secrets if text for form in (text, quote(text, safe=""))}
     for form in sorted(forms, key=len, reverse=True):
         # A short one, such as the user "a", also occurs inside ordinary words.
         pattern = re.escape(form) if len(form) > 7 else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
         message = re.sub(pattern, MASK, message)
-    return without_secrets(message, marked=True)
+    scrubbed = _Scrubber(_known(_SHORTEST_IN_A_MESSAGE), marked=True).text(message)
+    return _CUT_LOGIN.sub(rf"\1{MASK}", scrubbed)
+
+
+def quoted(value: Any) -> str:
+    """The `repr` of a value that was refused. It may be a password given to the wrong flag, so
+    only numbers and plain words are shown."""
+
+    def shown(leaf: Any, name: str) -> Any:
+        is_harmless = not isinstance(leaf, str) or _SHOWN.fullmatch(leaf)
+        return leaf if is_harmless and not is_secret(name, leaf) else MASK
+
+    return f"{map_leaves(value, '', shown)!r:.80}"
+
+
+def remember(value: Any) -> None:
+    """Notes the secrets in a value, to hide them from now on where an error quotes them bare."""
+    scrubber = _Scrubber()
+    scrubber.value(value, "")
+    for secret in scrubber.found[:_MOST_KNOWN]:
+        _remembered.update(dict.fromkeys([secret, unquote(secret)]))
+    for oldest in list(_remembered)[: -2 * _MOST_KNOWN]:
+        _remembered.pop(oldest, None)
+
+
+def comparable(value: Any, name: str = "") -> Any:
+    """A form of the value that is equal for two values which differ only in their credentials.
+
+    That holds whether either was scrubbed or not, and also if one has no credentials at all.
+    """
+    return _Comparer(_known(_SHORTEST_IN_A_RECORD)).value(value, name)
+
+
+def has_mask(value: Any, name: str = "") -> bool:
+    """Whether scrubbing has left a mask in the value, so that it can't stand for the original."""
+    text, stand_in = repr(value), "Filled0In0Again0For0A0Test"
+    if _SURELY_MASKED.search(text):
+        return True
+    if MASK not in text:
+        return False
+    # Stars are a mask only in a place from which anything else would be removed.
+    filled = map_leaves(
+        value, name, lambda leaf, _: leaf.replace(MASK, stand_in) if isinstance(leaf, str) else leaf
+    )
+    return repr(_Scrubber().value(filled, name)).count(stand_in) < text.count(MASK)
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Whether a field, a key or a flag of this name, with this value, is a secret as a whole.
+
+    `hf_token` and `password` are, and `tokenizer`, `max_tokens` and `pad_token` aren't. Where the
+    name alone can't tell, as with `trigger_token` or `data_key`, the look of the value decides.
+    """
+    if not (isinstance(value, str) and value and (kind := _kind_of(name))):
+        return False
+    if value == MASK:
+        return True
+    if kind == "key":
+        return bool(_GENERATED.search(value)) and "." not in value
+    if name.lower().endswith("token") and _VOCABULARY.fullmatch(value):
+        return False
+    return kind == "secret" or not _WORD.fullmatch(value)
 
 
 def login_of(protocol: str, rest: str) -> str:
@@ -59,41 +200,166 @@ def login_of(protocol: str, rest: str) -> str:
     return "" if protocol in _CONTAINER_FIRST and ":" not in match.group() else match.group()
 
 
-def _scrubbed(protocol: str, rest: str, marked: bool) -> str:
-    login = login_of(protocol, rest)
-    path, question_mark, query = rest.removeprefix(login).partition("?")
-    # A name alone is a token on the web. Elsewhere it is a user, who decides what the path means.
-    if (
-        login
-        and ":" not in login
-        and login != f"{MASK}@"
-        and not protocol.endswith(("http", "https"))
-    ):
-        path = f"{_digest(login[:-1])}@{path}"
-    elif login and marked:
-        path = f"{MASK}@{path}"
-    options = []
-    for option in query.split("&"):
-        name, _, value = option.partition("=")
-        plain_name = re.sub(r"[^a-z]", "", name.lower())
-        if value and _is_credential(protocol, plain_name):
-            options += [f"{name}={MASK}"] * marked
-        elif value and _SUSPECT.fullmatch(plain_name):
-            options.append(f"{name}={_digest(value)}")
-        else:
-            options.append(option)
-    return path + (question_mark + "&".join(options) if options else "")
+def map_leaves(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
+    """Copies nested dicts, lists and tuples, with `change(leaf, its dotted name)` for each leaf."""
+    if isinstance(value, dict):
+        items = value.items()
+        return {change(key, ""): map_leaves(item, f"{name}.{key}", change) for key, item in items}
+    if type(value) in (list, tuple):
+        # A command line has each value after its flag, and a header comes as a pair.
+        names = [name] + [
+            f"{name}.{before}" if _introduces(before, item, len(value)) else name
+            for before, item in itertools.pairwise(value)
+        ]
+        return type(value)(map(map_leaves, value, names, [change] * len(value)))
+    return change(value, name)
 
 
-def _is_credential(protocol: str, name: str) -> bool:
-    if name == "token":
-        return protocol != "file"
-    if name == "key":
-        return protocol not in ("file", "http", "https")
-    return bool(_CREDENTIAL.fullmatch(name))
+def _introduces(before: object, item: object, length: int) -> bool:
+    if not (isinstance(before, str) and isinstance(item, str)) or len(before) > 80:
+        return False
+    if before.startswith("--"):
+        return "=" not in before and not item.startswith("--")
+    return length == 2 and before.replace("-", "_").isidentifier() and not _WORD.fullmatch(item)
+
+
+class _Scrubber:
+    """One pass over a value or a text. `found` collects the credentials that it has removed."""
+
+    def __init__(self, known: Iterable[str] = (), *, marked: bool = False) -> None:
+        self.found: list[str] = []
+        self._known, self._marked = known, marked
+
+    def value(self, value: Any, name: str) -> Any:
+        return map_leaves(value, name, self._leaf)
+
+    def text(self, text: str) -> str:
+        if ":/" in text:
+            text = _URL.sub(self._url, text)
+        if "=" in text:
+            text = _PAIRS.sub(self._connection_string, text)
+        if "@" in text:
+            text = _BARE_LOGIN.sub(self._bare_login, text)
+        if "=" in text or ":" in text or "--" in text:
+            text = _NAMED.sub(self._named, text)
+        for secret in self._known:
+            text = text.replace(secret, _KNOWN_MASK)
+        if "Bearer " in text or "_" in text or "-" in text:
+            text = _WELL_KNOWN.sub(_KNOWN_MASK, text)
+        return text
+
+    def _leaf(self, value: Any, name: str) -> Any:
+        if is_secret(name, value):
+            self.found.append(value)
+            return MASK
+        return self.text(value) if isinstance(value, str) else value
+
+    def _url(self, url: re.Match[str]) -> str:
+        protocol = url[1].lower()
+        rest = url[3] if url[0] == url.string else url[3].rstrip(_CLOSERS)
+        login = login_of(protocol, rest)
+        place, options = rest.removeprefix(login), ""
+        if start := _OPTIONS.search(place):
+            place, options = place[: start.end() - 1], place[start.end() - 1 :]
+            separator = ";" if options[0] == ";" else "&"
+            scrubbed = (self._option(protocol, option) for option in options[1:].split(separator))
+            kept = [option for option in scrubbed if option is not None]
+            options = options[0] + separator.join(kept) if kept else ""
+        # A name alone is a token on the web. Elsewhere it is a user, who decides what a path means.
+        if ":" in login or login == f"{MASK}@" or protocol.endswith(("http", "https")):
+            login = login and self._login(login, self._marked)
+        elif login:
+            login = f"{_digest(login[:-1])}@"
+        return f"{url[1]}{url[2]}{login}{place}{options}{url[3][len(rest) :]}"
+
+    def _login(self, login: str, marked: bool) -> str:
+        if login in _PLACEHOLDERS:
+            return login
+        self.found.append(login[:-1].split(":", 1)[-1])
+        return f"{MASK}@" if marked else ""
+
+    def _bare_login(self, login: re.Match[str]) -> str:
+        shown = self._login(login[0], marked=True)
+        return shown if shown == login[0] else f"{MASK}:{shown}"
+
+    def _option(self, protocol: str, option: str) -> str | None:
+        """None for a credential that is dropped."""
+        name, equals, value = option.partition("=")
+        if not equals or not value.strip("="):
+            return (
+                option if _WORD.fullmatch(name) or (equals and len(name) < 16) else _digest(option)
+            )
+        words = _words(name)
+        is_key = words == "key" and protocol not in ("file", "http", "https")
+        if is_key or _SIGNING_OPTION.fullmatch(words) or _kind_of(name) in ("secret", "token"):
+            self.found.append(value)
+            return f"{name}={MASK}" if self._marked or not protocol else None
+        return f"{name}={value if self._is_harmless(words, value) else _digest(value)}"
+
+    def _is_harmless(self, words: str, value: str) -> bool:
+        if _HARMLESS_OPTION.fullmatch(words):
+            return not re.search(r"[@=;#?]", unquote(value))
+        return bool(_TOO_PLAIN.fullmatch(value)) or value in _PLACEHOLDERS
+
+    def _connection_string(self, run: re.Match[str]) -> str:
+        names = [_words(name) for name, _ in _PAIR.findall(run[0])]
+        if len(names) < 2 or not any(map(_CONNECTION_OPTION.fullmatch, names)):
+            return run[0]
+
+        def scrub(pair: re.Match[str]) -> str:
+            bare = pair[0] if pair[2][:1] in "'\"{" else pair[0].rstrip(_CLOSERS)
+            return f"{self._option('', bare)}{pair[0][len(bare) :]}"
+
+        return _PAIR.sub(scrub, run[0])
+
+    def _named(self, match: re.Match[str]) -> str:
+        value = match["value"]
+        opening = value[0] if value[0] in "'\"" else ""
+        bare = value[1:].removesuffix(opening) if opening else value.rstrip(_CLOSERS)
+        is_prose = match["link"] == " " and _WORD.fullmatch(bare)
+        if is_prose or _MASKED.match(bare) or not is_secret(match["name"], bare):
+            return match[0]
+        self.found.append(bare)
+        return f"{match['name']}{match['link']}{value.replace(bare, MASK, 1)}"
+
+
+class _Comparer(_Scrubber):
+    """Digests even the harmless options, since an older record may have done so."""
+
+    def _leaf(self, value: Any, name: str) -> Any:
+        scrubbed = super()._leaf(value, name)
+        is_unset = isinstance(scrubbed, str) and scrubbed in ("", MASK)
+        return None if is_unset and _kind_of(name) else scrubbed
+
+    def _is_harmless(self, words: str, value: str) -> bool:
+        return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(name: str) -> str:
+    """Says "secret" for a name that surely holds one, and "token" or "key" for one that may."""
+    *groups, words = map(_words, name[-400:].split("."))
+    if _ABOUT_A_SECRET.search(words) or _SETTING_NAME.search(words):
+        return ""
+    if words == "token" or _SECRET_NAME.search(words) or any(map(_SECRET_GROUP.search, groups)):
+        return "secret"
+    return next((kind for kind in ("token", "key") if words.endswith(kind)), "")
+
+
+def _words(name: str) -> str:
+    return " ".join(_NAME_WORD.findall(name[-100:])).lower()
+
+
+def _known(shortest: int) -> list[str]:
+    """The secrets that this process knows, longest first. One that is a plain word is left out."""
+    names = [name for name in list(os.environ) if _kind_of(name)]
+    variables = [value for name in names if is_secret(name, value := os.environ.get(name, ""))]
+    values = {value for value in (*_remembered, *variables) if len(value) >= shortest}
+    usable = [v for v in values if not (_WORD.fullmatch(v) or _MASKED.match(v) or v[0] in "/~")]
+    return sorted(usable, key=len, reverse=True)
 
 
 def _digest(value: str) -> str:
-    if _DIGEST.fullmatch(value):
+    if _MASKED.fullmatch(value):
         return value
     return MASK + hashlib.sha256(value.encode(errors="backslashreplace")).hexdigest()[:8]

@@ -25,13 +25,16 @@ def check_spelling(options: argparse.Namespace) -> None:
 def named_experiment(options: argparse.Namespace, run: RunDirectory | None = None) -> Experiment:
     """EXPERIMENT, then the run's recorded overrides, then the file's, then the flags'."""
     check_spelling(options)
+    record = run.read_record() if run else None
+    if record and options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
+        again = {key.replace("-", "_") for key in options.overrides}
+        standing = secrets.usable(record["overrides"])
+        recording.announce_overrides({k: v for k, v in standing.items() if k not in again})
     if run:
-        recorded = (run.read_record() or {}).get("overrides", {})
-        if options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
-            again = {key.replace("-", "_") for key in options.overrides}
-            recording.announce_overrides({k: v for k, v in recorded.items() if k not in again})
-        return apply_overrides(recording.load_experiment(run, options.experiment), options)
-    return apply_overrides(origin.load(origin.parse_name(options.experiment)), options)
+        experiment = recording.load_experiment(run, options.experiment)
+    else:
+        experiment = origin.load(origin.parse_name(options.experiment))
+    return secrets.require_given(_apply_overrides(experiment, options), record)
 
 
 def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Experiment:
@@ -58,9 +61,9 @@ def followed_experiment(options: argparse.Namespace, run: RunDirectory) -> Exper
     experiment = recording.load_experiment(run)
     if options.params or options.overrides:
         os.chdir(here)
-        experiment = apply_overrides(experiment, options)
+        experiment = _apply_overrides(experiment, options)
         os.chdir(trained_in)
-    return secrets.require_given(experiment)
+    return secrets.require_given(experiment, run.read_record())
 
 
 def experiment_name(run: RunDirectory) -> str:
@@ -72,7 +75,7 @@ def experiment_name(run: RunDirectory) -> str:
     return str(source.get("built_in", "EXPERIMENT"))
 
 
-def apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Experiment:
+def _apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Experiment:
     if options.params:
         experiment = origin.with_overrides(experiment, read_params(options.params), options.params)
     current = params.flatten(experiment)
@@ -83,4 +86,4 @@ def apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Expe
             raise UsageError(f"--{key} needs a value.")
         # An unset shell variable gives an empty value, which mustn't be read as None, the default.
         words[key] = Unquoted("true") if value is None else Unquoted(value) if value else ""
-    return secrets.require_given(origin.with_overrides(experiment, words))
+    return origin.with_overrides(experiment, words)

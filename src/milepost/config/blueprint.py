@@ -16,6 +16,7 @@ from milepost.errors import UsageError
 from milepost.experiment.epochs import CountedSteps
 from milepost.experiment.experiment import SummedSteps
 from milepost.experiment.task import Task
+from milepost.scrubbing import without_secrets
 
 
 class NotImportableError(Exception):
@@ -91,11 +92,22 @@ def describe(value: Any) -> Any:
     if kind is functools.partial:
         return _call(kind, [value.func, *value.args], value.keywords)
     if params.is_group(value):
-        fields = [field.name for field in dataclasses.fields(value) if field.init]
-        return _call(kind, [], {name: getattr(value, name) for name in fields})
+        fields = [field for field in dataclasses.fields(value) if field.init]
+        given = [field.name for field in fields if not _is_default_secret(field, value)]
+        return _call(kind, [], {name: getattr(value, name) for name in given})
     if isinstance(value, Task) and not vars(value) and kind.__init__ is object.__init__:
         return _call(kind, [], {})
     return {"code": _reference_to(value)}
+
+
+def _is_default_secret(field: dataclasses.Field[Any], group: Any) -> bool:
+    """A record can't hold a secret, but another process can take it from the code as this did."""
+    value = params.plain(getattr(group, field.name))
+    if params.same(without_secrets(value, field.name), value):
+        return False
+    has_factory = field.default_factory is not dataclasses.MISSING
+    default = field.default_factory() if has_factory else field.default  # type: ignore[misc]
+    return params.same(params.plain(default), value)
 
 
 def _call(function: Any, arguments: list[Any], keywords: dict[str, Any]) -> dict[str, Any]:

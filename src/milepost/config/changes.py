@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from milepost.config import params
-from milepost.errors import UsageError, first_few, require, suggest
+from milepost.errors import UsageError, command_line, first_few, require, suggest
 from milepost.experiment.experiment import FREE_PARAMETERS
+from milepost.scrubbing import comparable
 
 OPTIMIZER = "optimizer"
 """What `allow_change` calls optimizer settings that no parameter accounts for."""
@@ -23,7 +24,7 @@ def is_under(key: str, prefixes: Collection[str]) -> bool:
 
 def learning_params(all_params: dict[str, Any]) -> dict[str, Any]:
     learning = [key for key in all_params if not is_under(key, FREE_PARAMETERS)]
-    return {key: params.listed(all_params[key]) for key in learning}
+    return {key: params.listed(all_params[key], key) for key in learning}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -39,14 +40,18 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         return key in other or was_none or key.rpartition(".")[2] == "task"
 
     return [
-        key for key in {**old, **new} if counts(key) and not params.same(old.get(key), new.get(key))
+        key for key in {**old, **new} if counts(key) and differ(key, old.get(key), new.get(key))
     ]
 
 
+def differ(key: str, old: Any, new: Any) -> bool:
+    """Credentials don't count, so they may be rotated. Either value may have been scrubbed."""
+    return not (params.same(old, new) or params.same(comparable(old, key), comparable(new, key)))
+
+
 def describe(key: str, old: Any, new: Any) -> str:
-    return (
-        f"{key} was {params.show(params.listed(old))} and is now {params.show(params.listed(new))}"
-    )
+    before, now = (params.show(params.listed(value, key)) for value in (old, new))
+    return f"{key} was {before} and is now {now}"
 
 
 def check_allowances(allowed: Collection[str], known: Collection[str]) -> None:
@@ -72,7 +77,7 @@ def refuse_unallowed(
 
 
 def refusal(run: object, differences: list[str], keys: list[str]) -> UsageError:
-    flags = " ".join(f"--allow-change {key}" for key in keys[:5])
+    flags = " ".join(command_line("--allow-change", key) for key in keys[:5])
     return UsageError(
         f"{run} was trained with other parameters: {first_few(differences, 5)}. To go on with the "
         f"new ones, pass {flags} (in Python, allow_change=[…]). Otherwise use a new run directory."

@@ -17,6 +17,7 @@ from typing import Any
 import pydantic
 
 from milepost.config.params_file import Unquoted, parse
+from milepost.scrubbing import quoted
 
 _NOTHING = {"", "~", "null", "none"}
 _TRUTHS = {"true": True, "false": False}
@@ -63,7 +64,7 @@ def coerce(value: Any, annotation: Any) -> Any:
             )
         except pydantic.ValidationError as error:
             causes = causes or [problem["msg"].removeprefix("Input ") for problem in error.errors()]
-    raise ValueError(f"{value!r:.80} " + ", or ".join(dict.fromkeys(causes)))
+    raise ValueError(f"{quoted(value)} " + ", or ".join(dict.fromkeys(causes)))
 
 
 def _is_data(choice: Any) -> bool:

@@ -42,7 +42,7 @@ def measured(experiment: Experiment, run: RunDirectory | None = None) -> Experim
     if not experiment.in_epochs:
         return experiment
     record = (run.read_record() if run else None) or {}
-    now = params.without_credentials(params.flatten(experiment))
+    now = params.recorded(experiment)
     keys = changes.changed_keys(secrets.recorded_params(record, now), now)
     is_same = changes.learning_params(dict.fromkeys(keys)).keys() <= {*changes.LENGTH}
     # One process can't build a rank's data. The trainer will, and refuses another length.

@@ -12,11 +12,12 @@ from typing import Any
 
 import xxhash
 
-from milepost.config import blueprint, params
+from milepost.config import blueprint, params, secrets
 from milepost.config.blueprint import NotImportableError, Resolver
 from milepost.config.overrides import override
 from milepost.errors import UsageError, require, suggest
 from milepost.experiment.experiment import Experiment, SummedSteps
+from milepost.scrubbing import remember
 from milepost.storage import locate
 
 BUILT_IN = {
@@ -54,7 +55,7 @@ def parse_name(name: str) -> dict[str, Any]:
 
 def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> Experiment:
     """Imports the experiment, and applies the overrides that a run has recorded."""
-    node = source
+    node = secrets.filled(source)
     if name := source.get("built_in"):
         require(name in BUILT_IN, f"This Milepost has no built-in experiment {name!r}.")
         node = {"code": dict(zip(("module", "name"), BUILT_IN[name], strict=True))}
@@ -64,7 +65,9 @@ def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> E
         f"{node.get('code', {}).get('name')} must be an Experiment, not {experiment!r:.80}.",
     )
     base = _set_origin(dataclasses.replace(experiment), Origin(source))
-    return with_overrides(base, recorded or {}, "The run's recorded overrides")
+    loaded = with_overrides(base, secrets.usable(recorded or {}), "The run's recorded overrides")
+    remember(params.flatten(loaded))
+    return loaded
 
 
 def with_overrides(
@@ -72,6 +75,7 @@ def with_overrides(
 ) -> Experiment:
     if not changes:
         return experiment
+    remember(dict(changes))
     return derived(experiment, override(experiment, changes, where), changes)
 
 

@@ -10,6 +10,7 @@ from milepost.config import params
 from milepost.config.coercion import alternatives, coerce, field_type, type_like
 from milepost.config.params import children, is_group
 from milepost.errors import UsageError, suggest
+from milepost.scrubbing import has_mask, without_secrets
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def _divide(changes: _Changes, nested: bool) -> tuple[list[Any], dict[str, _Chan
 
 def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> Any:
     if isinstance(value, str) and value.startswith("<"):
-        if params.listed(params.flatten(current, key).get(key)) == value:
+        if params.listed(params.flatten(current, key).get(key), key) == value:
             return current  # Code or a huge value, as `params.txt` names it.
         if value.startswith(params.ABRIDGED):
             raise UsageError(
@@ -78,7 +79,10 @@ def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> A
         new = coerce(value, annotation)
     except ValueError as error:
         raise UsageError(f"{key}: {error}.") from None
-    return current if not nested and params.same(params.plain(new), params.plain(current)) else new
+    before, after = params.plain(current), params.plain(new)
+    if has_mask(after, key):  # As `params.txt` lists a secret.
+        before = without_secrets(before, key)
+    return current if not nested and params.same(after, before) else new
 
 
 def _change_group(

@@ -14,7 +14,7 @@ import xxhash
 
 from milepost.experiment.epochs import CountedSteps
 from milepost.experiment.task import Task
-from milepost.scrubbing import without_secrets
+from milepost.scrubbing import remember, without_secrets
 
 Params = dict[str, Any]
 
@@ -81,18 +81,21 @@ def plain(value: Any) -> Any:
     return f"<{getattr(value, '__name__', type(value).__name__)}>"
 
 
+def recorded(experiment: Any) -> Params:
+    """An experiment's parameters as they may be written down. Its secrets are remembered."""
+    values = flatten(experiment)
+    remember(values)
+    scrubbed: Params = without_secrets(values)
+    return scrubbed
+
+
 def without_credentials(value: Any, *, marked: bool = False) -> Any:
-    """Plain values as they may be written down. If `marked`, a mask shows what is missing."""
-    if isinstance(value, dict):
-        return {key: without_credentials(item, marked=marked) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_credentials(item, marked=marked) for item in value]
-    return without_secrets(value, marked=marked) if isinstance(value, str) else value
+    return without_secrets(value, marked=marked)
 
 
-def listed(value: Any) -> Any:
-    """A plain value as a listing or a checkpoint holds it. A huge one is cut to its digest."""
-    value = without_credentials(value)
+def listed(value: Any, key: str) -> Any:
+    """A parameter as a listing or a checkpoint holds it. A huge one is cut to its digest."""
+    value = without_secrets(value, key)
     if len(text := json.dumps(value, sort_keys=True)) <= _LONGEST_LISTED:
         return value
     return f"{ABRIDGED}{xxhash.xxh3_64_hexdigest(text.encode())}>"
@@ -111,7 +114,7 @@ def show(value: Any) -> str:
 
 
 def to_text(params: Mapping[str, Any]) -> str:
-    return "".join(f"{key} : {show(listed(params[key]))}\n" for key in sorted(params))
+    return "".join(f"{key} : {show(listed(params[key], key))}\n" for key in sorted(params))
 
 
 def _has_groups(items: Iterable[Any]) -> bool:

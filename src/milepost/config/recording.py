@@ -19,6 +19,7 @@ from milepost.experiment.options import WarmStart
 from milepost.experiment.trial import Trial
 from milepost.log import Logger
 from milepost.run.directory import RUN_FORMAT, ParameterChange, RunDirectory, RunRecord, steps_of
+from milepost.scrubbing import censor, without_secrets
 from milepost.storage import locate
 
 logger = Logger(__name__)
@@ -44,7 +45,7 @@ def plan_record(
 
     `threads` applies to a new run. A resume keeps its count, since results depend on it.
     """
-    now = params.without_credentials(params.flatten(experiment))
+    now = params.recorded(experiment)
     old = run.read_record() or {}
     then, step = secrets.recorded_params(old, now), _newest_step(run)
     changes.check_allowances(allow_change, [*now, *then])
@@ -73,21 +74,28 @@ def plan_record(
     record: RunRecord = {
         "format_version": RUN_FORMAT.version,
         "source": secrets.masked_source(known.source) or None,
-        "not_importable": None if known.source else str(found),
+        "not_importable": None if known.source else censor(str(found)),
         "overrides": secrets.masked(known.overrides),
-        "overridden": params.without_credentials(known.overridden),
+        "overridden": without_secrets(known.overridden),
         "source_hash": origin.source_hash(experiment),
         "working_directory": os.getcwd(),
         "threads": experiment.threads or old.get("threads") or threads,
         "world_size": world_size or old.get("world_size") or 1,
         "params": now,
         "keeps_urls": True,
-        "changes": old.get("changes", []) + new_changes,
+        "changes": [*map(_scrubbed, old.get("changes", [])), *new_changes],
     }
     # It stays on record while the run counts in steps, in case that goes back to epochs.
     if epoch := experiment.epoch or (lengths.recorded_epoch(old) if step else None):
         record |= {"epoch": dataclasses.asdict(epoch), "steps": int(experiment.steps)}
     return record
+
+
+def _scrubbed(change: ParameterChange) -> ParameterChange:
+    """An older record may hold a secret."""
+    key = change["key"]
+    old, new = without_secrets(change["old"], key), without_secrets(change["new"], key)
+    return change | {"old": old, "new": new}
 
 
 def require_warm_start(experiment: Experiment) -> None:
@@ -138,25 +146,26 @@ def with_standing_overrides(
     record = None if experiment.origin else run.read_record()
     if not record:
         return experiment
-    now = params.without_credentials(params.flatten(experiment))
-    replaced = record.get("overridden", {})
+    now = params.recorded(experiment)
+    replaced = without_secrets(record.get("overridden", {}))
     lapsed = [key for key in replaced if not params.same(now.get(key), replaced[key])]
     lapsed += allow_change
     for linked in _LINKED:
         lapsed += linked if any(changes.is_under(key, linked) for key in lapsed) else ()
+    lapsed += record["overrides"].keys() - replaced.keys()
     standing = {
         key: value
-        for key, value in record["overrides"].items()
-        if key in replaced and not changes.is_under(key, lapsed)
+        for key, value in secrets.usable(record["overrides"]).items()
+        if not changes.is_under(key, lapsed)
     }
     announce_overrides(standing)
-    where = "The run's recorded overrides"
-    return secrets.require_given(origin.with_overrides(experiment, standing, where))
+    overridden = origin.with_overrides(experiment, standing, "The run's recorded overrides")
+    return secrets.require_given(overridden, record, lapsed)
 
 
 def announce_overrides(overrides: Mapping[str, Any]) -> None:
-    if overrides:
-        listed = ", ".join(f"{key}={params.show(value):.200}" for key, value in overrides.items())
+    if shown := without_secrets(dict(overrides), marked=True):
+        listed = ", ".join(f"{key}={params.show(value):.200}" for key, value in shown.items())
         logger.info("The run's recorded overrides hold: %s.", listed)
 
 
@@ -212,14 +221,14 @@ def _newest_step(run: RunDirectory) -> int | None:
 
 def _inherited_origin(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> Origin:
     """For an experiment that can't be imported: what still holds of the earlier record's origin."""
-    given = old.get("overrides", {}).items()
-    overrides = {k: v for k, v in given if params.same(now.get(k), params.without_credentials(v))}
+    given = secrets.filled(old.get("overrides", {})).items()
+    overrides = {k: v for k, v in given if not changes.differ(k, now.get(k), v)}
     source = {} if changed else old.get("source") or {}
     return Origin(source, overrides, old.get("overridden", {}))
 
 
 def _with_recorded_params(experiment: Experiment, recorded: Mapping[str, Any]) -> Experiment:
-    keys = changes.changed_keys(recorded, params.without_credentials(params.flatten(experiment)))
+    keys = changes.changed_keys(recorded, params.recorded(experiment))
     # A value such as `<AdamW>` only describes an object, and can't be turned back into it.
     usable = {
         k: recorded[k] for k in keys if k in recorded and not str(recorded[k]).startswith("<")

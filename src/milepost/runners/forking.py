@@ -22,7 +22,7 @@ def fork(
     require(record, f"{old} isn't a run directory.")
     assert record
     require(not new.root.names(), f"{new} isn't empty. Fork into a new directory.")
-    mirror = params.without_credentials(params.flatten(experiment))["mirror"]
+    mirror = params.recorded(experiment)["mirror"]
     if mirror and mirror == record["params"].get("mirror"):  # It stays the old run's.
         experiment = origin.with_overrides(experiment, {"mirror": None})
     experiment = lengths.measured(experiment, old)

@@ -83,7 +83,7 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
         "metric": plan.metric,
         "mode": plan.mode,
         "search": {key: str(values) for key, values in plan.space.items()},
-        "params": params.without_credentials(params.flatten(plan.experiment)),
+        "params": params.recorded(plan.experiment),
         "keeps_urls": True,
     }
     old, trials = directory.read_record(), directory.read_trials()
