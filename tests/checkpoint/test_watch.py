@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import milepost as mp
+from milepost.checkpoint import Watcher
 from milepost.checkpoint.directory import owner, readers
 from milepost.storage import locate
 from tests.checkpoint import disks
@@ -162,3 +163,15 @@ def test_a_writer_that_lost_its_lock_leaves_its_successors_status_alone(tmp_path
         stale._heartbeat.beat()
     stale.release("failed")
     assert watched(tmp_path, timeout=0.01) == [1]
+
+
+def test_a_full_directory_is_followed_and_gets_its_scores_once_it_has_room(tmp_path):
+    save_steps(tmp_path, [1, 2, 3], keep=mp.Keep(last=1, best=1, metric="eval/loss"))
+    disk, seen = disks.FillingDisk(), []
+    disk.full = True
+    watcher = Watcher(disk.at(tmp_path), "eval", all_checkpoints=True)
+    for checkpoint in watcher.follow():
+        seen.append(number_in(checkpoint))
+        watcher.write_scores(checkpoint, {"loss": checkpoint.step})
+        disk.full = checkpoint.step < 3
+    assert (seen, steps_in(tmp_path)) == ([1, 2, 3], [1, 3])

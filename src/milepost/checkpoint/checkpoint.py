@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -15,7 +15,7 @@ from milepost.checkpoint.format.chunks import Files
 from milepost.checkpoint.format.manifest import MALFORMED, Manifest
 from milepost.checkpoint.format.notes import within as notes_within
 from milepost.distributed import Ranks
-from milepost.errors import DamagedError, UsageError, VanishedError, require
+from milepost.errors import DamagedError, MismatchError, UsageError, VanishedError, require
 from milepost.storage import Location, Place, locate
 
 if TYPE_CHECKING:
@@ -130,6 +130,11 @@ class Checkpoint:
         return self.manifest.scores | read_scores(self.location, self.save_id, notes)
 
     @property
+    def is_resumable(self) -> bool:
+        """False once retention has dropped its optimizers' state. It can still be scored."""
+        return not (isinstance(self._found, Manifest) and self._found.dropped)
+
+    @property
     def is_at_training_point(self) -> bool:
         """Whether a schedule-free optimizer in it was in training mode."""
         trees = [trees[0] for trees in self.manifest.parts.values()]
@@ -155,6 +160,7 @@ class Checkpoint:
         """The named parts, or all, as new values on the CPU. Objects come as their state dicts."""
         from milepost.checkpoint.load.matching import load
 
+        self.require_parts(parts)
         with self.reading():
             return load(self.manifest, parts or self.parts)
 
@@ -181,8 +187,17 @@ class Checkpoint:
         from milepost.checkpoint.load.stages import held_by_all
 
         state, held = held_by_all(get_state, ranks)
+        self.require_parts(state)
         with self.reading():
             restore(self.manifest, state, self.remembered, held)
+
+    def require_parts(self, parts: Iterable[str]) -> None:
+        """Raises MismatchError if retention has dropped any of these."""
+        if dropped := [part for part in self.manifest.dropped if part in parts]:
+            raise MismatchError(
+                f"{self.location} is kept for scoring only, without its {' and '.join(dropped)}. "
+                "To go on training, take a newer checkpoint, or warm-start from this one's weights."
+            )
 
     def verify(self) -> None:
         """Reads every byte. Raises DamagedError with a line for each damaged file."""
@@ -209,14 +224,29 @@ class Checkpoint:
             return found.save_id == self.save_id
         return found is not None
 
+    def refresh(self) -> bool:
+        """As `is_current`, but it also takes note if the checkpoint has been slimmed."""
+        found = None if self._foreign else inspect(self.location)
+        if isinstance(found, Manifest) and found.save_id == self.save_id:
+            if found.dropped and self.is_resumable:
+                self._found = found
+            return True
+        return self.is_current()
+
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Raises VanishedError, not DamagedError, if the checkpoint is deleted during the block."""
+        """Raises VanishedError, not DamagedError, if retention takes files during the block."""
+        was_resumable = self.is_resumable
         try:
             yield
         except DamagedError:
-            if not self.is_current():
+            if not self.refresh():
                 raise self._vanished() from None
+            if self.is_resumable != was_resumable:
+                raise VanishedError(
+                    f"{self.location} lost its optimizers' state while it was being read. Read "
+                    "the other parts again."
+                ) from None
             raise
 
     def _damaged_scores(self) -> list[str]:

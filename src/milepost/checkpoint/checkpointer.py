@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import operator
 import sys
 import time
@@ -15,6 +16,7 @@ from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.epoch_count import EpochCount
 from milepost.checkpoint.listeners import Listeners
 from milepost.checkpoint.metrics import CheckpointMetrics
@@ -47,10 +49,13 @@ class Checkpointer:
     A save first copies the state, and then writes the copy in the background. With `overlap`, the
     copying also runs in the background, during the next forward and backward pass: `"optimizer"`
     for the optimizers' state, and `"all"` for the parameters too, if only optimizers write them.
+    `"auto"` is `"optimizer"` for state on a GPU, and `"none"` elsewhere.
     `memory` is the most host bytes that a save may hold; what doesn't fit holds the loop longer.
     `mirror` is a second place, to which checkpoints are copied and from which they are resumed.
     Under `torch.distributed` every rank makes the same calls, unless `collective` is False.
     `take_over` first closes an idle Checkpointer or Trainer of this process that has the directory.
+    A save below the directory's newest step is refused, since a resume would pass it over. Where
+    nobody resumes, as in a folder of exported weights, `in_order=False` allows it.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class Checkpointer:
         memory: int | None = None,
         mirror: Place | MirrorTarget | None = None,
         take_over: bool = False,
+        in_order: bool = True,
     ) -> None:
         require(every is None or isinstance(every, Every), "every must be like Every(steps=500).")
         require(isinstance(keep, Keep), "keep must be like Keep(last=3).")
@@ -75,6 +81,8 @@ class Checkpointer:
         self.metrics = CheckpointMetrics(label)
         self.resumed: Checkpoint | None = None
         self._every = every
+        self.checks_metric = True
+        """Whether a `Keep.metric` that the scores refute raises. A Trainer checks it itself."""
         self._pace = Pace(every.overhead) if every and every.overhead else None
         self._epochs = EpochCount(every.epochs) if every and every.epochs else None
         self._listeners = Listeners(listeners)
@@ -87,6 +95,11 @@ class Checkpointer:
         self._failure: Exception | None = None
         self._failure_raised = False
         self._last_step: int | None = None
+        self._in_order = in_order
+        self._newest_step: int | None = None
+        """The directory's, as every rank knows it. None where rank 0 must be asked."""
+        self._previous_step: int | None = None
+        """The last that was saved, resumed or found not to be due."""
         self._durable_step = 0
         self._last_saved_at = self._protected_until = time.monotonic()
         self._closed = False
@@ -145,6 +158,7 @@ class Checkpointer:
 
         self.resumed = self._places.restore(self._ranks, restore, step)
         self._pipeline.start_over(self.resumed)
+        self._newest_step, self._previous_step = None, self.resumed.step if self.resumed else 0
         if self.resumed is None:
             return 0
         if self._epochs:
@@ -172,7 +186,7 @@ class Checkpointer:
         if step == self._last_step:
             return False
         if every.steps:
-            return step % every.steps == 0
+            return self._has_passed_multiple(step, every.steps)
         if self._epochs:
             return self._epochs.is_due()
         if self._pace:
@@ -192,6 +206,7 @@ class Checkpointer:
         self._join()
         if self._failure and not self._failure_raised:
             self._raise_failure()
+        self._require_in_order(step)
         self._listeners.notify("before_save", step)
         vouch_for = self._watches.vouch_for
         request = Request(step, time.time(), state, metrics or {}, self._overlap, vouch_for)
@@ -202,6 +217,7 @@ class Checkpointer:
         if self._epochs:
             self._epochs.note_saved()
         self._failure, self._last_step = None, step
+        self._newest_step = self._previous_step = step
         self._last_saved_at = taken = time.monotonic()
         earlier = self._listeners.take_failure()
         future: Future[Checkpoint] = Future()
@@ -262,8 +278,18 @@ class Checkpointer:
         self._join()
         if any(checkpoint.step == self._last_step for checkpoint in retired):
             self._last_step = None
+        self._newest_step = None
         self._pipeline.start_over()
         self._places.retire({checkpoint.save_id for checkpoint in retired if checkpoint.save_id})
+
+    def set_aside_after(self, step: int) -> None:
+        """Ends the history at `step`: later checkpoints are moved aside, in the mirror too."""
+        self._require_open()
+        self._join()
+        self._last_step = self._newest_step = None
+        self._pipeline.start_over()
+        if self._owner:
+            self._places._abandon_after(step)
 
     def close(self, *, outcome: Outcome = "finished") -> None:
         """Waits for the last save, and for the mirror to have it. Then frees the directory.
@@ -288,7 +314,7 @@ class Checkpointer:
             stack.callback(self._pipeline.buffer.release)
             self._listeners.guard(lambda: self._places.close_mirror(ending))
             if not self._failure:
-                self._prune(thorough=True)
+                self._prune(thorough=True, is_final=outcome == "finished")
             self._listeners.notify("end", self._durable_step)
         self.wait()
 
@@ -312,9 +338,34 @@ class Checkpointer:
     def _leave(self) -> None:
         self.close(outcome="stopped")  # So that followers wait for the next writer.
 
-    def _prune(self, *, thorough: bool = False) -> None:
-        if owner := self._owner:
-            self._listeners.guard(lambda: owner.prune(thorough=thorough))
+    def _prune(self, *, thorough: bool = False, is_final: bool = False) -> None:
+        def prune(owner: DirectoryOwner) -> None:
+            if self.checks_metric:
+                owner.check_metric(is_final=is_final)
+            owner.prune(thorough=thorough)
+
+        if self._owner:
+            self._listeners.guard(partial(prune, self._owner))
+
+    def _has_passed_multiple(self, step: int, interval: int) -> bool:
+        """A step may advance by more than 1, as a count of tokens does, and so skip a multiple."""
+        previous = step if self._previous_step is None else self._previous_step
+        if step % interval == 0 or step // interval > previous // interval:
+            return True
+        self._previous_step = step
+        return False
+
+    def _require_in_order(self, step: int) -> None:
+        if not self._in_order or (self._newest_step is not None and step >= self._newest_step):
+            return
+        newest = self._ranks.on_first(lambda: self._owner.newest_step if self._owner else None)
+        require(
+            newest is None or step >= newest,
+            f"{self._root} already holds the later step {newest}, so a resume would pass over step "
+            f"{step}, and Keep would delete it first. To go on from there, call resume(state) and "
+            "count from the step that it returns. To go back, call resume(state, step=…). For a "
+            "new run, use another directory.",
+        )
 
     def _watch_optimizers(self, state: State) -> None:
         """Hooks the optimizers early, since a copy overlaps only after a step has been seen."""
@@ -352,7 +403,7 @@ class Checkpointer:
             # The failure is stored first, since logging may fail on the same full disk.
             if self._background:
                 with suppress(OSError):
-                    logger.error("%s", error)
+                    logger.failure("%s", error)
             return
         except BaseException:  # Ctrl-C in a foreground save.
             self._last_step = None
@@ -369,7 +420,11 @@ class Checkpointer:
     def _commit(self, save: Save) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
         owner, ranks, nodes = self._owner, self._writing_ranks, self._places.nodes
+        written = (f.size for f in save.plan.files if f.label not in save.survey.unchanged)
+        needed = sum(written) * ranks.size
         try:
+            if owner:
+                owner.make_room(needed)
             with nodes.staging(save.step):
                 checkpoint = self._pipeline.finish(save, ranks, owner, partial(nodes.gather, ranks))
         except BaseException as error:
@@ -378,6 +433,9 @@ class Checkpointer:
             if owner and not ranks.lost_touch:
                 with suppress(OSError, MilepostError):  # The next writer clears what stays.
                     owner.clear_failed_save(save.step)
+                    # A quota doesn't show in the free space, so only a failure tells of it.
+                    if isinstance(error, OSError) and error.errno == errno.EDQUOT:
+                        owner.make_room(needed, is_over_quota=True)
             if not isinstance(error, Exception):
                 raise
             raise explain_failure(error, save, self._root) from error

@@ -25,7 +25,7 @@ class Listeners:
             if self._failure is None:
                 self._failure = error
             else:
-                logger.error("Also failed beside a save: %r", error)
+                logger.failure("Also failed beside a save: %r", error)
 
     def take_failure(self) -> BaseException | None:
         """The first failure since the last call."""

@@ -6,13 +6,14 @@ from typing import ClassVar, Literal, NamedTuple
 from milepost.errors import require, require_choice, require_count, require_positive
 
 Mode = Literal["min", "max"]
-Overlap = Literal["none", "optimizer", "all"]
+Overlap = Literal["auto", "none", "optimizer", "all"]
 
 
 @dataclass(frozen=True)
 class Every:
     """An interval, in steps, seconds or epochs.
 
+    With `steps`, a save is due whenever the step reaches or passes a multiple of it.
     With `overhead`, such as 0.01, it is the shortest at which saves take that share of the time.
     """
 
@@ -44,9 +45,18 @@ class Every:
 class Keep:
     """Which checkpoints stay: the union of these rules.
 
-    `metric` is a key of `Checkpoint.scores`. `unscored` is how many checkpoints to keep while they
-    wait for that metric, or for a follower that wants them all. Beyond that, the oldest are deleted
-    unscored. None keeps them all.
+    Args:
+        last: This many of the highest steps. None keeps all.
+        every_steps: The first checkpoint at or after each multiple of this.
+        every_hours: The first checkpoint, and then one for each such interval.
+        best: This many of the best, by `metric`.
+        metric: A key of `Checkpoint.scores`, such as `"eval_dev/loss"`.
+        mode: Whether the lowest or the highest score is the best.
+        unscored: The most checkpoints to keep while they wait for `metric` or for a named follower.
+            Beyond it, the oldest are deleted unscored. With None they all wait, unless a save needs
+            their room, but all except the newest 20 lose their optimizers' state.
+        resumable: Only this many of the newest keep their optimizers' state. Older ones can still
+            be scored and exported, but not resumed. With None, all can be resumed.
     """
 
     last: int | None = 5
@@ -55,7 +65,8 @@ class Keep:
     best: int = 0
     metric: str | None = None
     mode: Mode = "min"
-    unscored: int | None = 20
+    unscored: int | None = None
+    resumable: int | None = None
 
     def __post_init__(self) -> None:
         require_count("last", self.last, optional=True)
@@ -63,6 +74,7 @@ class Keep:
         require_positive("every_hours", self.every_hours, optional=True)
         require_count("best", self.best, least=0)
         require_count("unscored", self.unscored, least=0, optional=True)
+        require_count("resumable", self.resumable, optional=True)
         require_choice("mode", self.mode, ("min", "max"))
         require(
             self.metric or not self.best,

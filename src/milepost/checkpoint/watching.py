@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import time
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
 
@@ -20,6 +20,7 @@ from milepost.checkpoint.format.manifest import encode_scores
 from milepost.errors import (
     WAITING_LOGGER,
     MilepostError,
+    VanishedError,
     first_few,
     require_count,
     require_positive,
@@ -29,7 +30,7 @@ from milepost.storage import Location, Place, locate
 from milepost.storage.heartbeat import describe_process
 from milepost.storage.retry import is_read_only, retrying
 
-logger = Logger(__name__)
+logger, waiting_logger = Logger(__name__), Logger(WAITING_LOGGER)
 
 _WAITING = {
     "absent": "no trainer has started yet",
@@ -97,6 +98,8 @@ class Watcher:
         self._remembered: dict[str, tuple[bytes, bytes]] = {}
         self._has_foreign = False
         self._read_only = False
+        self._unwritten: deque[Callable[[], None]] = deque()
+        """What a full disk hasn't taken yet, in order, so that no mark comes before its scores."""
         self._reason = ""
         self._is_one = retrying(
             lambda: resolver.is_one_checkpoint(self._place, prefer_weights=False)
@@ -119,6 +122,7 @@ class Watcher:
         idle_since = time.monotonic()
         while not should_stop():
             started = time.monotonic()
+            self._write_held()
             state, status, pending = retrying(lambda: self._look(once))
             pause = max(self._root.poll_seconds, 10 * (time.monotonic() - started))
             for checkpoint in pending:
@@ -205,14 +209,7 @@ class Watcher:
             if checkpoint.is_current():
                 self.mark_done(checkpoint)
             return
-        leases: list[Lease] = []
-
-        def take() -> None:
-            if (lease := Lease(checkpoint)).acquire():
-                leases.append(lease)
-
-        self._write(take)
-        if not leases and not self._read_only:
+        if not retrying((lease := Lease(checkpoint)).acquire):
             self._seen.pop(checkpoint.step, None)
             return
         checkpoint.remembered = self._remembered
@@ -220,8 +217,7 @@ class Watcher:
             yield checkpoint
             self.mark_done(checkpoint)
         finally:
-            for lease in leases:
-                lease.release()
+            lease.release()
 
     def _pending(self, *, thorough: bool) -> list[Checkpoint]:
         """A trainer that goes back saves its newest steps again. So the look goes from the newest
@@ -291,29 +287,54 @@ class Watcher:
         """Deletes what a finished writer kept only for its followers, since nobody else will."""
 
         def sweep() -> None:
-            while not owner.sweep(self._root):
+            while not owner.sweep(self._root, self._name):
                 time.sleep(self._root.poll_seconds)
 
         self._write(sweep)
 
     def _write(self, action: Callable[[], None]) -> None:
+        """Following is reading, so it goes on where the directory is read-only or full."""
         if self._read_only:
             return
+        if not self._write_held():
+            self._unwritten.append(action)
+        elif not self._try_writing(action):
+            self._unwritten.append(action)
+            logger.trouble(
+                "%s is full. Scores and marks are written there once it has room, and otherwise "
+                "those checkpoints stay unscored.",
+                self._root,
+            )
+
+    def _write_held(self) -> bool:
+        """True once nothing is held any more."""
+        while self._unwritten:
+            with suppress(FileNotFoundError, VanishedError):
+                if not self._try_writing(self._unwritten[0]):
+                    return False
+            self._unwritten.popleft()
+        return True
+
+    def _try_writing(self, action: Callable[[], None]) -> bool:
+        """False where the disk is full."""
         try:
             retrying(action)
         except OSError as error:
+            if readers.is_full(error):
+                return False
             if not is_read_only(error):
                 raise
             self._read_only = True
-            logger.warning(
+            logger.notice(
                 "%s is read-only, so checkpoints can't be held, scored or remembered there.",
                 self._root,
             )
+        return True
 
     def _warn_of_places_below(self) -> None:
         with suppress(OSError):
             if below := resolver.places_below(self._root):
-                logger.warning(
+                logger.notice(
                     "%s holds no checkpoint, but these do: %s. To follow one of them, name it.",
                     *(self._root, first_few([str(place) for place in below])),
                 )
@@ -321,11 +342,11 @@ class Watcher:
     def _say_why(self, reason: str, *, alarming: bool) -> None:
         if reason != self._reason:
             self._reason = reason
-            level = logging.WARNING if alarming else logging.INFO
-            logging.getLogger(WAITING_LOGGER).log(
-                level, "Waiting for a checkpoint in %s: %s.", self._root, reason
-            )
+            if alarming:
+                waiting_logger.trouble("Waiting for a checkpoint in %s: %s.", self._root, reason)
+            else:
+                waiting_logger.info("Waiting for a checkpoint in %s: %s.", self._root, reason)
 
 
 def _warn_of_damage(checkpoint: Checkpoint) -> None:
-    logger.warning("%s has a damaged manifest, and is passed over.", checkpoint.location)
+    logger.trouble("%s has a damaged manifest, and is passed over.", checkpoint.location)

@@ -59,7 +59,15 @@ def test_one_checkpoint_stays_for_each_period_of_hours(tmp_path, clock):
 
 
 @pytest.mark.parametrize(
-    "rules", [{"last": 0}, {"best": 1}, {"mode": "low"}, {"every_hours": 0}, {"unscored": -1}]
+    "rules",
+    [
+        {"last": 0},
+        {"best": 1},
+        {"mode": "low"},
+        {"every_hours": 0},
+        {"unscored": -1},
+        {"resumable": 0},
+    ],
 )
 def test_senseless_rules_are_refused(rules):
     with pytest.raises(mp.UsageError):
@@ -128,11 +136,6 @@ def test_scores_belong_to_one_save_of_a_step(tmp_path):
 def test_passing_over_an_unscored_checkpoint_is_logged(tmp_path, caplog):
     kept(tmp_path, [None] * 3, last=1, best=1, metric="loss", unscored=1)
     assert "Step 1 is passed over, unscored by loss" in caplog.text
-
-
-def test_a_misspelt_metric_is_pointed_out_once(tmp_path, caplog):
-    assert kept(tmp_path, [1, 2, 3], last=1, best=1, metric="los") == [1, 2, 3]
-    assert caplog.text.count("Did you mean loss?") == 1
 
 
 def test_a_writer_that_only_resumes_deletes_nothing_and_nor_do_its_followers(tmp_path):

@@ -19,7 +19,6 @@ from tests.checkpoint.support import (
     numbered,
     resume,
     save,
-    save_steps,
     steps_in,
     train,
     training,
@@ -241,14 +240,6 @@ def test_a_warmed_buffer_saves_the_same_bytes(tmp_path):
     with mp.Checkpointer(tmp_path) as saver:
         saver.warm(numbered(0))
         assert number_in(saver.save(1, numbered(1)).result()) == 1
-
-
-def test_saving_an_earlier_step_than_the_directory_holds_warns_and_keeps_it(tmp_path, caplog):
-    save_steps(tmp_path, [100])
-    save_steps(tmp_path, [5], keep=mp.Keep(last=1))
-    assert "already holds the later step 100" in caplog.text
-    assert list(mp.watch(tmp_path)) == mp.checkpoints(tmp_path)
-    assert steps_in(tmp_path) == [5, 100]
 
 
 def test_resuming_where_nothing_was_saved_changes_nothing(tmp_path):

@@ -1,12 +1,13 @@
 """A directory's checkpoints in memory, sorted so that a save looks at only a few of them."""
 
+import copy
 import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from milepost.checkpoint.directory.keeping import KnownSave
+from milepost.checkpoint.directory.keeping import KnownSave, Milestones
 from milepost.checkpoint.policy import Keep
 
 
@@ -17,26 +18,31 @@ class Index:
         self.steps: list[int] = []
         self._passing: list[int] = []
         """The steps that no rule keeps for good, as `every_steps` and `every_hours` do."""
-        self._next_due = -math.inf
-        """The time from which `every_hours` keeps another."""
+        self._milestones = Milestones(keep)
+        self._has_milestones = bool(keep.every_steps or keep.every_hours)
         self._is_stale = False
         """Whether `_passing` must be worked out anew, after a change among the older steps."""
         self._ranking: list[tuple[float, int]] = []
         self._ranks: dict[int, tuple[float, int]] = {}
         self._unscored: list[int] = []
+        self.with_optimizer: set[int] = set()
+        """The steps that can still be slimmed."""
 
     def add(self, entry: KnownSave) -> None:
         self.remove(entry.step)
         self.entries[entry.step] = entry
         insort(self.steps, entry.step)
-        self._is_stale |= bool(self._keep.every_hours) and entry.step != self.steps[-1]
+        if entry.optimizer_bytes:
+            self.with_optimizer.add(entry.step)
+        self._is_stale |= self._has_milestones and entry.step != self.steps[-1]
         self._classify(entry)
         self.rank(entry)
 
     def remove(self, step: int) -> None:
         if self.entries.pop(step, None):
             _discard(self.steps, step)
-            self._is_stale |= not _discard(self._passing, step) and bool(self._keep.every_hours)
+            self._is_stale |= not _discard(self._passing, step) and self._has_milestones
+            self.with_optimizer.discard(step)
             self._unrank(step)
 
     def rank(self, entry: KnownSave) -> None:
@@ -54,22 +60,27 @@ class Index:
 
     def in_doubt(self, newer: int = 0) -> list[int]:
         """The steps that only a score, a follower or a pin can keep, after `newer` more saves."""
-        if self._is_stale:
-            self._passing, self._next_due, self._is_stale = [], -math.inf, False
-            for step in self.steps:
-                self._classify(self.entries[step])
+        self._rebuild_if_stale()
         older = len(self.steps) + newer - (self._keep.last or math.inf)
         limit = self.steps[int(older) - 1] if older > 0 else -1
         return list(takewhile(lambda step: step <= limit, self._passing))
 
+    def is_milestone(self, new: KnownSave) -> bool:
+        """Whether `every_steps` or `every_hours` would keep this as the newest checkpoint."""
+        self._rebuild_if_stale()
+        return bool(copy.copy(self._milestones).reasons(new))
+
     def newest_unscored(self, count: int | None, other_than: set[int]) -> Iterator[int]:
         return islice((step for step in reversed(self._unscored) if step not in other_than), count)
 
+    def _rebuild_if_stale(self) -> None:
+        if self._is_stale:
+            self._passing, self._milestones, self._is_stale = [], Milestones(self._keep), False
+            for step in self.steps:
+                self._classify(self.entries[step])
+
     def _classify(self, entry: KnownSave) -> None:
-        keep = self._keep
-        if keep.every_hours and entry.time >= self._next_due:
-            self._next_due = entry.time + keep.every_hours * 3600
-        elif not (keep.every_steps and entry.step % keep.every_steps == 0):
+        if not self._milestones.reasons(entry):
             insort(self._passing, entry.step)
 
     def _unrank(self, step: int) -> None:

@@ -1,14 +1,22 @@
 """Works out why each checkpoint stays, and which may share files. No file is touched here."""
 
+import difflib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from milepost.checkpoint.policy import Keep, Mode, ScoreName
+from milepost.errors import UsageError, first_few, suggest
 
-BEST, DAMAGED_SCORE = "best", "its score is damaged"
+BEST, DAMAGED_SCORE, PINNED = "best", "its score is damaged", "pinned"
 """The reasons to keep a checkpoint that retention acts on."""
+
+BACKLOG = 20
+"""How many checkpoints keep their whole state while they wait for a score, by default."""
+
+Source = Literal["unknown", "scorer", "saves"]
+"""Where the metric that ranks the checkpoints has been seen to come from."""
 
 
 @dataclass
@@ -23,6 +31,33 @@ class KnownSave:
     """The followers that have finished with it."""
     damaged_scores: list[str] = field(default_factory=list)
     """What is wrong with each score file that can't be read."""
+    given: frozenset[str] = frozenset()
+    """The names of the scores that were given to `save`."""
+    is_resumable: bool = True
+    nbytes: int = 0
+    own_bytes: int = 0
+    """What deleting it is sure to free: the files that no other checkpoint may share."""
+    optimizer_bytes: int = 0
+    """What slimming it would free."""
+
+
+class Milestones:
+    """Picks those that `every_steps` and `every_hours` keep, from checkpoints shown in order."""
+
+    def __init__(self, keep: Keep) -> None:
+        self._keep = keep
+        self._next_step, self._next_time = 0, -math.inf
+
+    def reasons(self, entry: KnownSave) -> list[str]:
+        steps, hours, reasons = self._keep.every_steps, self._keep.every_hours, []
+        # No multiple has been passed between step 0 and the first interval's end.
+        if steps and entry.step >= self._next_step and not 0 < entry.step < steps:
+            self._next_step = (entry.step // steps + 1) * steps
+            reasons.append(f"every {steps} steps")
+        if hours and entry.time >= self._next_time:
+            self._next_time = entry.time + hours * 3600
+            reasons.append(f"every {hours:g} h")
+        return reasons
 
 
 def ranked(scores: Mapping[int, float], mode: Mode) -> list[int]:
@@ -48,12 +83,17 @@ def reasons_to_keep(
     """
     reasons = plain_reasons(entries, keep)
     reasons[BEST] = best_steps(entries, keep)
-    reasons["pinned"] = set(pinned)
-    return reasons | reasons_to_wait(entries, keep, followers, set[int]().union(*reasons.values()))
+    reasons[PINNED] = set(pinned)
+    kept = set[int]().union(*reasons.values())
+    return reasons | reasons_to_wait(entries, keep, followers, kept, source_of(keep, entries))
 
 
 def reasons_to_wait(
-    entries: Sequence[KnownSave], keep: Keep, followers: Mapping[str, int], kept: set[int]
+    entries: Sequence[KnownSave],
+    keep: Keep,
+    followers: Mapping[str, int],
+    kept: set[int],
+    source: Source,
 ) -> dict[str, set[int]]:
     """Those of `reasons_to_keep` that hold a checkpoint until it is scored. `kept` need none."""
     reasons: dict[str, set[int]] = {}
@@ -64,11 +104,24 @@ def reasons_to_wait(
     waiting = [
         (entry.step, awaited)
         for entry in reversed(entries)
-        if entry.step not in kept and (awaited := awaited_by(entry, keep, followers))
+        if entry.step not in kept and (awaited := awaited_by(entry, keep, followers, source))
     ]
-    for step, awaited in waiting[: keep.unscored]:
-        reasons.setdefault(f"awaits {' and '.join(awaited)}", set()).add(step)
+    for place, (step, awaited) in enumerate(waiting[: keep.unscored]):
+        # Where the loop gives the metric to some of its saves, nobody will score the others.
+        is_in_vain = source == "saves" and awaited == [keep.metric]
+        if not (is_in_vain and place >= (keep.unscored or BACKLOG)):
+            reasons.setdefault(f"awaits {' and '.join(awaited)}", set()).add(step)
     return reasons
+
+
+def steps_to_slim(steps: Sequence[int], waiting: Collection[int], keep: Keep) -> Sequence[int]:
+    """Those of the steps that stay which needn't be resumable, unless they are pinned.
+
+    `steps` are in order, and `waiting` are those that stay only until they are scored.
+    """
+    if keep.resumable:
+        return steps[: -keep.resumable]
+    return sorted(waiting)[:-BACKLOG] if keep.unscored is None else []
 
 
 def plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int]]:
@@ -76,15 +129,10 @@ def plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int
     if keep.last is None:
         return {"all are kept": {entry.step for entry in entries}}
     reasons = {f"last {keep.last}": {entry.step for entry in entries[-keep.last :]}}
-    if every := keep.every_steps:
-        reasons[f"every {every} steps"] = {e.step for e in entries if e.step % every == 0}
-    if keep.every_hours:
-        spaced = reasons[f"every {keep.every_hours:g} h"] = set()
-        due = -math.inf
-        for entry in entries:
-            if entry.time >= due:
-                spaced.add(entry.step)
-                due = entry.time + keep.every_hours * 3600
+    milestones = Milestones(keep)
+    for entry in entries:
+        for reason in milestones.reasons(entry):
+            reasons.setdefault(reason, set()).add(entry.step)
     return reasons
 
 
@@ -95,7 +143,16 @@ def best_steps(entries: Sequence[KnownSave], keep: Keep) -> set[int]:
     return set(ranked(scores, keep.mode)[: keep.best])
 
 
-def awaited_by(entry: KnownSave, keep: Keep, followers: Mapping[str, int]) -> list[str]:
+def source_of(keep: Keep, entries: Iterable[KnownSave]) -> Source:
+    scored = [entry for entry in entries if keep.metric in entry.scores]
+    if any(keep.metric in entry.given for entry in scored):
+        return "saves"
+    return "scorer" if scored else "unknown"
+
+
+def awaited_by(
+    entry: KnownSave, keep: Keep, followers: Mapping[str, int], source: Source = "scorer"
+) -> list[str]:
     """The followers, and the metric, that a checkpoint is still waiting for."""
     awaited = [
         name
@@ -104,7 +161,9 @@ def awaited_by(entry: KnownSave, keep: Keep, followers: Mapping[str, int]) -> li
     ]
     if keep.best and keep.metric and keep.metric not in entry.scores:
         scorer = ScoreName.parse(keep.metric).scorer
-        gave_up = scorer in entry.done and not has_scores_from(entry, scorer)
+        # Until the metric has been seen, its scorer may be recording it under another name.
+        gave_up = source != "unknown" and scorer in entry.done
+        gave_up = gave_up and not has_scores_from(entry, scorer)
         too_early = entry.step < followers.get(scorer, 0)
         if not (gave_up or too_early or scorer in awaited):
             awaited.append(keep.metric)
@@ -115,6 +174,28 @@ def has_scores_from(entry: KnownSave, scorer: str) -> bool:
     return any(ScoreName.parse(name).scorer == scorer for name in entry.scores)
 
 
+def check_metric(
+    keep: Keep, entries: Iterable[KnownSave], followers: Collection[str], is_final: bool
+) -> None:
+    """Raises UsageError if these scores show that a metric, which none of them has, won't come.
+
+    That is so once its scorer has recorded others, or a score has come under nearly its name. A loop
+    may give it to later saves only, so otherwise that is known when the writer ends: `is_final`.
+    """
+    metric = keep.metric or ""
+    scorer = ScoreName.parse(metric).scorer
+    for entry in entries:
+        has_twin = difflib.get_close_matches(metric, entry.scores, n=1, cutoff=0.85)
+        kin = {name for name in entry.scores if name.startswith(f"{scorer}/") or not scorer}
+        has_scored = kin if is_final else scorer and kin - entry.given
+        if has_scored or (has_twin and scorer not in followers):
+            raise UsageError(
+                f"Keep ranks by {metric}, but step {entry.step} has only "
+                f"{first_few(sorted(entry.scores), 10)}.{suggest(metric, entry.scores)} Correct "
+                "Keep's metric, and start again."
+            )
+
+
 class Donors(NamedTuple):
     """The steps whose files a save may share, unless `apart_from` has the same file."""
 
@@ -122,6 +203,8 @@ class Donors(NamedTuple):
     apart_from: int | None
     are_last_copies: bool = False
     """Whether damage in them would leave no recent checkpoint intact."""
+    is_kept_for_good: bool = False
+    """Whether a rule will keep the new checkpoint for good, so that it mustn't take over damage."""
 
 
 def donors_for(step: int, steps: Sequence[int], doomed: Collection[int] | None) -> Donors:

@@ -25,8 +25,8 @@ from milepost.checkpoint.directory.writer_status import (
     writer_state,
 )
 from milepost.checkpoint.format import names
-from milepost.checkpoint.policy import Keep
-from milepost.errors import LockedError
+from milepost.checkpoint.policy import Keep, ScoreName
+from milepost.errors import LockedError, UsageError
 from milepost.log import Logger
 from milepost.storage import Location, Lock
 from milepost.storage.heartbeat import (
@@ -61,6 +61,10 @@ class DirectoryOwner:
         )
         self._heartbeat = Heartbeat(status_file(root), self._describe)
         self._last_step: int | None = None
+        self._first_step: int | None = None
+        """That of this writer's first save. Earlier writers may have had other metrics."""
+        self._is_metric_refuted = False
+        self._last_bytes = 0
         self.pinned_at_save: frozenset[int] | None = None
         """The steps that were pinned at this writer's last save, which may refer to them."""
         self.before_publishing: Callable[[], None] = lambda: None
@@ -79,7 +83,7 @@ class DirectoryOwner:
             (root / names.STORE).clear_partial_writes()
             earlier = read_status(root)
             if earlier.get("state") == "unknown":
-                logger.warning("%s is damaged, and is written anew.", status_file(root))
+                logger.trouble("%s is damaged, and is written anew.", status_file(root))
             self.earlier_mirror = recorded_mirror(earlier)
             self._status["reached"] = remains.step_reached(root)
             if keeps_pins:
@@ -95,6 +99,11 @@ class DirectoryOwner:
     def last_step(self) -> int | None:
         """The step that this writer last saved, unless it has retired some since."""
         return self._last_step
+
+    @property
+    def newest_step(self) -> int | None:
+        """Of the checkpoints whose manifests are intact, whoever saved them."""
+        return self._retention.newest_step()
 
     @property
     def pinned(self) -> frozenset[int]:
@@ -136,8 +145,9 @@ class DirectoryOwner:
         """Retention begins with the first durable save, so that a mere resume deletes nothing."""
         self._status["saved"], self.pinned_at_save = checkpoint.step, self.pinned
         self._status["reached"] = max(checkpoint.step, self._status.get("reached") or 0)
-        if self._last_step is None:
-            self._warn_of_later_step(checkpoint.step)
+        if self._first_step is None:
+            self._first_step = checkpoint.step
+        self._last_bytes = checkpoint.new_bytes
         # Again where the state has grown, as with an optimizer's first step or a new stage.
         steady = sum(file.size for file in checkpoint.manifest.files.values() if file.sharing)
         if (changing := checkpoint.nbytes - steady) >= 1.5 * self._size_checked:
@@ -163,8 +173,28 @@ class DirectoryOwner:
         self._status["mirror"] = mirror
 
     def prune(self, *, thorough: bool = False) -> None:
-        if self._last_step is not None:
+        if self._last_step is not None and not self._is_metric_refuted:
             self._retention.apply(self._last_step, self.pinned, thorough=thorough)
+
+    def check_metric(self, *, is_final: bool = False) -> None:
+        """Raises UsageError if the scores of this writer's saves refute `Keep.metric`.
+
+        It does so once, and from then on nothing is pruned.
+        """
+        if self._first_step is not None and not self._is_metric_refuted:
+            try:
+                self._retention.check_metric(self._first_step, is_final=is_final)
+            except UsageError:
+                self._is_metric_refuted = True
+                raise
+
+    def make_room(self, needed: int, *, is_over_quota: bool = False) -> None:
+        """Call it before writing this many bytes. Only checkpoints that await a score may go."""
+        safe = {*self.pinned, *(self.pinned_at_save or ())}
+        safe |= set() if self._last_step is None else {self._last_step}
+        free = (lambda: 0) if is_over_quota else self._root.free_bytes
+        with suppress(OSError):  # The save itself will report that.
+            self._retention.make_room(max(needed, self._last_bytes), safe, free)
 
     def pin(self, steps: frozenset[int], *, at_once: bool = False) -> None:
         """The status shows them from the next heartbeat on, or `at_once`."""
@@ -215,14 +245,6 @@ class DirectoryOwner:
         self.on_heartbeat()
         return dict(self._status)
 
-    def _warn_of_later_step(self, step: int) -> None:
-        newest = self._retention.newest_step
-        if newest is not None and newest > step:
-            logger.warning(
-                "%s already holds the later step %d, which a resume would take rather than %d.",
-                *(self._root, newest, step),
-            )
-
     def _warn_of_room(self, changing: int, steady: int) -> None:
         keep, free = self._keep, self._root.free_bytes()
         if free is None:
@@ -233,7 +255,7 @@ class DirectoryOwner:
         if keep.last != 1 and self._retention.count == 0:  # Steady files have two copies.
             needed += steady
         if needed > free:
-            logger.warning(
+            logger.notice(
                 "%s has room for %s more bytes, but keeping %d checkpoints while writing another "
                 "needs %s. Free some space, or keep fewer.",
                 *(self._root, f"{free:,}", most - 1, f"{needed:,}"),
@@ -258,8 +280,11 @@ def note_writer_finished(root: Location) -> None:
             lock.release()
 
 
-def sweep(root: Location) -> bool:
-    """Applies a finished writer's rules, for a follower. False where it should try again."""
+def sweep(root: Location, follower: str | None = None) -> bool:
+    """Applies a finished writer's rules, for a follower. False where it should try again.
+
+    Raises UsageError if the writer ranks by a score that this follower should give, and doesn't.
+    """
     lock = _lock(root)
     if writer_state(read_status(root)) != "finished":
         return True
@@ -271,6 +296,8 @@ def sweep(root: Location) -> bool:
         if keep and isinstance(saved, int) and writer_state(status) == "finished":
             retention = Retention(root, keep, lock.check)
             retention.take_stock()
+            if follower and follower == ScoreName.parse(keep.metric or "").scorer:
+                retention.check_metric(saved)
             retention.apply(saved, recorded_pins(status), thorough=True)
     finally:
         lock.release()
@@ -294,7 +321,7 @@ def _outwait_other_machine(root: Location) -> None:
     if writer_state(first) != "running" or not is_from_another_machine(first):
         return
     who = describe_process(dict(first))
-    logger.warning("%s was being written by %s. Waiting to see whether it still is.", root, who)
+    logger.trouble("%s was being written by %s. Waiting to see whether it still is.", root, who)
     while time.monotonic() < deadline:
         time.sleep(root.poll_seconds)
         status = read_status(root)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
 from milepost.checkpoint.directory import keeping, owner, readers, retention
-from milepost.checkpoint.directory.removal import tidy, unpublish
+from milepost.checkpoint.directory.removal import drop_optimizers, tidy, unpublish
 from milepost.checkpoint.directory.writer_status import read_status, recorded_pins
 from milepost.checkpoint.format import names
 from milepost.checkpoint.policy import Keep
@@ -14,6 +14,9 @@ from milepost.storage import Location
 
 Verdicts = dict[Checkpoint, list[str]]
 """Oldest first, why each checkpoint stays. One with no reason goes."""
+
+SLIMMED = "not its optimizer"
+"""Follows the reasons of a checkpoint that `Keep.resumable` slims."""
 
 
 def plan_pruning(root: Location, keep: Keep) -> Verdicts:
@@ -29,6 +32,9 @@ def plan_pruning(root: Location, keep: Keep) -> Verdicts:
     )
     pins = recorded_pins(read_status(root))
     reasons = keeping.reasons_to_keep(entries, keep, readers.registered(root), pins)
+    staying = sorted(set[int]().union(*reasons.values()).intersection(e.step for e in entries))
+    whole = {entry.step for entry in entries if entry.optimizer_bytes} - pins
+    reasons[SLIMMED] = whole.intersection(keeping.steps_to_slim(staying, (), keep))
     return {
         one: [why for why, steps in reasons.items() if one.step in steps]
         if one.save_id
@@ -41,14 +47,15 @@ def prune(root: Location, keep: Keep) -> Verdicts:
     """Deletes nothing unless the newest checkpoint that stays is intact."""
     with _as_only_writer(root):
         verdicts = plan_pruning(root, keep)
-        if not all(verdicts.values()):
+        if any(not reasons or SLIMMED in reasons for reasons in verdicts.values()):
             [one for one, reasons in verdicts.items() if reasons and one.save_id][-1].verify()
         for checkpoint, reasons in verdicts.items():
-            if reasons:
-                continue
-            if unpublish(checkpoint.location, checkpoint.manifest.save_id):
-                tidy(checkpoint.location)
-            else:
+            folder = checkpoint.location
+            if SLIMMED in reasons and not drop_optimizers(folder, checkpoint.manifest.save_id):
+                reasons[-1] = "being read"
+            elif not reasons and unpublish(folder, checkpoint.manifest.save_id):
+                tidy(folder)
+            elif not reasons:
                 reasons.append("being read")
         return verdicts
 

@@ -7,6 +7,7 @@ A reader writes its lease and then looks for a deletion's mark. A deleter writes
 looks for leases. Whatever the order, at least one of them sees the other.
 """
 
+import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,11 +19,22 @@ from milepost.errors import VanishedError
 from milepost.log import Logger
 from milepost.storage import Location
 from milepost.storage.heartbeat import Heartbeat, is_alive, timing
+from milepost.storage.retry import is_read_only
 
 logger = Logger(__name__)
 
 
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 class Lease:
+    """Holds one checkpoint, where its disk takes the lease's file.
+
+    On a read-only or full disk, reading goes on without that. Checksums still guard every byte, and
+    a reader whose checkpoint is deleted gets `VanishedError`.
+    """
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._folder = checkpoint.location
@@ -32,15 +44,18 @@ class Lease:
         self._heartbeat = Heartbeat(self._file)
 
     def acquire(self) -> bool:
-        """False where the checkpoint is gone. Otherwise it stays until `release`."""
+        """False where the checkpoint is gone. Otherwise it stays as it is until `release`."""
         try:
             self._heartbeat.start()
         except FileNotFoundError:
             return False
+        except OSError as error:
+            if not (is_read_only(error) or is_full(error)):
+                raise
         try:
             while is_alive(self._mark.read_record()) and self._checkpoint.is_current():
                 time.sleep(self._folder.poll_seconds / 10)
-            if self._checkpoint.is_current():
+            if self._checkpoint.refresh():
                 return True
         except BaseException:
             self.release()
@@ -76,7 +91,7 @@ def leased_saves(folder: Location, members: list[names.Member], *, mend: bool = 
         if not isinstance(record.get("expires"), int | float) and file.exists():
             record = {"expires": time.time() + timing()[1]}
             if mend:  # So that it expires, unless its reader renews it.
-                logger.warning("%s is damaged, and holds its checkpoint for now.", file)
+                logger.trouble("%s is damaged, and holds its checkpoint for now.", file)
                 file.write_record(record, durable=False)
         if is_alive(record):
             leased.add(member.save_id)

@@ -32,7 +32,7 @@ def check_resume(root: Location, resumed: int | None) -> None:
             f"one. To start over on purpose, delete {root / names.STORE}, or use another directory."
         )
     if resumed is not None and reached and resumed < reached and is_gone(root, reached):
-        logger.warning(
+        logger.trouble(
             "%s is gone, so this resumes from the older step %d.",
             *(root / names.folder_name(reached), resumed),
         )

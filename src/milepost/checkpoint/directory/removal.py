@@ -5,7 +5,8 @@ A save's files count as litter while its `unfinished` mark is there and no manif
 
 from milepost.checkpoint.checkpoint import inspect
 from milepost.checkpoint.directory.readers import leased_saves
-from milepost.checkpoint.format import names
+from milepost.checkpoint.format import names, slim
+from milepost.checkpoint.format.manifest import MAX_BYTES, Manifest, decode
 from milepost.errors import DamagedError
 from milepost.storage import Location
 from milepost.storage.heartbeat import stamp
@@ -20,19 +21,11 @@ def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -
         folder.remove()
         folder.parent.sync()
         return True
-    mark = folder / names.note_file("unfinished", save_id)
-    members = names.members(folder.names())
-    if not despite_leases and save_id in leased_saves(folder, members):
-        return False
     try:
-        mark.write_record(stamp(), durable=False)
+        members = _mark(folder, save_id, despite_leases)
     except FileNotFoundError:  # Someone has removed the folder by hand.
         return True
-    except OSError:
-        mark.touch()  # An empty file needs no space, and on a full disk deleting matters most.
-    members = names.members(folder.names())
-    if not despite_leases and save_id in leased_saves(folder, members):
-        mark.remove()
+    if members is None:
         return False
     for replaced in {member.save_id for member in members} - {save_id}:
         (folder / names.note_file("unfinished", replaced)).touch()
@@ -43,6 +36,61 @@ def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -
     return True
 
 
+def drop_optimizers(folder: Location, save_id: str) -> bool:
+    """Makes a checkpoint slim, if it can be.
+
+    The manifest is replaced in one step, so a kill leaves either the whole checkpoint, or the slim
+    one and litter. Returns False where a reader holds the save, so that it is worth trying again.
+    """
+    file = folder / names.MANIFEST
+    try:
+        manifest = decode(data := file.read(MAX_BYTES), file)
+    except (DamagedError, FileNotFoundError):
+        return True
+    parts = slim.optimizer_parts(manifest)
+    is_ours = manifest.save_id == save_id and not folder.is_link()
+    if is_ours and parts and (slimmed := slim.without_parts(data, parts)):
+        if (members := _mark(folder, save_id)) is None:
+            return False
+        file.write(slimmed)
+        for member in litter_among(members, decode(slimmed, file)):
+            if member.save_id == save_id:
+                (folder / member.name).remove()
+        (folder / names.note_file("unfinished", save_id)).remove()
+    return True
+
+
+def _mark(
+    folder: Location, save_id: str, despite_leases: bool = False
+) -> list[names.Member] | None:
+    """Keeps new readers off a save, and lists its folder. None where a reader came first."""
+    mark = folder / names.note_file("unfinished", save_id)
+    if not despite_leases and save_id in leased_saves(folder, names.members(folder.names())):
+        return None
+    try:
+        mark.write_record(stamp(), durable=False)
+    except OSError:
+        mark.touch()  # An empty file needs no space, and on a full disk deleting matters most.
+    members = names.members(folder.names())
+    if not despite_leases and save_id in leased_saves(folder, members):
+        mark.remove()
+        return None
+    return members
+
+
+def litter_among(members: list[names.Member], manifest: Manifest | None) -> list[names.Member]:
+    """The files of other saves, and those that slimming has left of this one."""
+    if manifest is None:
+        return members
+    needed = {file.name for file in manifest.files.values()}
+    return [
+        member
+        for member in members
+        if member.save_id != manifest.save_id
+        or (member.kind == "tensors" and member.name not in needed)
+    ]
+
+
 def tidy(folder: Location) -> bool:
     """Clears all but the published save. False where a reader still holds some of that."""
     found = inspect(folder)
@@ -51,7 +99,7 @@ def tidy(folder: Location) -> bool:
     published = found.save_id if found else None
     members = names.members(folder.names())
     leased = leased_saves(folder, members)
-    litter = [member for member in members if member.save_id != published]
+    litter = litter_among(members, found)
     free = [member for member in litter if member.save_id not in leased]
     marks = [m for m in members if m.kind == "unfinished" and (m.save_id == published or m in free)]
     if marks or not published:

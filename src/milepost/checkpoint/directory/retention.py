@@ -1,18 +1,28 @@
-"""Deletes what no rule keeps. It holds an index, so a save's cost doesn't grow with the store."""
+"""Deletes what no rule keeps, and slims what needn't be resumable.
+
+It holds an index, so that a save's cost doesn't grow with the number of checkpoints.
+"""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from milepost.checkpoint.checkpoint import inspect, read_scores
 from milepost.checkpoint.directory import keeping, readers
 from milepost.checkpoint.directory.index import Index
-from milepost.checkpoint.directory.keeping import KnownSave
-from milepost.checkpoint.directory.removal import tidy, unpublish
-from milepost.checkpoint.format import names
+from milepost.checkpoint.directory.keeping import BACKLOG, KnownSave
+from milepost.checkpoint.directory.removal import (
+    drop_optimizers,
+    litter_among,
+    tidy,
+    unpublish,
+)
+from milepost.checkpoint.format import names, slim
 from milepost.checkpoint.format.manifest import Manifest
-from milepost.checkpoint.policy import Keep, ScoreName
-from milepost.errors import DamagedError, suggest
+from milepost.checkpoint.policy import Keep
+from milepost.errors import DamagedError
 from milepost.log import Logger
 from milepost.storage import Location
 
@@ -22,8 +32,25 @@ _RECENT = 20
 """How many kept checkpoints are asked for a late score at each save. Missing one keeps more."""
 
 
+class _Choice(NamedTuple):
+    """The checkpoints that no plain rule, score or pin keeps, each list oldest first."""
+
+    doomed: list[KnownSave]
+    waiting: list[KnownSave]
+    """Those that stay until they are scored."""
+
+
 def entry_of(manifest: Manifest) -> KnownSave:
-    return KnownSave(manifest.step, manifest.save_id, manifest.time, dict(manifest.scores))
+    optimizers = set(map(names.escape, slim.optimizer_parts(manifest)))
+    files = manifest.files
+    return KnownSave(
+        *(manifest.step, manifest.save_id, manifest.time, dict(manifest.scores)),
+        given=frozenset(manifest.scores),
+        is_resumable=not manifest.dropped,
+        nbytes=manifest.nbytes,
+        own_bytes=sum(file.size for file in files.values() if not file.sharing),
+        optimizer_bytes=sum(f.size for k, f in files.items() if names.part_of(k) in optimizers),
+    )
 
 
 def refresh(
@@ -49,7 +76,11 @@ class Retention:
         self._index = Index(keep)
         self._entries = self._index.entries
         self._untidy: set[int] = set()
-        self._warned_of_metric = False
+        self._followers: dict[str, int] = {}
+        self._source: keeping.Source = "unknown"
+        self._asked = 0
+        """How far the older part of a long backlog has been asked for scores, in turn."""
+        self._has_noted_backlog = False
         self._warned_of_damage: set[str] = set()
         self._troubles = self._earlier_troubles = 0
         """How many deletions have failed since the last save, and before it."""
@@ -58,24 +89,28 @@ class Retention:
         """Builds the index, and clears what earlier writers have left unfinished."""
         for step in names.steps_in(self._root.names()):
             found = inspect(self._folder(step))
-            if isinstance(found, Manifest):
-                self._index.add(entry_of(found))
+            manifest = found if isinstance(found, Manifest) else None
+            if manifest:
+                self._index.add(entry_of(manifest))
             members = names.members(self._folder(step).names())
-            save_id = found.save_id if isinstance(found, Manifest) else None
-            if not found or any(m.save_id != save_id or m.kind == "unfinished" for m in members):
+            is_marked = any(member.kind == "unfinished" for member in members)
+            if not found or is_marked or litter_among(members, manifest):
                 self._untidy.add(step)
-            elif save_id and not self._folder(step).is_link():
+            if manifest and not self._folder(step).is_link():
                 with self._despite_trouble():
                     self._folder(step).clear_partial_writes()
+        self._note_source(list(self._entries.values()))
         self._tidy()
 
     @property
     def count(self) -> int:
         return len(self._entries)
 
-    @property
     def newest_step(self) -> int | None:
-        return max(self._index.steps[-1:], default=None)
+        steps = self._index.steps
+        while steps and not self._folder(steps[-1]).exists():  # Someone has removed it by hand.
+            self.forget(steps[-1])
+        return max(steps[-1:], default=None)
 
     def saves(self) -> list[KnownSave]:
         entries = sorted(self._entries.copy().items())  # Another thread may be changing them.
@@ -85,6 +120,7 @@ class Retention:
         if entry.step in self._entries:
             self._untidy.add(entry.step)
         self._index.add(entry)
+        self._note_source([entry])
 
     def forget(self, step: int) -> None:
         self._index.remove(step)
@@ -114,51 +150,124 @@ class Retention:
         So they are read only where they could change the outcome, or with `thorough` for all.
         """
         self._earlier_troubles, self._troubles = self._troubles, 0
+        safe = {just_saved, *pinned}
         with self._despite_trouble():
-            doomed, followers = self._choose({just_saved, *pinned}, thorough)
+            doomed, waiting = self._choose(safe, thorough)
             for entry in doomed:
                 with self._despite_trouble():
-                    if self._delete(entry):
-                        self._warn_if_awaited(entry, followers)
+                    if self._delete(entry) and self._keep.unscored and self._awaited(entry):
+                        logger.notice(
+                            "Step %d is passed over, unscored by %s: more than %d checkpoints were "
+                            "waiting. Raise Keep.unscored to hold more.",
+                            *(entry.step, self._awaited(entry), self._keep.unscored),
+                        )
+            steps = keeping.steps_to_slim(self._index.steps, [e.step for e in waiting], self._keep)
+            if steps and not self._keep.resumable:
+                self._note_backlog(waiting[0])
+            for step in sorted(self._index.with_optimizer.intersection(steps) - safe):
+                with self._despite_trouble():
+                    self._slim(self._entries[step])
         self._tidy()
+
+    def make_room(self, needed: int, safe: set[int], free: Callable[[], int | None]) -> None:
+        """Gives up as little of the unscored backlog as lets a save of this size be written.
+
+        The optimizers' state goes first, and then the oldest checkpoints. Nothing goes if even all
+        of it wouldn't do.
+        """
+        wanted, room = needed + max(needed // 10, 64 << 10), free()  # The logs need some too.
+        if room is None or room >= wanted:
+            return
+        doomed, waiting = self._choose(safe, thorough=True)
+        if not waiting or room + sum(entry.nbytes for entry in doomed + waiting) < needed:
+            return
+        sacrifices = itertools.chain(
+            ((entry, False) for entry in doomed),
+            ((entry, True) for entry in waiting if entry.optimizer_bytes),
+            ((entry, False) for entry in waiting),
+        )
+        for entry, is_slimming in sacrifices:
+            with self._despite_trouble():
+                if is_slimming:
+                    room += self._slim(entry)
+                elif self._delete(entry):
+                    room += entry.own_bytes
+                    if awaited := self._awaited(entry):
+                        logger.trouble(
+                            "%s is nearly full, so step %d is deleted to make room for a save, "
+                            "unscored by %s.",
+                            *(self._root, entry.step, awaited),
+                        )
+            self._tidy()
+            # Some file systems report freed space late, so what was deleted is counted as well.
+            if max(room, free() or 0) >= wanted:
+                return
+
+    def check_metric(self, first_step: int, *, is_final: bool = False) -> None:
+        """Raises UsageError if the scores from this step on show that `Keep.metric` is wrong."""
+        if not self._keep.best or self._source != "unknown":
+            return
+        steps = [step for step in self._index.steps if step >= first_step]
+        steps = sorted({*steps[:1], *steps[-_RECENT:]})  # A scorer begins at either end.
+        with self._despite_trouble():
+            self._refresh_with_best(set(steps))
+            if self._source == "unknown":
+                entries = [self._entries[step] for step in steps]
+                keeping.check_metric(self._keep, entries, readers.registered(self._root), is_final)
 
     def donors_for(self, new: KnownSave, pinned: Collection[int]) -> keeping.Donors:
         """For a save that is about to be written."""
-        steps = self._index.steps
-        while steps and not self._folder(steps[-1]).exists():  # Someone has removed it by hand.
-            self.forget(steps[-1])
+        steps, is_newest = self._index.steps, new.step > (self.newest_step() or 0)
         doomed: set[int] | None = None
         if self._keep.last == 1:
             doomed = set()
             with suppress(OSError):  # Then nothing is shared.
-                doomed = self._doomed_by(new, pinned)
+                doomed = self._doomed_by(new, pinned, is_newest)
         replaced = [new.step] if new.step in self._entries else []
-        return keeping.donors_for(new.step, sorted({*replaced, *steps[-4:]}), doomed)
+        donors = keeping.donors_for(new.step, sorted({*replaced, *steps[-4:]}), doomed)
+        rivals = [self._entries[step] for step in self._index.best() - {new.step}]
+        stays = new.step in {*pinned, *keeping.best_steps([*rivals, new], self._keep)}
+        stays = stays or self._keep.last is None or self._index.is_milestone(new)
+        return donors._replace(is_kept_for_good=stays)
 
-    def _choose(self, safe: set[int], thorough: bool) -> tuple[list[KnownSave], dict[str, int]]:
-        """The checkpoints to delete, oldest first, and the registered followers."""
+    def _choose(self, safe: set[int], thorough: bool) -> _Choice:
         keep, index = self._keep, self._index
         steps = [step for step in index.in_doubt() if step not in safe]
-        followers = readers.registered(self._root, self._warn_once) if steps else {}
-        if steps and (keep.best or followers):
+        if not steps:
+            return _Choice([], [])
+        self._followers = readers.registered(self._root, self._warn_once)
+        if keep.best or self._followers:
             # A safe checkpoint's late score may push one that is in doubt out of the best.
             count = (None if thorough else _RECENT) if keep.best else 0
-            self._refresh_with_best({*steps, *index.newest_unscored(count, set(steps))})
+            asked = {*steps, *index.newest_unscored(count, set(steps))}
+            self._refresh_with_best(asked if thorough else asked - self._left_waiting(steps))
         best = index.best()
         rest = [self._entries[step] for step in steps if step not in best]
-        reasons = keeping.reasons_to_wait(rest, keep, followers, set())
-        for entry in rest:
-            if entry.step in reasons.get(keeping.DAMAGED_SCORE, ()):
-                self._warn_once(
-                    f"{entry.damaged_scores[0]} Step {entry.step} may be the best, so it is kept "
-                    "until it is scored again."
-                )
-            else:
-                self._check_metric(entry)
+        reasons = keeping.reasons_to_wait(rest, keep, self._followers, set(), self._source)
+        for step in sorted(reasons.get(keeping.DAMAGED_SCORE, ())):
+            self._warn_once(
+                f"{self._entries[step].damaged_scores[0]} Step {step} may be the best, so it is "
+                "kept until it is scored again."
+            )
         waiting = set[int]().union(*reasons.values())
-        return [entry for entry in rest if entry.step not in waiting], followers
+        return _Choice(
+            [entry for entry in rest if entry.step not in waiting],
+            [entry for entry in rest if entry.step in waiting],
+        )
 
-    def _doomed_by(self, new: KnownSave, pinned: Collection[int]) -> set[int]:
+    def _left_waiting(self, steps: list[int]) -> set[int]:
+        """The part of a long backlog that isn't asked for scores this time, and so simply stays."""
+        if self._keep.unscored is not None or self._source == "saves":
+            return set()
+        older = [step for step in steps if self._awaited(self._entries[step])][:-BACKLOG]
+        start = self._asked if self._asked < len(older) else 0
+        self._asked = start + _RECENT
+        return {*older[:start], *older[self._asked :]}
+
+    def _awaited(self, entry: KnownSave) -> str:
+        return " and ".join(keeping.awaited_by(entry, self._keep, self._followers, self._source))
+
+    def _doomed_by(self, new: KnownSave, pinned: Collection[int], is_newest: bool) -> set[int]:
         """Those of the newest two that will go once `new` is saved, where `last` is 1."""
         keep, index = self._keep, self._index
         recent, followers = set(index.steps[-2:]) - {new.step}, readers.registered(self._root)
@@ -166,9 +275,8 @@ class Retention:
             self._refresh_with_best(recent)
         rivals = [self._entries[step] for step in index.best() | recent if step != new.step]
         kept = {*pinned, *keeping.best_steps([*rivals, new], keep)}
-        is_newest = new.step > (self.newest_step or 0)
         rest = [self._entries[s] for s in index.in_doubt(int(is_newest)) if s != new.step]
-        waiting = keeping.reasons_to_wait(rest, keep, followers, kept)
+        waiting = keeping.reasons_to_wait(rest, keep, followers, kept, self._source)
         return (recent & {entry.step for entry in rest}).difference(kept, *waiting.values())
 
     @contextmanager
@@ -178,7 +286,7 @@ class Retention:
             yield
         except OSError as error:
             if not (self._troubles or self._earlier_troubles):
-                logger.warning(
+                logger.trouble(
                     "Older checkpoints in %s can't be deleted for now: %s", self._root, error
                 )
             self._troubles += 1
@@ -186,20 +294,25 @@ class Retention:
     def _warn_once(self, problem: str) -> None:
         if problem not in self._warned_of_damage:
             self._warned_of_damage.add(problem)
-            logger.warning("%s", problem)
+            logger.trouble("%s", problem)
 
     def _rebuild_note(self, note: Location, copy: bytes) -> None:
         self._warn_once(f"{note} was damaged or missing, and is rebuilt from its follower's mark.")
         with suppress(OSError):  # The copy stands in until it can be.
             note.write(copy)
 
-    def _warn_if_awaited(self, deleted: KnownSave, followers: Mapping[str, int]) -> None:
-        if self._keep.unscored and (awaited := keeping.awaited_by(deleted, self._keep, followers)):
-            logger.warning(
-                "Step %d is passed over, unscored by %s: more than %d checkpoints were waiting."
-                " Raise Keep.unscored to hold more.",
-                *(deleted.step, " and ".join(awaited), self._keep.unscored),
+    def _note_backlog(self, oldest: KnownSave) -> None:
+        if not self._has_noted_backlog:
+            self._has_noted_backlog = True
+            logger.notice(
+                "More than %d checkpoints in %s are waiting for %s. The older ones stay, but "
+                "without any optimizer's state. Keep.unscored sets a limit to their number.",
+                *(BACKLOG, self._root, self._awaited(oldest) or "a score"),
             )
+
+    def _note_source(self, entries: list[KnownSave]) -> None:
+        if self._source == "unknown":
+            self._source = keeping.source_of(self._keep, entries)
 
     def _refresh_with_best(self, steps: set[int]) -> None:
         """Refreshes these steps, and whichever are then the best, since a score can be replaced."""
@@ -208,6 +321,7 @@ class Retention:
             for step in sorted(steps - fresh):
                 refresh(self._root, self._entries[step], self._rebuild_note)
                 self._index.rank(self._entries[step])
+                self._note_source([self._entries[step]])
             fresh |= steps
             steps = self._index.best()
             if steps <= fresh:
@@ -222,24 +336,30 @@ class Retention:
         self.on_deletion(entry)
         return True
 
+    def _slim(self, entry: KnownSave) -> int:
+        """Returns the bytes that this frees."""
+        self._check_lock()
+        folder, before = self._folder(entry.step), entry.nbytes
+        try:
+            is_done = drop_optimizers(folder, entry.save_id)
+        except OSError:
+            self._untidy.add(entry.step)  # Its mark would hold up the readers.
+            raise
+        if is_done:
+            self._index.with_optimizer.discard(entry.step)
+            entry.optimizer_bytes = 0
+            if isinstance(found := inspect(folder), Manifest):
+                now = entry_of(found)
+                entry.is_resumable, entry.nbytes = now.is_resumable, now.nbytes
+                entry.own_bytes = now.own_bytes
+        return before - entry.nbytes
+
     def _tidy(self) -> None:
         for step in sorted(self._untidy):
             with self._despite_trouble():
                 self._check_lock()  # A successor's save in flight looks like litter.
                 if tidy(self._folder(step)):
                     self._untidy.discard(step)
-
-    def _check_metric(self, entry: KnownSave) -> None:
-        metric = self._keep.metric
-        if self._warned_of_metric or not metric or not self._keep.best or metric in entry.scores:
-            return
-        scorer = ScoreName.parse(metric).scorer
-        if keeping.has_scores_from(entry, scorer) if scorer else entry.scores:
-            self._warned_of_metric = True
-            logger.warning(
-                "Keep ranks by %s, but step %d has only %s.%s",
-                *(metric, entry.step, ", ".join(entry.scores), suggest(metric, entry.scores)),
-            )
 
     def _folder(self, step: int) -> Location:
         return self._root / names.folder_name(step)

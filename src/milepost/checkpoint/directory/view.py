@@ -38,6 +38,8 @@ class CheckpointFacts(TypedDict):
     kept: list[str]
     """Why retention keeps it."""
     damage: str | None
+    resumable: bool
+    """False where it is kept without its optimizers' state."""
 
 
 class DirectoryView:
@@ -110,8 +112,10 @@ class DirectoryView:
         for checkpoint in found:
             members = names.members(checkpoint.location.names())
             damage = _damage(checkpoint, members, measure=checkpoint in found[-_MEASURED:])
-            if damage and not checkpoint.is_current():  # Deleted since the listing.
-                continue
+            if damage:  # It may have been deleted or slimmed since the listing.
+                if not checkpoint.refresh():
+                    continue
+                damage = _damage(checkpoint, members, measure=checkpoint in found[-_MEASURED:])
             facts = CheckpointFacts(
                 step=checkpoint.step,
                 path=str(checkpoint.location),
@@ -120,6 +124,7 @@ class DirectoryView:
                 scores={},
                 kept=[],
                 damage=damage,
+                resumable=checkpoint.is_resumable,
             )
             if checkpoint.save_id:
                 entries.append(entry := retention.entry_of(checkpoint.manifest))
@@ -137,7 +142,9 @@ class DirectoryView:
             followers = self.followers()
             reasons = keeping.reasons_to_keep(entries, keep, followers, recorded_pins(status))
             # One that another rule keeps may be waiting for its score too.
-            for why, steps in keeping.reasons_to_wait(entries, keep, followers, set()).items():
+            source = keeping.source_of(keep, entries)
+            waits = keeping.reasons_to_wait(entries, keep, followers, set(), source)
+            for why, steps in waits.items():
                 reasons.setdefault(why, set()).update(steps)
             for facts in described:
                 facts["kept"][:0] = [

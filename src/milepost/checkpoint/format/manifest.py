@@ -137,6 +137,8 @@ class Manifest:
     _tensors: dict[str, Any]
     _layouts: list[Any]
     _copies: list[Any] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    """The parts that were saved, and that retention has removed since."""
     _checked_layouts: dict[tuple[int, Shape], list[Piece]] = field(default_factory=dict)
     _checked_copies: dict[int, dict[int, str]] = field(default_factory=dict)
 
@@ -275,6 +277,7 @@ def decode(data: bytes, location: Location) -> Manifest:
             _tensors=fields["tensors"],
             _layouts=fields["layouts"],
             _copies=fields.get("copies", []),
+            dropped=list(map(str, fields.get("dropped", []))),
         )
     except RecursionError:
         raise _damaged(location, f"it nests deeper than {MAX_NESTING} levels") from None

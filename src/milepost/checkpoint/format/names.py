@@ -60,6 +60,11 @@ def is_ranks_own(tensor_id: str) -> bool:
     return "@" in tensor_id.partition("/")[0]
 
 
+def part_of_tensor(tensor_id: str) -> str:
+    """The escaped name of the part in whose files a tensor lies."""
+    return tensor_id.partition("/")[0].partition("@")[0]
+
+
 def label(part: str, group: int, rank: int, world_size: int) -> str:
     """Names the file in which a rank writes one group of a part's tensors."""
     return f"{part}.{rank + world_size * group}"
