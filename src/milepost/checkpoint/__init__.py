@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
     from milepost.checkpoint.outlining import outline
     from milepost.checkpoint.rehearsal import Rehearsal
+    from milepost.checkpoint.schedule_free import EvaluationPoint
     from milepost.checkpoint.state.parts import (
         StateIndex,
         is_record,
@@ -51,6 +52,7 @@ __all__ = [
     "Checkpointer",
     "Companion",
     "DirectoryView",
+    "EvaluationPoint",
     "Every",
     "Keep",
     "Lease",
@@ -106,6 +108,7 @@ _WITH_TORCH = {
     "mirror.transfer": ["copy_checkpoints"],
     "outlining": ["outline"],
     "rehearsal": ["Rehearsal"],
+    "schedule_free": ["EvaluationPoint"],
     "state.parts": ["StateIndex", "is_record", "is_restored_in_place", "is_stateful"],
 }
 

@@ -176,10 +176,17 @@ class Checkpoint:
     def restore(self, state: Mapping[str, Any], *, collective: bool = False) -> None:
         """Restores the parts named in `state`, in place, and reads no others.
 
+        The exception is a model that is restored without its schedule-free optimizer: it gets the
+        weights that `optimizer.eval()` would give it, for which some of that state is read.
         With `collective`, every rank makes this call, and each may hold only a part of a model.
         """
-        with closing(Ranks(alone=not collective)) as ranks:
-            ranks.together(lambda: self.restore_among(ranks, lambda: state))
+        from milepost.checkpoint.schedule_free import EvaluationPoint
+
+        def load(parts: Mapping[str, Any]) -> None:
+            self.restore_among(ranks, lambda: parts)
+
+        with closing(Ranks(alone=not collective)) as ranks, self.reading():
+            ranks.together(lambda: EvaluationPoint(self.manifest).restore(state, load))
 
     def restore_among(self, ranks: Ranks, get_state: Callable[[], Mapping[str, Any]]) -> None:
         """A restore in which all of `ranks` take part."""

@@ -34,8 +34,10 @@ from milepost.checkpoint.tenancy import Tenancy, in_use, take_over_from_idle
 from milepost.distributed import Ranks
 from milepost.errors import MilepostError, require, require_choice, require_count
 from milepost.log import Logger
+from milepost.process.launcher import end_with_launcher
 from milepost.process.threads import WaitableThread
 from milepost.storage import Place, locate
+from milepost.tensors import buffers
 
 logger = Logger(__name__)
 
@@ -103,6 +105,7 @@ class Checkpointer:
         self._durable_step = 0
         self._last_saved_at = self._protected_until = time.monotonic()
         self._closed = False
+        end_with_launcher()
         self._root = locate(directory)
         self._places = places = Places(self._root, mirror)
         if take_over:
@@ -371,8 +374,11 @@ class Checkpointer:
         """Hooks the optimizers early, since a copy overlaps only after a step has been seen."""
         check_state(state)
         self._has_seen_state = True
+        index = StateIndex(state)
+        for module in index.modules.values():
+            buffers.note_as_built(module)
         if self._overlap != "none" and not self._closed:
-            for optimizer in StateIndex(state).optimizers:
+            for optimizer in index.optimizers:
                 self._watches.add(optimizer)
 
     def _following(self, state: State) -> State:

@@ -179,8 +179,8 @@ def check_metric(
 ) -> None:
     """Raises UsageError if these scores show that a metric, which none of them has, won't come.
 
-    That is so once its scorer has recorded others, or a score has come under nearly its name. A loop
-    may give it to later saves only, so otherwise that is known when the writer ends: `is_final`.
+    That is so once its scorer has recorded others, or a score has come under nearly its name. A
+    loop may give it to later saves only, so otherwise it is known at the writer's end: `is_final`.
     """
     metric = keep.metric or ""
     scorer = ScoreName.parse(metric).scorer
