@@ -6,7 +6,7 @@ leak: those are put right, or raise. `tests/test_warnings.py` lists every warnin
 
 import logging
 
-from milepost.scrubbing import without_secrets
+from milepost.scrubbing import censor
 
 
 class Logger:
@@ -53,5 +53,5 @@ class Logger:
         self, level: int, category: str | None, message: str, arguments: tuple[object, ...]
     ) -> None:
         if self._logger.isEnabledFor(level):
-            text = without_secrets(message % arguments if arguments else message, marked=True)
+            text = censor(message % arguments if arguments else message)
             self._logger.log(level, "%s", text, extra={"category": category}, stacklevel=3)
