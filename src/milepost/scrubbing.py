@@ -1,6 +1,6 @@
 """The one scrubber, which keeps secrets out of everything that is shown, written down or sent.
 
-`without_secrets` is for values that are recorded, and `censor` for messages. Both hide three things:
+`without_secrets` is for values that are recorded, and `censor` for messages. Both hide:
 
 - In a URL or a connection string, whatever isn't known to be harmless.
 - A value whose name says that it is a secret: a field, a dict's key, a flag, or `name=value`.
@@ -286,9 +286,8 @@ class _Scrubber:
         """None for a credential that is dropped."""
         name, equals, value = option.partition("=")
         if not equals or not value.strip("="):
-            return (
-                option if _WORD.fullmatch(name) or (equals and len(name) < 16) else _digest(option)
-            )
+            is_plain = _WORD.fullmatch(name) or (equals and len(name) < 16)
+            return option if is_plain else _digest(option)
         words = _words(name)
         is_key = words == "key" and protocol not in ("file", "http", "https")
         if is_key or _SIGNING_OPTION.fullmatch(words) or _kind_of(name) in ("secret", "token"):

@@ -7,6 +7,7 @@ import enum
 import functools
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -105,8 +106,10 @@ def _is_default_secret(field: dataclasses.Field[Any], group: Any) -> bool:
     value = params.plain(getattr(group, field.name))
     if params.same(without_secrets(value, field.name), value):
         return False
-    has_factory = field.default_factory is not dataclasses.MISSING
-    default = field.default_factory() if has_factory else field.default  # type: ignore[misc]
+    default = field.default
+    if field.default_factory is not dataclasses.MISSING:
+        with suppress(Exception):  # It may read a variable that isn't set, as it wasn't needed.
+            default = field.default_factory()
     return params.same(params.plain(default), value)
 
 
