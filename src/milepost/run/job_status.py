@@ -14,6 +14,7 @@ from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import number
 from milepost.run.stall import Stall
+from milepost.scrubbing import censor
 from milepost.storage import Location
 from milepost.storage.heartbeat import Heartbeat, is_alive, stamp
 
@@ -156,7 +157,7 @@ def ending(error: BaseException) -> tuple[Literal["stopped", "failed"], str]:
     if isinstance(error, Interrupted | KeyboardInterrupt):
         return "stopped", "by a signal"
     name = "" if isinstance(error, MilepostError | StorageError) else f"{type(error).__name__}: "
-    return "failed", f"{name}{error}"[:2000]
+    return "failed", censor(f"{name}{error}")[:2000]
 
 
 def record_for_trainer(
