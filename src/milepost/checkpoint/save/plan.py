@@ -29,7 +29,8 @@ Role = Literal["shared", "first", "each", "own"]
 """Who writes a tensor.
 
 The ranks divide a `shared` one. A buffer is written by the `first` of those that hold it, or by
-`each` where theirs differ. An `own` tensor is one of which the other ranks know nothing.
+`each` where theirs differ, as is a replicated DTensor. An `own` tensor is one of which the other
+ranks know nothing.
 """
 
 

@@ -60,11 +60,13 @@ class Census:
         self._hints: list[Hint] = []
         self._copies = Copies([], [], 1)
         self._apart = frozenset[str]()
+        self._by_each: dict[TensorSpec, TensorSpec] = {}
 
     def take(self, capture: Callable[[frozenset[str]], Capture], ranks: Ranks) -> Whole:
         """`capture` is given the ids of the tensors that each rank is to keep for itself.
 
-        While the state keeps its form, this costs one all-reduce of three numbers.
+        While the state keeps its form, this costs a fingerprint of each tensor that ranks have
+        copies of, and one all-reduce of three numbers.
         """
         if ranks.size == 1:
             only = capture(self._apart)
@@ -77,8 +79,7 @@ class Census:
                 own = own or capture(self._apart)
                 if not (has_changed := self._look(own)):
                     whole = self._whole(own)
-                    # Where one parameter has drifted, nothing is known to keep the others equal.
-                    term = self._copies.term(whole.sources, in_full=bool(self._apart))
+                    term = self._copies.term(whole.sources)
             except Exception as error:
                 failure = error
             failures, changes, total = ranks.total([failure is not None, has_changed, term])
@@ -108,9 +109,10 @@ class Census:
     def _set_apart(self, sources: list[torch.Tensor], ranks: Ranks) -> None:
         """From now on, each rank saves its own values of the tensors whose copies differ."""
         apart = set(self._apart)
-        for place in self._copies.differing(sources, ranks):
-            if (spec := self._specs[place]).role == "first":
-                self._specs[place] = spec._replace(role="each")
+        for place, copy in self._copies.differing(sources, ranks).items():
+            spec = self._specs[place]
+            if spec.role == "first" or copy.meshes:
+                self._specs[place] = self._by_each[spec] = spec._replace(role="each")
             else:
                 apart.add(spec.id)
         self._apart = frozenset(apart)
@@ -139,13 +141,9 @@ class Census:
         for rank, answer in enumerate(answers):
             stages[answer.digest].append(rank)
         forms = [(members, ranks.broadcast(self._form, members[0])) for members in stages.values()]
-        each = {spec.id for spec in self._specs if spec.role == "each"}
         specs, self._hints, copies = join(forms, [answer.meshes for answer in answers], ranks.rank)
-        # A buffer that has differed once will again, and the files should keep their form.
-        self._specs = [
-            spec._replace(role="each") if spec.role == "first" and spec.id in each else spec
-            for spec in specs
-        ]
+        # What has differed once will again, and the files should keep their form.
+        self._specs = [self._by_each.get(spec, spec) for spec in specs]
         self._copies = Copies(self._specs, copies, ranks.size)
         self._answered = self._answer
 
@@ -186,10 +184,9 @@ def join(
         distinct = sorted(set(on.values()))
         if strays := [r for mesh in distinct for r in mesh if on.get(r) != mesh]:
             raise LookupError(strays[0])
-        copy = Copy.among(distinct, rank, spans_stages=len(held) > 1, is_on_meshes=bool(sharding))
-        if sharding is None:
-            return Sharding.whole_on(tuple(sorted(on))), copy
-        return sharding.repeated(distinct), copy
+        whole = sharding.repeated(distinct) if sharding else Sharding.whole_on(tuple(sorted(on)))
+        count = len(distinct) if sharding else 0
+        return whole, Copy.among(whole, rank, spans_stages=len(held) > 1, meshes=count)
 
     specs, copies = [], []
     for tensor_id, (spec, _) in first.items():
