@@ -35,6 +35,19 @@ def threads_for(nbytes: int, pieces: int) -> int:
     return max(1, min(torch.get_num_threads(), _MOST_THREADS, nbytes // _HOST_PIECE))
 
 
+def hash_of_memory(address: int, size: int) -> bytes:
+    return xxhash.xxh3_128_digest(raw.memory_at(address, size))
+
+
+def hash_of_range(tensor: torch.Tensor, start: int, size: int) -> bytes:
+    """What `hash_of_memory` would give for a copy of these bytes of the tensor."""
+    if tensor.is_cpu and raw.is_dense(tensor):
+        return hash_of_memory(raw.address_in(tensor, start, size), size)
+    aside = torch.empty(size, dtype=torch.uint8, device="cpu")
+    raw.copy_to_host(aside.data_ptr(), tensor, start, size)
+    return hash_of_memory(aside.data_ptr(), size)
+
+
 def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     digests = [[b""] * -(-tensor.nbytes // _HOST_PIECE) for tensor in tensors]
 
@@ -42,12 +55,7 @@ def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
         place, number = piece
         tensor, start = tensors[place], number * _HOST_PIECE
         size = min(_HOST_PIECE, tensor.nbytes - start)
-        if tensor.is_cpu and raw.is_dense(tensor):
-            address = raw.address_in(tensor, start, size)
-        else:
-            aside = torch.empty(size, dtype=torch.uint8, device="cpu")
-            raw.copy_to_host(address := aside.data_ptr(), tensor, start, size)
-        digests[place][number] = xxhash.xxh3_128_digest(raw.memory_at(address, size))
+        digests[place][number] = hash_of_range(tensor, start, size)
 
     pieces = [(place, number) for place, own in enumerate(digests) for number in range(len(own))]
     threads = threads_for(sum(tensor.nbytes for tensor in tensors), len(pieces))
@@ -63,11 +71,35 @@ def by_arithmetic(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     summed modulo 2^64. So unlike a plain sum it sees moved and negated elements. It always sees a
     change of one word, and misses any other with a chance of at most 2^-32.
     """
-    keys = _keys(tensors[0].device)
-    sums = [[(rows * keys[: rows.shape[1]]).sum(1) for rows in _words(t)] for t in tensors]
-    joined = torch.cat([keys[:0], *(part for own in sums for part in own)]).cpu()
-    counts = [sum(map(len, own)) for own in sums]
-    return [xxhash.xxh3_128_digest(own.numpy().tobytes()) for own in joined.split(counts)]
+    sums = list(map(_row_sums, tensors))
+    joined = torch.cat(sums).cpu().split(list(map(len, sums)))
+    return [xxhash.xxh3_128_digest(own.numpy().tobytes()) for own in joined]
+
+
+class CheckedReader:
+    """Reads a tensor in pieces, and sets `flag` if one differs from what the tensor first held.
+
+    All of that is queued on the tensor's device, as in `by_arithmetic`, and the host never waits.
+    """
+
+    def __init__(self, tensor: torch.Tensor, flag: torch.Tensor) -> None:
+        self._tensor, self._flag, self._sums = tensor, flag, _row_sums(tensor)
+
+    def read(self, start: int, size: int) -> torch.Tensor:
+        """A copy of these bytes. The copy is what is checked, since the tensor may yet change."""
+        first, end = start - start % _ROW, start + size
+        length = min(end + -end % _ROW, self._tensor.nbytes) - first
+        rows = torch.empty(length, dtype=torch.uint8, device=self._tensor.device)
+        raw.copy_range(rows, self._tensor, first)
+        sums = _row_sums(rows)
+        self._flag.logical_or_((sums != self._sums.narrow(0, first // _ROW, len(sums))).any())
+        return rows[start - first : end - first]
+
+
+def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
+    keys = _keys(tensor.device)
+    sums = [(rows * keys[: rows.shape[1]]).sum(1) for rows in _words(tensor)]
+    return sums[0] if len(sums) == 1 else torch.cat([keys[:0], *sums])
 
 
 def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

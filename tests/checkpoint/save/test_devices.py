@@ -11,9 +11,9 @@ from torch import nn
 import milepost as mp
 from milepost.checkpoint.save.devices import Devices, clones_in, room_beside_training
 from milepost.storage.local_files import LocalWriter
-from milepost.tensors import raw
+from milepost.tensors import fingerprints
 from tests.checkpoint.disks import StallingDisk, quick
-from tests.checkpoint.support import assert_same, copy_of, fine_tuning, train, training
+from tests.checkpoint.support import assert_same, copy_of, fine_tuning, steps_in, train, training
 from tests.ranks import run_ranks
 from tests.waiting import wait_until
 
@@ -57,8 +57,8 @@ class LateDevice:
         count = 0
         with self._lock:
             while is_needed():
-                for target, source, start in self._queue.popleft():
-                    raw.copy_range(torch.frombuffer(target, dtype=torch.uint8), source, start)
+                for copy in self._queue.popleft():
+                    copy.begin()
                 count += 1
         return count
 
@@ -98,6 +98,34 @@ def test_the_training_never_overtakes_a_copy(tmp_path, device, overlap, memory, 
     for expected, future in saved:
         assert_same(future.result().load(), expected)
     assert bool(device.cloned) == bool(spare)
+
+
+@pytest.mark.parametrize("element", [0, 16_384, -1])
+def test_one_element_that_is_written_before_its_copy_fails_the_save(tmp_path, device, element):
+    state, disk = wide(), StallingDisk()
+    moment = state["optimizer"].state[state["model"][1].weight]["exp_avg_sq"]
+    ring = 35 * CHUNK  # The weights fit, and that moment has to wait for the disk.
+    with warmed_up(disk.at(tmp_path), state, overlap="optimizer", memory=ring) as saver:
+        disk.stall()
+        saver.save(1, state)
+        moment.data.view(-1)[element] += 1
+        disk.release()
+        with pytest.raises(mp.SaveError, match=r"model\.1\.weight\.exp_avg_sq was written"):
+            saver.wait()
+        assert steps_in(tmp_path) == [0]
+        assert_same(saver.save(1, state).result().load(), copy_of(state))
+
+
+def test_a_device_without_room_for_the_check_copies_at_once(tmp_path, device, monkeypatch):
+    def no_room(tensor):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(fingerprints, "_row_sums", no_room)
+    state = wide()
+    with warmed_up(quick(tmp_path), state, overlap="all") as saver:
+        expected, future = copy_of(state), saver.save(1, state)
+        state["model"][1].weight.data.zero_()
+    assert_same(future.result().load(), expected)
 
 
 def test_a_snapshot_in_spare_memory_frees_the_training_from_the_ring_and_the_disk(tmp_path, device):

@@ -13,6 +13,7 @@ from milepost.checkpoint.state.parts import StateIndex
 from milepost.storage.local_files import LocalWriter
 from milepost.tensors import raw
 from tests.checkpoint.support import assert_same, copy_of, litter_in, network, train, training
+from tests.tasks import Regress
 from tests.waiting import PATIENCE, wait_until
 
 
@@ -50,32 +51,48 @@ def saved_during(tmp_path, monkeypatch):
     return saved_during
 
 
+@pytest.mark.parametrize("written", ["parameter", "frozen", "buffer", "moment"])
 @pytest.mark.parametrize(
     ("overlap", "deferred"),
-    [("none", set()), ("optimizer", {"moment"}), ("all", {"moment", "parameter"})],
+    [("none", ()), ("auto", ()), ("optimizer", ["moment"]), ("all", ["moment", "parameter"])],
 )
-def test_each_mode_defers_what_it_says_and_never_buffers_or_frozen_weights(
-    saved_during, overlap, deferred
+def test_one_element_written_through_data_fails_the_save_only_if_the_mode_defers_it(
+    saved_during, tmp_path, overlap, deferred, written
 ):
     model = network(32)
     state = train({"model": model, "optimizer": torch.optim.Adam(model[0].parameters())})
+    tensor = {
+        "parameter": model[0].weight,
+        "frozen": model[2].weight,
+        "buffer": model[1].running_mean,
+        "moment": state["optimizer"].state[model[0].bias]["exp_avg"],
+    }[written]
+    expected = copy_of(state)
 
-    def overwrite_unseen(saver):
-        for tensor in (
-            *model.state_dict().values(),
-            *state["optimizer"].state[model[0].bias].values(),
-        ):
-            if tensor.numel() >= 32:  # Past the first values, which a save does look at.
-                tensor.data.view(-1)[-1] = 99
+    def write(saver):
+        tensor.data.view(-1)[-2] = 99
 
-    loaded = saved_during(state, overlap, overwrite_unseen)
-    tensors = {
-        "parameter": loaded["model"]["0.weight"],
-        "frozen": loaded["model"]["2.weight"],
-        "buffer": loaded["model"]["1.running_mean"],
-        "moment": loaded["optimizer"]["state"][1]["exp_avg"],
-    }
-    assert {name for name, tensor in tensors.items() if (tensor == 99).any()} == deferred
+    if written in deferred:
+        with pytest.raises(mp.SaveError, match="would have mixed two steps"):
+            saved_during(state, overlap, write)
+        assert mp.checkpoints(tmp_path) == []
+    else:
+        assert_same(saved_during(state, overlap, write), expected)
+
+
+def test_a_write_that_is_undone_once_it_has_been_copied_fails_the_save(tmp_path, monkeypatch):
+    state, copy = train(training()), raw.copy_to_host
+    weight = state["model"][0].weight
+
+    def copy_while_swapped(address, source, *stretch):
+        sign = -1 if source.data_ptr() == weight.data_ptr() else 1
+        weight.data.mul_(sign)
+        copy(address, source, *stretch)
+        weight.data.mul_(sign)
+
+    monkeypatch.setattr(raw, "copy_to_host", copy_while_swapped)
+    with pytest.raises(mp.SaveError, match=r"model/0\.weight was written"):
+        save(tmp_path, state, overlap="all")
 
 
 @pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
@@ -239,12 +256,10 @@ def replay(optimizer):
 
 
 @pytest.mark.parametrize("overlap", ["optimizer", "all"])
-@pytest.mark.parametrize("eager_steps", [0, 2])
-def test_nothing_is_deferred_for_updates_that_pass_no_hook(tmp_path, overlap, eager_steps):
+def test_nothing_is_deferred_for_updates_that_pass_no_hook(tmp_path, overlap):
     state, optimizer = fused()
     with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
         saver.resume(state)
-        train(state, eager_steps)  # As a warm-up before the graph is captured.
         for step in range(2):
             replay(optimizer)
             expected, future = copy_of(state), saver.save(step, state)
@@ -255,7 +270,7 @@ def test_nothing_is_deferred_for_updates_that_pass_no_hook(tmp_path, overlap, ea
 
 def test_updates_that_stop_passing_the_hook_during_a_save_fail_it(saved_during, tmp_path):
     state, optimizer = fused()
-    with pytest.raises(mp.SaveError, match="could have mixed two steps"):
+    with pytest.raises(mp.SaveError, match="would have mixed two steps"):
         saved_during(state, "optimizer", lambda _: replay(optimizer))
     assert mp.checkpoints(tmp_path) == []
 
@@ -280,3 +295,33 @@ def test_a_loop_defers_from_its_first_save_and_closing_removes_the_hooks(tmp_pat
         assert saver._snapshot.is_deferred
     optimizer = state["optimizer"]
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
+
+
+def test_by_default_an_experiment_that_resets_moments_in_its_loss_saves_one_step(
+    tmp_path, monkeypatch
+):
+    optimizers, moments, has_reset = [], {}, threading.Event()
+    complete = Snapshot.complete
+
+    class Resetting(Regress):
+        def build_optimizer(self, model):
+            optimizers.append(torch.optim.Adam(model.parameters()))
+            return optimizers[-1]
+
+        def loss(self, model, batch):
+            for slots in optimizers[-1].state.values():
+                slots["exp_avg"].data.view(-1)[-1] = 0
+            has_reset.set()
+            return super().loss(model, batch)
+
+    def note(result):
+        moments[result.step] = [s["exp_avg"].clone() for s in optimizers[-1].state.values()]
+        if result.step == 3:
+            has_reset.clear()
+
+    monkeypatch.setattr(Snapshot, "complete", lambda s: has_reset.wait(PATIENCE) and complete(s))
+    experiment = mp.Experiment(Resetting(), steps=4, save=mp.Every(steps=3))
+    with mp.Trainer(experiment, tmp_path, hooks=[note]) as trainer:
+        trainer.train()
+    (saved,) = mp.Checkpoint(tmp_path / "train" / "ckpt-00000003").load()["optimizer"]
+    assert_same([slots["exp_avg"] for slots in saved["state"].values()], moments[3])

@@ -22,6 +22,7 @@ from milepost.checkpoint.save.recall import Inventory, Place, Recall, Recollecti
 from milepost.checkpoint.state import objects, optimizer_form, parts, values
 from milepost.errors import UsageError
 from milepost.tensors import modes, optimizers, private, subclasses, wrappers
+from milepost.tensors.buffers import changed_buffers
 from milepost.tensors.sharding import identity, is_dtensor, local_part, sharding_of
 from milepost.tensors.weights import Variant, metadata_of
 
@@ -57,6 +58,8 @@ class Capture:
         self.recollection = self._recall.recollection
         candidates = dict.fromkeys(self.objects.optimizers if overlap != "none" else ())
         self._deferring = list(filter(may_defer, candidates))
+        # On a CPU, the fingerprint that an overlapped copy needs takes as long as the copy.
+        self._defers_on_cpu = overlap != "auto"
         self._trained: set[int] = set()
         if overlap == "all":
             others = [o for o in self.objects.optimizers if o not in self._deferring]
@@ -146,8 +149,7 @@ class Capture:
                 where = ", inside a DTensor" if is_dtensor(tensor) else ""
                 raise self._refuse(path, f"a {kind.__name__} keeps its data in its own way{where}")
             return self._tensor(tensor, path)
-        # Its inner tensors are copied at once, since a write to the outer tensor doesn't move their
-        # version counters.
+        # Its inner tensors are copied at once, since any operation on it may write to them.
         outer, self._defer = self._defer, False
         node = {"dict": self._items(inner, path)}
         self._defer = outer
@@ -225,6 +227,8 @@ class Capture:
         }
         if (mode := modes.mode_of_weights(module)) is not None:
             note["evaluating"] = mode
+        if changed := changed_buffers(module):
+            note["buffers"] = changed
         if self._is_per_rank:
             note["per_rank"] = True
         return Noted(note, {"dict": entries})
@@ -335,7 +339,7 @@ class Capture:
         spec = TensorSpec(tensor_id, self._file_part, dtype, tuple(tensor.shape), role, sharding)
         self.specs.append(spec)
         self.sources.append(tensor)
-        is_deferrable = (tensor.is_cpu or tensor.is_cuda) and not tensor.is_inference()
+        is_deferrable = tensor.is_cuda or (tensor.is_cpu and self._defers_on_cpu)
         self.deferred.append(defer and is_deferrable)
         return len(self.specs) - 1
 

@@ -11,6 +11,7 @@ import torch
 
 from milepost.checkpoint.save.staging import Buffer
 from milepost.tensors import private, raw
+from milepost.tensors.fingerprints import CheckedReader
 from milepost.tensors.gpu import margin_of
 
 SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
@@ -21,9 +22,20 @@ Wait = Callable[[], object]
 
 
 class Copy(NamedTuple):
+    """Fills host memory with a tensor's bytes from `start`, through `reader` if there is one."""
+
     target: memoryview
     source: torch.Tensor
     start: int
+    reader: CheckedReader | None = None
+
+    def begin(self) -> None:
+        """Queues the copy on the device's current stream."""
+        target, source, start, reader = self
+        if reader:
+            source, start = reader.read(start, len(target)), 0
+        memory = torch.frombuffer(target, dtype=torch.uint8)
+        raw.copy_range(memory, source, start, non_blocking=True)
 
 
 class Device(Protocol):
@@ -159,9 +171,8 @@ class _Cuda:
     def queue(self, copies: Sequence[Copy]) -> Wait:
         # The device is set too, or another thread would open a context on GPU 0.
         with torch.cuda.device(self._device), torch.cuda.stream(self._side):
-            for target, source, start in copies:
-                memory = torch.frombuffer(target, dtype=torch.uint8)
-                raw.copy_range(memory, source, start, non_blocking=True)
+            for copy in copies:
+                copy.begin()
             done = torch.cuda.Event(blocking=True)  # A waiting thread sleeps rather than spins.
             done.record(self._side)
 

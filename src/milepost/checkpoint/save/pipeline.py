@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -123,13 +122,14 @@ class Pipeline:
         scores = encode_scores(metrics)
         with collector.paused():
             plan = self._plan_for(capture)
-            whole = list(map(capture.sources.__getitem__, plan.order))
-            live = _local_pieces(whole, plan)
+            live = _local_pieces(list(map(capture.sources.__getitem__, plan.order)), plan)
             survey = self._shared.survey(plan, live)
             skipped = set(survey.unchanged)
-            sources, urgency = self._sources(plan, whole, live, capture.deferred, skipped)
-            schedule = self._schedule_for(_Form(plan, skipped, urgency))
-            snapshot = Snapshot(sources, schedule, self.buffer)
+            try:
+                snapshot = self._snapshot(plan, live, capture.deferred, skipped)
+            except torch.OutOfMemoryError:  # The GPU has no room to check an overlapped copy.
+                self._devices.drain()
+                snapshot = self._snapshot(plan, live, [False] * len(plan.specs), skipped)
         if not self._has_saved and self._place[0] == 0:
             _warn_of_inexact_data(state)
         self._saved_specs, self._has_saved = plan.specs, True
@@ -165,15 +165,10 @@ class Pipeline:
         plan.specs = capture.specs
         return plan
 
-    def _sources(
-        self,
-        plan: SavePlan,
-        whole: list[torch.Tensor],
-        live: list[torch.Tensor],
-        may_wait: list[bool],
-        skipped: set[str],
-    ) -> tuple[Sources, list[int]]:
-        """Where each slot is copied from, and by when."""
+    def _snapshot(
+        self, plan: SavePlan, live: list[torch.Tensor], may_wait: list[bool], skipped: set[str]
+    ) -> Snapshot:
+        """Decides where each slot is copied from, and by when, and copies what is due at once."""
         tensors, devices = list(live), self._devices.of(live)
         urgency = [BEFORE_STEP if may_wait[place] else AT_ONCE for place in plan.order]
         for file in plan.files:
@@ -184,9 +179,9 @@ class Pipeline:
         if any(devices) and plan.specs == self._saved_specs:
             for number, clone in _clones(tensors, devices, urgency).items():
                 tensors[number], urgency[number] = clone, AT_LEISURE
-        named = zip(plan.ids, whole, strict=True)
-        deferred = dict(itertools.compress(named, map(BEFORE_STEP.__eq__, urgency)))
-        return Sources(tensors, devices, deferred), urgency
+        deferred = {n: plan.ids[n] for n, level in enumerate(urgency) if level == BEFORE_STEP}
+        schedule = self._schedule_for(_Form(plan, skipped, urgency))
+        return Snapshot(Sources(tensors, devices, deferred), schedule, self.buffer)
 
     def _schedule_for(self, form: _Form) -> Schedule:
         if self._scheduled:
@@ -239,13 +234,13 @@ def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
     has_rng = any(isinstance(value, RNG) for value in stateful.values())
     for path, value in stateful.items():
         if _is_others_data(value) and shuffle_generators(value):
-            logger.warning(
+            logger.inexact(
                 "%s is a shuffled stream, whose state leaves out its buffer, so a resume will lose "
                 "samples. Shuffle it with mp.Loader(stream, batch_size, shuffle=True) instead.",
                 path,
             )
         elif has_rng and isinstance(value, DataLoader):
-            logger.warning(
+            logger.inexact(
                 "%s is a torch DataLoader. It draws from torch's generator again when it is opened "
                 "after a resume, which is then not exact. %s.",
                 *(path, parts.LOADER_ADVICE),

@@ -18,23 +18,19 @@ import torch
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.devices import Copy, Device, Devices, Wait
 from milepost.checkpoint.save.staging import Buffer, Schedule, Stretch
-from milepost.checkpoint.save.step_watch import glimpse
+from milepost.checkpoint.save.write_check import WriteCheck
 from milepost.errors import SaveError
 from milepost.process.threads import WaitableThread, for_each
-from milepost.tensors import private, raw
+from milepost.tensors import raw
 from milepost.tensors.fingerprints import threads_for
-from milepost.tensors.sharding import local_part
-
-_GLIMPSES = 16
-"""About how many deferred tensors are looked at before and after the copy."""
 
 
 class Sources(NamedTuple):
     tensors: list[torch.Tensor]
     """One for each of the plan's slots, and so is `devices`."""
     devices: list[Device | None]
-    deferred: dict[str, torch.Tensor]
-    """By id, the live tensors that mustn't change until `settle`."""
+    deferred: dict[int, str]
+    """By slot, the ids of the tensors that mustn't change until `settle`."""
 
 
 class Snapshot:
@@ -51,11 +47,7 @@ class Snapshot:
         self._has_copier = self._is_over = self.was_interrupted = False
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
-        self._watched = sources.deferred
-        self._versions = list(map(private.version_of, self._watched.values()))
-        # A kernel that is called directly moves no version counter, so a few values are compared.
-        sample = list(self._watched)[:: 1 + len(self._watched) // _GLIMPSES]
-        self._glimpses = {name: self._glimpse(name) for name in sample}
+        self._check = WriteCheck(*sources, schedule)
         for device in self._devices:
             device.begin(buffer)
         threads = 1 if self._devices else threads_for(schedule.bytes_now, schedule.stretches_now)
@@ -64,7 +56,7 @@ class Snapshot:
 
     @property
     def is_deferred(self) -> bool:
-        return bool(self._watched)
+        return bool(self._sources.deferred)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -85,13 +77,8 @@ class Snapshot:
 
     def settle(self) -> None:
         """Finishes the deferred copies, before the loop writes to those tensors."""
-
-        def finish() -> None:
-            self._copy_until(self.schedule.due_before_step)
-            self._check_versions()
-
         if not self._is_over:
-            self._wait_for(finish)
+            self._wait_for(lambda: self._copy_until(self.schedule.due_before_step))
 
     @contextmanager
     def filling(self) -> Iterator[None]:
@@ -142,14 +129,15 @@ class Snapshot:
             self._changed.notify_all()
 
     def confirm(self) -> None:
-        """Raises if a tensor changed before its copy, since the files would mix two steps.
-
-        A counter moves only once its write has ended, so this comes as late as it can: just before
-        the manifest is published, or at the optimizer's step if that is earlier.
-        """
-        self._check_versions()
+        """Raises if a tensor changed before its copy, since the files would mix two steps."""
         if self._failure:
             raise self._failure
+        if changed := self._check.changed_slots():
+            raise SaveError(
+                f"{self._sources.deferred[min(changed)]} was written outside the optimizer's step "
+                "while it was being saved, so the checkpoint would have mixed two steps. Use a "
+                'lower overlap ("optimizer" or "none"), or call finish_copy() before such a write.'
+            )
 
     def _wait_for(self, work: Callable[[], None]) -> None:
         """Has another thread do it. A signal's handler runs on the loop's, and may wait for the
@@ -177,8 +165,6 @@ class Snapshot:
             self._copy(*job)
             with self._changed:
                 self._unfilled.remove(job[0])
-                if self._is_filled(self.schedule.due_before_step):
-                    self._check_glimpses()
                 self._changed.notify_all()
             for wait in previous if paced else ():
                 wait()
@@ -198,12 +184,15 @@ class Snapshot:
         tensors, devices, _ = self._sources
         first, queued = self.schedule.offsets[index], defaultdict[Device, list[Copy]](list)
         address = self._buffer.address + first
-        for slot, start, size, offset in stretches:
+        for stretch in stretches:
+            slot, start, size, offset = stretch
             if device := devices[slot]:
                 target = self._buffer.view(first + offset, size)
-                queued[device].append(Copy(target, tensors[slot], start))
+                reader = self._check.reader(device, slot)
+                queued[device].append(Copy(target, tensors[slot], start, reader))
             else:
                 raw.copy_to_host(address + offset, tensors[slot], start, size)
+                self._check.compare(stretch, address + offset)
         for device, copies in queued.items():
             self._arrivals[index].append(device.queue(copies))
 
@@ -227,29 +216,3 @@ class Snapshot:
         with self._changed:
             self._failure = self._failure or error
             self._changed.notify_all()
-
-    def _glimpse(self, name: str) -> bytes:
-        return glimpse(local_part(self._sources.deferred[name]))
-
-    def _check_glimpses(self) -> None:
-        with self._changed:
-            glimpses, self._glimpses = self._glimpses, {}
-            for name, before in glimpses.items():
-                if self._glimpse(name) != before:
-                    self._fail(_mixed_steps(name))
-
-    def _check_versions(self) -> None:
-        with self._changed:
-            watched, self._watched = self._watched, {}
-            versions = list(map(private.version_of, watched.values()))
-            if watched and versions != self._versions:
-                triples = zip(watched, versions, self._versions, strict=True)
-                self._fail(_mixed_steps(next(name for name, now, then in triples if now != then)))
-
-
-def _mixed_steps(name: str) -> SaveError:
-    return SaveError(
-        f"{name} was written outside the optimizer's step while it was being saved, so the "
-        'checkpoint could have mixed two steps. Use a lower overlap ("optimizer" or "none"), or '
-        "call finish_copy() before such a write."
-    )

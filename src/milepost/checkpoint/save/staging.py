@@ -169,7 +169,7 @@ class Buffer:
         if gpu.pin(self.address, self.size, device):
             self._pinned_by = device
         else:
-            logger.warning("CUDA refused to pin %s bytes, so saves will block.", f"{self.size:,}")
+            logger.trouble("CUDA refused to pin %s bytes, so saves will block.", f"{self.size:,}")
 
     def release(self) -> None:
         if self._pinned_by:

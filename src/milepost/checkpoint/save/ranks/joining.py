@@ -121,6 +121,8 @@ def _modules(path: str, nodes: list[Noted], holders: list[list[int]]) -> list[No
         note["metadata"] |= node.note["metadata"]
         if "evaluating" in node.note:
             note["evaluating"] = sorted({*note.get("evaluating", ()), *node.note["evaluating"]})
+        if "buffers" in node.note:
+            note["buffers"] = note.get("buffers", {}) | node.note["buffers"]
         for key, item in own.items():
             if (found := _common_id(item)) and ids.setdefault(key, found) != found:
                 raise SaveError(
