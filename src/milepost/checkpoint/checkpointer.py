@@ -92,7 +92,7 @@ class Checkpointer:
         self._overlap: Overlap = overlap if background else "none"
         self._worker: WaitableThread | None = None
         self._snapshot: Snapshot | None = None
-        self._watches = StepWatches(self.finish_copy)
+        self._watches = StepWatches(self.finish_copy, only_on_gpus=overlap == "auto")
         self._has_seen_state = False
         self._failure: Exception | None = None
         self._failure_raised = False
@@ -315,6 +315,8 @@ class Checkpointer:
                 stack.callback(self._places.leave_together, self._ranks)
             stack.callback(self._listeners.guard, lambda: self._places.release(ending))
             stack.callback(self._pipeline.buffer.release)
+            if self._owner and ending == "finished":
+                self._listeners.guard(self._owner.check_last_saves)
             self._listeners.guard(lambda: self._places.close_mirror(ending))
             if not self._failure:
                 self._prune(thorough=True, is_final=outcome == "finished")

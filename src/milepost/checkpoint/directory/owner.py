@@ -12,6 +12,7 @@ from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.directory import remains
 from milepost.checkpoint.directory.keeping import Donors, KnownSave
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
+from milepost.checkpoint.directory.repair import Scrubber
 from milepost.checkpoint.directory.retention import Retention, entry_of
 from milepost.checkpoint.directory.writer_status import (
     MirrorStatus,
@@ -77,6 +78,7 @@ class DirectoryOwner:
         (root / names.STORE).make_folder()
         self._lock = wait_for_lock(root)
         self._retention = Retention(root, keep, self._lock.check)
+        self._scrubber = Scrubber(root)
         try:
             if not self._lock.spans_machines:
                 _outwait_other_machine(root)
@@ -175,6 +177,12 @@ class DirectoryOwner:
     def prune(self, *, thorough: bool = False) -> None:
         if self._last_step is not None and not self._is_metric_refuted:
             self._retention.apply(self._last_step, self.pinned, thorough=thorough)
+            self._scrubber.check(self._retention.best_and_pinned(self.pinned))
+
+    def check_last_saves(self) -> None:
+        """Repairs what the last checkpoints have shared unread, or else raises DamagedError."""
+        if self._first_step is not None:
+            self._scrubber.finish(self.saves()[-2:])
 
     def check_metric(self, *, is_final: bool = False) -> None:
         """Raises UsageError if the scores of this writer's saves refute `Keep.metric`.

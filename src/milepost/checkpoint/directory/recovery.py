@@ -1,12 +1,17 @@
-"""Finds the newest checkpoint that restores whole on every rank."""
+"""Finds the newest checkpoint that restores whole on every rank.
+
+A damaged one is first repaired from its twins, and then replaced by a mirror's copy. Only if
+neither helps is an older step tried.
+"""
 
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect
 from milepost.checkpoint.directory.removal import set_aside
+from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.format import chunks, names
 from milepost.distributed import Ranks
 from milepost.errors import DamagedError, MilepostError, UsageError, first_few
@@ -60,10 +65,15 @@ def restore_newest(
     own = ranks.together(lambda: [] if ranks.is_first or nodes.is_apart else root.names())
     elsewhere = set[int]().union(*ranks.exchange(names.steps_in(own)[-_COMPARED_STEPS:]))
     damage: dict[int, str] = {}
+    moved: dict[int, Location] = {}
+    slim: set[int] = set()
 
     def attempt(step: int) -> Checkpoint | None:
         nodes.show(ranks, step)
         if not (checkpoint := _seen_by_all(nodes.reading_root, ranks, step)):
+            return None
+        if not checkpoint.is_resumable:
+            slim.add(step)
             return None
         for is_last_try in (False, True):
             problem = ranks.together(lambda: _try(restore, checkpoint))
@@ -80,18 +90,29 @@ def restore_newest(
 
     def put_aside(step: int) -> None:
         if (folder := root / names.folder_name(step)).exists():
-            target = set_aside(folder)
+            target = moved[step] = set_aside(folder)
             on_set_aside(step)
-            logger.warning("%s It is set aside as %s.", damage[step], target.name)
+            logger.trouble("%s It is set aside as %s.", damage[step], target.name)
 
     def replace(step: int) -> bool:
         if step in damage:
             put_aside(step)
-        return bool(spares and spares.fetch(step))
+        is_fetched = bool(spares and spares.fetch(step))
+        if is_fetched and step in moved and (found := inspect(moved[step])):
+            # Older checkpoints may share its damage, and now there is a twin.
+            repair(Checkpoint.of(moved[step], found))
+        return is_fetched
+
+    def is_repaired(step: int) -> bool:
+        checkpoint = checkpoint_at(root, step)
+        return checkpoint is not None and repair(checkpoint)
 
     steps = sorted({*names.steps_in(listing), *spare, *elsewhere}, reverse=True)
     for step in steps if only is None else [int(only)]:
         checkpoint = attempt(step)
+        if step in damage and ranks.on_first(partial(is_repaired, step)):
+            del damage[step]
+            checkpoint = attempt(step)
         if not checkpoint and step in spare and ranks.on_first(partial(replace, step)):
             damage.pop(step, None)
             checkpoint = attempt(step)
@@ -100,20 +121,28 @@ def restore_newest(
             # none intact stays as it was found.
             ranks.on_first(lambda: list(map(put_aside, damage)))
             if damage and ranks.is_first:
-                logger.warning("Resuming from the older step %d.", step)
+                logger.trouble("Resuming from the older step %d.", step)
             return checkpoint
     if only is not None:
         if damage:
             raise DamagedError(damage[only])
+        if slim:
+            raise UsageError(
+                f"{root / names.folder_name(only)} is kept for scoring only, without its "
+                "optimizers' state. Resume from another step, or warm-start from its weights."
+            )
         held = first_few([str(step) for step in steps], 10) or "none"
         raise UsageError(f"{root} has no checkpoint of step {only}. It has: {held}.")
     aside = [name for name in listing if name.startswith(f"{names.DAMAGED_PREFIX}ckpt-")]
-    if damage or aside:
-        lines = [*damage.values(), *(f"{root / name} was set aside as damaged." for name in aside)]
-        raise DamagedError(
-            "\n".join([f"No checkpoint in {root} is intact.", *lines])
-            + "\nPut back a copy of one, or start afresh in another directory."
-        )
+    lines = [*damage.values(), *(f"{root / name} was set aside as damaged." for name in aside)]
+    advice = "Put back a copy of one, or start afresh in another directory."
+    if slim:
+        held = first_few([str(step) for step in sorted(slim, reverse=True)], 10)
+        lines.append(f"These steps are kept without the optimizers' state, for scoring: {held}.")
+        advice = "Put back a copy of a whole one, or warm-start from these in another directory."
+    if lines:
+        verdict = f"No checkpoint in {root} {'can be resumed' if slim else 'is intact'}."
+        raise DamagedError("\n".join([verdict, *lines, advice]))
     return None
 
 
@@ -141,7 +170,8 @@ def _view_of(checkpoint: Checkpoint | None) -> str:
         return "a damaged manifest" if checkpoint else "none"
     files = {file.name for file in checkpoint.manifest.files.values()}
     missing = sorted(files.difference(checkpoint.location.names()))
-    return f"save {checkpoint.save_id}" + (f" without {first_few(missing)}" if missing else "")
+    view = f"{'save' if checkpoint.is_resumable else 'slim save'} {checkpoint.save_id}"
+    return view + (f" without {first_few(missing)}" if missing else "")
 
 
 def _has_damaged_files(checkpoint: Checkpoint) -> bool:

@@ -112,6 +112,10 @@ class Retention:
             self.forget(steps[-1])
         return max(steps[-1:], default=None)
 
+    def best_and_pinned(self, pinned: Collection[int]) -> list[KnownSave]:
+        """The entries of the best checkpoints, and of the pinned ones that exist."""
+        return [self._entries[s] for s in {*self._index.best(), *pinned} if s in self._entries]
+
     def saves(self) -> list[KnownSave]:
         entries = sorted(self._entries.copy().items())  # Another thread may be changing them.
         return [dataclasses.replace(entry, scores=entry.scores.copy()) for _, entry in entries]

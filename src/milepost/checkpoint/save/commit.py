@@ -16,6 +16,7 @@ from milepost.checkpoint.checkpoint import Checkpoint, inspect
 from milepost.checkpoint.directory.keeping import Donors
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.removal import set_aside
+from milepost.checkpoint.directory.repair import StoredFile
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
@@ -103,14 +104,15 @@ def commit(
 
     def finish_steady(layout: FileLayout, files: dict[str, File]) -> None:
         label, save_id = layout.label, agreement.save_id
-        target = folder / names.tensor_file(label, save_id)
-        if same := save.survey.unchanged.get(label):
-            if file := shared.share(same, agreement.donors, target):
-                files[label] = file
-                return
+        target, content = folder / names.tensor_file(label, save_id), save.survey.contents[label]
+        if not (same := save.survey.unchanged.get(label)):
+            files[label] = shared.as_written(files[label], target, content, save_id)
+        elif linked := shared.share(same, agreement.donors, target):
+            files[label] = linked
+        else:
             shared.write_anew(same, target, layout, save.plan, save.live)
-            files[label] = same[0].file
-        files[label] = shared.as_written(files[label], target, save.survey.contents[label], save_id)
+            files[label] = shared.as_written(same[0].file, target, content, save_id)
+        shared.repair_earlier(StoredFile(folder, files[label]))
 
     with save.snapshot.filling():
         [may_share] = ranks.largest([len(save.survey.unchanged)])

@@ -13,6 +13,7 @@ import xxhash
 
 from milepost.checkpoint.checkpoint import checkpoint_at, newest_first
 from milepost.checkpoint.directory.keeping import Donors
+from milepost.checkpoint.directory.repair import StoredFile, repair_file
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing, checksum
 from milepost.checkpoint.format.tensor_file import aligned
@@ -27,7 +28,8 @@ from milepost.tensors.fingerprints import fingerprints
 logger = Logger(__name__)
 
 CHECK_EVERY = 10
-"""A file is read whole and checked before every tenth time that it is shared."""
+"""A file is read whole and checked before every tenth time that it is shared, and whenever
+it is shared with a checkpoint that is kept for good."""
 REMEMBERED_SAVES = 3
 _NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EINVAL)
 
@@ -57,20 +59,25 @@ class Survey(NamedTuple):
     """What the steady files of one save hold, by label."""
 
     contents: dict[str, str]
-    unchanged: dict[str, list[Earlier]]
+    unchanged: dict[str, list[StoredFile]]
     """Those that needn't be copied, each with the files that hold the same."""
     fingerprints: dict[int, bytes]
     """By slot."""
 
 
 class SharedFiles:
-    """One rank's."""
+    """Finds the files of this rank's save that an earlier checkpoint holds, and links them.
+
+    An earlier file that proves damaged is written anew, and the earlier checkpoints are repaired.
+    """
 
     def __init__(self, root: Location, rank: int) -> None:
         self._root, self._rank = root, rank
-        self._recent: dict[int, dict[str, Earlier]] | None = None
+        self._recent: dict[int, dict[str, StoredFile]] | None = None
         self._own_saves: set[str] = set()
         self._checked: set[Sharing] = set()
+        self._suspects: dict[str, list[StoredFile]] = {}
+        """By content, the earlier files that this save has found changed or damaged."""
         self._is_wary = False
         self._has_links = True
 
@@ -102,6 +109,9 @@ class SharedFiles:
             same = [own[content] for own in reversed(self._known().values()) if content in own]
             if any(earlier.is_untouched() for earlier in same):
                 survey.unchanged[file.label] = same
+            else:
+                for earlier in same:
+                    self._suspect(earlier)
         return survey
 
     def note(self, manifest: Manifest) -> None:
@@ -122,21 +132,29 @@ class SharedFiles:
         self._own_saves.add(save_id)
         return file._replace(name=target.name, sharing=sharing)
 
-    def share(self, same: list[Earlier], donors: Donors, target: Location) -> File | None:
+    def share(self, same: list[StoredFile], donors: Donors, target: Location) -> File | None:
         """None where no donor's file will do."""
-        content = same[0].sharing.content
-        apart = self._files_at(donors.apart_from).get(content)
+        apart = self._files_at(donors.apart_from).get(same[0].sharing.content)
+        must_check = donors.are_last_copies or donors.is_kept_for_good
         for earlier in same:
-            is_apart = not apart or apart.sharing.origin != earlier.sharing.origin
-            if earlier.step in donors.steps and is_apart and earlier.is_untouched():
-                with suppress(OSError, DamagedError):
-                    return self._link(earlier, target, is_only_copy=donors.are_last_copies)
-                target.remove()
+            if _step_of(earlier) not in donors.steps or (apart and apart.origin == earlier.origin):
+                continue
+            if not earlier.is_untouched():
+                self._suspect(earlier)
+                continue
+            with suppress(OSError, DamagedError):
+                return self._link(earlier, target, must_check=must_check)
+            target.remove()
         return None
+
+    def repair_earlier(self, saved: StoredFile) -> None:
+        """Repairs the earlier files that should hold the same as one that this save has stored."""
+        for suspect in self._suspects.pop(saved.sharing.content, ()):
+            repair_file(suspect, [saved])
 
     def write_anew(
         self,
-        same: list[Earlier],
+        same: list[StoredFile],
         target: Location,
         layout: FileLayout,
         plan: SavePlan,
@@ -146,51 +164,47 @@ class SharedFiles:
         ones. Either way each chunk must match the checksum that it had before."""
         for earlier in same:
             try:
-                return _copy_file(earlier, target)
+                return earlier.copy_to(target)
             except (OSError, DamagedError) as error:
                 logger.debug("%s", error)
                 target.remove()
-                self._forget(earlier)
+                self._suspect(earlier)
         return _copy_live(same[0].file, target, layout, plan, sources)
 
-    def _link(self, earlier: Earlier, target: Location, *, is_only_copy: bool) -> File:
+    def _link(self, earlier: StoredFile, target: Location, *, must_check: bool) -> File:
         sharing = earlier.sharing
         unchecked = sharing.unchecked + 1
         is_doubtful = self._is_wary and _written_file(sharing) not in self._checked
-        if is_only_copy or is_doubtful or unchecked >= CHECK_EVERY:
+        if must_check or is_doubtful or unchecked >= CHECK_EVERY:
             self._check(earlier)
             unchecked = 0
         try:
-            (earlier.folder / earlier.file.name).share_as(target)
+            earlier.location.share_as(target)
         except OSError as error:
             # Another user's file may refuse a link where our own wouldn't.
             if error.errno in _NO_LINKS and sharing.origin in self._own_saves:
                 self._has_links = False
-                logger.warning(
+                logger.notice(
                     "Files in %s can't be shared, so saves are whole: %s", self._root, error
                 )
             raise
         sharing = sharing._replace(revision=target.revision(), unchecked=unchecked)
         return earlier.file._replace(name=target.name, sharing=sharing)
 
-    def _check(self, earlier: Earlier) -> None:
-        if problems := earlier.reader().problems():
-            self._forget(earlier)
-            logger.warning(
-                "%s Other checkpoints may share it, and `milepost verify` names them. This save "
-                "writes it anew.",
-                problems[0],
-            )
-            raise DamagedError(problems[0])
+    def _check(self, earlier: StoredFile) -> None:
+        if damage := earlier.damage():
+            self._suspect(earlier)
+            raise DamagedError(damage)
         self._checked.add(_written_file(earlier.sharing))
 
-    def _forget(self, bad: Earlier) -> None:
-        """Its other names, in checkpoints that are read later, are checked before they are used."""
+    def _suspect(self, earlier: StoredFile) -> None:
+        """It is shared no more, and its other names are checked before they are used."""
         self._is_wary = True
-        self._checked.discard(_written_file(bad.sharing))
-        self._known().get(bad.step, {}).pop(bad.sharing.content, None)
+        self._checked.discard(_written_file(earlier.sharing))
+        self._known().get(_step_of(earlier), {}).pop(earlier.sharing.content, None)
+        self._suspects.setdefault(earlier.sharing.content, []).append(earlier)
 
-    def _known(self) -> dict[int, dict[str, Earlier]]:
+    def _known(self) -> dict[int, dict[str, StoredFile]]:
         """By step, in the order of saving, and then by content."""
         if self._recent is None:
             self._recent = {}
@@ -200,7 +214,7 @@ class SharedFiles:
                         self._recent[checkpoint.step] = self._steady_files(checkpoint.manifest)
         return self._recent
 
-    def _files_at(self, step: int | None) -> dict[str, Earlier]:
+    def _files_at(self, step: int | None) -> dict[str, StoredFile]:
         if step is None:
             return {}
         if step in self._known():
@@ -208,9 +222,9 @@ class SharedFiles:
         checkpoint = checkpoint_at(self._root, step)
         return self._steady_files(checkpoint.manifest) if checkpoint and checkpoint.save_id else {}
 
-    def _steady_files(self, manifest: Manifest) -> dict[str, Earlier]:
+    def _steady_files(self, manifest: Manifest) -> dict[str, StoredFile]:
         return {
-            file.sharing.content: Earlier(manifest.step, manifest.location.parent, file)
+            file.sharing.content: StoredFile(manifest.location.parent, file)
             for label, file in manifest.files.items()
             if file.sharing
             and names.group_and_rank(label, manifest.world_size)[1] == self._rank
@@ -223,15 +237,10 @@ def _written_file(sharing: Sharing) -> Sharing:
     return sharing._replace(revision="", unchecked=0)
 
 
-def _copy_file(earlier: Earlier, target: Location) -> None:
-    file = earlier.file
-    with closing(target.open_writer(file.size)) as writer:
-
-        def write(_: str, index: int, data: memoryview) -> None:
-            writer.write(index * file.chunk_size, memoryview(data.obj)[: aligned(len(data))])
-
-        earlier.reader().read_chunks({"": range(len(file.checksums))}, write)
-        writer.finish()
+def _step_of(stored: StoredFile) -> int:
+    step = names.step_of(stored.folder.name)
+    assert step is not None
+    return step
 
 
 def _copy_live(
