@@ -245,7 +245,7 @@ def doubling(levels):
     [
         (lambda file: file.touch(), "cut short"),
         (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs"),
-        (lambda file: file.write_bytes(pickle.dumps({"w": 1})), "isn't a file that torch.save"),
+        (lambda file: file.write_bytes(pickle.dumps({"w": 1})), "a plain pickle"),
         (lambda file: torch.save(torch.ones(2), file), "no dict but a Tensor"),
         (lambda file: torch.jit.script(nn.Linear(1, 1)).save(file), "TorchScript"),
         (lambda file: torch.save(doubling(40), file), "can't be read"),

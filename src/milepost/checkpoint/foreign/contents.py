@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from milepost.checkpoint.format.manifest import MAX_DIMENSIONS
 from milepost.checkpoint.format.tensor_file import Shape
 
+_MOST_ELEMENTS = 1 << 56
+
 
 class Extent(NamedTuple):
     """Where the elements of a piece lie in its file."""
@@ -73,11 +75,16 @@ class InnerTensors(dict[str, Any]):
     """Those of a tensor subclass."""
 
 
+def sizes_from(sizes: Any) -> Shape:
+    """Strides, offsets or a shape. Raises ValueError or TypeError for anything else."""
+    check(len(sizes) <= MAX_DIMENSIONS)
+    check(all(type(size) is int and 0 <= size < _MOST_ELEMENTS for size in sizes))
+    return tuple(sizes)
+
+
 def shape_from(sizes: Any) -> Shape:
-    """Raises ValueError or TypeError for what isn't a shape."""
-    shape = tuple(sizes)
-    check(len(shape) <= MAX_DIMENSIONS and all(type(size) is int and size >= 0 for size in shape))
-    check(math.prod(size or 1 for size in shape) < 1 << 56)
+    shape = sizes_from(sizes)
+    check(math.prod(size or 1 for size in shape) < _MOST_ELEMENTS)
     return shape
 
 

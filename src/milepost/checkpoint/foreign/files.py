@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import struct
 import zipfile
 import zlib
@@ -10,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
+from milepost.checkpoint.foreign import limits
+from milepost.checkpoint.foreign.contents import check
 from milepost.checkpoint.format.chunks import Scratch, allocate
 from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.checkpoint.format.tensor_file import aligned
@@ -26,6 +29,14 @@ class UnreadableError(DamagedError, UsageError):
     """Another tool's file is cut short, or was never what it is taken for. One can't tell which."""
 
 
+class AbsentError(UnreadableError):
+    """Weights that a folder only points to, as after a download of one of a model's formats."""
+
+
+class UnsupportedError(UsageError):
+    """A file is in a format that Milepost doesn't read. It may well be intact."""
+
+
 class ForeignFiles:
     """The files of one checkpoint, by their names in `folder`, as they were when first opened."""
 
@@ -33,6 +44,16 @@ class ForeignFiles:
         self.folder = folder
         self.sizes: dict[str, int] = {}
         self.revisions: dict[str, str] = {}
+        self.budget = limits.Budget()
+        self.left_out: dict[str, str] = {}
+        """What is passed over and has no place in the state: where it is, and what."""
+
+    def unsupported(self, name: str, kind: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.folder / name} is {kind}, and that format is unsupported. Load it with the "
+            "tool that wrote it, and save the weights as a state dict, with torch.save or as "
+            "safetensors."
+        )
 
     def unreadable(self, name: str, reason: str) -> UnreadableError:
         return UnreadableError(f"{self.folder / name} can't be read: {reason}.")
@@ -44,6 +65,14 @@ class ForeignFiles:
             yield
         except MilepostError:
             raise
+        except limits.LimitError as error:
+            reason = (
+                f"{error}, which is Milepost's limit. If the file is intact and you trust it, "
+                "load it with its own tool and save the weights alone"
+            )
+            raise self.unreadable(name, reason) from None
+        except MemoryError:
+            raise self.unreadable(name, "there isn't enough memory for what it holds") from None
         except _ODD:
             reason = f"it is cut short or damaged, or isn't {kind}. Copy or save it again"
             raise self.unreadable(name, reason) from None
@@ -64,6 +93,20 @@ class ForeignFiles:
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
         with self.opened(name, start, size) as window:
             return window.read()
+
+    def read_json(self, name: str, start: int = 0, size: int | None = None) -> dict[str, Any]:
+        """The JSON object in a file, or in a range of one. Raises what `parsing` catches."""
+        size = self.size(name) if size is None else size
+        limits.at_most(size, limits.JSON_BYTES, "bytes of JSON")
+        data = self.read(name, start, size)
+        limits.at_most(sum(map(data.count, b",[{")), limits.VALUES, "values of JSON")
+        self.budget.allow_for(size)
+        try:
+            content: dict[str, Any] = json.loads(data)
+        except RecursionError:
+            raise limits.LimitError("it has more levels of nesting than Python parses") from None
+        check(isinstance(content, dict))
+        return content
 
     def crc32(self, name: str, start: int, size: int) -> int:
         checksum = 0
@@ -139,8 +182,18 @@ class Window(io.BufferedIOBase):
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self.size = size
+        self.check_read: Callable[[int], None] = lambda size: None
+        """Is given the size of each read beforehand, and may refuse it."""
         self._read, self._at = read, 0
         self._held_at, self._held = 0, b""
+
+    def buffered(self) -> io.BufferedReader:
+        """For many small reads, from its start."""
+        self._at = 0
+        return io.BufferedReader(self, 1 << 20)  # type: ignore[type-var]
+
+    def readable(self) -> bool:
+        return True
 
     def seekable(self) -> bool:
         return True
@@ -158,6 +211,7 @@ class Window(io.BufferedIOBase):
     def read(self, size: Any = -1) -> bytes:
         left = max(0, self.size - self._at)
         size = left if size is None or size < 0 else min(size, left)
+        self.check_read(size)
         if size and not 0 <= self._at - self._held_at <= len(self._held) - size:
             self._held_at = self._at
             self._held = self._read(self._at, min(left, max(size, ALIGNMENT)))

@@ -14,7 +14,7 @@ DCP_METADATA = ".metadata"
 TRAINER_STATE = "trainer_state.json"
 """The last file that Transformers' Trainer writes of a checkpoint."""
 
-_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", INDEX)
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", INDEX)
 PRETRAINED = [
     f"{stem}{index}"
     for stem in (
@@ -31,8 +31,8 @@ _VERSION = re.compile(r"version_([0-9]+)")
 def is_foreign(location: Location) -> bool:
     """Whether it is one checkpoint of another tool's, or is named as a file of weights is."""
     if listing := location.names():
-        return DCP_METADATA in listing or weights_among(listing) is not None
-    if location.name.endswith(_SUFFIXES):
+        return DCP_METADATA in listing or bool(weights_among(listing))
+    if location.name.endswith(SUFFIXES):
         return True
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         location.open_reader().close()
@@ -40,9 +40,9 @@ def is_foreign(location: Location) -> bool:
     return False
 
 
-def weights_among(listing: list[str]) -> str | None:
-    """The file of weights that `save_pretrained` has left in a folder, or the index of them."""
-    return next((name for name in PRETRAINED if name in listing), None)
+def weights_among(listing: list[str]) -> list[str]:
+    """The files of weights that `save_pretrained` has left in a folder, or the indexes of them."""
+    return [name for name in PRETRAINED if name in listing]
 
 
 def step_in_name(location: Location) -> int | None:

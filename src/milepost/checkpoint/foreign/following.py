@@ -9,9 +9,11 @@ from __future__ import annotations
 import re
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from milepost.checkpoint.foreign import finding
+from milepost.checkpoint.foreign import finding, limits
+from milepost.checkpoint.foreign.files import ForeignFiles
+from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.errors import UsageError
 from milepost.log import Logger
 from milepost.storage import Location
@@ -49,14 +51,14 @@ class OutputFolder:
                 is_last_look or time.monotonic() - since > _PATIENCE_SECONDS
             ):
                 self._reported.add((name, stamp))
-                logger.warning("%s It is passed over.", found)
+                logger.trouble("%s It is passed over.", found)
         return sorted(saves.values(), key=_order)
 
     def has_finished(self) -> bool:
         """Only Transformers' checkpoints tell that they are the last."""
         saves = [s for s in finding.saves_in(self._root) if finding.NUMBERED.fullmatch(s.name)]
         newest = max(saves, key=lambda save: finding.step_in_name(save) or 0, default=None)
-        state = newest and (newest / finding.TRAINER_STATE).read_record()
+        state = newest and _trainer_state(newest)
         with suppress(LookupError, TypeError):
             if state and 0 < state["max_steps"] <= state["global_step"]:
                 return True
@@ -74,7 +76,7 @@ class OutputFolder:
             stamp = (save / last if listing else save).revision()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        if listing and last == finding.TRAINER_STATE and (save / last).read_record() is None:
+        if listing and last == finding.TRAINER_STATE and _trainer_state(save) is None:
             return None
         known = self._looks.get(str(save))
         if known and known.stamp != stamp:
@@ -94,6 +96,16 @@ class OutputFolder:
         except UsageError as error:
             found = error
         return _Look(stamp, found, known.time if known else time.monotonic())
+
+
+def _trainer_state(save: Location) -> dict[str, Any] | None:
+    """None until the file is whole. One that is past a limit counts as whole, and as empty."""
+    try:
+        return ForeignFiles(save).read_json(finding.TRAINER_STATE)
+    except limits.LimitError:
+        return {}
+    except MALFORMED:
+        return None
 
 
 def _order(save: ForeignManifest) -> tuple[int, int]:

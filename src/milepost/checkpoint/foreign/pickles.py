@@ -1,139 +1,84 @@
-"""Reads a pickle without running it.
+"""Turns what `opcodes` has recorded of a pickle into plain data.
 
-Every class or function that it names becomes a `Call`, which only records what it is given. The
-records of a fixed list of names are then turned into values here.
+Only the calls of a fixed list of names become values, and those are made here: nothing that a
+pickle names is imported or run.
 """
 
 from __future__ import annotations
 
-import io
-import pickle
-import pickletools
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
 import torch
 
+from milepost.checkpoint.foreign import limits
 from milepost.checkpoint.foreign.contents import Attributes, LeftOut, check, shape_from
+from milepost.checkpoint.foreign.opcodes import Call, Key, name_of
 from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.checkpoint.state import values
 from milepost.tensors import private
 
-_DEEPEST = 48
 _DEEPEST_IN_OBJECTS = 4
 """An object that holds objects which hold objects is a program's insides, and no longer data."""
-_SCALARS = (type(None), bool, int, float, str, bytes, bytearray)
-
-
-class Call:
-    """A call that a pickle asks for, and whatever it then does with the result."""
-
-    name: ClassVar[str]
-    arguments: tuple[Any, ...]
-    items: list[tuple[Any, Any]]
-    elements: list[Any]
-    state: Any = None
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        call = super().__new__(cls)
-        call.arguments, call.items, call.elements = arguments, [*keywords.items()], []
-        return call
-
-    def __call__(self, *arguments: Any) -> Call:
-        return type(self)()
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.items.append((key, value))
-
-    def append(self, element: Any) -> None:
-        self.elements.append(element)
-
-    add = append
-
-
-class Reference(Call):
-    """To data outside the pickle, such as a tensor's storage."""
-
-    name = "reference"
-
-
-class _Inert(type):
-    def __setattr__(cls, name: str, value: Any) -> None:
-        raise TypeError(name)  # Or a pickle could rearrange the classes that record it.
-
-
-class _Recorder(pickle.Unpickler):
-    references: list[Reference]
-
-    def find_class(self, module: str, name: str) -> type:
-        module = module.replace("__builtin__", "builtins").replace("numpy._core", "numpy.core")
-        return _Inert("Call", (Call,), {"name": f"{module}.{name}"})
-
-    def persistent_load(self, pid: Any) -> Any:
-        if pid[0] == "module":  # torch's older layout names a module's class in this way.
-            return pid[1]
-        self.references.append(Reference(pid))
-        return self.references[-1]
-
-
-def record(file: Any, references: list[Reference] | None = None) -> Any:
-    """The next pickle in a file. Raises a ValueError, or the like, where there is none."""
-    start = file.tell()
-    # Unpickling allocates whatever a length or an index asks for, so those are checked first.
-    for count, (code, argument, _) in enumerate(pickletools.genops(file)):
-        check(not code.name.startswith("EXT"))  # It could fetch a real class from a cache.
-        if code.name.endswith("PUT"):
-            check(isinstance(argument, int) and argument <= count)
-    size = file.tell() - start
-    file.seek(start)
-    recorder = _Recorder(io.BytesIO(file.read(size)))
-    recorder.references = [] if references is None else references
-    try:
-        return recorder.load()
-    except (pickle.UnpicklingError, MemoryError) as error:
-        raise ValueError from error
-
-
-def name_of(recorded: Any) -> str:
-    """Of a class or a function, or of the one that made an object."""
-    return str(recorded.name) if isinstance(recorded, Call | _Inert) else ""  # type: ignore[union-attr]
+_BYTES_PER_VALUE = 64
+"""A long string counts as several values."""
 
 
 class Interpreter:
-    """Turns records into plain data. A subclass adds to the names that it knows."""
+    """Turns records, or JSON, into plain data. A subclass adds to the names that it knows.
 
-    def __init__(self, size: int) -> None:
+    A record that is referred to twice may give one object, so copy a result before changing it.
+    """
+
+    def __init__(self, budget: limits.Budget) -> None:
+        self._budget = budget
         self._within: list[int] = []
         self._objects = 0
-        self._room = 100_000 + 20 * size
-        """Values that refer to each other can stand for far more than the pickle's size."""
+        self._made: dict[tuple[int, int, int], tuple[Any, Any, int]] = {}
+        """Each record with its value and its cost, so that a repetition is counted at once."""
+        self._measured: set[int] = set()
 
     def value(self, recorded: Any) -> Any:
-        self._room -= 1
-        check(self._room > 0)
-        if type(recorded) in _SCALARS:
+        if type(recorded) in (str, bytes, bytearray):
+            self._budget.spend(1 + len(recorded) // _BYTES_PER_VALUE)
             return recorded
-        if id(recorded) in self._within or len(self._within) > _DEEPEST:
-            return LeftOut("a value that nests in itself, or too deeply")
-        self._within.append(id(recorded))
-        try:
-            return self._compound(recorded)
-        finally:
+        self._budget.spend(1)
+        if recorded is None or type(recorded) in (bool, int, float):
+            return recorded
+        if id(recorded) in self._within:
+            return LeftOut("a value that nests in itself")
+        if len(self._within) > limits.KEPT_DEPTH:
+            self._check_depth(recorded)
+            return LeftOut("a value that nests too deeply")
+        place = id(recorded), len(self._within), self._objects
+        if place in self._made:
+            self._budget.spend(self._made[place][2])
+        else:
+            before = self._budget.spent
+            self._within.append(id(recorded))
+            made = self._compound(recorded)
             self._within.pop()
+            self._made[place] = recorded, made, self._budget.spent - before
+        return self._made[place][1]
+
+    def _check_depth(self, recorded: Any) -> None:
+        level, depth = [recorded], len(self._within)
+        while level:
+            depth += 1
+            limits.at_most(depth, limits.DEPTH, "levels of nesting")
+            nested = {id(item): item for item in level if type(item) in (list, tuple, dict)}
+            new = [item for key, item in nested.items() if key not in self._measured]
+            self._measured.update(nested)
+            level = [x for item in new for x in (item.values() if type(item) is dict else item)]
 
     def _compound(self, recorded: Any) -> Any:
         if type(recorded) is dict:
             return self._fill({}, recorded.items())
         if type(recorded) in (list, tuple):
             return type(recorded)(map(self.value, recorded))
-        if type(recorded) in (set, frozenset):
-            return self._set(type(recorded), recorded)
         if isinstance(recorded, Call):
             return self._call(recorded)
         dtype = vars(torch).get(name_of(recorded).removeprefix("torch."))
@@ -142,26 +87,36 @@ class Interpreter:
     def _call(self, call: Call) -> Any:
         arguments = call.arguments
         if build := _STANDARD.get(call.name):
+            arguments = self.value(arguments)
             try:
                 return build(*arguments)
             except (*MALFORMED, RuntimeError):
                 return LeftOut(call.name)
         match call.name:
             case "collections.OrderedDict":
-                mapping = self._fill(OrderedDict(), [*(arguments or [()])[0], *call.items])
+                mapping = self._fill(OrderedDict(), [*(arguments or [()])[0], *call.items.items()])
                 if isinstance(call.state, dict) and "_metadata" in call.state:
                     private.set_metadata(mapping, self.value(call.state["_metadata"]))
+                self._pass_over(call.state, call.name)
                 return mapping
             case "collections.Counter":
                 return self._fill(Counter(), (arguments or [{}])[0].items())
             case "collections.defaultdict":
-                return self._fill({}, call.items)
-            case "collections.deque":
-                return deque(self.value(call.elements), *arguments[1:])
+                return self._fill({}, call.items.items())
+            case "collections.deque":  # Python 2 gives the elements as an argument.
+                elements = [*self.value((arguments or [()])[0]), *self.value(call.elements)]
+                return deque(elements, *arguments[1:])
             case "builtins.set" | "builtins.frozenset":
-                return self._set(set if call.name == "builtins.set" else frozenset, *arguments)
-            case "numpy.core.multiarray._reconstruct" | "numpy.core.multiarray.scalar":
-                return self._numpy(call)
+                members = list(map(self.value, arguments[0] if arguments else call.elements))
+                if not all(map(_is_key, members)):
+                    return LeftOut("a set of objects")
+                _check_hashes(members)
+                return set(members) if call.name == "builtins.set" else frozenset(members)
+            case "numpy.core.multiarray._reconstruct":
+                return self._array(*call.state[1:])
+            case "numpy.core.multiarray.scalar":
+                array = self._array((), arguments[0], False, arguments[1])
+                return array if isinstance(array, LeftOut) else array[()]
         if call.name.startswith("omegaconf.") and isinstance(call.state, dict):
             return self.value(call.state.get("_content", call.state.get("_val")))
         return self._object(call)
@@ -174,40 +129,54 @@ class Interpreter:
         if is_module or not has_data or self._objects >= _DEEPEST_IN_OBJECTS:
             return LeftOut(call.name)
         self._objects += 1
-        try:
-            if call.elements:
-                return self.value(call.elements)
-            attributes = self._fill(Attributes(), call.items or state.items())
-            attributes.name = call.name
-            return attributes
-        finally:
-            self._objects -= 1
+        if call.elements:
+            made = self.value(call.elements)
+        else:
+            made = self._fill(Attributes(), (call.items or state).items())
+            made.name = call.name
+        if call.elements or call.items:
+            self._pass_over(state, call.name)
+        self._objects -= 1
+        return made
 
-    def _fill(self, mapping: Any, items: Any) -> Any:
-        for recorded, item in items:
+    def _pass_over(self, attributes: Any, owner: str) -> None:
+        """Is told of the attributes of a container or a tensor, which plain data can't have."""
+
+    def _fill(self, mapping: Any, items: Iterable[Any]) -> Any:
+        pairs: list[tuple[Any, Any]] = []
+        for held, item in items:
+            recorded = held.value if type(held) is Key else held
             if _is_key(key := self.value(recorded)):
-                mapping[key] = self.value(item)
+                before = self._budget.spent
+                pairs.append((key, self.value(item)))
+                # A key is repeated in the path of everything below it.
+                self._budget.spend(len(str(key)) // 256 * (self._budget.spent - before))
             else:
-                mapping[f"<key {len(mapping)}>"] = LeftOut(name_of(recorded) or "an odd key")
+                pairs.append((f"<key {len(pairs)}>", LeftOut(name_of(recorded) or "an odd key")))
+        _check_hashes([key for key, _ in pairs])
+        for key, item in pairs:
+            mapping[key] = item
         return mapping
 
-    def _set(self, kind: type, elements: Any = ()) -> Any:
-        members = list(map(self.value, elements))
-        return kind(members) if all(map(_is_key, members)) else LeftOut("a set of objects")
-
-    def _numpy(self, call: Call) -> Any:
-        is_scalar = call.name.endswith("scalar")
-        _, shape, kind, is_fortran, data = (
-            (1, (), call.arguments[0], False, call.arguments[1]) if is_scalar else call.state
-        )
+    def _array(self, shape: Any, kind: Any, is_fortran: Any, data: Any) -> Any:
+        order, code = kind.state[1], kind.arguments[0]
         try:
-            dtype = values.numpy_dtype(kind.state[1] + kind.arguments[0])
-            check(dtype.kind in "biufcSU")
+            check(type(order) is type(code) is str and len(order) + len(code) < 20)
+            dtype = values.numpy_dtype(order + code)
+            check(dtype.kind in "biufcSU" and dtype.itemsize)
         except (ValueError, TypeError):
             return LeftOut("numpy.ndarray")
-        flat = np.frombuffer(self.value(data), dtype)
-        array = flat.reshape(shape_from(shape), order="F" if is_fortran else "C").copy()
-        return array[()] if is_scalar else array
+        data = self.value(data)
+        flat = np.frombuffer(data.encode() if type(data) is str else data, dtype)
+        if dtype.kind == "U":  # NumPy makes a broken string of what isn't a code point.
+            check((flat.view(f"{dtype.byteorder}u4") <= 0x10FFFF).all())
+        return flat.reshape(shape_from(shape), order="F" if is_fortran else "C").copy()
+
+
+def _check_hashes(keys: list[Any]) -> None:
+    if len(keys) > limits.EQUAL_HASHES:
+        most = max(Counter(map(hash, keys)).values())
+        limits.at_most(most, limits.EQUAL_HASHES, "keys with one hash")
 
 
 def _is_key(value: Any) -> bool:

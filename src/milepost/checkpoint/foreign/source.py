@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from milepost.checkpoint.foreign import layouts
+from milepost.checkpoint.foreign import layouts, limits
 from milepost.checkpoint.foreign.contents import (
     Attributes,
     Extent,
@@ -32,28 +32,33 @@ from milepost.checkpoint.load.tensor_reader import (
 )
 from milepost.checkpoint.load.tree import ORIGIN
 from milepost.checkpoint.state import parts, values
-from milepost.errors import DamagedError, MismatchError
+from milepost.errors import DamagedError, MismatchError, UsageError
 from milepost.process import collector
 from milepost.storage import Location
-from milepost.tensors import private
+from milepost.tensors import private, raw
 from milepost.tensors.sharding import local_part
 
 _ASIDE_BYTES = 64 << 20
 
 
 class ForeignManifest(Manifest):
-    """It exists only in memory. Making one reads the files' headers, and no tensor."""
+    """The manifest that another tool's checkpoint would have. It exists only in memory.
+
+    Making one reads the files' headers. It reads tensors only to compare the weights of a folder
+    that has them in several formats.
+    """
 
     def __init__(self, location: Location) -> None:
         with collector.paused():
             layout, trees = layouts.read(location), _Trees()
             nodes = {name: [trees.node(part, name)] for name, part in layout.parts.items()}
         self.sources, self.known_step = layout.files, layout.step
-        self.left_out, self.made_plain = trees.left_out, trees.made_plain
+        self.left_out, self.made_plain = trees.left_out | layout.files.left_out, trees.made_plain
         facts = {"path": str(location), "left_out": self.left_out, "made_plain": self.made_plain}
         nodes[ORIGIN] = [_Trees().node(facts | layout.facts, ORIGIN)]
         # Lightning writes the same weights again as last.ckpt, and those count as the same save.
-        weights = layout.parts.get("model", {}).values()
+        model = layout.parts.get("model")
+        weights = list(model.values()) if isinstance(model, dict) else []
         sums = [getattr(value, "checksum", 0) for value in weights]
         save_id = checksum(
             repr([layout.step, sums if any(sums) else self.sources.revisions]).encode()
@@ -63,6 +68,47 @@ class ForeignManifest(Manifest):
             *(location / names.MANIFEST, save_id, layout.step or 0, 0.0, 1, {}, {}),
             *(nodes, 0, trees.tensors, []),
         )
+        self._check_size(self.nbytes)
+        for name, other in list(layout.weight_sets.items())[1:]:
+            if difference := self._difference(model, other):
+                raise UsageError(
+                    f"{location} has weights in both {next(iter(layout.weight_sets))} and {name}, "
+                    f"and they differ in {difference:.200}. Name the file that you mean, or move "
+                    "the other away."
+                )
+
+    def _check_size(self, nbytes: int) -> None:
+        if nbytes > (most := limits.tensor_bytes(sum(self.sources.sizes.values()))):
+            raise self.damaged(
+                f"its tensors expand to more than {most:,} bytes, which is Milepost's limit for "
+                "files of this size. If you trust it, save clones of them"
+            )
+
+    def _difference(self, first: Any, second: Any) -> str | None:
+        """The key of a weight that two formats of one model disagree about."""
+        if not (isinstance(first, dict) and isinstance(second, dict)):
+            return "what they hold"
+        sides = [{k: v for k, v in s.items() if type(v) is FileTensor} for s in (first, second)]
+        shared = [key for key in sides[0] if key in sides[1]]
+        for side in sides:
+            # Only safetensors drops a tied weight's other names, and older files have constants.
+            compared = {side[key] for key in shared}
+            for key, tensor in side.items():
+                if tensor not in compared and (layouts.is_learned(tensor) or not shared):
+                    return str(key)
+        self._check_size(sum(byte_count(second[key].dtype, second[key].shape) for key in shared))
+        reader, size = self.open_reader(), 0
+        batch: dict[Any, list[torch.Tensor]] = {}
+        for key in shared:
+            pair = first[key], second[key]
+            batch[key] = [reader.new(StoredTensor(key, t.dtype, t.shape, t.pieces)) for t in pair]
+            size += batch[key][0].nbytes
+            if size > _ASIDE_BYTES or key is shared[-1]:
+                reader.read()
+                if differing := [name for name in batch if not _are_equal(*batch[name])]:
+                    return str(differing[0])
+                batch, size = {}, 0
+        return None
 
     @property
     def nbytes(self) -> int:
@@ -86,15 +132,25 @@ class ForeignManifest(Manifest):
     def open_reader(self) -> TensorReader:
         return _ForeignReader(self)
 
-    def verify(self) -> None:
-        """Finds every piece, and compares whatever checksums the files have."""
-        for (tree,) in self.parts.values():
-            if isinstance(tree, DamagedError):
+    def verify(self, part: str = "") -> None:
+        """Finds every piece, or those of one part, and compares what checksums the files have."""
+        for name, (tree,) in self.parts.items():
+            if isinstance(tree, DamagedError) and part in ("", name):
                 raise tree
-        pieces = [(stored.key, p) for stored in self._tensors.values() for p in stored.pieces]
+        tensors = [stored for stored in self._tensors.values() if stored.key.startswith(part)]
+        pieces = [(stored.key, piece) for stored in tensors for piece in stored.pieces]
         for (name, sealed), key in {(p.file, p.extent().sealed): key for key, p in pieces}.items():
             if sealed and self.sources.crc32(name, *sealed[:2]) != sealed[2]:
                 raise self.sources.unreadable(name, f"{key} doesn't match its checksum")
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether they have the same bits, once the more precise one is rounded as the other is."""
+    if first.is_floating_point() and second.is_floating_point():
+        dtype = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+        first, second = first.to(dtype), second.to(dtype)
+    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return is_alike and torch.equal(raw.flat_bytes(first), raw.flat_bytes(second))
 
 
 class _Trees:
@@ -148,7 +204,7 @@ class _Trees:
 
 def _with_versions(node: Node, state: dict[Any, Any]) -> Node:
     metadata = private.metadata_in(state)
-    if metadata is None:
+    if not isinstance(metadata, dict):
         return node
     entries = {k: v for k, v in metadata.items() if type(k) is str and isinstance(v, dict)}
     return Noted({"type": "state_dict", "metadata": _simple(entries)}, node)

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from milepost.checkpoint.foreign import pickles
+from milepost.checkpoint.foreign import formats, limits, opcodes, pickles
 from milepost.checkpoint.foreign.contents import (
     Extent,
     FileTensor,
@@ -20,18 +20,18 @@ from milepost.checkpoint.foreign.contents import (
     SparseTensor,
     check,
     shape_from,
+    sizes_from,
     span_of,
 )
 from milepost.checkpoint.foreign.files import ForeignFiles, Window
-from milepost.checkpoint.foreign.pickles import Call, Reference, name_of
+from milepost.checkpoint.foreign.opcodes import Call, name_of
 from milepost.checkpoint.format.tensor_file import DTYPES, Shape, item_size
 
 ZIP_MAGIC = b"PK\x03\x04"
 _KIND = "a file that torch.save wrote"
-_OLD_MAGIC = 0x1950A86A20F9469CFC6C
+OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+"""The number in the first pickle of the older layout."""
 _ENTRY_HEADER = struct.Struct("<4s22xHH")
-_MOST_REPEATED = 1 << 26
-"""How many more elements than its storage an expanded tensor may have."""
 _STORAGE_DTYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -60,15 +60,15 @@ def read(files: ForeignFiles, name: str, start: int = 0, size: int | None = None
     """What was saved in a file, or in a range of one. No tensor is read."""
     with files.opened(name, start, size) as window, files.parsing(name, _KIND):
         if window.read(4) == ZIP_MAGIC:
-            recorded, length, storages = _zipped(files, name, start, window)
+            recorded, storages = _zipped(files, name, start, window)
         else:
-            recorded, length, storages = _unzipped(window, start)
-        return _Tensors(length, name, storages).value(recorded)
+            recorded, storages = _unzipped(window, start, files.budget)
+        return _Tensors(files, name, storages).value(recorded)
 
 
 def _zipped(
     files: ForeignFiles, name: str, start: int, window: Window
-) -> tuple[Any, int, dict[str, _Storage]]:
+) -> tuple[Any, dict[str, _Storage]]:
     def data_start(entry: zipfile.ZipInfo) -> int:
         with files.parsing(name, _KIND):
             header = files.read(name, start + entry.header_offset, _ENTRY_HEADER.size)
@@ -77,45 +77,57 @@ def _zipped(
             check(magic == ZIP_MAGIC and first + entry.file_size <= window.size)
             return start + first
 
-    def content(entry: zipfile.ZipInfo) -> bytes:
-        data = files.read(name, data_start(entry), entry.file_size)
-        check(entry.CRC in (0, zlib.crc32(data)))
-        return data
-
-    entries = {e.filename.partition("/")[2]: e for e in zipfile.ZipFile(window).infolist()}
-    if "constants.pkl" in entries:
-        raise files.unreadable(name, "it is a TorchScript program. Save its state_dict() instead")
-    if any(e.compress_type for e in entries.values()):
-        raise files.unreadable(name, "it has been compressed. Load it with torch, and save it anew")
-    if "byteorder" in entries and content(entries["byteorder"]) != b"little":
-        raise files.unreadable(name, "it comes from a big-endian machine")
+    window.check_read = functools.partial(
+        limits.at_most, limit=limits.ZIP_DIRECTORY_BYTES, what="bytes in its zip directory"
+    )
+    listed = zipfile.ZipFile(window).infolist()
+    if kind := formats.of_archive(entry.filename for entry in listed):
+        raise files.unsupported(name, kind)
+    entries = {entry.filename.partition("/")[2]: entry for entry in listed}
+    check(len(entries) == len(listed))  # Or one entry would hide another.
+    if any(e.compress_type for e in listed):
+        raise files.unsupported(name, "a compressed archive")
+    order = entries.get("byteorder")
+    if order and files.read(name, data_start(order), min(order.file_size, 6)) == b"big":
+        raise files.unsupported(name, "from a big-endian machine")
     check(all(0 <= e.header_offset <= window.size - e.file_size for e in entries.values()))
     storages = {
         key.removeprefix("data/"): _Storage(functools.partial(data_start, e), e.file_size, e.CRC)
         for key, e in entries.items()
     }
-    data = content(entries["data.pkl"])
-    return pickles.record(io.BytesIO(data)), len(data), storages
+    pickled = entries["data.pkl"]
+    with files.opened(name, data_start(pickled), pickled.file_size) as part:
+        file = part.buffered()
+        recorded = opcodes.record(file, files.budget)
+        check(file.tell() == part.size)
+        file.seek(0)
+        check(pickled.CRC in (0, zlib.crc32(file.read(part.size))))
+    return recorded, storages
 
 
-def _unzipped(window: Window, start: int) -> tuple[Any, int, dict[str, _Storage]]:
+def _unzipped(window: Window, start: int, budget: limits.Budget) -> tuple[Any, dict[str, _Storage]]:
     """Before torch 1.6: five pickles, and then each storage after its length."""
-    window.seek(0)
-    check(window.read(1) == b"\x80")
-    window.seek(0)
-    check(pickles.record(window) == _OLD_MAGIC)
-    references: list[Reference] = []
-    _, system = pickles.record(window), pickles.record(window)
-    recorded, keys = pickles.record(window, references), pickles.record(window)
-    check(system["little_endian"])
-    kinds = {pid[2]: pid[1] for (pid,) in (r.arguments for r in references) if pid[0] == "storage"}
-    length, storages = window.tell(), {}
+    file = window.buffered()
+    references: list[Any] = []
+    magic, _, system, recorded, keys = (opcodes.record(file, budget, references) for _ in range(5))
+    check(magic == int.from_bytes(OLD_MAGIC, "little") and system["little_endian"])
+    kinds = {_storage_key(pid): pid[1] for pid in references}
+    storages = {}
+    window.seek(file.tell())
     for key in keys:
+        check(type(key) is str)
         (count,) = struct.unpack("<Q", window.read(8))
-        size = count * item_size(_dtype_of(kinds[key]) or "")
+        size = count * item_size(_dtype_of(kinds.pop(key)) or "")
         storages[key] = _Storage(functools.partial(int, start + window.tell()), size)
         check(window.seek(size, io.SEEK_CUR) <= window.size)
-    return recorded, length, storages
+    return recorded, storages
+
+
+def _storage_key(identifier: Any) -> str:
+    """From a persistent id, which is ("storage", its class, key, device, size, and a view)."""
+    key: str = identifier[2]
+    check(len(identifier) <= 6 and type(key) is str and len(key) <= limits.NAME_LENGTH)
+    return key
 
 
 def _dtype_of(storage_class: Any) -> str | None:
@@ -123,16 +135,26 @@ def _dtype_of(storage_class: Any) -> str | None:
 
 
 class _Tensors(pickles.Interpreter):
-    def __init__(self, size: int, file: str, storages: dict[str, _Storage]) -> None:
-        super().__init__(size)
-        self._file, self._storages = file, storages
+    def __init__(self, files: ForeignFiles, file: str, storages: dict[str, _Storage]) -> None:
+        super().__init__(files.budget)
+        self._files, self._file, self._storages = files, file, storages
         self._views: dict[Any, FileTensor] = {}
 
     def _call(self, call: Call) -> Any:
         return self._rebuilt(call.name, call.arguments) or super()._call(call)
 
+    def _pass_over(self, attributes: Any, owner: str) -> None:
+        """Names each attribute that holds a tensor which hasn't been seen elsewhere."""
+        for key, item in attributes.items() if type(attributes) is dict else ():
+            seen = len(self._views)
+            self.value(item)
+            if len(self._views) > seen:
+                where = f"{self._files.folder / self._file}: {key if type(key) is str else '?'}"
+                self._files.left_out[where] = f"an attribute of a {owner}"
+
     def _rebuilt(self, function: str, arguments: Any) -> Any:
         """What one of torch's functions would make; None for any other function."""
+        self._budget.spend(1)
         match function.removeprefix("torch._utils._rebuild_"):
             case "tensor" | "tensor_v2":
                 return self._view(*arguments[:4], flags=arguments[6:])
@@ -140,6 +162,7 @@ class _Tensors(pickles.Interpreter):
                 dtype = name_of(arguments[6]).removeprefix("torch.")
                 return self._view(*arguments[:4], flags=arguments[7:], dtype=dtype)
             case "parameter" | "parameter_with_state":
+                self._pass_over(arguments[-1], "parameter")
                 return self.value(arguments[0])
             case "sparse_tensor" if arguments[0].arguments == ("torch.sparse_coo",):
                 indices, entries, shape, *is_coalesced = self.value(arguments[1])
@@ -148,6 +171,7 @@ class _Tensors(pickles.Interpreter):
             case "torch._tensor._rebuild_from_type_v2":
                 inner, kind, inner_arguments, state = arguments
                 if name_of(inner) != "torch._utils._rebuild_wrapper_subclass":
+                    self._pass_over(state, "tensor")
                     return self._rebuilt(name_of(inner), inner_arguments)
                 held = self.value(state) if isinstance(state, dict) else {}
                 tensors = {k: v for k, v in held.items() if type(v) in (FileTensor, InnerTensors)}
@@ -156,9 +180,11 @@ class _Tensors(pickles.Interpreter):
         return None
 
     def _view(self, *view: Any, flags: Any, dtype: str | None = None) -> FileTensor | LeftOut:
-        reference, offset, shape, strides = view[0], view[1], *map(shape_from, view[2:])
-        _, kind, key, _, _, *older_view = reference.arguments[0]
-        check(isinstance(reference, Reference) and type(offset) is int and offset >= 0)
+        reference, offset, shape, strides = *view[:2], shape_from(view[2]), sizes_from(view[3])
+        key = _storage_key(reference.arguments[0])
+        _, kind, _, _, _, *older_view = reference.arguments[0]
+        check(reference.name == opcodes.REFERENCE and sizes_from([offset]))
+        check(len(flags) <= 1 and all(len(flag or ()) <= 2 for flag in flags))
         dtype = dtype or _dtype_of(kind)
         if dtype not in DTYPES or any(older_view):
             return LeftOut(f"a tensor of {dtype or name_of(kind)}")
@@ -166,7 +192,6 @@ class _Tensors(pickles.Interpreter):
             return LeftOut("a conjugated or negated view of a tensor")
         storage, span, width = self._storages[key], span_of(shape, strides), item_size(dtype)
         check(not span or (offset + span) * width <= storage.size)
-        check(math.prod(shape) <= span + _MOST_REPEATED)
 
         @functools.cache
         def extent() -> Extent:
@@ -176,7 +201,7 @@ class _Tensors(pickles.Interpreter):
             return Extent(start + offset * width, steps, sealed)
 
         tensor = FileTensor.whole(self._file, dtype, shape, extent, storage.checksum)
-        return self._views.setdefault((key, dtype, offset, shape, strides), tensor)
+        return self._views.setdefault((key, dtype, offset, *shape, *strides), tensor)
 
 
 def _is_dense(shape: Shape, strides: Shape) -> bool:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
-from milepost.checkpoint.foreign import torch_files
+from milepost.checkpoint.foreign import formats, limits, torch_files
 from milepost.checkpoint.foreign.contents import Extent, FileTensor, LeftOut, check, shape_from
-from milepost.checkpoint.foreign.files import ForeignFiles, UnreadableError
-from milepost.checkpoint.foreign.finding import INDEX
-from milepost.checkpoint.format.tensor_file import DTYPES, MAX_HEADER_BYTES, byte_count
+from milepost.checkpoint.foreign.files import AbsentError, ForeignFiles, UnreadableError
+from milepost.checkpoint.foreign.finding import INDEX, SUFFIXES
+from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
 
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {label: dtype for dtype, (_, label) in DTYPES.items() if label} | {
@@ -20,25 +19,32 @@ _DTYPES = {label: dtype for dtype, (_, label) in DTYPES.items() if label} | {
 
 
 def read(files: ForeignFiles, name: str) -> Any:
-    with files.opened(name) as window:
-        if window.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise files.unreadable(name, "it is only a pointer. Fetch it with git lfs pull")
+    """What a file holds. Its first bytes tell its format, and its name only where they don't."""
+    head = files.read(name, 0, min(files.size(name), formats.HEAD_BYTES))
+    if head.startswith(_LFS_POINTER):
+        raise AbsentError(
+            f"{files.folder / name} is only a Git LFS pointer. Fetch the file with git lfs pull."
+        )
     if name.endswith(INDEX):
         return _shards(files, name)
-    if name.endswith(".safetensors"):
+    if head[4:9] == b"\0\0\0\0{":
         return read_safetensors(files, name)
-    return torch_files.read(files, name)
+    if head.startswith(torch_files.ZIP_MAGIC) or torch_files.OLD_MAGIC in head[:32]:
+        return torch_files.read(files, name)
+    if (kind := formats.of_file(name, head)) or (head and not name.endswith(SUFFIXES)):
+        raise files.unsupported(name, kind or "neither torch's nor safetensors")
+    return (read_safetensors if name.endswith(".safetensors") else torch_files.read)(files, name)
 
 
 def read_safetensors(files: ForeignFiles, name: str, start: int = 0) -> dict[str, Any]:
     with files.opened(name, start) as window, files.parsing(name, "a safetensors file"):
         length = int.from_bytes(window.read(8), "little")
-        check(length <= MAX_HEADER_BYTES)
-        header = json.loads(window.read(length))
+        header = files.read_json(name, start + 8, length)
         header.pop("__metadata__", None)
         tensors: dict[str, Any] = {}
         end = 0
         for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            limits.at_most(len(key), limits.NAME_LENGTH, "characters in a name")
             first, last = entry["data_offsets"]
             check(type(first) is type(last) is int and end == first <= last)
             end, shape = last, shape_from(entry["shape"])
@@ -53,22 +59,22 @@ def read_safetensors(files: ForeignFiles, name: str, start: int = 0) -> dict[str
 
 
 def _shards(files: ForeignFiles, name: str) -> dict[str, Any]:
-    index, data = files.folder / name, files.read(name)
-    try:
-        shard_of = dict(json.loads(data)["weight_map"])
-        check(all(is_plain_name(s) and not s.endswith(INDEX) for s in shard_of.values()))
-    except (ValueError, TypeError, LookupError, RecursionError):
-        raise UnreadableError(
-            f"{index} isn't an index whose weight_map names files in its own folder."
-        ) from None
-    shards, present = {}, files.folder.names()
-    for shard in sorted(set(shard_of.values())):
-        if shard not in present:
-            raise UnreadableError(f"{index} names {shard:.200}, which isn't there.")
-        shards[shard] = read(files, shard)
+    index = files.folder / name
+    with files.parsing(name, "an index whose weight_map names files in its own folder"):
+        shard_of = files.read_json(name)["weight_map"]
+        wanted = sorted(set(shard_of.values()))
+        check(all(type(shard) is str and not shard.endswith(INDEX) for shard in wanted))
+        if missing := sorted(set(wanted) - set(files.folder.names())):
+            check(is_plain_name(missing[0]))
+            error = AbsentError if missing == wanted else UnreadableError
+            raise error(f"{index} names {missing[0]:.200}, which isn't there.")
+    shards = {shard: read(files, shard) for shard in wanted}
     for key, shard in shard_of.items():
         if not isinstance(shards[shard], dict) or key not in shards[shard]:
-            raise UnreadableError(f"{index} says that {key} is in {shard}, but it isn't.")
+            raise UnreadableError(f"{index} says that {key:.200} is in {shard}, but it isn't.")
+    for shard, content in shards.items():
+        for key in (key for key in content if shard_of.get(key) != shard):
+            files.left_out[f"{files.folder / shard}: {key}"] = "not listed there by the index"
     return {key: shards[shard][key] for key, shard in shard_of.items()}
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.format.manifest import Node
+from milepost.checkpoint.load import adapters
 from milepost.checkpoint.load.tensor_reader import Given
 from milepost.checkpoint.load.tree import Tree
 from milepost.tensors import wrappers
@@ -65,15 +66,7 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _adapter(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
     model: Any = receiver.module
-    name = next(iter(model.peft_config))
-    config = model.peft_config[name]
-    for setting, there in (tree.origin or {}).get("adapter", {}).items():
-        here = getattr(config, setting, there)
-        if (there or None) != (here or None):
-            here = getattr(here, "value", here)
-            raise tree.manifest.mismatch(
-                f"the adapter's {setting} is {there} there and {here} here"
-            )
+    name = adapters.receiving(model, tree.origin or {}, tree.manifest.location.parent)
     # Only the keys are wanted, and peft would gather a DTensor into a new tensor.
     state = {key: local_part(value) for key, value in model.state_dict().items()}
     stored = sys.modules["peft"].get_peft_model_state_dict(

@@ -23,7 +23,7 @@ ORIGIN = "converted_from"
 """The part that marks another tool's state, and stays with it through `milepost convert`.
 
 It has the source's `path`; what was `left_out` and `made_plain`; whose `names` the weights have,
-and an `adapter`'s settings; and what is known of the parameters' order.
+and an `adapter_config`; and what is known of the parameters' order.
 """
 
 
