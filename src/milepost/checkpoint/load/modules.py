@@ -17,7 +17,7 @@ from milepost.checkpoint.load.restoration import (
 )
 from milepost.checkpoint.load.tree import Tree
 from milepost.errors import MismatchError, first_few
-from milepost.tensors import modes, subclasses, wrappers
+from milepost.tensors import buffers, modes, subclasses, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Receiver, Variant, shape_of
 
@@ -36,7 +36,9 @@ class ModuleRestore:
     def __init__(self, restoration: Restoration, node: Node, module: nn.Module, path: str) -> None:
         self._restoration, self._tree, self._path = restoration, restoration.tree, path
         self._variant = module if isinstance(module, Variant) else None
-        self._receiver = receiver = Receiver(self._variant.model if self._variant else module)
+        self._receiver = receiver = (
+            Receiver(self._variant.model) if self._variant else self._refitted(module, node)
+        )
         self._saved, base = self._saved_entries(node), frozenset[str]()
         if self._tree.origin:
             entries, base = translation.translate(self._tree, self._saved, receiver)
@@ -108,6 +110,23 @@ class ModuleRestore:
                 self._restoration.overwrite(tensor, found, f"{self._path}.{key}")
             else:
                 self._note_misfits({key: ABSENT})
+
+    def _refitted(self, module: nn.Module, node: Node) -> Receiver:
+        """The module as it will be once it has the buffers that the saved one gained or lost."""
+        tree, note = self._tree, self._tree.note(node, "module")
+        with tree.checked():
+            noted = {str(k): v is True for k, v in (note or {}).get("buffers", {}).items()}
+        wanted = buffers.to_restore(module, noted) if note else {}
+        forms = {}
+        for key in wanted:
+            if found := tree.stored(tree.required_items(node).get(key)):
+                tree.reader.check(found[1])
+                forms[key] = found[0], (tuple(found[1].shape), getattr(torch, found[1].dtype))
+        with Backup() as backup:  # Nothing may change until every misfit has been looked for.
+            if refit := buffers.Refit(module, wanted, forms):
+                refit.apply(backup)
+                self._restoration.first(refit.apply)
+            return Receiver(module)
 
     def _saved_entries(self, node: Node) -> dict[str, Node]:
         live = self._receiver.live
