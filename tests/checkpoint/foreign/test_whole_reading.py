@@ -203,4 +203,4 @@ def test_a_file_is_read_by_its_contents_whatever_its_name(tmp_path):
     save_file(NET, tmp_path / "a.sft")
     torch.save(NET, tmp_path / "b.safetensors")
     for file in tmp_path.iterdir():
-        assert_same(dict(mp.Checkpoint(file).load("model")["model"]), dict(NET))
+        torch.testing.assert_close(mp.Checkpoint(file).load("model")["model"], NET, rtol=0, atol=0)

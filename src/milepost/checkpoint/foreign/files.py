@@ -190,7 +190,7 @@ class Window(io.BufferedIOBase):
     def buffered(self) -> io.BufferedReader:
         """For many small reads, from its start."""
         self._at = 0
-        return io.BufferedReader(self, 1 << 20)  # type: ignore[type-var]
+        return io.BufferedReader(self, 1 << 20)
 
     def readable(self) -> bool:
         return True

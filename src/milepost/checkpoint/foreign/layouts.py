@@ -73,12 +73,12 @@ def read(location: Location) -> Layout:
     elif listing:
         layout = _pretrained_folder(files, listing, location)
         _add_trainers_files(layout, listing)
-        _name_other_files(files, listing)
     elif location.name in finding.PRETRAINED:
         layout = _pretrained(files, location.name, location)
     else:
         layout = _sort(files, weight_files.read(files, location.name), location)
         layout.facts["is_ordered"] = not location.name.endswith((".safetensors", finding.INDEX))
+    _name_other_files(files, listing)
     if layout.step is None:
         layout.step = finding.step_in_name(location)
     return layout

@@ -144,6 +144,8 @@ class _Machine:
         self._references = references
         self._stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
+        self._last_tuple: tuple[Any, ...] = ()
+        self._height = 0
 
     def run(self, file: Any) -> Any:
         memo: dict[int, Any] = {}
@@ -157,6 +159,8 @@ class _Machine:
             elif name in {"MEMOIZE", "BINPUT", "LONG_BINPUT", "PUT"}:
                 check(argument is None or 0 <= argument < 1 << 32)
                 memo[len(memo) if argument is None else argument] = self._stack[-1]
+            elif name in _CONSTANTS:
+                self._stack.append(_CONSTANTS[name])
             elif name == "MARK":
                 self._below_marks.append(self._stack)
                 self._stack = []
@@ -167,16 +171,18 @@ class _Machine:
         return self._stack.pop()
 
     def _pop_operands(self, opcode: pickletools.OpcodeInfo) -> list[Any]:
-        count, marked = len(opcode.stack_before), []
-        if pickletools.markobject in opcode.stack_before:
-            count, marked, self._stack = count - 2, self._stack, self._below_marks.pop()
-        return [self._stack.pop() for _ in range(count)][::-1] + marked
+        operands, count = [], len(opcode.stack_before)
+        if count > 1 and opcode.stack_before[-2] is pickletools.markobject:
+            operands, count, self._stack = self._stack, count - 2, self._below_marks.pop()
+        for _ in range(count):
+            operands.insert(0, self._stack.pop())
+        return operands
 
     def _results(self, name: str, argument: Any, operands: list[Any]) -> list[Any]:
         """What an opcode leaves on the stack in place of its operands."""
         match name, operands:
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3", _:
-                return [tuple(operands)]
+                return [self._tuple(operands)]
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX", [function, tuple(arguments), *keywords]:
                 return [_call(function, (arguments, *keywords) if keywords else arguments)]
             case "EMPTY_DICT" | "DICT", _:
@@ -210,9 +216,18 @@ class _Machine:
                 return [_text_or_bytes(argument.encode("latin1"))]
             case "LONG4", _:
                 return [argument]
+            case "DUP", _:
+                return operands * 2
             case "POP" | "POP_MARK", _:
                 return []
-        return [_CONSTANTS[name]]
+        raise ValueError(name)
+
+    def _tuple(self, items: list[Any]) -> tuple[Any, ...]:
+        """Refuses a tower of tuples as it is built. Other nesting shows when it is interpreted."""
+        self._height = self._height + 1 if items and items[0] is self._last_tuple else 0
+        limits.at_most(self._height, limits.DEPTH, "levels of nesting")
+        self._last_tuple = tuple(items)
+        return self._last_tuple
 
 
 def _global(module: str, attribute: str) -> Global:
