@@ -76,6 +76,16 @@ class ByRank(Numbers):
         return iter(range(rank, self.count, ranks))
 
 
+class Unseeded(Numbers):
+    """Shuffles with a generator of its own."""
+
+    def __init__(self, count, seed=None):
+        self.count, self.seed = count, seed
+
+    def __iter__(self):
+        return iter(random.Random(self.seed).sample(range(self.count), self.count))
+
+
 def take(loader, count):
     """The samples that count on this rank, in each batch."""
     return [next(loader).tolist()[: loader.examples] for _ in range(count)]

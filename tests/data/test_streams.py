@@ -20,6 +20,7 @@ from tests.data.streams import (
     Numbers,
     Sharded,
     Stateful,
+    Unseeded,
     flat,
     rest_of_epoch,
     resumed,
@@ -139,15 +140,11 @@ def test_a_resume_in_other_data_says_that_it_is_not_exact(stream, caplog):
     assert "this resume is not exact" in caplog.text
 
 
-def test_an_unseeded_stream_that_its_workers_would_repeat_gives_a_warning(caplog):
-    class Unseeded(Stateful):
-        def sample(self, number):
-            return number + np.random.default_rng().random()
-
+def test_a_stream_that_begins_differently_each_time_gives_each_sample_once_with_workers(caplog):
     next(mp.Loader(ByWorker(9), 2, workers=2))
     assert not caplog.text
-    next(mp.Loader(Unseeded(9), 2, workers=2))
-    assert "each worker gives all its samples" in caplog.text
+    assert sorted(flat(rest_of_epoch(mp.Loader(Unseeded(200), 4, workers=2)))) == list(range(200))
+    assert "can't be resumed exactly" in caplog.text
 
 
 def test_a_generator_that_the_state_leaves_out_is_noticed_though_it_seldom_shows():

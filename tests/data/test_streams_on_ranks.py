@@ -14,6 +14,7 @@ from tests.data.streams import (
     Numbers,
     Sharded,
     Stateful,
+    Unseeded,
     flat,
     rest_of_epoch,
     resumed,
@@ -73,14 +74,14 @@ def test_an_undivided_stream_gives_the_batches_that_one_rank_gets():
     assert together == rest_of_epoch(mp.Loader(Numbers(31), 6))
 
 
-def test_uneven_shares_give_a_warning_or_with_drop_last_end_the_epoch():
-    cases = [(Sharded([7, 90]), {"drop_last": True}), (Sharded([0, 90]), {})]
-    (first, messages), (second, of_second) = run_ranks(2, with_messages, read_epochs, cases)
-    assert first[0] == [[[0, 1, 2], [3, 4, 5]]] * 2
-    assert second[0] == [[[7, 8, 9], [10, 11, 12]]] * 2
+def test_uneven_shares_lose_no_more_than_a_last_short_batch():
+    cases = [(Sharded([6, 93]), {"drop_last": True}), (Sharded([0, 90]), {})]
+    (first, messages), (second, _) = run_ranks(2, with_messages, read_epochs, cases)
+    for epoch in zip(first[0], second[0], strict=True):
+        assert [list(map(len, batches)) for batches in epoch] == [[3] * 16] * 2
+        assert sorted(flat(*epoch)) == list(range(96))
     assert (flat(first[1][0]), flat(second[1][0])) == ([], list(range(90)))
     assert messages.count("have run out of their share") == 1
-    assert of_second.count("may never be trained on") == 1
 
 
 def go_on(cases, folder, batches):
@@ -131,28 +132,30 @@ class AfterAHeader(ByRank):
         yield from super().__iter__()
 
 
-def read_each_with_messages(cases):
-    return [with_messages(read_epochs, [case]) for case in cases]
+def refusal(function, *arguments):
+    with pytest.raises(mp.UsageError) as error:
+        function(*arguments)
+    return str(error.value)
 
 
-def test_shares_that_begin_alike_are_noticed_further_on_or_can_be_declared():
-    cases = [(AfterAHeader(2), {}), (AfterAHeader(600), SHUFFLED | {"workers": 2})]
-    cases += [(AfterAHeader(40), {"divided": True}), (Numbers(300), SHUFFLED | {"workers": 2})]
-    first, second = run_ranks(2, read_each_with_messages, cases)
-    assert ["samples are being lost" in said for _, said in first] == [True, True, False, False]
-    assert [said for _, said in first[2:]] == ["", ""]
-    declared = flat(first[2][0][0][0], second[2][0][0][0])
-    assert sorted(declared) == [-1] * 260 + list(range(40))
+def judge_streams():
+    def of(stream, **options):
+        return refusal(read_epochs, [(stream, options)])
+
+    assert "samples would be lost" in of(AfterAHeader(2))
+    assert "samples would be lost" in of(AfterAHeader(600), workers=2, **SHUFFLED)
+    assert "samples would be lost" in refusal(draw, AfterAHeader(10**12), 70)
+    assert "several ranks get the same samples" in of(Numbers(9), divided=True)
+    assert "can't tell" in of(Unseeded(300))
+    assert "can't tell" in of(Unseeded(30, seed=torch.distributed.get_rank()))
+    cases = [(AfterAHeader(40), {"divided": True}), (Numbers(300), SHUFFLED | {"workers": 2})]
+    return with_messages(read_epochs, cases)
 
 
-def test_a_whole_stream_that_is_declared_divided_gives_a_warning():
-    results = run_ranks(2, with_messages, read_epochs, [(Numbers(9), {"divided": True})])
-    assert results[0][1].count("several ranks get the same samples") == 1
-
-
-def test_an_endless_stream_that_is_divided_twice_is_noticed():
-    results = run_ranks(2, with_messages, draw, AfterAHeader(10**12), 70)
-    assert "samples are being lost" in results[0][1]
+def test_a_stream_whose_samples_would_be_lost_or_repeated_is_refused_unless_declared():
+    (first, messages), (second, _) = run_ranks(2, judge_streams)
+    assert messages == ""
+    assert sorted(flat(first[0][0], second[0][0])) == [-1] * 260 + list(range(40))
 
 
 def draw(stream, batches):
@@ -186,9 +189,9 @@ def test_an_epoch_whose_rest_fills_no_batch_on_other_ranks_ends_its_loop(tmp_pat
     ]
 
 
-def resume_in_the_tail(folder):
+def resume_in_the_tail(folder, drop_last=False):
     def build():
-        return mp.Loader(Sharded([4, 30]), 6, **SHUFFLED)
+        return mp.Loader(Sharded([4, 30]), 6, drop_last=drop_last, **SHUFFLED)
 
     take(loader := build(), 4)
     save(loader, folder)
@@ -200,6 +203,12 @@ def test_a_rank_that_has_run_out_gets_the_same_stand_ins_after_a_resume(tmp_path
     first, second = run_ranks(2, resume_in_the_tail, tmp_path)
     assert (first[0], second[0]) == (first[1], second[1])
     assert first[0][0] == (second[0][0][0], 0, 4 + 5 * 3)
+
+
+def test_ranks_that_have_run_out_are_given_the_same_batches_after_a_resume(tmp_path):
+    first, second = run_ranks(2, resume_in_the_tail, tmp_path, True)
+    assert (first[0], second[0]) == (first[1], second[1])
+    assert first[0][0][1:] == (3, 0) and first[0][0][0] != second[0][0][0]
 
 
 def load_the_first_rank_s_place():

@@ -220,11 +220,12 @@ def test_a_wrapped_stream_s_own_shuffle_is_replayed(blocks, caplog):
     assert "leaves out its shuffle buffer" in caplog.text
 
 
-def test_a_split_by_node_that_would_move_the_held_out_samples_gives_a_warning(blocks, caplog):
-    mp.Loader(split_dataset_by_node(blocks, 0, 5), 6)
-    assert not caplog.text
-    mp.Loader(split_dataset_by_node(blocks.skip(30), 0, 5), 6)
-    assert "held-out ones would be trained on" in caplog.text
+def test_a_split_by_node_is_refused_only_where_it_would_move_the_held_out_samples(blocks):
+    with pytest.raises(mp.UsageError, match="held-out samples would be trained on"):
+        mp.Loader(split_dataset_by_node(blocks.skip(30), 0, 5), 6)
+    mp.Loader(split_dataset_by_node(blocks, 0, 5).skip(3), 6)
+    by_sample = mp.Loader(split_dataset_by_node(blocks.skip(30), 0, 2), 6, collate=first_tokens)
+    assert flat(rest_of_epoch(by_sample)) == EACH_ONCE[30::2]
 
 
 @pytest.mark.parametrize("count", [1, 2])

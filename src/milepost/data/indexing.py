@@ -93,7 +93,7 @@ class IndexedBatches:
             order, starts = self._epoch(seed, epoch, start)
             digest = fingerprint([order]) if self._has_own_sampler else ""
             if start and here.order and digest != here.order:
-                logger.warning(
+                logger.inexact(
                     "The sampler gives epoch %d in another order than before, so this resume loses "
                     "and repeats samples. Its order must follow from a seed and the epoch.",
                     epoch,

@@ -94,7 +94,7 @@ class IterableFeed(Feed):
 
     def _warn_if_repeating(self, opening: str) -> None:
         if self._epoch and opening == self._opening:
-            logger.warning(
+            logger.notice(
                 "The training data's second epoch starts as its first did. If it is meant to be "
                 "shuffled, return a Loader or a DataLoader itself, or shuffle inside a generator."
             )
@@ -133,7 +133,7 @@ class IterableFeed(Feed):
         self.check_state_dict(state)
         self._told_from = state.get("told_from", state["epoch"] + bool(state["position"]))
         if state["ranks"] != distributed.share()[1]:
-            logger.warning(
+            logger.inexact(
                 "The data's position was saved on %d ranks. Only a Loader goes on exactly from "
                 "there on %d; this data may lose or repeat samples.",
                 *(state["ranks"], distributed.share()[1]),
@@ -185,7 +185,7 @@ class ReplayedFeed(IterableFeed):
                 own_generators(self._source), state["generators"], strict=False
             ):
                 generator.set_state(saved)
-        logger.warning(
+        logger.notice(
             "The training data (a %s) has no state_dict, so %d batches are drawn again to find "
             "its place. A Loader resumes at once.",
             *(type(self._source).__name__, count),
@@ -194,7 +194,7 @@ class ReplayedFeed(IterableFeed):
             batch, _ = super().draw()
         self._drawn, self._last = state["drawn"], fingerprint(batch)
         if self._last != state["last"]:
-            logger.warning(
+            logger.inexact(
                 "The replayed data differs from what was drawn before, so this resume is not exact."
                 " The data has changed, or has randomness or state that no seed controls."
             )

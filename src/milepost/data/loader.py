@@ -158,7 +158,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
             if not self._is_epoch_known:
-                logger.warning(
+                logger.inexact(
                     "The checkpoint was saved in the last batch of epoch %d, so this loop is empty "
                     "and ends that epoch. If you count it as the next one, you lose an epoch: "
                     "start from loader.epoch.",

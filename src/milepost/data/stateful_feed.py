@@ -51,7 +51,7 @@ class StatefulFeed(IterableFeed):
             "interval": 1,
         }
         if any(map(is_unseeded, shuffle_generators(source))):
-            logger.warning(
+            logger.inexact(
                 "The training data is shuffled without a seed, and its state leaves out its buffer."
                 " A resume will lose samples, unless you give shuffle() a seed."
             )
@@ -102,7 +102,7 @@ class StatefulFeed(IterableFeed):
                 self._go(state, state)
             return
         if self._begins_as_before():
-            logger.warning(
+            logger.notice(
                 "The training data's state_dict leaves something out, such as a shuffle buffer, or "
                 "was changed from outside, so earlier batches are drawn again to find its place."
             )
@@ -112,7 +112,7 @@ class StatefulFeed(IterableFeed):
             for anchor in [nearer, _START] if state["epoch"] else [_START]:
                 if self._is_reached_from(anchor, state) and (is_bare or self._has_state(state)):
                     return
-        logger.warning(
+        logger.inexact(
             "The training data doesn't give its last batches again, so this resume may not be "
             "exact. It goes on from its own state_dict."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,23 +13,18 @@ from milepost import distributed
 from milepost.data import seeding
 from milepost.data.batches import first_examples
 from milepost.data.fetching import unchanged
-from milepost.data.streams.dividing import Divider, Warnings
+from milepost.data.streams.dividing import Divider
 from milepost.data.streams.kinds import kind_of, require_stream
 from milepost.data.streams.lanes import Place, Share
 from milepost.data.streams.packing import pack, unpack
 from milepost.data.streams.reading import Landmarks, Reading, move_on, next_lane, start_readers
 from milepost.errors import require
+from milepost.log import Logger
+
+logger = Logger(__name__)
 
 _USUAL_TAIL = 20
-"""More batches than this, at an epoch's end, in which a rank has no samples deserve a warning."""
-_UNEVEN = (
-    "Some ranks have run out of their share of the stream, so batches are smaller until the epoch "
-    "ends. Give it shards of one size."
-)
-_DROPPING = (
-    "Another rank has run out of its share of the stream, so drop_last ends the epoch while this "
-    "one has many batches left. Those may never be trained on. Give it shards of one size."
-)
+"""More batches than this, at an epoch's end, in which a rank has no samples deserve a notice."""
 
 
 class Drawn(NamedTuple):
@@ -38,6 +34,42 @@ class Drawn(NamedTuple):
     """This rank's after the batch. None once the epoch has ended for all ranks."""
     total: int = 0
     """The examples of all ranks."""
+
+
+class _Supply:
+    """A rank's own batches, some of which it may hand to ranks that have run out."""
+
+    def __init__(self, batches: Iterator[Drawn], ranks: distributed.Ranks) -> None:
+        self._batches, self._ranks = batches, ranks
+        self._ahead: deque[Drawn] = deque()
+
+    def take(self) -> Drawn | None:
+        return self._ahead.popleft() if self._ahead else next(self._batches, None)
+
+    def even_out(self, coming: Drawn | None, place: Place) -> Drawn | None:
+        """A real batch for every rank, or None for all. `coming` is the one last taken.
+
+        Without this, `drop_last` would drop all that is left once the shortest share has ended.
+        A giver keeps the batch after those that it gives, so its place covers them too.
+        """
+        ranks, ahead = self._ranks, self._ahead
+        own, has_one = ranks.rank // ranks.peers, ranks.exchange_by_share(coming is not None)
+        takers = [share for share, has in enumerate(has_one) if not has]
+        if not takers:
+            return coming
+        if coming:
+            ahead.appendleft(coming)
+            ahead.extend(itertools.islice(self._batches, max(0, len(takers) + 1 - len(ahead))))
+        counts = ranks.exchange_by_share(min(len(ahead), len(takers) + 1))
+        givers = [share for share, count in enumerate(counts) for _ in range(count - 1)]
+        if len(givers) < len(takers):
+            return None
+        given = [ahead.popleft()[:2] for share in givers[: len(takers)] if share == own]
+        gifts = list(itertools.chain(*ranks.exchange_by_share(given)))
+        if coming:
+            return self.take()
+        batch, examples = gifts[takers.index(own)]
+        return Drawn(batch, examples, place)
 
 
 class StreamBatches:
@@ -55,7 +87,8 @@ class StreamBatches:
         self._kind, self._collate = kind_of(stream), collate
         self._buffer, self._workers = buffer, workers
         self._drop_last, self._seed_samples = drop_last, seed_samples
-        self._divider, self._warnings = Divider(self._kind, workers, divided), Warnings()
+        self._divider = Divider(self._kind, workers, divided)
+        self._has_told_of_tail = False
 
     def confirmed(
         self, place: Place | None, epoch: int, seed: int, ranks: distributed.Ranks
@@ -83,14 +116,19 @@ class StreamBatches:
         reading = self._reading(epoch, seed, share.size)
         is_whole, place = place is None, place or self._divider.first_place(reading, share, ranks)
         seen: Landmarks = {}
-        batches = self._own_batches(reading, place, seen)
-        coming, tail = next(batches, None), 0
+        batches = _Supply(self._own_batches(reading, place, seen), ranks)
+        coming, tail = batches.take(), 0
+        if self._drop_last:
+            coming = batches.even_out(coming, place)
         for number in itertools.count(1):
             # The next batch is read early, since the ranks must know whether this is the last.
-            drawn, coming = coming or Drawn(None, 0, place), next(batches, None)
+            drawn, coming = coming or Drawn(None, 0, place), batches.take()
             place = drawn.place or place
-            counts, goes_on = self._agree(ranks, drawn.examples, coming is not None)
-            if not (all if self._drop_last and is_whole else any)(counts):
+            counts, goes_on, some_lack = self._agree(ranks, drawn.examples, coming is not None)
+            if self._drop_last and goes_on and some_lack:
+                coming = batches.even_out(coming, place)
+                goes_on = coming is not None
+            if not any(counts):
                 why = "With drop_last, the stream doesn't fill a batch on each rank and worker."
                 require(not is_whole, why if self._drop_last else "A Loader's data is empty.")
                 return  # What was left of the epoch is too little for these ranks.
@@ -100,15 +138,17 @@ class StreamBatches:
                 giver = next(index for index, count in enumerate(counts) if count)
                 stand_in = ranks.broadcast(batch, giver * ranks.peers)
                 batch, tail = batch if examples else stand_in, tail + 1
-                if tail > _USUAL_TAIL:
-                    self._warnings.give(_UNEVEN, ranks)
+                if tail > _USUAL_TAIL and ranks.is_first and not self._has_told_of_tail:
+                    self._has_told_of_tail = True
+                    logger.notice(
+                        "Some ranks have run out of their share of the stream, so batches are "
+                        "smaller until the epoch ends. Give it shards of one size."
+                    )
             if limit is not None:
                 room = max(limit - sum(counts[: ranks.rank // ranks.peers]), 0)
                 if room < examples:
                     batch, examples = first_examples(batch, max(room, 1)), room
                 limit -= (total := min(total, limit))
-            if not goes_on and next(itertools.islice(batches, _USUAL_TAIL, None), None):
-                self._warnings.give(_DROPPING, distributed.Ranks(alone=True))
             is_last = not goes_on or limit == 0
             if is_last or number.bit_count() == 1:
                 self._divider.compare(seen, place, ranks)
@@ -118,12 +158,12 @@ class StreamBatches:
 
     def _agree(
         self, ranks: distributed.Ranks, examples: int, has_more: bool
-    ) -> tuple[list[int], bool]:
-        """Each share's examples, and whether the epoch goes on after them."""
+    ) -> tuple[list[int], bool, bool]:
+        """Each share's examples, and whether some have, and some lack, a batch after them."""
         news = [0] * (ranks.size // ranks.peers)
         news[ranks.rank // ranks.peers] = examples
         *counts, some_have, some_lack = ranks.largest([*news, has_more, not has_more])
-        return list(map(int, counts)), not some_lack if self._drop_last else bool(some_have)
+        return list(map(int, counts)), bool(some_have), bool(some_lack)
 
     def _reading(self, epoch: int, seed: int, size: int) -> Reading:
         return Reading(self._kind, epoch, seed, self._seed_samples, size, unchanged, list)

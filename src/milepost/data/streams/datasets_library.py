@@ -36,11 +36,22 @@ def streams_in(source: Any) -> list[Any]:
 
 def renumbers(stream: Any) -> bool:
     """Whether a step counts samples, which it does anew in each part of a divided stream."""
-    return any(
-        type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
-        or getattr(step, "with_indices", False)
-        for step in _steps(stream)
-    )
+    return bool(_counting_steps(stream))
+
+
+def is_renumbered_by_node(stream: Any) -> bool:
+    """Whether a split by node changes what a step counts, by giving each node its own files.
+
+    A `skip` or a `take` that comes after the split is meant to count on each node.
+    """
+    nodes = nodes_of(stream)
+    if nodes == 1:
+        return False
+    strategy = getattr(stream._distributed, "strategy", "auto")
+    is_even = not stream._ex_iterable.num_shards % nodes
+    is_by_files = strategy == "shards" or (strategy == "auto" and is_even)
+    steps = _counting_steps(stream)
+    return is_by_files and any(getattr(step, "split_when_sharding", True) for step in steps)
 
 
 def nodes_of(stream: Any) -> int:
@@ -84,6 +95,15 @@ class _PassPreparer:
             stream._starting_state_dict = None
         self._used = stream._starting_state_dict
         return type(stream)._prepare_ex_iterable_for_iteration(stream, *arguments, **keywords)
+
+
+def _counting_steps(stream: Any) -> list[Any]:
+    return [
+        step
+        for step in _steps(stream)
+        if type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
+        or getattr(step, "with_indices", False)
+    ]
 
 
 def _steps(stream: Any) -> list[Any]:

@@ -21,15 +21,6 @@ from milepost.log import Logger
 logger = Logger(__name__)
 
 _SHUFFLE_HERE = "Leave its shuffle() out, and give the Loader shuffle=True and a buffer."
-_LEAVES_OUT_BUFFER = (
-    "The stream's state leaves out its shuffle buffer, so a resume will read the epoch again up to "
-    f"its place. {_SHUFFLE_HERE}"
-)
-_SPLIT_AFTER_COUNTING = (
-    "The stream is split by node and uses skip, take or with_indices, which may then count within "
-    "each node's files. Its samples would depend on the number of ranks, and held-out ones would "
-    "be trained on. Leave split_dataset_by_node out, and the Loader divides it safely."
-)
 
 
 def is_stream(dataset: Any) -> bool:
@@ -110,15 +101,23 @@ class Stream:
         self.most_workers = min(self.most_workers, inner.num_shards)
         if datasets_library.renumbers(inner):
             self.shards = self.most_workers = 1
-            if datasets_library.nodes_of(inner) > 1:
-                logger.warning(_SPLIT_AFTER_COUNTING)
+        require(
+            not datasets_library.is_renumbered_by_node(inner),
+            "The stream is split by node after skip, take or with_indices, which would then count "
+            "within each node's files, so held-out samples would be trained on. Leave "
+            "split_dataset_by_node out, and the Loader divides it safely.",
+        )
         if generators := datasets_library.shuffle_generators(inner):
             require(
                 not any(map(datasets_library.is_unseeded, generators)),
                 f"The stream is shuffled without a seed, so it can't be resumed. {_SHUFFLE_HERE}",
             )
             if self.has_state:
-                logger.warning(_LEAVES_OUT_BUFFER)
+                logger.notice(
+                    "The stream's state leaves out its shuffle buffer, so a resume will read the "
+                    "epoch again up to its place. %s",
+                    _SHUFFLE_HERE,
+                )
             self.has_state = False
 
 

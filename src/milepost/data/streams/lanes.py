@@ -14,8 +14,6 @@ from milepost.log import Logger
 
 logger = Logger(__name__)
 
-BEGINS_AGAIN = "the epoch begins again, and repeats the samples that it gave."
-
 _EVEN_ENOUGH = 8
 """With this many shards for each reader, one shard more or less makes little difference."""
 
@@ -161,7 +159,10 @@ def place_among(
         if not own["is_ranks_own"]:
             why = "Each rank has loaded just one of the saved places"
         if share.number == 0:
-            logger.warning("%s %s, so %s", change, why, BEGINS_AGAIN)
+            logger.inexact(
+                "%s %s, so the epoch begins again, and repeats the samples that it gave.",
+                *(change, why),
+            )
         return None
     lanes: list[Lane] = []
     buffer: list[bytes] = []

@@ -106,14 +106,14 @@ class Cursor:
         if self._upcoming() != lane.first and self._kind.has_state:
             self._open(at_its_place=True)
         else:
-            logger.warning(
+            logger.notice(
                 "The stream (a %s) %s, so %d samples are read again to find its place.",
                 *(name, why, lane.read),
             )
             while self._sample is not _END and self._read < lane.read:
                 self._advance()
         if self._upcoming() != lane.upcoming:
-            logger.warning(
+            logger.inexact(
                 "The stream (a %s) gives other samples than before, so this resume is not exact. "
                 "It has changed, or has randomness or state that no seed controls.",
                 name,
