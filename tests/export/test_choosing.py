@@ -1,4 +1,6 @@
 import dataclasses
+import errno
+import os
 import shutil
 
 import pytest
@@ -8,7 +10,16 @@ from torch.testing import assert_close
 import milepost as mp
 from milepost.checkpoint.directory.readers import Lease
 from milepost.cli import main
-from tests.export.models import Regression, experiment, export, program, record, trained, weights
+from tests.export.models import (
+    Regression,
+    contents,
+    experiment,
+    export,
+    program,
+    record,
+    trained,
+    weights,
+)
 
 NAME = "tests.export.models:experiment"
 
@@ -67,12 +78,27 @@ def test_a_wrong_request_gets_one_message_and_no_files(
     assert not (run / "inference_graphs").exists()
 
 
-def test_with_no_checkpoint_it_warns_that_the_weights_are_untrained(tmp_path, capsys):
-    options = ["--experiment", NAME, "--task.width", "6", "--formats", "weights,portable"]
-    assert main(["export", str(tmp_path), *options]) == 0
+def test_with_no_checkpoint_it_writes_programs_and_no_weights(tmp_path, capsys):
+    options = ["--experiment", NAME, "--task.width", "6", "--formats"]
+    assert main(["export", str(tmp_path), *options, "weights,pretrained"]) == 1
+    assert "no weights to export" in capsys.readouterr().err
+    assert main(["export", str(tmp_path), *options, "weights,pretrained,portable"]) == 0
     assert "weights are untrained" in capsys.readouterr().err
-    assert weights(tmp_path)["0.weight"].shape == (6, 3)
-    assert program(tmp_path)(torch.ones(4, 3)).shape == (4, 1)
+    assert contents(tmp_path).keys() == {"export.json", "inference.pt2"}
+    assert program(tmp_path).model.get_parameter("0.weight").shape == (6, 3)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pretrained/config.json"])
+def test_older_weights_dont_pass_for_those_of_an_untrained_export(tmp_path, name):
+    stale = tmp_path / "inference_graphs" / name
+    stale.parent.mkdir(parents=True)
+    stale.write_text("older")
+    with pytest.raises(mp.UsageError, match=f"no export recorded.*{name}"):
+        export(experiment, tmp_path, formats="portable")
+    assert stale.read_text() == "older"
+    (tmp_path / "inference_graphs/export.json").write_text(f'{{"step": null, "files": ["{name}"]}}')
+    export(experiment, tmp_path, formats="portable")
+    assert contents(tmp_path).keys() == {"export.json", "inference.pt2"}
 
 
 def test_untrained_weights_never_replace_trained_ones(run):
@@ -141,3 +167,21 @@ def test_where_retention_comes_first_the_next_newest_is_taken(run, monkeypatch):
     monkeypatch.setattr(Lease, "acquire", late)
     export(experiment, run, formats="weights")
     assert record(run)["step"] == 8
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.ENOSPC])
+def test_a_run_that_cant_be_written_to_is_exported_elsewhere(run, tmp_path, monkeypatch, number):
+    def refusing(real, writes=lambda *_: True):
+        def call(path, *arguments, **options):
+            if str(path).startswith(str(run)) and writes(*arguments):
+                raise OSError(number, os.strerror(number), str(path))
+            return real(path, *arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(os, "open", refusing(os.open, lambda flags, *_: flags & os.O_CREAT))
+    monkeypatch.setattr(os, "mkdir", refusing(os.mkdir))
+    options = ["export", str(run), "--formats", "weights"]
+    assert main(options) == 1
+    assert main([*options, "--output", str(tmp_path / "inference_graphs")]) == 0
+    assert_close(weights(tmp_path), saved(run, 4), rtol=0, atol=0)

@@ -154,13 +154,14 @@ def test_a_program_that_isnt_the_model_is_never_published(tmp_path, function, wh
         export(wrapping(function), tmp_path)
     assert "\n" not in str(error.value)
     assert not (tmp_path / "inference_graphs").exists()
+    trained(wrapping(function), tmp_path)
     assert export(wrapping(function), tmp_path, formats="weights") == ["model.safetensors"]
 
 
 def test_a_format_that_the_model_cant_take_is_left_out_unless_it_was_named(tmp_path, caplog):
     # The inverse has no bfloat16 kernel, and onnxruntime draws other random numbers.
     awkward = wrapping(lambda m, x: (m(x) + 9)[..., None].inverse()[..., 0] + torch.rand_like(x))
-    assert export(awkward, tmp_path) == ["inference.pt2", "model.safetensors"]
+    assert export(awkward, tmp_path) == ["inference.pt2"]
     assert record(tmp_path)["skipped"].keys() == {"inference.onnx", "inference_accel.pt2"}
     assert "inference_accel.pt2 is left out" in caplog.text
     with pytest.raises(mp.MilepostError, match=r"inference\.onnx can't be exported.*differs"):

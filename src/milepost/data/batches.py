@@ -58,6 +58,23 @@ def transform(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch)
 
 
+def stand_in(batch: Any) -> Any:
+    """A batch of the same structure and shapes, with none of this one's values."""
+
+    def blank(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return torch.zeros_like(leaf)
+        if isinstance(leaf, np.ndarray):
+            return np.zeros_like(leaf)
+        if isinstance(leaf, list | tuple):
+            return type(leaf)(map(blank, leaf))
+        if isinstance(leaf, str | bytes):
+            return leaf[:0]
+        return type(leaf)(1) if type(leaf) in (int, float) else leaf  # One may be divided by.
+
+    return transform(batch, blank)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch

@@ -17,11 +17,10 @@ from milepost.checkpoint import (
     newest_first,
     resolve,
 )
-from milepost.errors import MilepostError, UsageError, require
+from milepost.errors import MilepostError, UsageError, command_line, require
 from milepost.run.directory import RunDirectory
 from milepost.run.scores import ScoreHistory, spelt
 from milepost.storage import Location, Place, locate
-from milepost.storage.retry import is_read_only
 
 WhichCheckpoint = int | Place | Checkpoint
 """The word newest or best, a step of the run, or any path that `resolve` takes."""
@@ -33,13 +32,7 @@ def holding(run: RunDirectory, keep: Keep, choice: WhichCheckpoint) -> Iterator[
     passed_over = None
     while (found := _find(run, keep, choice)) and is_own(run, found):
         lease = Lease(found)
-        try:
-            held = lease.acquire()
-        except OSError as error:
-            if not is_read_only(error):
-                raise
-            break
-        if held:
+        if lease.acquire():
             try:
                 yield found
             finally:
@@ -116,8 +109,9 @@ def _best(run: RunDirectory, keep: Keep) -> Checkpoint:
     if best is None:
         known = {spelt(name) for found in _all(run) for name in found.scores}
         advice = f"They have: {', '.join(sorted(known))}."
+        command = command_line("milepost", "eval", run, "--all", "--once")
         raise MilepostError(
             f"No checkpoint in {run} has a score for {keep.metric}. "
-            + (advice if known else f"Score them with `milepost eval {run} --all --once`.")
+            + (advice if known else f"Score them with `{command}`.")
         )
     return best

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from milepost.building import builders
-from milepost.data.batches import leaves, transform
+from milepost.data.batches import leaves, stand_in, transform
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import Task
+from milepost.scrubbing import censor
 from milepost.tensors.modes import evaluating
 
 
@@ -31,9 +33,22 @@ def graph_text(
                 text = _trace(task, part, builders.first_batch(task, split, job))
         except Exception as error:  # Tracing fails in many ways, and none should stop a job.
             reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            text = f"This model can't be traced ({reason}). Its modules are:\n\n{part}"
+            text = censor(f"This model can't be traced ({reason}). Its modules are:\n\n{part}")
         sections.append(f"# Task {name}\n\n{text}" if name else text)
     return "\n\n".join(sections) + "\n"
+
+
+def nodes_of(program: ExportedProgram) -> Iterator[torch.fx.Node]:
+    """Those of the program's graph and of the graphs within it, such as a condition's branches."""
+    for graph in program.graph_module.modules():
+        if isinstance(graph, torch.fx.GraphModule):
+            yield from graph.graph.nodes
+
+
+def forget_sources(program: ExportedProgram) -> None:
+    """Drops the stack traces, which quote the user's source files and give their paths."""
+    for node in nodes_of(program):
+        node.meta.pop("stack_trace", None)
 
 
 @contextmanager
@@ -65,5 +80,9 @@ class _Loss(nn.Module):
 
 
 def _trace(task: Task, model: nn.Module, batch: Any) -> str:
+    # Tracing reads no tensor's values, but a plain number would be written into the graph.
+    batch = transform(batch, lambda x: x if isinstance(x, str | torch.Tensor) else stand_in(x))
     tensors = tuple(leaf for leaf in leaves(batch) if torch.is_tensor(leaf))
-    return str(torch.export.export(_Loss(task, model, batch), tensors))
+    program = torch.export.export(_Loss(task, model, batch), tensors)
+    forget_sources(program)
+    return str(program)

@@ -49,7 +49,7 @@ def run_export(
     job = Context(0, 1, torch.device("cpu"), experiment.seed)
     model, record = _load(experiment, run, checkpoint, job)
     if record["step"] is None:
-        _allow_untrained(run, folder)
+        wanted = _without_weights(wanted, run, folder)
     stage, has_programs = record["stage"], not wanted.isdisjoint(_PROGRAMS)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         staging = Staging(Path(scratch), wanted, optional)
@@ -68,7 +68,11 @@ def run_export(
                 staging.add_accelerated(entry)
         require(staging.files, "There is nothing to export: the task has no signatures.")
         record |= {"torch": str(torch.__version__), "skipped": staging.skipped}
-        return publishing.publish(Path(scratch), folder, record)
+        try:
+            return publishing.publish(Path(scratch), folder, record)
+        except OSError as error:
+            error.add_note(f"If {folder} can't be written, give --output another folder.")
+            raise
 
 
 def _words(name: str, given: Iterable[str] | str | None) -> list[str] | None:
@@ -113,10 +117,20 @@ def _load(
     return model, {"step": found.step, "save_id": found.save_id, "stage": stage, "weights": part}
 
 
-def _allow_untrained(run: RunDirectory, folder: Location) -> None:
+def _without_weights(wanted: set[str], run: RunDirectory, folder: Location) -> set[str]:
+    """The formats to make where there is no checkpoint. Weights would pass for trained ones."""
     if (step := publishing.standing_step(folder)) is not None:
         raise MilepostError(
             f"{run} has no checkpoint, and untrained weights won't replace the export of step "
             f"{step} in {folder}. Name a --checkpoint, or choose another --output."
         )
-    logger.warning("%s has no checkpoint, so the exported weights are untrained.", run)
+    programs = wanted.intersection(_PROGRAMS)
+    if not programs:
+        raise MilepostError(
+            f"{run} has no checkpoint, so there are no weights to export. Train first, or name a "
+            "--checkpoint."
+        )
+    logger.notice(
+        "%s has no checkpoint, so only programs are written, and their weights are untrained.", run
+    )
+    return programs

@@ -25,6 +25,7 @@ _IN_DOUBT = ".export.unfinished.json"
 _COPY = ".export.copy.json"
 _CONFIGS = ("config.json", "adapter_config.json")
 """`from_pretrained` knows nothing of our record, but takes no folder without one of these."""
+_WEIGHTS = ("model.safetensors", *(f"pretrained/{name}" for name in _CONFIGS))
 
 
 class ExportRecord(TypedDict, total=False):
@@ -85,7 +86,8 @@ def publish(
     names = [name for name in names if only is None or name in only]
     folder.make_folder()
     with _locked(folder):
-        foreign = _clear(folder, names)
+        # An export without a step has no weights, and none that lie beside it may pass for its own.
+        foreign = _clear(folder, names, () if record.get("step") is not None else _WEIGHTS)
         for name in _folders(names):
             _at(folder, name).make_folder()
         for name in sorted(names, key=_is_config):
@@ -97,7 +99,7 @@ def publish(
         (folder / RECORD).write_record({**record, "files": names})
         (folder / _IN_DOUBT).remove()
     if strays := [name for name in foreign if name.endswith((".pt2", ".onnx", ".safetensors"))]:
-        logger.warning("Not of this export, and left in %s: %s.", folder, first_few(strays))
+        logger.notice("Not of this export, and left in %s: %s.", folder, first_few(strays))
     return [_at(folder, name).path for name in names]
 
 
@@ -109,22 +111,25 @@ def withdraw(folder: Location) -> None:
             (folder / name).remove()
 
 
-def _clear(folder: Location, names: list[str]) -> list[str]:
-    """Makes room for files of these names, and returns those that are no export's."""
+def _clear(folder: Location, names: list[str], reserved: Collection[str] = ()) -> list[str]:
+    """Makes room for files of these names, and returns those that are no export's.
+
+    It refuses where one of those has one of these names, or a `reserved` one.
+    """
     in_doubt = (folder / _IN_DOUBT).read_record() or {}
     listed = [*_files(last_record(folder)), *_files(in_doubt)]
     unlisted = [name for name in _files(_copied_record(folder)) if name not in listed]
     if unlisted:
-        logger.warning("%s is damaged or missing, so %s stands in.", folder / RECORD, _COPY)
+        logger.trouble("%s is damaged or missing, so %s stands in.", folder / RECORD, _COPY)
         listed += unlisted
-    inner = _folders([*names, *listed])
+    inner = _folders([*names, *listed, *reserved])
     present = folder.names() + [f"{f}/{name}" for f in inner for name in _at(folder, f).names()]
     earlier = [name for name in present if name in listed]
     foreign = [name for name in present if name not in listed]
-    taken = [name for name in foreign if name in names]
+    taken = [name for name in foreign if name in names or name in reserved]
     require(
         not taken,
-        f"{folder} has files that no export recorded, and that this one would replace: "
+        f"{folder} has files that no export recorded, and that would clash with this one: "
         f"{first_few(taken)}. Move them away, or choose another --output.",
     )
     (folder / _IN_DOUBT).write_record({"files": sorted({*earlier, *names})})

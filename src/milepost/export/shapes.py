@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch.export import Dim, ExportedProgram
 
 from milepost.errors import require
 from milepost.experiment.task import Signature
-from milepost.export.signatures import parameter_names
 from milepost.tensors.private import pytree
 
 Inputs = tuple[Any, ...]
@@ -26,6 +26,14 @@ def copied(inputs: Inputs) -> Inputs:
         Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), inputs
     )
     return twin
+
+
+def parameter_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
 
 
 def dynamic_shapes(signature: Signature) -> Inputs:

@@ -61,7 +61,10 @@ class Staging:
             raise _refusal(self._folder / "The pretrained format", error, advice) from error
         self._claimed.update(file.name.lower() for file in self.files)
         if self.left_out:
-            logger.warning("The pretrained format leaves out %s.", first_few(self.left_out))
+            logger.notice(
+                "The pretrained format leaves out %s, which training hasn't changed.",
+                first_few(self.left_out),
+            )
 
     def add_companions(self, entries: list[NamedSignature]) -> None:
         contents: dict[str, bytes] = {}
@@ -115,7 +118,7 @@ class Staging:
             for leftover in (path, path.with_name(f"{path.name}.data")):
                 leftover.unlink(missing_ok=True)
             self.skipped[path.name] = reason(error)
-            logger.warning("%s is left out: %s.", path.name, reason(error))
+            logger.notice("%s is left out: %s.", path.name, reason(error))
             return None
 
 

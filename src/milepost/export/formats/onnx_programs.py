@@ -12,7 +12,8 @@ import torch
 from milepost.errors import import_extra
 from milepost.export.checking import check
 from milepost.export.formats.programs import Traced
-from milepost.export.signatures import NamedSignature, parameter_names
+from milepost.export.shapes import parameter_names
+from milepost.export.signatures import NamedSignature
 from milepost.tensors.private import pytree
 
 _TOLERANCE = 1e-3  # Another runtime adds up in another order.

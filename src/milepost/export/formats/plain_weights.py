@@ -10,10 +10,7 @@ from torch import nn
 
 from milepost.errors import first_few
 from milepost.export.checking import UnfitError
-from milepost.log import Logger
 from milepost.tensors import modes, subclasses
-
-logger = Logger(__name__)
 
 
 def write_weights(model: nn.Module, path: Path, step: int | None) -> None:
@@ -33,8 +30,8 @@ def _write(whole: dict[str, Any], path: Path, step: int | None) -> None:
             storage = value.untyped_storage().data_ptr()
             tensors[key] = (value.clone() if storage in storages else value).contiguous()
             storages.add(storage)
-    if others := [key for key in state if key not in tensors]:
-        logger.warning("%s leaves out what isn't a tensor: %s.", path.name, first_few(others))
+    if others := [key for key in state if key not in tensors and state[key] is not None]:
+        raise UnfitError(f"it holds only tensors, so it would lose {first_few(others)}")
     # Transformers asks for the format.
     metadata = {"format": "pt"} | ({} if step is None else {"step": str(step)})
     safetensors.torch.save_file(tensors, path, metadata)

@@ -16,10 +16,7 @@ from torch import nn
 from milepost.errors import first_few, import_extra
 from milepost.export.checking import UnfitError
 from milepost.export.graph import quietly
-from milepost.log import Logger
 from milepost.tensors import modes, subclasses, wrappers
-
-logger = Logger(__name__)
 
 Builder = Callable[[], nn.Module]
 """Builds the model anew, with the weights that it has before any training."""
@@ -90,7 +87,7 @@ def _choose(
     if len(parts) == 1 and not outside:
         return parts, []
     changed = set(_differing(saved, untrained().state_dict()))
-    if lost := [key for key in outside if key in changed and isinstance(saved[key], nn.Parameter)]:
+    if lost := [key for key in outside if key in changed and not _is_counter(saved[key])]:
         raise UnfitError(
             f"{first_few(lost)} would be lost, being trained but outside {first_few([*parts])}. "
             f"Give {type(model).__name__} a save_pretrained and a from_pretrained of its own, as "
@@ -100,6 +97,11 @@ def _choose(
     trained = {n: p for n, p in parts.items() if any(_is_under(key, n) for key in changed)}
     chosen = trained or trainable or parts
     return chosen, [*outside, *(name for name in parts if name not in chosen)]
+
+
+def _is_counter(tensor: torch.Tensor) -> bool:
+    """Any other buffer that training has changed, such as a running mean, is part of the result."""
+    return not (tensor.ndim or tensor.is_floating_point())
 
 
 def _is_under(key: str, module: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from milepost.export import shapes
-from milepost.export.checking import Case, UnfitError, answer, check
+from milepost.export.checking import Case, UnfitError, check, plain
+from milepost.export.graph import forget_sources, nodes_of
 from milepost.export.signatures import NamedSignature
 from milepost.tensors.private import pytree
 
@@ -32,15 +32,15 @@ class Traced:
 
 
 def trace(entry: NamedSignature) -> Traced:
-    module, dynamic = _Standalone(entry), shapes.dynamic_shapes(entry.signature)
-    example = shapes.copied(entry.signature.inputs)
-    cases = [Case(example, answer(module, example))]
+    dynamic, example = shapes.dynamic_shapes(entry.signature), shapes.copied(entry.signature.inputs)
+    module = _Standalone(entry)
+    cases = [entry.buffers.first_case(module, example)]
     inputs = shapes.widened(example, dynamic)
-    program = torch.export.export(module, shapes.copied(inputs), dynamic_shapes=(dynamic,))
+    program = _export(module, inputs, (dynamic,))
     batch_alone = entry.signature.dynamic_shapes is None
     for other in shapes.other_sizes(program, inputs, any_size=batch_alone):
         with suppress(Exception):  # What the model itself refuses, the program needn't take.
-            cases.append(Case(other, answer(module, other)))
+            cases.append(entry.buffers.case(module, other))
     return Traced(program, cases)
 
 
@@ -54,15 +54,28 @@ def write_accelerated(entry: NamedSignature, path: Path) -> None:
     inputs = pytree.tree_map_only(
         Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, entry.signature.inputs
     )
-    program = torch.export.export(module, shapes.copied(inputs))
-    _save(program, path, [Case(inputs, answer(module, inputs))], _BFLOAT16_TOLERANCE)
+    case = entry.buffers.first_case(module, inputs)
+    _save(_export(module, inputs), path, [case], _BFLOAT16_TOLERANCE)
+
+
+def _export(module: nn.Module, inputs: shapes.Inputs, dynamic: Any = None) -> ExportedProgram:
+    """A program that holds neither the example's values nor the paths of source files."""
+    program = torch.export.export(module, shapes.copied(inputs), dynamic_shapes=dynamic)
+    # Without any example, a loaded program would skip the checks of its inputs' shapes.
+    program.example_inputs = pytree.tree_map_only(Tensor, torch.zeros_like, program.example_inputs)
+    forget_sources(program)
+    for held in (*program.state_dict.values(), *program.constants.values()):
+        is_plain = type(held) in (Tensor, nn.Parameter) and held.layout is torch.strided
+        # A view is saved with its whole storage, which may be the data set.
+        if is_plain and held.untyped_storage().nbytes() > held.nbytes:
+            held.data = held.data.clone()
+    return program
 
 
 def _save(program: ExportedProgram, path: Path, cases: list[Case], tolerance: float) -> None:
-    for graph in program.graph_module.modules():
-        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
-            if getattr(node.target, "namespace", "aten") not in _TORCH_OPERATORS:
-                raise UnfitError(f"it calls {node.target}, an operator that torch alone lacks")
+    for node in nodes_of(program):
+        if getattr(node.target, "namespace", "aten") not in _TORCH_OPERATORS:
+            raise UnfitError(f"it calls {node.target}, an operator that torch alone lacks")
     torch.export.save(program, path)
     check(torch.export.load(path).module(), cases, tolerance)
 
@@ -78,14 +91,4 @@ class _Standalone(nn.Module):
         self._call = functools.partial(function)
 
     def forward(self, *inputs: Any) -> Any:
-        return _plain(self._call(*inputs))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    return value
+        return plain(self._call(*inputs))
