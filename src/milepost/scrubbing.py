@@ -175,6 +175,15 @@ def has_mask(value: Any, name: str = "") -> bool:
     return repr(_Scrubber().value(filled, name)).count(stand_in) < text.count(MASK)
 
 
+def unset_credential(value: Any, name: str) -> Any:
+    """None for the mask of what is surely a credential, so that a constructor can be given it.
+
+    Any other mask stays, since it may stand for a setting that the result depends on.
+    """
+    is_mask = isinstance(value, str) and value == MASK
+    return None if is_mask and _kind_of(name) == "secret" else value
+
+
 def is_secret(name: str, value: object) -> bool:
     """Whether a field, a key or a flag of this name, with this value, is a secret as a whole.
 

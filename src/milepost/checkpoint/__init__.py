@@ -15,11 +15,11 @@ from milepost.checkpoint.checkpoint import (
 )
 from milepost.checkpoint.directory.keeping import best_step
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
-from milepost.checkpoint.directory.pruning import plan_pruning, prune
+from milepost.checkpoint.directory.pruning import SLIMMED, plan_pruning, prune
 from milepost.checkpoint.directory.readers import Lease, leasing, register_follower
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
-from milepost.checkpoint.format.manifest import decode_scores, encode_scores
+from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
 from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.target import Companion, MirrorTarget, locate_mirror
@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MANIFEST",
+    "SLIMMED",
     "Checkpoint",
     "CheckpointFacts",
     "CheckpointMetrics",
@@ -65,6 +66,7 @@ __all__ = [
     "StateIndex",
     "Tenancy",
     "Watcher",
+    "amend_values",
     "best_step",
     "check_follower_name",
     "checkpoint_at",

@@ -17,6 +17,7 @@ from milepost.checkpoint.format.tensor_file import byte_count
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.save.capture import Capture
 from milepost.data.batches import fingerprint
+from milepost.scrubbing import without_secrets
 
 _BATCH_BYTES = 128 << 20
 
@@ -57,7 +58,7 @@ def _unequal(
     for batch in _batches(Tree(first.manifest), {key: pair[0] for key, pair in pairs.items()}):
         values = _read(first, batch, rank), _read(second, {k: pairs[k][1] for k in batch}, rank)
         for key in batch:
-            if description := _describe(values[0][key], values[1][key]):
+            if description := _describe(values[0][key], values[1][key], key[1]):
                 yield Difference(*key, description + ("" if rank is None else f", on rank {rank}"))
 
 
@@ -125,16 +126,15 @@ def _read(checkpoint: Checkpoint, nodes: dict[_Key, Node], rank: int | None) -> 
     return values
 
 
-def _describe(first: Any, second: Any) -> str | None:
+def _describe(first: Any, second: Any, path: str) -> str | None:
     if type(first) is not type(second):
         return f"type {type(first).__name__} against {type(second).__name__}"
     if torch.nn.parameter.is_lazy(first):
         return None
     if not isinstance(first, torch.Tensor | np.ndarray):
-        texts = [
-            hex(v) if type(v) is int and v.bit_length() > 256 else repr(v) for v in (first, second)
-        ]
-        return None if texts[0] == texts[1] else f"{texts[0]:.80} against {texts[1]:.80}"
+        if _text(first) == _text(second):
+            return None
+        return " against ".join(f"{_text(without_secrets(v, path)):.80}" for v in (first, second))
     if first.shape != second.shape or first.dtype != second.dtype:
         return f"{first.dtype} {list(first.shape)} against {second.dtype} {list(second.shape)}"
     count = int(np.prod(first.shape))
@@ -142,6 +142,10 @@ def _describe(first: Any, second: Any) -> str | None:
         return None
     changed = int((_bytes(first) != _bytes(second)).reshape(count, -1).any(axis=1).sum())
     return f"{changed:,} of {count:,} elements differ{_distance(first, second)}"
+
+
+def _text(value: Any) -> str:
+    return hex(value) if type(value) is int and value.bit_length() > 256 else repr(value)
 
 
 def _bytes(value: Any) -> np.ndarray[Any, Any]:

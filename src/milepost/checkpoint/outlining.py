@@ -10,6 +10,7 @@ from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.load.matching import tree_of
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state.parts import join
+from milepost.scrubbing import without_secrets
 
 
 class Item(NamedTuple):
@@ -50,7 +51,7 @@ def _items(path: str, value: Any, paths: dict[int, str]) -> Iterator[Item]:
         for index, item in enumerate(value):
             yield from _items(join(path, index), item, paths)
     else:
-        yield Item(path, repr(value))
+        yield Item(path, repr(without_secrets(value, path)))
 
 
 def _has_structure(value: Any) -> bool:

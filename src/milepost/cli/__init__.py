@@ -5,11 +5,13 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from milepost.cli import terminal
 from milepost.cli.parser import parse
 from milepost.errors import Interrupted, MilepostError, StorageError
+from milepost.scrubbing import censor
 
 _PRINTERS = ("inspect", "show", "status")
 """Any other command's result is in its files or its exit code, so what it prints is only a log."""
@@ -19,6 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit codes: 0 done, 1 failed, 2 wrong usage or parameters, 128 + a signal."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if arguments is None:  # It is the program, and not a part of someone else's.
+        sys.excepthook = _print_traceback
     with terminal.as_a_log("stderr"):
         return _run(sys.argv[1:] if arguments is None else arguments)
 
@@ -49,4 +53,8 @@ def _run(arguments: Sequence[str]) -> int:
 
 def _print_error(error: Exception) -> None:
     lines = [*getattr(error, "__notes__", ()), f"milepost: {error}"]
-    print(terminal.printable("\n".join(lines)), file=sys.stderr)
+    print(terminal.printable(censor("\n".join(lines))), file=sys.stderr)
+
+
+def _print_traceback(kind: object, error: BaseException, frames: object) -> None:
+    print(censor("".join(traceback.format_exception(error))), end="", file=sys.stderr)

@@ -9,7 +9,10 @@ from milepost.config import origin, params, recording, secrets
 from milepost.config.params_file import Unquoted, read_params
 from milepost.errors import UsageError
 from milepost.experiment.experiment import Experiment
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
+
+logger = Logger(__name__)
 
 
 def check_spelling(options: argparse.Namespace) -> None:
@@ -28,7 +31,7 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
     record = run.read_record() if run else None
     if record and options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
         again = {key.replace("-", "_") for key in options.overrides}
-        standing = secrets.usable(record["overrides"])
+        standing = recording.standing_overrides(record)
         recording.announce_overrides({k: v for k, v in standing.items() if k not in again})
     if run:
         experiment = recording.load_experiment(run, options.experiment)
@@ -40,12 +43,32 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
 def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Experiment:
     """Only the experiment says where its mirror is, which may have the run's recorded overrides."""
     experiment = named_experiment(options, run)
+    _return_to_its_files(options, experiment, run)
     if experiment.mirror:
         from milepost.mirroring import leading
 
         if (ahead := leading(run, experiment)) is not run:
             return named_experiment(options, ahead)
     return experiment
+
+
+def _return_to_its_files(
+    options: argparse.Namespace, experiment: Experiment, run: RunDirectory
+) -> None:
+    """Goes to where the run was trained, if a parameter is a relative path that held only there.
+
+    A path in an override that isn't given again counts even where it leads somewhere from here too.
+    """
+    record, now = run.read_record() or {}, params.flatten(experiment)
+    standing = record.get("overrides", {}).keys() - {k.replace("-", "_") for k in options.overrides}
+    for key, value in record.get("params", {}).items():
+        for path in value if isinstance(value, list) else [value]:
+            there = recording.where_it_was(path, record)
+            is_meant = key in standing and there != path and os.path.exists(there)
+            if (is_meant or recording.is_left_behind(path, record)) and now.get(key) == value:
+                logger.info("Working in %s, where %s is.", record["working_directory"], key)
+                return os.chdir(record["working_directory"])
+    return None
 
 
 def followed_experiment(options: argparse.Namespace, run: RunDirectory) -> Experiment:
@@ -86,4 +109,4 @@ def _apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Exp
             raise UsageError(f"--{key} needs a value.")
         # An unset shell variable gives an empty value, which mustn't be read as None, the default.
         words[key] = Unquoted("true") if value is None else Unquoted(value) if value else ""
-    return origin.with_overrides(experiment, words)
+    return origin.with_overrides(experiment, secrets.filled(words))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from milepost.errors import UsageError, suggest
+from milepost.scrubbing import quoted
 
 _EXPERIMENT = (
     "your file.py, which defines `experiment`; file.py:name or module:name; "
@@ -20,17 +22,21 @@ _FIRST_STEPS = (
 )
 _KEEP_RULES: dict[str, tuple[type, str, str]] = {
     "last": (int, "N", "keep the newest N checkpoints"),
-    "every_steps": (int, "N", "also keep those whose step is a multiple of N"),
+    "every_steps": (int, "N", "also keep the first at or after each multiple of N steps"),
     "every_hours": (float, "HOURS", "also keep one for every so many hours"),
     "best": (int, "N", "also keep the N with the best scores"),
     "metric": (str, "NAME", "the score that says which are best, such as eval_dev/loss"),
     "mode": (str, "min|max", "whether a lower or a higher score is better"),
     "unscored": (int, "N", "also keep up to N that still wait for a score"),
+    "resumable": (int, "N", "keep the optimizer's state only in the newest N"),
 }
 _OVERRIDES = (
     "Any of the experiment's parameters can be set by its name, as in --steps 100 or "
     "--task.width 512. "
     "`milepost show EXPERIMENT` lists them."
+)
+_REFUSED = re.compile(
+    r"(?<=unrecognized arguments: )(?P<stray>.+)|(?<= value: ).+|(?<=choice: ).+(?= \(choose)", re.S
 )
 
 
@@ -44,6 +50,11 @@ class _Parser(argparse.ArgumentParser):
         return super().add_argument(*names, **settings)
 
     def error(self, message: str) -> NoReturn:
+        # argparse repeats what it refuses, which may be a password in the wrong place.
+        if refused := _REFUSED.search(message):
+            words = refused[0].split(" ") if refused["stray"] else [refused[0].strip("'\"")]
+            shown = " ".join(map(quoted, words))
+            message = f"{message[: refused.start()]}{shown}{message[refused.end() :]}"
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 

@@ -65,7 +65,7 @@ def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> E
         f"{node.get('code', {}).get('name')} must be an Experiment, not {experiment!r:.80}.",
     )
     base = _set_origin(dataclasses.replace(experiment), Origin(source))
-    loaded = with_overrides(base, secrets.usable(recorded or {}), "The run's recorded overrides")
+    loaded = with_overrides(base, recorded or {}, "The run's recorded overrides")
     remember(params.flatten(loaded))
     return loaded
 

@@ -11,6 +11,7 @@ from milepost.config.coercion import alternatives, coerce, field_type, type_like
 from milepost.config.params import children, is_group
 from milepost.errors import UsageError, suggest
 from milepost.scrubbing import has_mask, without_secrets
+from milepost.storage import locate
 
 T = TypeVar("T")
 
@@ -82,7 +83,10 @@ def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> A
     before, after = params.plain(current), params.plain(new)
     if has_mask(after, key):  # As `params.txt` lists a secret.
         before = without_secrets(before, key)
-    return current if not nested and params.same(after, before) else new
+    if not nested and params.same(after, before):
+        return current
+    # The mirror must stay the same place, wherever a later job starts.
+    return new if key != "mirror" or not new or "://" in after else locate(new).address
 
 
 def _change_group(

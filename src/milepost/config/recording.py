@@ -24,6 +24,7 @@ from milepost.storage import locate
 
 logger = Logger(__name__)
 
+_PLACES = ("mirror", "init_from.path")
 _LINKED = (
     ("save",),
     changes.LENGTH,
@@ -40,13 +41,15 @@ def plan_record(
     threads: int,
     world_size: int | None = None,
     allow_change: Collection[str] = (),
+    forked_from: RunRecord | None = None,
 ) -> RunRecord:
     """The record for starting or resuming. It writes nothing, and refuses unallowed changes.
 
     `threads` applies to a new run. A resume keeps its count, since results depend on it.
+    `forked_from` stands in for the run's own record, which a fork doesn't have yet.
     """
     now = params.recorded(experiment)
-    old = run.read_record() or {}
+    old = forked_from or run.read_record() or {}
     then, step = secrets.recorded_params(old, now), _newest_step(run)
     changes.check_allowances(allow_change, [*now, *then])
     if step and not old:
@@ -141,6 +144,7 @@ def with_standing_overrides(
     """
     importing.refuse_while_importing()
     require(isinstance(experiment, Experiment), f"{experiment!r:.80} isn't an Experiment.")
+    run.refuse_unfinished_fork()
     if trial:
         return origin.derived(experiment, trial.override(experiment))
     record = None if experiment.origin else run.read_record()
@@ -155,12 +159,46 @@ def with_standing_overrides(
     lapsed += record["overrides"].keys() - replaced.keys()
     standing = {
         key: value
-        for key, value in secrets.usable(record["overrides"]).items()
+        for key, value in standing_overrides(record).items()
         if not changes.is_under(key, lapsed)
     }
     announce_overrides(standing)
     overridden = origin.with_overrides(experiment, standing, "The run's recorded overrides")
+    if (mirror := _mirror_left_behind(overridden, record)) and "mirror" not in allow_change:
+        overridden = origin.with_overrides(overridden, {"mirror": mirror})
     return secrets.require_given(overridden, record, lapsed)
+
+
+def standing_overrides(record: RunRecord) -> dict[str, Any]:
+    """The recorded overrides that can be applied, with each place where it was last time."""
+    return {
+        key: where_it_was(value, record) if key in _PLACES else value
+        for key, value in secrets.usable(record["overrides"]).items()
+    }
+
+
+def where_it_was(place: Any, record: RunRecord) -> Any:
+    """A relative path, from the run's last working directory. Any other value stays as it is.
+
+    So does a path whose working directory is gone, since it has most likely moved with the run.
+    """
+    folder = record.get("working_directory", "")
+    is_relative = isinstance(place, str) and place[:1] not in "/~" and "://" not in place
+    if is_relative and os.path.isdir(folder) and not os.path.samefile(folder, os.curdir):
+        return os.path.normpath(os.path.join(folder, place))
+    return place
+
+
+def is_left_behind(place: Any, record: RunRecord) -> bool:
+    """Whether a relative path leads somewhere from the run's last working directory alone."""
+    there = where_it_was(place, record)
+    return there != place and os.path.exists(there) and not os.path.exists(place)
+
+
+def _mirror_left_behind(experiment: Experiment, record: RunRecord) -> str | None:
+    mirror = params.plain(experiment.mirror)
+    is_same = mirror == record["params"].get("mirror")
+    return where_it_was(mirror, record) if is_same and is_left_behind(mirror, record) else None
 
 
 def announce_overrides(overrides: Mapping[str, Any]) -> None:
@@ -171,23 +209,24 @@ def announce_overrides(overrides: Mapping[str, Any]) -> None:
 
 def load_experiment(run: RunDirectory, name: str | None = None) -> Experiment:
     """The named experiment, or else the run's own, with the run's recorded overrides."""
+    run.refuse_unfinished_fork()
     record = run.read_record()
     if name is not None:
         source = origin.parse_name(name)
         if record and "call" in (record["source"] or {}):
             # Built in Python, the run may differ from the named experiment in any parameter.
             return _with_recorded_params(origin.load(source), record["params"])
-        return origin.load(source, record["overrides"] if record else None)
+        return origin.load(source, standing_overrides(record) if record else None)
     require(record, f"{run} isn't a run directory. To use it as a new one, pass --experiment.")
     assert record is not None
     require(record["source"], not_importable_advice(record.get("not_importable")))
     assert record["source"]
     try:
-        experiment = origin.load(record["source"], record["overrides"])
+        experiment = origin.load(record["source"], standing_overrides(record))
     except UsageError as error:
         raise UsageError(f"{error} If the run's code has moved, pass --experiment.") from None
     if origin.source_hash(experiment) != record["source_hash"]:
-        logger.warning("The experiment's code has changed since %s was last trained.", run)
+        logger.inexact("The experiment's code has changed since %s was last trained.", run)
     return experiment
 
 
@@ -205,7 +244,7 @@ def _refuse_other_than_checkpoint(
     for checkpoint in newest_first(run.train):
         with suppress(DamagedError):
             if "progress" in checkpoint.parts and not checkpoint.origin:
-                logger.warning(
+                logger.trouble(
                     "%s is missing. It is written anew, if %s was trained with these parameters.",
                     *(run.record_file, checkpoint.location),
                 )

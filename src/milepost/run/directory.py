@@ -104,6 +104,8 @@ class RunDirectory:
         self.jobs = self.root / ".jobs"
         """Each job's status, and requests to the trainer."""
         self.stop_request = self.jobs / "stop.json"
+        self.unfinished_fork = self.root / ".fork.unfinished"
+        """There from the first file that `fork` writes until the last."""
 
     def __str__(self) -> str:
         return str(self.root)
@@ -129,6 +131,12 @@ class RunDirectory:
         if self.stop_request.exists() and self.steps_to_stop_under() is None:
             problems.append(f"{self.stop_request} is damaged. The next start rebuilds it.")
         return problems
+
+    def refuse_unfinished_fork(self) -> None:
+        require(
+            not self.unfinished_fork.exists(),
+            f"The fork into {self} hasn't finished. If it was cut short, give its command again.",
+        )
 
     def wait_for_record(self, timeout: float | None) -> None:
         """For a sidecar that was started before its trainer."""

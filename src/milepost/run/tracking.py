@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import logging
 import math
 import os
 import subprocess
@@ -79,7 +80,7 @@ class Trackers:
                 check_setup([name])
                 self._senders.append(_Sender(run, name, _patience()))
             except (UsageError, OSError) as error:
-                logger.warning("This job sends nothing to %s: %s", name, error)
+                logger.trouble("This job sends nothing to %s: %s", name, error)
 
     def release(self) -> None:
         """Tells them to send what is left and then end, without waiting for that."""
@@ -147,14 +148,15 @@ class _Sender:
             for line in lines:
                 with suppress(ValueError, TypeError):
                     level, text = json.loads(line)
-                    logger.log(level, "%s", text)
+                    report = logger.trouble if level >= logging.WARNING else logger.info
+                    report("%s", text)
         if (code := self._process.wait()) and not self._ended.is_set():
             self._warn_of_unsent(f"has ended early, with status {code}")
         self._ended.set()
 
     def _warn_of_unsent(self, what: str) -> None:
         self._ended.set()
-        logger.warning(
+        logger.trouble(
             "The process that sends to %s %s. The run directory has every number, and the same "
             "command sends the rest, also once the run has finished.",
             *(self._name, what),

@@ -1,30 +1,40 @@
 """Makes a new run that goes on from one of another run's checkpoints."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 from milepost import checkpoint as store
 from milepost.building.builders import PROGRESS
 from milepost.checkpoint import Checkpoint
 from milepost.config import lengths, origin, params, recording
-from milepost.errors import require
+from milepost.errors import LockedError, MilepostError, UsageError, require
 from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.mirroring.logs import copy_logs
 from milepost.mirroring.scores import ScoreExchange
 from milepost.run.directory import RunDirectory
+from milepost.scrubbing import without_secrets
+from milepost.storage import Location, locate
+
+_LOCK = ".fork.lock"
 
 
 def fork(
     experiment: Experiment, old: RunDirectory, new: RunDirectory, which: WhichCheckpoint
 ) -> Checkpoint:
-    """`experiment` has the new run's parameters. It gets the log and the scores so far."""
+    """`experiment` has the new run's parameters. It gets the log and the scores so far.
+
+    The old run is only read. If this fails or is killed, `new` doesn't pass for a run, and the same
+    call starts afresh.
+    """
     record = old.read_record()
     require(record, f"{old} isn't a run directory.")
     assert record
-    require(not new.root.names(), f"{new} isn't empty. Fork into a new directory.")
-    mirror = params.recorded(experiment)["mirror"]
-    if mirror and mirror == record["params"].get("mirror"):  # It stays the old run's.
-        experiment = origin.with_overrides(experiment, {"mirror": None})
+    _require_unused(new)
+    mirrors = params.recorded(experiment)["mirror"], record["params"].get("mirror")
+    if all(mirrors) and len({locate(recording.where_it_was(m, record)).path for m in mirrors}) == 1:
+        experiment = origin.with_overrides(experiment, {"mirror": None})  # It stays the old run's.
     experiment = lengths.measured(experiment, old)
     with holding(old, experiment.retention, which) as source:
         require(
@@ -33,26 +43,101 @@ def fork(
             "state. To start from weights alone, use init_from.",
         )
         assert source
+        _require_resumable(source, old)
         step, progress = source.step, source.load(*{PROGRESS} & {*source.parts}).get(PROGRESS, {})
         if step:
             lengths.require_same_epoch(old, lengths.recorded_epoch(record), experiment)
         require(experiment.steps >= step, f"A fork at step {step} needs at least that many steps.")
-        new.train.make_folder()
-        store.copy_checkpoints([source], new.train, experiment.retention, outcome="stopped")
-    copied = store.checkpoint_at(new.train, step)
-    assert copied
+        with _filling(new):
+            new.train.make_folder()
+            store.copy_checkpoints([source], new.train, experiment.retention, outcome="stopped")
+            copied = store.checkpoint_at(new.train, step)
+            assert copied
+            if without_secrets(then := progress.get("params")) != then:
+                store.amend_values(copied.location, _scrub_parameters)
+            _copy_history(experiment, old, new, step, progress.get("rollbacks"))
+            everything = [*params.flatten(experiment), *record["params"]]
+            planned = recording.plan_record(
+                new,
+                experiment,
+                threads=record["threads"],
+                allow_change=everything,
+                forked_from=record,
+            )
+            new.write_record(planned)
+    return Checkpoint(copied.location)
+
+
+def _require_unused(new: RunDirectory) -> None:
+    is_empty = all(name.startswith(_LOCK) for name in new.root.names())
+    require(
+        is_empty or new.unfinished_fork.exists(), f"{new} isn't empty. Fork into a new directory."
+    )
+
+
+def _require_resumable(source: Checkpoint, old: RunDirectory) -> None:
+    if not source.is_resumable:
+        steps = [str(found.step) for found in store.checkpoints(old.train) if found.is_resumable]
+        raise UsageError(
+            f"{source.location} is kept without its optimizer's state, so a fork can't go on from "
+            f"it. Give --checkpoint one of the steps that have theirs ({', '.join(steps[-20:])}), "
+            "or start from its weights with init_from."
+        )
+
+
+@contextmanager
+def _filling(new: RunDirectory) -> Iterator[None]:
+    """Marks the run as unfinished during the block, and takes back what a failed one wrote."""
+    new.root.make_folder()
+    lock = (new.root / _LOCK).lock()
+    if not lock.acquire():
+        raise LockedError(f"Another fork is writing to {new}.")
+    try:
+        _require_unused(new)
+        new.unfinished_fork.touch()
+        new.root.sync()
+        _clear(new)
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError, MilepostError):  # The mark then stays, for the next try.
+                _clear(new)
+                new.unfinished_fork.remove()
+            raise
+        new.unfinished_fork.remove()
+        new.root.sync()
+    finally:
+        lock.release()
+
+
+def _clear(new: RunDirectory) -> None:
+    for place in (new.record_file, new.train, *map(new.sidecar, new.sidecar_names())):
+        _remove(place)
+    new.root.clear_partial_writes()
+
+
+def _remove(place: Location) -> None:
+    for name in [] if place.is_link() else place.names():
+        _remove(place / name)
+    place.clear_partial_writes()
+    place.remove_if_empty()
+    place.remove()
+
+
+def _scrub_parameters(parts: dict[str, Any]) -> None:
+    """An older checkpoint may hold a secret among its parameters, which mustn't spread."""
+    for tree in parts[PROGRESS]:
+        tree["dict"]["params"] = without_secrets(tree["dict"]["params"])
+
+
+def _copy_history(
+    experiment: Experiment, old: RunDirectory, new: RunDirectory, step: int, rollbacks: Any
+) -> None:
     copy_logs(old.train, new.train, step, experiment)
     with closing(ScoreExchange(new, old, None)) as scores:
         scores.receive(step, lambda: None)
-    if decisions := progress.get("rollbacks"):
+    if rollbacks:
         entries = [
-            one | {"reason": "before the fork", "retire": [], "done": True} for one in decisions
+            one | {"reason": "before the fork", "retire": [], "done": True} for one in rollbacks
         ]
         new.rollbacks.write_record({"count": len(entries), "rollbacks": entries})
-    new.write_record(record)
-    everything = list(params.flatten(experiment))
-    planned = recording.plan_record(
-        new, experiment, threads=record["threads"], allow_change=[*everything, *record["params"]]
-    )
-    new.write_record(planned)
-    return copied

@@ -21,7 +21,7 @@ class Database:
         except (ArgumentError, ValueError):
             raise UsageError(
                 "--storage must be a database URL, like sqlite:///study.db or "
-                "postgresql://user@host/name."
+                "postgresql://HOST/NAME."
             ) from None
         # What follows an unescaped @ in a password is parsed as the host, and errors show hosts.
         require("@" not in (parsed.host or ""), "In --storage, write a password's @ as %40.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from milepost.checkpoint import Mode, ScoreName
 from milepost.config import changes, lengths, params, recording, secrets
-from milepost.errors import MilepostError, first_few, require, require_count
+from milepost.errors import MilepostError, command_line, first_few, require, require_count
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import parse_job
 from milepost.sidecar.job import can_decode
@@ -142,10 +142,11 @@ def _check_reporting_job(experiment: Experiment) -> None:
 def _check_keep_metric(experiment: Experiment) -> None:
     """No score has a name without its job, so the study would rank its trials by loss instead."""
     name = experiment.retention.metric
+    flag = command_line("--keep.metric", f"{experiment.reporting_job}/{name}")
     require(
         not name or ScoreName.parse(name).scorer,
         f"keep.metric is {name}, but a score's name begins with the job that gives it. "
-        f"Set it in full, such as --keep.metric {experiment.reporting_job}/{name}.",
+        f"Set it in full, such as {flag}.",
     )
 
 
@@ -160,7 +161,7 @@ def _objective(experiment: Experiment, metric: str | None, mode: Mode | None) ->
     require(
         not other_job.startswith(("eval_", "decoder_")),
         f"--metric {metric} isn't a score of {experiment.reporting_job}, the reporting job. "
-        f"Add --reporting_job {other_job}.",
+        f"Add {command_line('--reporting_job', other_job)}.",
     )
     known: dict[str | None, Mode] = {f"{prefix}loss": "min", keep.metric: keep.mode}
     mode = mode or known.get(prefix + name)

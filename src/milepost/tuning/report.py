@@ -9,6 +9,7 @@ from milepost.errors import UsageError
 from milepost.run.reading.comparison import Series, read_compared
 from milepost.run.reading.history import Curve
 from milepost.run.reading.plain_status import is_plain
+from milepost.scrubbing import without_secrets
 from milepost.storage import Location
 from milepost.tuning.directory import StudyDirectory
 from milepost.tuning.status import StudyFacts, describe_study
@@ -42,7 +43,8 @@ def read_study_report(study: StudyDirectory) -> StudyReport:
             found = read_compared(run.root, run.root.name)
             facts["problems"] += found.report.facts["problems"]
             curves[number] = _once_trained(found.curves)
-    fixed = {key: value for key, value in record["params"].items() if key not in facts["search"]}
+    params = without_secrets(record["params"])
+    fixed = {key: value for key, value in params.items() if key not in facts["search"]}
     return StudyReport(study.root.name, facts, curves, _ranking(facts), fixed)
 
 

@@ -11,6 +11,7 @@ from milepost.config import origin, params
 from milepost.config.params_file import Unquoted
 from milepost.errors import UsageError, require, suggest
 from milepost.experiment.experiment import Experiment
+from milepost.scrubbing import without_secrets
 
 _FORMS = {
     "float": "float:LOW:HIGH",
@@ -60,9 +61,10 @@ def parse_space(specs: Iterable[str]) -> Space:
     space: dict[str, Range | Choice] = {}
     for spec in specs:
         key, equals, text = spec.partition("=")
+        choices = _split_outside_brackets(text.removeprefix("choice:")) if "choice:" in text else []
         require(
-            params.without_credentials(spec) == spec,
-            "--search can't hold a URL's credentials, as its values are stored. "
+            without_secrets(choices, key) == choices,
+            "--search can't hold a secret or a URL's credentials, as its values are stored. "
             "Put them in the environment.",
         )
         require(key and equals, f"--search {spec}: write it like task.lr=log:1e-4:1e-2.")

@@ -7,6 +7,7 @@ from typing import Literal, TypedDict
 from milepost.checkpoint import Mode
 from milepost.run.job_status import read_status
 from milepost.run.records import number
+from milepost.scrubbing import censor
 from milepost.tuning.directory import ENDED, STUDY_FORMAT, StudyDirectory, TrialRecord, best_trial
 
 
@@ -73,7 +74,7 @@ def _trial_facts(study: StudyDirectory, trial: TrialRecord) -> TrialFacts:
         "state": trial.state,
         "value": trial.value,
         "step": trial.step,
-        "reason": trial.reason,
+        "reason": censor(trial.reason),
         "path": str(run),
         "trained_steps": int(number(read_status(run, "trainer"), "step")),
     }

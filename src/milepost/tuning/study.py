@@ -72,7 +72,7 @@ class Study:
                 is_due = trial.state.is_finished() and trial.number in folders
                 if is_due and self.directory.read_trial(trial.number).state == "unknown":
                     file = self.directory.trial_file(trial.number)
-                    logger.warning("%s is damaged or missing, and is rebuilt.", file)
+                    logger.trouble("%s is damaged or missing, and is rebuilt.", file)
                     file.write_record(dataclasses.asdict(self._as_record(trial)))
 
     def unfinished(self) -> list[int]:
@@ -197,7 +197,7 @@ class Study:
             if record.state in ENDED:
                 self._tell(record)
         journal.publish()
-        logger.warning(
+        logger.trouble(
             "%s is damaged or missing, and is rebuilt from the trials' folders.", directory.journal
         )
 

@@ -6,7 +6,7 @@ import errno
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -236,6 +236,15 @@ def read(folder: Location) -> Manifest:
             raise _damaged(location, f"it is above the limit of {MAX_BYTES:,} bytes") from None
         raise
     return decode(data, location)
+
+
+def amend_values(folder: Location, change: Callable[[dict[str, Any]], None]) -> None:
+    """Has `change` edit the parts' trees, of a checkpoint that nobody else is using."""
+    file = folder / names.MANIFEST
+    fields = json.loads(file.read(MAX_BYTES))
+    del fields["checksum"]
+    change(fields["parts"])
+    file.write(seal(fields))
 
 
 def decode(data: bytes, location: Location) -> Manifest:

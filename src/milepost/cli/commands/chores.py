@@ -3,15 +3,16 @@
 import argparse
 import dataclasses
 import os
-import shlex
 
 from milepost import checkpoint as store
 from milepost.cli.commands.export import parse_checkpoint
 from milepost.cli.loading import experiment_name, followed_experiment
 from milepost.cli.views.text import count, one_line, size, table
-from milepost.errors import require, require_count
+from milepost.config import secrets
+from milepost.errors import command_line, require, require_count
 from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory, find_checkpoints
+from milepost.scrubbing import without_secrets
 from milepost.storage import locate
 
 
@@ -19,6 +20,9 @@ def inspect(options: argparse.Namespace) -> None:
     checkpoint = store.resolve(locate(options.path), prefer_weights=False)
     step = f"step {checkpoint.step:,}, " if checkpoint.has_step else ""
     print(one_line(f"{checkpoint.location}: {step}{size(checkpoint.nbytes)}", 1000))
+    if not checkpoint.is_resumable:
+        dropped = " and ".join(checkpoint.manifest.dropped)
+        print(one_line(f"It is kept without its {dropped}, so it can be scored but not resumed."))
     for name, score in checkpoint.scores.items():
         print(one_line(f"{name}: {score:.6g}"))
     for part, items in store.outline(checkpoint).items():
@@ -44,6 +48,8 @@ def prune(options: argparse.Namespace) -> None:
     ]
     print(*table(["checkpoint", "outcome", "kept for"], rows), sep="\n")
     going = count(sum(not why for why in verdicts.values()), "checkpoint")
+    if slimmed := sum(store.SLIMMED in why for why in verdicts.values()):
+        going += f", and the optimizer's state of {count(slimmed, 'other')}"
     print(f"Deleted {going}." if options.yes else f"With --yes, this deletes {going}.")
 
 
@@ -70,9 +76,14 @@ def fork(options: argparse.Namespace) -> None:
         from milepost.runners import forking
 
         made = forking.fork(experiment, old, new, which)
-    command = shlex.join(["milepost", "run", experiment_name(new), str(new)])
+    name, place = without_secrets([experiment_name(new), new.root.address])
+    command = command_line("milepost", "run", name, place)
     # The experiment's relative paths hold where it was trained.
     if (there := os.getcwd()) != here:
-        command = f"cd {shlex.quote(there)} && {command}"
+        command = f"{command_line('cd', there)} && {command}"
         os.chdir(here)
-    print(one_line(f"{new} goes on from step {made.step} of {old}. Start it with: {command}", 3000))
+    overrides = (new.read_record() or {}).get("overrides", {})
+    lacking = [f"--{key}" for key in overrides if key not in secrets.usable(overrides)]
+    note = f" Secrets aren't recorded, so give it {' and '.join(lacking)} again." if lacking else ""
+    said = one_line(f"{new} goes on from step {made.step} of {old}.{note}", 3000)
+    print(f"{said} Start it with: {command}")

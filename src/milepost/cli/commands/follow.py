@@ -5,10 +5,12 @@ import argparse
 from milepost.checkpoint import DirectoryView
 from milepost.cli.commands.export import parse_checkpoint
 from milepost.cli.loading import check_spelling, followed_experiment
+from milepost.config import changes, secrets
 from milepost.errors import first_few, require, require_positive
 from milepost.log import Logger
 from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory, parse_job
+from milepost.scrubbing import is_secret
 
 logger = Logger(__name__)
 
@@ -43,10 +45,15 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
 
         torch.set_num_threads(cores.follower_threads(run))
         if (options.once or checkpoint is not None) and (options.overrides or options.params):
-            recorded = (run.read_record() or {}).get("overrides", {})
-            keys = [k for k, v in experiment.origin.overrides.items() if recorded.get(k, ...) != v]
+            recorded = secrets.filled((run.read_record() or {}).get("overrides", {}))
+            keys = [
+                key
+                for key, value in experiment.origin.overrides.items()
+                if not is_secret(key, value)
+                and (key not in recorded or changes.differ(key, recorded[key], value))
+            ]
             if others := one_off.other_settings(experiment, run, job, keys):
-                logger.warning(
+                logger.notice(
                     "%s has scores that were made with another %s. These are only printed.",
                     *(run.sidecar(job.name), first_few(others)),
                 )

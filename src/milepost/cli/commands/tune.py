@@ -1,15 +1,16 @@
 """`milepost tune`."""
 
 import argparse
-import shlex
+import re
 
 from milepost.cli.loading import named_experiment
 from milepost.cli.terminal import printable
 from milepost.cli.views.progress import showing_progress
 from milepost.cli.views.status_study import study_text
-from milepost.config import params, secrets
-from milepost.errors import MilepostError, import_extra, require
+from milepost.config import secrets
+from milepost.errors import MilepostError, command_line, import_extra, require
 from milepost.process.exiting import exiting_on_signals
+from milepost.scrubbing import without_secrets
 from milepost.tuning.directory import StudyDirectory, TrialRecord, best_trial
 from milepost.tuning.space import parse_space
 from milepost.tuning.status import describe_study
@@ -57,12 +58,9 @@ def _rerun_command(
         words["threads"] = str(threads)
     if options.params:
         words = {"params": options.params} | words
-    command = [
-        "milepost",
-        "run",
-        options.experiment,
-        str(directory.root / f"rerun-{best.number:04d}"),
-    ]
+    name = without_secrets(options.experiment)
+    rerun = without_secrets((directory.root / f"rerun-{best.number:04d}").address)
+    command = ["milepost", "run", re.sub("^-", "./-", name), rerun]
     for key, word in secrets.masked(words | best.params).items():
         command += [f"--{key}={word}"] if word.startswith("-") else [f"--{key}", word]
-    return shlex.join(params.without_credentials(command, marked=True))
+    return command_line(*command)

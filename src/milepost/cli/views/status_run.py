@@ -93,7 +93,7 @@ def _checkpoint_lines(saved: list[CheckpointFacts], counted_again: int) -> list[
     rows = [
         [
             f"{c['step']:,}",
-            "damaged" if c["damage"] else "",
+            "damaged" if c["damage"] else "" if c["resumable"] else "no optimizer",
             "" if c["bytes"] is None else size(c["bytes"]),
             "" if c["age_seconds"] is None else duration(c["age_seconds"]),
             scores_text(c["scores"]),

@@ -1,6 +1,7 @@
 """Tables, colour and figures as text. It uses no library, so that `status` starts quickly."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,7 @@ BOOKKEEPING_SCORES = ("total_samples", "examples/sec", "num_samples_in_batch")
 """These describe the scoring and not the model, so the views leave them out."""
 
 _MOST_SCORES = 3
+_LINE_BREAK = re.compile(r"(?<! ) *+[\t\n\r]\s*")
 _ANSI_CODES = {
     **dict.fromkeys(("running", "starting"), "36"),
     **dict.fromkeys(("finished", "complete"), "32"),
@@ -27,7 +29,8 @@ def paint(text: str, meaning: str) -> str:
 
 
 def one_line(text: object, limit: int = 200) -> str:
-    line = printable(" ".join(str(text).split()))
+    """Spaces within a line stay as they are, since they may belong to a path."""
+    line = printable(_LINE_BREAK.sub(" ", str(text)).strip())
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
 
 

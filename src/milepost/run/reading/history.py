@@ -16,6 +16,7 @@ from milepost.run.reading.status import RunFacts, collecting_errors
 from milepost.run.reading.summary import BestCheckpoint, best_checkpoint
 from milepost.run.records import number, read_rollbacks
 from milepost.run.scores import Samples, ScoreHistory, latest_samples
+from milepost.scrubbing import remember, without_secrets
 from milepost.storage import Location
 
 Curve = dict[int, float]
@@ -64,6 +65,9 @@ def read_report(run: RunDirectory, facts: RunFacts) -> RunReport:
     samples = {}
     with collecting_errors(problems):
         record = run.read_record() or {}
+    if record:  # An older record may hold a secret.
+        remember(record["params"])
+        record["params"] = without_secrets(record["params"], marked=True)
     for job in run.sidecar_names():
         with collecting_errors(problems):
             if found := latest_samples(run.sidecar(job), _SAMPLES):

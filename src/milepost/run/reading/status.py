@@ -14,6 +14,7 @@ from milepost.run.directory import RunDirectory, steps_of
 from milepost.run.job_status import JobRecord
 from milepost.run.records import number
 from milepost.run.score_survey import problems_in
+from milepost.scrubbing import censor
 from milepost.storage import Location
 
 
@@ -89,6 +90,7 @@ def describe_run(run: RunDirectory) -> RunFacts:
     with collecting_errors(problems):
         recorded_steps = steps_of(run.read_record() or {})
         problems += run.damaged_records()
+        run.refuse_unfinished_fork()
     # List the checkpoints before reading the trainer's step. The other way round, a save in
     # between would seem to be ahead of the trainer.
     saved = describe_checkpoints(run.train, now, problems)
@@ -175,7 +177,7 @@ def job_facts(record: Mapping[str, Any], now: float) -> JobFacts:
     stalled = stall.stall_in(record)
     return {
         "state": "stalled" if stalled else record.get("state", "not started"),
-        "reason": stall.details(stalled) if stalled else str(record.get("reason") or ""),
+        "reason": stall.details(stalled) if stalled else censor(str(record.get("reason") or "")),
         "host": str(record["host"]) if "host" in record else None,
         "pid": int(number(record, "pid")) or None,
         "seen_seconds_ago": max(0.0, now - seen) if seen else None,
@@ -191,8 +193,8 @@ def _speed(trainer: Mapping[str, Any]) -> float:
 def progress_facts(
     trainer: Mapping[str, Any], saved: list[CheckpointFacts], speed: float
 ) -> ProgressFacts:
-    newest = max((c["step"] for c in saved if not c["damage"]), default=None)
-    step = max(int(number(trainer, "step")), newest or 0)
+    newest = max((c["step"] for c in saved if c["resumable"] and not c["damage"]), default=None)
+    step = max([int(number(trainer, "step")), *(c["step"] for c in saved if not c["damage"])])
     steps = int(number(trainer, "steps")) or None
     metrics = trainer["metrics"] if isinstance(trainer.get("metrics"), dict) else {}
     unsaved = step - (newest or 0)

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from milepost.config.params import show, without_credentials
+from milepost.config.params import show
 from milepost.errors import MilepostError, import_extra
+from milepost.scrubbing import without_secrets
 from milepost.sidecar.trackers.journal import Journal, Row
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class MlflowRun:
         self._first_params: dict[str, str] = dict(run.data.params)
         self._tags = set(run.data.tags)
         self.held = int(run.data.tags.get(_HELD, 0))
-        self.address = f"run {self._id} at {without_credentials(self._mlflow.get_tracking_uri())}"
+        self.address = f"run {self._id} at {without_secrets(self._mlflow.get_tracking_uri())}"
 
     def set_params(self, params: dict[str, Any]) -> None:
         """MLflow's parameters can't change, so a later value becomes the tag `changed.<key>`."""

@@ -11,6 +11,7 @@ from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
 from milepost.run.metrics_log import numbers_of, read_metrics
 from milepost.run.records import number, read_rollbacks
+from milepost.scrubbing import without_secrets
 from milepost.sidecar.trackers.journal import TRAINING, Journal, Row
 
 
@@ -35,7 +36,7 @@ def read_news(run: RunDirectory, journal: Journal) -> News:
             if found := scores.read_score(folder, step):
                 rows.append(Row(job, step, time.time(), found))
     # Last, since a trainer records its parameters before it logs anything with them.
-    params = (run.read_record() or {}).get("params", {})
+    params = without_secrets((run.read_record() or {}).get("params", {}))
     settled = _last_settled_step(run, params, state, logged[-1]["step"] if logged else last_sent)
     return News([row for row in rows if row.step <= settled], params, state)
 

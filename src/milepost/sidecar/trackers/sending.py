@@ -8,10 +8,11 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, Protocol
 
-from milepost.config.params import same, without_credentials
+from milepost.config.params import same
 from milepost.log import Logger
 from milepost.run import tracking
 from milepost.run.directory import RunDirectory
+from milepost.scrubbing import censor
 from milepost.sidecar.trackers.journal import Journal, Row
 from milepost.sidecar.trackers.mlflow_run import MlflowRun
 from milepost.sidecar.trackers.news import read_news
@@ -64,13 +65,13 @@ def follow(run: RunDirectory, tracker: str, ending: threading.Event) -> None:
             if _take_turn(run, tracker, ending, on_sent):
                 return
         except Exception as error:  # Each client has errors of its own.
-            cause = f"{type(error).__name__}: {without_credentials(' '.join(str(error).split()))}"
+            cause = f"{type(error).__name__}: {censor(' '.join(str(error).split()))}"
             if is_last:
                 outlook = "The same command sends the rest, also once the run has finished"
-                logger.warning("%s hasn't got everything. %s. %.400s", tracker, outlook, cause)
+                logger.trouble("%s hasn't got everything. %s. %.400s", tracker, outlook, cause)
                 return
             if not is_failing:
-                logger.warning("Sending to %s fails, and will be retried. %.400s", tracker, cause)
+                logger.trouble("Sending to %s fails, and will be retried. %.400s", tracker, cause)
             pause, is_failing = min(2 * pause, _LONGEST_PAUSE_SECONDS), True
         if is_last:
             time.sleep(_POLL_SECONDS / 4)

@@ -14,6 +14,7 @@ from milepost.config import params
 from milepost.run.directory import RunRecord
 from milepost.run.reading.status import RunFacts
 from milepost.run.stall import duration
+from milepost.scrubbing import censor, without_secrets
 
 _MOST_CHARACTERS = 2000
 _MOODS = {
@@ -34,7 +35,7 @@ def render(template: str, **values: Any) -> str:
     environment.filters.update(
         text=as_text,
         show=show,
-        scrubbed=_scrubbed,
+        scrubbed=lambda text: censor(str(text)),
         mood=lambda state: _MOODS.get(state, ""),
         duration=duration,
         size=size,
@@ -50,13 +51,9 @@ def as_text(value: object) -> str:
     return printable(text[:_MOST_CHARACTERS]) + cut
 
 
-def show(value: object) -> str:
-    """A parameter's value. An older release may have left a credential in its record."""
-    return params.show(_scrubbed(value))
-
-
-def _scrubbed(value: object) -> Any:
-    return params.without_credentials(value, marked=True)
+def show(value: object, key: str = "") -> str:
+    """A parameter's value. An older release may have left a secret in its record."""
+    return params.show(without_secrets(value, key, marked=True))
 
 
 def troubles(facts: RunFacts) -> list[str]:
@@ -72,5 +69,5 @@ def change_notes(record: RunRecord) -> Iterator[str]:
     changes = record["changes"] if isinstance(record.get("changes"), list) else []
     for change in changes:
         if isinstance(change, dict):
-            old, new = (show(change.get(side)) for side in ("old", "new"))
+            old, new = (show(change.get(side), str(change.get("key"))) for side in ("old", "new"))
             yield f"At a resume, {change.get('key')} changed from {old} to {new}."
