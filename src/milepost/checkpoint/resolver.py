@@ -33,9 +33,9 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
         return listing.checkpoints(location / _RUNS_CHECKPOINTS)
     if names.STORE not in present:
         if (inner := directory_of(location)) is not location:
-            logger.warning("%s holds no checkpoint itself. They are in %s.", location, inner)
+            logger.notice("%s holds no checkpoint itself. They are in %s.", location, inner)
         elif saves := finding.saves_in(location):
-            logger.warning(
+            logger.notice(
                 "%s holds no checkpoint of Milepost's, but another tool's: %s. Checkpoint(path) "
                 "opens one, and watch() gives them all.",
                 *(location, first_few([save.name for save in saves])),
@@ -83,14 +83,27 @@ def resolve(location: Location, *, prefer_weights: bool = True) -> Checkpoint:
     require(location.exists(), f"{location} doesn't exist.")
     if checkpoint := next(newest_first(directory_of(location)), None):
         return checkpoint
-    if saves := OutputFolder(location).whole_saves(is_last_look=True):
-        return Checkpoint.of(saves[-1].location.parent, saves[-1])
+    if saves := _foreign_saves(location):
+        return saves[-1]
     if finding.is_foreign(location):
         return Checkpoint(location)
     raise UsageError(
         f"{location} isn't a checkpoint, and holds neither checkpoints nor what save_pretrained "
         "or torch.distributed.checkpoint writes. Name one of those, or a file of weights."
     )
+
+
+def resolve_all(location: Location) -> list[Checkpoint]:
+    """The checkpoints of a directory, a run or another trainer's output, one a step, in order."""
+    if is_one_checkpoint(location, prefer_weights=False):
+        return [resolve(location)]
+    require(location.exists(), f"{location} doesn't exist.")
+    return listing.checkpoints(directory_of(location)) or _foreign_saves(location)
+
+
+def _foreign_saves(location: Location) -> list[Checkpoint]:
+    latest = {save.step: save for save in OutputFolder(location).whole_saves(is_last_look=True)}
+    return [Checkpoint.of(save.location.parent, save) for save in latest.values()]
 
 
 def places_below(location: Location) -> list[Location]:

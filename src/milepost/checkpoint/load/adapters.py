@@ -10,6 +10,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from milepost.errors import MismatchError
 
 _HARMLESS = {
@@ -42,42 +44,52 @@ def receiving(model: Any, origin: Mapping[str, Any], source: object) -> str:
 
     Raises MismatchError if they wouldn't compute there what they do under peft's own loader.
     """
-
-    def refusal(reason: str) -> MismatchError:
-        return MismatchError(f"{source} doesn't fit this model: {reason}.")
-
     active = model.active_adapters  # It is a method in Transformers, and a property in peft.
     name: str = next(iter((active() if callable(active) else active) or model.peft_config))
+    if obstacle := _obstacle(model, name, origin):
+        raise MismatchError(f"{source} doesn't fit this model: {obstacle}.")
+    return name
+
+
+def require_fitting_adapter(model: nn.Module, origin: Mapping[str, Any], source: object) -> None:
+    """For weights that the user renames, which may be meant for any adapter in the model."""
+    holders: list[Any] = [module for module in model.modules() if hasattr(module, "peft_config")]
+    obstacles = [_obstacle(held, name, origin) for held in holders for name in held.peft_config]
+    if origin.get("names") == "peft" and obstacles and all(obstacles):
+        raise MismatchError(f"{source} doesn't fit this model: {obstacles[0]}.")
+
+
+def _obstacle(model: Any, name: str, origin: Mapping[str, Any]) -> str | None:
     config = model.peft_config[name]
     here = _as_saved(config.to_dict())
     saved = origin.get("adapter", {})  # Earlier conversions recorded only a few settings.
     if "adapter_config" in origin:
         # A setting that is newer than the file has its default, as when peft loads it.
-        fields = [f for f in dataclasses.fields(config) if f.default is not dataclasses.MISSING]
-        saved = _as_saved({f.name: f.default for f in fields}) | origin["adapter_config"]
-        saved = dict.fromkeys(here) | saved
-    for setting, there in saved.items():
+        fields = dataclasses.fields(config)
+        defaults = {f.name: None if f.default is dataclasses.MISSING else f.default for f in fields}
+        saved = defaults | origin["adapter_config"]
+    for setting, there in _as_saved(saved).items():
         if setting in here and (there or None) != (here[setting] or None):
-            raise refusal(
+            return (
                 f"the adapter's {setting} is {there!s:.200} there and {here[setting]} here. Build "
                 "the adapter with the settings in its adapter_config.json"
             )
     if any(name in getattr(module, "merged_adapters", ()) for module in model.modules()):
-        raise refusal("its adapter is merged into the base. Call unmerge_adapter() first")
+        return "its adapter is merged into the base. Call unmerge_adapter() first"
     encoder = getattr(model, "prompt_encoder", {})
     if name in encoder and len(list(encoder[name].parameters())) > 1:
-        raise refusal(
+        return (
             "peft has saved the prompt encoder's output, and not its weights. Build the adapter "
             "with inference_mode=True"
         )
-    return name
+    return None
 
 
 def _as_saved(config: Mapping[str, Any]) -> dict[str, Any]:
     """The telling settings as JSON gives them back: with lists for tuples, and text for enums."""
-
-    def plain(value: Any) -> Any:
-        return list(value) if isinstance(value, set) else str(value)
-
-    settings: dict[str, Any] = json.loads(json.dumps(telling(config), default=plain))
-    return settings
+    settings = telling(config)
+    for key, value in settings.items():
+        if key.endswith("modules") and isinstance(value, set | list):
+            settings[key] = sorted(map(str, value))  # peft saves a set in any order.
+    plain: dict[str, Any] = json.loads(json.dumps(settings, default=str))
+    return plain

@@ -75,7 +75,7 @@ def restore_optimizer(
         with optimizers.keeping_scalar_tensors(optimizer):
             optimizers.load_local_state_dict(optimizer, state)
         if added:
-            logger.warning(
+            logger.notice(
                 "%s had %d more parameter groups when it was saved. They are added and trained "
                 "again, starting with %s.",
                 *(path, len(added), objects.name_of(added[0][0])),

@@ -66,7 +66,7 @@ class Reviver:
     def _warn(self, name: str) -> None:
         if name not in self._missed:
             self._missed.add(name)
-            logger.warning(
+            logger.inexact(
                 "%s holds a %s, which comes back as plain data since the live state has none. To "
                 "get it back as it was, have one anywhere in the state before restoring.",
                 *(self._tree.manifest.location.parent, name),
