@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import milepost as mp
-from tests.checkpoint.support import assert_same, copy_of, python, resume, save
+from tests.checkpoint.disks import StallingDisk
+from tests.checkpoint.support import assert_same, copy_of, python, resume, save, steps_in
 from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
 from tests.waiting import PATIENCE
 
@@ -70,6 +71,8 @@ def test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither(tmp_pa
     state = trained()
     with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
         saver.save(0, state).result()  # From here on, the optimizer's steps are seen.
+        step(state)
+        saver.save(0, state).result()  # The first to overlap puts the fingerprints' keys there.
         copy_of(state)  # Allocating may wait for the GPU, so torch's allocator gets its room now.
         busy = keep_the_gpu_busy()
         step(state)
@@ -165,3 +168,24 @@ def test_a_save_between_replays_of_a_graph_shows_one_step(tmp_path, make):
             expected, future = copy_of(state), saver.save(number, state)
             graph.replay()
             assert_same(future.result().load(), expected)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_auto_overlaps_the_optimizers_state_and_notices_a_write_to_it(tmp_path, is_written):
+    state, disk = trained(), StallingDisk()
+    moment = state["optimizer"].state[state["model"][0].weight]["exp_avg_sq"]
+    with mp.Checkpointer(disk.at(tmp_path), overlap="auto", memory=32 << 20) as saver:
+        saver.save(0, state).result()
+        step(state)
+        expected = copy_of(state)
+        disk.stall()  # The ring then fills before that moment has been copied.
+        saver.save(1, state)
+        moment.data[-1, -1] += is_written
+        disk.release()
+        if is_written:
+            with pytest.raises(mp.SaveError, match="exp_avg_sq was written"):
+                saver.wait()
+            saver.save(2, state)
+    assert steps_in(tmp_path) == [0, 2 if is_written else 1]
+    if not is_written:
+        assert_same(mp.checkpoints(tmp_path)[-1].load(), expected)

@@ -13,7 +13,7 @@ from tests.training.stage.test_modes import Adapted, Moving
 from tests.training.stage.test_optimizers import Thawing
 
 
-@pytest.mark.parametrize("overlap", ["none", "optimizer", "all"])
+@pytest.mark.parametrize("overlap", ["none", "auto", "all"])
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_resumed_run_ends_bit_for_bit_where_an_undisturbed_one_does(tmp_path, overlap, precision):
     experiment = mp.Experiment(

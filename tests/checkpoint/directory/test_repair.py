@@ -198,14 +198,12 @@ def slimmed(directory):
 
 
 @pytest.mark.parametrize(
-    "harm", [lambda c: flip(file_of(c, "model")), lambda c: shutil.rmtree(c.path)]
+    "harm", [lambda last: flip(file_of(last, "model")), lambda last: shutil.rmtree(last.path)]
 )
 def test_a_resume_that_finds_only_slim_checkpoints_raises_and_changes_nothing(tmp_path, harm):
     harm(slimmed(tmp_path))
     before = steps_in(tmp_path)
-    with pytest.raises(
-        mp.DamagedError, match=r"(?s)can be resumed.*for scoring: 2; 1\..*warm-start"
-    ):
+    with pytest.raises(mp.DamagedError, match=r"(?s)can be resumed.*scoring: 2; 1.*warm-start"):
         resume(quick(tmp_path), {"model": training()["model"]})
     assert steps_in(tmp_path) == before
 
