@@ -45,6 +45,5 @@ experiment = mp.Experiment(
     clip_norm=1.0,
     save=mp.Every(steps=100),
     keep=mp.Keep(last=3, best=1, metric="eval_dev/loss"),
-    overlap="all",
     decode=mp.Decoding(samples=2),
 )

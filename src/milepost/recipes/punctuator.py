@@ -188,5 +188,4 @@ experiment = mp.Experiment(
     ema_decay=0.99,
     save=mp.Every(steps=100),
     keep=mp.Keep(last=3, best=1, metric="eval_dev/log_pplx"),
-    overlap="all",
 )
