@@ -61,6 +61,9 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--folder", type=Path, default="runs", help="on the disk to measure")
     parser.add_argument("--json", type=Path, default="runs/benchmark.json")
+    parser.add_argument(
+        "--update", action="store_true", help="keep the JSON's samples that aren't measured anew"
+    )
     parser.add_argument("--live", action="store_true", help="print each sample as it comes")
     parser.add_argument(
         "--seconds", type=float, default=math.inf, help="gpu-saving leaves out peers to end by then"
@@ -80,6 +83,7 @@ def main() -> None:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     for folder in (options.folder, options.json.parent):
         folder.mkdir(parents=True, exist_ok=True)
+    earlier = report.read_samples(options.json) if options.update else Samples()
     samples = Samples()
     samples.is_live = options.live
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.folder.resolve()) as scratch:
@@ -90,6 +94,8 @@ def main() -> None:
                 tell(f"Measuring {name}")
                 sections[name].measure(settings, samples)
         finally:  # A run that is cut short still reports what it has.
+            for figure, kept in earlier.items():
+                samples[figure] = kept | samples.get(figure, {})
             report.write_json(options.json, settings, samples)
             print(report.tables(samples))
 

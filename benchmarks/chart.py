@@ -1,14 +1,13 @@
 """Draws the contenders side by side: `python -m benchmarks.chart RESULTS.json CHART.png`."""
 
 import argparse
-import json
 import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from benchmarks.field import OURS, PEERS
-from benchmarks.report import number
+from benchmarks.report import number, read_samples
 
 _PANELS = {
     "blocked in a busy loop, ms": "Loop blocked",
@@ -25,7 +24,7 @@ def _fastest_way(contenders: dict[str, list[float]], name: str) -> list[float]:
 
 
 def draw(results: Path, chart: Path) -> None:
-    samples = json.loads(results.read_text(encoding="utf-8"))["samples"]
+    samples = read_samples(results)
     names = [name for name in (*OURS, *PEERS, "floor") if name in samples["durable, ms"]]
     colours = ["#1f6fb2" if n in OURS else "#a9adb3" if n in PEERS else "#dcdee1" for n in names]
     canvas = Figure(figsize=(12.5, 4.2), layout="constrained")

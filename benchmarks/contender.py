@@ -48,7 +48,7 @@ class Contender(ABC):
 
 class Milepost(Contender):
     def __init__(
-        self, workload: Workload, root: Path, overlap: Overlap, memory: int | None = None
+        self, workload: Workload, root: Path, overlap: Overlap = "none", memory: int | None = None
     ) -> None:
         super().__init__(workload, root)
         self._saver = mp.Checkpointer(root, keep=mp.Keep(last=None), overlap=overlap, memory=memory)

@@ -25,9 +25,7 @@ CONTENDERS: dict[str, Callable[[Workload, Path], Contender]] = {
 }
 OURS = tuple(name for name in CONTENDERS if name.startswith("milepost"))
 PEERS = tuple(name for name in CONTENDERS if name not in (*OURS, "floor"))
-PYTORCH_PEERS = tuple(name for name in PEERS if name != "orbax")
 PEERS_RESTORING = (*PEERS, "torch.save, no mmap", "safetensors, no mmap")
-OVERLAPPING_PEERS = ("dcp-overlapped", "torch-checkpointing")
 _OWN_PACKAGES = {"torch-checkpointing": "torch_checkpointing", "orbax": "orbax"}
 
 

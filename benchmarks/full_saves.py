@@ -23,10 +23,8 @@ def measure(settings: Settings, samples: Samples) -> None:
     workload, root = Workload(settings.size, settings.device), settings.folder / "full"
     builders = {
         "floor": Floor,
-        "milepost": partial(Milepost, overlap="optimizer"),
-        "a tenth of the memory": partial(
-            Milepost, overlap="optimizer", memory=workload.nbytes // 10
-        ),
+        "milepost": Milepost,
+        "a tenth of the memory": partial(Milepost, memory=workload.nbytes // 10),
     }
     with ExitStack() as stack:
         pool, turns = stack.enter_context(ThreadPoolExecutor(1)), []

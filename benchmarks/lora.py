@@ -21,6 +21,8 @@ _UNTIMED_FULL_SAVES = 3
 _CYCLES = 2
 """Of `steady_saves`. One save's CPU time varies by a fifth, so a median needs many."""
 _TOKENS = 8
+_KEEP = mp.Keep(last=1000)
+"""More than are saved. With `last=None`, each would be kept for good, and so be checked."""
 
 
 class _FineTuning:
@@ -29,7 +31,7 @@ class _FineTuning:
     def __init__(self, model: Any, root: Path) -> None:
         self.model, self.root = model, root
         self.optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
-        self.saver = mp.Checkpointer(root, keep=mp.Keep(last=None), overlap="optimizer")
+        self.saver = mp.Checkpointer(root, keep=_KEEP)
         self._step = 0
 
     def train(self) -> None:
@@ -38,6 +40,9 @@ class _FineTuning:
         self.model(input_ids=tokens, labels=tokens).loss.backward()
         self.optimizer.step()
         self._step += 1
+
+    def keep_for_good(self) -> None:
+        self.saver.pin(self._step)
 
     def change_the_base(self) -> None:
         for parameter in self.model.parameters():
@@ -119,6 +124,10 @@ def _measure_steady_state(
         frozen.train()
         record("no save", frozen.pause(costs["durable"]))
         record("a full save", save_whole())
+    for _ in range(saves):
+        frozen.train()
+        frozen.keep_for_good()
+        record("kept for good", frozen.save()[1])
     # A median hides the few saves that read a shared file again to check it.
     for name, values in samples["LoRA: CPU time, ms"].items():
         samples.add("LoRA: mean CPU time, ms", name, statistics.mean(values))

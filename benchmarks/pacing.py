@@ -26,7 +26,7 @@ _LEAST_SAVES = 5
 
 class Step(NamedTuple):
     training: float
-    """The seconds in forward, backward and the optimizer's step, with any wait for a copy."""
+    """The seconds in forward, backward and the optimizer's step."""
     asking: float
     """The seconds in the `maybe_save` that came before it."""
     saved: bool
@@ -75,7 +75,7 @@ def _train(settings: Settings) -> list[Step]:
     small = replace(size, layers=2, width=size.paced_width, vocabulary=32 * size.paced_width)
     workload, every = Workload(small, settings.device), mp.Every(overhead=size.overhead)
     steps, futures = [], []
-    with mp.Checkpointer(root, every=every, overlap="optimizer") as saver:
+    with mp.Checkpointer(root, every=every) as saver:
         saver.warm(workload.parts)
         end = time.perf_counter() + size.paced_seconds
         while time.perf_counter() < end or len(futures) < _LEAST_SAVES:

@@ -49,15 +49,15 @@ def measure(settings: Settings, samples: Samples) -> None:
             Capture(workload.parts, "all", earlier=earlier)
         begin("all").complete()  # A change of overlap makes a new schedule, which saves reuse.
         workload.change()
-        with phase("capture and queue the copies"):
+        with phase("capture and fingerprint everything"):
             snapshot = begin("all")
-        with phase("copy everything, deferred"):
+        with phase("copy and check everything, deferred"):
             snapshot.complete()
         with phase("hash"):
             checksum(pipeline.buffer.view(0, pipeline.buffer.size))
         begin("optimizer").complete()
         workload.change()
-        with phase("capture and copy the weights, at once"):
+        with phase("capture, copy the weights and fingerprint the rest"):
             snapshot = begin("optimizer")
             workload.synchronize()
         snapshot.complete()

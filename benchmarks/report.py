@@ -57,6 +57,10 @@ def write_json(path: Path, settings: Settings, samples: Samples) -> None:
     path.write_text(json.dumps(fields, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def read_samples(path: Path) -> Samples:
+    return Samples(json.loads(path.read_text(encoding="utf-8"))["samples"])
+
+
 def _row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks.field import OVERLAPPING_PEERS, PEERS, PEERS_RESTORING, PYTORCH_PEERS
+from benchmarks.field import PEERS, PEERS_RESTORING
 from benchmarks.measuring import Samples
 
 
@@ -28,10 +28,6 @@ class Verdict(NamedTuple):
     holds: bool
 
 
-_BLOCKING_PEERS = tuple(name for name in PYTORCH_PEERS if name not in OVERLAPPING_PEERS)
-_DEFAULT = "milepost-optimizer"
-"""What the Trainer uses."""
-
 TARGETS = [
     Target("LoRA: written, MB", "milepost", ("peft and torch.save",), 1.1),
     Target("LoRA: durable, ms", "milepost", ("a full save",), 0.3),
@@ -46,9 +42,7 @@ TARGETS = [
     Target("wall time lost, %", "its standard error", ("asked for",), 0.25),
     Target("Transformers: added by a save, ms", "milepost", ("stock",), 0.3),
     Target("Lightning: added by a save, ms", "milepost", ("stock",), 0.3),
-    Target("blocked in a busy loop, ms", "milepost-all", ("torch-checkpointing",), 2),
-    Target("blocked in a busy loop, ms", "milepost-all", _BLOCKING_PEERS, 0.05),
-    Target("blocked in a busy loop, ms", _DEFAULT, _BLOCKING_PEERS, 0.4),
+    Target("added to a busy loop, ms", "milepost-none", PEERS, 1),
     Target("blocked without overlap, ms", "milepost-none", ("floor",), 1.2),
     Target("extra memory, MB", "saving", ("allowance for saving",), 1),
     Target("extra memory, MB", "resuming", ("allowance for restoring",), 1),
