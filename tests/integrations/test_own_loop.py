@@ -2,7 +2,6 @@
 
 import datasets
 import pytest
-import schedulefree
 import torch
 from accelerate import Accelerator
 from omegaconf import OmegaConf
@@ -11,7 +10,7 @@ from torchao.optim import AdamW4bit, AdamW8bit
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import milepost as mp
-from tests.checkpoint.support import network, save, train, training
+from tests.checkpoint.support import save
 from tests.integrations import zoo
 from tests.support import differences, train_until_crash
 from tests.support import train as train_experiment
@@ -183,18 +182,3 @@ def test_a_stream_that_is_shuffled_without_a_seed_is_warned_of_at_the_start(tmp_
 
     with mp.Trainer(mp.Experiment(Unseeded(), 1), tmp_path):
         assert "shuffled without a seed" in caplog.text
-
-
-@pytest.mark.parametrize("is_training", [True, False])
-def test_an_evaluator_warns_of_schedule_free_weights_at_their_training_point(
-    tmp_path, caplog, is_training
-):
-    state = training(schedulefree.AdamWScheduleFree)
-    state["optimizer"].train()
-    train(state, 2)
-    if not is_training:
-        state["optimizer"].eval()
-    save(tmp_path, state)
-    data = [torch.ones(2, 3)]
-    mp.SidecarEvaluator(network(), data, tmp_path, evaluate=lambda m, x: m(x).sum()).start()
-    assert ("Save between optimizer.eval()" in caplog.text) == is_training

@@ -123,19 +123,16 @@ class EvaluationPoint:
         for tensor, move in pairs:
             if move.towards is None:
                 raise self._refusal("Milepost doesn't know what this optimizer's eval() does")
-            steps[tie_of(tensor)] = (
-                tensor,
-                self._tree.reader.like(tensor, move.towards),
-                move.weight,
-            )
+            end = self._tree.reader.like(tensor, move.towards)
+            steps[tie_of(tensor)] = tensor, end, move.weight
         self._tree.reader.read()
         for tensor, end, weight in steps.values():
             local_part(tensor).lerp_(local_part(end).to(tensor.dtype), weight)
 
     def _refusal(self, reason: str) -> MismatchError:
         return MismatchError(
-            f"{self._manifest.location.parent} was saved with a schedule-free optimizer in training "
-            f"mode, so its weights aren't the ones to use, and {reason}. Restore the model together "
+            f"{self._manifest.location.parent} was saved with a schedule-free optimizer in "
+            f"training mode, so its weights aren't those to use, and {reason}. Restore the model "
             "with the optimizer and call its eval(), or save between its eval() and train()."
         )
 

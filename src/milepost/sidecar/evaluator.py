@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.building.builders import AVERAGED, weights_part
+from milepost.building.builders import weights_part
 from milepost.checkpoint import Checkpoint, check_follower_name, is_one_checkpoint, resolve
 from milepost.data.passes import Passes, rewindable
 from milepost.errors import (
@@ -23,7 +23,6 @@ from milepost.errors import (
     require_positive,
 )
 from milepost.experiment.context import Context
-from milepost.log import Logger
 from milepost.run.events import Curves, Point
 from milepost.run.results import log_end_of_evaluation
 from milepost.run.score_journal import Withdrawals
@@ -33,8 +32,6 @@ from milepost.storage import Location, Place, locate
 from milepost.storage.retry import retrying
 from milepost.tensors import modes
 
-logger = Logger(__name__)
-
 
 class SidecarEvaluator:
     """Restores each checkpoint's weights into `model`, and runs `evaluate(model, batch)` on `data`.
@@ -43,6 +40,7 @@ class SidecarEvaluator:
     another tool's checkpoints. `step` is for one of those that doesn't tell its own.
     `metrics` holds objects with `update` and `compute`; `callbacks` get the step and the metrics.
     The weights are the checkpoint's `part`: by default `averaged` where it has one, else `model`.
+    Those of a schedule-free optimizer are scored as its `eval()` would set them.
     """
 
     def __init__(
@@ -141,7 +139,6 @@ class _Evaluation:
         self.name = name
         self._model, self._scorer, self._steps = model, scorer, steps
         self._part, self._events = part, events
-        self._has_warned = False
         self._curves: Curves | None = None
         self._run: Location | None = None
         self._withdrawals = Withdrawals()
@@ -161,13 +158,6 @@ class _Evaluation:
         # they were saved in training mode, so they are loaded in it.
         with modes.switched(self._model, modes.modes_for_weights(self._model, ())):
             checkpoint.restore({part: self._model})
-        if part != AVERAGED and not self._has_warned and checkpoint.is_at_training_point:
-            self._has_warned = True
-            logger.warning(
-                "%s has a schedule-free optimizer in training mode, so these aren't the weights "
-                "that it means to be scored. Save between optimizer.eval() and optimizer.train().",
-                checkpoint.location,
-            )
         if lazy := [n for n, p in self._model.named_parameters() if nn.parameter.is_lazy(p)]:
             raise MismatchError(
                 f"Nothing to load: {checkpoint.location} has no values for {first_few(lazy)}."

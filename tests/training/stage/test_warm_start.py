@@ -74,3 +74,10 @@ def test_an_unusable_source_is_refused_before_any_checkpoint(tmp_path, content, 
     with pytest.raises(mp.MilepostError, match=message):
         first_weights(tmp_path / "run", mp.WarmStart(tmp_path / "w.pt", rename={"old": "0"}))
     assert saved(tmp_path / "run") == []
+
+
+@pytest.mark.parametrize("option", [{"rename": {"^o\\.": "4."}}, {"ignore": ("0.bais",)}], ids=str)
+def test_a_pattern_that_matches_no_name_is_refused(tmp_path, option):
+    torch.save(Regress().build_model().state_dict(), tmp_path / "w.pt")
+    with pytest.raises(mp.UsageError, match=r"which matches none of 0\.weight"):
+        first_weights(tmp_path / "run", mp.WarmStart(tmp_path / "w.pt", **option))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +13,8 @@ import torch
 from torch import nn
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint import resolve
-from milepost.errors import MismatchError, UsageError, first_few
+from milepost.checkpoint import EvaluationPoint, resolve
+from milepost.errors import MismatchError, UsageError, first_few, require, suggest
 from milepost.experiment.options import WarmStart
 from milepost.log import Logger
 from milepost.run.records import write_report
@@ -43,11 +44,11 @@ class WarmStartReport:
         left = [
             f" {k.capitalize()}: {first_few(v)}." for k, v in lists.items() if v and k != "taken"
         ]
-        logger.log(
-            logging.INFO if self.is_as_asked else logging.WARNING,
-            "Warm start from %s took %d weights.%s",
-            *(self.source, len(self.taken), "".join(left)),
-        )
+        facts = self.source, len(self.taken), "".join(left)
+        if self.is_as_asked:
+            logger.info("Warm start from %s took %d weights.%s", *facts)
+        else:
+            logger.notice("Warm start from %s took %d weights.%s", *facts)
 
 
 def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
@@ -72,12 +73,15 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
     source = checkpoint.load_weights(
         MODEL, None if options.rename else model, targets if is_sharded else None
     )
+    # Where the way isn't known, the point that the source trained at is as good a start.
+    with suppress(MismatchError), checkpoint.reading():
+        EvaluationPoint(checkpoint.manifest).move(MODEL, source.values)
     name_of: dict[str, str] = {}
     filled: dict[Any, tuple[str, str]] = {}
     unused = []
     plain_names = wrappers.without_wrapper_prefixes(source.values, live)
-    for name, plain in zip(source.values, plain_names, strict=True):
-        key = _renamed(plain, options)
+    renamed = [_renamed(plain, options) for plain in plain_names]
+    for name, plain, key in zip(source.values, plain_names, renamed, strict=True):
         if is_ignored(plain, key):
             unused.append(f"{name} (ignored)")
             continue
@@ -106,8 +110,21 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
             f"{first_few(unused) or 'none'}, and the model {first_few(list(live))}. "
             "Use WarmStart's rename to match them."
         )
+    _require_matches("rename", options.rename, plain_names)
+    _require_matches("ignore", options.ignore, [*plain_names, *renamed, *live])
     is_as_asked = not result.unused and all(map(is_ignored, result.fresh))
     return WarmStartReport(checkpoint.location, taken, unused, result.fresh, is_as_asked)
+
+
+def _require_matches(option: str, patterns: Iterable[str], names: list[str]) -> None:
+    """A misspelt pattern would leave weights fresh, or load those that were to be left out."""
+    for pattern in patterns:
+        require(
+            any(re.search(pattern, name) for name in names),
+            f"WarmStart's {option} has the pattern '{pattern}', which matches none of "
+            f"{first_few(list(dict.fromkeys(names)))}. Correct it, or leave it out."
+            f"{suggest(pattern, names)}",
+        )
 
 
 def _is_alike(source: Weights, first: str, second: str) -> bool:
