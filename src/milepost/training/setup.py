@@ -126,7 +126,7 @@ def refuse_misplaced_checkpoint(run: RunDirectory, experiment: Experiment) -> No
 
 def require_same_parameters(experiment: Experiment, ranks: Ranks) -> None:
     """With a disk for each node, only the first is sure to have the run's recorded overrides."""
-    own = changes.learning_params(params.without_credentials(params.flatten(experiment)))
+    own = changes.learning_params(params.recorded(experiment))
     first = ranks.broadcast(own, 0)
     differences = [
         f"{key} is {params.show(own.get(key))} here and {params.show(first.get(key))} on rank 0"

@@ -29,7 +29,7 @@ def before_resuming(
         checkpointer.retire(checkpoints(run.train))
         withdraw_after(run, -1)
     elif experiment.log.to:
-        _warn_of_rewritten_steps(run, record)
+        _leave_outdated_trackers(run, record)
 
 
 def record_start(run: RunDirectory, record: RunRecord, resumed_from: int | None) -> None:
@@ -56,12 +56,14 @@ def _redoes_otherwise(run: RunDirectory, record: RunRecord, *also: str) -> bool:
     return bool(changes.learning_params(dict.fromkeys(keys)) or others.intersection(keys))
 
 
-def _warn_of_rewritten_steps(run: RunDirectory, record: RunRecord) -> None:
-    """Trackers can't take a step back."""
+def _leave_outdated_trackers(run: RunDirectory, record: RunRecord) -> None:
+    """Trackers can't take a step back, so a run that redoes steps differently gets new ones."""
     saved = DirectoryView(run.train).newest_step() or 0
     if _redoes_otherwise(run, record) and (redone := read_metrics(run.train, after=saved)):
-        logger.warning(
-            "Steps %d to %d are redone with other parameters. A tracker that has them keeps their "
-            "first values. To send the run as it is now to a new tracker run, delete %s.",
-            *(saved + 1, redone[-1]["step"], tracking.folder_of(run)),
+        MetricsLog(run.train, saved).close()
+        tracking.note_start_over(run)
+        logger.notice(
+            "Steps %d to %d are redone with other parameters. A tracker can't replace their "
+            "values, so the whole run is sent to a new tracker run.",
+            *(saved + 1, redone[-1]["step"]),
         )
