@@ -18,10 +18,12 @@ from milepost.experiment.context import Context, entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task, defines
-from milepost.tensors import buffers, modes
+from milepost.tensors import buffers, explicit_eval, modes
 
 MODEL, AVERAGED, PROGRESS = "model", "averaged", "progress"
 """The parts of a trainer's checkpoint that other jobs read."""
+STAND_INS = "averaged_others"
+"""The part with the values to score for parameters that `AVERAGED` can't hold, by their names."""
 
 
 @contextmanager
@@ -105,13 +107,16 @@ def weights_part(checkpoint: Checkpoint) -> str:
 
 
 def _build_one(task: Task) -> nn.Module:
-    model = task.build_model()
+    with explicit_eval.recording():
+        model = task.build_model()
     require(
         isinstance(model, nn.Module),
         f"{type(task).__name__}.build_model must return an nn.Module, not {model!r:.80}.",
     )
     # Pretrained models come in evaluation mode. Where only a part is, the trainer decides later.
     kept = modes.in_evaluation_mode(model) if model.training else modes.frozen_norms(model)
+    for module in explicit_eval.asked_for(model):
+        kept |= modes.in_evaluation_mode(module)
     trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     modes.train_except(model, kept)
     for parameter, was_trainable in trainable.items():  # As `build_optimizer` expects them.

@@ -1,23 +1,30 @@
-"""The parts that tasks add to a checkpoint."""
+"""The parts that tasks add to a checkpoint, and how the jobs that score or export get them back."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 
-from milepost.building.builders import AVERAGED, MODEL, PROGRESS
-from milepost.checkpoint import Checkpoint, is_record, is_restored_in_place, is_stateful
-from milepost.errors import require
+from milepost.building import builders
+from milepost.building.builders import AVERAGED, MODEL, PROGRESS, STAND_INS
+from milepost.checkpoint import Checkpoint, StateIndex, is_record, is_restored_in_place, is_stateful
+from milepost.errors import UsageError, first_few, require
+from milepost.experiment.context import Context
+from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import MultiTask, tasks_of
-from milepost.experiment.task import Task
-from milepost.log import Logger
-
-logger = Logger(__name__)
+from milepost.experiment.task import Task, defines
+from milepost.tensors.backup import Backup
 
 _TAKEN = {MODEL, AVERAGED, PROGRESS, "optimizer", "schedule", "data", "loss_scale", "rng", "guard"}
-_TAKEN |= {"averaged_float32"}
+_TAKEN |= {"averaged_float32", STAND_INS}
+
+_completed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""The models for which the trainer's other builders have been run in this process."""
 
 
 def extra_parts(task: Task | MultiTask) -> dict[str, Any]:
@@ -49,18 +56,86 @@ def _holds_only_objects(value: Any) -> bool:
     return is_restored_in_place(value)
 
 
-def restore_for_scoring(task: Task | MultiTask, checkpoint: Checkpoint) -> None:
+def scored_parts(parts: Mapping[str, Any]) -> dict[str, Any]:
     """Scores may depend on extra parts, as on a learnt temperature. They don't on optimizers."""
-    try:
-        parts = extra_parts(task)
-    except (AttributeError, LookupError) as error:  # It needs what only a trainer builds.
-        logger.warning("extra_state fails outside the trainer (%r), so isn't restored.", error)
-        return
     for_training = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | None
-    wanted = {
-        name: part
-        for name, part in parts.items()
-        if name in checkpoint.parts and not isinstance(part, for_training)
-    }
-    if wanted:
+    return {name: part for name, part in parts.items() if not isinstance(part, for_training)}
+
+
+def restore_extra_state(
+    experiment: Experiment, stage: int, model: nn.Module, job: Context, checkpoint: Checkpoint
+) -> None:
+    """Restores what a score may depend on besides the model's weights. Restore those first.
+
+    Raises UsageError if the task can't give a part that the checkpoint has for it.
+    """
+    task, parts = experiment.stages[stage].task, {}
+    saved = set(checkpoint.parts) - _TAKEN
+    if any(defines(one, "extra_state") for one in tasks_of(task).values()):
+        if PROGRESS in checkpoint.parts:
+            saved = set(checkpoint.load(PROGRESS)[PROGRESS].get("scored_parts", saved))
+        if saved:
+            parts = _outside_trainer(experiment, stage, model, job, checkpoint, saved)
+    if wanted := {name: part for name, part in scored_parts(parts).items() if name in saved}:
+        checkpoint.restore(wanted)
+    if STAND_INS in checkpoint.parts:
+        named = StateIndex({MODEL: model, **wanted}).named
+        for name, values in checkpoint.load(STAND_INS)[STAND_INS].items():
+            if (parameter := named(name)) is not None:
+                parameter.detach().copy_(values)
+
+
+def _outside_trainer(
+    experiment: Experiment,
+    stage: int,
+    model: nn.Module,
+    job: Context,
+    checkpoint: Checkpoint,
+    saved: set[str],
+) -> dict[str, Any]:
+    """The extra parts. Some may be made by builders that only a trainer needs, so those run too.
+
+    The training data is built last, since it may be slow to open, or not be on this machine.
+    """
+    task, steps = experiment.stages[stage].task, experiment.stages[stage].steps
+    # Another tool's checkpoint has parts that were never this task's.
+    needed = saved if PROGRESS in checkpoint.parts else set()
+
+    def is_complete() -> bool:
+        with suppress(Exception):
+            parts = extra_parts(task)
+            return all(parts.get(name) is not None for name in needed)
+        return False
+
+    def build(*, with_data: bool) -> None:
+        with Backup() as backup, builders.building(job, "learners", stage):
+            for tensor in (*model.parameters(), *model.buffers()):  # A builder may set weights.
+                backup.tensor(tensor)
+            for _, one, part in builders.task_models(experiment, stage, model):
+                if with_data:
+                    builders.data_builder(one, "train", job)()
+                # A length in epochs is known only to the trainer.
+                one.build_schedule(one.build_optimizer(part), max(steps, checkpoint.manifest.step))
+
+    try:
+        if model not in _completed and not is_complete():
+            with suppress(Exception):  # They may need the data, and are tried again with it.
+                build(with_data=False)
+            if not is_complete():
+                build(with_data=True)
+            _completed.add(model)
+        parts = extra_parts(task)
+        empty = [name for name in saved if name in parts and parts[name] is None]
+        require(not empty, f"it gives None for {first_few(empty)}")
+    except Exception as error:
+        raise UsageError(
+            f"extra_state fails outside the trainer ({error!r:.300}), so {checkpoint.location} "
+            f"can't be scored or exported. Create {first_few(sorted(saved))} in build_model."
+        ) from error
+    return parts
+
+
+def restore_for_scoring(task: Task | MultiTask, checkpoint: Checkpoint) -> None:
+    parts = scored_parts(extra_parts(task))
+    if wanted := {name: part for name, part in parts.items() if name in checkpoint.parts}:
         checkpoint.restore(wanted)

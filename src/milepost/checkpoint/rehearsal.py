@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import time
 import types
 from collections.abc import Mapping
 from contextlib import suppress
@@ -26,14 +27,11 @@ from milepost.checkpoint.load.tensor_reader import TensorReader
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.state import parts
-from milepost.errors import MismatchError, first_few
-from milepost.log import Logger
+from milepost.errors import MismatchError, first_few, require
 from milepost.storage import locate
 from milepost.tensors import optimizers
 from milepost.tensors.backup import Backup
 from milepost.tensors.sharding import identity, local_part
-
-logger = Logger(__name__)
 
 _COPIED_BYTES = 64 << 20
 """The most that is copied of one object, or for one restore.
@@ -59,6 +57,7 @@ class Rehearsal:
             self._as_built.module(model, values=False)
             shared |= {id(x): x for x in (*model.modules(), *model.parameters(), *model.buffers())}
         shared |= {id(p): p for o in found.optimizers for p in optimizers.parameters_of(o)}
+        self._shared = shared | {id(blank): blank for blank in self._blanks.values()}
         self._copies = {}
         self._holders: set[str] = set()
         """The parts with an object whose loader could write to a live module."""
@@ -73,14 +72,36 @@ class Rehearsal:
                 with suppress(Exception):  # It may hold a file or a lock.
                     self._copies[name] = copy.deepcopy(part, dict(shared))
 
-    def run(self, state: Mapping[str, Any]) -> list[str]:
-        """Raises MismatchError where a restore would. Returns the parts that come back changed.
+    def covers(self, name: str) -> bool:
+        """Whether this part could be copied, and so can be rehearsed."""
+        return name in self._copies
 
-        Only modules and optimizers can be rehearsed more than once.
+    def run(self, state: Mapping[str, Any]) -> list[str]:
+        """Returns the parts that come back changed.
+
+        Raises MismatchError where a restore would, and UsageError if a loader has reached beyond
+        its copy and altered the live state.
         """
-        state = {name: part for name, part in state.items() if name in self._copies}
-        copies = {name: self._copies[name] for name in state}
-        saved = Capture(state, "none")
+        state = {name: part for name, part in state.items() if self.covers(name)}
+        started, saved = time.monotonic(), Capture(state, "none")
+        changed = self._restore_into_copies(saved, state)
+        after = Capture(state, "none")
+        if suspects := _changed_parts(saved, after):
+            # A state may change by itself, as one with a clock does. Harm shows only in a trial.
+            time.sleep(2 * (time.monotonic() - started))
+            idle = Capture(state, "none")
+            self._restore_into_copies(idle, state)
+            harmed = set(suspects).intersection(_changed_parts(idle, Capture(state, "none")))
+            harmed.difference_update(_changed_parts(after, idle))
+            require(
+                not harmed,
+                f"Trying out a resume has changed {first_few(sorted(harmed))}. Have its "
+                "load_state_dict replace what it holds, and not add to it.",
+            )
+        return changed
+
+    def _restore_into_copies(self, saved: Capture, state: Mapping[str, Any]) -> list[str]:
+        copies = {name: copy.deepcopy(self._copies[name], dict(self._shared)) for name in state}
         for live, blank in self._blanks.items():
             vars(blank).update(vars(optimizers.blank_copy(live)))
         with Backup() as now:
@@ -89,12 +110,6 @@ class Rehearsal:
             self._as_built.put_back()
             _Rehearsing(_tree_over(saved), copies).restore()
         changed = _changed_parts(saved, Capture(copies, "none"))
-        if harmed := _changed_parts(saved, Capture(state, "none")):
-            logger.warning(
-                "Trying out a resume has changed %s. Have its loader replace what it holds, and "
-                "not add to it.",
-                first_few(harmed),
-            )
         for blank in self._blanks.values():
             vars(blank).update(vars(optimizers.blank_copy(blank)))
         return changed

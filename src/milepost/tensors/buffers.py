@@ -93,10 +93,8 @@ class Refit:
                     self._changes.append((owner, name, None, is_registered))
                 continue
             tensor_id, (shape, dtype) = stored[key]
-            if _forms(owner._buffers, owner._non_persistent_buffers_set).get(name) != (
-                shape,
-                dtype,
-            ):
+            forms = _forms(owner._buffers, owner._non_persistent_buffers_set)
+            if forms.get(name) != (shape, dtype):
                 if tensor_id not in made:
                     device = _device_of(owner, model)
                     made[tensor_id] = torch.zeros(shape, dtype=dtype, device=device)

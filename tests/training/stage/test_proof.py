@@ -1,15 +1,18 @@
-"""A run that couldn't be resumed says so after its first step."""
+"""A run that couldn't be resumed stops at once, and one whose buffers change resumes."""
 
 import threading
+import time
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import milepost as mp
 from tests.ranks import run_ranks
-from tests.support import differences, saved, saved_steps, train
+from tests.support import differences, saved, saved_steps, train, train_until_crash
 from tests.tasks import Regress, Resizing
 
 
@@ -78,9 +81,6 @@ class Flawed(Regress):
 
 
 FLAWS = {
-    "new buffer": r"model\.last is there but not here",
-    "resized buffer": r"model\.last is \[4, 4\] there and \[1\] here",
-    "cast buffer": r"model\.last is float32 there and int32 here",
     "extra state": r"loading model failed with KeyError\('count'\)",
     "optimizer": "loading optimizer failed with NotImplementedError",
     "object": r"loading counter failed with KeyError\('steps'\)",
@@ -98,6 +98,15 @@ def test_what_a_resume_would_refuse_is_refused_after_one_step(tmp_path, flaw):
     ):
         trainer.train()
     assert (len(steps), saved_steps(tmp_path)) == (1, [0])
+
+
+@pytest.mark.parametrize("flaw", ["new buffer", "resized buffer", "cast buffer"])
+def test_a_buffer_that_the_forward_pass_sets_is_resumed(tmp_path, flaw):
+    experiment = mp.Experiment(Flawed(flaw=flaw), 4, save=mp.Every(steps=2))
+    train(experiment, tmp_path / "straight")
+    train_until_crash(experiment, tmp_path / "resumed", 3)
+    train(experiment, tmp_path / "resumed")
+    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
 
 
 def test_a_sound_run_is_neither_warned_of_nor_changed(tmp_path, caplog, monkeypatch):
@@ -137,16 +146,179 @@ def test_a_grow_that_rebuilds_the_model_is_refused_with_the_stage_before_saved(t
     assert saved_steps(tmp_path) == [0, 2]
 
 
-def test_a_model_that_changes_later_is_saved_and_warned_of_once(tmp_path, caplog):
-    def prune(result):
-        if result.step == 3:
-            trainer.model[0].register_buffer("mask", torch.ones(1))
+class Masked(nn.Linear):
+    def forward(self, inputs):
+        return super().forward(inputs * getattr(self, "mask", 1))
 
-    experiment = mp.Experiment(Regress(), 6, save=mp.Every(steps=2))
-    with mp.Trainer(experiment, tmp_path, hooks=[prune]) as trainer:
+
+class Table:
+    """Its loader can't take a tensor that has grown."""
+
+    def __init__(self):
+        self.rows = torch.zeros(2)
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows.copy_(state["rows"])
+
+
+class GrowingTable(Table):
+    def load_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+@dataclass(frozen=True)
+class Changing(Regress):
+    """Makes one of the `CHANGES` after step 5."""
+
+    change: str = ""
+    live: dict = field(default_factory=dict, init=False, compare=False)
+
+    def build_model(self):
+        model = nn.Sequential(Masked(4, 4), nn.Tanh(), nn.Linear(4, 1))
+        held = {"losses": torch.zeros(1), "history": [], "average": None}
+        locked = Table()
+        locked.lock = threading.Lock()
+        extra = {"held": held, "table": Table(), "growing": GrowingTable()}
+        extra["uncopied"] = {"locked": locked, "counts": torch.zeros(1)}
+        self.live.update(model=model, extra=extra, **extra)
+        return model
+
+    def build_optimizer(self, model):
+        groups = [{"params": model[0].parameters()}, {"params": [model[2].weight]}]
+        self.live["optimizer"] = torch.optim.SGD(groups, 0.01)
+        return self.live["optimizer"]
+
+    def build_schedule(self, optimizer, steps):
+        self.live["schedule"] = super().build_schedule(optimizer, steps)
+        return self.live["schedule"]
+
+    def extra_state(self):
+        return self.live["extra"]
+
+    def on_step(self, result):
+        if result.step == 5:
+            CHANGES[self.change](SimpleNamespace(**self.live))
+
+
+def add_mask(live):
+    live.model[0].register_buffer("mask", torch.rand(4))
+
+
+def add_mask_and_hook(live):
+    live.model[2].register_buffer("scale", torch.rand(1))
+    live.model[2].register_forward_hook(lambda layer, _, outputs: outputs * layer.scale)
+
+
+def add_group(live, function):
+    live.optimizer.add_param_group({"params": [live.model[2].bias], "lr": 0.01})
+    live.schedule.lr_lambdas.append(function)
+
+
+def grow_freely(live):
+    live.growing.rows = torch.rand(3)
+    live.held["history"].append(torch.rand(2))
+
+
+def set_data(parameter, values):
+    parameter.data = values
+
+
+RESUMED = {
+    "buffer": add_mask,
+    "growth that loads": grow_freely,
+    "equal function": lambda live: add_group(live, lambda step: 1 - step / 13),
+}
+STOPPED = {
+    "parameter": lambda live: live.model[0].register_parameter("more", nn.Parameter(torch.ones(1))),
+    "pruning": lambda live: prune.identity(live.model[0], "weight"),
+    "layer": lambda live: live.model.append(nn.Linear(1, 1)),
+    "activation added": lambda live: live.model.append(nn.ReLU()),
+    "activation replaced": lambda live: live.model.__setitem__(1, nn.ReLU()),
+    "layer removed": lambda live: live.model.pop(2),
+    "shape": lambda live: set_data(live.model[2].bias, torch.ones(1, 1)),
+    "hook": add_mask_and_hook,
+    "group removed": lambda live: live.optimizer.param_groups.pop(),
+    "parameter removed": lambda live: live.optimizer.param_groups[0]["params"].pop(),
+    "parameter swapped": lambda live: live.optimizer.param_groups[1].update(
+        params=[live.model[2].bias]
+    ),
+    "stranger": lambda live: live.optimizer.add_param_group({"params": [torch.ones(1)]}),
+    "own function": lambda live: add_group(live, lambda step: 0.5),
+    "tensor grown": lambda live: live.held.update(losses=torch.zeros(2)),
+    "tensor cast": lambda live: live.held.update(losses=torch.zeros(1).double()),
+    "tensor grown beside a lock": lambda live: live.uncopied.update(counts=torch.zeros(2)),
+    "object grown": lambda live: setattr(live.table, "rows", torch.zeros(3)),
+    "object added": lambda live: live.held.update(average=nn.Linear(1, 1)),
+    "part added": lambda live: live.extra.update(late={"count": 1}),
+    "part removed": lambda live: live.extra.pop("table"),
+    "unsaveable": lambda live: live.held.update(lock=threading.Lock()),
+}
+CHANGES = RESUMED | STOPPED | {"": lambda live: None}
+
+
+def changing(change, **options):
+    return mp.Experiment(Changing(change=change), 12, save=mp.Every(steps=2), **options)
+
+
+@pytest.mark.parametrize("change", RESUMED)
+def test_a_later_change_that_can_be_made_again_resumes_and_is_scored(tmp_path, change):
+    with mp.Trainer(changing(change, ema_decay=0.5), tmp_path / "straight") as trainer:
         trainer.train()
-    assert caplog.text.count("model.0.mask is there but not here") == 1
-    assert "0.mask" in saved(tmp_path)[-1].load("model")["model"]
+        expected = trainer.evaluate()["validation_loss"]
+    for step in (7, 11):
+        train_until_crash(changing(change, ema_decay=0.5), tmp_path / "resumed", step)
+    train(changing(change, ema_decay=0.5), tmp_path / "resumed")
+    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
+    mp.RunnerManager(changing(change, ema_decay=0.5), tmp_path / "resumed").run("eval_dev")
+    assert saved(tmp_path / "resumed")[-1].scores["eval_dev/loss"] == expected
+
+
+@pytest.mark.parametrize("change", STOPPED)
+def test_any_other_change_stops_the_run_with_its_checkpoints_resumable(tmp_path, change):
+    with pytest.raises(mp.UsageError, match=r"couldn't be resumed|can't be saved"):
+        train(changing(change, keep=mp.Keep(last=1)), tmp_path)
+    assert saved_steps(tmp_path) == [4]
+    with mp.Trainer(changing(change), tmp_path) as trainer:
+        assert trainer.step == 4
+
+
+def test_a_change_of_architecture_stops_a_later_stage_at_that_very_step(tmp_path):
+    stages = mp.Progressive([mp.Stage(Changing(), 2), mp.Stage(Changing(change="layer"), 50)])
+    steps = []
+    with (
+        pytest.raises(mp.UsageError, match="couldn't be resumed"),
+        mp.Trainer(mp.Experiment(stages), tmp_path, hooks=[steps.append]) as trainer,
+    ):
+        trainer.train()
+    assert len(steps) == 5
+
+
+def test_a_buffer_that_grow_adds_is_resumed(tmp_path):
+    def grow(old, new):
+        new[0].register_buffer("mask", old[0].weight[0].clone())
+
+    stages = mp.Progressive([mp.Stage(Changing(), 1), mp.Stage(Changing(), 3, grow)])
+    experiment = mp.Experiment(stages, save=mp.Every(steps=2))
+    train(experiment, tmp_path / "straight")
+    train_until_crash(experiment, tmp_path / "resumed", 3)
+    train(experiment, tmp_path / "resumed")
+    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
+
+
+def with_part(state_dict, load_state_dict):
+    part = SimpleNamespace(state_dict=state_dict, load_state_dict=load_state_dict)
+    return mp.Experiment(type("Task", (Regress,), {"extra_state": lambda _: {"part": part}})(), 3)
+
+
+def test_a_rehearsal_that_harms_the_live_state_stops_the_run_but_a_clock_does_not(tmp_path):
+    log = [1]
+    with pytest.raises(mp.UsageError, match="Trying out a resume has changed part"):
+        train(with_part(lambda: list(log), lambda state: log.extend(state)), tmp_path / "harmed")
+    assert saved_steps(tmp_path / "harmed") == [0]
+    assert len(train(with_part(lambda: [time.time()], lambda _: None), tmp_path / "timed")) == 3
 
 
 @dataclass(frozen=True)

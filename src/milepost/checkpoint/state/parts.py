@@ -99,14 +99,19 @@ class StateIndex:
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.modules: dict[str, nn.Module] = {}
+        self.others: dict[str, Any] = {}
+        """All that has a state dict and isn't a module, the optimizers included."""
         self.loose: dict[str, torch.Tensor] = {}
         for path, value in walk(state):
             if isinstance(value, nn.Module):
                 self.modules[path] = value
-            elif isinstance(value, torch.optim.Optimizer):
-                self.optimizers.append(value)
-            elif isinstance(value, torch.Tensor) and value.is_leaf:
-                self.loose[path] = value
+            elif isinstance(value, torch.Tensor):
+                if value.is_leaf:
+                    self.loose[path] = value
+            elif is_stateful(value):
+                self.others[path] = value
+                if isinstance(value, torch.optim.Optimizer):
+                    self.optimizers.append(value)
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         return self._names.get(id(parameter))
@@ -118,10 +123,10 @@ class StateIndex:
     def _parameters(self) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
         # Sorted, so that a parameter of two modules has one name whatever the state's order.
-        for path in sorted(self.modules) if self.optimizers else ():
+        for path in sorted(self.modules):
             named = wrappers.named_parameters(self.modules[path])
             found |= {f"{path}.{name}": parameter for name, parameter in named.items()}
-        for path in sorted(self.loose) if self.optimizers else ():
+        for path in sorted(self.loose):
             found.setdefault(path, self.loose[path])
         return found
 

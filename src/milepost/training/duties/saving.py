@@ -70,7 +70,7 @@ class Saving:
         progress = self._progress
         with self._timed():
             self._checkpointer.finish_copy()
-            progress.stage.proof.check_layout(progress.stage.model)
+            progress.stage.check_resumable()
             self._last_save = self._checkpointer.save(progress.step, self._state(), scores)
             if self._pins and self._is_on_interval(progress.step):
                 self._checkpointer.pin(progress.step)
@@ -81,10 +81,19 @@ class Saving:
         assert self._last_save
         return self._last_save.result()
 
-    def resume(self) -> ActiveStage | None:
-        """Restores the newest intact checkpoint and returns its stage; None where there is none."""
+    def resume(self, last_step: int | None = None) -> ActiveStage | None:
+        """Restores the newest intact checkpoint and returns its stage; None where there is none.
+
+        A run that has ended at `last_step` gets that one, even without its optimizers' state.
+        """
         progress, resumer = self._progress, Resumer(self._context, self._loop_parts())
-        progress.step = self._checkpointer.resume(resumer.state_for)
+
+        def state_for(checkpoint: Checkpoint) -> dict[str, Any]:
+            state = resumer.state_for(checkpoint)
+            dropped = () if last_step is None else checkpoint.manifest.dropped
+            return {name: part for name, part in state.items() if name not in dropped}
+
+        progress.step = self._checkpointer.resume(state_for, step=last_step)
         resumption = resumer.latest
         self._rollbacks.mend(resumption.progress.get("rollbacks", []) if resumption else [])
         self._totals.restore(resumption.progress.get("totals") if resumption else [])

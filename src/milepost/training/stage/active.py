@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from milepost.building import builders, meta
-from milepost.building.builders import AVERAGED, MODEL
-from milepost.building.extra_state import check_restorable, extra_parts
+from milepost.building.builders import AVERAGED, MODEL, STAND_INS
+from milepost.building.extra_state import check_restorable, extra_parts, scored_parts
+from milepost.checkpoint import StateIndex
 from milepost.data.feeds import Feed, LoaderFeed, open_feed
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
@@ -21,13 +22,14 @@ from milepost.training.stage import parallel
 from milepost.training.stage.additions import Additions
 from milepost.training.stage.averaging import (
     Averaged,
+    ScoredWeights,
     at_evaluation_point,
-    warn_of_outsiders,
-    warn_of_unsaved,
+    hidden_parameters,
 )
 from milepost.training.stage.learner import Learner, StepOutcome
 from milepost.training.stage.plateaus import Plateaus
 from milepost.training.stage.precision import Precision
+from milepost.training.stage.pretrained import Woken
 from milepost.training.stage.proof import ResumeProof
 
 
@@ -91,33 +93,47 @@ class ActiveStage:
         self.first_frozen = self._frozen()
         # After the optimizers are built, since a module's own `train()` may freeze parameters.
         modes.train_except(model, modes.in_evaluation_mode(model))
-        self.woken: dict[str, nn.Module] = {}
-        """The pretrained modules that were put into training mode. Emptied after a step."""
+        self.woken = Woken(self.optimizers, is_compiled=bool(experiment.compile))
         self.steps_taken = 0
         """Within this stage, counting those before a resume."""
         check_restorable(self._stage.task)
         first_rates = [groups[0].get("lr") for groups in self._settings_by_optimizer]
-        self.additions = Additions(self.optimizers, first_rates, self._schedules, self._built_parts)
-        self.averaged = Averaged(model, experiment.ema_decay) if experiment.ema_decay else None
+        self.additions = Additions(
+            self.optimizers, first_rates, self._schedules, self._built_parts, self._stage.steps
+        )
         self._modal_optimizers = list(filter(modes.has_modes, self.optimizers))
         """Those with `train()` and `eval()` of their own, as schedule-free optimizers have."""
-        if self.averaged or self._modal_optimizers:
-            warn_of_unsaved(model, [p for p in self.optimized if p.requires_grad])
-        warn_of_outsiders(model, self._modal_optimizers)
-        self.proof = ResumeProof(self._built_parts(), self.optimizers, context.ranks)
+        decay = experiment.ema_decay
+        self.hidden = hidden_parameters(model) if decay or self._modal_optimizers else set()
+        self.averaged = Averaged(model, decay, self.hidden) if decay else None
+        self.proof = ResumeProof(self._built_parts(), self.optimizers, context)
 
     def scored_weights(self) -> nn.Module:
         """The weights to score and export: the moving averages, or those after `optimizer.eval()`.
 
         With neither, the model itself.
         """
-        if self.averaged:
-            return self.averaged.weights
-        return (
-            at_evaluation_point(self.model, self._modal_optimizers)
-            if self._modal_optimizers
-            else self.model
+        if not self._modal_optimizers:
+            return self.averaged.weights if self.averaged else self.model
+        averages = self.averaged.weights.stand_ins if self.averaged else {}
+        averaged = set(self.model.parameters()) if self.averaged else set()
+        stand_ins = averages | at_evaluation_point(self._modal_optimizers, averaged)
+        return ScoredWeights(self.model, stand_ins, self.hidden)
+
+    def _other_stand_ins(self, weights: nn.Module) -> dict[str, Any]:
+        """The part for the stand-ins of hidden parameters, and of those outside the model."""
+        if not isinstance(weights, ScoredWeights):
+            return {}
+        shown = set(self.model.parameters()) - self.hidden
+        if not (others := {p: value for p, value in weights.stand_ins.items() if p not in shown}):
+            return {}
+        name_of = StateIndex(self._built_parts()).name_of
+        require(
+            all(map(name_of, others)),
+            "An optimizer with an eval() has parameters that sidecars and exports couldn't find. "
+            "Make them part of the model, or have extra_state return them or their module.",
         )
+        return {STAND_INS: {name_of(parameter): value for parameter, value in others.items()}}
 
     @property
     def optimized(self) -> set[torch.Tensor]:
@@ -154,18 +170,23 @@ class ActiveStage:
             **self._built_parts(),
             "data": self.by_task({name: learner.feed for name, learner in self.learners.items()}),
             **(self.averaged.parts if self.averaged else {}),
+            **(self._other_stand_ins(self.averaged.weights) if self.averaged else {}),
             **self._precision.parts,
         }
 
     def parts_to_save(self) -> dict[str, Any]:
         """Adds the weights after `optimizer.eval()`, so that scoring jobs need no optimizer."""
         self.follow_changes()
-        return self.parts() | ({AVERAGED: self.scored_weights()} if self._modal_optimizers else {})
+        if not self._modal_optimizers:
+            return self.parts()
+        weights = self.scored_weights()
+        return self.parts() | {AVERAGED: weights} | self._other_stand_ins(weights)
 
     def notes(self) -> dict[str, Any]:
         """What a resume needs of the stage that no `state_dict` holds."""
         modules = wrappers.named_modules(self.model)
         weights = [learner.largest_weight for learner in self.learners.values()]
+        extra = extra_parts(self._stage.task)
         return {
             "stage": self.index,
             "frozen_at_first": self.first_frozen,
@@ -174,6 +195,7 @@ class ActiveStage:
             "optimizers": self.first_settings,
             **({"additions": self.additions.noted} if self.additions.noted else {}),
             **({"averaged": self.averaged.names} if self.averaged else {}),
+            **({"scored_parts": [*scored_parts(extra)]} if extra else {}),
             **({"plateaus": self.plateaus.notes()} if self.plateaus else {}),
             **({"step_weights": weights} if any(weights) else {}),
             **({"peers": self.peers} if self.peers else {}),
@@ -186,11 +208,20 @@ class ActiveStage:
         return [ranks.size, ranks.peers] if ranks.peers > 1 else None
 
     def prove_resumable(self) -> None:
+        """Rehearses a resume on all ranks together. Raises UsageError if one would fail."""
+        self.proof.run(self._parts_to_prove())
+
+    def check_resumable(self) -> None:
+        """As `prove_resumable`, but on this rank alone, and only for what has changed its form."""
+        self.proof.check(self._parts_to_prove())
+
+    def _parts_to_prove(self) -> dict[str, Any]:
         self.follow_changes()
+        self.additions.check()
         parts = self._built_parts()
         if self.additions.noted:  # The proof's copy of a schedule lacks the added groups.
             parts.pop("schedule", None)
-        self.proof.run(parts)
+        return parts
 
     def follow_changes(self) -> None:
         """Notices parameters that the user's code has added or unfrozen since the last call."""
@@ -212,7 +243,11 @@ class ActiveStage:
 
     def take_step(self, name: str | None) -> StepOutcome:
         self.follow_changes()
-        outcome = self.learners[name].take_step()
+        if self.woken:
+            with self.woken.checking():
+                outcome = self.learners[name].take_step()
+        else:
+            outcome = self.learners[name].take_step()
         self.advance_schedules()
         if self.averaged:
             self.averaged.update(self.steps_taken)

@@ -12,22 +12,50 @@ import torch.distributed as dist
 from torch import nn
 
 from milepost.building.builders import AVERAGED
-from milepost.errors import first_few
-from milepost.log import Logger
 from milepost.tensors import modes, private, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.sharding import is_dtensor, local_part
 from milepost.tensors.weights import Variant, tie_of
 
-logger = Logger(__name__)
+
+class ScoredWeights(Variant):
+    """The model with its stand-ins, also where its `state_dict` converts some parameters.
+
+    `hidden` is what `hidden_parameters` gives. A stand-in may be for a parameter outside the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        stand_ins: dict[torch.Tensor, torch.Tensor],
+        hidden: set[torch.Tensor],
+    ) -> None:
+        super().__init__(model, stand_ins)
+        self._hidden = hidden
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        state = super().state_dict()
+        if not self._hidden.isdisjoint(self.stand_ins):
+            live = set(map(tie_of, (*self.model.parameters(), *self.model.buffers())))
+            with _swapped(self):
+                for key, value in self.model.state_dict().items():
+                    if torch.is_tensor(value) and tie_of(value) not in live:
+                        state[key] = value.clone()
+        return state
+
+
+def hidden_parameters(model: nn.Module) -> set[torch.Tensor]:
+    """Those that the model's `state_dict` leaves out, or gives only as a copy or another view."""
+    shown = {tie_of(value) for value in model.state_dict().values()}
+    return {parameter for parameter in model.parameters() if tie_of(parameter) not in shown}
 
 
 class Averaged:
     """A moving average of each parameter, from the first step at which it is trainable."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.weights = Variant(model, {})
+    def __init__(self, model: nn.Module, decay: float, hidden: set[torch.Tensor]) -> None:
+        self.weights = ScoredWeights(model, {}, hidden)
         self._decay = decay
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
         self.include()
@@ -75,41 +103,21 @@ class Averaged:
             local_part(average).copy_(local_part(total))
 
     @torch.no_grad()
-    def restart(self) -> None:
-        """Sets each average to its parameter's present value."""
+    def restart(self, only: Collection[torch.Tensor] | None = None) -> None:
+        """Sets each average, or those of these parameters, to its parameter's present value."""
         for copies in (self.weights.stand_ins, self._sums):
             for parameter, copy in copies.items():
-                local_part(copy).copy_(local_part(parameter))
+                if only is None or parameter in only:
+                    local_part(copy).copy_(local_part(parameter))
 
 
-def at_evaluation_point(model: nn.Module, optimizers: Sequence[Any]) -> Variant:
-    """A copy of the weights as `optimizer.eval()` sets them. The training's stay as they are."""
-    moved = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
-    with modes.optimizers_evaluating(optimizers):
-        return Variant(model, {p: p.detach().clone() for p in model.parameters() if p in moved})
-
-
-def warn_of_unsaved(model: nn.Module, replaced: Iterable[torch.Tensor]) -> None:
-    """A stand-in is saved only if its parameter shares memory with an entry of the state dict."""
-    shown = {tie_of(value) for value in model.state_dict().values()}
-    hidden = {parameter for parameter in replaced if tie_of(parameter) not in shown}
-    if names := [name for name, p in wrappers.named_parameters(model).items() if p in hidden]:
-        logger.warning(
-            "The model's state_dict leaves out or converts %s, so checkpoints have no averaged "
-            "weights for that.",
-            first_few(names),
-        )
-
-
-def warn_of_outsiders(model: nn.Module, optimizers: Sequence[Any]) -> None:
-    """Warns of optimized parameters outside the model, since those get no stand-ins."""
-    for optimizer in optimizers:
-        if set(parameters_of(optimizer)) - set(model.parameters()):
-            logger.warning(
-                "%s has parameters outside the model. They are scored as they train, and not as "
-                "its eval() would set them. Make them part of the model.",
-                type(optimizer).__name__,
-            )
+def at_evaluation_point(
+    optimizers: Sequence[Any], left_out: Collection[torch.Tensor]
+) -> dict[torch.Tensor, torch.Tensor]:
+    """Copies of the parameters as `optimizer.eval()` sets them. The training's stay as they are."""
+    moved = [p for optimizer in optimizers for p in parameters_of(optimizer) if p not in left_out]
+    with modes.optimizers_evaluating(optimizers if moved else ()):
+        return {parameter: parameter.detach().clone() for parameter in moved}
 
 
 @contextmanager
@@ -120,8 +128,7 @@ def swapped_weights(model: nn.Module, weights: nn.Module, world_size: int) -> It
     """
     with ExitStack() as stack:
         if isinstance(weights, Variant):
-            _swap(weights)
-            stack.callback(_swap, weights)
+            stack.enter_context(_swapped(weights))
         backup = stack.enter_context(Backup())
         stack.callback(modes.reshard, model)
         for module in model.modules() if world_size > 1 else ():
@@ -130,6 +137,15 @@ def swapped_weights(model: nn.Module, weights: nn.Module, world_size: int) -> It
                     backup.tensor(buffer)
                     dist.broadcast(buffer, src=0)
         yield
+
+
+@contextmanager
+def _swapped(weights: Variant) -> Iterator[None]:
+    _swap(weights)
+    try:
+        yield
+    finally:
+        _swap(weights)
 
 
 @torch.no_grad()

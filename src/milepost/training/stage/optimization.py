@@ -13,14 +13,16 @@ from milepost.checkpoint import is_stateful
 from milepost.config import params
 from milepost.errors import require
 from milepost.experiment.task import Task, defines
-from milepost.tensors import modes, private
+from milepost.tensors import explicit_eval, modes, private
 from milepost.tensors.optimizers import parameters_of
 
 
 class Optimization:
+    """`built` is what `build_optimizer` returned: one optimizer, or a collection of them."""
+
     def __init__(self, task: Task, model: nn.Module, steps: int) -> None:
-        self.built = task.build_optimizer(model)
-        """As `build_optimizer` returned it: one optimizer, or a collection of them."""
+        with explicit_eval.recording():
+            self.built = task.build_optimizer(model)
         self.optimizers: list[Optimizer] = _listed(self.built)
         require(
             self.optimizers and all(isinstance(o, Optimizer) for o in self.optimizers),

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from milepost.building import builders
-from milepost.building.builders import AVERAGED, MODEL, PROGRESS
+from milepost.building.builders import AVERAGED, MODEL, PROGRESS, STAND_INS
 from milepost.building.extra_state import extra_parts
 from milepost.checkpoint import Checkpoint
 from milepost.config import changes, lengths, params, secrets
@@ -86,9 +86,12 @@ class Resumption:
                 f"the optimizers were built with {len(progress['optimizers'])} parameter groups "
                 f"there and {len(stage.first_settings)} here"
             )
-        evaluating = set(_plain(progress["in_evaluation_mode"]))
-        modules = wrappers.named_modules(model)
-        modes.switch(model, {module for name, module in modules if name in evaluating})
+        if checkpoint.step:
+            evaluating = set(_plain(progress["in_evaluation_mode"]))
+            modules = wrappers.named_modules(model)
+            modes.switch(model, {module for name, module in modules if name in evaluating})
+        else:  # No hook has run, and the user may have corrected a mode since the first start.
+            stage.woken.wake(model)
         # Repeat what hooks have frozen or unfrozen, unless the model is now built differently.
         if stage.first_frozen == _plain(progress["frozen_at_first"]):
             _freeze(model, progress["frozen"])
@@ -104,6 +107,8 @@ class Resumption:
             for name, part in loop_parts.items()
             if name in checkpoint.parts and not (name == "rng" and is_reseeded)
         }
+        if STAND_INS not in checkpoint.parts:
+            self.parts.pop(STAND_INS, None)
         reset = self._changed_settings(context, checkpoint, explained=learns_otherwise)
         if stage.plateaus and "plateaus" in progress:
             # A change of the parameter itself has been allowed already, at a start or in a fork.
@@ -122,8 +127,11 @@ class Resumption:
         """Applies the changed settings, which the restore has just overwritten."""
         for group, settings in zip(self.stage.groups, self._new_settings, strict=False):
             group.update(settings)
-        if self.stage.averaged and AVERAGED not in self.parts:
-            self.stage.averaged.restart()
+        if averaged := self.stage.averaged:
+            if AVERAGED not in self.parts:
+                averaged.restart()
+            elif STAND_INS not in self.parts:  # The first release didn't save these.
+                averaged.restart(self.stage.hidden)
 
     def _changed_settings(
         self, context: TrainerContext, checkpoint: Checkpoint, *, explained: bool
@@ -231,7 +239,7 @@ class Takeover:
         fresh = [name for name in self._extra if name not in self.parts]
         fresh += ["state of ReduceLROnPlateau"] if stage.plateaus else []
         if fresh and self._context.ranks.is_first:
-            logger.warning(
+            logger.inexact(
                 "%s has no %s, which starts afresh.", checkpoint.location, first_few(fresh)
             )
 

@@ -1,0 +1,91 @@
+"""Puts the pretrained parts of a model that are being fine-tuned into training mode.
+
+`from_pretrained` leaves a model in evaluation mode without the user asking for it, so it would
+train without dropout or gradient checkpointing. Such a part is *woken* if an optimizer trains it.
+A teacher stays as it is: it is frozen, or in no optimizer, or the user has called `eval()` on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import nn
+from torch.optim import Optimizer
+
+from milepost.errors import require
+from milepost.tensors import explicit_eval, modes, wrappers
+from milepost.tensors.optimizers import parameters_of
+
+
+class Woken:
+    """The woken parts, until a step has shown whether each of them is really trained.
+
+    With `is_compiled` no hook may watch them, since it would change the compiled code.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer], *, is_compiled: bool) -> None:
+        self._optimizers, self._is_compiled = optimizers, is_compiled
+        self._doubtful: dict[str, nn.Module] = {}
+
+    def wake(self, model: nn.Module) -> None:
+        trained = {p for o in self._optimizers for p in parameters_of(o) if p.requires_grad}
+        trained.intersection_update(model.parameters())
+        # What holds all the trained parameters is no teacher, whatever was called on it.
+        asked = [m for m in explicit_eval.asked_for(model) if not trained <= {*m.parameters()}]
+        left = {inner for module in asked for inner in module.modules()}
+        woken: set[nn.Module] = set()
+        for name, module in wrappers.named_modules(model):
+            is_candidate = module not in left and module not in woken and _is_asleep(module)
+            if is_candidate and not trained.isdisjoint(module.parameters()):
+                woken.update(set(module.modules()) - left)
+                if not trained <= {*module.parameters()} and _depends_on_mode(module):
+                    self._doubtful[name] = module
+        if woken:
+            kept = modes.in_evaluation_mode(model) - woken
+            modes.train_except(model, kept | modes.frozen_norms(model))
+
+    def __bool__(self) -> bool:
+        return bool(self._doubtful)
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Wraps a step, and refuses a woken part that has run in it and got no gradient."""
+        called = set(self._doubtful) if self._is_compiled else set()
+        with ExitStack() as stack:
+            for name, part in self._doubtful.items() if not self._is_compiled else ():
+                for module in (part, *part.children()):  # Its other methods call its children.
+                    hook = partial(lambda name, *_: called.add(name), name)
+                    stack.enter_context(module.register_forward_pre_hook(hook))
+            yield
+        for optimizer in self._optimizers if called else ():
+            held = set(parameters_of(optimizer))
+            stepped = {p for p in held if p.grad is not None or optimizer.state.get(p)}
+            for name in sorted(called & self._doubtful.keys()) if stepped else ():
+                if not held.isdisjoint(self._doubtful[name].parameters()):
+                    part = self._doubtful.pop(name)
+                    require(
+                        not part.training or not stepped.isdisjoint(part.parameters()),
+                        f"{name} is pretrained and in an optimizer, so it was put into training "
+                        "mode, but it got no gradient. In build_model, call eval() on it if it is "
+                        "a teacher, whose dropout must be off, and train() if it isn't.",
+                    )
+
+
+def _is_asleep(module: nn.Module) -> bool:
+    """Whether it comes from a loader, and is in evaluation mode."""
+    if hasattr(type(module), "get_base_model"):  # peft's wrapper is new, and so in training mode.
+        return not module.get_base_model().training  # type: ignore[operator]
+    return hasattr(type(module), "from_pretrained") and not module.training
+
+
+def _depends_on_mode(part: nn.Module) -> bool:
+    """Whether it has dropout or running statistics. Attention often keeps its rate as a number."""
+
+    def does(module: nn.Module) -> bool:
+        rates = [value for name, value in vars(module).items() if name == "p" or "drop" in name]
+        is_random = any(isinstance(rate, float) and rate > 0 for rate in rates)
+        return is_random or getattr(module, "track_running_stats", False)
+
+    return any(map(does, part.modules()))
