@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 import milepost as mp
+from milepost import mirroring
+from milepost.run.directory import RunDirectory
 from milepost.run.metrics_log import read_metrics
 from milepost.storage import locate
 from tests.support import (
@@ -177,10 +179,56 @@ def test_damage_in_the_mirror_is_mended_and_spreads_nowhere(near, far, tmp_path,
         assert json.loads((run / "run.json").read_text())["params"]["steps"] == 12
 
 
-def test_a_copy_that_has_the_same_mirror_is_warned_of_on_both_sides(near, far, tmp_path, capsys):
+def test_a_copy_is_refused_its_originals_mirror_and_sends_nothing_there(
+    near, far, tmp_path, capsys
+):
     assert command(*LINE, near, "--mirror", far, "--steps", 4) == 0
     copy = shutil.copytree(near, tmp_path / "copy")
+    assert command("eval", copy) == command("export", copy, "--formats", "weights") == 0
+    assert not (far / "eval_dev").exists() and not (far / "inference_graphs").exists()
+    change = ["--steps", 8, "--task.lr", 0.3, "--allow-change", "task.lr"]
+    assert command(*LINE, copy, *change) != 0
+    assert "is a copy of" in capsys.readouterr().err
+    assert command(*LINE, copy, *change, "--mirror", "none") == 0
+    assert command(*LINE, near, "--steps", 12) == 0
+    assert saved(far)[-1].load("progress")["progress"]["params"]["task.lr"] == 0.01
+
+
+def test_an_original_takes_no_record_of_a_copy_that_got_its_mirror(near, far, tmp_path, capsys):
+    assert command(*LINE, near, "--mirror", far, "--steps", 4) == 0
+    copy, away = shutil.copytree(near, tmp_path / "copy"), near.rename(tmp_path / "away")
     assert command(*LINE, copy, "--steps", 8, "--task.lr", 0.3, "--allow-change", "task.lr") == 0
-    assert f"is a copy of {near}/train, and has the same mirror" in capsys.readouterr().err
-    assert command(*LINE, near) == 0
-    assert "other parameters: task.lr was 0.01 and is now 0.3." in capsys.readouterr().err
+    record = (away.rename(near) / "run.json").read_text()
+    assert mirroring.leading(RunDirectory(near), replace(regress, mirror=far)).root.path == near
+    assert command(*LINE, near) != 0
+    assert "are copies of one directory" in capsys.readouterr().err
+    assert ((near / "run.json").read_text(), saved_steps(near)) == (record, [0, 4])
+
+
+@pytest.mark.parametrize("step", [4, 8])
+@pytest.mark.parametrize("is_parent_here", [True, False])
+def test_a_fork_is_refused_its_parents_mirror(near, far, tmp_path, step, is_parent_here):
+    assert command(*LINE, near, "--mirror", far, "--steps", 8) == 0
+    assert command("fork", near, tmp_path / "fork", "--checkpoint", step) == 0
+    if not is_parent_here:
+        shutil.rmtree(near)
+    newest = saved(far)[-1]
+    assert command(*LINE, tmp_path / "fork", "--mirror", far, "--steps", 12) != 0
+    assert (saved_steps(tmp_path / "fork"), saved(far)[-1]) == ([step], newest)
+    assert command(*LINE, tmp_path / "fork", "--mirror", tmp_path / "own", "--steps", 12) == 0
+
+
+@pytest.mark.parametrize("way_in", ["command", "python"])
+def test_a_run_that_was_trained_in_its_mirror_goes_on_from_there_and_keeps_the_mirror(
+    near, far, tmp_path, way_in
+):
+    assert command(*LINE, near, "--mirror", far, "--steps", 4) == 0
+    assert command(*LINE, far, "--mirror", "none", "--steps", 8) == 0
+    trained_there = saved(far)[-1]
+    if way_in == "command":
+        assert command(*LINE, near, "--steps", 12) == 0
+    else:
+        train(replace(regress, steps=16, mirror=far), near)
+    assert trained_there in saved(far)
+    assert [c.save_id for c in saved(near)][2:] == [c.save_id for c in saved(far)][2:]
+    assert saved_steps(far)[-1] >= 12

@@ -121,7 +121,8 @@ class Checkpointer:
             stack.pop_all()
         self._owner = places.owner
         if self._owner:
-            self._owner.before_publishing = partial(self._listeners.notify, "_before_publishing")
+            notify = partial(self._listeners.notify, "_before_publishing")
+            self._owner.before_publishing = partial(places.before_publishing, notify)
         self._finalizer = weakref.finalize(self, _release_unclosed, self._pipeline.buffer, places)
         self._tenancy = Tenancy(self._root, "Checkpointer", self._leave, self._ranks.size)
         with self._tenancy:
@@ -292,7 +293,7 @@ class Checkpointer:
         self._last_step = self._newest_step = None
         self._pipeline.start_over()
         if self._owner:
-            self._places._abandon_after(step)
+            self._places.abandon_after(step)
 
     def close(self, *, outcome: Outcome = "finished") -> None:
         """Waits for the last save, and for the mirror to have it. Then frees the directory.

@@ -7,9 +7,9 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from milepost.checkpoint.mirror.history import real_path
 from milepost.errors import LockedError, UsageError
 from milepost.storage import Location
 
@@ -97,5 +97,4 @@ def take_over_from_idle(root: Location) -> None:
 
 def _key(root: Location) -> tuple[int, str]:
     """With the process's id, since a forked process inherits objects that aren't its own."""
-    path = root.path
-    return os.getpid(), os.path.realpath(path) if isinstance(path, Path) else path
+    return os.getpid(), real_path(root.path)

@@ -13,11 +13,11 @@ from pathlib import Path
 from milepost import checkpoint as store
 from milepost.checkpoint import Companion, DirectoryView, MirrorTarget
 from milepost.config import changes
-from milepost.errors import MilepostError, first_few, require
+from milepost.errors import MilepostError, command_line, first_few, require
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
 from milepost.log import Logger
-from milepost.mirroring.files import FileSender, fetch_best_export, fetch_records
+from milepost.mirroring.files import FileSender, MirrorSeenFrom, fetch_best_export, fetch_records
 from milepost.mirroring.logs import LogSender, copy_logs, mend_logs
 from milepost.mirroring.scores import ScoreExchange
 from milepost.run import tracking
@@ -29,10 +29,12 @@ logger = Logger(__name__)
 
 def target_of(run: RunDirectory, experiment: Experiment) -> MirrorTarget | None:
     """What the trainer's Checkpointer takes as its `mirror`."""
-    if not (far := _mirror_of(run, experiment)):
+    if not (target := _mirror_of(run, experiment)):
         return None
-    look_back = experiment.divergence.rollbacks * experiment.divergence.skip_steps
-    return MirrorTarget(far.train, far.root, _RunCompanion(run, far, experiment), look_back)
+    return target._replace(
+        companion=_RunCompanion(run, RunDirectory(target.top), experiment),
+        look_back=experiment.divergence.rollbacks * experiment.divergence.skip_steps,
+    )
 
 
 def is_mirror(run: RunDirectory, experiment: Experiment) -> bool:
@@ -44,36 +46,39 @@ def leading(run: RunDirectory, experiment: Experiment) -> RunDirectory:
 
     Its record has the overrides that hold, and the parameters that a start is held against.
     """
-    far = _mirror_of(run, experiment)
-    return far if far and store.is_mirror_ahead(run.train, far.train) else run
+    target = _mirror_of(run, experiment)
+    if target and store.is_mirror_ahead(run.train, target):
+        return MirrorSeenFrom(target.top, run)
+    return run
 
 
 def hand_over(run: RunDirectory, experiment: Experiment, jobs: Collection[str] = ()) -> None:
     """Sends these jobs' scores, and the exports, where no trainer is running to do that."""
     if not DirectoryView(run.train).mirror() or is_mirror(run, experiment):
         return
-    if far := _mirror_of(run, experiment):
+    if target := _mirror_of(run, experiment):
+        far = RunDirectory(target.top)
         with closing(_RunCompanion(run, far, experiment, only=jobs)) as companion:
             try:
-                store.hand_over(run.train, MirrorTarget(far.train, far.root, companion))
+                store.hand_over(run.train, target._replace(companion=companion))
             except (OSError, MilepostError) as error:
-                logger.warning("The mirror %s lags until the next start: %s", far, error)
+                logger.trouble("The new results aren't in the mirror %s for now: %s", far, error)
 
 
-def _mirror_of(run: RunDirectory, experiment: Experiment) -> RunDirectory | None:
+def _mirror_of(run: RunDirectory, experiment: Experiment) -> MirrorTarget | None:
     if experiment.mirror is None:
         return None
     require(
         not is_mirror(run, experiment),
-        f"{run} is this run's mirror. Train in a local directory with --mirror {run}, or here with "
-        "--mirror none.",
+        f"{run} is this run's mirror. Train in a local directory with "
+        f"{command_line('--mirror', run)}, or here with --mirror none.",
     )
-    far = store.locate_mirror(experiment.mirror, run.root).top
+    target = store.locate_mirror(experiment.mirror, run.root, run.train)
     require(
         isinstance(run.root.path, Path),
         f"A run with a mirror saves to a disk first, and {run} isn't on one.",
     )
-    return RunDirectory(far)
+    return target._replace(checkpoints=RunDirectory(target.top).train)
 
 
 class _RunCompanion(Companion):
@@ -150,7 +155,7 @@ class _RunCompanion(Companion):
         keys = [key for key in changes.changed_keys(ours, theirs) if key not in changes.LENGTH]
         if ours and theirs and keys:
             listed = first_few([changes.describe(k, ours.get(k), theirs.get(k)) for k in keys], 5)
-            logger.warning(
+            logger.notice(
                 "%s goes on from its mirror %s, where another directory has trained it with other "
                 "parameters: %s.",
                 *(self._near, self._far, listed),

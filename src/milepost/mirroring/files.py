@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from milepost.checkpoint import DirectoryView, Keep, checkpoint_at, copy_checkpoints
-from milepost.errors import DamagedError, LockedError, UsageError, VanishedError
+from milepost.errors import DamagedError, LockedError, MilepostError, UsageError, VanishedError
 from milepost.export import publishing
 from milepost.export.withdrawing import withdraw_best
 from milepost.log import Logger
 from milepost.run import job_status, tracking
-from milepost.run.directory import RunDirectory
+from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.records import number
 from milepost.storage import Location
 
@@ -22,8 +22,33 @@ logger = Logger(__name__)
 _Pair = tuple[Location, Location]
 
 
+class MirrorSeenFrom(RunDirectory):
+    """The mirror of the run `near`, for reading.
+
+    Its record has `near`'s own word on where the mirror is. Another machine may mount it elsewhere,
+    and whoever trained in the mirror itself had none.
+    """
+
+    def __init__(self, place: Location, near: RunDirectory) -> None:
+        super().__init__(place)
+        self._near = near
+
+    def read_record(self) -> RunRecord | None:
+        if theirs := super().read_record():
+            ours: RunRecord = {}
+            with suppress(MilepostError):  # The mirror's record replaces a damaged one.
+                ours = self._near.read_record() or {}
+            for name in ("overrides", "overridden"):
+                theirs.setdefault(name, {}).pop("mirror", None)
+                if "mirror" in ours.get(name, {}):
+                    theirs[name]["mirror"] = ours[name]["mirror"]
+        return theirs
+
+
 def fetch_records(far: RunDirectory, near: RunDirectory, *, with_trackers: bool) -> None:
     """With the last trainer's status, so that the goodput goes on."""
+    if record := MirrorSeenFrom(far.root, near).read_record():
+        near.write_record(record)
     status = [job_status.status_file(run, "trainer") for run in (far, near)]
     for source, target in [*_records(far, near, with_trackers), status]:
         with suppress(FileNotFoundError):
@@ -53,7 +78,9 @@ class FileSender:
         self._sent = {}
 
     def send_records(self, check: Callable[[], None], *, with_trackers: bool) -> None:
-        records = _records(self._near, self._far, with_trackers) if self._only is None else ()
+        near, far = self._near, self._far
+        own = [(near.record_file, far.record_file), (near.record_copy, far.record_copy)]
+        records = [*own, *_records(near, far, with_trackers)] if self._only is None else []
         for source, target in records:
             with suppress(FileNotFoundError):
                 if self._sent.get(str(source)) != (revision := source.revision()):
@@ -103,7 +130,7 @@ class FileSender:
             try:
                 publishing.publish(Path(source.path), target, record, record["files"])
             except UsageError as error:
-                logger.warning("%s isn't sent to the mirror: %s", source, error)
+                logger.trouble("%s isn't sent to the mirror: %s", source, error)
             if publishing.last_record(source) != record:  # The files may be of two exports.
                 publishing.withdraw(target)
         self._sent[str(source)] = record
@@ -121,7 +148,7 @@ def _copy_later(
                 with suppress(VanishedError):
                     copy_checkpoints([found], target, view.keep() or Keep(last=None), check)
         except DamagedError as error:
-            logger.warning("%s It isn't copied to %s.", error, target)
+            logger.trouble("%s It isn't copied to %s.", error, target)
             damaged.add(at)
     return damaged
 
@@ -131,7 +158,7 @@ def _export_folders(run: RunDirectory) -> list[Location]:
 
 
 def _records(source: RunDirectory, target: RunDirectory, with_trackers: bool) -> Iterator[_Pair]:
-    """Each one's place in the two. Some may be missing."""
+    """Each one's place in the two, but for `run.json` and its copy. Some may be missing."""
     yield from zip(_fixed_records(source), _fixed_records(target), strict=True)
     endings: list[tuple[Callable[[RunDirectory], Location], tuple[str, ...]]] = [
         (lambda run: run.control, (".txt", ".control")),
@@ -146,7 +173,7 @@ def _records(source: RunDirectory, target: RunDirectory, with_trackers: bool) ->
 
 def _fixed_records(run: RunDirectory) -> list[Location]:
     reports = [run.train / name for name in ("trainer_params.txt", "warm_start.txt")]
-    return [run.record_file, run.record_copy, run.rollbacks, run.stop_request, *reports]
+    return [run.rollbacks, run.stop_request, *reports]
 
 
 def _is_sound(file: Location) -> bool:

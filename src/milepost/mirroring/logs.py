@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from milepost.checkpoint import DirectoryView
 from milepost.experiment.experiment import Experiment
-from milepost.run.logs import open_logs
+from milepost.run.logs import open_logs, waiting_lines
 from milepost.run.metrics_log import FILE_NAME, Line, intact_line, numbers_of
 from milepost.storage import Location
 
@@ -55,7 +56,9 @@ def copy_logs(
     check: Callable[[], None] = lambda: None,
 ) -> None:
     """Up to `step`. The target keeps its own rows as far as its checkpoints vouch for them."""
-    lines = filter(None, map(intact_line, (source / FILE_NAME).read_log().splitlines()))
+    waiting = waiting_lines(source)
+    written = filter(None, map(intact_line, (source / FILE_NAME).read_log().splitlines()))
+    lines = heapq.merge(written, waiting)
     with closing(_Logs(target, DirectoryView(target).newest_step() or 0, experiment)) as logs:
         logs.extend((line for line in lines if line.step <= step), check)
 
@@ -64,7 +67,8 @@ class LogSender:
     """Reads on from where it has stopped, so that a pass costs the same however long the run."""
 
     def __init__(self, near: Location, far: Location, experiment: Experiment) -> None:
-        self._file, self._far, self._experiment = Path(near.path) / FILE_NAME, far, experiment
+        self._near, self._far, self._experiment = near, far, experiment
+        self._file = Path(near.path) / FILE_NAME
         self._logs: _Logs | None = None
         self._offset, self._last_text = 0, b""
 
@@ -76,7 +80,9 @@ class LogSender:
             self._open(DirectoryView(self._far).newest_step() or 0)
         assert self._logs
         try:
-            self._logs.extend(self._read_on(step), check)
+            # These are read first, since their file is removed once the log has them.
+            waiting = [line for line in waiting_lines(self._near) if line.step <= step]
+            self._logs.extend(heapq.merge(self._read_on(step), waiting), check)
         except BaseException:
             self.close()
             raise

@@ -142,6 +142,140 @@ def test_a_damaged_history_brings_back_no_retired_step(tmp_path, near, far, side
         resumed_number(near, far)
 
 
+def go_on(directory, numbers, **options):
+    """Saves each of `numbers` at the step that is its absolute value."""
+    with mp.Checkpointer(directory, **options) as saver:
+        saver.resume(numbered(0))
+        for number in numbers:
+            saver.save(abs(number), numbered(number))
+
+
+def set_aside(place):
+    return sorted(number_in(mp.Checkpoint(path)) for path in place.path.glob("abandoned-*"))
+
+
+@pytest.mark.parametrize("unsent", [[], [3], [3, 4, 5]])
+def test_steps_trained_in_the_mirror_itself_are_resumed_by_a_disk_that_returns(near, far, unsent):
+    send_steps(near, far, [1, 2])
+    go_on(near, unsent)
+    go_on(far, [-3, -4])
+    assert resumed_number(near, far) == -4
+    assert (numbers_in(far), set_aside(near)) == ([1, 2, -3, -4], unsent)
+
+
+def test_a_step_that_is_saved_again_in_the_mirror_itself_is_resumed(near, far):
+    send_steps(near, far, [1, 2])
+    go_on(far, [-2])
+    assert (resumed_number(near, far), set_aside(near)) == (-2, [2])
+
+
+def test_a_return_that_is_made_in_the_mirror_itself_holds_for_the_directory(near, far):
+    send_steps(near, far, [1, 2])
+    with mp.Checkpointer(far) as saver:
+        saver.resume(numbered(0), step=1)
+    assert (resumed_number(near, far), numbers_in(far)) == (1, [1])
+
+
+def test_a_checkpoint_that_was_put_into_the_mirror_by_hand_is_not_overwritten(near, far, other):
+    with mp.Checkpointer(near, mirror=far) as saver:
+        send(saver, far, 1)
+        go_on(other, [-2])
+        shutil.copytree(other.path / "ckpt-00000002", far.path / "ckpt-00000002")
+        send(saver, far, 2)
+        send(saver, far, 2, numbered(22))
+    assert (numbers_in(far), set_aside(far)) == ([1, 22], [-2])
+
+
+@pytest.mark.parametrize("went_on", ["not yet", "without the mirror", "in an outage"])
+@pytest.mark.parametrize("restored_to", ["near", "other"])
+def test_a_restored_backup_resumes_from_the_mirror(tmp_path, near, far, link, went_on, restored_to):
+    with mp.Checkpointer(near, mirror=far) as saver:
+        send(saver, far, 1)
+        skipped = shutil.ignore_patterns("lease.*", "*.partial", "writer.*")
+        shutil.copytree(near.path, tmp_path / "backup", ignore=skipped)
+        for step in (2, 3):
+            send(saver, far, step)
+    shutil.rmtree(near.path)
+    restored = quick((tmp_path / "backup").rename(tmp_path / restored_to))
+    link.is_down = True
+    if went_on != "not yet":
+        with suppress(mp.SaveError):
+            go_on(restored, [-2, -3, -4], mirror=far if went_on == "in an outage" else None)
+    link.is_down = False
+    assert (resumed_number(restored, far), numbers_in(far)) == (3, [1, 2, 3])
+    assert set_aside(restored) == ([] if went_on == "not yet" else [-4, -3, -2])
+
+
+def test_a_moved_directory_keeps_its_mirror(near, far, other):
+    send_steps(near, far, [1])
+    for step, (old, new) in enumerate([(near, other), (other, near)], 2):
+        old.path.rename(new.path)
+        send_steps(new, far, [step])
+    assert numbers_in(far) == numbers_in(near) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("detour", ["none", "no mirror", "its own mirror"])
+def test_a_copy_is_refused_its_originals_mirror(tmp_path, near, far, other, detour):
+    send_steps(near, far, [1])
+    shutil.copytree(near.path, other.path)
+    if detour != "none":
+        go_on(other, [-2], mirror=None if detour == "no mirror" else tmp_path / "own")
+    with pytest.raises(mp.LockedError, match=r"other is a copy of .*near"):
+        go_on(other, [-3], mirror=far)
+    assert (resumed_number(near, far), numbers_in(far)) == (1, [1])
+
+
+@pytest.mark.parametrize("comes_back_as", ["near", "second copy"])
+def test_nobody_takes_the_state_of_a_copy_that_got_the_mirror_while_its_original_was_away(
+    tmp_path, near, far, other, comes_back_as
+):
+    send_steps(near, far, [1])
+    shutil.copytree(near.path, other.path)
+    away = near.path.rename(tmp_path / "away")
+    go_on(other, [-2], mirror=far)
+    back = quick(away.rename(tmp_path / comes_back_as))
+    with pytest.raises(mp.LockedError, match="are copies of one directory"):
+        resumed_number(back, far)
+    assert (numbers_in(back), resumed_number(other, far)) == ([1], -2)
+
+
+def test_copies_that_were_made_before_there_was_a_mirror_do_not_share_one(near, far, other):
+    go_on(near, [1])
+    shutil.copytree(near.path, other.path)
+    assert resumed_number(near, far) == 1
+    with pytest.raises(mp.LockedError, match="other is a run of its own"):
+        go_on(other, [-2], mirror=far)
+
+
+def test_two_runs_that_were_given_one_empty_mirror_stay_apart(near, far, other, link):
+    close_unsent(save_unsent(near, far, link, [1]))
+    link.is_down = False
+    go_on(other, [-2])
+    assert resumed_number(other, far) == -2
+    with pytest.raises(mp.LockedError, match="same run"):
+        resumed_number(near, far)
+    assert numbers_in(near) == [1]
+
+
+def test_a_stale_disk_that_returns_to_its_place_resumes_from_the_mirror(tmp_path, near, far, link):
+    send_steps(near, far, [1])
+    close_unsent(save_unsent(near, far, link, [2, 3]))
+    link.is_down = False
+    stale = near.path.rename(tmp_path / "stale")
+    go_on(near, [-2], mirror=far)
+    shutil.rmtree(near.path)
+    stale.rename(near.path)
+    assert (resumed_number(near, far), set_aside(near)) == (-2, [2, 3])
+
+
+def test_closing_raises_while_the_mirror_would_resume_a_retired_step(near, far, link):
+    send_steps(near, far, [1, 2])
+    saver = save_unsent(near, far, link, [])
+    saver.retire(mp.checkpoints(near)[1:])
+    with pytest.raises(mp.SaveError, match="still holds checkpoints"):
+        saver.close()
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_history_of_machines_outages_and_retirements_resumes_its_own_line(
     tmp_path, far, link, seed

@@ -8,7 +8,7 @@ import torch
 import milepost as mp
 from milepost.checkpoint.mirror.follower import LIMIT_VARIABLE
 from milepost.storage.local_files import LocalWriter
-from tests.checkpoint.disks import StallingDisk, WatchedDisk
+from tests.checkpoint.disks import FillingDisk, StallingDisk, WatchedDisk
 from tests.checkpoint.mirrors import (
     close_unsent,
     is_copying,
@@ -26,6 +26,7 @@ from tests.checkpoint.support import (
     numbered_on_a_base,
     python,
     rot,
+    save,
     steady_file,
     steps_in,
 )
@@ -277,6 +278,34 @@ def test_a_large_file_is_copied_where_the_two_sides_write_in_other_chunks(
         monkeypatch.setattr(LocalWriter, "chunk_size", pages * 4096)
         mp.Checkpointer(directory, mirror=far).close()
     assert_same(mp.checkpoints(other)[0].load(), state)
+
+
+def test_a_relative_mirror_stays_where_it_was_until_the_directory_moves(tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    (project / "inner").mkdir(parents=True)
+    monkeypatch.chdir(project)
+    with mp.Checkpointer("near", mirror="far") as saver:
+        monkeypatch.chdir("inner")
+        saver.save(1, numbered(1))
+    save(project / "near", numbered(2), 2, mirror="far")
+    monkeypatch.chdir(moved := project.rename(tmp_path / "moved"))
+    save("near", numbered(3), 3, mirror="far")
+    assert (steps_in(moved / "far"), os.listdir("inner")) == ([1, 2, 3], [])
+
+
+def test_a_full_disk_keeps_no_finished_checkpoint_from_the_mirror(tmp_path, far, link):
+    disk = FillingDisk()
+    keep = mp.Keep(last=1, every_steps=2)
+    saver = mp.Checkpointer(disk.at(tmp_path / "near"), mirror=far, keep=keep)
+    link.is_down = True
+    for step in range(1, 8):
+        saver.save(step, numbered(step)).result()
+    disk.full, link.is_down = True, False
+    wait_until(lambda: steps_in(far) == [2, 4, 6, 7])
+    mp.checkpoints(far)[0].record("eval", {"loss": 1})
+    disk.full = False
+    saver.close()
+    assert mp.checkpoints(tmp_path / "near")[0].scores == {"eval/loss": 1}
 
 
 def test_a_mirror_has_one_writer(near, far, other):

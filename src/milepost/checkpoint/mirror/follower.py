@@ -3,20 +3,21 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.writer_status import MirrorStatus, WriterState
-from milepost.checkpoint.format import names
-from milepost.checkpoint.mirror import errands, history
+from milepost.checkpoint.mirror import errands
 from milepost.checkpoint.mirror.errands import LIMIT_VARIABLE, Errand
-from milepost.checkpoint.mirror.pair import Conflict, Pair
+from milepost.checkpoint.mirror.history import Conflict, History
+from milepost.checkpoint.mirror.pair import Pair
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.policy import Keep
 from milepost.errors import LockedError, MilepostError, SaveError
 from milepost.log import Logger
-from milepost.storage import LapsedLockError, Location, locate
+from milepost.scrubbing import censor
+from milepost.storage import LapsedLockError
 from milepost.storage.heartbeat import timing
 
 logger = Logger(__name__)
@@ -31,19 +32,18 @@ class Mirror:
     """The first rank's. Once it is open, the directory holds the newest checkpoint of both."""
 
     def __init__(
-        self, root: Location, owner: DirectoryOwner, target: MirrorTarget, keep: Keep, label: str
+        self, own: History, owner: DirectoryOwner, target: MirrorTarget, keep: Keep, label: str
     ) -> None:
         self._limit, self._pid, self._owner = errands.limit(), os.getpid(), owner
-        self._pair = Pair(root, owner, target, keep, label)
-        self.spare_steps = self._pair.spare_steps
+        self._pair = Pair(own, owner, target, keep, label)
+        self.spares, self.near_changes = self._pair.spares, self._pair.near_changes
         earlier = owner.earlier_mirror
         self._status = MirrorStatus(
             path=str(target.top.path), step=None, save_id=None, problem=None
         )
         if earlier.get("path") == self._status["path"]:
             self._status.update({"step": earlier.get("step"), "save_id": earlier.get("save_id")})
-        _warn_of_a_copy(root, self._status["path"])
-        self._is_connected = False
+        self._is_connected = self._has_retired = False
         self._outcome: WriterState | None = None
         self._wake, self._ended = threading.Event(), threading.Event()
         self._last_errand: threading.Thread | None = None
@@ -57,6 +57,9 @@ class Mirror:
             self._pair.end_start()
         self._thread = errands.start_daemon(self._run)
 
+    def spare_steps(self) -> list[int]:
+        return [save.step for save in self.spares() if save.is_resumable]
+
     def fetch(self, step: int) -> bool:
         """False where the mirror has no intact checkpoint of that step."""
         pair = self._pair
@@ -69,16 +72,9 @@ class Mirror:
     def wake(self) -> None:
         self._wake.set()
 
-    def retire(self, save_ids: Collection[str]) -> None:
-        self._pair.retire(save_ids)
-        self._tell()
-
-    def abandon_after(self, step: int) -> None:
-        self._pair.abandon_after(step)
-        self._tell()
-
-    def _tell(self) -> None:
+    def tell_of_retirement(self) -> None:
         """Waits briefly, since a machine lost before the mirror has heard would bring them back."""
+        self._has_retired = True
         self.wake()
         deadline = time.monotonic() + min(self._limit, _RETIRING_SECONDS)
         while not self._pair.is_told and not self._status["problem"]:
@@ -86,13 +82,13 @@ class Mirror:
                 break
             time.sleep(0.01)
         if not self._pair.is_told:
-            logger.warning(
+            logger.trouble(
                 "The mirror %s may still hold retired checkpoints. They go once it answers.",
                 self._pair.far,
             )
 
     def close(self, outcome: WriterState) -> None:
-        """Waits within the limit, and raises SaveError if the latest checkpoint isn't there."""
+        """Waits within the limit, and raises SaveError if the mirror would resume elsewhere."""
         if self._outcome or os.getpid() != self._pid:
             return
         pair, self._outcome = self._pair, outcome
@@ -101,27 +97,32 @@ class Mirror:
             return
         try:
             if not self._ended.wait(min(self._limit, 2.0)):
-                logger.warning("Waiting up to %g s for the mirror %s.", self._limit, pair.far)
+                logger.notice("Waiting up to %g s for the mirror %s.", self._limit, pair.far)
                 self._ended.wait(max(0.0, self._limit - 2.0))
         finally:
             pair.is_given_up = True
         latest = pair.latest()
-        there = {self._status["save_id"], *(save.save_id for save in pair.far_saves)}
         reason = self._status["problem"] or (pair.last_damage if self._ended.is_set() else None)
         reason = reason or f"It took over {self._limit:g} s, the limit that {LIMIT_VARIABLE} sets."
-        if latest and latest.save_id not in there:
+        was_there = latest and not pair.far_saves and latest.save_id == self._status["save_id"]
+        if latest and not was_there and not pair.has_arrived(latest):
             raise SaveError(
                 f"Step {latest.step} is saved in {pair.near}, but hasn't reached the mirror "
                 f"{pair.far}: {reason.rstrip('.')}. The next start on this directory sends it."
             )
+        if self._has_retired and not pair.is_told:
+            raise SaveError(
+                f"The mirror {pair.far} still holds checkpoints that {pair.near} has given up: "
+                f"{reason.rstrip('.')}. The next start on this directory removes them."
+            )
         if self._status["problem"] or not self._ended.is_set():
-            logger.warning("The mirror %s isn't quite up to date: %s", pair.far, reason)
+            logger.trouble("The mirror %s isn't quite up to date: %s", pair.far, reason)
 
     def _open(self) -> None:
         pair, briefly = self._pair, min(self._limit, errands.FIRST_ANSWER_SECONDS)
-        may_go_on_alone = pair.holds_the_run([])
+        may_go_on_alone = pair.holds_the_run
         try:
-            may_go_on_alone = pair.holds_the_run(Errand(pair.look).result(briefly))
+            may_go_on_alone &= not Errand(pair.look).result(briefly)
             # A dead writer's lock has to expire, and listing a large mirror takes its time.
             seconds = timing()[1] + (briefly if may_go_on_alone else self._limit)
             self._begin(pair.connect).result(seconds)
@@ -170,7 +171,8 @@ class Mirror:
                 state = self._outcome
         except Conflict as conflict:
             self._owner.forbid_saving(str(conflict))
-            self._note_failure(conflict)
+            self._report(str(conflict))
+            logger.failure("No more can be saved: %s", conflict)
         finally:
             try:
                 self._pair.release(state)
@@ -191,6 +193,8 @@ class Mirror:
                     pair.connect()
                     self._is_connected = True
                 is_done = pair.catch_up(thorough=is_closing)
+                if is_done and is_closing and self._outcome == "finished":
+                    pair.check_last_copies()
             except Conflict:
                 raise
             except Exception as error:
@@ -214,32 +218,15 @@ class Mirror:
         is_new = not self._status["problem"]
         self._report(problem)
         if is_new:
-            logger.warning(
+            logger.trouble(
                 "The mirror %s is failing, and lags until that ends: %s", self._pair.far, problem
             )
 
     def _report(self, problem: str | None) -> None:
         status = self._status.copy()
-        status["problem"] = problem
+        status["problem"] = problem and censor(problem)
         if (saves := self._pair.far_saves) or not problem:
             status["step"] = saves[-1].step if saves else None
             status["save_id"] = saves[-1].save_id if saves else None
         self._status = status
         self._owner.note_mirror(status)
-
-
-def _warn_of_a_copy(root: Location, mirror: str) -> None:
-    """A directory that is copied to try something else takes its mirror along."""
-    file, own = root / names.STORE / "home.json", {"directory": str(root), "mirror": mirror}
-    with suppress(OSError, MilepostError):
-        if (home := file.read_record() or {}) == own:
-            return
-        if home.get("mirror") == mirror and isinstance(original := home.get("directory"), str):
-            run = history.read_turns(root)[:1]
-            if run and history.read_turns(locate(original))[:1] == run:
-                logger.warning(
-                    "%s is a copy of %s, and has the same mirror, so that one would go on from "
-                    "what is saved here. To keep them apart, give this one another mirror or none.",
-                    *(root, original),
-                )
-        file.write_record(own)

@@ -1,35 +1,196 @@
-"""Says which checkpoints of a directory and its mirror belong to the run as it now goes on.
+"""Says whose history a directory and its mirror hold, and which checkpoints belong to it.
 
 Steps can't say that: a higher one may have been retired, or left behind on a machine that the run
-has moved away from. So both sides hold a list of turns. A turn is written to the directory first
-and to the mirror second, so a mirror with a turn that the directory lacks has had another writer.
+has moved away from. So both sides hold a list of turns. Every writer adds one before it changes the
+run's course, whether or not it has the mirror, and also where it trains in the mirror itself. A
+turn reaches the mirror before any checkpoint that follows it, so a mirror with a turn that the
+directory lacks has had another writer.
+
+That writer may have got the run from the mirror, as on a new machine, and the directory then
+follows it. Or it is a copy of the directory, and so a run of its own. The two are told apart by the
+directory's *home* record, which a copy takes along, and which never goes to the mirror.
 """
 
 import json
+import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
+from milepost.checkpoint.directory import remains
 from milepost.checkpoint.directory.keeping import KnownSave
+from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MALFORMED, MAX_BYTES, is_sealed, seal
-from milepost.storage import Location
+from milepost.errors import LockedError
+from milepost.storage import Location, locate
+
+
+class Conflict(LockedError):
+    """The mirror is another writer's, or another run's. Trying again won't help."""
 
 
 class Turn(NamedTuple):
-    """A writer began to send checkpoints, retired some, or went back."""
+    """A writer began to save, retired some checkpoints, or went back."""
 
     id: str
     after: int | None = None
     """The run went on from this step, so earlier turns' later steps are abandoned."""
     has_base: bool = False
-    """Whether it went on from a checkpoint, without which a start would be from nothing."""
+    """Whether the mirror had a checkpoint, without which a start would be from nothing."""
     retired: tuple[str, ...] = ()
     is_return: bool = False
     """Whether the run was sent back to `after`, which sets the later steps aside."""
+    reached: int | None = None
+    """The newest step that the writer knew of."""
+    home: str | None = None
+    """The id in the home record of the writer's directory."""
+    directory: str | None = None
+    """Where that directory lay."""
 
     def abandons(self, save: KnownSave) -> bool:
         return save.save_id in self.retired or (self.after is not None and save.step > self.after)
+
+
+class Home(NamedTuple):
+    """Where a directory lay when it last met its mirror, and where that was."""
+
+    id: str
+    directory: str
+    mirror: str
+    relative_mirror: str | None = None
+    """The mirror's path as the user gave it, if that was a relative one."""
+
+
+class History:
+    """One directory's turns. Only its writer may add to them, on one thread at a time."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.turns = read_turns(root)
+        """Empty unless the directory has, has had, or is a mirror."""
+        self.mirror_step: int | None = None
+        """Of the newest checkpoint that the mirror was seen to have."""
+        self._home = read_home(root)
+        self._home_id = self._home.id if self._home else names.new_id()
+        self._reached = remains.step_reached(root) if self.turns else None
+        self._has_saved = False
+
+    def new_turn(self) -> Turn:
+        return Turn(names.new_id(), home=self._home_id, directory=real_path(self.root.path))
+
+    @property
+    def awaits_first_save(self) -> bool:
+        return bool(self.turns) and not self._has_saved
+
+    def note_first_save(self, saves: Sequence[KnownSave]) -> None:
+        """Call it before that is published. `saves` are the directory's, oldest first."""
+        has_base = self.mirror_step is not None or self.turns[-1].has_base
+        after = saves[-1].step if saves else -1
+        self._add(self.new_turn()._replace(after=after, has_base=has_base), saves)
+        self._has_saved = True
+
+    def note_retirement(self, saves: Sequence[KnownSave], retired: Collection[str]) -> None:
+        """Retiring the newest also abandons what only the mirror has, after those that stay."""
+        if not retired or not self.turns:
+            return
+        staying, after = [save.step for save in saves if save.save_id not in retired], None
+        if saves and saves[-1].save_id in retired:
+            after = staying[-1] if staying else saves[0].step - 1
+        turn = self.new_turn()._replace(after=after, retired=tuple(sorted(retired)))
+        self._add(turn._replace(has_base=bool(staying)), saves)
+
+    def note_return(self, saves: Sequence[KnownSave], step: int) -> None:
+        if self.turns:
+            self._add(self.new_turn()._replace(after=step, has_base=True, is_return=True), saves)
+
+    def has_met(self, mirror: Location) -> bool:
+        """Whether that is the mirror which the directory last had."""
+        return self._home is not None and real_path(self._home.mirror) == real_path(mirror.path)
+
+    def note_meeting(self, mirror: Location, relative_mirror: str | None) -> None:
+        """Call it once the directory is up to date with this mirror."""
+        home = Home(self._home_id, real_path(self.root.path), str(mirror.path), relative_mirror)
+        if home != self._home:
+            with suppress(OSError):  # A full disk mustn't keep checkpoints from being sent.
+                home_file(self.root).write_record(home._asdict())
+            self._home = home
+
+    def is_overtaken(self, far: Location, theirs: Sequence[Turn]) -> bool:
+        """Whether the run has gone on in the mirror in a way that this directory doesn't know.
+
+        A restored backup may know every turn. It shows by having gone on from too early a step.
+        """
+        if not {*theirs} <= {*self.turns}:
+            return True
+        reached = next((turn.reached for turn in self.turns[len(theirs) :]), None)
+        if not theirs or reached is None:
+            return False
+        far_step = DirectoryView(far).newest_step()
+        return far_step is not None and far_step > reached
+
+    def refuse_if_copy(self, mirror: Location, theirs: Sequence[Turn] = ()) -> None:
+        """Raises Conflict where a directory and its copy would share the mirror with these turns.
+
+        One that was moved, or restored from a backup, is no copy: its original is gone.
+        """
+        if not self._home:
+            return
+        here = real_path(self.root.path)
+        family = [turn for turn in theirs if turn.home == self._home_id]
+        own_places = {here}
+        if not any(turn.directory == here for turn in {*self.turns} - {*theirs}):
+            own_places.add(self._home.directory)
+        for turn in family:
+            if turn not in self.turns and turn.directory not in own_places:
+                raise Conflict(
+                    f"{self.root} and {turn.directory} are copies of one directory, and that one "
+                    f"has gone on in the mirror {mirror}. Give this one another mirror, or none. "
+                    "To go on from the mirror's checkpoints instead, use an empty directory."
+                )
+        for place in (self._home.directory, *(turn.directory for turn in family[-1:])):
+            if self._is_in_use(place, self._home_id, mirror):
+                raise Conflict(
+                    f"{self.root} is a copy of {place}, which has the mirror {mirror}. Give the "
+                    "copy another mirror, or none (--mirror none). If it is to replace the "
+                    "original, rename or delete that first."
+                )
+
+    def refuse_if_taken(self, mirror: Location, theirs: Sequence[Turn]) -> None:
+        """For a directory with checkpoints that comes to this mirror for the first time.
+
+        A checkpoint that both hold doesn't make them one run: a fork has one of its parent's.
+        """
+        last = theirs[-1]
+        if self.turns or self._is_in_use(last.directory, last.home, mirror):
+            raise Conflict(
+                f"{mirror} is the mirror of {last.directory or 'another run'}, and {self.root} is "
+                "a run of its own. Give it another mirror, or none (--mirror none)."
+            )
+
+    def _is_in_use(self, place: str | None, home_id: str | None, mirror: Location) -> bool:
+        """Whether another directory on this machine still lies at `place`, and has this mirror."""
+        if not place or not os.path.isabs(place):
+            return False
+        try:
+            home = read_home(locate(place))
+            if isinstance(self.root.path, Path) and self.root.path.samefile(place):
+                return False
+        except OSError:
+            return False
+        return (
+            home is not None
+            and (home.id, home.directory) == (home_id, place)
+            and real_path(home.mirror) == real_path(mirror.path)
+        )
+
+    def _add(self, turn: Turn, saves: Sequence[KnownSave]) -> None:
+        known = (self._reached, self.mirror_step, *(save.step for save in saves[-1:]))
+        reached = max((step for step in known if step is not None), default=-1)
+        turns = [*self.turns, turn._replace(reached=reached)]
+        write_turns(self.root, turns)
+        self.turns = turns
 
 
 def history_file(root: Location) -> Location:
@@ -38,15 +199,13 @@ def history_file(root: Location) -> Location:
 
 def read_turns(root: Location) -> list[Turn]:
     """Empty where the record is missing or damaged. The first turn identifies the run."""
-    with suppress(FileNotFoundError, *MALFORMED):
+    with suppress(FileNotFoundError, NotADirectoryError, *MALFORMED):
         if is_sealed(data := history_file(root).read(MAX_BYTES)):
-            return [
-                Turn(
-                    *(turn["id"], turn["after"], turn["has_base"], tuple(turn["retired"])),
-                    is_return=turn.get("is_return", False),
-                )
+            turns = (
+                Turn(**{name: turn[name] for name in Turn._fields if name in turn})
                 for turn in json.loads(data)["turns"]
-            ]
+            )
+            return [turn._replace(retired=tuple(turn.retired)) for turn in turns]
     return []
 
 
@@ -54,29 +213,24 @@ def write_turns(root: Location, turns: Sequence[Turn]) -> None:
     history_file(root).write(seal({"turns": [turn._asdict() for turn in turns]}))
 
 
-def note_retirement(
-    root: Location, turns: list[Turn], saves: Sequence[KnownSave], retired: Collection[str]
-) -> list[Turn]:
-    """Adds a turn, if the directory has any. `saves` are its own, oldest first.
-
-    Retiring the newest also abandons those that only the mirror has, back to the newest that stays.
-    """
-    if not retired or not turns:
-        return turns
-    staying, after = [save.step for save in saves if save.save_id not in retired], None
-    if saves and saves[-1].save_id in retired:
-        after = staying[-1] if staying else saves[0].step - 1
-    turns = [*turns, Turn(names.new_id(), after, bool(staying), tuple(sorted(retired)))]
-    write_turns(root, turns)
-    return turns
+def home_file(root: Location) -> Location:
+    return root / names.STORE / "home.json"
 
 
-def note_return(root: Location, turns: list[Turn], step: int) -> list[Turn]:
-    """Adds a turn, if the directory has any."""
-    if turns:
-        turns = [*turns, Turn(names.new_id(), step, has_base=True, is_return=True)]
-        write_turns(root, turns)
-    return turns
+def read_home(root: Location) -> Home | None:
+    """None where the record is missing or damaged."""
+    record = home_file(root).read_record() or {}
+    directory, mirror = record.get("directory"), record.get("mirror")
+    if not isinstance(directory, str) or not isinstance(mirror, str):
+        return None
+    if "id" not in record:  # An earlier release wrote it, perhaps with a relative path.
+        return Home(real_path(directory), real_path(directory), mirror)
+    return Home(record["id"], directory, mirror, record.get("relative_mirror"))
+
+
+def real_path(place: Path | str) -> str:
+    """A URL as it is, or a path without symbolic links."""
+    return str(place) if "://" in str(place) else os.path.realpath(place)
 
 
 def abandoned(

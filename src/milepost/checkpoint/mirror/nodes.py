@@ -16,6 +16,7 @@ from pathlib import Path
 from milepost.checkpoint.checkpoint import checkpoint_at
 from milepost.checkpoint.directory.keeping import Donors
 from milepost.checkpoint.directory.recovery import patience
+from milepost.checkpoint.directory.repair import repair_file, shared_files
 from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, checksum
@@ -82,7 +83,7 @@ class Nodes:
         with suppress(OSError):
             held = DirectoryView(self._root).newest_step() if self._is_leader else None
             if held is not None and (resumed is None or held > resumed):
-                logger.warning(
+                logger.trouble(
                     "%s has step %d on this node, but the run goes on from step %d, since only the "
                     "first rank's directory and the mirror count. Had this node the first rank "
                     "before? Starting in that order again uses its steps, until the next save.",
@@ -187,21 +188,20 @@ class Nodes:
         self, folder: Location, offers: Sequence[list[File]], donors: Donors
     ) -> list[tuple[int, str]]:
         """Shares what the rank has shared. Returns the files whose bytes must come, by rank."""
-        held: dict[tuple[str, str], Location] = {}
-        for step in donors.steps:
-            if (donor := checkpoint_at(self._root, step)) and donor.save_id:
-                for file in donor.manifest.files.values():
-                    if file.sharing:
-                        held[file.sharing.content, file.sharing.origin] = donor.location / file.name
+        held = {
+            (earlier.sharing.content, earlier.sharing.origin): earlier
+            for step in donors.steps
+            for earlier in shared_files(checkpoint_at(self._root, step))
+        }
 
         def link(file: File) -> bool:
             sharing = file.sharing
             if not sharing or not (earlier := held.get((sharing.content, sharing.origin))):
                 return False
             with suppress(OSError):
-                earlier.share_as(folder / file.name)
                 # Whenever the rank has checked its copy, this one is due too.
-                if sharing.unchecked or not chunks.Files(folder, {"": file}).problems():
+                if sharing.unchecked or repair_file(earlier):
+                    earlier.location.share_as(folder / file.name)
                     return True
             (folder / file.name).remove()
             return False

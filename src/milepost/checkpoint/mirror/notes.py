@@ -74,8 +74,10 @@ class NoteExchange:
             if data != theirs.get(name):
                 (far / name).write(data)
             if data != ours.get(name) and _has_files_of(near, save.save_id):
-                with suppress(FileNotFoundError):
+                try:
                     (near / name).write(data)
+                except OSError:  # The disk may be full. The next pass tries again.
+                    agreed[name] = ours.get(name, b"")
         self._agreed[save.save_id] = agreed
 
 

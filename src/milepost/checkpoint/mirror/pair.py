@@ -5,29 +5,27 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import takewhile
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory import keeping, readers, remains, retention
 from milepost.checkpoint.directory.keeping import KnownSave
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
+from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.writer_status import WriterState
 from milepost.checkpoint.format import names
 from milepost.checkpoint.mirror import history
-from milepost.checkpoint.mirror.history import Turn
+from milepost.checkpoint.mirror.history import Conflict, History, Turn
 from milepost.checkpoint.mirror.notes import NoteExchange
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.mirror.transfer import Receiver
 from milepost.checkpoint.policy import Keep, ScoreName
 from milepost.errors import DamagedError, LockedError, SaveError, VanishedError
 from milepost.log import Logger
-from milepost.storage import LapsedLockError, Location
+from milepost.storage import LapsedLockError
 
 logger = Logger(__name__)
-
-
-class Conflict(LockedError):
-    """The mirror is another writer's, or another run's. Trying again won't help."""
 
 
 class _Outdated(Exception):
@@ -35,12 +33,12 @@ class _Outdated(Exception):
 
 
 class Pair:
-    """One thread at a time talks to the mirror. `retire` and `fetch` may be called beside it."""
+    """One thread at a time talks to the mirror. `fetch` may be called beside it."""
 
     def __init__(
-        self, near: Location, owner: DirectoryOwner, target: MirrorTarget, keep: Keep, label: str
+        self, own: History, owner: DirectoryOwner, target: MirrorTarget, keep: Keep, label: str
     ) -> None:
-        self.near, self.far = near, target.checkpoints
+        self._history, self.near, self.far = own, own.root, target.checkpoints
         self._target, self._companion = target, target.companion
         self.far_saves: list[KnownSave] = []
         """As last seen, oldest first."""
@@ -53,15 +51,15 @@ class Pair:
         self._near_owner = owner
         self._far_owner: DirectoryOwner | None = None
         self._receiver: Receiver | None = None
-        # Held only for work on the near side, so that a hung mirror can't hold up the loop.
-        self._near_changes = threading.Lock()
-        self._turns = history.read_turns(near)
+        self.near_changes = threading.Lock()
+        """Held around a new turn and its deed, so that the mirror hears of both or neither. It is
+        never held for work in the mirror, which might hang."""
         self._far_turns: list[Turn] = []
-        self._has_own_turn = False
         self._sent: set[str] = set()
+        self._found_near = {save.save_id for save in owner.saves()}
         self._damaged_near: set[str] = set()
         self._damaged_far: dict[int, str | None] = {}
-        self._notes = NoteExchange(near, self.far, self._send_files)
+        self._notes = NoteExchange(self.near, self.far, self._send_files)
         owner.on_deletion(self._notes.rescue)
 
     @property
@@ -69,22 +67,35 @@ class Pair:
         """Whether the mirror has heard of every retirement."""
         return not self._untold_retirements(self._turns)
 
-    def holds_the_run(self, far_turns: list[Turn]) -> bool:
-        """Whether the directory holds a mirrored run, and isn't known to be out of date."""
-        return bool(self._turns and self._near_owner.saves()) and {*far_turns} <= {*self._turns}
+    @property
+    def holds_the_run(self) -> bool:
+        """Whether the directory holds checkpoints of a mirrored run."""
+        return bool(self._turns and self._near_owner.saves())
 
     def latest(self) -> KnownSave | None:
         return self._latest(self._near_owner.saves())
 
-    def look(self) -> list[Turn]:
-        """Raises OSError where the mirror is out of reach. It changes nothing."""
-        self._target.require_mounted(has_held_run=len(self._turns) > 1)
+    def has_arrived(self, save: KnownSave) -> bool:
+        """Whether the mirror was last seen with it. A slim copy doesn't do for a whole one."""
+        copies = (copy for copy in self.far_saves if copy.save_id == save.save_id)
+        return any(copy.is_resumable or not save.is_resumable for copy in copies)
+
+    def look(self) -> bool:
+        """Whether the run has gone on in the mirror without this directory. It changes nothing.
+
+        Raises OSError where the mirror is out of reach, and Conflict where it is another's.
+        """
+        own, top = self._history, self._target.top
+        own.refuse_if_copy(top)
+        self._target.require_mounted(has_held_run=len(self._turns) > 1 and own.has_met(top))
         self.far.names()  # A missing bucket shows in a listing, and not in a read.
-        return history.read_turns(self.far)
+        theirs = history.read_turns(self.far)
+        own.refuse_if_copy(top, theirs)
+        return own.is_overtaken(self.far, theirs)
 
     def end_start(self) -> None:
         """The training may now use the directory, which can no longer take another history."""
-        with self._near_changes:
+        with self.near_changes:
             self._is_starting = False
 
     def connect(self) -> None:
@@ -105,6 +116,7 @@ class Pair:
         self._receiver = Receiver(self.far, owner, self._carry_on, self._send_files)
         self._match_histories(owner.saves())
         self._tell(owner)
+        self._history.mirror_step = self._far_step
 
     def release(self, state: WriterState) -> None:
         owner, self._far_owner = self._far_owner, None
@@ -113,14 +125,16 @@ class Pair:
             owner.release(state)
 
     def bring_back(self) -> None:
-        """Fetches the newest intact checkpoint, and the others that the run may yet need."""
+        """Fetches the newest checkpoint that can be resumed, and others that the run may need."""
         newest = max((save.step for save in self._near_owner.saves()), default=-1)
         far_step, has_other_turns = self._far_step, history.read_turns(self.near) != self._turns
         is_behind = far_step is not None and (far_step > newest or has_other_turns)
         # The other files come first, so that a directory with the checkpoint has them too.
         self._companion.fetch(far_step, is_behind, self._keep_fetching)
-        for checkpoint in newest_first(self.far):
-            if checkpoint.step <= newest or self._fetch(checkpoint):
+        for checkpoint in takewhile(lambda found: found.step > newest, newest_first(self.far)):
+            # A run that was stopped early may end in a slim one.
+            is_wanted = checkpoint.is_resumable or checkpoint.step == far_step
+            if is_wanted and self._fetch(checkpoint) and checkpoint.is_resumable:
                 break
         near = self._near_owner.saves()
         if not near:
@@ -128,36 +142,29 @@ class Pair:
         # Only now is the directory as far along as these turns say.
         if has_other_turns:
             history.write_turns(self.near, self._turns)
-        for step in sorted(self._needed(near).intersection(self.spare_steps()), reverse=True):
-            self.fetch(step)
+        self._history.note_meeting(self._target.top, self._target.relative_path)
+        needed = self._needed(near)
+        for save in reversed(self.spares()):
+            if save.step in needed:
+                self.fetch(save.step)
 
-    def spare_steps(self) -> list[int]:
-        """Those that `fetch` may be asked for."""
+    def spares(self) -> list[KnownSave]:
+        """Those of the mirror's that `fetch` may be asked for, oldest first."""
         untold, saves = self._untold_retirements(self._turns), self.far_saves
         gone = history.abandoned(saves, untold, self._near_owner.saves())
-        return [s.step for s in saves if s not in gone and s.step not in self._damaged_far]
+        return [save for save in saves if save not in gone and save.step not in self._damaged_far]
 
     def fetch(self, step: int) -> bool:
         """False where the mirror has no intact checkpoint of that step."""
         found = checkpoint_at(self.far, step)
         return found is not None and self._fetch(found)
 
-    def retire(self, save_ids: Collection[str]) -> None:
-        with self._near_changes:
-            saves = self._near_owner.saves()
-            self._turns = history.note_retirement(self.near, self._turns, saves, save_ids)
-            self._near_owner.retire(save_ids)
-
-    def abandon_after(self, step: int) -> None:
-        with self._near_changes:
-            self._turns = history.note_return(self.near, self._turns, step)
-            self._near_owner.abandon_after(step)
-
     def catch_up(self, *, thorough: bool) -> bool:
         """Sends the latest checkpoint and at most one other. True once nothing is left to send."""
         owner = self._far_owner
         assert owner is not None
         owner.on_heartbeat = self._companion.beat
+        self._history.note_meeting(self._target.top, self._target.relative_path)
         self._set_damaged_aside(owner)
         for save in self.far_saves[-1:]:
             if not (self.far / names.folder_name(save.step) / names.MANIFEST).exists():
@@ -173,13 +180,28 @@ class Pair:
                 self._send(owner, save, near)
             self._send_files()
             self._notes.exchange_all(self._near_owner.saves(), self.far_saves, thorough=thorough)
-            self._receive_files()
             owner.pin(self._near_owner.pinned if thorough and at_save is not None else pins)
             owner.prune(thorough=thorough)
+            self.far_saves = owner.saves()
+            if not wanted[2:]:  # This writes to the local disk, so it fails while that is full.
+                self._receive_files()
         except _Outdated:
             return False
-        self.far_saves = owner.saves()
         return not wanted
+
+    def check_last_copies(self) -> None:
+        """For the end of a run. Reads the files that the mirror's newest two share unchecked."""
+        assert self._far_owner is not None
+        try:
+            self._far_owner.check_last_saves()
+        except DamagedError:  # The mirror has no intact twin, but the directory may have one.
+            for checkpoint in newest_first(self.far):
+                repair(checkpoint, next(newest_first(self.near), None))
+            self._far_owner.check_last_saves()
+
+    @property
+    def _turns(self) -> list[Turn]:
+        return self._history.turns
 
     @property
     def _far_step(self) -> int | None:
@@ -224,7 +246,7 @@ class Pair:
     def _receive_files(self) -> None:
         self._carry_on()
         step = self._companion.receive()
-        with self._near_changes:  # A retirement may have come while they were on their way.
+        with self.near_changes:  # A retirement may have come while they were on their way.
             after = _earliest_end(self._untold_retirements(self._turns))
         if step is not None and after is not None and step > after:
             self._companion.withdraw_after(self.near, after)
@@ -233,15 +255,16 @@ class Pair:
         theirs, near = history.read_turns(self.far), self._near_owner.saves()
         ours = self._turns
         if ours and theirs and ours[0] == theirs[0]:
-            if not {*theirs} <= {*ours}:
-                others = {*ours} ^ {*theirs}
-                self._adopt(theirs, history.abandoned(near, others, far), _earliest_end(others))
+            if self._history.is_overtaken(self.far, theirs):
+                others, far_ids = {*ours} ^ {*theirs}, {save.step: save.save_id for save in far}
+                gone = history.abandoned(near, others, far)
+                gone = [s for s in near if s in gone or far_ids.get(s.step, s.save_id) != s.save_id]
+                self._adopt(theirs, gone, _earliest_end(others))
             self._far_turns = theirs
             return
         # One side is new, or its record is lost, so only the checkpoints can show that they fit.
-        near_ids, far_ids = ({save.save_id for save in saves} for saves in (near, far))
-        is_ours = not far or far[-1].save_id in near_ids | self._sent
-        is_copy = near and near[-1].save_id in far_ids
+        is_ours = not far or far[-1].save_id in {save.save_id for save in near} | self._sent
+        is_copy = near and near[-1].save_id in {save.save_id for save in far}
         is_copy = is_copy and not history.history_file(self.near).exists()
         if near and not is_ours and not is_copy:
             raise Conflict(
@@ -249,8 +272,12 @@ class Pair:
                 f"{far[-1].step}) don't seem to hold the same run. Use another mirror, or move "
                 "away the one that you don't want to go on from."
             )
+        if near and far and theirs and not self._history.has_met(self._target.top):
+            self._history.refuse_if_taken(self._target.top, theirs)
         if not (ours and is_ours) or (self._is_starting and theirs and not near):
-            self._adopt(theirs or [Turn(names.new_id())], [], None)
+            # Checkpoints that are the first to arrive owe nothing to whoever opened the mirror.
+            is_new_run = not theirs or (near and not far)
+            self._adopt([self._history.new_turn()] if is_new_run else theirs, [], None)
             history.write_turns(self.near, self._turns)
         self._far_turns = self._turns
         if self._far_turns != theirs:
@@ -258,7 +285,7 @@ class Pair:
 
     def _adopt(self, turns: list[Turn], abandoned: list[KnownSave], after: int | None) -> None:
         """The directory's own line of the run ends at `after`."""
-        with self._near_changes:
+        with self.near_changes:
             if not self._is_starting:
                 raise Conflict(
                     f"another writer has gone on in the mirror {self.far} while it was out of "
@@ -267,13 +294,13 @@ class Pair:
             for save in reversed(abandoned):
                 target = set_aside(self.near / names.folder_name(save.step), ABANDONED_PREFIX)
                 self._near_owner.forget(save.step)
-                logger.warning(
+                logger.notice(
                     "The run has gone on in %s without step %d, which is set aside as %s.",
                     *(self.far, save.step, target),
                 )
             if after is not None:
                 self._companion.withdraw_after(self.near, after)
-            self._turns = turns
+            self._history.turns = turns
 
     def _refuse_if_lost(self) -> None:
         """For when neither side has given a checkpoint."""
@@ -289,14 +316,11 @@ class Pair:
     def _fetch(self, checkpoint: Checkpoint) -> bool:
         logger.info("Fetching %s.", checkpoint.location)
         try:
-            with readers.leasing(checkpoint):
-                copy = Receiver(self.near, self._near_owner, self._keep_fetching).receive(
-                    checkpoint
-                )
+            copy = Receiver(self.near, self._near_owner, self._keep_fetching).receive(checkpoint)
         except VanishedError:
             return False
         except DamagedError as error:
-            logger.warning("%s", error)
+            logger.trouble("%s It isn't fetched from the mirror.", error)
             self._damaged_far[checkpoint.step] = checkpoint.save_id
             return False
         except OSError as error:
@@ -316,7 +340,7 @@ class Pair:
 
     def _tell(self, owner: DirectoryOwner) -> list[KnownSave]:
         """Applies new turns to the mirror, and returns the directory's saves as of those turns."""
-        with self._near_changes:
+        with self.near_changes:
             turns, near = self._turns, self._near_owner.saves()
         untold = self._untold_retirements(turns)
         if (step := _earliest_end([turn for turn in untold if turn.is_return])) is not None:
@@ -344,8 +368,9 @@ class Pair:
     def _wanted(self, near: list[KnownSave], pins: Collection[int]) -> list[KnownSave]:
         """The latest, and then those that were skipped and that a rule besides `last` keeps."""
         latest, there = self._latest(near), {save.save_id for save in self.far_saves}
-        first = [latest] if latest and latest.save_id not in there else []
-        there |= self._sent
+        first = [latest] if latest and not self.has_arrived(latest) else []
+        too_slim = there & {s.save_id for s in near if s.step in pins and not self.has_arrived(s)}
+        there = (there | self._sent) - too_slim
         skipped = [save for save in near if save is not latest and save.save_id not in there]
         if not skipped:
             return first
@@ -360,36 +385,32 @@ class Pair:
 
     def _send(self, owner: DirectoryOwner, save: KnownSave, near: list[KnownSave]) -> None:
         assert self._receiver is not None
-        if not self._has_own_turn:
-            self._take_turn(owner, near)
+        self._set_rival_aside(owner, save.step)
         source = checkpoint_at(self.near, save.step)
-        try:
-            if source is None or source.save_id not in (save.save_id, None):
-                raise VanishedError
-            with readers.leasing(source):
-                copy = self._receiver.receive(source)
-        except (DamagedError, VanishedError) as error:
+        if source is None or source.save_id not in (save.save_id, None):
             self._damaged_near.add(save.save_id)
-            if isinstance(error, DamagedError):
-                self.last_damage = str(error)
-                logger.warning("%s It isn't sent to the mirror.", error)
+            return
+        try:
+            copy = self._receiver.receive(source)
+        except VanishedError:  # The next pass sends it if it has only been slimmed.
+            return
+        except DamagedError as error:
+            self._damaged_near.add(save.save_id)
+            self.last_damage = str(error)
+            logger.trouble("%s It isn't sent to the mirror.", error)
             return
         self._sent.add(save.save_id)
         (owner.note_save if save is self._latest(near) else owner.note_copy)(copy)
         self.far_saves = owner.saves()
 
-    def _take_turn(self, owner: DirectoryOwner, near: list[KnownSave]) -> None:
-        """Tells the run's directories on other machines that their unsent steps are abandoned."""
-        latest, far = self._latest(near), self.far_saves
-        assert latest is not None
-        turn = Turn(names.new_id(), min(far[-1].step if far else -1, latest.step - 1), bool(far))
-        with self._near_changes:
-            self._carry_on()
-            history.write_turns(self.near, turns := [*self._turns, turn])
-            self._turns = turns
-        owner.check_lock()
-        history.write_turns(self.far, turns)
-        self._far_turns, self._has_own_turn = turns, True
+    def _set_rival_aside(self, owner: DirectoryOwner, step: int) -> None:
+        """Only a checkpoint that this directory has held, and has saved again, may be replaced."""
+        rival = checkpoint_at(self.far, step)
+        if rival and rival.save_id and rival.save_id not in self._found_near | self._sent:
+            owner.check_lock()
+            target = set_aside(rival.location, ABANDONED_PREFIX)
+            owner.forget(step)
+            logger.notice("Another save of step %d is set aside as %s.", step, target)
 
     def _carry_on(self) -> None:
         if self.is_given_up or not self.is_told:

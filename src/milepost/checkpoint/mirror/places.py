@@ -1,15 +1,15 @@
 """The places that a Checkpointer holds: its directory, any mirror, and any other nodes' disks."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.recovery import restore_newest
 from milepost.checkpoint.directory.writer_status import WriterState
-from milepost.checkpoint.mirror import history
 from milepost.checkpoint.mirror.errands import Errand, limit
 from milepost.checkpoint.mirror.follower import Mirror
+from milepost.checkpoint.mirror.history import History
 from milepost.checkpoint.mirror.nodes import Nodes
 from milepost.checkpoint.mirror.target import MirrorTarget, locate_mirror
 from milepost.checkpoint.policy import Keep
@@ -30,19 +30,21 @@ class Places:
         self.nodes = Nodes(root)
         self._target = None if mirror is None else locate_mirror(mirror, root)
         self._mirror: Mirror | None = None
+        self._history: History | None = None
 
     def open(self, ranks: Ranks, keep: Keep, label: str) -> None:
         def own() -> str:
             try:
                 self.owner = DirectoryOwner(self.root, keep, label)
                 self.owner.take_stock()
+                self._history = History(self.root)
             except OSError as error:
                 raise SaveError(f"{self.root} can't be opened for saving: {error}") from error
             return self.owner.opening
 
         def follow() -> None:
-            assert self.owner and self._target
-            self._mirror = Mirror(self.root, self.owner, self._target, keep, label)
+            assert self.owner and self._history and self._target
+            self._mirror = Mirror(self._history, self.owner, self._target, keep, label)
 
         self.nodes.meet(ranks, ranks.on_first(own))
         if self._target:
@@ -56,12 +58,30 @@ class Places:
             self.nodes.require_shared_directory(ranks)
         forget = self.owner.forget if self.owner else lambda _: None
         found = restore_newest(self.root, ranks, restore, forget, self._mirror, self.nodes, only)
-        if found and only is not None:
-            ranks.on_first(lambda: self._abandon_after(found.step))
         step = found.step if found else None
-        ranks.on_first(lambda: self.owner.note_resume(step) if self.owner else None)
+
+        def go_on() -> None:
+            assert self.owner
+            held = [*self.owner.saves(), *(self._mirror.spares() if self._mirror else ())]
+            slim = [save.step for save in held if not save.is_resumable]
+            # The steps of slim checkpoints that were passed over are about to be trained again.
+            if step is not None and (only is not None or max(slim, default=0) > step):
+                self.abandon_after(step)
+            self.owner.note_resume(step)
+
+        ranks.on_first(go_on)
         self.nodes.warn_of_later_step(step)
         return found
+
+    def before_publishing(self, prepare: Callable[[], None]) -> None:
+        """Calls `prepare`, and records who goes on with the run.
+
+        That matters without a mirror too, since the directory may have one again, or be one.
+        """
+        prepare()
+        if self.owner and self._history and self._history.awaits_first_save:
+            with self._changing_course():
+                self._history.note_first_save(self.owner.saves())
 
     def after_save(self) -> None:
         if self._mirror:
@@ -79,20 +99,24 @@ class Places:
         return own
 
     def retire(self, save_ids: set[str]) -> None:
-        if self._mirror:
-            self._mirror.retire(save_ids)
-        elif owner := self.owner:  # The directory may have had a mirror, and have it again.
-            turns = history.read_turns(self.root)
-            history.note_retirement(self.root, turns, owner.saves(), save_ids)
-            owner.retire(save_ids)
+        if self.owner and self._history:
+            with self._changing_course():
+                self._history.note_retirement(self.owner.saves(), save_ids)
+                self.owner.retire(save_ids)
+        if self._mirror and save_ids:
+            self._mirror.tell_of_retirement()
 
-    def _abandon_after(self, step: int) -> None:
-        assert self.owner
-        if self._mirror:
-            self._mirror.abandon_after(step)
-        else:
-            history.note_return(self.root, history.read_turns(self.root), step)
+    def abandon_after(self, step: int) -> None:
+        """Sets the later checkpoints aside, here and in the mirror. Only for the first rank."""
+        assert self.owner and self._history
+        with self._changing_course():
+            self._history.note_return(self.owner.saves(), step)
             self.owner.abandon_after(step)
+        if self._mirror:
+            self._mirror.tell_of_retirement()
+
+    def _changing_course(self) -> AbstractContextManager[object]:
+        return self._mirror.near_changes if self._mirror else nullcontext()
 
     def close_mirror(self, outcome: WriterState) -> None:
         if self._mirror:
@@ -125,6 +149,6 @@ class Places:
         try:
             self.close_mirror(outcome)
         except SaveError as error:
-            logger.error("%s", error)
+            logger.failure("%s", error)
         with suppress(SaveError):
             self.release(outcome)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from milepost.checkpoint.mirror.history import read_home, real_path
 from milepost.errors import require
 from milepost.storage import Location, Place, locate
 
@@ -48,6 +49,8 @@ class MirrorTarget(NamedTuple):
     companion: Companion = Companion()
     look_back: int = 0
     """How many steps a run may have to go back, so that a new machine fetches those too."""
+    relative_path: str | None = None
+    """What the user gave for `top`, if that was a relative path."""
 
     def require_mounted(self, has_held_run: bool) -> None:
         """An unmounted file system would look like a new, empty mirror. Raises OSError."""
@@ -67,23 +70,33 @@ class MirrorTarget(NamedTuple):
             )
 
 
-def locate_mirror(mirror: Place | MirrorTarget, root: Location) -> MirrorTarget:
+def locate_mirror(
+    mirror: Place | MirrorTarget, root: Location, checkpoints: Location | None = None
+) -> MirrorTarget:
+    """The mirror of `root`, whose checkpoints lie in `checkpoints`, or else in `root` itself.
+
+    A relative path means what it meant when the directory was last opened with it, whatever the
+    working directory is now. That ends once the directory itself moves, as with its whole project.
+    """
     if isinstance(mirror, MirrorTarget):
         return mirror
     require(
         isinstance(mirror, str | os.PathLike | Location) and mirror != "",
         f"mirror must be a path or a URL, not {mirror!r}.",
     )
-    far = locate(mirror)
-    first, second = (
-        f"{place.path.resolve() if isinstance(place.path, Path) else place.path}/"
-        for place in (root, far)
-    )
+    far, relative, checkpoints = locate(mirror), None, checkpoints or root
+    is_path = isinstance(far.path, Path) and not isinstance(mirror, Location)
+    if is_path and not os.path.isabs(os.path.expanduser(str(mirror).removeprefix("file://"))):
+        relative, home = os.path.normpath(str(mirror)), read_home(checkpoints)
+        here = real_path(checkpoints.path)
+        if home and home.relative_mirror == relative and home.directory == here:
+            far = locate(home.mirror)
+    first, second = (f"{real_path(place.path)}/" for place in (root, far))
     require(
         not first.startswith(second) and not second.startswith(first),
         f"The mirror {far} must be apart from {root}: neither can be or hold the other.",
     )
-    return MirrorTarget(far, far)
+    return MirrorTarget(far, far, relative_path=relative)
 
 
 def _missing_mount(path: Path) -> Path | None:

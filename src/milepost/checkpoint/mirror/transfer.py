@@ -6,26 +6,25 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from functools import partial
 from typing import TypeVar
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect, newest_first
 from milepost.checkpoint.directory import readers
 from milepost.checkpoint.directory.keeping import Donors
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.removal import set_aside
+from milepost.checkpoint.directory.repair import StoredFile, repair, repair_file, shared_files
 from milepost.checkpoint.directory.writer_status import WriterState
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
-from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.mirror.history import History, read_turns, write_turns
 from milepost.checkpoint.mirror.notes import read_notes
 from milepost.checkpoint.policy import Keep
-from milepost.checkpoint.save.sharing import CHECK_EVERY, Earlier
+from milepost.checkpoint.save.sharing import CHECK_EVERY
 from milepost.errors import DamagedError, MilepostError
-from milepost.log import Logger
 from milepost.storage import Location
-
-logger = Logger(__name__)
 
 T = TypeVar("T")
 
@@ -49,7 +48,19 @@ class Receiver:
         """The content and origin of each steady file that this has written or checked."""
 
     def receive(self, source: Checkpoint) -> Checkpoint:
-        """A DamagedError or a VanishedError is about the source."""
+        """A DamagedError or a VanishedError is about the source.
+
+        A shared file that is damaged there is first repaired, from a twin in either directory.
+        """
+        with readers.leasing(source):
+            try:
+                return self._copy_or_clear(source)
+            except DamagedError:
+                if not repair(source, next(newest_first(self._root), None)):
+                    raise
+            return self._copy_or_clear(source)
+
+    def _copy_or_clear(self, source: Checkpoint) -> Checkpoint:
         try:
             with source.reading():
                 return self._copy(source)
@@ -61,11 +72,12 @@ class Receiver:
     def _copy(self, source: Checkpoint) -> Checkpoint:
         manifest, folder = source.manifest, self._root / names.folder_name(source.step)
         original = manifest.location.read(manifests.MAX_BYTES)
-        if manifests.decode(original, manifest.location).save_id != manifest.save_id:
+        now = manifests.decode(original, manifest.location)
+        if (now.save_id, now.dropped) != (manifest.save_id, manifest.dropped):
             raise manifest.damaged("it has been replaced")
         mark = folder / names.note_file("unfinished", manifest.save_id)
-        self._open_folder(folder, mark, manifest)
-        files = self._copy_files(source, folder)
+        self._owner.make_room(manifest.new_bytes)
+        files = self._copy_files(source, folder, self._open_folder(folder, mark, manifest))
         notes = read_notes(source.location, manifest.save_id)
         self._before_publishing(manifest.step)
         for name, data in notes.items():
@@ -82,82 +94,88 @@ class Receiver:
         mark.remove()
         return Checkpoint.of(folder, manifests.decode(data, folder / names.MANIFEST))
 
-    def _open_folder(self, folder: Location, mark: Location, manifest: Manifest) -> None:
+    def _open_folder(self, folder: Location, mark: Location, manifest: Manifest) -> dict[str, File]:
+        """Returns the files that are there already, where a slim copy is being made whole."""
         self._owner.check_lock()
+        held: dict[str, File] = {}
         if folder.is_link():
             folder.remove()
-        elif isinstance(found := inspect(folder), DamagedError) or (
-            found and found.save_id == manifest.save_id  # Only a damaged copy is copied again.
-        ):
+        found = inspect(folder)
+        same = found if isinstance(found, Manifest) and found.save_id == manifest.save_id else None
+        if same and same.dropped and not manifest.dropped:
+            held = dict(same.files)
+        elif same or isinstance(found, DamagedError):  # Only a damaged copy is copied again.
             set_aside(folder)
             self._owner.forget(manifest.step)
         folder.make_folder()
         mark.touch()
         folder.sync()
-        for name in {file.name for file in manifest.files.values()}.intersection(folder.names()):
+        coming = {file.name for label, file in manifest.files.items() if label not in held}
+        for name in coming.intersection(folder.names()):
             (folder / name).remove()
+        return held
 
-    def _copy_files(self, source: Checkpoint, folder: Location) -> dict[str, File]:
-        manifest, files = source.manifest, dict[str, File]()
-        donors = Donors([], None)
+    def _copy_files(
+        self, source: Checkpoint, folder: Location, files: dict[str, File]
+    ) -> dict[str, File]:
+        """Adds to `files`, by label, each of the source's that it lacks."""
+        manifest, donors = source.manifest, Donors([], None)
         if any(file.sharing for file in manifest.files.values()):
             donors = self._owner.donors_for(manifest.step, manifest.scores)
-        apart = {_identity(earlier.sharing) for earlier in self._steady_files(donors.apart_from)}
-        offered: dict[str, list[Earlier]] = {}
+        apart = {_identity(earlier.sharing) for earlier in self._shared_at(donors.apart_from)}
+        offered: dict[str, list[StoredFile]] = {}
         for step in donors.steps:
-            for earlier in self._steady_files(step):
+            for earlier in self._shared_at(step):
                 if _identity(earlier.sharing) not in apart:
                     offered.setdefault(earlier.sharing.content, []).append(earlier)
+        must_check = donors.are_last_copies or donors.is_kept_for_good
 
         def copy(label: str) -> None:
             file, sharing = manifest.files[label], None
-            target = folder / file.name
+            original, target = StoredFile(source.location, file), folder / file.name
             for earlier in offered.get(file.sharing.content, ()) if file.sharing else ():
-                sharing = sharing or self._share(earlier, file, target, donors.are_last_copies)
+                sharing = sharing or self._share(earlier, original, target, must_check)
             if not sharing:
-                self._send(source.location, file, target)
+                self._send(original, target)
             if file.sharing and not sharing:
                 sharing = Sharing(file.sharing.content, manifest.save_id, target.revision(), 0)
                 self._trusted.add(_identity(sharing))
             files[label] = file._replace(sharing=sharing)
 
         # Small files go side by side, and so do the chunks of a large one.
-        small = [label for label, file in manifest.files.items() if len(file.checksums) == 1]
+        coming = [label for label in manifest.files if label not in files]
+        small = [label for label in coming if len(manifest.files[label].checksums) == 1]
         self._in_parallel(small, copy, source.location)
-        for label in manifest.files:
+        for label in coming:
             if label not in files:
                 copy(label)
         return files
 
-    def _steady_files(self, step: int | None) -> list[Earlier]:
-        found = None if step is None else checkpoint_at(self._root, step)
-        if not found or not found.save_id:
-            return []
-        files = found.manifest.files.values()
-        return [Earlier(found.step, found.location, file) for file in files if file.sharing]
+    def _shared_at(self, step: int | None) -> list[StoredFile]:
+        return [] if step is None else shared_files(checkpoint_at(self._root, step))
 
     def _share(
-        self, earlier: Earlier, file: File, target: Location, is_only_copy: bool
+        self, earlier: StoredFile, original: StoredFile, target: Location, must_check: bool
     ) -> Sharing | None:
-        """None where that file won't do. It is checked as often as a save would check it."""
-        if earlier.file.checksums != file.checksums or not earlier.is_untouched():
+        """None where the earlier file won't do. It is checked as often as a save would check it,
+        and any damage in it is repaired from the original."""
+        if earlier.file.checksums != original.file.checksums:
+            return None
+        if not earlier.is_untouched():
+            repair_file(earlier, [original])
             return None
         identity, unchecked = _identity(earlier.sharing), earlier.sharing.unchecked + 1
         try:
-            (earlier.folder / earlier.file.name).share_as(target)
-            if is_only_copy or identity not in self._trusted or unchecked >= CHECK_EVERY:
+            earlier.location.share_as(target)
+            if must_check or identity not in self._trusted or unchecked >= CHECK_EVERY:
                 self._trusted.discard(identity)
-                self._check(target.parent, file)
+                self._check(target.parent, original.file)
                 self._trusted.add(identity)
                 unchecked = 0
         except (OSError, DamagedError) as error:
-            if isinstance(error, DamagedError):
-                logger.warning(
-                    "%s is damaged. Other checkpoints there may share it, and `milepost verify` "
-                    "names them. This checkpoint's file is sent anew.",
-                    earlier.folder / earlier.file.name,
-                )
             target.remove()
+            if isinstance(error, DamagedError):
+                repair_file(earlier, [original])
             return None
         return earlier.sharing._replace(revision=target.revision(), unchecked=unchecked)
 
@@ -169,32 +187,11 @@ class Receiver:
             folder,
         )
 
-    def _send(self, folder: Location, file: File, target: Location) -> None:
+    def _send(self, original: StoredFile, target: Location) -> None:
         """Every chunk is held to its checksum on the way."""
-        reader, scratch = chunks.Files(folder, {"": file}), chunks.Scratch()
-
-        def send(start: int) -> None:
-            # The target's chunks needn't be the source's: S3's grow with a very large file.
-            stop = min(start + writer.chunk_size, file.size)
-            with scratch.lent(stop - start) as memory:
-
-                def take(_: str, index: int, data: memoryview) -> None:
-                    first = index * file.chunk_size
-                    piece, offset = (
-                        data[max(0, start - first) : stop - first],
-                        max(0, first - start),
-                    )
-                    memory[offset : offset + len(piece)] = piece
-
-                for index in range(start // file.chunk_size, -(-stop // file.chunk_size)):
-                    reader.read_chunks({"": [index]}, take, scratch)
-                writer.write(start, memoryview(memory)[: aligned(stop - start)])
-
-        with closing(target.open_writer(file.size)) as writer:
-            self._in_parallel(range(0, file.size, writer.chunk_size), send, folder)
-            writer.finish()
+        original.copy_to(target, partial(self._in_parallel, source=original.folder))
         with closing(target.open_reader()) as written:
-            if written.size != file.size:
+            if written.size != original.file.size:
                 raise OSError(errno.EIO, f"{target} arrived with the wrong size")
 
     def _in_parallel(
@@ -234,14 +231,18 @@ def copy_checkpoints(
     carry_on: Callable[[], None] = lambda: None,
     outcome: WriterState = "finished",
 ) -> None:
-    """Into a directory with no standing writer, which then keeps what these rules say."""
+    """Into a directory with no standing writer, which then keeps what these rules say.
+
+    Copies from a run that has a mirror begin a history of their own, so that they can't take it.
+    """
     owner = DirectoryOwner(target, keep, "copy")
     try:
         owner.take_stock()
         receiver = Receiver(target, owner, carry_on)
         for checkpoint in found:
-            with readers.leasing(checkpoint):
-                owner.note_save(receiver.receive(checkpoint))
+            if read_turns(checkpoint.location.parent) and not read_turns(target):
+                write_turns(target, [History(target).new_turn()])
+            owner.note_save(receiver.receive(checkpoint))
         owner.prune()
     finally:
         owner.release(outcome)

@@ -34,27 +34,6 @@ REMEMBERED_SAVES = 3
 _NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EINVAL)
 
 
-class Earlier(NamedTuple):
-    """A steady file of an earlier save."""
-
-    step: int
-    folder: Location
-    file: File
-
-    @property
-    def sharing(self) -> Sharing:
-        assert self.file.sharing is not None
-        return self.file.sharing
-
-    def is_untouched(self) -> bool:
-        with suppress(OSError):
-            return (self.folder / self.file.name).revision() == self.sharing.revision
-        return False
-
-    def reader(self) -> chunks.Files:
-        return chunks.Files(self.folder, {"": self.file})
-
-
 class Survey(NamedTuple):
     """What the steady files of one save hold, by label."""
 
