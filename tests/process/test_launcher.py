@@ -44,7 +44,7 @@ time.sleep(3600)
 OWN_LOOP = """
 import sys, time, milepost as mp
 with mp.Checkpointer(sys.argv[1]) as saver:
-    saver.save(1, {"step": 1}).result()
+    saver.save(1, {"plain": {"step": 1}}).result()
     time.sleep(3600)
 """
 
@@ -152,7 +152,7 @@ def test_an_own_loop_ends_with_its_launcher(tmp_path, launcher):
     (script := tmp_path / "loop.py").write_text(OWN_LOOP)
     command = [sys.executable, "-m", *launcher, script, tmp_path / "run"]
     with running(command, HF_HOME=str(tmp_path)) as (process, descendants):
-        wait_until(lambda: list(tmp_path.glob("run/ckpt-*/manifest.json")))
+        wait_until(lambda: process.poll() or list(tmp_path.glob("run/ckpt-*/manifest.json")))
         kill(process, descendants)
         wait_until(lambda: all(map(has_ended, descendants)))
 

@@ -162,7 +162,7 @@ class TrainingLogs:
     def _sync_and_close(self) -> None:
         self._before_publishing()
         with self._changing:
-            for log in filter(None, (self._rows, self._events)):
+            for log in [log for log in (self._rows, self._events) if log]:
                 with self._despite_storage():
                     log.close()
             self._rows = self._events = None
