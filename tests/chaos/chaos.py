@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import random
-import re
+import shutil
 import sys
 import tempfile
 import time
@@ -23,7 +23,7 @@ import milepost as mp
 from milepost.checkpoint import newest_first
 from milepost.storage import locate
 from tests.chaos.cluster import CommandLoop, Network
-from tests.chaos.faults import FAULTS
+from tests.chaos.faults import EXTRA_STEPS, FAULTS, scored_steps
 from tests.chaos.job import ORDERS_VARIABLE, experiment
 from tests.s3.with_seaweedfs import KEY, SECRET
 from tests.support import command, saved_steps, scalars, score_in
@@ -60,16 +60,32 @@ class Job:
             "AWS_ENDPOINT_URL": self.network.url,
             ORDERS_VARIABLE: str(self.orders),
         }
-        options = ["--mirror", self.mirror, "--stall-timeout", stall_seconds]
-        self.trainer = CommandLoop(
-            [*training(self.local, steps), *options], environment, folder / "trainer.log"
-        )
+        self.failures = []
+        self._folder, self._steps, self._environment = folder, steps, environment
+        self.trainer = self._train(self.local, self.mirror, "trainer.log")
         self.evaluators = [
             CommandLoop(scoring(place, split), environment, folder / f"eval_{split}.log")
             for place, split in ((self.local, "test"), (self.mirror, "dev"))
         ]
         self.on_the_machine = [self.trainer, self.evaluators[0]]
         self.loops = [self.trainer, *self.evaluators]
+
+    def train_elsewhere(self, *, in_the_mirror):
+        """Starts a second trainer, which the caller must end."""
+        if in_the_mirror:
+            return self._train(self.mirror, "none", "elsewhere.log")
+        shutil.rmtree(self._folder / "elsewhere", ignore_errors=True)
+        return self._train(self._folder / "elsewhere", self.mirror, "elsewhere.log")
+
+    def _train(self, run, mirror, log):
+        options = ["--mirror", mirror, "--stall-timeout", self.stall_seconds]
+        line = [*training(run, self._steps), *options]
+        return CommandLoop(line, self._environment, self._folder / log)
+
+    def fail(self, text):
+        """The run goes on, since it takes an hour, and fails at its end."""
+        print(f"FAILED: {text}", flush=True)
+        self.failures.append(text)
 
     def slow_down(self, seconds):
         """Each step then takes that long."""
@@ -118,11 +134,6 @@ def finish(loops, steps):
     wait_until(lambda: all(loop.has_finished for loop in loops), "its end", seconds)
 
 
-def scored_steps(run, name):
-    files = (re.fullmatch(r"score-(\d+)\.txt", file) for file in locate(f"{run}/{name}").names())
-    return {int(file[1]) for file in files if file}
-
-
 def train_undisturbed(folder, steps, scored):
     """Keeps and scores every checkpoint, and has one at each step that the other run scored."""
     run = folder / "undisturbed"
@@ -142,15 +153,24 @@ def train_undisturbed(folder, steps, scored):
     return run
 
 
-def disturb(job, count, chance):
+def deal(kinds, count, chance):
     """Deals the faults like cards, so that a short run has each kind too."""
+    dealt = []
+    while len(dealt) < count:
+        dealt += chance.sample(kinds, len(kinds))
+    return dealt[:count]
+
+
+def steps_for(kinds):
+    return sum(STEPS_PER_FAULT + EXTRA_STEPS.get(kind, 0) for kind in kinds)
+
+
+def disturb(job, kinds, chance):
     job.wait_for_progress()
-    deck = []
-    for number in range(1, count + 1):
-        deck = deck or chance.sample(FAULTS, len(FAULTS))
+    for number, kind in enumerate(kinds, 1):
         # On a slow machine, the job mustn't run out of steps before it has had all its faults.
-        job.slow_down(0.4 if job.mirrored_step() < STEPS_PER_FAULT * (number - 1) + 20 else 1.5)
-        did = deck.pop()(job, chance)
+        job.slow_down(0.4 if job.mirrored_step() < steps_for(kinds[: number - 1]) + 20 else 1.5)
+        did = FAULTS[kind](job, chance)
         print(f"{time.strftime('%T')} {number:3}. step {job.mirrored_step()}: {did}", flush=True)
         if chance.random() < 0.3:  # The next fault meets a job that is still recovering.
             time.sleep(chance.uniform(0, 5))
@@ -180,6 +200,8 @@ def check_scores(run, expected, name, steps, scratch):
     scored = [int(file.stem.removeprefix("score-")) for file in files]
     for file in files:
         assert score_in(file) == score_in(expected / name / file.name), f"{run}: {file.name}"
+    unscored = sorted(set(saved_steps(run)) - set(scored))
+    assert not unscored, f"{run}/{name} lacks the scores of steps {unscored}."
     assert scored[-1] == steps, f"{run}/{name} lacks the last step's score."
     assert sorted(step for step, _ in scalars(scratch)["loss"]) == scored, f"{run}/{name}: events"
     listed = locate(f"{run}/{name}/processed_ckpts.txt").read_log().splitlines()
@@ -214,7 +236,7 @@ def check(job, expected, steps, folder):
         partial(check_scores, job.mirror, expected, "eval_dev", steps, folder / "far-scores"),
         partial(check_best, job.mirror, expected),
     ]
-    scores, failures = 0, []
+    scores, failures = 0, job.failures
     for one in checks:
         try:
             scores += one() or 0
@@ -228,6 +250,7 @@ def check(job, expected, steps, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS))
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--stall-seconds", type=float, default=8)
     parser.add_argument("--directory", type=Path, help="where the runs and their logs stay")
@@ -242,13 +265,15 @@ def main():
         client.create_bucket(Bucket="chaos")
     folder = options.directory or Path(tempfile.mkdtemp(prefix="chaos-"))
     folder.mkdir(parents=True, exist_ok=True)
-    steps, started = STEPS_PER_FAULT * (options.faults + 2), time.monotonic()
+    chance = random.Random(options.seed)
+    kinds = deal(options.kinds, options.faults, chance)
+    steps, started = steps_for(kinds) + 2 * STEPS_PER_FAULT, time.monotonic()
     print(f"Seed {options.seed}. The runs and their logs are in {folder}.", flush=True)
     with ExitStack() as stack:
         job = Job(folder, steps, endpoint, options.stall_seconds)
         for loop in job.loops:
             stack.callback(loop.end)
-        disturb(job, options.faults, random.Random(options.seed))
+        disturb(job, kinds, chance)
         finish(job.loops, steps)
     scored = scored_steps(job.local, "eval_test") | scored_steps(job.mirror, "eval_dev")
     scores = check(job, train_undisturbed(folder, steps, scored), steps, folder)

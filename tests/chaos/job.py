@@ -45,7 +45,8 @@ experiment = mp.Experiment(
     Disturbed(width=64, count=100, norm=True, lr=1e-3),
     steps=100,
     save=mp.Every(steps=5),
-    keep=mp.Keep(last=3, best=1, metric="eval_dev/loss"),
+    # An odd number of saves lies between two milestones, so they take turns at the shared files.
+    keep=mp.Keep(last=3, every_steps=25, best=1, metric="eval_dev/loss"),
     ema_decay=0.9,
     log=mp.Logging(every_steps=1),
 )
