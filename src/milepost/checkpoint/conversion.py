@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -22,18 +23,27 @@ from milepost.checkpoint.load.tree import ORIGIN, Tree
 from milepost.checkpoint.policy import Keep
 from milepost.checkpoint.resolver import in_a_run, resolve
 from milepost.errors import SaveError, require, require_count
+from milepost.scrubbing import without_secrets
 from milepost.storage import Location, reserve
 
 _HELD_BYTES = 1 << 30
 """A larger state passes through a temporary file, so that it needn't fit in memory."""
 _STAGED_BYTES = 256 << 20
 _ALIGNMENT = 64
+_SETTINGS = re.compile(
+    rf"(.*_)?(hyper_?parameters|hparams|args|arguments|config|cfg|options|settings)|values|{ORIGIN}"
+)
+"""The parts that may hold a token or a password. Masking would corrupt others, such as texts."""
 
 
 def convert(
     source: Location, directory: Location, step: int | None = None, *, has_same_order: bool = False
 ) -> Checkpoint:
-    """`has_same_order` is the user's word that the optimizer will list its parameters as before."""
+    """Saves another tool's checkpoint, or the newest in its output folder, in `directory`.
+
+    `step` replaces the source's own. `has_same_order` is the user's word that the optimizer will
+    list its parameters as before. Secrets among the source's settings are masked.
+    """
     require_count("--step", step, least=0, optional=True)
     found = resolve(source, prefer_weights=False)
     require(found.is_foreign, f"{found.location} is a checkpoint of Milepost's already. Copy it.")
@@ -71,6 +81,8 @@ def convert(
     )
     try:
         state = _read(found, directory)
+        for name in filter(_SETTINGS.fullmatch, list(state)):
+            state[name] = without_secrets(state[name], name)
         state[ORIGIN]["has_same_order"] = has_same_order
         # Lightning's WeightAveraging saves its average as the model.
         if "current_model_state" in state and "model" in state:

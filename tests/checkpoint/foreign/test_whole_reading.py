@@ -80,6 +80,14 @@ def test_of_two_optimizers_neither_is_taken_for_the_optimizer(tmp_path):
     assert "optimizer" in opened(tmp_path, {"net": NET, "optim": state, "opt": {"lr": 1}}).parts
 
 
+def test_a_secret_among_the_settings_is_not_converted(tmp_path):
+    settings, texts = {"hub_token": "Zq81kPw03mVx", "lr": 0.1}, ["password=Hunter2000"]
+    source = opened(tmp_path, {"model": NET, "hyper_parameters": settings, "texts": texts})
+    assert command("convert", source.path, tmp_path / "out", "--step", 1) == 0
+    loaded = mp.checkpoints(tmp_path / "out")[0].load("hyper_parameters", "texts")
+    assert loaded == {"hyper_parameters": {"hub_token": "***", "lr": 0.1}, "texts": texts}
+
+
 def test_tensors_that_do_not_arrive_are_named(tmp_path, capsys):
     source, weight = tmp_path / "source", nn.Parameter(torch.ones(2))
     (source / "2_Dense").mkdir(parents=True)

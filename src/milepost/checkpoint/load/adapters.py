@@ -79,8 +79,8 @@ def _obstacle(model: Any, name: str, origin: Mapping[str, Any]) -> str | None:
     encoder = getattr(model, "prompt_encoder", {})
     if name in encoder and len(list(encoder[name].parameters())) > 1:
         return (
-            "peft has saved the prompt encoder's output, and not its weights. Build the adapter "
-            "with inference_mode=True"
+            "peft saves a prompt encoder's output, and not its weights. For P-tuning or prefix "
+            "tuning, build the adapter with inference_mode=True"
         )
     return None
 
