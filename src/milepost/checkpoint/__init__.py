@@ -25,7 +25,13 @@ from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.target import Companion, MirrorTarget, locate_mirror
 from milepost.checkpoint.mirror.visits import hand_over, is_mirror_ahead
 from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
-from milepost.checkpoint.resolver import checkpoints, directory_of, is_one_checkpoint, resolve
+from milepost.checkpoint.resolver import (
+    checkpoints,
+    directory_of,
+    is_one_checkpoint,
+    resolve,
+    resolve_all,
+)
 from milepost.checkpoint.tenancy import Tenancy, take_over_from_idle
 from milepost.checkpoint.watching import Watcher, watch
 
@@ -33,6 +39,8 @@ if TYPE_CHECKING:
     from milepost.checkpoint.checkpointer import Checkpointer, Outcome
     from milepost.checkpoint.comparison import compare, digest_of
     from milepost.checkpoint.conversion import convert
+    from milepost.checkpoint.load.adapters import require_fitting_adapter
+    from milepost.checkpoint.load.tree import ORIGIN
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
     from milepost.checkpoint.outlining import outline
     from milepost.checkpoint.rehearsal import Rehearsal
@@ -46,6 +54,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "MANIFEST",
+    "ORIGIN",
     "SLIMMED",
     "Checkpoint",
     "CheckpointFacts",
@@ -96,7 +105,9 @@ __all__ = [
     "prune",
     "read_weights",
     "register_follower",
+    "require_fitting_adapter",
     "resolve",
+    "resolve_all",
     "step_of",
     "take_over_from_idle",
     "watch",
@@ -107,6 +118,8 @@ _WITH_TORCH = {
     "checkpointer": ["Checkpointer", "Outcome"],
     "comparison": ["compare", "digest_of"],
     "conversion": ["convert"],
+    "load.adapters": ["require_fitting_adapter"],
+    "load.tree": ["ORIGIN"],
     "mirror.transfer": ["copy_checkpoints"],
     "outlining": ["outline"],
     "rehearsal": ["Rehearsal"],

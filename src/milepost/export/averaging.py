@@ -1,18 +1,31 @@
 """Makes one checkpoint of the mean of several checkpoints' weights."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from milepost.building.builders import MODEL, weights_part
-from milepost.checkpoint import Checkpoint, Checkpointer, Keep, checkpoints, leasing
+from milepost.checkpoint import (
+    ORIGIN,
+    Checkpoint,
+    Checkpointer,
+    EvaluationPoint,
+    Keep,
+    checkpoints,
+    leasing,
+)
 from milepost.errors import MismatchError, first_few, require
 from milepost.storage import Location
 
 
 def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
-    """Saves it as the newest source's step. Counters, and what isn't a tensor, are that one's."""
+    """Saves the mean of `sources`, which may be another tool's, in a new `directory`.
+
+    The last source gives the step, the counters, and whatever isn't a tensor. Raises MismatchError
+    if the sources aren't of one model.
+    """
     require(not checkpoints(directory), f"{directory} has checkpoints. Use a new directory.")
     *others, newest = sources
     result = _weights_of(newest)
@@ -20,6 +33,11 @@ def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
     keys = {id(value): key for key, value in result.items() if _is_real(value)}.values()
     means = {key: result[key].to(_wide(result[key].dtype), copy=True) for key in keys}
     for count, source in enumerate(others, 2):
+        if _adapter_of(source) != _adapter_of(newest):
+            raise MismatchError(
+                f"{source.location} and {newest.location} can't be averaged, as their adapters "
+                "have different settings."
+            )
         weights = _weights_of(source)
         if unfit := [k for k in {**result, **weights} if not _fit(result.get(k), weights.get(k))]:
             raise MismatchError(
@@ -32,20 +50,33 @@ def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
             mean += torch.where(value == mean, 0, (value - mean) / count)
     for key, mean in means.items():
         result[key].copy_(mean)
+    # Another tool's keys and an adapter's settings must still be known when the mean is loaded.
+    state = {MODEL: result} | ({ORIGIN: newest.origin} if newest.origin else {})
     with Checkpointer(directory, keep=Keep(last=None), label="average", collective=False) as saver:
-        return saver.save(newest.step, {MODEL: result}).result()
+        return saver.save(newest.step, state).result()
 
 
 def _weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
     part = weights_part(checkpoint)
-    with leasing(checkpoint):
+    if checkpoint.is_foreign:
+        lost = [at for at in (checkpoint.origin or {})["left_out"] if at.startswith(f"{part}.")]
+        require(not lost, f"{checkpoint.location} has unreadable weights: {first_few(lost)}.")
+        manifest: Any = checkpoint.manifest
+        manifest.verify(part)  # Or damage would get new checksums.
+    with nullcontext() if checkpoint.is_foreign else leasing(checkpoint):
         weights: dict[str, Any] = checkpoint.load(part)[part]
+        if isinstance(weights, dict):
+            EvaluationPoint(checkpoint.manifest).move(part, weights)
     require(
         isinstance(weights, dict)
         and not any(isinstance(v, dict) for k, v in weights.items() if "_extra_state" not in k),
         f"The part {part} of {checkpoint.location} isn't plain weights, so it can't be averaged.",
     )
     return weights
+
+
+def _adapter_of(checkpoint: Checkpoint) -> Any:
+    return (checkpoint.origin or {}).get("adapter_config")
 
 
 def _is_real(value: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint import EvaluationPoint, resolve
+from milepost.checkpoint import EvaluationPoint, require_fitting_adapter, resolve
 from milepost.errors import MismatchError, UsageError, first_few, require, suggest
 from milepost.experiment.options import WarmStart
 from milepost.log import Logger
@@ -69,6 +69,8 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
         found = zip(names, plain_names, keys, strict=True)
         return {name: live.get(key) for name, plain, key in found if not is_ignored(plain, key)}
 
+    if options.rename:
+        require_fitting_adapter(model, checkpoint.origin or {}, checkpoint.location)
     is_sharded = any(map(is_dtensor, live.values()))
     source = checkpoint.load_weights(
         MODEL, None if options.rename else model, targets if is_sharded else None
