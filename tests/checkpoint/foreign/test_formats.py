@@ -107,7 +107,7 @@ def test_any_weights_come_back_as_they_were_saved(tmp_path_factory, kind, weight
 
 
 @settings(max_examples=100)
-@given(value=VALUES, protocol=st.sampled_from([2, 4]))
+@given(value=VALUES, protocol=st.sampled_from([2, 4, 5]))
 def test_any_plain_value_comes_back_as_it_was_saved(tmp_path_factory, value, protocol):
     file = tmp_path_factory.mktemp("v") / "v.pt"
     torch.save({"extra": [value]}, file, pickle_protocol=protocol)

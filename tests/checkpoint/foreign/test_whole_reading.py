@@ -98,8 +98,10 @@ def test_tensors_that_do_not_arrive_are_named(tmp_path, capsys):
     save_file(HEAD, source / "2_Dense/model.safetensors")
     assert command("convert", source, tmp_path / "out", "--step", 1) == 0
     printed = capsys.readouterr().out
-    for name in ("1.bin: mask", "1.bin: unlisted", "value_head.safetensors", "2_Dense"):
-        assert f"Left out: {source / name} (" in printed
+    for name in ("value_head.safetensors", "2_Dense"):
+        assert f"Left out: what is in {source / name} (" in printed
+    for what in ("the attribute mask", "the key unlisted"):
+        assert f"Left out: {what} in {source / '1.bin'} (" in printed
 
 
 @pytest.mark.parametrize(

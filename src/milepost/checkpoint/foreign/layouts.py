@@ -111,7 +111,7 @@ def _name_other_files(files: ForeignFiles, listing: list[str]) -> None:
             continue
         inner = [] if "." in name else (files.folder / name).names()
         if any(file.endswith(finding.SUFFIXES) for file in (name, *inner)):
-            files.left_out[str(files.folder / name)] = "not one of the files that Milepost reads"
+            files.left_out[f"what is in {files.folder / name}"] = "not part of this checkpoint"
 
 
 def _pretrained(files: ForeignFiles, name: str, location: Location) -> Layout:

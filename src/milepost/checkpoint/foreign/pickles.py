@@ -23,6 +23,8 @@ from milepost.tensors import private
 
 _DEEPEST_IN_OBJECTS = 4
 """An object that holds objects which hold objects is a program's insides, and no longer data."""
+_CHEAP = 16
+"""What has no more values than this is made again, which takes less memory than remembering it."""
 _BYTES_PER_VALUE = 64
 """A long string counts as several values."""
 
@@ -55,14 +57,16 @@ class Interpreter:
             return LeftOut("a value that nests too deeply")
         place = id(recorded), len(self._within), self._objects
         if place in self._made:
-            self._budget.spend(self._made[place][2])
-        else:
-            before = self._budget.spent
-            self._within.append(id(recorded))
-            made = self._compound(recorded)
-            self._within.pop()
-            self._made[place] = recorded, made, self._budget.spent - before
-        return self._made[place][1]
+            _, made, cost = self._made[place]
+            self._budget.spend(cost)
+            return made
+        before = self._budget.spent
+        self._within.append(id(recorded))
+        made = self._compound(recorded)
+        self._within.pop()
+        if (cost := self._budget.spent - before) > _CHEAP:
+            self._made[place] = recorded, made, cost
+        return made
 
     def _check_depth(self, recorded: Any) -> None:
         level, depth = [recorded], len(self._within)
@@ -114,6 +118,8 @@ class Interpreter:
                 return set(members) if call.name == "builtins.set" else frozenset(members)
             case "numpy.core.multiarray._reconstruct":
                 return self._array(*call.state[1:])
+            case "numpy.core.numeric._frombuffer" if len(arguments) == 4:  # In protocol 5.
+                return self._array(arguments[2], arguments[1], arguments[3] == "F", arguments[0])
             case "numpy.core.multiarray.scalar":
                 array = self._array((), arguments[0], False, arguments[1])
                 return array if isinstance(array, LeftOut) else array[()]

@@ -149,8 +149,8 @@ class _Tensors(pickles.Interpreter):
             seen = len(self._views)
             self.value(item)
             if len(self._views) > seen:
-                where = f"{self._files.folder / self._file}: {key if type(key) is str else '?'}"
-                self._files.left_out[where] = f"an attribute of a {owner}"
+                where = f"{key if type(key) is str else '?'} in {self._files.folder / self._file}"
+                self._files.left_out[f"the attribute {where}"] = f"it belongs to a {owner}"
 
     def _rebuilt(self, function: str, arguments: Any) -> Any:
         """What one of torch's functions would make; None for any other function."""

@@ -74,7 +74,7 @@ def _shards(files: ForeignFiles, name: str) -> dict[str, Any]:
             raise UnreadableError(f"{index} says that {key:.200} is in {shard}, but it isn't.")
     for shard, content in shards.items():
         for key in (key for key in content if shard_of.get(key) != shard):
-            files.left_out[f"{files.folder / shard}: {key}"] = "not listed there by the index"
+            files.left_out[f"the key {key} in {files.folder / shard}"] = "not in the index"
     return {key: shards[shard][key] for key, shard in shard_of.items()}
 
 
