@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import milepost as mp
+from milepost.experiment.early_stopping import find_stop
 from milepost.experiment.epochs import Epoch
-from milepost.training.duties.stopping import early_stop_reason
 from tests.ranks import run_ranks
 from tests.support import command, differences, saved, saved_steps, train, train_until_crash
 from tests.tasks import Points, Regress
@@ -141,7 +141,7 @@ def test_patience_is_the_same_from_any_epoch_of_uneven_steps(batches, accumulate
     epoch, rule = Epoch(batches, accumulate), mp.EarlyStop(window_epochs=2)
     scores = {epoch.end_of(count): -min(count, best) for count in range(1, 12)}
     ends = f"from step {epoch.end_of(best)} to step {epoch.end_of(best + 2)}"
-    assert early_stop_reason(rule, scores, epoch).endswith(ends)
+    assert find_stop(rule, scores, epoch).reason.endswith(ends)
 
 
 def test_a_finished_run_takes_more_epochs_and_refuses_fewer(tmp_path):

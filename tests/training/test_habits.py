@@ -1,6 +1,6 @@
 """Common ways of writing a task, each of which could go wrong without a sound."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pytest
 import torch
@@ -225,8 +225,3 @@ class Throwaway(Regress):
 def test_what_could_not_work_is_refused(tmp_path, task, message):
     with pytest.raises(mp.UsageError, match=message):
         train(mp.Experiment(task, 2), tmp_path)
-
-
-def test_a_metric_of_a_job_that_the_experiment_lacks_is_warned_of(tmp_path, caplog):
-    train(replace(mp.Experiment(Regress(), 1), early_stop=mp.EarlyStop("eval_val/loss")), tmp_path)
-    assert "ranked by eval_val/loss" in caplog.text

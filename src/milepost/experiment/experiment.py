@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
-from milepost.checkpoint import Every, Keep, Overlap
+from milepost.checkpoint import Every, Keep, Overlap, ScoreName
 from milepost.errors import require, require_choice, require_count, require_positive
 from milepost.experiment.epochs import CountedSteps, Epoch
 from milepost.experiment.multitask import MultiTask, tasks_of
@@ -27,6 +27,7 @@ from milepost.experiment.options import (
 )
 from milepost.experiment.stages import Progressive, Stage
 from milepost.experiment.task import Task, check_task, defines
+from milepost.run.directory import Job
 
 PrecisionName = Literal["float32", "bfloat16", "float16"]
 
@@ -48,7 +49,7 @@ class Experiment:
     seed: int = 0
     save: Every = field(default_factory=lambda: Every(steps=500), metadata=_FREE)
     keep: Keep = field(default_factory=Keep, metadata=_FREE)
-    overlap: Overlap = field(default="optimizer", metadata=_FREE)
+    overlap: Overlap = field(default="auto", metadata=_FREE)
     save_memory: int | None = field(default=None, metadata=_FREE)
     """The most host bytes that a save may hold."""
     mirror: str | Path | None = field(default=None, metadata=_FREE)
@@ -146,6 +147,12 @@ class Experiment:
         """Whether every run saves this step, however it is timed or interrupted."""
         return self._is_on_interval(step, self.save.steps, self.save.epochs)
 
+    def regular_save_before(self, step: int) -> int | None:
+        """The last earlier step on the save interval. None where saves go by the clock."""
+        if step and (epochs := self.save.epochs) and self.epoch:
+            return self.epoch.end_of(self.epoch.count_at(step - 1) // epochs * epochs)
+        return (step - 1) // self.save.steps * self.save.steps if step and self.save.steps else None
+
     def is_on_eval_interval(self, step: int) -> bool:
         steps, epochs = self.eval.every_steps, self.eval.every_epochs
         return step >= self.eval.first_step and self._is_on_interval(step, steps, epochs)
@@ -155,13 +162,26 @@ class Experiment:
             return self.epoch.is_due(step, epochs)
         return steps is not None and step % steps == 0
 
+    def options_of(self, job: Job) -> Decoding:
+        return self.eval if job.kind == "eval" else self.decode
+
+    def is_scored_in_place(self, score: str) -> bool:
+        """Whether the trainer itself gives a score of this name, such as `eval_dev/loss`."""
+        jobs = [f"eval_{split}" for split in self.eval.splits]
+        return self.eval.is_in_place and ScoreName.parse(score).scorer in jobs
+
+    @property
+    def stops_by_sidecar(self) -> bool:
+        """Whether the run may learn of its early stop only after it has trained beyond it."""
+        return self.early_stop is not None and not self.is_scored_in_place(self.early_stop.metric)
+
     @property
     def retention(self) -> Keep:
         """`keep`, with what the other options imply."""
         keep, stop = self.keep, self.early_stop
         if stop and not keep.best:
             keep = dataclasses.replace(keep, best=1, metric=stop.metric, mode=stop.mode)
-        if self.eval.is_in_place and (keep.metric or "").startswith("eval_"):
+        if self.is_scored_in_place(keep.metric or ""):
             # The trainer scores before it saves, so no checkpoint has a score to wait for.
             keep = dataclasses.replace(keep, unscored=0)
         return keep

@@ -14,13 +14,14 @@ from milepost.checkpoint import (
     Keep,
     ScoreName,
     best_step,
+    checkpoint_at,
     checkpoints,
 )
 from milepost.distributed import Ranks
-from milepost.errors import MilepostError
+from milepost.errors import DamagedError
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
-from milepost.export.choosing import best_of, holding, scores_by_step
+from milepost.export.choosing import WhichCheckpoint, best_of, holding, scores_by_step
 from milepost.export.withdrawing import once_unlocked
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
@@ -69,39 +70,55 @@ def mend_best(run: RunDirectory, experiment: Experiment, other_than: int | None 
     # Only those with a note, since a checkpoint that waits for its score is exported with that.
     saved = [c for c in checkpoints(run.train) if metric in c.scores and c.step != other_than]
     scored = scores_by_step(run, metric, [*exports, *saved])
-    best = best_of(scored, keep)
     for problem in damage.values():
-        logger.warning("%s", problem)
-    if best is None:
-        return
-    if best not in exports:
+        logger.trouble("%s", problem)
+    while (best := best_of(scored, keep)) and best not in exports:
         try:
             _export_again(run, experiment, best)
-        except (MilepostError, OSError) as error:
-            logger.warning("The best export can't be made from %s: %s", best.location, error)
-            return
-        logger.warning(
-            "%s lacked the best weights, and has got those of %s.",
-            run.exported / "best",
-            best.location,
-        )
+        except DamagedError as error:
+            logger.trouble("The best export can't be made from %s: %s", best.location, error)
+            del scored[best.step]
+        else:
+            break
+    if best is None:
+        return
     job, name = ScoreName.parse(metric)
     history = ScoreHistory(run.sidecar(job)).of(name) if job else {}
     left = DirectoryView(run.train).steps()
     if (truly := best_step(history, keep.mode)) not in (None, best.step, other_than, *left):
-        logger.warning(
+        logger.trouble(
             "Step %d has the best %s, but its weights are gone. Step %d is the best that is left.",
             *(truly, metric, best.step),
         )
 
 
 def _export_again(run: RunDirectory, experiment: Experiment, source: Checkpoint) -> None:
+    scores, model = source.scores, _scored_model(run, experiment, source)
+    once_unlocked(run, lambda: _save(run, experiment, source.step, model, scores))
+    logger.trouble(
+        "%s lacked the best weights, and has got those of %s.",
+        *(run.exported / "best", source.location),
+    )
+
+
+def export_last(run: RunDirectory, experiment: Experiment, step: int) -> None:
+    """The plain export of a run's last step, where no trainer is left to make it."""
+    if checkpoint_at(run.exported, step) is None:
+        keep, memory = Keep(last=experiment.export.keep), experiment.save_memory
+        with Checkpointer(
+            run.exported, keep=keep, label="export", collective=False, memory=memory
+        ) as saver:
+            saver.save(step, {builders.MODEL: _scored_model(run, experiment, step)})
+
+
+def _scored_model(run: RunDirectory, experiment: Experiment, which: WhichCheckpoint) -> nn.Module:
+    """A model on the CPU, with that checkpoint's weights."""
     job = Context(0, 1, torch.device("cpu"), experiment.seed)
-    with holding(run, experiment.retention, source):
+    with holding(run, experiment.retention, which) as source:
+        assert source
         model = builders.build_model(experiment, builders.stage_of(source, experiment), job)
         source.restore({builders.weights_part(source): model})
-        scores = source.scores
-    once_unlocked(run, lambda: _save(run, experiment, source.step, model, scores))
+    return model
 
 
 def _save(
@@ -116,7 +133,12 @@ def _save(
     rule = Keep(last=1, best=1, metric=keep.metric, mode=keep.mode, unscored=0)
     is_first = not ranks or ranks.is_first
     with Checkpointer(
-        folder, keep=rule, label="best", collective=bool(ranks), memory=experiment.save_memory
+        folder,
+        keep=rule,
+        label="best",
+        collective=bool(ranks),
+        memory=experiment.save_memory,
+        in_order=False,
     ) as saver:
         saver.pin(_needed_after_a_roll_back(run, experiment, step) if is_first else None)
         saver.save(step, {builders.MODEL: weights}, scores)

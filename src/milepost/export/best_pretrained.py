@@ -52,15 +52,17 @@ class BestPretrained:
         if best.save_id == publishing.last_record(self._folder).get("save_id"):
             if like is not None or publishing.is_whole(self._folder):
                 return
-            logger.warning("%s has a damaged or missing file, and is written again.", self._folder)
+            logger.trouble("%s has a damaged or missing file, and is written again.", self._folder)
         try:
             self._write(best)
         except (MilepostError, OSError) as error:
             if self._wanted:
                 raise
             self._wanted = False
-            logger.warning(
-                "%s isn't kept up to date: %s With export.pretrained=False it isn't tried.",
+            if publishing.standing_step(self._folder) is not None:  # It would pass for the best.
+                once_unlocked(self._run, partial(publishing.withdraw, self._folder))
+            logger.notice(
+                "%s is left out: %s With export.pretrained=False it isn't tried.",
                 *(self._folder, error),
             )
 

@@ -12,11 +12,26 @@ from milepost.export import publishing
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.results import withdraw_results
+from milepost.run.scores import last_scored_step
 from milepost.storage import Location
 
 logger = Logger(__name__)
 
 _PATIENCE_SECONDS = 120.0
+
+
+def set_aside_after(run: RunDirectory, checkpointer: store.Checkpointer, last_step: int) -> None:
+    """Ends the run at a step that it has passed. Later checkpoints are moved aside, whole."""
+    checkpointer.set_aside_after(last_step)
+    withdraw_after(run, last_step)
+
+
+def has_later_results(run: RunDirectory, last_step: int) -> bool:
+    """Whether `set_aside_after` has anything to do, as it may after a kill in the middle of it."""
+    folders = run.train, run.exported, run.exported / "best"
+    steps = [DirectoryView(folder).newest_step() for folder in folders]
+    steps += [last_scored_step(run.sidecar(job)) for job in run.sidecar_names()]
+    return any(step is not None and step > last_step for step in steps)
 
 
 def withdraw_after(run: RunDirectory, last_step: int) -> None:
@@ -28,7 +43,7 @@ def withdraw_after(run: RunDirectory, last_step: int) -> None:
     _retire(run.exported, lambda step: step > last_step)
     withdraw_best(run, lambda step: step > last_step, waits=False)
     if (step := publishing.standing_step(run.inference)) is not None and step > last_step:
-        logger.warning(
+        logger.notice(
             "%s was exported from step %d, which the run has undone. Export again to replace it.",
             *(run.inference, step),
         )

@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from milepost.checkpoint import Checkpoint
+from milepost.errors import MilepostError
 from milepost.log import Logger
 from milepost.run import scores
 from milepost.run.directory import RunDirectory
@@ -124,6 +125,17 @@ class Results:
         words = failure and " ".join(failure.encode(errors="backslashreplace").decode().split())
         self._mark(checkpoint.step, checkpoint.save_id or "-", words)
 
+    def complete_events(self) -> None:
+        """For a job's end. Raises if TensorBoard's events still can't be given every score."""
+        if self._are_events_failing:
+            self._show([], [])
+            self.close()
+        if self._are_events_failing:
+            raise MilepostError(
+                f"The scores in {self.folder} are recorded, but TensorBoard's events there can't be "
+                "written, and lack some. The same command adds them."
+            )
+
     def close(self) -> None:
         """It can be used again. All that was written has been flushed, so this never fails."""
         logs: list[Log | Curves | None] = [*self._logs.values(), self._curves]
@@ -142,12 +154,12 @@ class Results:
         self._withdrawals, self.withdrawn = survey.withdrawals, survey.withdrawn
         self._lost_outputs = survey.lost_outputs
         if lost := survey.withdrawals.lost_copies(self.folder.parent):
-            logger.warning("%s It is rebuilt from the other copy.", describe_loss(lost))
+            logger.trouble("%s It is rebuilt from the other copy.", describe_loss(lost))
             survey.withdrawals.write(self.folder.parent)
         if survey.lost:
-            logger.warning("%s The job's other files stand in.", describe_loss(survey.lost))
+            logger.trouble("%s The job's other files stand in.", describe_loss(survey.lost))
         if outputs := [scores.decoder_file(self.folder, s) for s in sorted(survey.lost_outputs)]:
-            logger.warning("%s Only its checkpoint can give that back.", describe_loss(outputs))
+            logger.trouble("%s Only its checkpoint can give that back.", describe_loss(outputs))
         points, dropped = self._differing_points()
         files = survey.wrong_files or survey.leftovers()
         events = points or dropped or (self._curves and self._curves.needs_tidying)
@@ -180,7 +192,7 @@ class Results:
             values = scores.parse_score(scored[newest].text)
             lacking |= set() if shown[newest].agrees_with(values) else {newest}
         if lacking - {newest} and not self._are_events_failing:
-            logger.warning("The events in %s lack some scores, and get them again.", self.folder)
+            logger.trouble("The events in %s lack some scores, and get them again.", self.folder)
         points = [Point(step, now, scores.parse_score(scored[step].text)) for step in lacking]
         return points, [step for step in shown if step not in scored or step in lacking]
 
@@ -239,7 +251,7 @@ class Results:
             yield
         except OSError as error:
             if not self._are_events_failing:
-                logger.warning(
+                logger.trouble(
                     "TensorBoard will be behind the scores in %s: %s", self.folder, error
                 )
             curves, self._curves, self._are_events_failing = self._curves, None, True

@@ -129,15 +129,16 @@ class ScoreHistory:
     def __init__(self, folder: Location) -> None:
         self._folder, self._journal = folder, Journal(folder)
         self._known: dict[int, tuple[Entry | None, dict[str, float]]] = {}
+        self._withdrawals = Withdrawals()
 
     def read(self) -> dict[int, dict[str, float]]:
         listed = scored_steps(self._folder)  # First, since a score's entry is older than its file.
         self._journal.read()
-        entries, withdrawals = self._journal.entries, Withdrawals.read(self._folder.parent)
+        entries, self._withdrawals = self._journal.entries, Withdrawals.read(self._folder.parent)
         before, self._known = self._known, {}
         for step in sorted({*listed, *entries}):
             entry, known = entries.get(step), before.get(step)
-            if entry and withdrawals and withdrawals.undo(step, entry.since):
+            if entry and self._withdrawals.undo(step, entry.since):
                 continue
             if not known or known[0] != entry:
                 found = parse_score(entry.text) if entry else read_score(self._folder, step)
@@ -145,6 +146,14 @@ class ScoreHistory:
             if known[1]:
                 self._known[step] = known
         return {step: metrics for step, (_, metrics) in self._known.items()}
+
+    def failed_steps(self) -> set[int]:
+        """Those that the job has given up on, as of the last `read`."""
+        return {
+            step
+            for step, entry in self._journal.entries.items()
+            if entry.failure and not (entry.text or self._withdrawals.undo(step, entry.since))
+        }
 
     def of(self, metric: str) -> dict[int, float]:
         return {step: found[metric] for step, found in self.read().items() if metric in found}

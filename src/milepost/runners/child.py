@@ -18,6 +18,7 @@ from milepost.process.exiting import exiting_on_signals
 from milepost.run import job_status, tracking
 from milepost.run.directory import RunDirectory, parse_job
 from milepost.runners.spawning import EARLY
+from milepost.scrubbing import censor
 
 
 def _end_with_manager(lifeline: int) -> None:
@@ -79,7 +80,7 @@ def main() -> int:
         failure = {
             "kind": type(error).__name__ if isinstance(error, MilepostError) else None,
             "message": job_status.ending(error)[1],
-            "traceback": None if ours else traceback.format_exc(),
+            "traceback": None if ours else censor(traceback.format_exc()),
             "infeasible": is_infeasible(error),
         }
         _send(orders["channel"], {"failure": failure})

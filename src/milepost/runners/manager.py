@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from milepost import distributed, mirroring
 from milepost.checkpoint import expect_writer, register_follower
-from milepost.config import recording
-from milepost.errors import require, require_count
-from milepost.experiment import context
+from milepost.config import lengths, recording
+from milepost.errors import DivergedError, Interrupted, require, require_count
+from milepost.experiment import context, ranking
+from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.choosing import WhichCheckpoint
@@ -21,11 +22,19 @@ from milepost.process.signals import Signals
 from milepost.run import tracking
 from milepost.run.directory import Job, RunDirectory, parse_job
 from milepost.run.job_status import read_status
+from milepost.run.scores import last_scored_step
 from milepost.runners import cores
 from milepost.runners.jobs import default_jobs, run_job
-from milepost.runners.processes import Failure, JobProcess, importable_origin, stop_all, supervise
+from milepost.runners.processes import (
+    Failure,
+    JobProcess,
+    has_worked,
+    importable_origin,
+    stop_all,
+    supervise,
+)
 from milepost.runners.trial_link import TrialLink
-from milepost.sidecar.job import can_decode, options_of, ranks_checkpoints
+from milepost.sidecar.job import ranks_checkpoints
 from milepost.storage import Place
 
 
@@ -80,8 +89,9 @@ class RunnerManager:
         """Runs jobs as processes, side by side; by default all. They never outlive this one.
 
         Evaluators score every checkpoint, and decoders the newest. A job that crashes, is killed
-        or stalls is started again, up to `restarts` times. When one fails for good, the others are
-        stopped in good order, and its error is raised.
+        or stalls is started again, up to `restarts` times. When the trainer fails for good, or
+        another job before its first result, the rest are stopped in good order. After any other
+        failure they go on to their end. Either way, the error is then raised.
         """
         require_count("restarts", restarts, least=0)
         chosen = self._choose_jobs(jobs)
@@ -91,20 +101,28 @@ class RunnerManager:
         spare_threads = cores.sidecar_threads(threads if trains else 0, sidecars)
         link = TrialLink(self._run, self.experiment, self._trial) if self._trial else None
         signals = Signals()
-        with tracking.Trackers() as trackers:
-            with signals.caught(), ExitStack() as stack:
-                processes: list[JobProcess] = []
-                stack.callback(stop_all, processes)
-                for job in chosen:
-                    options: dict[str, Any] = {"all_checkpoints": job.kind == "eval"}
+
+        def run_all(jobs: list[Job], once: bool = False) -> Failure | None:
+            processes: list[JobProcess] = []
+            try:
+                for job in jobs:
+                    options: dict[str, Any] = {"all_checkpoints": job.kind == "eval", "once": once}
                     if job.kind == "trainer":
                         options = {"allow_change": list(self._allow_change)}
                     own_threads = threads if job.kind == "trainer" else spare_threads
                     processes.append(JobProcess(self._run, source, job, own_threads, options))
+                poll = link.poll_if_due if link else None
+                is_dispensable = partial(has_worked, self._run, self.experiment)
+                return supervise(processes, signals, poll, restarts, is_dispensable)
+            finally:
+                stop_all(processes)
+
+        with tracking.Trackers() as trackers:
+            with signals.caught():
                 trackers.start(self._run, self.experiment.log.to)
-                failure = supervise(
-                    processes, signals, link.poll_if_due if link else None, restarts
-                )
+                failure = run_all(chosen)
+                if self.experiment.stops_by_sidecar:
+                    failure = self._complete_early_stop(chosen, failure, run_all)
             trackers.close(failure.error if failure else None)
         if link:
             link.poll()
@@ -141,7 +159,7 @@ class RunnerManager:
         chosen = [parse_job(name) for name in dict.fromkeys(name.strip() for name in names)]
         require(chosen, "Name at least one job to start.")
         require(
-            can_decode(self.experiment) or all(job.kind != "decoder" for job in chosen),
+            ranking.can_decode(self.experiment) or all(job.kind != "decoder" for job in chosen),
             "A decoder job needs a task with a decode method.",
         )
         require(
@@ -157,8 +175,9 @@ class RunnerManager:
             if job.kind == "trainer":
                 context.trainer_device(experiment.device)
                 tracking.check_setup(experiment.log.to)
+                ranking.check_jobs(experiment, run, has_trial=bool(self._trial))
             elif job.kind != "controller":
-                context.sidecar_device(options_of(experiment, job).device, experiment.device)
+                context.sidecar_device(experiment.options_of(job).device, experiment.device)
         ahead = mirroring.leading(run, experiment) if trains else run
         record = recording.plan_record(
             ahead, experiment, threads=cores.trainer_threads(), allow_change=self._allow_change
@@ -173,9 +192,36 @@ class RunnerManager:
             recording.write_record(run, record)
         for job in jobs:
             if job.kind == "eval" or ranks_checkpoints(experiment, job):
-                register_follower(run.train, job.name, options_of(experiment, job).first_step)
+                register_follower(run.train, job.name, experiment.options_of(job).first_step)
         threads: int = record["threads"]
         return threads
+
+    def _complete_early_stop(
+        self, jobs: list[Job], failure: Failure | None, run_all: Callable[..., Failure | None]
+    ) -> Failure | None:
+        """Runs those jobs again that would have fared otherwise, had the scores come sooner."""
+        run, experiment = self._run, lengths.as_recorded(self.experiment, self._run)
+        rule = EarlyStopping(run, experiment)
+        scorer = [job for job in jobs if job.name == rule.job]
+        if failure is None:
+            last = rule.verdict(experiment).last_step
+            behind = [
+                job
+                for job in jobs
+                if job.split
+                and last is not None
+                and experiment.options_of(job).first_step <= last
+                and last_scored_step(run.sidecar(job.name)) != last
+            ]
+            return run_all(behind, once=True)
+        # A divergence doesn't count if the run turns out to have ended before it.
+        if isinstance(failure.error, DivergedError) and scorer:
+            scoring = run_all(scorer, once=True)
+            if scoring and isinstance(scoring.error, Interrupted):
+                return scoring
+            if rule.verdict(experiment).last_step is not None:
+                return run_all(jobs)
+        return failure
 
     def _report_or_raise(self, failure: Failure | None, trains: bool) -> None:
         if failure is None:

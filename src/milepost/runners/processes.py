@@ -18,15 +18,19 @@ from milepost.config.origin import Origin, origin_of
 from milepost.config.recording import not_importable_advice
 from milepost.errors import Interrupted, MilepostError, UsageError
 from milepost.experiment.experiment import Experiment
+from milepost.experiment.ranking import ranking_score
+from milepost.log import Logger
 from milepost.process import priority
 from milepost.process.signals import ECHO_SECONDS, Signals
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import read_status
-from milepost.run.scores import last_scored_step
+from milepost.run.scores import ScoreHistory, last_scored_step
 from milepost.runners.relaying import relay
 from milepost.runners.restarts import Restarts
 from milepost.runners.spawning import spawn
 from milepost.training.stalls.board import Board, read_board
+
+logger = Logger(__name__)
 
 _TICK_SECONDS = 0.05
 _SIDECAR_GRACE_SECONDS = 30.0
@@ -158,9 +162,28 @@ class JobProcess:
                 self._failure = message["failure"]
 
 
+class LateFailureError(MilepostError):
+    """Jobs other than the trainer have failed after their first results. The rest have finished."""
+
+
+def has_worked(run: RunDirectory, experiment: Experiment, job: Job, error: BaseException) -> bool:
+    """Whether a job that has failed has given a result, in this start or in an earlier one."""
+    if job.kind == "trainer":
+        return False
+    try:
+        if job.kind == "controller":
+            return (run.control / "model_analysis.txt").exists()
+        history, (scorer, metric) = ScoreHistory(run.sidecar(job.name)), ranking_score(experiment)
+        # Old scores don't excuse a metric that has been misspelt since.
+        is_refusal = isinstance(error, UsageError) and job.name == scorer
+        return bool(history.of(metric) if is_refusal else history.read())
+    except OSError:  # The outage may be what has ended the job, and the trainer may outlast it.
+        return True
+
+
 class Failure(NamedTuple):
     process: JobProcess | None
-    """None where a signal to the manager ended the jobs."""
+    """None where a signal to the manager ended the jobs, and for a `LateFailureError`."""
     error: BaseException
 
 
@@ -168,14 +191,17 @@ def supervise(
     processes: list[JobProcess],
     signals: Signals,
     poll: Callable[[], None] | None,
-    restarts: int = 0,
+    restarts: int,
+    is_dispensable: Callable[[Job, BaseException], bool],
 ) -> Failure | None:
-    """Returns the first thing that went wrong for good, and in which job, after stopping the rest.
+    """Returns what went wrong for good, and in which job, once all have ended.
 
-    A process that is started again is added to `processes`.
+    A failure stops the other jobs, unless `is_dispensable` says that they can go on without that
+    one. A process that is started again is added to `processes`.
     """
     policy = Restarts(restarts)
     running, has_trained = list(processes), False
+    late: list[BaseException] = []
     while running:
         if signals.received:
             stop_all(running, signals)
@@ -191,18 +217,35 @@ def supervise(
             if not (error := process.finish()):
                 has_trained |= process.job.kind == "trainer"
                 continue
-            if signals.received or not policy.allows(process.job.name, process.last_step, error):
+            job = process.job
+            if not signals.received and policy.allows(job.name, process.last_step, error):
+                running.append(process.start_again())
+                processes.append(running[-1])
+            elif not signals.received and is_dispensable(job, error):
+                if isinstance(error, Interrupted):
+                    name = signal.Signals(error.exit_code - 128).name
+                    error = MilepostError(f"{job.name} failed: it was stopped by {name}.")
+                logger.failure("%s\nThe other jobs go on without it.", error)
+                late.append(error)
+            else:
                 stop_all(running, signals)
                 return Failure(process, error)
-            running.append(process.start_again())
-            processes.append(running[-1])
         if has_trained:  # The user now waits for the other jobs alone.
             for process in running:
                 process.stop_giving_way()
         if poll:
             poll()
         time.sleep(_TICK_SECONDS)
-    return None
+    return Failure(None, _as_one_error(late)) if late else None
+
+
+def _as_one_error(failures: list[BaseException]) -> LateFailureError:
+    advice = "The other jobs have finished. The same command takes up what is left."
+    error = LateFailureError("\n".join([*map(str, failures), advice]))
+    for failure in failures:
+        for note in getattr(failure, "__notes__", ()):
+            error.add_note(note)
+    return error
 
 
 def stop_all(processes: list[JobProcess], signals: Signals | None = None) -> None:

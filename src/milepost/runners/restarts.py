@@ -40,5 +40,5 @@ class Restarts:
             error.add_note(f"Giving up: {job} has had all of its restarts, {self._limit}.")
             return False
         story = "\n".join([*getattr(error, "__notes__", ()), str(error)])
-        logger.warning("%s\nStarting it again: restart %d of %d.", story, len(steps), self._limit)
+        logger.trouble("%s\nStarting it again: restart %d of %d.", story, len(steps), self._limit)
         return True

@@ -55,7 +55,11 @@ def score_checkpoint(work: Work, checkpoint: Checkpoint) -> Metrics:
 
 
 class Follower:
-    """Does its work on each new checkpoint, under a lease that keeps retention from deleting it."""
+    """Does its work on each new checkpoint, under a lease that keeps retention from deleting it.
+
+    `follow` returns at a checkpoint of which `holds` is true, before or after scoring it, and
+    leaves it unmarked. `unscorable` has the steps whose checkpoints turned out to be damaged.
+    """
 
     def __init__(
         self,
@@ -65,8 +69,10 @@ class Follower:
         *,
         all_checkpoints: bool,
         first_step: int = 0,
+        holds: Callable[[Checkpoint], bool] = lambda _: False,
     ) -> None:
-        self._work = work
+        self._work, self._holds = work, holds
+        self.unscorable: set[int] = set()
         self._watcher = Watcher(
             directory,
             name,
@@ -94,32 +100,41 @@ class Follower:
         leased = self._watcher.follow(once=once, timeout=timeout, should_stop=catch_up_and_ask)
         with closing(leased):
             for checkpoint in leased:
+                if self._holds(checkpoint):
+                    break
                 if (metrics := self._try_to_score(checkpoint)) is not None:
                     count += 1
                     on_scored(checkpoint, metrics)
+                    if not self.is_done(checkpoint):
+                        break
         return count
 
     def is_done(self, checkpoint: Checkpoint) -> bool:
         return self._watcher.is_done(checkpoint)
 
+    def mark_done(self, checkpoint: Checkpoint) -> None:
+        self._watcher.mark_done(checkpoint)
+
     def score_one(self, checkpoint: Checkpoint) -> Metrics:
         """Scores a checkpoint of the directory, whether or not it was done. Damage is raised."""
         metrics = score_checkpoint(self._work, checkpoint)
         self._watcher.write_scores(checkpoint, metrics)
-        self._watcher.mark_done(checkpoint)
+        if not self._holds(checkpoint):
+            self.mark_done(checkpoint)
         return metrics
 
     def _on_damage(self, damaged: Checkpoint) -> None:
         """Tries it all the same, so that the error is logged and recorded like any other."""
-        self._try_to_score(damaged)
+        if not self._holds(damaged):
+            self._try_to_score(damaged)
 
     def _try_to_score(self, checkpoint: Checkpoint) -> Metrics | None:
         try:
             return self.score_one(checkpoint)
         except VanishedError:
-            logger.warning("%s has gone, and is passed over.", checkpoint.location)
+            logger.trouble("%s has gone, and is passed over.", checkpoint.location)
         except DamagedError as error:
-            logger.error("Step %d can't be scored. %s", checkpoint.step, error)
+            logger.trouble("Step %d can't be scored. %s", checkpoint.step, error)
             retrying(partial(self._fail, checkpoint, error))
         return None
 
@@ -127,3 +142,4 @@ class Follower:
         self._work.catch_up()
         if checkpoint.is_current():
             self._work.fail(checkpoint, error)
+            self.unscorable.add(checkpoint.step)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -15,14 +15,20 @@ from torch import nn
 from milepost import mirroring
 from milepost.building import builders
 from milepost.building.extra_state import restore_for_scoring
-from milepost.checkpoint import Checkpoint, DirectoryView, ScoreName
+from milepost.checkpoint import Checkpoint, DirectoryView, folder_name
 from milepost.config import lengths, params
-from milepost.errors import WAITING_LOGGER, DamagedError, MilepostError, VanishedError, require
+from milepost.errors import (
+    WAITING_LOGGER,
+    DamagedError,
+    MilepostError,
+    VanishedError,
+    first_few,
+    require,
+)
 from milepost.experiment.context import Context, sidecar_device
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.options import Decoding
 from milepost.experiment.output import Output
-from milepost.experiment.task import defines
+from milepost.experiment.ranking import can_decode, check_metric, ranking_score, scoring_jobs
 from milepost.experiment.trial import Trial
 from milepost.export.best import export_if_best, mend_best
 from milepost.export.best_pretrained import BestPretrained, rehearse
@@ -31,42 +37,34 @@ from milepost.export.graph import graph_text
 from milepost.export.withdrawing import withdraw_best
 from milepost.log import Logger
 from milepost.run.directory import Job, RunDirectory
-from milepost.run.job_status import JobStatus
+from milepost.run.job_status import JobStatus, read_status
 from milepost.run.mending import mend_writer_status
 from milepost.run.records import write_report
 from milepost.run.results import Results, log_end_of_evaluation
+from milepost.run.scores import ScoreHistory
 from milepost.run.tracking import Trackers
 from milepost.scoring.evaluation import TOTAL_SAMPLES
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.decoded import to_lines
+from milepost.sidecar.ending import Ending
 from milepost.sidecar.follower import Follower, Metrics, score_checkpoint
 from milepost.sidecar.shared_gpu import Card, SharedGpu
 from milepost.storage.retry import retrying
 
-logger = Logger(__name__)
+waiting_logger = Logger(WAITING_LOGGER)
 
 T = TypeVar("T")
 
 
-def options_of(experiment: Experiment, job: Job) -> Decoding:
-    return experiment.eval if job.kind == "eval" else experiment.decode
-
-
-def can_decode(experiment: Experiment) -> bool:
-    return any(defines(task, "decode") for task in experiment.all_tasks)
-
-
 def sidecar_names(experiment: Experiment) -> list[str]:
     """The sidecars that a run has by default."""
-    evaluated = () if experiment.eval.is_in_place else experiment.eval.splits
-    decoded = experiment.decode.splits if can_decode(experiment) else ()
-    return [f"eval_{split}" for split in evaluated] + [f"decoder_{split}" for split in decoded]
+    jobs = scoring_jobs(experiment)
+    return [job for job in jobs if not (experiment.eval.is_in_place and job.startswith("eval_"))]
 
 
 def ranks_checkpoints(experiment: Experiment, job: Job) -> bool:
-    """Whether retention waits for this job's scores, so that it should take every checkpoint."""
-    keep = experiment.retention
-    return bool(keep.best) and ScoreName.parse(keep.metric or "").scorer == job.name
+    """Whether this job's scores choose the best checkpoint, so that it should take every one."""
+    return ranking_score(experiment).scorer == job.name
 
 
 def run_sidecar(
@@ -106,7 +104,7 @@ def run_sidecar(
     if not count:
         if strict:
             raise MilepostError(f"{job.name} found no new checkpoint to score in {run}.")
-        logging.getLogger(WAITING_LOGGER).info("%s found no new checkpoint to score.", job.name)
+        waiting_logger.info("%s found no new checkpoint to score.", job.name)
     return count
 
 
@@ -134,6 +132,7 @@ def _score(
     _rehearse_export(experiment, run, job)
     # In a study, another trial's trainer may start on the same GPU at any time.
     work = JobWork(experiment, run, job, card=None if trial else Card())
+    ending = work.ending
 
     def on_scored(scored: Checkpoint, metrics: Metrics) -> None:
         log_end_of_evaluation(job.name, scored.step, metrics)
@@ -141,28 +140,66 @@ def _score(
         if trial and reports and trial.report_eval(scored.step, metrics, scored):
             run.request_stop(lengths.as_recorded(experiment, run).steps)
 
-    def follower(everything: bool) -> Follower:
-        first_step = options_of(experiment, job).first_step
+    def new_follower(everything: bool) -> Follower:
         return Follower(
-            run.train, job.name, work, all_checkpoints=everything, first_step=first_step
+            run.train,
+            job.name,
+            work,
+            all_checkpoints=everything,
+            first_step=experiment.options_of(job).first_step,
+            holds=ending.holds if ending else lambda _: False,
         )
 
     with Trackers() as trackers, JobStatus(run, job.name), closing(work):
         # A mirror's scores go back to the run, whose own jobs send them on.
         trackers.start(run, () if mirroring.is_mirror(run, experiment) else experiment.log.to)
-        if chosen is None:
-            following = follower(all_checkpoints or ranks_checkpoints(experiment, job))
-            return following.follow(on_scored, once=once, timeout=timeout)
-        retrying(work.catch_up)
-        if chosen.location.parent.path == run.train.path:
-            if (one := follower(False)).is_done(chosen):
-                return 0
-            on_scored(chosen, one.score_one(chosen))
-        elif work.has_results(chosen):
-            return 0
-        else:
-            on_scored(chosen, score_checkpoint(work, chosen))
-        return 1
+        if chosen is not None:
+            metrics = _score_chosen(run, work, new_follower(False), chosen)
+            if metrics is not None:
+                on_scored(chosen, metrics)
+            work.results.complete_events()
+            return int(metrics is not None)
+        ranks = ranks_checkpoints(experiment, job)
+        follower = new_follower(all_checkpoints or ranks)
+        follow = partial(follower.follow, on_scored, once=once, timeout=timeout)
+        count = ending.follow(follower, follow, once=once, timeout=timeout) if ending else follow()
+        if experiment.stops_by_sidecar and not (ending or once):
+            # The run may yet go back, to a last step that this job has passed over.
+            _wait_for_job(run, ranking_score(experiment).scorer)
+            count += follow()
+        work.results.complete_events()
+        if ranks:
+            _refuse_incomplete_ranking(run, job, follower.unscorable)
+        return count
+
+
+def _score_chosen(
+    run: RunDirectory, work: JobWork, follower: Follower, chosen: Checkpoint
+) -> Metrics | None:
+    """None where it had been scored already."""
+    retrying(work.catch_up)
+    if chosen.location.parent.path == run.train.path and work.counts(chosen.step):
+        metrics = None if follower.is_done(chosen) else follower.score_one(chosen)
+    else:  # The checkpoint gets no note of its scores, so they don't rank it.
+        metrics = None if work.has_results(chosen) else score_checkpoint(work, chosen)
+    if work.ending:
+        work.ending.finish(follower)
+    return metrics
+
+
+def _wait_for_job(run: RunDirectory, job: str) -> None:
+    while (retrying(lambda: read_status(run, job)) or {}).get("state") == "running":
+        time.sleep(5 * run.root.poll_seconds)
+
+
+def _refuse_incomplete_ranking(run: RunDirectory, job: Job, steps: set[int]) -> None:
+    """One that the trainer has saved again, or taken back, no longer matters."""
+    (history := ScoreHistory(run.sidecar(job.name))).read()
+    if damaged := [folder_name(step) for step in sorted(steps & history.failed_steps())]:
+        raise DamagedError(
+            f"{job.name} has scored the rest, but not these damaged checkpoints of {run}, which may "
+            f"have been the best: {first_few(damaged)}."
+        )
 
 
 def _rehearse_export(experiment: Experiment, run: RunDirectory, job: Job) -> None:
@@ -186,11 +223,12 @@ class JobWork:
         self.results = Results(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job
         self._best_pretrained = BestPretrained(run, experiment)
-        ranking = ScoreName.parse(experiment.retention.metric or "")
-        self._exports_best = experiment.export.best and ranking.scorer == job.name
+        ranks = ranks_checkpoints(experiment, job)
+        self._exports_best = experiment.export.best and ranks
+        self.ending = Ending(run, experiment) if ranks and experiment.stops_by_sidecar else None
         self._is_best_unsettled = False
         trainer_ranks = (run.read_record() or {}).get("world_size", 1)
-        chosen = options_of(experiment, job).device
+        chosen = experiment.options_of(job).device
         self._own_device = sidecar_device(chosen, experiment.device, trainer_ranks)
         self._gpu: SharedGpu | None = None
         if card and not chosen and self._own_device.type == "cpu" and card.is_candidate():
@@ -230,7 +268,12 @@ class JobWork:
     def has_results(self, checkpoint: Checkpoint) -> bool:
         return self.results.is_processed(checkpoint)
 
+    def counts(self, step: int) -> bool:
+        """False for a step that early stopping has cut off, or may yet cut off."""
+        return self.ending is None or self.ending.counts(step)
+
     def publish(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
+        check_metric(self._experiment, self._run, self._job.name, self._stage, metrics)
         self._falling_back(lambda: self._publish(checkpoint, metrics))
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
@@ -295,7 +338,8 @@ class JobWork:
         outputs = b"".join(self._lines) if self._job.kind == "decoder" else None
         self.results.publish(checkpoint.step, metrics, outputs, checkpoint.save_id)
         scores = {f"{name}/{metric}": value for metric, value in metrics.items()}
-        if experiment.export.best and experiment.retention.metric in scores:
+        is_ranked = experiment.retention.metric in scores
+        if self._exports_best and is_ranked and self.counts(checkpoint.step):
             checkpoint.restore(self._weights)  # Scoring may have changed the model's buffers.
             measured = lengths.as_recorded(experiment, self._run)
             export_if_best(self._run, measured, checkpoint.step, self._model, scores)

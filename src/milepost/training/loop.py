@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from milepost.checkpoint import Checkpointer
 from milepost.data import seeding
 from milepost.errors import DivergedError, MilepostError
+from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.logs import TrainingLogs
@@ -46,6 +47,7 @@ class Loop:
     ) -> None:
         self._run, self._context, self._checkpointer = run, context, checkpointer
         self._experiment = context.experiment
+        self._may_go_back = context.experiment.stops_by_sidecar
         self.progress = progress = Progress()
         self.stopper = Stopper(run, context)
         self._rollbacks = Rollbacks(run, context.experiment, context.ranks)
@@ -91,6 +93,14 @@ class Loop:
 
     def run(self, last_step: int) -> None:
         """Trains up to `last_step`, unless a signal or a reason to stop comes first."""
+        self._take_steps(last_step)
+        if self.progress.step >= self._experiment.steps:
+            self.check_for_stop()
+        # More steps follow only if the stop's checkpoint turns out to be damaged.
+        while self.go_back_to_stop():
+            self._take_steps(last_step)
+
+    def _take_steps(self, last_step: int) -> None:
         progress = self.progress
         if progress.owes_evaluation:
             self.saving.save(self.evaluation.evaluate())
@@ -101,7 +111,9 @@ class Loop:
             if progress.step == progress.stage.first_step:
                 self.evaluation.check_plateau_metric()
             if fault := self._do_duties(self._take_step(last_step)):
-                self._roll_back(fault)
+                self.check_for_stop()
+                if not self._has_passed_stop:
+                    self._roll_back(fault)
 
     def _take_step(self, last_step: int) -> Step:
         progress = self.progress
@@ -115,9 +127,11 @@ class Loop:
         is_last = number == self._experiment.steps
         evaluation = self.evaluation.is_due(number, is_last)
         progress.owes_evaluation = evaluation  # For a checkpoint that a hook saves before it.
-        log = number == last_step or self.log.is_due(number)
         export = self._exporting.is_due(number, is_last)
         save = self.saving.is_due(number, is_last, evaluation)
+        # A run that may go back to end at any checkpoint needs a row of its log there.
+        may_be_last = number == last_step or (save and self._may_go_back)
+        log = may_be_last or self.log.is_due(number)
         is_busy = log or evaluation or export or save
         due = Due(log, evaluation, export, save) if is_busy else _NOTHING_DUE
         return Step(number, stage, task, outcome, is_last, due)
@@ -162,7 +176,34 @@ class Loop:
         self._rollbacks.decide(fault)
         with self._context.stopwatch.doing("starting"):
             self.restore()
-        self.stopper.forget_scores()
+        self.stopper.reset()
+
+    def check_for_stop(self) -> None:
+        """Has the stopper read the run's files now."""
+        self.stopper.check_soon()
+        self.stopper.should_stop(self.progress.step)
+
+    @property
+    def _has_passed_stop(self) -> bool:
+        return self.stopper.last_step is not None and self.stopper.last_step < self.progress.step
+
+    def go_back_to_stop(self) -> bool:
+        """Undoes whatever came after an early stop. Returns whether there was any such thing."""
+        step, run, ranks = self.stopper.last_step, self._run, self._context.ranks
+        if step is None:
+            return False
+        self._checkpointer.wait()
+        if ranks.on_first(lambda: has_later_results(run, step)):
+            # Moving checkpoints in a bucket, and telling a mirror, may take long and is no stall.
+            with self._context.stopwatch.unwatched():
+                ranks.on_first(lambda: set_aside_after(run, self._checkpointer, step))
+        elif not self._has_passed_stop:
+            return False
+        with self._context.stopwatch.doing("starting"):
+            self.restore()
+        self.stopper.reset()
+        self.check_for_stop()
+        return True
 
     def _begin_next_stage(self) -> None:
         context, progress = self._context, self.progress
@@ -215,8 +256,8 @@ class Loop:
         """Leaves this step saved and logged; and exported, if the run has stopped early here."""
         if self._checkpointer.last_step != self.progress.step:
             self.save_now()
-        if self.stopper.reason and self._exporting.is_due(self.progress.step, is_last=True):
-            self._exporting.export()
+        if self.stopper.reason:
+            self._exporting.export_last()
         with self._context.stopwatch.doing("saving"):
             self._checkpointer.wait()
         self.log.conclude()

@@ -20,7 +20,9 @@ from milepost.config import recording
 from milepost.data.seeding import RNG
 from milepost.distributed import Ranks
 from milepost.errors import Interrupted, require, require_count
+from milepost.experiment import ranking
 from milepost.experiment.context import entered
+from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.best_pretrained import rehearse
@@ -98,6 +100,7 @@ class Trainer:
         self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change, own_trial)
         self._folder = run.train
         ranks.on_first(lambda: tracking.check_setup(experiment.log.to))
+        ranks.on_first(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
         ranks.on_first(lambda: setup.refuse_misplaced_checkpoint(run, experiment))
         if mirror:
             setup.require_same_parameters(experiment, ranks)
@@ -128,6 +131,7 @@ class Trainer:
                 memory=experiment.save_memory,
                 mirror=mirror,
             )
+        self._checkpointer.checks_metric = False  # The scoring does, and it knows of stages.
         self._tenancy = store.Tenancy(run.train, "Trainer", self.close, ranks.size)
         self._attempt = Attempt(run, self._context, self._checkpointer.metrics, self._watch)
         self._trackers = tracking.Trackers()
@@ -226,13 +230,14 @@ class Trainer:
             if not self._is_torn:
                 with self._active("saving"), self._interruptible():
                     # Jobs that follow the run need to know whether it has ended or only paused.
-                    self._loop.stopper.check_soon()
-                    self._loop.stopper.should_stop(self.step)
+                    self._loop.check_for_stop()
+                    self._loop.go_back_to_stop()
                     self._loop.conclude()
         except BaseException as error:
             self._shut_down(error)
             raise
         self._shut_down(None)
+        self._loop.evaluation.complete_events()
 
     def __enter__(self) -> Self:
         self._tenancy.__enter__()
@@ -263,6 +268,17 @@ class Trainer:
         starting.check_remains(run)
         self._attempt.begin()
         starting.before_resuming(run, record, self.experiment, self._checkpointer)
+        if self.experiment.stops_by_sidecar:
+            # Retention then keeps the stop's checkpoint, even if its scorer follows the mirror.
+            rule = EarlyStopping(run, self.experiment)
+            store.register_follower(run.train, rule.job, rule.first_step)
+        job = ranking.ranking_score(self.experiment).scorer
+        if job and job not in ranking.scoring_jobs(self.experiment):
+            logger.notice(
+                "Checkpoints are ranked by %s, which this experiment doesn't score. They are kept "
+                "until you start %s yourself.",
+                *(self.experiment.retention.metric, job),
+            )
 
     def _rehearse_export(self) -> None:
         """From this step's checkpoint, which has any warm start, and whole weights on any rank."""
@@ -304,9 +320,7 @@ class Trainer:
             self._undo_evaluation_mode()
             self._is_active = True
             if self._is_torn:
-                logger.warning(
-                    "A step failed midway, so training goes back to its last checkpoint."
-                )
+                logger.notice("A step failed midway, so training goes back to its last checkpoint.")
                 self._loop.restore()
                 self._is_torn = False
             yield

@@ -17,6 +17,7 @@ from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
 from milepost.runners.manager import RunnerManager
+from milepost.runners.processes import LateFailureError
 from milepost.storage import Lock
 from milepost.storage.heartbeat import Heartbeat, describe_process
 from milepost.tuning.directory import ENDED, TrialRecord
@@ -39,20 +40,32 @@ class StudyWorker:
     ) -> None:
         self._study, self._directory = study, study.directory
         self._skip_failed, self._watching = skip_failed, watching
+        self._put_off: dict[int, LateFailureError] = {}
+        """The trials that are trained, but whose sidecars have failed."""
 
     def work(self) -> None:
-        """Returns when every trial has ended, so that it can stand in for a worker that dies."""
+        """Returns when every trial has ended, so that it can stand in for a worker that dies.
+
+        A trial whose sidecar fails after its first score stays unfinished. Its error is raised at
+        the end, so that it costs the other trials nothing.
+        """
         awaited: list[int] = []
         while True:
-            unfinished = self._study.unfinished()
-            if any(map(self._take, unfinished)) or self._study.add_trial():
+            if any(map(self._take, self._unfinished())) or self._study.add_trial():
                 continue
-            if not (unfinished := self._study.unfinished()):
-                return self._study.mend_trials()
+            if not (unfinished := self._unfinished()):
+                break
             if unfinished != awaited:
                 awaited = unfinished
                 logger.info("Waiting for other workers: trial %s.", ", ".join(map(str, awaited)))
             time.sleep(5 * self._directory.root.poll_seconds)
+        self._study.mend_trials()
+        if left := [self._put_off[n] for n in self._study.unfinished() if n in self._put_off]:
+            left[-1].args = ("\n".join(map(str, left)),)
+            raise left[-1]
+
+    def _unfinished(self) -> list[int]:
+        return [number for number in self._study.unfinished() if number not in self._put_off]
 
     def _take(self, number: int) -> bool:
         """Runs the trial to its end. False where another worker has it."""
@@ -65,6 +78,8 @@ class StudyWorker:
         try:
             if number in self._study.unfinished():
                 self._finish(number, lock)
+        except LateFailureError as error:
+            self._put_off[number] = error
         finally:
             lock.release()
         return True

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.training.duties.stopping import early_stop_reason
+from milepost.experiment.early_stopping import find_stop
 from tests.support import saved, saved_steps, train
 from tests.tasks import Regress
 
@@ -58,7 +58,7 @@ def best_exported(run):
 )
 def test_the_rule_has_a_window_a_tolerance_and_a_least_length(options, scores, stops):
     history = {10 * index: score for index, score in enumerate(scores)}
-    assert bool(early_stop_reason(mp.EarlyStop(window=20, **options), history)) == stops
+    assert bool(find_stop(mp.EarlyStop(window=20, **options), history)) == stops
 
 
 def test_a_sidecars_scores_stop_the_run_and_patience_survives_restarts(tmp_path):
@@ -77,14 +77,3 @@ def test_scores_made_in_place_stop_the_run_at_an_exact_step_and_keep_the_best(tm
     assert train(experiment, tmp_path) == []
     assert {c.step: c.scores["eval_dev/loss"] for c in saved(tmp_path)} == {4: 0, 10: 6}
     assert best_exported(tmp_path) == (4, 4.0)
-
-
-def test_a_misspelt_metric_is_warned_of(tmp_path, caplog):
-    rule = mp.EarlyStop("eval_dev/los", window=1)
-    train(
-        mp.Experiment(Overshoot(), 3, early_stop=rule, eval=mp.Evaluation(every_steps=1)), tmp_path
-    )
-    assert (
-        "early_stop watches eval_dev/los, which isn't scored. Did you mean eval_dev/loss?"
-        in caplog.text
-    )

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 from milepost.checkpoint import ScoreName
+from milepost.experiment.ranking import check_metric
 from milepost.export.best import export_if_best, mend_best
 from milepost.export.best_pretrained import BestPretrained
 from milepost.run.directory import RunDirectory
@@ -49,9 +51,9 @@ class InlineEvaluation:
         def mend() -> None:
             for results in self._results.values():
                 results.catch_up()
-            ranking = ScoreName.parse(self._experiment.retention.metric or "")
-            if self._experiment.export.best and ranking.scorer.startswith("eval_"):
-                mend_best(self._run, self._experiment)
+            experiment, metric = self._experiment, self._experiment.retention.metric or ""
+            if experiment.export.best and experiment.is_scored_in_place(metric):
+                mend_best(self._run, experiment)
                 self._best_pretrained.update()
 
         if self._experiment.eval.is_in_place:
@@ -60,6 +62,10 @@ class InlineEvaluation:
     def close(self) -> None:
         for results in self._results.values():
             results.close()
+
+    def complete_events(self) -> None:
+        for results in self._results.values():
+            results.complete_events()
 
     def is_due(self, step: int, is_last: bool) -> bool:
         options = self._experiment.eval
@@ -129,6 +135,9 @@ class InlineEvaluation:
         scores: dict[str, float] = {}
         for split in self._experiment.eval.splits:
             job, metrics = f"eval_{split}", self.score(split)
+            ranks.on_first(
+                partial(check_metric, self._experiment, self._run, job, stage.index, metrics)
+            )
             scores |= {f"{job}/{name}": value for name, value in metrics.items()}
             if ranks.is_first:
                 self._results[split].catch_up()

@@ -1,7 +1,7 @@
 """Writes checkpoints that hold only the weights, for `Experiment.export`."""
 
 from milepost.building.builders import MODEL
-from milepost.checkpoint import Checkpointer, Keep
+from milepost.checkpoint import Checkpointer, Keep, checkpoint_at
 from milepost.run.directory import RunDirectory
 from milepost.training.duties.duty import Progress, Step
 from milepost.training.duties.saving import Saving
@@ -14,7 +14,7 @@ class InlineExport:
     def __init__(
         self, run: RunDirectory, context: TrainerContext, progress: Progress, saving: Saving
     ) -> None:
-        self._folder, self._stopwatch = run.exported, context.stopwatch
+        self._folder, self._stopwatch, self._ranks = run.exported, context.stopwatch, context.ranks
         self._progress, self._saving = progress, saving
         self._options, self._memory = context.experiment.export, context.experiment.save_memory
         self._last_stage = len(context.experiment.stages) - 1
@@ -30,6 +30,16 @@ class InlineExport:
         if step.due.export:
             self.export()
 
+    def export_last(self) -> None:
+        """For a run that has stopped early at this step. An earlier start may have exported it."""
+        step = self._progress.step
+
+        def is_missing() -> bool:
+            return checkpoint_at(self._folder, step) is None
+
+        if self.is_due(step, is_last=True) and self._ranks.on_first(is_missing):
+            self.export()
+
     def export(self) -> None:
         """Returns once the export is durable."""
         self._saving.finish_copy()  # `scored_weights` may move the weights, by `optimizer.eval()`.
@@ -37,7 +47,7 @@ class InlineExport:
         with (
             self._stopwatch.doing("saving"),
             Checkpointer(
-                self._folder, keep=keep, label="export", memory=self._memory
+                self._folder, keep=keep, label="export", memory=self._memory, in_order=False
             ) as checkpointer,
         ):
             checkpointer.save(progress.step, {MODEL: progress.stage.scored_weights()})

@@ -49,7 +49,7 @@ class Rollbacks:
 
         def rewrite() -> None:
             if is_lost or (not self._entries and self._is_damaged()):
-                logger.warning(
+                logger.trouble(
                     "%s is damaged or missing. It is rebuilt with the %d roll-backs that the "
                     "checkpoint knows of.",
                     *(self._file, len(carried)),
@@ -89,7 +89,7 @@ class Rollbacks:
     def _record(self, fault: Fault) -> list[Rollback]:
         window = self._experiment.divergence.skip_steps
         existing = [checkpoint for checkpoint in checkpoints(self._run.train) if checkpoint.save_id]
-        steps = [checkpoint.step for checkpoint in existing if checkpoint.step < fault.step]
+        steps = [found.step for found in existing if found.step < fault.step and found.is_resumable]
         # Only saves on the interval, so that an interrupted run goes where an undisturbed one does.
         steps = list(filter(self._experiment.is_on_save_interval, steps)) or steps
         if not steps:
@@ -108,7 +108,7 @@ class Rollbacks:
             "done": False,
         }
         self._write([*self._entries, entry])
-        logger.warning(
+        logger.notice(
             "Training diverged at step %d: %s. Going back to step %d, and skipping that data.",
             *(fault.step, fault.reason, target),
         )

@@ -1,0 +1,103 @@
+"""The score that ranks a run's checkpoints, and the checks that its name matches something.
+
+A score's name is a job and a metric, such as `eval_dev/loss`. The job is checked when training
+starts. Only a score shows which metrics there are, so the metric is checked at the first one.
+"""
+
+import difflib
+import re
+from collections.abc import Collection
+
+from milepost.checkpoint import DirectoryView, ScoreName
+from milepost.errors import UsageError, first_few, require, suggest
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.task import defines
+from milepost.run.directory import RunDirectory, parse_job
+from milepost.run.scores import ScoreHistory
+
+
+def can_decode(experiment: Experiment) -> bool:
+    return any(defines(task, "decode") for task in experiment.all_tasks)
+
+
+def scoring_jobs(experiment: Experiment) -> list[str]:
+    """Those that the experiment declares, whether sidecars or the trainer do their work."""
+    decoded = experiment.decode.splits if can_decode(experiment) else ()
+    evaluators = [f"eval_{split}" for split in experiment.eval.splits]
+    return evaluators + [f"decoder_{split}" for split in decoded]
+
+
+def ranking_score(experiment: Experiment) -> ScoreName:
+    """What retention, early stopping and the best export go by. Both parts are empty if none do."""
+    keep = experiment.retention
+    return ScoreName.parse((keep.metric or "") if keep.best or experiment.export.best else "")
+
+
+def check_jobs(experiment: Experiment, run: RunDirectory, *, has_trial: bool) -> None:
+    """Raises UsageError where the ranking score, or a trial, names a job that can't be meant."""
+    scorer, metric = ranking_score(experiment)
+    if metric:
+        option = _ranking_option(experiment)
+        require(
+            scorer,
+            f"{option} is {metric}, but a score's name begins with the job that gives it. "
+            f"Set it in full, such as --{option} {experiment.reporting_job}/{metric}.",
+        )
+        _check_job(experiment, run, option, scorer)
+    if has_trial:
+        job = parse_job(experiment.reporting_job)
+        require(
+            job.split, f"reporting_job must be eval_<split> or decoder_<split>, not {job.name}."
+        )
+        _check_job(experiment, run, "reporting_job", job.name)
+
+
+def check_metric(
+    experiment: Experiment, run: RunDirectory, job: str, stage: int, metrics: Collection[str]
+) -> None:
+    """Raises UsageError if this job should give the ranking score, and neither does nor ever has.
+
+    `metrics` are those of a checkpoint of `stage`. A later stage may have more of them.
+    """
+    scorer, metric = ranking_score(experiment)
+    if job != scorer or metric in metrics or ScoreHistory(run.sidecar(job)).of(metric):
+        return
+    # The same metric of another task is no slip, since a later stage may add that task.
+    own_name, *others = (name.rpartition("/")[2] for name in (metric, *metrics))
+    is_slip = own_name not in others and any(_is_slip(own_name, name) for name in others)
+    if stage == len(experiment.stages) - 1 or is_slip:
+        scored = [f"{job}/{name}" for name in metrics]
+        raise UsageError(
+            f"{_ranking_option(experiment)} is {job}/{metric}, which isn't scored."
+            f"{suggest(f'{job}/{metric}', scored)} Set it to one of {first_few(scored, 8)}."
+        )
+
+
+def _ranking_option(experiment: Experiment) -> str:
+    return "early_stop.metric" if experiment.early_stop else "keep.metric"
+
+
+def _check_job(experiment: Experiment, run: RunDirectory, option: str, job: str) -> None:
+    """A scorer of any name may be started by hand, even after the run, so few names are refused."""
+    require(
+        can_decode(experiment) or not job.startswith("decoder_"),
+        f"{option} names {job}, which needs a task with a decode method.",
+    )
+    declared = scoring_jobs(experiment)
+    if job in (*declared, *run.sidecar_names(), *DirectoryView(run.train).followers()):
+        return
+    for known in declared:
+        require(
+            job != parse_job(known).split and not _is_slip(job, known),
+            f"{option} names {job}, which isn't a job of this experiment. Did you mean {known}? "
+            f"If not, start {job} first, or add its split to eval.splits or decode.splits.",
+        )
+
+
+def _is_slip(given: str, known: str) -> bool:
+    """Whether the two differ by a slip of the keys, unlike `top1` and `top5`."""
+    given, known = given.lower(), known.lower()
+    if abs(len(given) - len(known)) > 1 or re.findall(r"\d", given) != re.findall(r"\d", known):
+        return False
+    is_close = difflib.SequenceMatcher(None, given, known).ratio() >= 0.85
+    return is_close or sorted(given) == sorted(known)
