@@ -132,8 +132,8 @@ class Results:
             self.close()
         if self._are_events_failing:
             raise MilepostError(
-                f"The scores in {self.folder} are recorded, but TensorBoard's events there can't be "
-                "written, and lack some. The same command adds them."
+                f"The scores in {self.folder} are recorded, but TensorBoard's events there can't "
+                "be written, and lack some. The same command adds them."
             )
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from milepost.building import builders
-from milepost.building.extra_state import restore_for_scoring
+from milepost.building.extra_state import restore_extra_state
 from milepost.checkpoint import Checkpoint, checkpoints, read_weights
 from milepost.errors import MilepostError
 from milepost.experiment.context import Context, trainer_device
@@ -61,7 +61,7 @@ def _compare_export(
     stage = builders.stage_of(checkpoint, experiment)
     model = builders.build_model(experiment, stage, context)
     transfer(read_weights(run.inference / "model.safetensors"), model)
-    restore_for_scoring(experiment.stages[stage].task, checkpoint)
+    restore_extra_state(experiment, stage, model, context, checkpoint)
     for split in experiment.eval.splits:
         score = partial(SplitScorer(experiment, split, context).score, stage, model)
         yield from _compare(checkpoint, split, score, "export")

@@ -14,7 +14,7 @@ from torch import nn
 
 from milepost import mirroring
 from milepost.building import builders
-from milepost.building.extra_state import restore_for_scoring
+from milepost.building.extra_state import restore_extra_state
 from milepost.checkpoint import Checkpoint, DirectoryView, folder_name
 from milepost.config import lengths, params
 from milepost.errors import (
@@ -197,8 +197,8 @@ def _refuse_incomplete_ranking(run: RunDirectory, job: Job, steps: set[int]) -> 
     (history := ScoreHistory(run.sidecar(job.name))).read()
     if damaged := [folder_name(step) for step in sorted(steps & history.failed_steps())]:
         raise DamagedError(
-            f"{job.name} has scored the rest, but not these damaged checkpoints of {run}, which may "
-            f"have been the best: {first_few(damaged)}."
+            f"{job.name} has scored the rest, but not these damaged checkpoints of {run}, which "
+            f"may have been the best: {first_few(damaged)}."
         )
 
 
@@ -320,7 +320,7 @@ class JobWork:
             self._stage = stage
         self._weights = {builders.weights_part(checkpoint): self._model}
         checkpoint.restore(self._weights)
-        restore_for_scoring(self._experiment.stages[stage].task, checkpoint)
+        restore_extra_state(self._experiment, stage, self._model, self._context, checkpoint)
 
     def _score(self) -> Metrics:
         if self._job.kind == "eval":

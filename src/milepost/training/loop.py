@@ -6,9 +6,9 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from milepost.checkpoint import Checkpointer
+from milepost.checkpoint import Checkpointer, newest_first
 from milepost.data import seeding
-from milepost.errors import DivergedError, MilepostError
+from milepost.errors import DivergedError, MilepostError, require
 from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
@@ -157,13 +157,14 @@ class Loop:
     def restore(self) -> bool:
         """Goes to the newest intact checkpoint. Without one, starts afresh and returns False."""
         self._rollbacks.carry_out(self._checkpointer)
+        self.stopper.reset()
         self.close()
         self._drop_stage()
         self.evaluation.mend()
         self._loss_check.reset()
         job = self._context.job
         seeding.seed_all(seeding.derive(job.seed, "training", job.rank))
-        if stage := self.saving.resume():
+        if stage := self.saving.resume(self._stop_among_slim()):
             self._enter(stage)
             self.saving.pin_for_rollback()
         else:
@@ -171,12 +172,25 @@ class Loop:
         self.log.reopen()
         return stage is not None
 
+    def _stop_among_slim(self) -> int | None:
+        """The step of an early stop, if going back to that has left no resumable checkpoint on top.
+
+        Retention drops the optimizers' state from a long backlog. An ended run doesn't need it.
+        """
+
+        def slim_step() -> int | None:
+            newest = next(newest_first(self._run.train), None)
+            return newest.step if newest and not newest.is_resumable else None
+
+        if (step := self._context.ranks.on_first(slim_step)) is not None:
+            self.stopper.should_stop(step)
+        return self.stopper.last_step
+
     def _roll_back(self, fault: Fault) -> None:
         self._checkpointer.wait()
         self._rollbacks.decide(fault)
         with self._context.stopwatch.doing("starting"):
             self.restore()
-        self.stopper.reset()
 
     def check_for_stop(self) -> None:
         """Has the stopper read the run's files now."""
@@ -201,7 +215,6 @@ class Loop:
             return False
         with self._context.stopwatch.doing("starting"):
             self.restore()
-        self.stopper.reset()
         self.check_for_stop()
         return True
 
@@ -244,6 +257,12 @@ class Loop:
 
     def save_now(self) -> None:
         """Saves at the start, for a signal or a stop, or when asked. A fault rolls back first."""
+        resumed = self._checkpointer.resumed
+        require(
+            not resumed or resumed.is_resumable,
+            f"{self._run} has ended at a checkpoint without its optimizers' state, so there is no "
+            "whole state to save.",
+        )
         while fault := self._loss_check.check() or self._weight_check.check():
             if not self.progress.step:
                 raise DivergedError(f"The first weights are unusable: {fault.reason}.")
