@@ -56,10 +56,14 @@ def test_harmless_text_stays(text):
     assert not has_mask(text)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["hf_token", "HF_TOKEN", "hubToken", "token", "api_key", "apiKey", "X-Api-Key", "password", "db_pass", "client_secret", "aws_secret_access_key", "credentials", "Authorization", "wandb_key", "slack_webhook_url"],
+SECRET_NAMES = (
+    *("hf_token", "HF_TOKEN", "hubToken", "token", "api_key", "apiKey", "X-Api-Key", "password"),
+    *("db_pass", "client_secret", "aws_secret_access_key", "credentials", "Authorization"),
+    *("wandb_key", "slack_webhook_url"),
 )
+
+
+@pytest.mark.parametrize("name", SECRET_NAMES)
 def test_a_name_that_says_secret_is_masked_at_any_depth_and_may_be_rotated(name):
     def nested(value):
         return {"a": [{name: value}], "b": (1, "text")}
@@ -78,7 +82,7 @@ def test_a_name_that_says_secret_is_masked_at_any_depth_and_may_be_rotated(name)
         {"sort_key": "Length2", "key": "data/2024/train.bin", "image_key": "observation.cam1"},
         {"token_file": "/run/token", "password_env": "DB_PASS", "use_auth_token": True},
         {"author": "Someone1", "keyword": "Hello1", "first_pass": "Greedy", "separator": "***"},
-        {"columns": ["password", "strength"], "vocabulary": {"secret": 17}},
+        {"columns": ["password", "strength"], "vocabulary": {"secret": 17}, "auth": "basic"},
     ],
 )
 def test_settings_that_only_sound_like_secrets_stay(values):

@@ -39,7 +39,7 @@ _GRANTOR = (
 _SECRET_NAME = re.compile(
     r"(pass ?(word|wd|phrase|code)|\bpwd|secret|credential|webhook)s?\b"
     rf"|({_GRANTOR}) ?(key|token|pass|pat)s?(id)?\b"
-    r"|(\bauth|authorization|bearer|\bcookies?|creds|jwt|connection ?string|^pass)$"
+    r"|(authorization|bearer|\bcookies?|creds|jwt|connection ?string|^pass)$"
 )
 _SECRET_GROUP = re.compile(r"(api key|\bauth|cookie|credential|password|secret|webhook)s?$")
 """All that lies under one of these is secret."""
@@ -68,7 +68,7 @@ _GENERATED = re.compile(r"(?<![^\W_])(?=[A-Za-z]*+\d)[^\W_]{20}")
 _MASKED = re.compile(r"\*\*\*([0-9a-f]{8})?(?![\w*])|<secret")
 _SURELY_MASKED = re.compile(r"\*\*\*[0-9a-f]{8}\b|<secret(>| in \$)")
 _WELL_KNOWN = re.compile(
-    r"(?:(?<=Bearer )[\w.~+/=-]{8,}|(?<![\w-])(?:hf|gh[opsu])_[A-Za-z0-9]{30,}"
+    r"(?:(?<=Bearer )(?![a-z]{1,15}\b)[\w.~+/=-]{8,}|(?<![\w-])(?:hf|gh[opsu])_[A-Za-z0-9]{30,}"
     r"|(?<![\w-])(?:sk|xox[abp]|glpat)-(?=[A-Za-z_-]*+\d)[\w-]{32,})"
 )
 _CLOSERS = "'\"`.,:)]}>"
@@ -86,7 +86,7 @@ _CONTAINER_FIRST = {"abfs", "abfss", "az", "oci", "wasb", "wasbs"}
 """What comes before the "@" of these is a container, and not a login."""
 _OPTIONS = re.compile(r"^[^/?;]*+;(?=[\w ]{1,40}=)|\?|#(?=\w{1,40}=|[\w-]{16})")
 _BARE_LOGIN = re.compile(
-    r"(?<![\w.%:-])[\w.%-]++:[^\s@:/]++@(?=tcp\(|localhost|[\w-]++(?:[./]\w|:\d+\b))"
+    r"(?<![\w.%:-])(?!mailto:)[\w.%-]++:[^\s@:/]++@(?=tcp\(|localhost|[\w-]++(?:[./]\w|:\d+\b))"
 )
 _QUOTED = r"""'(?:\\.|[^'\\\n])*+'?|"(?:\\.|[^"\\\n])*+"?"""
 _PAIR = re.compile(
@@ -351,6 +351,8 @@ def _kind_of(name: str) -> str:
         return ""
     if words == "token" or _SECRET_NAME.search(words) or any(map(_SECRET_GROUP.search, groups)):
         return "secret"
+    if words.endswith("auth"):  # It may as well name a way to log in, such as "basic".
+        return "token"
     return next((kind for kind in ("token", "key") if words.endswith(kind)), "")
 
 

@@ -181,9 +181,7 @@ def stale_disk(job, chance):
 
     job.wait_until(has_gone_on, "a checkpoint from the returned disk")
     if overwritten:
-        job.fail(
-            f"A stale disk has sent its own history, as steps {sorted(overwritten)}."
-        )
+        job.fail(f"A stale disk has sent its own history, as steps {sorted(overwritten)}.")
     where = "directly in the mirror" if is_direct else "on another machine"
     return f"a stale disk returns, after the run has gone on {where}"
 

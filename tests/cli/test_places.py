@@ -15,7 +15,7 @@ import torch
 import milepost as mp
 from milepost.errors import command_line
 from milepost.storage.local import LocalLocation
-from tests.support import command, differences, exit_code, fork, saved_steps, train
+from tests.support import ROOT, command, differences, exit_code, fork, saved_steps, train
 from tests.tasks import Regress, regress
 
 LINE = ["train", "tests.tasks:regress"]
@@ -163,6 +163,7 @@ def unwritable(request, trained, tmp_path):
         pytest.skip("Mounting a disk needs privileges.")
     try:
         shutil.copytree(trained, disk / "run")
+        shutil.copytree(ROOT / "tests/fixtures/run_1", disk / "older")
         torch.save({"weight": torch.ones(2)}, disk / "weights.pt")
         if request.param == "read-only":
             subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
@@ -188,6 +189,13 @@ def test_commands_that_read_a_run_need_not_write_there(unwritable, trained, tmp_
         ["export", run, "--formats", "weights", "--output", tmp_path / "export"],
         ["eval", tmp_path / "scores", "--experiment", LINE[1], "--checkpoint", newest],
         ["fork", run, tmp_path / "fork"],
+        [
+            "fork",
+            run.parent / "older",
+            tmp_path / "older",
+            "--experiment",
+            "tests.run_1:experiment",
+        ],
     ]
     assert [line[0] for line in lines if command(*line)] == []
     assert (tmp_path / "fork/eval_dev/score-00000012.txt").exists()
@@ -196,13 +204,13 @@ def test_commands_that_read_a_run_need_not_write_there(unwritable, trained, tmp_
 
 def test_a_checkpoint_without_its_optimizer_is_shown_and_is_not_forked(tmp_path, capsys):
     run, new = tmp_path / "run", tmp_path / "new"
-    assert command(*LINE, run, "--keep.resumable", 3) == 0
-    assert command("prune", run, "--keep.resumable", 2, "--yes") == 0
+    assert command(*LINE, run, "--keep.resumable", 2) == 0
+    assert command("prune", run, "--keep.resumable", 1, "--yes") == 0
     assert "and the optimizer's state of 1 other." in capsys.readouterr().out
     assert command("status", run) == command("inspect", run / "train/ckpt-00000004") == 0
     shown = capsys.readouterr().out
     assert shown.count("no optimizer") == 2 and "can be scored but not resumed" in shown
     assert command("fork", run, new, "--checkpoint", 4) == 2
-    assert "steps that have theirs (8, 12)" in capsys.readouterr().err
+    assert "steps that have theirs (0, 12)" in capsys.readouterr().err
     assert not new.exists()
     assert command("fork", run, new) == 0

@@ -33,6 +33,7 @@ def test_a_run_resumes_is_scored_and_forked_with_a_rotated_token(tmp_path, monke
         accept(monkeypatch, token)
         if way != "flag":
             monkeypatch.setenv("OUR_TOKEN" if way == "default" else "OTHER", token)
+        monkeypatch.setattr(NAME.replace(":", "."), replace(experiment, task=Secretive()))
         return [] if way == "default" else ["--task.hf_token", token]
 
     run, fork = tmp_path / "run", tmp_path / "fork"

@@ -41,12 +41,14 @@ def masked_source(node: Any, key: str = "") -> Any:
             return {"tuple": masked_source(items, key)}
         case list() if any(isinstance(item, dict | list) for item in node):
             return [masked_source(item, key) for item in node]
-        case {"code": _}:
-            return without_secrets(node)
+        case {"code": dict(found_at)}:
+            return without_secrets(node) if "://" in found_at.get("file", "") else node
     return _masked(node, key)
 
 
 def _masked(value: Any, key: str) -> Any:
+    if isinstance(value, str) and _IN_VARIABLE.fullmatch(value):
+        return value
     # A place such as `init_from` needs no mask, since without credentials it is the same place.
     scrubbed = without_secrets(value, key, marked=not changes.is_under(key, FREE_PARAMETERS))
     if scrubbed == value or not isinstance(value, str):

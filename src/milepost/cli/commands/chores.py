@@ -55,7 +55,7 @@ def prune(options: argparse.Namespace) -> None:
 
 def average(options: argparse.Namespace) -> None:
     require_count("--last", options.last, least=2)
-    trained = [found for found in find_checkpoints(options.path) if found.step]
+    trained = [found for found in store.resolve_all(locate(options.path)) if found.step]
     steps = ", ".join(str(found.step) for found in trained[-options.last :])
     require(
         len(trained) >= options.last,
