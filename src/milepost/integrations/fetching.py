@@ -103,7 +103,9 @@ def shield_workers(loader: Any) -> None:
 
 
 def _end_when_told_by(parent: int) -> None:
-    while True:
-        received = signal.sigwaitinfo(STOP_SIGNALS)
-        if (received.si_signo, received.si_pid) == (signal.SIGTERM, parent):
-            os._exit(0)
+    """Also ends once the parent has, which torch's own check misses in a worker that is blocked."""
+    while os.getppid() == parent:
+        received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+        if received and (received.si_signo, received.si_pid) == (signal.SIGTERM, parent):
+            break
+    os._exit(0)

@@ -6,11 +6,11 @@ import importlib
 import inspect
 import json
 import math
+import os
 import signal
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -23,6 +23,8 @@ import torch.distributed as dist
 
 import milepost as mp
 from milepost.log import Logger
+from milepost.run.metrics_log import FILE_NAME, WAITING_FILE
+from milepost.storage import locate
 
 logger = Logger(__name__)
 
@@ -158,31 +160,72 @@ def numbers_in(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 class MetricsFile:
-    """Appends to `metrics.jsonl`, for `milepost status` and `report`. Only for the first rank."""
+    """Appends to `metrics.jsonl`, for `milepost status` and `report`. Only for the first rank.
+
+    As a Checkpointer's listener, it makes the rows durable before each checkpoint. Those that the
+    log refuses go into a file of their own then, which the next start takes in.
+    """
 
     def __init__(self, directory: Path | str) -> None:
-        # A bucket can't be appended to.
-        self._path = directory / "metrics.jsonl" if isinstance(directory, Path) else None
-        self._separator = "\n"  # A kill or a full disk may have torn the last line.
-        self._held: deque[str] = deque(maxlen=10_000)
+        self._folder = locate(directory)
+        self._is_local = isinstance(self._folder.path, Path)  # A bucket can't be appended to.
+        self._path, self._waiting = Path(self._folder.path, FILE_NAME), self._folder / WAITING_FILE
+        self._separator = b"\n"  # A kill or a full disk may have torn the last line.
+        self._held: list[bytes] = []
         """Rows that the disk hasn't taken yet."""
+        self._error: OSError | None = None
+        self._writing = threading.Lock()
+
+    def begin(self) -> None:
+        with suppress(FileNotFoundError):
+            self._held = self._waiting.read().splitlines()
 
     def write(self, step: int, metrics: Mapping[str, Any], steps: int | None = None) -> None:
-        if self._path is None:
+        if not self._is_local:
             return
         numbers = {k: v if math.isfinite(v) else str(v) for k, v in numbers_in(metrics).items()}
         row = numbers | {"step": step, "time": round(time.time(), 3)}
-        was_failing = bool(self._held)
-        self._held.append(json.dumps(row | {"steps": steps}))
-        try:
-            while self._held:
-                with self._path.open("a", encoding="utf-8") as file:
-                    file.write(f"{self._separator}{self._held[0]}\n")
-                self._held.popleft()
-                self._separator = ""
-        except OSError as error:
-            self._separator = "\n"
-            if not was_failing:
-                logger.warning(
-                    "%s can't be written for now, so its rows wait in memory: %s", self._path, error
-                )
+        with self._writing:
+            self._held.append(json.dumps(row | {"steps": steps}).encode())
+        self._write_held()
+
+    def end(self, _step: int) -> None:
+        """Raises MilepostError where the log lacks rows."""
+        self._before_publishing()
+        if self._held:
+            message = (
+                f"{self._path} lacks {len(self._held)} rows, as it can't be written: "
+                f"{self._error}. The same command adds those that are in {self._waiting}."
+            )
+            logger.failure("%s", message)  # After a stop signal, the caller gets `Interrupted`.
+            raise mp.MilepostError(message)
+
+    def _before_publishing(self) -> None:
+        """A resume logs no step up to its checkpoint again, so those must be durable before it."""
+        held = self._write_held()
+        if self._is_local:
+            with suppress(OSError), self._path.open("rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(OSError):  # The rows are still held, and `end` reports them.
+                if held:
+                    self._waiting.write(b"\n".join(held))
+                else:
+                    self._waiting.remove()
+
+    def _write_held(self) -> list[bytes]:
+        """Returns the rows that are still held."""
+        with self._writing:
+            try:
+                while self._held:
+                    with self._path.open("ab") as file:
+                        file.write(self._separator + self._held[0] + b"\n")
+                    del self._held[0]
+                    self._separator, self._error = b"", None
+            except OSError as error:
+                if not self._error:
+                    logger.trouble(
+                        "%s can't be written for now, so its rows wait in memory: %s",
+                        *(self._path, error),
+                    )
+                self._separator, self._error = b"\n", error.with_traceback(None)
+            return list(self._held)

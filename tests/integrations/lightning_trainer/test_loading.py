@@ -3,6 +3,7 @@
 import functools
 import os
 from argparse import Namespace
+from pathlib import Path
 
 import hydra
 import lightning.pytorch as pl
@@ -69,13 +70,14 @@ def test_best_last_a_name_and_a_folder_work_in_a_new_process(both):
         assert_same(judge(trainer, Net, ckpt_path), expected)
 
 
-def test_names_work_where_no_link_can_be_made(tmp_path, monkeypatch, caplog):
+def test_names_work_where_no_link_can_be_made(tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise PermissionError("no links here")
 
     monkeypatch.setattr(os, "symlink", refuse)
     saver = fit(tmp_path, saving=WORST).checkpoint_callback
-    assert "Links can't be made" in caplog.text and not os.path.lexists(saver.best_model_path)
+    listed = {str(path) for path in Path(saver.dirpath).glob("*.ckpt")}
+    assert listed == {*saver.best_k_models, saver.last_model_path} - {""}
     score = pl.Trainer(**QUIET).validate(
         Net.load_from_checkpoint(saver.best_model_path), validation()
     )

@@ -23,6 +23,7 @@ import milepost as mp
 from milepost.integrations.lightning import names
 from milepost.integrations.lightning.state import contents, hyperparameters, position
 from milepost.log import Logger
+from milepost.storage import links, locate
 
 logger = Logger(__name__)
 
@@ -132,7 +133,7 @@ def set_aside(directory: str, later_than: int) -> None:
     files.makedirs(target)
     # The oldest goes first, so that after a kill the same command finds the same newest one.
     for checkpoint in later:
-        files.mv(str(checkpoint.path), f"{target}/ckpt-{checkpoint.step:08d}", recursive=True)
+        checkpoint.location.move_to(locate(target) / checkpoint.location.name)
     logger.warning(
         "This fit starts from ckpt_path, so %d other checkpoints are moved to %s.",
         *(len(later), target),
@@ -147,7 +148,7 @@ def newest_stock_file(trainer: pl.Trainer) -> str | None:
         for name in _listing(str(saver.dirpath)):
             if name.endswith(saver.FILE_EXTENSION) and name.startswith(starts):
                 candidates.add(os.path.join(str(saver.dirpath), name))
-    steps = {path: _step_in(path) for path in sorted(candidates) if not os.path.islink(path)}
+    steps = {path: _step_in(path) for path in sorted(candidates) if not links.target_of(path)}
     usable = {path: step for path, step in steps.items() if step is not None}
     # Of two for one step, last.ckpt is written later, and only it knows of both.
     lasts = {saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST) for saver in savers}

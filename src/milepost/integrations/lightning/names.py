@@ -18,9 +18,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 
 import milepost as mp
 from milepost.integrations.lightning.state import contents
-from milepost.log import Logger
-
-logger = Logger(__name__)
+from milepost.storage import links
 
 _FOLDER = re.compile(r"ckpt-[0-9]{8,}")
 writers: weakref.WeakSet[mp.Checkpointer] = weakref.WeakSet()
@@ -33,7 +31,7 @@ def is_remote(path: object) -> bool:
 
 def is_link(path: object) -> bool:
     """Whether this is a name of ours, whose step may have gone."""
-    return os.path.islink(str(path)) and bool(_FOLDER.fullmatch(Path(os.readlink(str(path))).name))
+    return bool(_FOLDER.fullmatch(Path(links.target_of(str(path)) or "").name))
 
 
 def find(path: Any) -> mp.Checkpoint | None:
@@ -42,7 +40,7 @@ def find(path: Any) -> mp.Checkpoint | None:
         return None
     for writer in writers:
         writer.wait()
-    place = str(path).rstrip("/") if is_remote(path) else os.path.realpath(os.path.expanduser(path))
+    place = str(path).rstrip("/") if is_remote(path) else links.resolve(os.path.expanduser(path))
     files, (parent, _, name) = get_filesystem(place), place.rpartition("/")
     if _FOLDER.fullmatch(name) or files.isfile(f"{place}/manifest.json"):
         return mp.Checkpoint(place)
@@ -121,7 +119,7 @@ class Names:
         home = Path(self._directory)
         for folder in folders if self._can_link else ():
             for path in Path(str(folder)).glob("*"):
-                if is_link(path) and path.resolve().parent == home:
+                if is_link(path) and Path(links.resolve(str(path))).parent == home:
                     self._linked[str(path)] = -1
         self._show({n: s for n, s in self.steps.items() if (home / f"ckpt-{s:08d}").exists()})
 
@@ -131,28 +129,17 @@ class Names:
     def _show(self, steps: dict[str, int]) -> None:
         if not self._can_link:
             return
-        try:
-            for name in self._linked.keys() - steps.keys():
-                if is_link(name):
-                    os.unlink(name)
-            for name, step in steps.items() - self._linked.items():
-                if not is_remote(name):
-                    _link(Path(name), f"{self._directory}/ckpt-{step:08d}")
-        except OSError as error:
-            self._can_link = False
-            logger.warning(
-                "Links can't be made in %s, so names such as last.ckpt won't be listed there. They "
-                "still work as ckpt_path and in load_from_checkpoint. %s",
-                *(self._directory, error),
-            )
+        for name in self._linked.keys() - steps.keys():
+            if is_link(name):
+                os.unlink(name)
+        for name, step in steps.items() - self._linked.items():
+            if not is_remote(name):
+                _link(Path(name), f"{self._directory}/ckpt-{step:08d}")
         self._linked = steps
 
 
 def _link(name: Path, folder: str) -> None:
     name.parent.mkdir(parents=True, exist_ok=True)
-    partial = name.with_name(f".{name.name}.partial")
-    partial.unlink(missing_ok=True)
-    partial.symlink_to(os.path.relpath(folder, name.parent.resolve()))
     if name.is_dir() and not name.is_symlink():  # The stock trainer's sharded checkpoint.
         shutil.rmtree(name)
-    partial.replace(name)
+    links.make_link(name, os.path.relpath(folder, name.parent.resolve()))

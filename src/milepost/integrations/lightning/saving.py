@@ -29,10 +29,11 @@ class Saving:
         self.names = names.Names(trainer, home)
         self.record: dict[str, Any] = {}
         """What each checkpoint says of the run."""
-        self.saver = options.open(home, KEEP, [self.names])
+        self._log = MetricsFile(home)
+        self._listeners = [self.names, self._log] if trainer.is_global_zero else [self.names]
+        self.saver = options.open(home, KEEP, self._listeners)
         self._hook = ClosureFirst()
         self._signals = StopSignals()
-        self._log = MetricsFile(self.saver.directory)
         self._is_warm = self._has_unsaved_work = False
         self._step = 0
         self._validation: tuple[int, dict[str, Any]] = (-1, {})
@@ -53,7 +54,7 @@ class Saving:
             directory.set_aside(self.home, later_than)
         # A Checkpointer knows its directory's checkpoints from when it was opened.
         self.saver.close(outcome="stopped")
-        self.saver = self._options.open(self.home, KEEP, [self.names]).__enter__()
+        self.saver = self._options.open(self.home, KEEP, self._listeners).__enter__()
 
     def start(self, stack: ExitStack) -> None:
         trainer = self._trainer

@@ -35,9 +35,10 @@ class Training(TrainerCallback):
         self._directory = Path(args.output_dir).resolve()
         self._limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
         self._signals = stack.enter_context(StopSignals())
-        self.saver = stack.enter_context(options.open(self._directory, mp.Keep(last=self._limit)))
-        self.origin = Origin(self._directory, request)
         self._log = MetricsFile(self._directory) if trainer.is_world_process_zero() else None
+        keep, listeners = mp.Keep(last=self._limit), [self._log] if self._log else []
+        self.saver = stack.enter_context(options.open(self._directory, keep, listeners))
+        self.origin = Origin(self._directory, request)
         self._history = History()
         self._position = Position()
         self._scores: dict[str, float] = {}
