@@ -196,6 +196,33 @@ def test_a_module_with_the_hubs_mixin_is_written_whole(tmp_path):
     assert torch.equal(Own.from_pretrained(tmp_path / "inference_graphs").weight, model.weight)
 
 
+def test_a_token_in_the_config_and_the_bases_folder_are_not_published(pretrained, tmp_path):
+    def with_token(base):
+        model = base()
+        model.config.hf_token = "made-up-token-1234"
+        return model
+
+    model = exported(Shaped(pretrained, with_token), tmp_path)
+    for file in (tmp_path / "inference_graphs").iterdir():
+        assert b"made-up" not in file.read_bytes() and bytes(pretrained) not in file.read_bytes()
+    assert_same_logits(load(tmp_path / "inference_graphs"), model)
+
+
+def test_statistics_that_training_has_changed_outside_the_model_are_not_lost(pretrained, tmp_path):
+    class Centring(Shaped):
+        def loss(self, model, batch):
+            model.mean += 1
+            return super().loss(model, batch)
+
+    def with_mean(base):
+        model = nn.ModuleDict({"body": base()})
+        model.register_buffer("mean", torch.zeros(()))
+        return model
+
+    with pytest.raises(mp.MilepostError, match="mean would be lost"):
+        exported(Centring(pretrained, with_mean), tmp_path)
+
+
 UNFIT = {
     with_head: "head.weight; head.bias would be lost",
     with_trained_norm: "adapter alone would lose base_model.model.model.norm.weight",

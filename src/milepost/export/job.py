@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from milepost.building import builders
-from milepost.building.extra_state import restore_for_scoring
+from milepost.building.extra_state import restore_extra_state
 from milepost.errors import MilepostError, UsageError, require, require_choice
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
@@ -111,7 +111,7 @@ def _load(
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
         part = builders.weights_part(found)
         found.restore({part: model})
-        restore_for_scoring(experiment.stages[stage].task, found)
+        restore_extra_state(experiment, stage, model, job, found)
     averaged = ", with its averaged weights" if part == builders.AVERAGED else ""
     logger.info("Exporting %s%s.", found.location, averaged)
     return model, {"step": found.step, "save_id": found.save_id, "stage": stage, "weights": part}

@@ -6,6 +6,7 @@ A "part" is a module that has both methods: the model itself, or one that it hol
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import nn
 from milepost.errors import first_few, import_extra
 from milepost.export.checking import UnfitError
 from milepost.export.graph import quietly
+from milepost.scrubbing import has_mask, map_leaves, unset_credential, without_secrets
 from milepost.tensors import modes, subclasses, wrappers
 
 Builder = Callable[[], nn.Module]
@@ -110,6 +112,7 @@ def _is_under(key: str, module: str) -> bool:
 
 def _save_and_check(part: Any, folder: Path, untrained: Any) -> None:
     part.save_pretrained(str(folder))
+    _remove_secrets(folder)
     if untrained is not None:
         _check_adapters(part, folder, untrained)
         return
@@ -122,6 +125,22 @@ def _save_and_check(part: Any, folder: Path, untrained: Any) -> None:
             f"from_pretrained doesn't give back {first_few(wrong)}. The model's config must "
             "describe any change to its layers"
         )
+
+
+def _remove_secrets(folder: Path) -> None:
+    """A config holds whatever its model was built with, which may include a token."""
+    for card in folder.rglob("README.md"):
+        card.write_text(without_secrets(card.read_text("utf-8")), "utf-8")
+    for file in folder.rglob("*config.json"):
+        config = json.loads(file.read_bytes())
+        clean = map_leaves(without_secrets(config), "", unset_credential)
+        if unclear := [key for key, value in clean.items() if has_mask(value, key)]:
+            raise UnfitError(
+                f"{file.name} would publish {first_few(unclear)}, which may be a secret. Keep it "
+                "out of the model's config"
+            )
+        if clean != config:
+            file.write_text(json.dumps(clean, indent=2))
 
 
 def _check_adapters(part: Any, folder: Path, untrained: Any) -> None:
