@@ -130,7 +130,7 @@ class ExactLoader:
             return
         before, start["first"] = start["first"], sketch(first)
         if before is not None and not are_alike(before, start["first"]):
-            logger.warning(
+            logger.inexact(
                 "This epoch's first batch isn't what it was before the resume, so the resume isn't "
                 "exact. The data, its sampler, its batch size or the number of ranks has changed."
             )
@@ -186,7 +186,7 @@ class ExactLoader:
         self._twin.generator = _generator(seed)
         for batch, again in self._twin:
             if again is not None and not are_alike(again, sketch(batch)):
-                logger.warning(
+                logger.inexact(
                     "Loading a batch twice from one seed gave two results, so a resume won't be "
                     "exact. Have the dataset and the collate function draw from the global "
                     "generators of torch, NumPy or random, and not from their own."
@@ -196,7 +196,7 @@ class ExactLoader:
     def _open_stream(self, done: int) -> Iterator[Any]:
         seed, loader = self._draw_seed(), self.loader
         if done:
-            logger.warning(
+            logger.notice(
                 "The training data has no indices to skip, so %d batches are read again.", done
             )
         if self._is_plain:  # With new workers in each epoch, whose seeds are then known.

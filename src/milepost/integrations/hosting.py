@@ -11,19 +11,22 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
 import milepost as mp
+from milepost.checkpoint import Overlap, ScoreName
+from milepost.errors import require, suggest
 from milepost.log import Logger
 from milepost.run.metrics_log import FILE_NAME, WAITING_FILE
+from milepost.scrubbing import comparable, without_secrets
 from milepost.storage import locate
 
 logger = Logger(__name__)
@@ -63,7 +66,7 @@ class Options:
 
     every: mp.Every | None = None
     keep: mp.Keep | None = None
-    overlap: Literal["none", "optimizer", "all"] = "optimizer"
+    overlap: Overlap = "auto"
     memory: int | None = None
     mirror: str | Path | None = None
 
@@ -78,7 +81,17 @@ class Options:
     @classmethod
     def take_from(cls, keywords: dict[str, Any]) -> Self:
         """Removes ours from a constructor's keywords, and leaves the host's."""
-        return cls(**{f.name: keywords.pop(f.name) for f in fields(cls) if f.name in keywords})
+        ours = {f.name: keywords.pop(f.name) for f in fields(cls) if f.name in keywords}
+        mirror = ours.get("mirror")
+        # The script may change its working directory before it trains, or between two fits.
+        if mirror and isinstance(mirror, str | os.PathLike) and ":/" not in str(mirror):
+            ours["mirror"] = os.path.abspath(os.path.expanduser(mirror))
+        return cls(**ours)
+
+    @property
+    def metric(self) -> str | None:
+        """The score by which `keep` ranks the checkpoints, if it does."""
+        return self.keep.metric if self.keep and self.keep.best else None
 
     def open(
         self, directory: str | Path, hosts_keep: mp.Keep, listeners: Iterable[object] = ()
@@ -93,6 +106,24 @@ class Options:
             listeners=listeners,
             **extra,
         )
+
+    def check_metric(self, saver: mp.Checkpointer, logged: Collection[str]) -> None:
+        """Refuses a `Keep.metric` that the host doesn't log, and that can't be a sidecar's.
+
+        The store is left to judge a name like a sidecar's, such as `validation/loss`.
+        """
+        metric = self.metric
+        saver.checks_metric = bool(metric and metric not in logged)
+        if metric and not ScoreName.parse(metric).scorer:
+            require_logged("Keep ranks by", metric, logged)
+
+
+def require_logged(who: str, metric: str, logged: Collection[str]) -> None:
+    require(
+        metric in logged,
+        f"{who} {metric!r}, which this run doesn't log, so its best checkpoint wouldn't be kept."
+        f"{suggest(metric, logged)} It logs: {', '.join(sorted(logged)) or 'nothing'}.",
+    )
 
 
 class StopSignals:
@@ -141,11 +172,12 @@ class StopSignals:
 
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """How the settings that both runs have differ, in words."""
+    """How the settings that both runs have differ, in words. Credentials may be rotated."""
     return [
-        f"{name} was {before[name]!s:.60} and is {value!s:.60}"
+        f"{name} was {without_secrets(before[name], name)!s:.60} "
+        f"and is {without_secrets(value, name)!s:.60}"
         for name, value in now.items()
-        if before.get(name, value) != value
+        if comparable(before.get(name, value), name) != comparable(value, name)
     ]
 
 

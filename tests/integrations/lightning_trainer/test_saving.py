@@ -156,7 +156,8 @@ def test_the_next_forward_pass_doesnt_wait_for_a_saves_copy(tmp_path, monkeypatc
             return super().training_step(batch)
 
     monkeypatch.setattr(Snapshot, "settle", noted)
-    fit(tmp_path, module=Noting, val=None, max_steps=3, saving={"every_n_train_steps": 2})
+    saving = {"every_n_train_steps": 2}
+    fit(tmp_path, module=Noting, val=None, max_steps=3, saving=saving, overlap="optimizer")
     assert events[:4] == ["forward", "forward", "forward", "wait"]
 
 

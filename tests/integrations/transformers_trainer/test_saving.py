@@ -25,7 +25,7 @@ from tests.integrations.transformers_trainer.scripts import (
 from tests.support import command
 
 
-def peaking_at_step_4():
+def peaking_at_step_4(**options):
     """A metric's settings. The score follows the step, so that a resume gets the same."""
 
     class Watch(transformers.TrainerCallback):
@@ -40,7 +40,7 @@ def peaking_at_step_4():
         "metric_for_best_model": "score",
         "load_best_model_at_end": True,
         "callbacks": [watch],
-        "options": {"compute_metrics": lambda _: {"score": -abs(watch.step - 4)}},
+        "options": {"compute_metrics": lambda _: {"score": -abs(watch.step - 4)}, **options},
     }
 
 

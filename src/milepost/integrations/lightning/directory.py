@@ -134,7 +134,7 @@ def set_aside(directory: str, later_than: int) -> None:
     # The oldest goes first, so that after a kill the same command finds the same newest one.
     for checkpoint in later:
         checkpoint.location.move_to(locate(target) / checkpoint.location.name)
-    logger.warning(
+    logger.notice(
         "This fit starts from ckpt_path, so %d other checkpoints are moved to %s.",
         *(len(later), target),
     )
@@ -178,9 +178,9 @@ def _step_in(path: str) -> int | None:
             values = [value for code, value, _ in operations if "PUT" not in code.name]
             step = int(values[values.index("global_step") + 1] or 0)
     except (zipfile.BadZipFile, FileNotFoundError, ValueError):
-        logger.warning("%s is damaged, or isn't Lightning's, so it is passed over.", path)
+        logger.trouble("%s is damaged, or isn't Lightning's, so it is passed over.", path)
         return None
     if "lr_schedulers" not in values:
-        logger.warning("%s has only weights, so training can't go on from it.", path)
+        logger.notice("%s has only weights, so training can't go on from it.", path)
         return None
     return step

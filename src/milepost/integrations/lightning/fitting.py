@@ -163,6 +163,11 @@ class Fitting:
         self._is_accumulating &= bool(self._cut)
         if self._saving:
             self._saving.save_if_due(self._between_epochs, is_accumulating=self._is_accumulating)
+            try:
+                self._saving.check_metrics()
+            except mp.UsageError:  # The corrected script goes on from here.
+                self._saving.finish(self._between_epochs, is_accumulating=self._is_accumulating)
+                raise
 
     def end_training(self, stock: Any) -> None:
         if self._saved:  # The limit that cut this epoch short still holds.
@@ -173,7 +178,7 @@ class Fitting:
         if self._saving:
             self._saving.finish(self._between_epochs, is_accumulating=self._is_accumulating)
         if self._restoration and self._trainer.global_step == self._restoration.checkpoint.step:
-            logger.warning(
+            logger.notice(
                 "The run in %s has already ended, at step %d, so nothing was trained.",
                 *(contents.directory_of(self._restoration.checkpoint), self._trainer.global_step),
             )

@@ -13,11 +13,11 @@ import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 
 import milepost as mp
-from milepost.integrations.hosting import changes
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.state import contents, hyperparameters
 from milepost.integrations.sketches import are_alike
 from milepost.log import Logger
+from milepost.scrubbing import comparable
 
 logger = Logger(__name__)
 
@@ -109,7 +109,7 @@ def refuse_other_stock_run(
 ) -> None:
     """For a file that the user hasn't named. A stock script has always started afresh beside it."""
     saved = loaded.get(trainer.lightning_module.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    differences = changes(hyperparameters.describe_each(saved), now)
+    differences = hyperparameters.changes(hyperparameters.describe_each(saved), now)
     epochs = loaded["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
     limits = (trainer.max_epochs, epochs), (trainer.max_steps, loaded["global_step"])
     if any(limit is not None and 0 <= limit <= done for limit, done in limits):
@@ -121,7 +121,7 @@ def refuse_other_stock_run(
             f"{path} may be of another run: {'; '.join(differences[:5])}. For a new run, give "
             "ModelCheckpoint a new dirpath. To go on from a file, name it as ckpt_path."
         )
-    logger.warning("Going on from %s, which the stock Trainer wrote.", path)
+    logger.inexact("Going on from %s, which the stock Trainer wrote.", path)
 
 
 def limits_of(trainer: pl.Trainer) -> list[int | None]:
@@ -190,10 +190,11 @@ def choose(
         return Origin(names=ours.names)
     if number < len(finished) and finished[number] == limits_of(trainer):
         return Origin(newest, is_past=True)
-    differences = changes(record["settings"], settings)
+    differences = hyperparameters.changes(record["settings"], settings)
     if asked is None:
         refuse_other_run(newest.path, differences)
-    is_same_command = asked == record["began_at"] and number == len(finished) and not differences
+    is_same_path = comparable(asked) == comparable(record["began_at"])
+    is_same_command = is_same_path and number == len(finished) and not differences
     if asked in (None, "last") or is_same_command:
         return ours
     return _as_asked(trainer, asked, home, newest)

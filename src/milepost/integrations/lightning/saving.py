@@ -8,13 +8,20 @@ from __future__ import annotations
 
 import signal
 from contextlib import ExitStack
+from difflib import get_close_matches
 from typing import Any, Self
 
 import lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import milepost as mp
-from milepost.integrations.hosting import MetricsFile, Options, StopSignals, numbers_in
+from milepost.integrations.hosting import (
+    MetricsFile,
+    Options,
+    StopSignals,
+    numbers_in,
+    require_logged,
+)
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.overlap import ClosureFirst
 from milepost.integrations.lightning.state import contents, position
@@ -31,10 +38,10 @@ class Saving:
         """What each checkpoint says of the run."""
         self._log = MetricsFile(home)
         self._listeners = [self.names, self._log] if trainer.is_global_zero else [self.names]
-        self.saver = options.open(home, KEEP, self._listeners)
+        self.saver = self._open()
         self._hook = ClosureFirst()
         self._signals = StopSignals()
-        self._is_warm = self._has_unsaved_work = False
+        self._is_warm = self._has_unsaved_work = self._has_checked_metrics = False
         self._step = 0
         self._validation: tuple[int, dict[str, Any]] = (-1, {})
         self.validation_keys: set[str] = set()
@@ -54,7 +61,7 @@ class Saving:
             directory.set_aside(self.home, later_than)
         # A Checkpointer knows its directory's checkpoints from when it was opened.
         self.saver.close(outcome="stopped")
-        self.saver = self._options.open(self.home, KEEP, self._listeners).__enter__()
+        self.saver = self._open().__enter__()
 
     def start(self, stack: ExitStack) -> None:
         trainer = self._trainer
@@ -81,6 +88,25 @@ class Saving:
         self._validation = (trainer.global_step, fresh)
         self.validation_keys |= fresh.keys()
         self._write_metrics(fresh)
+        # An epoch may last for the whole run, so a slip of the pen isn't left to its end.
+        metric = self._options.metric
+        if metric and not self._has_checked_metrics and get_close_matches(metric, fresh, 1, 0.85):
+            self._options.check_metric(self.saver, set(trainer.callback_metrics))
+
+    def check_metrics(self) -> None:
+        """At an epoch's end, refuses a name to rank by that isn't logged once all others are."""
+        trainer = self._trainer
+        awaits_validation = trainer.enable_validation and self._validation[0] < 0
+        # A script that turns its validation off for a trial keeps the names of its metrics.
+        if self._has_checked_metrics or awaits_validation or not trainer.limit_val_batches:
+            return
+        self._has_checked_metrics = True
+        logged = trainer.strategy.broadcast(set(trainer.callback_metrics))
+        self._options.check_metric(self.saver, logged)
+        for saver in contents.savers_of(trainer):
+            # Lightning refuses this itself only after a validation.
+            if saver.save_top_k and saver.monitor not in (None, "epoch", "step"):
+                require_logged("ModelCheckpoint monitors", saver.monitor, logged)
 
     def note_batch(self) -> None:
         trainer, self._has_unsaved_work = self._trainer, True
@@ -117,6 +143,11 @@ class Saving:
             self._save(read_position(), is_accumulating)
         self.saver.wait()
         self._trainer.strategy.barrier()  # The first rank makes the links.
+
+    def _open(self) -> mp.Checkpointer:
+        saver = self._options.open(self.home, KEEP, self._listeners)
+        saver.checks_metric = False  # Until `check_metrics`, some names are yet to be logged.
+        return saver
 
     def _save(self, place: dict[str, Any], is_accumulating: bool) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

@@ -19,6 +19,7 @@ from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, feeds, position
 from milepost.integrations.sketches import sketch_weights
 from milepost.log import Logger
+from milepost.scrubbing import without_secrets
 
 logger = Logger(__name__)
 
@@ -125,7 +126,7 @@ class Session(pl.Callback):
             self.saving.names.steps.update(start.names)
             self.saving.record |= {
                 "settings": self._settings,
-                "began_at": start.began_at,
+                "began_at": without_secrets(start.began_at),
                 "earlier_fits": list(self._memory.earlier_fits),
             }
         if self._is_fit and (self.saving or self._restoration):
@@ -155,7 +156,7 @@ class Session(pl.Callback):
             origin.refuse_other_stock_run(self._trainer, str(path), loaded, self._settings)
 
     def _pass_over(self, newest: mp.Checkpoint) -> None:
-        logger.warning(
+        logger.inexact(
             "An earlier start finished this call of fit and began another, so this one trains "
             "nothing. Until that later call, the model has the weights of %s, if they fit it.",
             newest.path,

@@ -9,6 +9,8 @@ from typing import Any
 
 import milepost as mp
 from milepost.log import Logger
+from milepost.scrubbing import comparable, without_secrets
+from milepost.storage import locate
 
 logger = Logger(__name__)
 
@@ -18,6 +20,10 @@ _STATE = "trainer_state.json"
 
 def is_stock_checkpoint(path: str | Path) -> bool:
     return Path(path, _STATE).is_file()
+
+
+def has_gone(checkpoint: str) -> bool:
+    return not locate(checkpoint).names()
 
 
 class Origin:
@@ -33,7 +39,7 @@ class Origin:
         own = mp.checkpoints(directory)
         stock = _stock_folders(directory)
         if own and stock and _step_of(stock[0].name) > own[-1].step:
-            logger.warning("%s is passed over, since Milepost's checkpoints come first.", stock[0])
+            logger.notice("%s is passed over, since Milepost's checkpoints come first.", stock[0])
         elif not own and self.named:
             self.stock_folder = self.named if is_stock_checkpoint(self.named) else None
         elif not own:
@@ -46,11 +52,11 @@ class Origin:
 
     def as_recorded(self, path: str | None) -> str | None:
         """By name alone where it is in the directory, which can then be moved."""
-        return path and path.removeprefix(f"{self._directory}/")
+        return path and without_secrets(path.removeprefix(f"{self._directory}/"))
 
     def allows(self, checkpoint: mp.Checkpoint, its_origin: str | None) -> bool:
         """Whether to go on from this checkpoint of the run's own is what the user has asked for."""
-        if self.as_recorded(self.named) in (None, its_origin):
+        if comparable(self.as_recorded(self.named)) in (None, comparable(its_origin)):
             return True
         # The named one is this one, or a later one that has turned out to be damaged.
         named = Path(str(self.named))
@@ -77,7 +83,7 @@ def _is_intact(folder: Path) -> bool:
     try:
         mp.Checkpoint(folder).verify()
     except mp.DamagedError as error:
-        logger.warning("%s It is passed over.", error)
+        logger.trouble("%s It is passed over.", error)
         return False
     except mp.UsageError:  # It is of a kind that only the stock trainer reads.
         pass

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from transformers.trainer_callback import ExportableState
 
+from milepost.scrubbing import without_secrets
+
 _COUNTERS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step"),
@@ -74,7 +76,7 @@ class History:
         # A callback may still add to the last entry.
         settled = max(0, min(len(self._lines), len(entries)) - 1)
         self._lines[settled:] = [
-            json.dumps(without_timings(entry), default=_plain).encode()
+            json.dumps(without_secrets(without_timings(entry)), default=_plain).encode()
             for entry in entries[settled:]
         ]
         return np.frombuffer(bytearray(b"[%s]" % b",".join(self._lines)), np.uint8)
@@ -90,9 +92,17 @@ def _plain(value: Any) -> Any:
 
 def callback_states(trainer: Any) -> dict[str, list[dict[str, Any]]]:
     return {
-        name: [callback.state() for callback in callbacks]
+        name: [_without_secret_arguments(callback.state()) for callback in callbacks]
         for name, callbacks in _callbacks_by_class(trainer).items()
     }
+
+
+def _without_secret_arguments(state: dict[str, Any]) -> dict[str, Any]:
+    """They are left out whole, so that a resume never puts a mask in place of the script's own."""
+    arguments = state.get("args", {})
+    # In a list, a tensor is compared by identity.
+    kept = {k: v for k, v in arguments.items() if without_secrets([v], k) == [v]}
+    return state if len(kept) == len(arguments) else state | {"args": kept}
 
 
 def take_callback_states(trainer: Any, states: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ import milepost as mp
 from milepost.integrations.hosting import changes
 from milepost.integrations.sketches import are_alike, is_other_data, sketch_weights
 from milepost.integrations.transformers import progress, settings
-from milepost.integrations.transformers.origin import Origin
+from milepost.integrations.transformers.origin import Origin, has_gone
 from milepost.integrations.transformers.progress import History, Position
 from milepost.log import Logger
 
@@ -73,7 +73,7 @@ class Resumption:
             )
         self._refuse_a_loop(weights)
         if self.position and trainer.is_world_process_zero():
-            logger.warning(
+            logger.notice(
                 "%s: %s is at step %d.",
                 "The run is over, so no step is taken" if self.is_over else "Resuming",
                 *(self.path, trainer.state.global_step),
@@ -123,6 +123,7 @@ class Resumption:
         self._refuse_other_run(checkpoint.path, checkpoint.step, differences)
         is_whole = "optimizer" in checkpoint.parts
         if not is_whole and checkpoint.step < self._trainer.state.max_steps:
+            checkpoint.require_parts(["optimizer"])
             raise mp.UsageError(
                 f"{checkpoint.path} was saved with save_only_model, so its run can't go on. Use a "
                 "new output_dir."
@@ -137,9 +138,12 @@ class Resumption:
         progress.take_counters(trainer, counters, self.path.rpartition("/")[0])
         state.log_history = History.decode(self.saved["history"]["json"])
         best = state.best_model_checkpoint
-        if best and "://" not in best and not os.path.isdir(best):
-            logger.warning("The best checkpoint so far, %s, has gone, and is ignored.", best)
-            state.best_model_checkpoint = None
+        if trainer.args.load_best_model_at_end and best and has_gone(best):
+            logger.failure(
+                "The best checkpoint so far, %s, has gone. Unless a later one beats it, "
+                "load_best_model_at_end will fail.",
+                best,
+            )
         self.position = position = Position(**saved["position"])
         position.has_stopped_early &= state.max_steps <= counters["max_steps"]
         self.is_over = position.has_stopped_early or checkpoint.step >= state.max_steps
@@ -177,7 +181,7 @@ class Resumption:
                 "train(resume_from_checkpoint=True)."
             )
         if differences:
-            logger.warning(
+            logger.inexact(
                 "Going on from %s, with its optimizer's rates, though %s.",
                 *(path, "; ".join(differences[:5])),
             )

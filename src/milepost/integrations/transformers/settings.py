@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from milepost.scrubbing import without_secrets
+
 _ARGUMENTS = (
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim_args"),
     *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm", "optim"),
@@ -37,12 +39,12 @@ def of_run(trainer: Any, steps_per_epoch: int | None) -> dict[str, Any]:
         fields = config.to_dict() if config and hasattr(config, "to_dict") else {}
         values |= {
             f"{owner}'s {key}": value
-            for key, value in fields.items()
+            for key, value in without_secrets(fields).items()
             if key not in _INCIDENTAL and not isinstance(value, dict)
         }
     for number, group in enumerate(trainer.optimizer.param_groups, 1):
         values[f"parameter group {number}'s first rate"] = group.get("initial_lr")
-    plain: dict[str, Any] = json.loads(json.dumps(values, default=_plain))
+    plain: dict[str, Any] = without_secrets(json.loads(json.dumps(values, default=_plain)))
     return plain
 
 

@@ -48,7 +48,7 @@ def refuse_unsupported(trainer: Any) -> None:
             "the Trainer from transformers."
         )
     if args.push_to_hub and args.hub_strategy == "every_save":
-        logger.warning(
+        logger.notice(
             "Milepost's Trainer pushes to the Hub at save_model() and push_to_hub(), and not at "
             'each checkpoint. Set hub_strategy="end" to say that this is what you want.'
         )

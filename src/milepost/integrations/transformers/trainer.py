@@ -12,7 +12,7 @@ import milepost as mp
 from milepost.integrations.fetching import shield_workers
 from milepost.integrations.hosting import Options, require_methods
 from milepost.integrations.transformers import support
-from milepost.integrations.transformers.origin import is_stock_checkpoint
+from milepost.integrations.transformers.origin import has_gone, is_stock_checkpoint
 from milepost.integrations.transformers.training import Training
 from milepost.log import Logger
 
@@ -159,7 +159,7 @@ class Resumable(_Host):
             training.ask_for_save()
             return
         if trial is None:
-            logger.warning(
+            logger.notice(
                 "This is a stock checkpoint, which isn't resumed by itself. Milepost saves only "
                 'within train(), with every=… or a save_strategy other than "no".'
             )
@@ -167,6 +167,11 @@ class Resumable(_Host):
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
+        if has_gone(best):
+            raise mp.MilepostError(
+                f"The training has ended, but its best checkpoint, {best}, has gone. Put it back, "
+                "or set load_best_model_at_end=False to get the last weights."
+            )
         if is_stock_checkpoint(best):
             super()._load_best_model()
         else:

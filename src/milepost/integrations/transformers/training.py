@@ -38,6 +38,9 @@ class Training(TrainerCallback):
         self._log = MetricsFile(self._directory) if trainer.is_world_process_zero() else None
         keep, listeners = mp.Keep(last=self._limit), [self._log] if self._log else []
         self.saver = stack.enter_context(options.open(self._directory, keep, listeners))
+        # Saves before the first evaluation lack its metrics, and say nothing of their names.
+        self.saver.checks_metric = args.eval_strategy == "no"
+        self._has_checked_metric = False
         self.origin = Origin(self._directory, request)
         self._history = History()
         self._position = Position()
@@ -109,6 +112,7 @@ class Training(TrainerCallback):
     @contextmanager
     def saving_after(self) -> Iterator[None]:
         """Saves once the host has logged, evaluated and told its callbacks, which may all draw."""
+        evaluates = self._trainer.control.should_evaluate
         try:
             yield
         except BaseException:
@@ -129,6 +133,9 @@ class Training(TrainerCallback):
             if not (self._trainer.args.enable_jit_checkpoint and stop_signal == signal.SIGTERM):
                 self._signals.pass_on(stop_signal)
             raise (CtrlC if stop_signal == signal.SIGINT else mp.Interrupted)(stop_signal)
+        if evaluates and not self._has_checked_metric:
+            self._has_checked_metric = True
+            self._options.check_metric(self.saver, {"loss", *self._scores})
 
     def trim(self) -> None:
         """The stock trainer counts the best one towards its limit, so one more may have to go.

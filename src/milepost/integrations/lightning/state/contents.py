@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_utilities.core.apply_func import apply_to_collection
 
 import milepost as mp
+from milepost.checkpoint import EvaluationPoint
 from milepost.integrations.lightning import private
 from milepost.integrations.lightning.state import hyperparameters
 
@@ -127,8 +128,13 @@ def read(checkpoint: mp.Checkpoint, trainer: pl.Trainer | None = None) -> dict[s
     return rest
 
 
-def read_weights(checkpoint: mp.Checkpoint, rest: dict[str, Any]) -> dict[str, Any]:
+def read_weights(
+    checkpoint: mp.Checkpoint, rest: dict[str, Any], *, for_fit: bool = False
+) -> dict[str, Any]:
+    """Unless training goes on, a schedule-free run gives the weights that it is scored with."""
     weights: dict[str, Any] = checkpoint.load("model")["model"]
+    if not for_fit:
+        EvaluationPoint(checkpoint.manifest).move("model", weights)
     if keys := rest.get("milepost", {}).get("keys"):
         renamed = OrderedDict(zip(keys, weights.values(), strict=True))
         vars(renamed).update(getattr(weights, "__dict__", {}))
@@ -155,6 +161,8 @@ class Restoration:
 
     def hand_over(self) -> None:
         trainer, checkpoint = self._trainer, self.checkpoint
+        if self._for_fit:  # Lightning would go on with a fresh optimizer for one that is missing.
+            checkpoint.require_parts(_optimizer_names(len(checkpoint.parts)))
         rest = read(checkpoint, trainer)
         if self._for_fit and "loops" not in rest:
             raise mp.UsageError(
@@ -169,7 +177,7 @@ class Restoration:
         self._is_in_place = is_sharded(trainer) or not needs_dicts
         rest["optimizer_states"] = []
         if not self._is_in_place:
-            rest["state_dict"] = read_weights(checkpoint, rest)
+            rest["state_dict"] = read_weights(checkpoint, rest, for_fit=self._for_fit)
             rest["optimizer_states"] = self._optimizer_states() if self._for_fit else []
             if trainer.precision == "64-true":  # Lightning converts only after it has loaded.
                 trainer.lightning_module.double()

@@ -1,15 +1,16 @@
-"""Hyperparameters without pickles. One that is code, such as a class, is left out by name."""
+"""Hyperparameters without pickles or secrets. Code, such as a class, is left out by name."""
 
 from __future__ import annotations
 
 import argparse
+import ast
 import dataclasses
 import enum
 import functools
 import importlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import PosixPath
 from typing import Any
@@ -19,6 +20,8 @@ import numpy as np
 import torch
 
 import milepost as mp
+from milepost.integrations import hosting
+from milepost.scrubbing import has_mask, map_leaves, unset_credential, without_secrets
 
 _OWNERS: Any = (pl.LightningModule, pl.LightningDataModule)
 _LEFT_OUT = "left_out_hyper_parameters"
@@ -35,7 +38,8 @@ def make_storable(checkpoint: dict[str, Any]) -> None:
         if type_key in checkpoint:
             checkpoint[type_key] = _is_config(checkpoint[key])
         values = {name: _detached(value) for name, value in _resolved(checkpoint[key]).items()}
-        checkpoint[key] = {name: value for name, value in values.items() if _is_storable(value)}
+        storable = {name: value for name, value in values.items() if _is_storable(value)}
+        checkpoint[key] = _changed(storable, "", without_secrets)
         if left_out := [name for name in values if name not in checkpoint[key]]:
             checkpoint.setdefault(_LEFT_OUT, {})[key] = left_out
 
@@ -56,14 +60,22 @@ def revive(checkpoint: dict[str, Any]) -> None:
 
 
 def require_given(cls: Any, checkpoint: dict[str, Any], keywords: Mapping[str, Any]) -> None:
-    """Without this, a default would silently stand in for a value that was left out."""
+    """Without this, a default or a mask would silently stand in for a value that was left out.
+
+    A credential has no bearing on the weights, so one that isn't given again becomes None.
+    """
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY
     left_out = checkpoint.get(_LEFT_OUT, {}).get(key, ())
     missing = [name for name in left_out if name not in checkpoint[key]]
+    for name, value in dict(_resolved(checkpoint[key])).items():
+        if name not in keywords and _has_mask(value, str(name)):
+            checkpoint[key][name] = value = _changed(value, str(name), _unset_credentials)
+            missing += [name] * _has_mask(value, str(name))
     if missing and checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) not in keywords:
         raise mp.UsageError(
             f"This checkpoint leaves out {cls.__name__}'s {', '.join(missing)}, since checkpoints "
-            f"hold no code. Pass each again: load_from_checkpoint(path, {missing[0]}=…)."
+            f"hold no code and no secrets. Pass each again: load_from_checkpoint(path, "
+            f"{missing[0]}=…)."
         )
 
 
@@ -92,7 +104,54 @@ def describe(value: Any) -> str:
 def describe_each(hparams: Any) -> dict[str, str]:
     if _is_config(hparams):
         hparams = sys.modules["omegaconf"].OmegaConf.to_container(hparams)
-    return {str(name): describe(value) for name, value in hparams.items()}
+    return {
+        str(name): without_secrets(describe(_changed(value, str(name), without_secrets)))
+        for name, value in hparams.items()
+    }
+
+
+def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """How two results of `describe_each` differ, in words."""
+    return hosting.changes(*({k: _literal(v) for k, v in each.items()} for each in (before, now)))
+
+
+def _literal(text: str) -> Any:
+    """Whether something is a secret depends on its type too, which its description hides."""
+    with suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(text)
+    return text
+
+
+def _changed(value: Any, name: str, change: Callable[[Any, str], Any]) -> Any:
+    """Applies `change`, which sees into dicts and lists alone, within other containers too."""
+
+    def within(leaf: Any, name: str) -> Any:
+        if _is_config(leaf):
+            plain = sys.modules["omegaconf"].OmegaConf.to_container(leaf)
+            return type(leaf)(_changed(plain, name, change), flags={"allow_objects": True})
+        if type(leaf) is argparse.Namespace:
+            return argparse.Namespace(**_changed(vars(leaf), name, change))
+        if type(leaf) in (set, frozenset):
+            return type(leaf)(_changed(list(leaf), name, change))
+        # Without its name, since a URL may hold a secret, and the path of a key's file doesn't.
+        return PosixPath(change(str(leaf), "")) if type(leaf) is PosixPath else leaf
+
+    return change(map_leaves(value, name, within), name)
+
+
+def _unset_credentials(value: Any, name: str) -> Any:
+    return map_leaves(value, name, unset_credential)
+
+
+def _has_mask(value: Any, name: str) -> bool:
+    found: list[bool] = []
+
+    def note(part: Any, name: str) -> Any:
+        found.append(has_mask(part, name))
+        return part
+
+    _changed(value, name, note)
+    return any(found)
 
 
 def _is_config(value: Any) -> bool:

@@ -104,7 +104,7 @@ class Position:
                 feed.resume(position, mid_epoch=saved["mid_epoch"])
         size = (trainer.world_size, trainer.num_training_batches)
         if saved["mid_epoch"] and not (is_alike and size == saved["size"]):
-            logger.warning(
+            logger.inexact(
                 "The training loaders or the number of ranks have changed, so the rest of this "
                 "epoch may repeat or miss samples."
             )

@@ -1,0 +1,116 @@
+"""Under Lightning, no best model is lost and no secret is saved."""
+
+from argparse import Namespace
+
+import pytest
+import schedulefree
+from omegaconf import OmegaConf
+
+import milepost as mp
+from tests.integrations.lightning_trainer.support import (
+    Net,
+    assert_ends_alike,
+    assert_resumes_exactly,
+    assert_same,
+    crash,
+    fit,
+    steps,
+    weights,
+)
+
+
+class Connected(Net):
+    def __init__(self, api_key, options=None, config=None, source=None, lr=0.05):
+        super().__init__(lr)
+
+
+def connected(secret, source="postgres://me:{}@localhost/rows"):
+    options = Namespace(wandb={"password": secret}, max_tokens=5)
+    config = OmegaConf.create({"hf_token": secret, "tokenizer": "gpt2"})
+    return lambda: Connected(secret, options, config, source.format(secret))
+
+
+def assert_no_secret(folder):
+    assert not [f for f in folder.rglob("*") if f.is_file() and b"made-up" in f.read_bytes()]
+
+
+def test_credentials_are_in_no_file_may_be_rotated_and_come_back_unset(tmp_path):
+    crash(tmp_path, 2, module=connected("made-up-1"))
+    assert_no_secret(tmp_path)
+    resumed = fit(tmp_path, module=connected("made-up-2"), max_steps=3)
+    assert resumed.ckpt_path and resumed.model.hparams.api_key == "made-up-2"
+    loaded = Connected.load_from_checkpoint(tmp_path)
+    assert_same(loaded.state_dict(), weights(resumed))
+    assert dict(loaded.hparams) == {
+        "api_key": None,
+        "options": Namespace(wandb={"password": None}, max_tokens=5),
+        "config": OmegaConf.create({"hf_token": None, "tokenizer": "gpt2"}),
+        "source": "postgres://localhost/rows",
+        "lr": 0.05,
+    }
+    assert Connected.load_from_checkpoint(tmp_path, api_key="new").hparams.api_key == "new"
+
+
+def test_what_may_be_a_secret_or_a_setting_is_compared_and_must_be_passed_again(tmp_path):
+    source = "s3://rows/all?part={}"
+    crash(tmp_path, 2, module=connected("made-up-1", source))
+    assert_no_secret(tmp_path)
+    with pytest.raises(mp.UsageError, match="another run: source was"):
+        fit(tmp_path, module=connected("made-up-2", source))
+    with pytest.raises(mp.UsageError, match="leaves out Connected's source"):
+        Connected.load_from_checkpoint(tmp_path)
+    assert Connected.load_from_checkpoint(tmp_path, source="here").hparams.source == "here"
+
+
+@pytest.mark.parametrize(
+    "settings, said, step",
+    [
+        ({"keep": mp.Keep(1, best=1, metric="accuracy")}, "Keep ranks by 'accuracy'", 4),
+        ({"keep": mp.Keep(1, best=1, metric="val_los"), "val_check_interval": 2}, "val_loss", 1),
+        ({"saving": {"monitor": "los", "save_last": True}, "val": None}, "monitors 'los'", 4),
+    ],
+)
+def test_a_name_to_rank_by_that_isnt_logged_is_refused(tmp_path, settings, said, step):
+    with pytest.raises(mp.UsageError, match=said):
+        fit(tmp_path, **settings)
+    assert steps(tmp_path)[-1] == step
+
+
+@pytest.mark.parametrize("metric", ["val_loss", "loss_epoch"])
+def test_a_metric_that_only_later_saves_have_is_not_refused(tmp_path, metric):
+    fit(tmp_path, keep=mp.Keep(1, best=1, metric=metric), check_val_every_n_epoch=2)
+    assert any(metric in checkpoint.scores for checkpoint in mp.checkpoints(tmp_path))
+
+
+class WithAHook(Net):
+    def on_load_checkpoint(self, checkpoint):
+        """Lightning itself then loads the optimizers' states, and misses none that isn't there."""
+
+
+@pytest.mark.parametrize("module", [Net, WithAHook])
+def test_a_slim_checkpoint_loads_and_is_tested_but_isnt_trained_on(tmp_path, module):
+    settings = {"keep": mp.Keep(None, resumable=1), "module": module, "max_epochs": 1}
+    crash(run := tmp_path / "run", 3, **settings)
+    slim = mp.checkpoints(run)[0]
+    assert not slim.is_resumable
+    with pytest.raises(mp.MismatchError, match="kept for scoring only"):
+        fit(run, ckpt_path=slim.path, **settings)
+    assert steps(run) == [1, 2, 3]
+    resumed = fit(run, **settings)
+    assert_ends_alike(resumed, fit(tmp_path / "straight", **settings))
+    resumed.test(resumed.model, resumed.val_dataloaders, ckpt_path=slim.path, verbose=False)
+    assert_same(module.load_from_checkpoint(slim.path).state_dict(), weights(resumed))
+
+
+class ScheduleFree(WithAHook):
+    def configure_optimizers(self):
+        optimizer = schedulefree.AdamWScheduleFree(self.parameters(), self.hparams.lr)
+        optimizer.train()
+        return optimizer
+
+
+def test_a_schedule_free_run_resumes_exactly_and_loads_at_its_evaluation_point(tmp_path):
+    trainer = assert_resumes_exactly(tmp_path, [2], module=ScheduleFree, max_epochs=1)
+    trainer.optimizers[0].eval()
+    loaded = ScheduleFree.load_from_checkpoint(tmp_path / "broken")
+    assert_same(loaded.state_dict(), weights(trainer))
