@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.checkpointer import Checkpointer
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import StoredTensor
@@ -69,7 +69,7 @@ def convert(
         not (directory / names.MANIFEST).exists() and names.step_of(directory.name) is None,
         f"{directory} is named as one checkpoint is. Give the directory that is to hold it.",
     )
-    newest = max(names.steps_in(directory.names()), default=-1)
+    newest = next((earlier.step for earlier in newest_first(directory)), -1)
     require(
         newest < step,
         f"{directory} has a checkpoint of step {newest} already, and this one is of step {step}. "
