@@ -242,12 +242,16 @@ def test_a_run_that_starts_over_gets_a_new_tracker_run(tmp_path):
     assert (first.info.status, mlflow_run(tmp_path).data.params["task.lr"]) == ("FAILED", "0.5")
 
 
-def test_steps_redone_with_other_parameters_are_pointed_out(tmp_path, caplog, monkeypatch):
+def test_steps_redone_with_other_parameters_get_a_new_tracker_run(tmp_path, caplog, monkeypatch):
     train_until_crash(regress, tmp_path, 7)
+    send(tmp_path, "mlflow")
     monkeypatch.setenv(tracking.PATIENCE_VARIABLE, "0")
     changed = logging_to("wandb", task=replace(regress.task, lr=0.5))
-    train(changed, tmp_path, 0, allow_change=["task.lr"])
+    train(changed, tmp_path, allow_change=["task.lr"])
     assert "Steps 5 to 6 are redone" in caplog.text
+    monkeypatch.delenv(tracking.PATIENCE_VARIABLE)
+    send(tmp_path, "mlflow")
+    assert_complete(tmp_path, "mlflow")
 
 
 def test_odd_names_and_values_hold_nothing_up(tmp_path):

@@ -21,7 +21,6 @@ from tests.support import command, differences, exit_code, fork, saved, saved_st
 from tests.tasks import Regress, meet_fate
 from tests.waiting import wait_until
 
-
 ENDED = ("failed", "finished")
 
 

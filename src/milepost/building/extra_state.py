@@ -133,9 +133,3 @@ def _outside_trainer(
             f"can't be scored or exported. Create {first_few(sorted(saved))} in build_model."
         ) from error
     return parts
-
-
-def restore_for_scoring(task: Task | MultiTask, checkpoint: Checkpoint) -> None:
-    parts = scored_parts(extra_parts(task))
-    if wanted := {name: part for name, part in parts.items() if name in checkpoint.parts}:
-        checkpoint.restore(wanted)

@@ -161,7 +161,7 @@ class EvaluationPoint:
     @functools.cached_property
     def _ids(self) -> dict[str, str]:
         """The ids of the stored tensors outside the optimizers, by their paths in the state."""
-        ids = {}
+        ids: dict[str, str] = {}
         level = [(part, node) for part, node in self._parts() if part not in self._holders]
         for _ in range(_DEEPEST + 1):
             ids |= {path: found[0] for path, node in level if (found := self._tree.stored(node))}

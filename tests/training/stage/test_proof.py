@@ -308,6 +308,20 @@ def test_a_buffer_that_grow_adds_is_resumed(tmp_path):
     assert differences(tmp_path / "straight", tmp_path / "resumed") == []
 
 
+def test_a_trained_parameter_that_nothing_saves_is_refused(tmp_path):
+    scale = nn.Parameter(torch.ones(2))
+
+    class Scaled(Regress):
+        def build_optimizer(self, model):
+            return torch.optim.SGD([*model.parameters(), scale], 0.1)
+
+        def loss(self, model, batch):
+            return super().loss(model, batch).loss * scale.sum()
+
+    with pytest.raises(mp.UsageError, match=r"no checkpoint holds, such as one of shape \[2\]"):
+        train(mp.Experiment(Scaled(), 3), tmp_path)
+
+
 def with_part(state_dict, load_state_dict):
     part = SimpleNamespace(state_dict=state_dict, load_state_dict=load_state_dict)
     return mp.Experiment(type("Task", (Regress,), {"extra_state": lambda _: {"part": part}})(), 3)

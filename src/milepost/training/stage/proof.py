@@ -21,7 +21,7 @@ from milepost.errors import MismatchError, UsageError, first_few, require
 from milepost.log import Logger
 from milepost.tensors import modes, optimizers, subclasses, wrappers
 from milepost.tensors.sharding import is_dtensor
-from milepost.tensors.weights import shape_of
+from milepost.tensors.weights import shape_of, tie_of
 from milepost.training.setup import TrainerContext
 
 logger = Logger(__name__)
@@ -74,6 +74,8 @@ class ResumeProof:
             for layout in self._layouts.values():
                 layout.settle()
         self._require_equal_replicas()
+        if self._layouts.keys() == {MODEL}:  # An object of `extra_state` might save any tensor.
+            self._ranks.together(lambda: self._require_trained_saved(parts[MODEL]))
 
     def check(self, parts: Mapping[str, Any], also: Iterable[str] = ()) -> None:
         """Rehearses a resume of the parts whose form has changed. Call it before each save."""
@@ -98,6 +100,24 @@ class ResumeProof:
                 "A resume may not be exact: after load_state_dict, %s gives another state_dict "
                 "than the one that it was given.",
                 first_few(changed),
+            )
+
+    def _require_trained_saved(self, model: nn.Module) -> None:
+        """A parameter that no part holds would start afresh at a resume and in every sidecar."""
+        saved = set(map(tie_of, model.state_dict().values()))
+        if not saved <= set(map(tie_of, (*model.parameters(), *model.buffers()))):
+            return  # The state dict converts something, which may be such a parameter.
+        names = {parameter: name for name, parameter in wrappers.named_parameters(model).items()}
+        lost = [
+            names.get(parameter, f"one of shape {list(parameter.shape)} outside the model")
+            for optimizer in self._optimizers
+            for parameter in optimizers.parameters_of(optimizer)
+            if parameter.grad is not None and tie_of(parameter) not in saved
+        ]
+        if lost:
+            raise unresumable(
+                f"it trains parameters that no checkpoint holds, such as {lost[0]}",
+                "Put them into the model's state_dict, or have extra_state return them.",
             )
 
     def _require_equal_replicas(self) -> None:
