@@ -199,6 +199,7 @@ def test_commands_that_read_a_run_need_not_write_there(unwritable, trained, tmp_
     ]
     assert [line[0] for line in lines if command(*line)] == []
     assert (tmp_path / "fork/eval_dev/score-00000012.txt").exists()
+    assert (tmp_path / "older/decoder_dev/score-00000004.txt").exists()
     assert [found.step for found in mp.watch(run / "train", name="reader")][-1] == 12
 
 

@@ -89,10 +89,6 @@ def recorded(experiment: Any) -> Params:
     return scrubbed
 
 
-def without_credentials(value: Any, *, marked: bool = False) -> Any:
-    return without_secrets(value, marked=marked)
-
-
 def listed(value: Any, key: str) -> Any:
     """A parameter as a listing or a checkpoint holds it. A huge one is cut to its digest."""
     value = without_secrets(value, key)

@@ -12,8 +12,9 @@ from milepost.errors import LockedError, MilepostError, UsageError, require
 from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.mirroring.logs import copy_logs
-from milepost.mirroring.scores import ScoreExchange
 from milepost.run.directory import RunDirectory
+from milepost.run.results import Results
+from milepost.run.score_survey import Survey
 from milepost.scrubbing import without_secrets
 from milepost.storage import Location, locate
 
@@ -134,10 +135,13 @@ def _copy_history(
     experiment: Experiment, old: RunDirectory, new: RunDirectory, step: int, rollbacks: Any
 ) -> None:
     copy_logs(old.train, new.train, step, experiment)
-    with closing(ScoreExchange(new, old, None)) as scores:
-        scores.receive(step, lambda: None)
+    for job in old.sidecar_names():
+        entries = Survey(old.sidecar(job), {}, checked=1).entries
+        with closing(Results(new.sidecar(job))) as results:
+            for scored in sorted(at for at in entries if at <= step):
+                results.take(entries[scored], old.sidecar(job))
     if rollbacks:
-        entries = [
+        done = [
             one | {"reason": "before the fork", "retire": [], "done": True} for one in rollbacks
         ]
-        new.rollbacks.write_record({"count": len(entries), "rollbacks": entries})
+        new.rollbacks.write_record({"count": len(done), "rollbacks": done})
