@@ -179,11 +179,3 @@ def test_a_keep_metric_without_its_job_is_refused_with_its_whole_name(study, cap
     assert not study.exists()
     assert tune(study, 1, *LR, *keep, "eval_dev/height") == 0
     assert "max eval_dev/height" in capsys.readouterr().out
-
-
-def test_a_scored_study_goes_on_with_such_a_metric_and_takes_it_for_no_job(study, capsys):
-    name = "tests.tuning.support:followed"
-    assert tune(study, 1, *LR, experiment=name) == 0
-    assert tune(study, 2, *LR, "--keep.best", 1, "--keep.metric", "eval_f1", experiment=name) == 0
-    assert "Checkpoints are ranked by eval_f1, but" in capsys.readouterr().err
-    assert not (study / "trial-0001/eval_f1").exists()

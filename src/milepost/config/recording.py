@@ -98,7 +98,7 @@ def _scrubbed(change: ParameterChange) -> ParameterChange:
     """An older record may hold a secret."""
     key = change["key"]
     old, new = without_secrets(change["old"], key), without_secrets(change["new"], key)
-    return change | {"old": old, "new": new}
+    return ParameterChange(key=key, old=old, new=new, time=change["time"])
 
 
 def require_warm_start(experiment: Experiment) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from milepost.checkpoint import Mode, ScoreName
 from milepost.config import changes, lengths, params, recording, secrets
 from milepost.errors import MilepostError, command_line, first_few, require, require_count
+from milepost.experiment import ranking
 from milepost.experiment.experiment import Experiment
 from milepost.run.directory import parse_job
-from milepost.sidecar.job import can_decode
 from milepost.tuning.directory import STUDY_FORMAT, StudyDirectory, StudyRecord
 from milepost.tuning.space import Space, check_space
 
@@ -58,13 +58,12 @@ def make_plan(
 
 def needed_jobs(experiment: Experiment) -> list[str]:
     """The trainer, and the sidecars whose scores the study, retention or early stopping use."""
-    keep = experiment.retention
-    scorer = ScoreName.parse(keep.metric if keep.best and keep.metric else "").scorer
     sidecars = [
         job
-        for job in dict.fromkeys([experiment.reporting_job, scorer])
-        if job.startswith("decoder_")
-        or (job.startswith("eval_") and not experiment.eval.is_in_place)
+        for job in dict.fromkeys(
+            [experiment.reporting_job, ranking.ranking_score(experiment).scorer]
+        )
+        if job.startswith(("eval_", "decoder_")) and not experiment.is_scored_in_place(f"{job}/")
     ]
     return ["trainer", *sidecars]
 
@@ -75,6 +74,7 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
         not (directory.root / "run.json").exists(),
         f"{directory} is a run directory. A study needs one of its own.",
     )
+    ranking.check_jobs(plan.experiment, directory.run(0), has_trial=True)
     record: StudyRecord = {
         "format_version": STUDY_FORMAT.version,
         "name": f"{directory.root.name[:200]}-{os.urandom(4).hex()}",  # Unique in a database.
@@ -89,8 +89,6 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
     old, trials = directory.read_record(), directory.read_trials()
     # A misspelt metric shows only once a trial runs, and can be put right until one has a score.
     is_scored = any(trial.value is not None for trial in trials)
-    if not is_scored:
-        _check_keep_metric(plan.experiment)
     if old is None:
         if trials:
             raise MilepostError(
@@ -128,25 +126,9 @@ def _comparable_settings(record: StudyRecord, is_scored: bool) -> dict[str, Any]
 
 def _check_reporting_job(experiment: Experiment) -> None:
     job, options = parse_job(experiment.reporting_job), experiment.eval
-    require(job.split, f"reporting_job must be eval_<split> or decoder_<split>, not {job.name}.")
-    require(
-        job.kind != "decoder" or can_decode(experiment),
-        f"reporting_job is {job.name}, which needs a task with a decode method.",
-    )
     require(
         job.kind != "eval" or not options.is_in_place or job.split in options.splits,
         f"reporting_job is {job.name}, so eval.splits must hold {job.split}.",
-    )
-
-
-def _check_keep_metric(experiment: Experiment) -> None:
-    """No score has a name without its job, so the study would rank its trials by loss instead."""
-    name = experiment.retention.metric
-    flag = command_line("--keep.metric", f"{experiment.reporting_job}/{name}")
-    require(
-        not name or ScoreName.parse(name).scorer,
-        f"keep.metric is {name}, but a score's name begins with the job that gives it. "
-        f"Set it in full, such as {flag}.",
     )
 
 

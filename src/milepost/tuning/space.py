@@ -64,7 +64,7 @@ def parse_space(specs: Iterable[str]) -> Space:
         choices = _split_outside_brackets(text.removeprefix("choice:")) if "choice:" in text else []
         require(
             without_secrets(choices, key) == choices,
-            "--search can't hold a secret or a URL's credentials, as its values are stored. "
+            "--search can't hold a token or a URL's credentials, as its values are stored. "
             "Put them in the environment.",
         )
         require(key and equals, f"--search {spec}: write it like task.lr=log:1e-4:1e-2.")
