@@ -38,10 +38,13 @@ class MirrorSeenFrom(RunDirectory):
             ours: RunRecord = {}
             with suppress(MilepostError):  # The mirror's record replaces a damaged one.
                 ours = self._near.read_record() or {}
-            for name in ("overrides", "overridden"):
-                theirs.setdefault(name, {}).pop("mirror", None)
-                if "mirror" in ours.get(name, {}):
-                    theirs[name]["mirror"] = ours[name]["mirror"]
+            for table, own in (
+                (theirs["overrides"], ours.get("overrides", {})),
+                (theirs.get("overridden", {}), ours.get("overridden", {})),
+            ):
+                table.pop("mirror", None)
+                if "mirror" in own:
+                    table["mirror"] = own["mirror"]
         return theirs
 
 

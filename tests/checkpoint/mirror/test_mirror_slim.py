@@ -29,6 +29,16 @@ def test_a_backlog_is_sent_slim_and_comes_to_an_empty_machine(near, far, other, 
         mp.checkpoints(place)[0].verify()
 
 
+def test_a_backlog_that_the_disk_has_no_room_for_stays_in_the_mirror(near, far, other, monkeypatch):
+    keep, state = mp.Keep(last=1, best=1, metric="eval/loss"), training()
+    with mp.Checkpointer(near, mirror=far, keep=keep) as saver:
+        [*_, size] = (send(saver, far, step, train(state)).nbytes for step in range(1, 6))
+    monkeypatch.setattr(other._disk, "free_bytes", lambda path: 4 * size)
+    with mp.Checkpointer(other, mirror=far, keep=keep) as saver:
+        assert saver.resume(training()) == 5
+    assert (steps_in(other), steps_in(far)) == ([3, 4, 5], [1, 2, 3, 4, 5])
+
+
 def test_slim_steps_are_passed_over_for_a_whole_one_and_set_aside_in_the_mirror(near, far, other):
     keep, state = mp.Keep(resumable=1), training()
     with mp.Checkpointer(near, mirror=far, keep=keep) as saver:

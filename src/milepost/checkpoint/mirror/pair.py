@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import takewhile
+from itertools import accumulate, takewhile
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory import keeping, readers, remains, retention
@@ -57,6 +57,7 @@ class Pair:
         self._far_turns: list[Turn] = []
         self._sent: set[str] = set()
         self._found_near = {save.save_id for save in owner.saves()}
+        """What the directory held before anything was fetched."""
         self._damaged_near: set[str] = set()
         self._damaged_far: dict[int, str | None] = {}
         self._notes = NoteExchange(self.near, self.far, self._send_files)
@@ -131,6 +132,8 @@ class Pair:
         is_behind = far_step is not None and (far_step > newest or has_other_turns)
         # The other files come first, so that a directory with the checkpoint has them too.
         self._companion.fetch(far_step, is_behind, self._keep_fetching)
+        if far_step is not None and far_step > newest:
+            self._near_owner.make_room(self.far_saves[-1].nbytes)
         for checkpoint in takewhile(lambda found: found.step > newest, newest_first(self.far)):
             # A run that was stopped early may end in a slim one.
             is_wanted = checkpoint.is_resumable or checkpoint.step == far_step
@@ -226,9 +229,22 @@ class Pair:
             # Unless their scorer follows the mirror, it can only get at them here.
             scorer = ScoreName.parse(keep.metric or "").scorer
             if scorer and scorer not in readers.registered(self.far):
-                waiting = [s.step for s in reversed(others) if keeping.awaited_by(s, keep, {})]
-                needed.update(waiting[: keep.unscored])
+                waiting = [s for s in reversed(others) if keeping.awaited_by(s, keep, {})]
+                needed.update(self._with_room(waiting[: keep.unscored], near))
         return needed - taken
+
+    def _with_room(self, waiting: list[KnownSave], near: list[KnownSave]) -> list[int]:
+        """The steps of as many as leave the disk room for two saves. A bucket may hold more."""
+        free, reserve = self.near.free_bytes(), 2 * max((save.nbytes for save in near), default=0)
+        totals = zip(waiting, accumulate(save.nbytes for save in waiting), strict=True)
+        steps = [save.step for save, total in totals if free is None or total + reserve <= free]
+        if len(steps) < len(waiting):
+            logger.trouble(
+                "%s has no room for %d checkpoints that await their score. They stay in the mirror "
+                "%s, where they can be scored.",
+                *(self.near, len(waiting) - len(steps), self.far),
+            )
+        return steps
 
     def _send_files(self, arriving: int | None = None) -> None:
         """Those beside the checkpoints. `arriving` is a step whose manifest is about to follow."""
@@ -264,9 +280,9 @@ class Pair:
             return
         # One side is new, or its record is lost, so only the checkpoints can show that they fit.
         is_ours = not far or far[-1].save_id in {save.save_id for save in near} | self._sent
-        is_copy = near and near[-1].save_id in {save.save_id for save in far}
-        is_copy = is_copy and not history.history_file(self.near).exists()
-        if near and not is_ours and not is_copy:
+        is_behind = near and near[-1].save_id in {save.save_id for save in far}
+        is_behind = is_behind and not history.history_file(self.near).exists()
+        if near and not is_ours and not is_behind:
             raise Conflict(
                 f"{self.near} (up to step {near[-1].step}) and its mirror {self.far} (up to step "
                 f"{far[-1].step}) don't seem to hold the same run. Use another mirror, or move "
@@ -385,11 +401,13 @@ class Pair:
 
     def _send(self, owner: DirectoryOwner, save: KnownSave, near: list[KnownSave]) -> None:
         assert self._receiver is not None
-        self._set_rival_aside(owner, save.step)
         source = checkpoint_at(self.near, save.step)
         if source is None or source.save_id not in (save.save_id, None):
             self._damaged_near.add(save.save_id)
             return
+        self._set_rival_aside(owner, save)
+        if is_latest := save is self._latest(near):  # An older one is worth no other's deletion.
+            owner.make_room(save.own_bytes)
         try:
             copy = self._receiver.receive(source)
         except VanishedError:  # The next pass sends it if it has only been slimmed.
@@ -400,17 +418,17 @@ class Pair:
             logger.trouble("%s It isn't sent to the mirror.", error)
             return
         self._sent.add(save.save_id)
-        (owner.note_save if save is self._latest(near) else owner.note_copy)(copy)
+        (owner.note_save if is_latest else owner.note_copy)(copy)
         self.far_saves = owner.saves()
 
-    def _set_rival_aside(self, owner: DirectoryOwner, step: int) -> None:
-        """Only a checkpoint that this directory has held, and has saved again, may be replaced."""
-        rival = checkpoint_at(self.far, step)
-        if rival and rival.save_id and rival.save_id not in self._found_near | self._sent:
+    def _set_rival_aside(self, owner: DirectoryOwner, save: KnownSave) -> None:
+        """Only a checkpoint that this directory had or sent, and has saved again, is replaced."""
+        rival = checkpoint_at(self.far, save.step)
+        if rival and rival.save_id not in {None, save.save_id, *self._found_near, *self._sent}:
             owner.check_lock()
             target = set_aside(rival.location, ABANDONED_PREFIX)
-            owner.forget(step)
-            logger.notice("Another save of step %d is set aside as %s.", step, target)
+            owner.forget(save.step)
+            logger.notice("Another save of step %d is set aside as %s.", save.step, target)
 
     def _carry_on(self) -> None:
         if self.is_given_up or not self.is_told:

@@ -76,7 +76,6 @@ class Receiver:
         if (now.save_id, now.dropped) != (manifest.save_id, manifest.dropped):
             raise manifest.damaged("it has been replaced")
         mark = folder / names.note_file("unfinished", manifest.save_id)
-        self._owner.make_room(manifest.new_bytes)
         files = self._copy_files(source, folder, self._open_folder(folder, mark, manifest))
         notes = read_notes(source.location, manifest.save_id)
         self._before_publishing(manifest.step)
