@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import milepost as mp
 from milepost.storage import locate
 from tests.checkpoint.mirrors import numbers_in, resumed_number, send_steps
 from tests.support import ROOT, command, saved, saved_steps
@@ -24,6 +25,13 @@ def test_a_checkpointer_resumes_and_goes_on(tmp_path, is_disk_lost, step):
     send_steps(near, far, [4])
     assert numbers_in(far) == [*range(1, step + 1), 4]
     assert resumed_number(tmp_path / "other", far) == 4
+
+
+def test_a_copy_of_its_directory_is_refused_the_mirror(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURE / "bare", tmp_path / "runs"))
+    shutil.copytree("near", "copy")
+    with pytest.raises(mp.LockedError, match="is a copy of"):
+        resumed_number("copy", "far")
 
 
 @pytest.mark.parametrize("is_disk_lost", [False, True])
