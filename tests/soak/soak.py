@@ -142,6 +142,7 @@ def soak_flips(directory, rounds, chance):
     with mp.Checkpointer(directory) as saver:
         for _ in range(3):  # The third shares files with the first.
             newest = saver.save(take_step(state), state).result().path
+    shared = {f.name for f in mp.Checkpoint(newest).manifest.files.values() if f.sharing}
     handler = logging.Handler()
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("milepost").addHandler(handler)
@@ -149,19 +150,23 @@ def soak_flips(directory, rounds, chance):
         file = chance.choice(sorted(newest.iterdir()))
         size = file.stat().st_size
         offset = chance.randrange(chance.choice([size, size, min(size, 4096)]))
-        is_shared = file.stat().st_nlink > 1
+        is_shared = file.name in shared
         flip(file, offset, bits := chance.randrange(1, 256))
         warnings.clear()
         with mp.Checkpointer(directory) as saver:
             step = saver.resume(state := blank_state())
-        assert step == 2 and file.name in warnings[0], f"Byte {offset} of {file} went unnoticed."
-        require_state_of(2, state)
-        (aside,) = directory.glob("damaged-*")
-        aside.rename(newest)
-        flip(file, offset, bits)
+        assert warnings and file.name in warnings[0], f"Byte {offset} of {file} went unnoticed."
+        assert step == (3 if is_shared else 2), "A shared file is repaired, and no other can be."
+        require_state_of(step, state)
+        if not is_shared:
+            (aside,) = directory.glob("damaged-*")
+            aside.rename(newest)
+            flip(file, offset, bits)
         region = "headers" if offset < 4096 else "tensor data"
         tally[f"in {'the manifest' if file.suffix == '.json' else region}"] += 1
         tally["of these, in a shared file"] += is_shared
+    for checkpoint in mp.checkpoints(directory):
+        checkpoint.verify()
     mp.Checkpoint(newest).restore(state)
     require_state_of(3, state)
     return tally

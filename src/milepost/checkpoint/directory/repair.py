@@ -200,7 +200,7 @@ def _copy_intact(
     twins: list[StoredFile], probes: list[int], target: Location
 ) -> tuple[StoredFile, list[StoredFile]]:
     """Copies the first that is intact. Returns it, and those that showed damage of their own."""
-    damaged = []
+    damaged: list[StoredFile] = []
     for twin in twins:
         if not twin.damage(probes):
             try:
