@@ -467,7 +467,8 @@ class Checkpointer:
     def _raise_failure(self) -> None:
         assert self._failure is not None
         # Here rather than on the writer's thread, so that all ranks agree on what is due.
-        self._failure_raised, self._last_step = True, None
+        self._failure_raised = True
+        self._last_step = self._newest_step = None
         raise self._failure
 
     def _require_open(self) -> None:
