@@ -141,14 +141,15 @@ class Scrubber:
 
         It raises nothing, since a later save may yet supply a twin from the live tensors.
         """
-        steps = {save.save_id: save.step for save in saves}
-        for save_id in steps.keys() - self._checked:
+        for save in saves:
+            if save.save_id in self._checked or save.own_bytes == save.nbytes:
+                continue
             with suppress(OSError):
-                for stored in shared_files(checkpoint_at(self._root, steps[save_id])):
+                for stored in shared_files(checkpoint_at(self._root, save.step)):
                     is_unread = stored.sharing.unchecked or not stored.is_untouched()
                     if is_unread and not repair_file(stored):
                         self._unrepaired.append(stored)
-        self._checked.update(steps)
+                self._checked.add(save.save_id)
 
     def finish(self, saves: Iterable[KnownSave]) -> None:
         """As `check`, for the end of a run. Raises DamagedError for all that can't be repaired."""
@@ -228,7 +229,7 @@ def _damaged_chunks(stored: StoredFile) -> list[int]:
 
 
 def shared_files(checkpoint: Checkpoint | None) -> list[StoredFile]:
-    """Those of its files that saves can share. None where it is missing or has no manifest."""
+    """Those of its files that saves can share. It has none if its manifest is damaged."""
     if not checkpoint or not checkpoint.save_id:
         return []
     files = checkpoint.manifest.files.values()
