@@ -69,7 +69,8 @@ def test_a_workloads_whole_life(kind, pretrained, tmp_path, caplog):
     assert len(set(losses(straight).values())) == 4
 
     train(experiment_of(task, 1, seed=1, init_from=straight), tmp_path / "warm")
-    assert_same(saved(tmp_path / "warm")[0].load("model"), last.load("model"))
+    part = "averaged" if kind is zoo.ScheduleFree else "model"
+    assert_same(saved(tmp_path / "warm")[0].load("model")["model"], last.load(part)[part])
 
     class Next(kind):
         def build_optimizer(self, model):

@@ -100,13 +100,17 @@ def test_what_a_resume_would_refuse_is_refused_after_one_step(tmp_path, flaw):
     assert (len(steps), saved_steps(tmp_path)) == (1, [0])
 
 
+def differences_after_a_crash(experiment, folder):
+    train(experiment, folder / "straight")
+    train_until_crash(experiment, folder / "resumed", 3)
+    train(experiment, folder / "resumed")
+    return differences(folder / "straight", folder / "resumed")
+
+
 @pytest.mark.parametrize("flaw", ["new buffer", "resized buffer", "cast buffer"])
 def test_a_buffer_that_the_forward_pass_sets_is_resumed(tmp_path, flaw):
     experiment = mp.Experiment(Flawed(flaw=flaw), 4, save=mp.Every(steps=2))
-    train(experiment, tmp_path / "straight")
-    train_until_crash(experiment, tmp_path / "resumed", 3)
-    train(experiment, tmp_path / "resumed")
-    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
+    assert differences_after_a_crash(experiment, tmp_path) == []
 
 
 def test_a_sound_run_is_neither_warned_of_nor_changed(tmp_path, caplog, monkeypatch):
@@ -302,10 +306,7 @@ def test_a_buffer_that_grow_adds_is_resumed(tmp_path):
 
     stages = mp.Progressive([mp.Stage(Changing(), 1), mp.Stage(Changing(), 3, grow)])
     experiment = mp.Experiment(stages, save=mp.Every(steps=2))
-    train(experiment, tmp_path / "straight")
-    train_until_crash(experiment, tmp_path / "resumed", 3)
-    train(experiment, tmp_path / "resumed")
-    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
+    assert differences_after_a_crash(experiment, tmp_path) == []
 
 
 def test_a_trained_parameter_that_nothing_saves_is_refused(tmp_path):

@@ -107,7 +107,7 @@ class ResumeProof:
         saved = set(map(tie_of, model.state_dict().values()))
         if not saved <= set(map(tie_of, (*model.parameters(), *model.buffers()))):
             return  # The state dict converts something, which may be such a parameter.
-        names = {parameter: name for name, parameter in wrappers.named_parameters(model).items()}
+        names: dict[Any, str] = {p: name for name, p in wrappers.named_parameters(model).items()}
         lost = [
             names.get(parameter, f"one of shape {list(parameter.shape)} outside the model")
             for optimizer in self._optimizers
