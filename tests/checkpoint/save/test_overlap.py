@@ -323,5 +323,5 @@ def test_by_default_an_experiment_that_resets_moments_in_its_loss_saves_one_step
     experiment = mp.Experiment(Resetting(), steps=4, save=mp.Every(steps=3))
     with mp.Trainer(experiment, tmp_path, hooks=[note]) as trainer:
         trainer.train()
-    (saved,) = mp.Checkpoint(tmp_path / "train" / "ckpt-00000003").load()["optimizer"]
+    saved = mp.Checkpoint(tmp_path / "train" / "ckpt-00000003").load()["optimizer"]
     assert_same([slots["exp_avg"] for slots in saved["state"].values()], moments[3])
