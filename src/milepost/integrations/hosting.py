@@ -114,7 +114,8 @@ class Options:
         """
         metric = self.metric
         saver.checks_metric = bool(metric and metric not in logged)
-        if metric and not ScoreName.parse(metric).scorer:
+        prefixes = {"", *(ScoreName.parse(name).scorer for name in logged)}
+        if metric and ScoreName.parse(metric).scorer in prefixes:
             require_logged("Keep ranks by", metric, logged)
 
 

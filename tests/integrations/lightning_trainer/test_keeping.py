@@ -114,3 +114,13 @@ def test_a_schedule_free_run_resumes_exactly_and_loads_at_its_evaluation_point(t
     trainer.optimizers[0].eval()
     loaded = ScheduleFree.load_from_checkpoint(tmp_path / "broken")
     assert_same(loaded.state_dict(), weights(trainer))
+
+
+def test_a_monitor_need_be_logged_only_in_the_epochs_that_are_saved(tmp_path):
+    class Seldom(Net):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 1:
+                self.log("fid", 1.0)
+
+    trainer = fit(tmp_path, module=Seldom, val=None, saving={"monitor": "fid", "every_n_epochs": 2})
+    assert trainer.checkpoint_callback.best_model_score == 1

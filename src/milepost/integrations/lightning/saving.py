@@ -96,16 +96,17 @@ class Saving:
     def check_metrics(self) -> None:
         """At an epoch's end, refuses a name to rank by that isn't logged once all others are."""
         trainer = self._trainer
-        awaits_validation = trainer.enable_validation and self._validation[0] < 0
-        # A script that turns its validation off for a trial keeps the names of its metrics.
-        if self._has_checked_metrics or awaits_validation or not trainer.limit_val_batches:
+        if not trainer.limit_val_batches:  # A trial without validation keeps its metrics' names.
             return
-        self._has_checked_metrics = True
         logged = trainer.strategy.broadcast(set(trainer.callback_metrics))
-        self._options.check_metric(self.saver, logged)
-        for saver in contents.savers_of(trainer):
-            # Lightning refuses this itself only after a validation.
-            if saver.save_top_k and saver.monitor not in (None, "epoch", "step"):
+        awaits_validation = trainer.enable_validation and self._validation[0] < 0
+        if not (self._has_checked_metrics or awaits_validation):
+            self._has_checked_metrics = True
+            self._options.check_metric(self.saver, logged)
+        # Lightning refuses an unknown monitor itself, but only after a validation.
+        for saver in () if trainer.enable_validation else contents.savers_of(trainer):
+            was_due = saver.save_top_k and trainer.current_epoch >= (saver.every_n_epochs or 1)
+            if was_due and saver.monitor not in (None, "epoch", "step"):
                 require_logged("ModelCheckpoint monitors", saver.monitor, logged)
 
     def note_batch(self) -> None:

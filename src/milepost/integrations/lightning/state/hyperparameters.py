@@ -74,8 +74,8 @@ def require_given(cls: Any, checkpoint: dict[str, Any], keywords: Mapping[str, A
     if missing and checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) not in keywords:
         raise mp.UsageError(
             f"This checkpoint leaves out {cls.__name__}'s {', '.join(missing)}, since checkpoints "
-            f"hold no code and no secrets. Pass each again: load_from_checkpoint(path, "
-            f"{missing[0]}=…)."
+            "hold no code and no secrets. Pass each again: "
+            f"load_from_checkpoint(path, {missing[0]}=…)."
         )
 
 
