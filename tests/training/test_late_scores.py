@@ -136,6 +136,15 @@ def test_a_scorer_far_behind_ends_the_run_at_a_checkpoint_without_its_optimizer(
     train(experiment, tmp_path)
     score(experiment, tmp_path)
     assert [(c.step, c.is_resumable) for c in saved(tmp_path)] == [(10, False), (30, False)]
+    before = results_in(tmp_path)
+    with mp.Trainer(experiment, tmp_path) as trainer:
+        trainer.train()
+        assert trainer.step == trainer.model.taken == 30
+        with pytest.raises(mp.UsageError, match="no whole state to save"):
+            trainer.save()
+    assert results_in(tmp_path) == before
+    with pytest.raises(mp.MilepostError, match="abandoned-ckpt"):
+        train(replace(experiment, early_stop=mp.EarlyStop(window=99)), tmp_path)
 
 
 def test_the_window_begins_again_where_a_checkpoint_was_deleted_unscored(tmp_path):

@@ -211,7 +211,7 @@ def test_a_resume_that_finds_only_slim_checkpoints_raises_and_changes_nothing(tm
 def test_a_resume_from_a_slim_step_is_refused_and_sets_nothing_aside(tmp_path):
     slimmed(tmp_path)
     with mp.Checkpointer(quick(tmp_path)) as saver:
-        with pytest.raises(mp.UsageError, match="ckpt-00000002 is kept for scoring only"):
+        with pytest.raises(mp.MismatchError, match="ckpt-00000002 is kept for scoring only"):
             saver.resume(training(), step=2)
         assert steps_in(tmp_path) == [1, 2, 3]
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect
-from milepost.checkpoint.directory.removal import set_aside
+from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.format import chunks, names
 from milepost.distributed import Ranks
@@ -59,7 +59,7 @@ def restore_newest(
 ) -> Checkpoint | None:
     """None only where there has never been a checkpoint. Only the first rank has `spares`.
 
-    With `only`, no other step is tried.
+    With `only`, no other step is tried, and a slim one will do if `restore` needs no optimizer.
     """
     listing, spare = ranks.on_first(lambda: (root.names(), spares.spare_steps() if spares else []))
     own = ranks.together(lambda: [] if ranks.is_first or nodes.is_apart else root.names())
@@ -72,7 +72,7 @@ def restore_newest(
         nodes.show(ranks, step)
         if not (checkpoint := _seen_by_all(nodes.reading_root, ranks, step)):
             return None
-        if not checkpoint.is_resumable:
+        if only is None and not checkpoint.is_resumable:
             slim.add(step)
             return None
         for is_last_try in (False, True):
@@ -126,11 +126,6 @@ def restore_newest(
     if only is not None:
         if damage:
             raise DamagedError(damage[only])
-        if slim:
-            raise UsageError(
-                f"{root / names.folder_name(only)} is kept for scoring only, without its "
-                "optimizers' state. Resume from another step, or warm-start from its weights."
-            )
         held = first_few([str(step) for step in steps], 10) or "none"
         raise UsageError(f"{root} has no checkpoint of step {only}. It has: {held}.")
     aside = [name for name in listing if name.startswith(f"{names.DAMAGED_PREFIX}ckpt-")]
@@ -140,6 +135,8 @@ def restore_newest(
         held = first_few([str(step) for step in sorted(slim, reverse=True)], 10)
         lines.append(f"These steps are kept without the optimizers' state, for scoring: {held}.")
         advice = "Put back a copy of a whole one, or warm-start from these in another directory."
+        if later := [name for name in listing if name.startswith(ABANDONED_PREFIX)]:
+            advice += f" To go on from {max(later)}, rename it to its ckpt-… part."
     if lines:
         verdict = f"No checkpoint in {root} {'can be resumed' if slim else 'is intact'}."
         raise DamagedError("\n".join([verdict, *lines, advice]))
