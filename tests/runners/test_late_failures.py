@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import milepost as mp
+from milepost.run.directory import RunDirectory, parse_job
 from milepost.run.scores import scored_steps
 from milepost.runners import processes
 from milepost.storage import locate
@@ -51,6 +52,7 @@ frail = mp.Experiment(Frail(), 6, save=mp.Every(steps=1), keep=mp.Keep(last=1))
 def line(tmp_path, monkeypatch):
     """The arguments of a command. Its trainer can't end before the manager has seen a failure."""
     monkeypatch.setattr(processes.logger, "failure", lambda *_: (tmp_path / "heard").touch())
+    monkeypatch.setattr(processes, "_SIDECAR_NICENESS", 0)  # Or a busy machine starves them.
     return f"{__name__}:frail", tmp_path / "run", "--task.folder", tmp_path
 
 
@@ -77,10 +79,17 @@ def test_a_result_of_an_earlier_start_counts_too(tmp_path, line, capsys):
 
 def test_a_study_trains_all_its_trials_and_then_reports_their_scorers(tmp_path, line, capsys):
     (tmp_path / "fault").write_text("MemoryError")
-    tune = "tune", *line, "--trials", 2, "--search", "task.lr=0.01,0.02"
+    tune = "tune", *line, "--trials", 2, "--search", "task.lr=log:1e-4:1e-2"
     assert command(*tune) == 1
     errors = capsys.readouterr().err
     for number in (0, 1):
         assert f"Trial {number}: eval_dev failed: MemoryError" in errors
         assert saved_steps(tmp_path / f"run/trial-000{number}")[-1] == 6
     assert [trial.state for trial in trials_of(tmp_path / "run")] == ["failed", "failed"]
+
+
+def test_a_controller_has_worked_once_it_has_described_the_model(tmp_path):
+    failure = RunDirectory(tmp_path), frail, parse_job("controller"), MemoryError()
+    assert not processes.has_worked(*failure)
+    mp.RunnerManager(frail, tmp_path).run("controller")
+    assert processes.has_worked(*failure)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.run.events import Curves
 from milepost.storage import retry
 from milepost.storage.disk import Disk
 from tests.checkpoint.disks import CountingDisk
@@ -213,3 +214,15 @@ def test_a_job_reads_frozen_weights_once_and_scores_as_if_it_had_not(tmp_path, e
     read = disk.bytes_read["model"] + disk.bytes_read["averaged"]
     assert frozen < read - 5 * trained < 1.5 * frozen
     assert saved(tmp_path)[-1].scores["eval_dev/loss"] == pytest.approx(expected)
+
+
+def test_a_sidecar_whose_events_cannot_be_written_says_so_at_its_end(run, monkeypatch, capsys):
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Curves, "update", refuse)
+        assert command("eval", run, "--all") == 1
+    assert "The same command adds them" in capsys.readouterr().err
+    assert command("eval", run, "--all") == 0
+    assert [step for step, _ in scalars(run / "eval_dev")["log_pplx"]] == scored(run / "eval_dev")

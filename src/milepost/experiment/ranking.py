@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection
 
 from milepost.checkpoint import DirectoryView, ScoreName
-from milepost.errors import UsageError, first_few, require, suggest
+from milepost.errors import UsageError, command_line, first_few, require, suggest
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import defines
 from milepost.run.directory import RunDirectory, parse_job
@@ -38,10 +38,11 @@ def check_jobs(experiment: Experiment, run: RunDirectory, *, has_trial: bool) ->
     scorer, metric = ranking_score(experiment)
     if metric:
         option = _ranking_option(experiment)
+        flag = command_line(f"--{option}", f"{experiment.reporting_job}/{metric}")
         require(
             scorer,
             f"{option} is {metric}, but a score's name begins with the job that gives it. "
-            f"Set it in full, such as --{option} {experiment.reporting_job}/{metric}.",
+            f"Set it in full, such as {flag}.",
         )
         _check_job(experiment, run, option, scorer)
     if has_trial:

@@ -94,7 +94,8 @@ class _LogForwarder(logging.Handler):
         self._channel = channel
 
     def emit(self, record: logging.LogRecord) -> None:
-        _send(self._channel, {"log": [record.name, record.levelno, record.getMessage()]})
+        category = getattr(record, "category", None)
+        _send(self._channel, {"log": [record.name, record.levelno, category, record.getMessage()]})
 
 
 def _send(channel: int, message: dict[str, Any]) -> None:

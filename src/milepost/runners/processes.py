@@ -156,8 +156,9 @@ class JobProcess:
         with suppress(ValueError):  # A kill may tear the last line.
             message = json.loads(line)
             if "log" in message:
-                name, level, text = message["log"]
-                logging.getLogger(name).log(level, "%s", text, extra={"job": self.job.name})
+                name, level, category, text = message["log"]
+                extra = {"job": self.job.name, "category": category}
+                logging.getLogger(name).log(level, "%s", text, extra=extra)
             else:
                 self._failure = message["failure"]
 
