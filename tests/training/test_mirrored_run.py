@@ -179,6 +179,18 @@ def test_damage_in_the_mirror_is_mended_and_spreads_nowhere(near, far, tmp_path,
         assert json.loads((run / "run.json").read_text())["params"]["steps"] == 12
 
 
+def test_a_disk_that_returns_gets_the_scores_of_checkpoints_that_the_mirror_has_deleted(
+    near, far, tmp_path
+):
+    keep = ["--keep.last", 1, "--keep.best", 1, "--keep.metric", "eval_dev/counter"]  # 0 is best.
+    assert command(*LINE, near, "--mirror", far, *keep, "--steps", 4) == 0
+    assert command(*LINE, tmp_path / "second", "--mirror", far, "--steps", 8) == 0
+    assert command("eval", far, "--all") == 0
+    assert saved_steps(far) == [0, 8]
+    assert command(*LINE, near, "--steps", 12) == 0
+    assert saved_steps(near) == [0, 12]
+
+
 def test_a_copy_is_refused_its_originals_mirror_and_sends_nothing_there(
     near, far, tmp_path, capsys
 ):

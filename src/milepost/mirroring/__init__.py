@@ -110,6 +110,7 @@ class _RunCompanion(Companion):
         copy_logs(self._far.train, self._near.train, step, self._experiment, check)
         with closing(ScoreExchange(self._near, self._far, None)) as scores:
             scores.receive(step, check)
+            scores.note_on_checkpoints(self._near)
         fetch_best_export(self._far, self._near, step, check)
 
     def send(self, step: int | None, check: Callable[[], None]) -> None:
@@ -120,7 +121,7 @@ class _RunCompanion(Companion):
                 self._logs.send(step, check)
             self._scores.send(step, check)
             if self._only:
-                self._scores.note_on_checkpoints()
+                self._scores.note_on_checkpoints(self._far)
             self._files.send_exports(step, check)
         self._files.send_statuses()
         self._step = step

@@ -73,9 +73,9 @@ class ScoreExchange:
             steps.append(theirs.give(ours, last_step, check))
         return max((step for step in steps if step is not None), default=None)
 
-    def note_on_checkpoints(self) -> None:
-        """The mirror's copy of one that the run has already deleted would wait on for its score."""
-        for checkpoint in checkpoints(self._far.train):
+    def note_on_checkpoints(self, run: RunDirectory) -> None:
+        """One side's copy of one that the other has already deleted would wait on for its score."""
+        for checkpoint in checkpoints(run.train):
             for job, (ours, _) in self._sides.items():
                 entry = ours.entries.get(checkpoint.step)
                 is_noted = any(name.startswith(f"{job}/") for name in checkpoint.scores)
