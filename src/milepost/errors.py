@@ -82,11 +82,17 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def command_line(*words: object) -> str:
-    """A command, or some of its words, quoted so that it can be pasted into a shell."""
-    return " ".join(_shell_word(str(word)) for word in words)
+    """A command, or some of its words, quoted so that it can be pasted into a shell.
+
+    A word that isn't a string, such as a path or a run, is never left to look like an option.
+    """
+    return " ".join(map(_shell_word, words))
 
 
-def _shell_word(word: str) -> str:
+def _shell_word(given: object) -> str:
+    word = str(given)
+    if word.startswith("-") and not isinstance(given, str):
+        word = f"./{word}"
     if word.isprintable():
         return shlex.quote(word)
     # Messages spell such characters out, and only in these quotes does a shell read them back.

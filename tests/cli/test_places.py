@@ -36,15 +36,18 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ODD_NAMES)
-def test_printed_commands_paste(trained, tmp_path, capsys, name):
+def test_printed_commands_paste(tmp_path, capsys, monkeypatch, name):
     assert command_line("milepost", name).isprintable()
-    new = tmp_path / name
-    assert command("fork", trained, new) == 0
-    assert pasted(capsys.readouterr().out.partition("Start it with: ")[2])[-1] == str(new)
-    best = ["--checkpoint", "best", "--keep.best", 1, "--keep.metric", "eval_test/loss"]
-    assert command(*LINE, unscored := new / name, "--steps", 1) == 0
-    assert command("export", unscored, *best) == 1
-    assert pasted(capsys.readouterr().err.split("`")[1])[:2] == ["eval", str(unscored)]
+    monkeypatch.chdir(tmp_path)
+    old, new = tmp_path / name, tmp_path / (name * 2)
+    best = ["--checkpoint", "best", "--keep.best", 1, "--keep.metric", "eval_dev/loss"]
+    assert command(*LINE, old, "--steps", 1) == 0
+    assert command("export", old, *best) == 1
+    assert command(*pasted(capsys.readouterr().err.split("`")[1])) == 0
+    assert command("fork", old, new, "--checkpoint", "best", *best[2:], "--steps", 2) == 0
+    _, *arguments = pasted(capsys.readouterr().out.partition("Start it with: ")[2])
+    assert command("train", *arguments) == 0
+    assert saved_steps(new)[-1] == 2
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Gets the experiment that a command line describes."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import os
@@ -42,13 +43,14 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
 
 def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Experiment:
     """Only the experiment says where its mirror is, which may have the run's recorded overrides."""
-    experiment = named_experiment(options, run)
+    experiment, here = named_experiment(options, run), os.getcwd()
     _return_to_its_files(options, experiment, run)
     if experiment.mirror:
         from milepost.mirroring import leading
 
         if (ahead := leading(run, experiment)) is not run:
-            return named_experiment(options, ahead)
+            with contextlib.chdir(here):  # The command line's own paths hold there.
+                return named_experiment(options, ahead)
     return experiment
 
 

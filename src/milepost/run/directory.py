@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import time
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, inspect
 from milepost.errors import MilepostError, UsageError, require, suggest
 from milepost.log import Logger
 from milepost.run.records import RecordFormat, number, read_rollbacks
+from milepost.scrubbing import without_secrets
 from milepost.storage import Location, Place, locate
 
 logger = Logger(__name__)
@@ -109,6 +111,11 @@ class RunDirectory:
 
     def __str__(self) -> str:
         return str(self.root)
+
+    @property
+    def argument(self) -> object:
+        """What to give `command_line` for this run. A URL keeps options such as its endpoint."""
+        return self if isinstance(self.root.path, Path) else without_secrets(self.root.address)
 
     def sidecar(self, job: str) -> Location:
         return self.root / job

@@ -12,7 +12,6 @@ from milepost.config import secrets
 from milepost.errors import command_line, require, require_count
 from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory, find_checkpoints
-from milepost.scrubbing import without_secrets
 from milepost.storage import locate
 
 
@@ -76,8 +75,7 @@ def fork(options: argparse.Namespace) -> None:
         from milepost.runners import forking
 
         made = forking.fork(experiment, old, new, which)
-    name, place = without_secrets([experiment_name(new), new.root.address])
-    command = command_line("milepost", "run", name, place)
+    command = command_line("milepost", "run", experiment_name(new), new.argument)
     # The experiment's relative paths hold where it was trained.
     if (there := os.getcwd()) != here:
         command = f"{command_line('cd', there)} && {command}"

@@ -10,6 +10,7 @@ from milepost.cli.views.status_study import study_text
 from milepost.config import secrets
 from milepost.errors import MilepostError, command_line, import_extra, require
 from milepost.process.exiting import exiting_on_signals
+from milepost.run.directory import RunDirectory
 from milepost.scrubbing import without_secrets
 from milepost.tuning.directory import StudyDirectory, TrialRecord, best_trial
 from milepost.tuning.space import parse_space
@@ -59,7 +60,7 @@ def _rerun_command(
     if options.params:
         words = {"params": options.params} | words
     name = without_secrets(options.experiment)
-    rerun = without_secrets((directory.root / f"rerun-{best.number:04d}").address)
+    rerun = RunDirectory(directory.root / f"rerun-{best.number:04d}").argument
     command = ["milepost", "run", re.sub("^-", "./-", name), rerun]
     for key, word in secrets.masked(words | best.params).items():
         command += [f"--{key}={word}"] if word.startswith("-") else [f"--{key}", word]
