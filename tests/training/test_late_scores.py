@@ -19,6 +19,7 @@ from milepost.storage import locate
 from tests.ranks import run_ranks
 from tests.support import command, differences, exit_code, fork, saved, saved_steps, train
 from tests.tasks import Regress, meet_fate
+from tests.tuning.support import start_here, trials_of, tune
 from tests.waiting import wait_until
 
 ENDED = ("failed", "finished")
@@ -283,3 +284,42 @@ def test_all_ranks_go_back_together(tmp_path):
     score(plateau, tmp_path, once=True)
     assert run_ranks(2, last_step_of, plateau, tmp_path) == [30, 30]
     assert set_aside(tmp_path) == [40, 50]
+
+
+def test_a_trainer_far_ahead_goes_back_to_a_slim_stop_and_a_new_disk_finds_it(tmp_path):
+    near, far = tmp_path / "near", tmp_path / "far"
+    experiment = replace(plateau, keep=mp.Keep(last=1, resumable=1), mirror=far)
+    with mp.Trainer(experiment, near) as trainer:
+        trainer.train(55)
+        trainer.save()
+        score(experiment, near, once=True)
+    assert trainer.step == trainer.model.taken == 30
+    assert not saved(near)[-1].is_resumable
+    shutil.rmtree(near)
+    assert last_step_of(experiment, near) == saved_steps(far)[-1] == 30
+
+
+def test_a_late_scorer_counts_its_window_in_epochs_too(tmp_path):
+    rule = mp.EarlyStop(window_epochs=4)
+    experiment = mp.Experiment(
+        Plateau(count=20), epochs=12, save=mp.Every(epochs=2), early_stop=rule
+    )
+    train(experiment, tmp_path)
+    score(experiment, tmp_path)
+    assert (saved_steps(tmp_path)[-1], set_aside(tmp_path)) == (30, [40, 50, 60])
+
+
+def test_a_trials_result_is_its_best_up_to_the_stop(tmp_path, monkeypatch):
+    monkeypatch.setattr(mp.RunnerManager, "start", start_here)
+    assert (
+        tune(tmp_path, 1, "--search", "task.lr=log:1e-4:1e-2", experiment=f"{__name__}:plateau")
+        == 0
+    )
+    (trial,) = trials_of(tmp_path)
+    assert (trial.state, trial.step, trial.value) == ("complete", 10, pytest.approx(1 / 3))
+
+
+def test_a_scorer_with_an_outdated_rule_sets_nothing_aside(tmp_path):
+    train(replace(plateau, early_stop=mp.EarlyStop(window=99)), tmp_path)
+    score(plateau, tmp_path)
+    assert (saved_steps(tmp_path), set_aside(tmp_path)) == ([40, 60], [])

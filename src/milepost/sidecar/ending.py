@@ -7,6 +7,7 @@ retention keeps that too. If the trainer has finished by then, this takes the ru
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -20,7 +21,7 @@ from milepost.checkpoint import (
     encode_scores,
     writer_state,
 )
-from milepost.config import lengths
+from milepost.config import changes, lengths, params
 from milepost.errors import WAITING_LOGGER, MilepostError
 from milepost.experiment.early_stopping import EarlyStopping, Stop, Verdict
 from milepost.experiment.experiment import Experiment
@@ -28,7 +29,7 @@ from milepost.export.best import export_last
 from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
-from milepost.run.job_status import status_file
+from milepost.run.job_status import read_status, status_file
 from milepost.run.logs import TrainingLogs
 from milepost.run.scores import read_score
 from milepost.sidecar.follower import Follower
@@ -43,6 +44,7 @@ class Ending:
     def __init__(self, run: RunDirectory, experiment: Experiment) -> None:
         self._run, self._experiment = run, experiment
         self._rule = EarlyStopping(run, experiment)
+        self._params = params.recorded(experiment)
         self._is_mirror = mirroring.is_mirror(run, experiment)
         self._awaited = ""
         """What the follower waits for, since it has left a checkpoint alone."""
@@ -71,7 +73,7 @@ class Ending:
             if scored := follow():
                 count, idle_since = count + scored, time.monotonic()
             if self.finish(follower):
-                continue  # The follower deletes what was kept only for it.
+                return count + follow()  # That deletes what was kept only for the follower.
             if once or not self._awaited:
                 return count
             if self._awaited != announced:
@@ -100,7 +102,22 @@ class Ending:
         return went_back
 
     def _verdict(self) -> Verdict:
+        if self._trainer_has_other_rule():
+            return Verdict(None, None, math.inf)
         return self._rule.verdict(lengths.as_recorded(self._experiment, self._run))
+
+    def _trainer_has_other_rule(self) -> bool:
+        """As after a restart with a wider window, which this job mustn't undo with its old one."""
+        recorded = (self._run.read_record() or {}).get("params", {})
+        keys = changes.changed_keys(recorded, self._params)
+        if not any(changes.is_under(key, ["early_stop"]) for key in keys):
+            return False
+        # A trainer that is starting hasn't recorded its rule yet.
+        status = read_status(self._run, "trainer") or {}
+        is_loading = status.get("state") == "running" and "first_step" not in status
+        return (
+            not is_loading and writer_state(DirectoryView(self._run.train).writer()) != "expected"
+        )
 
     def _is_noted(self, checkpoint: Checkpoint) -> bool:
         return self._experiment.retention.metric in checkpoint.scores

@@ -97,7 +97,7 @@ class Loop:
         if self.progress.step >= self._experiment.steps:
             self.check_for_stop()
         # More steps follow only if the stop's checkpoint turns out to be damaged.
-        while self.go_back_to_stop():
+        while self.go_back_to_stop() and not self.stopper.reason:
             self._take_steps(last_step)
 
     def _take_steps(self, last_step: int) -> None:
