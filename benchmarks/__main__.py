@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default="runs", help="on the disk to measure")
     parser.add_argument("--json", type=Path, default="runs/benchmark.json")
     parser.add_argument(
-        "--update", action="store_true", help="keep the JSON's samples that aren't measured anew"
+        "--update", action="store_true", help="keep the JSON's figures that aren't measured anew"
     )
     parser.add_argument("--live", action="store_true", help="print each sample as it comes")
     parser.add_argument(
@@ -94,8 +94,7 @@ def main() -> None:
                 tell(f"Measuring {name}")
                 sections[name].measure(settings, samples)
         finally:  # A run that is cut short still reports what it has.
-            for figure, kept in earlier.items():
-                samples[figure] = kept | samples.get(figure, {})
+            samples = Samples(earlier | samples)
             report.write_json(options.json, settings, samples)
             print(report.tables(samples))
 

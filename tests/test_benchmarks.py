@@ -20,15 +20,15 @@ ROOT = Path(__file__).parents[1]
 def test_a_quick_run_measures_every_target_and_leaves_only_its_results(tmp_path):
     results = tmp_path / "results.json"
     contenders = [*OURS, "floor", "torch.save", "torch-checkpointing"]
-    earlier = {"state, MB": {"saved": [-1], "not measured": [7]}}
+    earlier = {"state, MB": {"stale": [1]}, "not measured, ms": {"kept": [7]}}
     results.write_text(json.dumps({"samples": earlier}))
     options = ["--folder", tmp_path, "--json", results, "--update", "--contenders", *contenders]
     command = [sys.executable, "-m", "benchmarks", "--quick", *options]
     run = subprocess.run(command, cwd=ROOT, text=True, capture_output=True)
     assert run.returncode == 0, run.stderr
     judged = json.loads(results.read_text())["targets"]
-    sizes = json.loads(results.read_text())["samples"]["state, MB"]
-    assert (min(sizes["saved"]) > 0, sizes["not measured"]) == (True, [7])
+    samples = json.loads(results.read_text())["samples"]
+    assert (list(samples["state, MB"]), samples["not measured, ms"]) == (["saved"], {"kept": [7]})
     expected = [target[:2] for target in TARGETS if any(map(is_installed, target.rivals))]
     assert [(v["figure"], v["subject"]) for v in judged] == expected
     assert run.stdout.count("| holds |") + run.stdout.count("| **missed** |") == len(expected)
