@@ -89,6 +89,10 @@ class Job:
 
     def slow_down(self, seconds):
         """Each step then takes that long."""
+        self._step_seconds = seconds
+        self._order_pace(seconds)
+
+    def _order_pace(self, seconds):
         for order in self.orders.glob("slow-*"):
             order.unlink()
         (self.orders / f"slow-{seconds}").touch()
@@ -107,9 +111,15 @@ class Job:
         def is_met():
             if self.trainer.has_finished:
                 sys.exit(f"The trainer exited with 0 before {what}.")
+            # On a slow machine, the job would use up its steps while the mirror crawls behind.
+            saved = [int(path.name[5:]) for path in self.local.glob("train/ckpt-*")]
+            is_ahead = max(saved, default=0) > self.mirrored_step() + 2 * experiment.save.steps
+            self._order_pace(2 if is_ahead else self._step_seconds)
             return condition()
 
-        return wait_until(is_met, what)
+        result = wait_until(is_met, what)
+        self._order_pace(self._step_seconds)
+        return result
 
 
 def training(run, steps):

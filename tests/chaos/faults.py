@@ -196,7 +196,7 @@ FAULTS = {
         *(late_scorer, rot, stale_disk),
     )
 }
-EXTRA_STEPS = {"late_scorer": 250, "rot": 80, "stale_disk": 30}
+EXTRA_STEPS = {"late_scorer": 250, "rot": 80, "stale_disk": 50}
 """For the faults that need more of the run than others do."""
 
 
