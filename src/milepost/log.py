@@ -40,15 +40,6 @@ class Logger:
         """Logs an error when it happens, where it can only be raised later or in another thread."""
         self._write(logging.ERROR, "failure", message, arguments)
 
-    def warning(self, message: str, *arguments: object) -> None:
-        self._write(logging.WARNING, None, message, arguments)
-
-    def error(self, message: str, *arguments: object) -> None:
-        self._write(logging.ERROR, None, message, arguments)
-
-    def log(self, level: int, message: str, *arguments: object) -> None:
-        self._write(level, None, message, arguments)
-
     def _write(
         self, level: int, category: str | None, message: str, arguments: tuple[object, ...]
     ) -> None:

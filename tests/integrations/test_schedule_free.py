@@ -111,3 +111,14 @@ def test_state_dicts_that_cannot_be_paired_are_not_scored(tmp_path):
     save(tmp_path, {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
     with pytest.raises(mp.MismatchError, match="which weights the optimizer's state belongs to"):
         score(tmp_path)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_restored_model_is_not_mixed_with_a_loaded_optimizer(tmp_path, order):
+    model, optimizer = trained()
+    checkpoint = save(tmp_path, {"model": model, "optimizer": optimizer})
+    calls = [lambda: checkpoint.restore({"model": model}), lambda: checkpoint.load("optimizer")]
+    first, second = calls[::order]
+    first()
+    with pytest.raises(mp.UsageError, match="Give both to restore"):
+        second()

@@ -162,6 +162,10 @@ class Checkpoint:
 
         self.require_parts(parts)
         with self.reading():
+            if self.is_at_training_point:
+                from milepost.checkpoint.schedule_free import EvaluationPoint
+
+                EvaluationPoint(self.manifest).note_load(parts)
             return load(self.manifest, parts or self.parts)
 
     def load_weights(

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -29,12 +29,18 @@ from milepost.tensors.weights import tie_of
 
 _DEEPEST = 3
 """How far inside a part optimizers and their parameters are looked for."""
+_IN_ONE_WAY = (
+    "A model that is restored alone gets the weights for evaluation, from which its schedule-free "
+    "optimizer's loaded state can't go on. Give both to restore(), or read both with load()."
+)
 
 # A caller may restore a model and its optimizer in two calls, and must then get the training point.
 _moved: weakref.WeakKeyDictionary[nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
 """The modules that are at a checkpoint's evaluation point, with its save id and their path."""
 _restored: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 """The optimizers that have been restored in training mode, with the save id."""
+_loaded: set[str] = set()
+"""The save ids whose optimizer was asked for as plain data, to be loaded by the caller."""
 
 
 class _Move(NamedTuple):
@@ -77,6 +83,7 @@ class EvaluationPoint:
             return load({**self._moved_before(index.optimizers), **state})
         trained = _parameters([o for o, source in _restored.items() if source == save_id])
         modules = {k: m for k, m in index.modules.items() if trained.isdisjoint(m.parameters())}
+        require(not (modules and save_id in _loaded), _IN_ONE_WAY)
         load(state)
         loose = {path: tensor for path, tensor in index.loose.items() if tensor not in trained}
         pairs = self._pair_by_name(loose)
@@ -88,6 +95,13 @@ class EvaluationPoint:
                     _moved[module] = save_id, path
                     pairs += own
             return self._apply(pairs)
+
+    def note_load(self, names: Collection[str]) -> None:
+        """Refuses to give out the optimizer's state for a model that `restore` has moved."""
+        if self._holders.intersection(names):
+            save_id = self._manifest.save_id
+            require(all(source != save_id for source, _ in _moved.values()), _IN_ONE_WAY)
+            _loaded.add(save_id)
 
     def move(self, part: str, weights: Mapping[str, Any]) -> None:
         """Moves a state dict that was read from this part to the evaluation point, in place.
