@@ -362,9 +362,11 @@ class Checkpointer:
         return False
 
     def _require_in_order(self, step: int) -> None:
-        if not self._in_order or (self._newest_step is not None and step >= self._newest_step):
+        if not self._in_order:
             return
-        newest = self._ranks.on_first(lambda: self._owner.newest_step if self._owner else None)
+        # Whether ranks ask mustn't depend on the step, in which they may wrongly differ.
+        if (newest := self._newest_step) is None or (step < newest and self._ranks.size == 1):
+            newest = self._ranks.on_first(lambda: self._owner.newest_step if self._owner else None)
         require(
             newest is None or step >= newest,
             f"{self._root} already holds the later step {newest}, so a resume would pass over step "

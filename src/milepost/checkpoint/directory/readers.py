@@ -25,7 +25,7 @@ logger = Logger(__name__)
 
 
 def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Lease:
@@ -45,6 +45,7 @@ class Lease:
 
     def acquire(self) -> bool:
         """False where the checkpoint is gone. Otherwise it stays as it is until `release`."""
+        self._heartbeat = Heartbeat(self._file)  # A failed attempt has used up the last one.
         try:
             self._heartbeat.start()
         except FileNotFoundError:
