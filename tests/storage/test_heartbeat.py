@@ -61,3 +61,13 @@ def test_an_unusable_timing_is_refused_by_name(monkeypatch, text):
     monkeypatch.setenv(heartbeat.TIMING_VARIABLE, text)
     with pytest.raises(UsageError, match=heartbeat.TIMING_VARIABLE):
         heartbeat.timing()
+
+
+def test_a_heartbeat_that_was_stopped_can_start_again(tmp_path):
+    file = locate(tmp_path / "beat.json")
+    beating = heartbeat.Heartbeat(file, period=0.01)
+    for _ in range(2):
+        beating.start()
+        file.remove()
+        wait_until(file.exists)
+        beating.stop()

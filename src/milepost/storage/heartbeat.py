@@ -56,10 +56,13 @@ class Heartbeat:
         self._period = period or timing()[0]
         self._stopped = threading.Event()
         self._writing = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="milepost-heartbeat", daemon=True)
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        """Also after `stop`, as when a lease is tried again."""
         self.beat()
+        self._stopped.clear()
+        self._thread = threading.Thread(target=self._run, name="milepost-heartbeat", daemon=True)
         self._thread.start()
 
     def beat(self, *, durable: bool = False) -> None:
@@ -68,8 +71,9 @@ class Heartbeat:
 
     def stop(self) -> None:
         self._stopped.set()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
+        thread = self._thread
+        if thread and thread.is_alive() and thread is not threading.current_thread():
+            thread.join()
 
     def _run(self) -> None:
         while not self._stopped.wait(self._period):
