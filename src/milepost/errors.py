@@ -8,7 +8,7 @@ import signal
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
-from milepost.scrubbing import censor
+from milepost.scrubbing import censor, quoted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 """Those that ask a job to save and end."""
@@ -128,7 +128,7 @@ def require_positive(name: str, value: object, *, optional: bool = False) -> Non
 def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         listed = ", ".join(map(repr, choices))
-        raise UsageError(f"{name} must be one of {listed}, not {value!r}.")
+        raise UsageError(f"{name} must be one of {listed}, not {quoted(value)}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

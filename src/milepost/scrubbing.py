@@ -25,6 +25,8 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "***"
+LEFT_OUT = "<secret> left out"
+"""Stands for a whole text in saved state, which the program has to supply again."""
 _KNOWN_MASK = "<secret>"
 """Stands for a secret where no name or URL would tell a mask from ordinary stars."""
 
@@ -121,6 +123,24 @@ def without_secrets(value: Any, name: str = "", *, marked: bool = False) -> Any:
     return _Scrubber(_known(_SHORTEST_IN_A_RECORD), marked=marked).value(value, name)
 
 
+def mask_credentials(value: Any, name: str) -> Any:
+    """Puts `LEFT_OUT` for each text that surely holds a credential, and changes no other.
+
+    It is for state that must come back exactly, where a mask on a mere setting would do harm.
+    """
+    known = _known(_SHORTEST_IN_A_RECORD)
+
+    def masked(leaf: Any, name: str) -> Any:
+        if not isinstance(leaf, str):
+            return leaf
+        scrubber = _Scrubber(known)
+        is_within = _KNOWN_MASK in scrubber.text(leaf) or scrubber.found
+        is_named = _kind_of(name) == "secret" and is_secret(name, leaf)
+        return LEFT_OUT if is_named or is_within else leaf
+
+    return map_leaves(value, name, masked)
+
+
 def censor(message: str, secrets: Iterable[str | None] = ()) -> str:
     """Returns a message or a traceback as it may be shown: also without these further values."""
     forms = {form for text in secrets if text for form in (text, quote(text, safe=""))}
@@ -141,6 +161,16 @@ def quoted(value: Any) -> str:
         return leaf if is_harmless and not is_secret(name, leaf) else MASK
 
     return f"{map_leaves(value, '', shown)!r:.80}"
+
+
+def hide_refused(message: str, values: Any) -> str:
+    """Shows each text within `values` as `quoted` does, wherever the message has its `repr`."""
+    if isinstance(values, str):
+        return message.replace(repr(values), quoted(values))
+    if isinstance(values, dict):
+        values = list(values.values())
+    is_nested = isinstance(values, list | tuple)
+    return functools.reduce(hide_refused, values, message) if is_nested else message
 
 
 def remember(value: Any) -> None:

@@ -10,7 +10,7 @@ from milepost.config import params
 from milepost.config.coercion import alternatives, coerce, field_type, type_like
 from milepost.config.params import children, is_group
 from milepost.errors import UsageError, suggest
-from milepost.scrubbing import has_mask, without_secrets
+from milepost.scrubbing import has_mask, hide_refused, without_secrets
 from milepost.storage import locate
 
 T = TypeVar("T")
@@ -117,7 +117,8 @@ def _change_group(
     except ValueError as error:
         named = [name for name in below if name in str(error)]
         keys = _join(key, named[0]) if len(named) == 1 else given if len(below) < 4 else key
-        raise UsageError(f"{keys}: {error}" if keys else str(error)) from None
+        reason = hide_refused(str(error), values)
+        raise UsageError(f"{keys}: {reason}" if keys else reason) from None
 
 
 def _cleared(group_type: type, either: tuple[str, ...], values: dict[str, Any]) -> dict[str, Any]:

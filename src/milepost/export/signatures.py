@@ -22,6 +22,7 @@ from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import qualified
 from milepost.experiment.task import Signature, Task, defines
 from milepost.export.checking import Buffers, answer
+from milepost.scrubbing import quoted
 
 DEFAULT = "default"
 
@@ -76,7 +77,7 @@ def _pick(entries: list[NamedSignature], chosen: Collection[str]) -> list[NamedS
     for word in chosen:
         require(
             any(word in (entry.label, entry.name, entry.task) for entry in entries),
-            f"There is no signature {word!r}.{suggest(word, labels)} "
+            f"There is no signature {quoted(word)}.{suggest(word, labels)} "
             f"This model has: {', '.join(labels) or 'none'}.",
         )
     return [entry for entry in entries if {entry.label, entry.name, entry.task} & set(chosen)]

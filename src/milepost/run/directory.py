@@ -11,7 +11,7 @@ from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, inspect
 from milepost.errors import MilepostError, UsageError, require, suggest
 from milepost.log import Logger
 from milepost.run.records import RecordFormat, number, read_rollbacks
-from milepost.scrubbing import without_secrets
+from milepost.scrubbing import quoted, without_secrets
 from milepost.storage import Location, Place, locate
 
 logger = Logger(__name__)
@@ -88,7 +88,7 @@ def parse_job(name: str) -> Job:
         return Job(name, "eval" if match[1] == "eval" else "decoder", match[2])
     hint = suggest(name, ["controller", "trainer", "eval_dev", "decoder_dev"])
     raise UsageError(
-        f"There is no job {name!r}.{hint} Jobs are controller, trainer, eval_<split> and "
+        f"There is no job {quoted(name)}.{hint} Jobs are controller, trainer, eval_<split> and "
         "decoder_<split>."
     )
 

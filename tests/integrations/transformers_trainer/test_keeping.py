@@ -21,9 +21,16 @@ from tests.integrations.transformers_trainer.test_saving import peaking_at_step_
 class Reporter(transformers.TrainerCallback, ExportableState):
     def __init__(self, api_key):
         self.api_key = api_key
+        self.client = {"urls": [f"https://us:{api_key}@localhost"], "password": api_key, "sent": 0}
+        self.best_token = None
+
+    def on_step_end(self, args, state, control, **_):
+        self.client["sent"] += 1
+        self.best_token = self.best_token or f"Word{state.global_step}"
 
     def state(self):
-        return {"args": {"api_key": self.api_key}, "attributes": {}}
+        attributes = {"client": self.client, "best_token": self.best_token}
+        return {"args": {"api_key": self.api_key}, "attributes": attributes}
 
 
 def test_tokens_are_in_no_file_and_may_be_rotated(tmp_path):
@@ -35,7 +42,10 @@ def test_tokens_are_in_no_file_and_may_be_rotated(tmp_path):
 
     crash(script("made-up-token-1"), 2)
     resumed = finish(script("made-up-token-2"))
-    assert resumed.pop_callback(Reporter).api_key == "made-up-token-2"
+    reporter = resumed.pop_callback(Reporter)
+    assert reporter.api_key == "made-up-token-2"
+    assert reporter.client == Reporter("made-up-token-2").client | {"sent": 3}
+    assert reporter.best_token == "Word1"
     assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"made-up" in f.read_bytes()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from transformers.trainer_callback import ExportableState
 
-from milepost.scrubbing import without_secrets
+from milepost.scrubbing import LEFT_OUT, mask_credentials, without_secrets
 
 _COUNTERS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos"),
@@ -75,10 +76,8 @@ class History:
     def encode(self, entries: list[dict[str, Any]]) -> np.ndarray[Any, Any]:
         # A callback may still add to the last entry.
         settled = max(0, min(len(self._lines), len(entries)) - 1)
-        self._lines[settled:] = [
-            json.dumps(without_secrets(without_timings(entry)), default=_plain).encode()
-            for entry in entries[settled:]
-        ]
+        new = without_secrets(list(map(without_timings, entries[settled:])))
+        self._lines[settled:] = [json.dumps(entry, default=_plain).encode() for entry in new]
         return np.frombuffer(bytearray(b"[%s]" % b",".join(self._lines)), np.uint8)
 
     @staticmethod
@@ -92,17 +91,43 @@ def _plain(value: Any) -> Any:
 
 def callback_states(trainer: Any) -> dict[str, list[dict[str, Any]]]:
     return {
-        name: [_without_secret_arguments(callback.state()) for callback in callbacks]
+        name: [_scrubbed(callback.state()) for callback in callbacks]
         for name, callbacks in _callbacks_by_class(trainer).items()
     }
 
 
-def _without_secret_arguments(state: dict[str, Any]) -> dict[str, Any]:
-    """They are left out whole, so that a resume never puts a mask in place of the script's own."""
-    arguments = state.get("args", {})
-    # In a list, a tensor is compared by identity.
-    kept = {k: v for k, v in arguments.items() if without_secrets([v], k) == [v]}
-    return state if len(kept) == len(arguments) else state | {"args": kept}
+def _scrubbed(state: dict[str, Any]) -> dict[str, Any]:
+    """A secret argument is left out whole, so that a resume leaves the script's own in place.
+
+    Attributes may have changed in training, so there only what is surely a credential is masked.
+    """
+    scrubbed = dict(state)
+    if "args" in state:
+        arguments = state["args"].items()
+        # In a list, a tensor is compared by identity.
+        scrubbed["args"] = {k: v for k, v in arguments if without_secrets([v], k) == [v]}
+    if "attributes" in state:
+        scrubbed["attributes"] = {k: _masked(v, k) for k, v in state["attributes"].items()}
+    return scrubbed
+
+
+def _masked(value: Any, name: str) -> Any:
+    """A value without credentials stays the same object, so that it keeps its type."""
+    masked = mask_credentials(value, name)
+    return value if [masked] == [value] else masked
+
+
+def _unmasked(saved: Any, own: Any) -> Any:
+    """Takes the script's `own` value wherever the checkpoint has a mask, and the rest as saved."""
+    if isinstance(saved, str) and saved == LEFT_OUT:
+        return own
+    if type(saved) is dict:
+        own = own if isinstance(own, dict) else {}
+        return {key: _unmasked(item, own.get(key)) for key, item in saved.items()}
+    if type(saved) in (list, tuple):
+        own = own if isinstance(own, list | tuple) else ()
+        return type(saved)(map(_unmasked, saved, itertools.chain(own, itertools.repeat(None))))
+    return saved
 
 
 def take_callback_states(trainer: Any, states: dict[str, Any]) -> None:
@@ -116,7 +141,7 @@ def take_callback_states(trainer: Any, states: dict[str, Any]) -> None:
             arguments = state.get("args", {}) if takes_arguments else {}
             held = {key: value for key, value in arguments.items() if hasattr(callback, key)}
             for key, value in (held | state.get("attributes", {})).items():
-                setattr(callback, key, value)
+                setattr(callback, key, _unmasked(value, getattr(callback, key, None)))
 
 
 def has_run_out_of_patience(stock_state: Any) -> bool:
