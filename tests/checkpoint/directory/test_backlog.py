@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import milepost as mp
 from milepost.checkpoint import DirectoryView, Lease, prune
+from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.storage import locate
 from tests.checkpoint import independent_reader, power_loss
 from tests.checkpoint.disks import WatchedDisk, error, quick
@@ -266,6 +267,21 @@ def test_no_backlog_is_given_up_for_a_save_that_would_not_fit_anyway(tmp_path, s
     small_disk.size = 8_000_000
     with pytest.raises(mp.SaveError, match="the disk is full"):
         train_and_save(small_disk.at(tmp_path), [4], BEST, state)
+    assert resumable_in(tmp_path) == [1, 2, 3]
+
+
+def test_making_room_leaves_a_lost_lock_for_the_save_to_report(tmp_path, small_disk, monkeypatch):
+    """Only the first rank makes room, so the others would wait for it if that raised."""
+
+    def check():
+        raise mp.LockedError("Another writer has the lock.")
+
+    train_and_save(small_disk.at(tmp_path), [1, 2, 3], BEST, large())
+    owner = DirectoryOwner(small_disk.at(tmp_path), BEST, "test")
+    owner.take_stock()
+    monkeypatch.setattr(owner._retention, "_check_lock", check)
+    owner.make_room(3_000_000)
+    owner.release("stopped")
     assert resumable_in(tmp_path) == [1, 2, 3]
 
 

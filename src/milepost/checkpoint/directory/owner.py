@@ -201,7 +201,7 @@ class DirectoryOwner:
         safe = {*self.pinned, *(self.pinned_at_save or ())}
         safe |= set() if self._last_step is None else {self._last_step}
         free = (lambda: 0) if is_over_quota else self._root.free_bytes
-        with suppress(OSError):  # The save itself will report that.
+        with suppress(OSError, LockedError):  # The save itself will report that, to every rank.
             self._retention.make_room(max(needed, self._last_bytes), safe, free)
 
     def pin(self, steps: frozenset[int], *, at_once: bool = False) -> None:

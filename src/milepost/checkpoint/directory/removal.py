@@ -50,10 +50,11 @@ def drop_optimizers(folder: Location, save_id: str) -> bool:
     parts = slim.optimizer_parts(manifest)
     is_ours = manifest.save_id == save_id and not folder.is_link()
     if is_ours and parts and (slimmed := slim.without_parts(data, parts)):
+        remaining = decode(slimmed, file)  # A manifest that can't be read must replace nothing.
         if (members := _mark(folder, save_id)) is None:
             return False
         file.write(slimmed)
-        for member in litter_among(members, decode(slimmed, file)):
+        for member in litter_among(members, remaining):
             if member.save_id == save_id:
                 (folder / member.name).remove()
         (folder / names.note_file("unfinished", save_id)).remove()
