@@ -2,6 +2,7 @@ import logging
 import os
 import signal
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import BinaryAUROC, MulticlassRecall
 
 import milepost as mp
+from tests.checkpoint.support import flip
 from tests.support import exit_code, fork, scalars
 from tests.waiting import wait_until
 
@@ -194,6 +196,17 @@ def test_a_checkpoint_without_weights_has_nothing_to_load(tmp_path, state):
         saver.save(1, state)
     with pytest.raises(mp.MismatchError, match=r"^Nothing to load"):
         evaluated(tmp_path, Dense(lazy=True))
+
+
+@pytest.mark.parametrize("name", ["eval", "other"])
+def test_a_damaged_checkpoint_is_an_error_only_for_the_scorer_that_ranks(tmp_path, name):
+    with mp.Checkpointer(tmp_path, keep=mp.Keep(best=1, metric="eval/loss")) as saver:
+        for step in (1, 2, 3):
+            saver.save(step, {"model": Dense()})
+    flip(next(tmp_path.glob("ckpt-00000002/*.safetensors")))
+    with pytest.raises(mp.DamagedError, match="00000002") if name == "eval" else nullcontext():
+        evaluated(tmp_path, name=name, all_checkpoints=True)
+    assert [c.step for c in mp.checkpoints(tmp_path) if f"{name}/loss" in c.scores] == [1, 3]
 
 
 def test_it_may_start_first_and_ends_with_the_run(tmp_path, caplog):

@@ -12,7 +12,15 @@ import torch
 from torch import nn
 
 from milepost.building.builders import weights_part
-from milepost.checkpoint import Checkpoint, check_follower_name, is_one_checkpoint, resolve
+from milepost.checkpoint import (
+    Checkpoint,
+    DirectoryView,
+    ScoreName,
+    check_follower_name,
+    directory_of,
+    is_one_checkpoint,
+    resolve,
+)
 from milepost.data.passes import Passes, rewindable
 from milepost.errors import (
     DamagedError,
@@ -27,7 +35,7 @@ from milepost.run.events import Curves, Point
 from milepost.run.results import log_end_of_evaluation
 from milepost.run.score_journal import Withdrawals
 from milepost.scoring.evaluation import TOTAL_SAMPLES, Scorer
-from milepost.sidecar.follower import Follower, Metrics
+from milepost.sidecar.follower import Follower, Metrics, refuse_incomplete_ranking
 from milepost.storage import Location, Place, locate
 from milepost.storage.retry import retrying
 from milepost.tensors import modes
@@ -91,7 +99,12 @@ class SidecarEvaluator:
             )
 
     def start(self) -> None:
-        """Returns once the run has ended and is scored, or after `max_evaluations`."""
+        """Returns once the run has ended and is scored, or after `max_evaluations`.
+
+        Raises:
+            DamagedError: The run's `Keep` ranks by these scores, and a checkpoint that may have
+                been the best couldn't be scored. The others have been.
+        """
         self._evaluations = 0
         with closing(self._work):
             if self._follower is None:
@@ -102,6 +115,11 @@ class SidecarEvaluator:
                 timeout=self._timeout,
                 should_stop=lambda: self._evaluations == self._limit,
             )
+        if unscorable := self._follower.unscorable:
+            directory, name = directory_of(self._location), self._work.name
+            keep = DirectoryView(directory).keep()
+            if keep and keep.best and ScoreName.parse(keep.metric or "").scorer == name:
+                refuse_incomplete_ranking(name, directory, unscorable)
 
     def _score_one(self, checkpoint: Checkpoint) -> None:
         step = self._file_step if checkpoint.is_foreign else None

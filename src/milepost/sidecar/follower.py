@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 from typing import Protocol
 
-from milepost.checkpoint import Checkpoint, Watcher
-from milepost.errors import DamagedError, VanishedError
+from milepost.checkpoint import Checkpoint, Watcher, folder_name
+from milepost.errors import DamagedError, VanishedError, first_few
 from milepost.log import Logger
 from milepost.storage import Location
 from milepost.storage.retry import retrying
@@ -52,6 +52,15 @@ def score_checkpoint(work: Work, checkpoint: Checkpoint) -> Metrics:
     retrying(publish)
     retrying(work.catch_up)
     return metrics
+
+
+def refuse_incomplete_ranking(scorer: str, place: object, unscorable: Collection[int]) -> None:
+    """For the end of a scorer whose scores choose the best checkpoint."""
+    if damaged := [folder_name(step) for step in sorted(unscorable)]:
+        raise DamagedError(
+            f"{scorer} has scored the rest, but not these damaged checkpoints of {place}, which "
+            f"may have been the best: {first_few(damaged)}."
+        )
 
 
 class Follower:
@@ -119,6 +128,7 @@ class Follower:
         """Scores a checkpoint of the directory, whether or not it was done. Damage is raised."""
         metrics = score_checkpoint(self._work, checkpoint)
         self._watcher.write_scores(checkpoint, metrics)
+        self.unscorable.discard(checkpoint.step)
         if not self._holds(checkpoint):
             self.mark_done(checkpoint)
         return metrics

@@ -15,14 +15,13 @@ from torch import nn
 from milepost import mirroring
 from milepost.building import builders
 from milepost.building.extra_state import restore_extra_state
-from milepost.checkpoint import Checkpoint, DirectoryView, folder_name
+from milepost.checkpoint import Checkpoint, DirectoryView
 from milepost.config import lengths, params
 from milepost.errors import (
     WAITING_LOGGER,
     DamagedError,
     MilepostError,
     VanishedError,
-    first_few,
     require,
 )
 from milepost.experiment.context import Context, sidecar_device
@@ -47,7 +46,7 @@ from milepost.scoring.evaluation import TOTAL_SAMPLES
 from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.decoded import to_lines
 from milepost.sidecar.ending import Ending
-from milepost.sidecar.follower import Follower, Metrics, score_checkpoint
+from milepost.sidecar.follower import Follower, Metrics, refuse_incomplete_ranking, score_checkpoint
 from milepost.sidecar.shared_gpu import Card, SharedGpu
 from milepost.storage.retry import retrying
 
@@ -168,8 +167,10 @@ def _score(
             _wait_for_job(run, ranking_score(experiment).scorer)
             count += follow()
         work.results.complete_events()
-        if ranks:
-            _refuse_incomplete_ranking(run, job, follower.unscorable)
+        if ranks and follower.unscorable:
+            # One that the trainer has taken back no longer matters.
+            (history := ScoreHistory(run.sidecar(job.name))).read()
+            refuse_incomplete_ranking(job.name, run, follower.unscorable & history.failed_steps())
         return count
 
 
@@ -190,16 +191,6 @@ def _score_chosen(
 def _wait_for_job(run: RunDirectory, job: str) -> None:
     while (retrying(lambda: read_status(run, job)) or {}).get("state") == "running":
         time.sleep(5 * run.root.poll_seconds)
-
-
-def _refuse_incomplete_ranking(run: RunDirectory, job: Job, steps: set[int]) -> None:
-    """One that the trainer has saved again, or taken back, no longer matters."""
-    (history := ScoreHistory(run.sidecar(job.name))).read()
-    if damaged := [folder_name(step) for step in sorted(steps & history.failed_steps())]:
-        raise DamagedError(
-            f"{job.name} has scored the rest, but not these damaged checkpoints of {run}, which "
-            f"may have been the best: {first_few(damaged)}."
-        )
 
 
 def _rehearse_export(experiment: Experiment, run: RunDirectory, job: Job) -> None:
