@@ -1,6 +1,7 @@
 """Saves that would never come, or that a resume would pass over, and metrics that never will."""
 
 import pytest
+import torch
 
 import milepost as mp
 from tests.checkpoint.disks import quick
@@ -19,6 +20,15 @@ def count_by_512(directory, stop, keep):
 def test_a_step_that_skips_a_multiple_is_saved_once_it_has_passed_it_also_after_a_resume(tmp_path):
     assert count_by_512(tmp_path, 25_000, mp.Keep()) == [10_240, 20_480]
     assert count_by_512(tmp_path, 41_000, mp.Keep()) == [10_240, 20_480, 30_208, 40_448]
+
+
+def test_a_step_that_is_counted_in_place_in_a_tensor_passes_its_multiples_too(tmp_path):
+    step = torch.tensor(0)
+    with mp.Checkpointer(tmp_path, every=mp.Every(steps=2000)) as saver:
+        for _ in range(9):
+            step += 512
+            saver.maybe_save(step, numbered(0))
+    assert steps_in(tmp_path) == [2048, 4096]
 
 
 def test_milestones_are_kept_where_steps_skip_their_multiples(tmp_path):
@@ -111,6 +121,15 @@ def test_scores_recorded_under_another_name_than_the_followers_cost_no_checkpoin
     save_steps(tmp_path, [1, 2, 3], keep=mp.Keep(last=1, best=1, metric="eval/loss"))
     for checkpoint in mp.watch(tmp_path, "eval"):
         checkpoint.record("validation", {"loss": 1})
+    assert steps_in(tmp_path) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("early", ["reconstruction_loss", "train_reconstruction_loss"])
+def test_a_later_metric_is_not_taken_for_a_misspelling_of_its_training_twin(tmp_path, early):
+    keep = mp.Keep(last=1, best=1, metric="val_reconstruction_loss")
+    with mp.Checkpointer(tmp_path, keep=keep) as saver:
+        for step in (1, 2, 3):
+            saver.save(step, numbered(step), {early: 1} | ({keep.metric: 1} if step == 3 else {}))
     assert steps_in(tmp_path) == [1, 2, 3]
 
 

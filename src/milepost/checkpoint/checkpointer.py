@@ -358,7 +358,7 @@ class Checkpointer:
         previous = step if self._previous_step is None else self._previous_step
         if step % interval == 0 or step // interval > previous // interval:
             return True
-        self._previous_step = step
+        self._previous_step = int(step)  # A tensor that counts the steps changes in place.
         return False
 
     def _require_in_order(self, step: int) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -185,7 +186,7 @@ def check_metric(
     metric = keep.metric or ""
     scorer = ScoreName.parse(metric).scorer
     for entry in entries:
-        has_twin = difflib.get_close_matches(metric, entry.scores, n=1, cutoff=0.85)
+        has_twin = any(_is_misspelling(metric, name) for name in entry.scores)
         kin = {name for name in entry.scores if name.startswith(f"{scorer}/") or not scorer}
         has_scored = kin if is_final else scorer and kin - entry.given
         if has_scored or (has_twin and scorer not in followers):
@@ -194,6 +195,18 @@ def check_metric(
                 f"{first_few(sorted(entry.scores), 10)}.{suggest(metric, entry.scores)} Correct "
                 "Keep's metric, and start again."
             )
+
+
+def _is_misspelling(one: str, other: str) -> bool:
+    """Whether two names are nearly the same, also in the words that they don't share.
+
+    So `val_cross_entropy` is another metric than `cross_entropy` or `train_cross_entropy`.
+    """
+    words = [re.findall(r"[^\W_]+", name.lower()) for name in (one, other)]
+    shared = set(words[0]) & set(words[1])
+    left, right = ("".join(word for word in some if word not in shared) for some in words)
+    is_near = difflib.SequenceMatcher(None, one, other).ratio() >= 0.85
+    return is_near and difflib.SequenceMatcher(None, left, right).ratio() >= 0.6
 
 
 class Donors(NamedTuple):
