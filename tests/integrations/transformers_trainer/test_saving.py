@@ -258,3 +258,11 @@ def test_deepspeed_is_refused_by_name(tmp_path):
     args.deepspeed = "zero3.json"  # Giving it to the constructor would need the library.
     with pytest.raises(mp.UsageError, match="doesn't support DeepSpeed"):
         Trainer(tiny_model(), args)
+
+
+def test_the_arguments_beside_a_saved_model_hold_no_token(tmp_path):
+    trainer = build(tmp_path, hub_token="made-up-token-1", max_steps=3)
+    trainer.save_model()
+    saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
+    assert (saved.hub_token, saved.max_steps) == (None, 3)
+    assert trainer.args.hub_token == "made-up-token-1"

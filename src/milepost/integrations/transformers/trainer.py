@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from milepost.integrations.transformers import support
 from milepost.integrations.transformers.origin import has_gone, is_stock_checkpoint
 from milepost.integrations.transformers.training import Training
 from milepost.log import Logger
+from milepost.scrubbing import is_secret
 
 logger = Logger(__name__)
 
@@ -28,6 +30,7 @@ _PRIVATE_METHODS = {
     "steps_trained_in_current_epoch",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial epoch ignore_keys_for_eval "
     "start_time learning_rate",
+    "_save": "output_dir state_dict",
     "_save_checkpoint": "model trial",
     "_load_best_model": "",
     "_finalize_training": "trial num_train_samples start_time",
@@ -153,6 +156,16 @@ class Resumable(_Host):
     def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
         with self._milepost_training.saving_after() if self._milepost_training else ExitStack():
             super()._maybe_log_save_evaluate(*arguments, **keywords)
+
+    def _save(self, *arguments: Any, **keywords: Any) -> None:
+        """The host pickles its arguments beside the weights, and would publish `hub_token` so."""
+        live, public = self.args, copy.copy(self.args)
+        vars(public).update({name: None for name, v in vars(live).items() if is_secret(name, v)})
+        self.args = public
+        try:
+            super()._save(*arguments, **keywords)
+        finally:
+            self.args = live
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if training := self._milepost_training:
