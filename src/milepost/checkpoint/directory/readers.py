@@ -45,7 +45,6 @@ class Lease:
 
     def acquire(self) -> bool:
         """False where the checkpoint is gone. Otherwise it stays as it is until `release`."""
-        self._heartbeat = Heartbeat(self._file)  # A failed attempt has used up the last one.
         try:
             self._heartbeat.start()
         except FileNotFoundError:
