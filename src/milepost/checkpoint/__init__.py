@@ -17,6 +17,7 @@ from milepost.checkpoint.directory.keeping import best_step
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
 from milepost.checkpoint.directory.pruning import SLIMMED, plan_pruning, prune
 from milepost.checkpoint.directory.readers import Lease, leasing, register_follower
+from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
@@ -105,6 +106,7 @@ __all__ = [
     "prune",
     "read_weights",
     "register_follower",
+    "repair",
     "require_fitting_adapter",
     "resolve",
     "resolve_all",

@@ -50,6 +50,8 @@ def _items(path: str, value: Any, paths: dict[int, str]) -> Iterator[Item]:
     elif isinstance(value, list | tuple) and _has_structure(value):
         for index, item in enumerate(value):
             yield from _items(join(path, index), item, paths)
+    elif isinstance(value, int) and value.bit_length() > 256:  # Python won't print a huge one.
+        yield Item(path, hex(value))
     else:
         yield Item(path, repr(without_secrets(value, path)))
 

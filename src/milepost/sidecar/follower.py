@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Protocol
 
-from milepost.checkpoint import Checkpoint, Watcher, folder_name
+from milepost.checkpoint import Checkpoint, Watcher, folder_name, repair
 from milepost.errors import DamagedError, VanishedError, first_few
 from milepost.log import Logger
 from milepost.storage import Location
@@ -140,7 +140,12 @@ class Follower:
 
     def _try_to_score(self, checkpoint: Checkpoint) -> Metrics | None:
         try:
-            return self.score_one(checkpoint)
+            try:
+                return self.score_one(checkpoint)
+            except DamagedError:
+                if not repair(checkpoint):
+                    raise
+                return self.score_one(checkpoint)
         except VanishedError:
             logger.trouble("%s has gone, and is passed over.", checkpoint.location)
         except DamagedError as error:

@@ -285,3 +285,16 @@ def test_each_ranks_files_are_repaired_at_a_save_and_at_a_resume(tmp_path):
     assert run_ranks(2, rot_on_each_rank, tmp_path) == [8, 8]
     for checkpoint in mp.checkpoints(tmp_path):
         checkpoint.verify()
+
+
+def test_a_sidecar_repairs_the_rot_that_it_meets_and_scores_every_checkpoint(tmp_path):
+    rot(steady_file(history(tmp_path, range(1, 7))[0]))  # It reads frozen weights only once.
+
+    def evaluate(model, batch):
+        return {"last": model["table"][-1]}
+
+    model = nn.ParameterDict({"table": torch.zeros(16384)})
+    options = {"evaluate": evaluate, "part": "base", "all_checkpoints": True}
+    mp.SidecarEvaluator(model, [torch.ones(1)], tmp_path, **options).start()
+    assert [found.scores["eval/last"] for found in mp.checkpoints(tmp_path)] == [16383] * 6
+    assert damaged_steps(tmp_path) == []
