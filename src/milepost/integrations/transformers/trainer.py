@@ -50,6 +50,7 @@ class Resumable(_Host):
     It takes the optional keywords `every`, `keep`, `overlap`, `memory` and `mirror`.
     """
 
+    args: Any
     _milepost_training: Training | None = None
     """None outside `train`, and in one that saves nothing. The host's own methods then apply."""
 
