@@ -24,6 +24,8 @@ HIDDEN = [
     "fetch --hf-token Hush1 --task.password=Hush1",
     "sort_key=a,password=Hush1",
     "Authorization: Bearer Hush1Hush1",
+    'curl -H "Authorization: Basic Hush1Hush1Hush1=="',
+    "X-Api-Key: Hush1Hush1Hush1",
     f"hf_{'Hush1' * 7}",
 ]
 KEPT = [
@@ -38,6 +40,8 @@ KEPT = [
     "--task.hf_token needs a value.",
     "Write s3://KEY:SECRET@BUCKET/FOLDER?OPTION=VALUE instead.",
     "a *** b",
+    "Content-Type: application/json",
+    "No authorization: the administrator must grant it.",
 ]
 
 

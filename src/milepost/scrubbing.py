@@ -102,6 +102,11 @@ _NAMED = re.compile(
     r"""(?P<link>=|['"]? ?[:=] ?(?=['"])|(?(flag) (?!-)|(?!)))"""
     rf"(?P<value>{_QUOTED}|{_MASKED.pattern}|(?:(?![,&]\w{{1,40}}=)[^;\s])++)"
 )
+_HEADER = re.compile(
+    r"(?<![\w./-])(?P<name>(?i:authorization)|[A-Za-z]{1,20}+(?:-[A-Za-z]{1,20}+){1,4}+): ?"
+    r"(?:[A-Za-z]{1,10}+ )?(?P<value>[\w.~+/=-]{12,})"
+)
+"""An HTTP header in text, whose value may follow a scheme such as "Basic"."""
 _PLACEHOLDERS = ("KEY:SECRET@", "VALUE")
 """Milepost's own advice on how to write a URL has these."""
 
@@ -281,6 +286,8 @@ class _Scrubber:
             text = _BARE_LOGIN.sub(self._bare_login, text)
         if "=" in text or ":" in text or "--" in text:
             text = _NAMED.sub(self._named, text)
+        if ":" in text:
+            text = _HEADER.sub(self._header, text)
         for secret in self._known:
             text = text.replace(secret, _KNOWN_MASK)
         if "Bearer " in text or "_" in text or "-" in text:
@@ -349,6 +356,13 @@ class _Scrubber:
             return f"{self._option('', bare)}{pair[0][len(bare) :]}"
 
         return _PAIR.sub(scrub, run[0])
+
+    def _header(self, match: re.Match[str]) -> str:
+        value = match["value"]
+        if _kind_of(match["name"]) != "secret" or re.fullmatch(r"[A-Za-z][a-z.]*", value):
+            return match[0]
+        self.found.append(value)
+        return match[0].removesuffix(value) + _KNOWN_MASK
 
     def _named(self, match: re.Match[str]) -> str:
         value = match["value"]
