@@ -96,7 +96,7 @@ def test_settings_that_only_sound_like_secrets_stay(values):
 
 def test_the_value_decides_where_the_name_cannot():
     generated = "a81Kd93jfUw0Pq7zLm24"
-    values = {"acme_token": "Hush-123", "acme_key": generated, "args": ["--api-key", "hush"]}
+    values = {"acme_token": "Hush-123-Hush-456", "acme_key": generated, "args": ["--api-key", "hush"]}
     assert without_secrets(values) == {
         "acme_token": "***",
         "acme_key": "***",
@@ -124,3 +124,12 @@ def test_a_long_and_repetitive_text_is_scrubbed_to_its_end(unit):
     """A pattern that took the square of the length would need hours."""
     text = f"{unit * (500_000 // len(unit))}\n s3://key:Hush1@bucket?a=b"
     assert "Hush1" not in censor(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [("trigger_token", "SKS1", "SKS2"), ("url", "https://a/b?code=en", "https://a/b?code=fr")],
+)
+def test_a_change_to_what_may_be_a_setting_still_shows(name, first, second):
+    recorded = without_secrets(first, name)
+    assert comparable(recorded, name) == comparable(first, name) != comparable(second, name)

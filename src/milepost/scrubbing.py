@@ -297,7 +297,8 @@ class _Scrubber:
     def _leaf(self, value: Any, name: str) -> Any:
         if is_secret(name, value):
             self.found.append(value)
-            return MASK
+            # Issued tokens are long, so a short one under such a name may be a setting.
+            return _digest(value) if _kind_of(name) == "token" and len(value) < 16 else MASK
         return self.text(value) if isinstance(value, str) else value
 
     def _url(self, url: re.Match[str]) -> str:
@@ -336,7 +337,8 @@ class _Scrubber:
             return option if is_plain else _digest(option)
         words = _words(name)
         is_key = words == "key" and protocol not in ("file", "http", "https")
-        if is_key or _SIGNING_OPTION.fullmatch(words) or _kind_of(name) in ("secret", "token"):
+        is_signing = _SIGNING_OPTION.fullmatch(words) and (len(value) > 3 or value == MASK)
+        if is_key or is_signing or _kind_of(name) in ("secret", "token"):
             self.found.append(value)
             return f"{name}={MASK}" if self._marked or not protocol else None
         return f"{name}={value if self._is_harmless(words, value) else _digest(value)}"

@@ -101,6 +101,15 @@ def test_older_weights_dont_pass_for_those_of_an_untrained_export(tmp_path, name
     assert contents(tmp_path).keys() == {"export.json", "inference.pt2"}
 
 
+def test_the_checkpoint_before_the_first_step_is_exported_only_by_name(tmp_path):
+    with mp.Trainer(experiment, tmp_path) as trainer:
+        trainer.save()
+    with pytest.raises(mp.MilepostError, match="no weights to export"):
+        export(experiment, tmp_path, formats="weights")
+    export(experiment, tmp_path, checkpoint=0, formats="weights")
+    assert_close(weights(tmp_path), saved(tmp_path, 0))
+
+
 def test_untrained_weights_never_replace_trained_ones(run):
     export(experiment, run, formats="weights")
     shutil.rmtree(run / "train")

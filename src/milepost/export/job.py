@@ -106,7 +106,8 @@ def _load(
     with holding(run, experiment.retention, choice) as found:
         stage = builders.stage_of(found, experiment) if found else len(experiment.stages) - 1
         model = builders.build_model(experiment, stage, job)
-        if found is None:
+        # The Trainer saves before its first step, so a run that failed early has that checkpoint.
+        if found is None or (choice == "newest" and found.step == 0 and not found.origin):
             builders.materialise(experiment, stage, model, job)
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
         part = builders.weights_part(found)
@@ -121,16 +122,17 @@ def _without_weights(wanted: set[str], run: RunDirectory, folder: Location) -> s
     """The formats to make where there is no checkpoint. Weights would pass for trained ones."""
     if (step := publishing.standing_step(folder)) is not None:
         raise MilepostError(
-            f"{run} has no checkpoint, and untrained weights won't replace the export of step "
-            f"{step} in {folder}. Name a --checkpoint, or choose another --output."
+            f"{run} has no trained checkpoint, and untrained weights won't replace the export of "
+            f"step {step} in {folder}. Name a --checkpoint, or choose another --output."
         )
     programs = wanted.intersection(_PROGRAMS)
     if not programs:
         raise MilepostError(
-            f"{run} has no checkpoint, so there are no weights to export. Train first, or name a "
-            "--checkpoint."
+            f"{run} has no trained checkpoint, so there are no weights to export. Train first, or "
+            "name a --checkpoint."
         )
     logger.notice(
-        "%s has no checkpoint, so only programs are written, and their weights are untrained.", run
+        "%s has no trained checkpoint, so only programs are written. Their weights are untrained.",
+        run,
     )
     return programs

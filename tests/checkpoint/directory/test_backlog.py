@@ -85,12 +85,15 @@ def test_a_save_costs_no_more_with_a_long_backlog_than_with_a_short_one(tmp_path
     assert max(costs[120:]) <= max(costs[:60])
 
 
-def test_saves_that_the_loop_gives_no_score_do_not_pile_up(tmp_path):
-    keep = mp.Keep(last=2, best=1, metric="val/loss")
+@pytest.mark.parametrize(
+    ("metric", "scored", "first"), [("loss", 30, 18), ("loss", 5, 5), ("eval/loss", 30, 1)]
+)
+def test_only_saves_that_can_never_be_scored_go(tmp_path, metric, scored, first):
+    keep = mp.Keep(last=2, best=1, metric=metric)
     with mp.Checkpointer(quick(tmp_path), keep=keep, background=False) as saver:
         for step in range(1, 41):
-            saver.save(step, numbered(step), {"val/loss": 1} if step == 30 else {})
-    assert steps_in(tmp_path) == list(range(18, 41))
+            saver.save(step, numbered(step), {metric: 1} if step == scored else {})
+    assert steps_in(tmp_path) == list(range(first, 41))
 
 
 def test_only_the_newest_keep_their_optimizer_and_with_adam_the_rest_take_a_third(tmp_path):

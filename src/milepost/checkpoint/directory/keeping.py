@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from milepost.checkpoint.policy import Keep, Mode, ScoreName
 from milepost.errors import UsageError, first_few, suggest
@@ -15,9 +15,6 @@ BEST, DAMAGED_SCORE, PINNED = "best", "its score is damaged", "pinned"
 
 BACKLOG = 20
 """How many checkpoints keep their whole state while they wait for a score, by default."""
-
-Source = Literal["unknown", "scorer", "saves"]
-"""Where the metric that ranks the checkpoints has been seen to come from."""
 
 
 @dataclass
@@ -86,7 +83,7 @@ def reasons_to_keep(
     reasons[BEST] = best_steps(entries, keep)
     reasons[PINNED] = set(pinned)
     kept = set[int]().union(*reasons.values())
-    return reasons | reasons_to_wait(entries, keep, followers, kept, source_of(keep, entries))
+    return reasons | reasons_to_wait(entries, keep, followers, kept, last_scored(keep, entries))
 
 
 def reasons_to_wait(
@@ -94,9 +91,12 @@ def reasons_to_wait(
     keep: Keep,
     followers: Mapping[str, int],
     kept: set[int],
-    source: Source,
+    scored: int | None,
 ) -> dict[str, set[int]]:
-    """Those of `reasons_to_keep` that hold a checkpoint until it is scored. `kept` need none."""
+    """Those of `reasons_to_keep` that hold a checkpoint until it is scored.
+
+    `kept` need no such reason, and `scored` is the directory's `last_scored`.
+    """
     reasons: dict[str, set[int]] = {}
     if keep.best:  # Any of these may be the best.
         unranked = [entry for entry in entries if keep.metric not in entry.scores]
@@ -105,11 +105,13 @@ def reasons_to_wait(
     waiting = [
         (entry.step, awaited)
         for entry in reversed(entries)
-        if entry.step not in kept and (awaited := awaited_by(entry, keep, followers, source))
+        if entry.step not in kept and (awaited := awaited_by(entry, keep, followers, scored))
     ]
+    # Only `save` can give a name without a slash, so once the loop has given that to a later step,
+    # it has passed the earlier ones over for good.
+    passed = 0 if ScoreName.parse(keep.metric or "").scorer else scored or 0
     for place, (step, awaited) in enumerate(waiting[: keep.unscored]):
-        # Where the loop gives the metric to some of its saves, nobody will score the others.
-        is_in_vain = source == "saves" and awaited == [keep.metric]
+        is_in_vain = step < passed and awaited == [keep.metric]
         if not (is_in_vain and place >= (keep.unscored or BACKLOG)):
             reasons.setdefault(f"awaits {' and '.join(awaited)}", set()).add(step)
     return reasons
@@ -144,15 +146,13 @@ def best_steps(entries: Sequence[KnownSave], keep: Keep) -> set[int]:
     return set(ranked(scores, keep.mode)[: keep.best])
 
 
-def source_of(keep: Keep, entries: Iterable[KnownSave]) -> Source:
-    scored = [entry for entry in entries if keep.metric in entry.scores]
-    if any(keep.metric in entry.given for entry in scored):
-        return "saves"
-    return "scorer" if scored else "unknown"
+def last_scored(keep: Keep, entries: Iterable[KnownSave]) -> int | None:
+    """The newest step that has `keep.metric`. While there is none, that name may be wrong."""
+    return max((entry.step for entry in entries if keep.metric in entry.scores), default=None)
 
 
 def awaited_by(
-    entry: KnownSave, keep: Keep, followers: Mapping[str, int], source: Source = "scorer"
+    entry: KnownSave, keep: Keep, followers: Mapping[str, int], scored: int | None = 0
 ) -> list[str]:
     """The followers, and the metric, that a checkpoint is still waiting for."""
     awaited = [
@@ -163,7 +163,7 @@ def awaited_by(
     if keep.best and keep.metric and keep.metric not in entry.scores:
         scorer = ScoreName.parse(keep.metric).scorer
         # Until the metric has been seen, its scorer may be recording it under another name.
-        gave_up = source != "unknown" and scorer in entry.done
+        gave_up = scored is not None and scorer in entry.done
         gave_up = gave_up and not has_scores_from(entry, scorer)
         too_early = entry.step < followers.get(scorer, 0)
         if not (gave_up or too_early or scorer in awaited):

@@ -72,7 +72,7 @@ def restore_newest(
         nodes.show(ranks, step)
         if not (checkpoint := _seen_by_all(nodes.reading_root, ranks, step)):
             return None
-        if only is None and not checkpoint.is_resumable:
+        if not checkpoint.is_resumable and (only is None or (step in spare and step not in slim)):
             slim.add(step)
             return None
         for is_last_try in (False, True):
@@ -115,6 +115,8 @@ def restore_newest(
             checkpoint = attempt(step)
         if not checkpoint and step in spare and ranks.on_first(partial(replace, step)):
             damage.pop(step, None)
+            checkpoint = attempt(step)
+        if not checkpoint and only in slim:  # The mirror's whole copy couldn't be had.
             checkpoint = attempt(step)
         if checkpoint:
             # Damaged ones are otherwise set aside only once another has loaded, so that a run with

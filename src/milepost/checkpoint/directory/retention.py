@@ -77,7 +77,8 @@ class Retention:
         self._entries = self._index.entries
         self._untidy: set[int] = set()
         self._followers: dict[str, int] = {}
-        self._source: keeping.Source = "unknown"
+        self._scored: int | None = None
+        """The newest step that has been seen with `Keep.metric`."""
         self._asked = 0
         """How far the older part of a long backlog has been asked for scores, in turn."""
         self._has_noted_backlog = False
@@ -99,7 +100,7 @@ class Retention:
             if manifest and not self._folder(step).is_link():
                 with self._despite_trouble():
                     self._folder(step).clear_partial_writes()
-        self._note_source(list(self._entries.values()))
+        self._note_scores(list(self._entries.values()))
         self._tidy()
 
     @property
@@ -108,8 +109,9 @@ class Retention:
 
     def newest_step(self) -> int | None:
         steps = self._index.steps
-        while steps and not self._folder(steps[-1]).exists():  # Someone has removed it by hand.
-            self.forget(steps[-1])
+        with suppress(OSError):  # The save that asks will report that.
+            while steps and not self._folder(steps[-1]).exists():  # It was removed by hand.
+                self.forget(steps[-1])
         return max(steps[-1:], default=None)
 
     def best_and_pinned(self, pinned: Collection[int]) -> list[KnownSave]:
@@ -124,7 +126,7 @@ class Retention:
         if entry.step in self._entries:
             self._untidy.add(entry.step)
         self._index.add(entry)
-        self._note_source([entry])
+        self._note_scores([entry])
 
     def forget(self, step: int) -> None:
         self._index.remove(step)
@@ -209,13 +211,13 @@ class Retention:
 
     def check_metric(self, first_step: int, *, is_final: bool = False) -> None:
         """Raises UsageError if the scores from this step on show that `Keep.metric` is wrong."""
-        if not self._keep.best or self._source != "unknown":
+        if not self._keep.best or self._scored is not None:
             return
         steps = [step for step in self._index.steps if step >= first_step]
         steps = sorted({*steps[:1], *steps[-_RECENT:]})  # A scorer begins at either end.
         with self._despite_trouble():
             self._refresh_with_best(set(steps))
-            if self._source == "unknown":
+            if self._scored is None:
                 entries = [self._entries[step] for step in steps]
                 keeping.check_metric(self._keep, entries, readers.registered(self._root), is_final)
 
@@ -247,7 +249,7 @@ class Retention:
             self._refresh_with_best(asked if thorough else asked - self._left_waiting(steps))
         best = index.best()
         rest = [self._entries[step] for step in steps if step not in best]
-        reasons = keeping.reasons_to_wait(rest, keep, self._followers, set(), self._source)
+        reasons = keeping.reasons_to_wait(rest, keep, self._followers, set(), self._scored)
         for step in sorted(reasons.get(keeping.DAMAGED_SCORE, ())):
             self._warn_once(
                 f"{self._entries[step].damaged_scores[0]} Step {step} may be the best, so it is "
@@ -261,7 +263,7 @@ class Retention:
 
     def _left_waiting(self, steps: list[int]) -> set[int]:
         """The part of a long backlog that isn't asked for scores this time, and so simply stays."""
-        if self._keep.unscored is not None or self._source == "saves":
+        if self._keep.unscored is not None:
             return set()
         older = [step for step in steps if self._awaited(self._entries[step])][:-BACKLOG]
         start = self._asked if self._asked < len(older) else 0
@@ -269,7 +271,7 @@ class Retention:
         return {*older[:start], *older[self._asked :]}
 
     def _awaited(self, entry: KnownSave) -> str:
-        return " and ".join(keeping.awaited_by(entry, self._keep, self._followers, self._source))
+        return " and ".join(keeping.awaited_by(entry, self._keep, self._followers, self._scored))
 
     def _doomed_by(self, new: KnownSave, pinned: Collection[int], is_newest: bool) -> set[int]:
         """Those of the newest two that will go once `new` is saved, where `last` is 1."""
@@ -280,7 +282,7 @@ class Retention:
         rivals = [self._entries[step] for step in index.best() | recent if step != new.step]
         kept = {*pinned, *keeping.best_steps([*rivals, new], keep)}
         rest = [self._entries[s] for s in index.in_doubt(int(is_newest)) if s != new.step]
-        waiting = keeping.reasons_to_wait(rest, keep, followers, kept, self._source)
+        waiting = keeping.reasons_to_wait(rest, keep, followers, kept, self._scored)
         return (recent & {entry.step for entry in rest}).difference(kept, *waiting.values())
 
     @contextmanager
@@ -314,9 +316,9 @@ class Retention:
                 *(BACKLOG, self._root, self._awaited(oldest) or "a score"),
             )
 
-    def _note_source(self, entries: list[KnownSave]) -> None:
-        if self._source == "unknown":
-            self._source = keeping.source_of(self._keep, entries)
+    def _note_scores(self, entries: list[KnownSave]) -> None:
+        if (step := keeping.last_scored(self._keep, entries)) is not None:
+            self._scored = max(step, self._scored or 0)
 
     def _refresh_with_best(self, steps: set[int]) -> None:
         """Refreshes these steps, and whichever are then the best, since a score can be replaced."""
@@ -325,7 +327,7 @@ class Retention:
             for step in sorted(steps - fresh):
                 refresh(self._root, self._entries[step], self._rebuild_note)
                 self._index.rank(self._entries[step])
-                self._note_source([self._entries[step]])
+                self._note_scores([self._entries[step]])
             fresh |= steps
             steps = self._index.best()
             if steps <= fresh:

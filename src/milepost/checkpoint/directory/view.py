@@ -142,8 +142,8 @@ class DirectoryView:
             followers = self.followers()
             reasons = keeping.reasons_to_keep(entries, keep, followers, recorded_pins(status))
             # One that another rule keeps may be waiting for its score too.
-            source = keeping.source_of(keep, entries)
-            waits = keeping.reasons_to_wait(entries, keep, followers, set(), source)
+            scored = keeping.last_scored(keep, entries)
+            waits = keeping.reasons_to_wait(entries, keep, followers, set(), scored)
             for why, steps in waits.items():
                 reasons.setdefault(why, set()).update(steps)
             for facts in described:
