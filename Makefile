@@ -4,6 +4,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 BENCH := .tools/bench
 OLDEST := .tools/oldest
 WEED := .tools/seaweedfs/bin/weed
+SIMULATOR := .tools/simulated_gpu.so
+ON_SIMULATED := $(BIN)/python -m tests.simulated_gpu
 WITH_S3 := $(BIN)/python tests/s3/with_seaweedfs.py $(WEED)
 CHAOS ?= --faults 100
 # An interpreter that has the dependencies already. Without one, test-gpu builds its environments.
@@ -24,7 +26,7 @@ SLOW_TESTS := tests/faults tests/integrations tests/recipes tests/runners tests/
 DEMO := --steps 3000 --save.steps 500 --task.layers 2 --task.width 96 --task.context 32 \
 	--task.batch_size 16 --task.lr 5e-3 --task.temperature 0.6
 
-.PHONY: demo setup test test-integrations test-install test-s3 test-gpu soak chaos bench lint
+.PHONY: demo setup test test-integrations test-install test-s3 test-simulated test-gpu soak chaos bench lint
 
 demo: .venv/.runtime
 	$(BIN)/milepost run charlm runs/demo $(DEMO)
@@ -44,6 +46,9 @@ test-s3: setup $(OLDEST)/.installed | $(WEED)
 	$(WITH_S3) $(BIN)/pytest tests/s3
 	$(WITH_S3) env PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/s3/test_lock.py \
 		tests/s3/test_store.py tests/storage/test_local_lock.py tests/storage/test_file_systems.py
+
+test-simulated: setup $(SIMULATOR)
+	$(ON_SIMULATED) cuda $(BIN)/pytest --numprocesses 2 --dist worksteal tests/simulated_gpu tests/cuda
 
 # Each part runs even if one before it fails, and the last gets what is left of eight minutes.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -76,6 +81,12 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+$(SIMULATOR): tests/simulated_gpu/device.cpp .venv/.development
+	mkdir -p $(@D)
+	torch=$$($(BIN)/python -c 'import torch; print(torch.__path__[0])'); \
+	g++ -std=c++20 -Wall -shared -fPIC $< -o $@ -isystem $$torch/include \
+		-L$$torch/lib -Wl,-rpath,$$torch/lib -ltorch_cpu -lc10
 
 $(WEED):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs --channel conda-forge seaweedfs=4.18

@@ -5,6 +5,8 @@ import socket
 import pytest
 import torch
 
+from tests import simulated_gpu
+
 # A port that is ours and refuses every connection, for a URL that a test didn't mean to open.
 _NOWHERE = socket.socket()
 _NOWHERE.bind(("127.0.0.1", 0))
@@ -41,3 +43,14 @@ def pytest_collection_finish():
 def _same_start_for_every_test():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=bool(simulated_gpu.KIND))
+def _no_race_on_the_simulated_gpu():
+    """The code under test may have caught the error, or met it on another thread."""
+    from tests.simulated_gpu.timeline import timeline
+
+    yield
+    torch.accelerator.synchronize()
+    races, timeline.races = timeline.races, []
+    assert races == []

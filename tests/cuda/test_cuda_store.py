@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
+from tests import simulated_gpu
 from tests.checkpoint.disks import StallingDisk
 from tests.checkpoint.support import assert_same, copy_of, python, resume, save, steps_in
 from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
@@ -149,6 +150,7 @@ def test_rng_outranks_a_seed_that_was_set_before_cuda_started(tmp_path):
     ],
     ids=["AdamW", "SGD"],
 )
+@pytest.mark.skipif(bool(simulated_gpu.KIND), reason="the simulator has no graphs")
 def test_a_save_between_replays_of_a_graph_shows_one_step(tmp_path, make):
     model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))).cuda()
     state = {"model": model, "optimizer": make(model.parameters())}
