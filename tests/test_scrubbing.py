@@ -96,7 +96,11 @@ def test_settings_that_only_sound_like_secrets_stay(values):
 
 def test_the_value_decides_where_the_name_cannot():
     generated = "a81Kd93jfUw0Pq7zLm24"
-    values = {"acme_token": "Hush-123-Hush-456", "acme_key": generated, "args": ["--api-key", "hush"]}
+    values = {
+        "acme_token": "Hush-123-Hush-456",
+        "acme_key": generated,
+        "args": ["--api-key", "hush"],
+    }
     assert without_secrets(values) == {
         "acme_token": "***",
         "acme_key": "***",

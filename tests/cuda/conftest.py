@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from milepost.checkpoint.save.devices import SPARE_MEMORY_VARIABLE
+from tests.simulated_gpu.timeline import timeline
 
 # Deterministic cuBLAS reads this once, at the process's first matrix product on a GPU.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -14,3 +15,8 @@ def _needs_a_gpu(monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     monkeypatch.delenv(SPARE_MEMORY_VARIABLE, raising=False)
+
+
+@pytest.fixture
+def _racing_on_purpose(monkeypatch):
+    monkeypatch.setattr(timeline, "allows_races", True)

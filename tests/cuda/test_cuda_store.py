@@ -6,7 +6,7 @@ from torch import nn
 
 import milepost as mp
 from tests import simulated_gpu
-from tests.checkpoint.disks import StallingDisk
+from tests.checkpoint.disks import FillingDisk, StallingDisk
 from tests.checkpoint.support import assert_same, copy_of, python, resume, save, steps_in
 from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
 from tests.waiting import PATIENCE
@@ -172,6 +172,7 @@ def test_a_save_between_replays_of_a_graph_shows_one_step(tmp_path, make):
             assert_same(future.result().load(), expected)
 
 
+@pytest.mark.usefixtures("_racing_on_purpose")
 @pytest.mark.parametrize("is_written", [False, True])
 def test_auto_overlaps_the_optimizers_state_and_notices_a_write_to_it(tmp_path, is_written):
     state, disk = trained(), StallingDisk()
@@ -191,3 +192,16 @@ def test_auto_overlaps_the_optimizers_state_and_notices_a_write_to_it(tmp_path, 
     assert steps_in(tmp_path) == [0, 2 if is_written else 1]
     if not is_written:
         assert_same(mp.checkpoints(tmp_path)[-1].load(), expected)
+
+
+def test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring(tmp_path):
+    state, disk = trained(8), FillingDisk()
+    with mp.Checkpointer(disk.at(tmp_path)) as saver:
+        saver.save(0, state).result()
+        busy, disk.full = keep_the_gpu_busy(), True
+        saver.save(1, state)
+        with pytest.raises(mp.SaveError, match="the disk is full"):
+            saver.wait()
+        disk.full = False
+        assert busy.query()
+        saver.save(2, state)

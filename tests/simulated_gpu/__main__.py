@@ -1,3 +1,5 @@
+"""Runs a command on the simulated GPU: `python -m tests.simulated_gpu cuda|sim COMMAND…`."""
+
 import os
 import sys
 from pathlib import Path
@@ -6,7 +8,8 @@ from tests.simulated_gpu import KIND_VARIABLE, native
 
 kind, *command = sys.argv[1:]
 if reason := native.objection():
-    sys.exit(f"The simulated GPU can't be used, since {reason}.")
+    print(f"Skipped: the simulated GPU isn't loaded, since {reason}.")
+    sys.exit()
 here = Path(__file__).parent
 paths = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
 os.execvpe(command[0], command, os.environ | {KIND_VARIABLE: kind, "PYTHONPATH": ":".join(paths)})

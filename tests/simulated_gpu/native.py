@@ -3,7 +3,7 @@
 import ctypes
 import enum
 import functools
-import importlib.util
+import importlib.machinery
 import os
 from pathlib import Path
 
@@ -29,12 +29,12 @@ class Usage(ctypes.Structure):
 
 def objection():
     """Why the simulator mustn't be loaded here, if there is a reason."""
-    torch = Path(importlib.util.find_spec("torch").origin).parent
+    torch = Path(importlib.machinery.PathFinder.find_spec("torch").origin).parent
     if list(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists():
         return "this machine has a real one"
     if list(torch.glob("lib/libc10_*")):
         return "torch is built for a real one"
-    return None if LIBRARY.exists() else "it hasn't been built. Run: make test-simulated"
+    return None
 
 
 def device_count():
@@ -56,6 +56,8 @@ def library():
 
 
 def install():
+    if reason := objection():
+        raise RuntimeError(f"The simulated GPU can't be used, since {reason}.")
     library().install(KIND == "cuda", device_count(), CAPACITY)
 
 

@@ -1,6 +1,9 @@
 """The simulator finds each kind of missing wait, and passes the same code with the wait."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -10,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from tests.ranks import run_ranks
-from tests.simulated_gpu import KIND, native
+from tests.simulated_gpu import KIND, KIND_VARIABLE, native
 from tests.simulated_gpu.timeline import RaceError, timeline
 
 pytestmark = pytest.mark.skipif(KIND != "cuda", reason="needs the simulated GPU")
@@ -102,6 +105,22 @@ def test_devices_have_their_own_tensors_generators_and_memory():
     assert torch.empty_like(ballast, device="cuda:0").device.index == 0
     del ballast
     torch.cuda.empty_cache()
+
+
+ANOTHER_DEVICE = """
+import pytest, torch
+layer = torch.nn.Linear(2, 1).to("sim:1")
+layer(torch.ones(3, 2, device="sim:1")).sum().backward()
+assert layer.weight.grad.tolist() == [[3, 3]]
+assert torch.accelerator.current_accelerator().type == "sim" and not torch.cuda.is_available()
+with pytest.raises(TypeError, match="no float64"):
+    layer.double()
+"""
+
+
+def test_as_another_accelerator_it_trains_and_has_no_float64():
+    environment = os.environ | {KIND_VARIABLE: "sim"}
+    assert subprocess.run([sys.executable, "-c", ANOTHER_DEVICE], env=environment).returncode == 0
 
 
 def gradient_of(wrap):

@@ -53,9 +53,8 @@ class Timeline:
     def __init__(self):
         self.races = []
         """All that were raised, since the code under test may have caught one."""
-        self.host_waits = 0
-        """How often the main thread has waited for a device."""
         self.forbids_waiting = False
+        self.allows_races = False
         self._streams = [Stream(0, 0), Stream(1, 1)]
         self._events = [None]
         self._finished = {}
@@ -131,6 +130,8 @@ class Timeline:
             return self._streams[number].clock.copy()
 
     def _check(self, stream, name, span, is_write):
+        if self.allows_races:
+            return
         for number, accesses in self._accesses[span.base].items():
             if number == stream.number:
                 continue
@@ -161,7 +162,6 @@ class Timeline:
         if threading.current_thread() is threading.main_thread():
             if self.forbids_waiting:
                 return False
-            self.host_waits += 1
         else:
             self._lag(clock)
         with self._lock:

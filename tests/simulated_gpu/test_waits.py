@@ -1,0 +1,43 @@
+"""Takes each of Milepost's waits for a GPU away in turn, and requires a test to notice."""
+
+import ast
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulated_gpu import KIND
+from tests.simulated_gpu.timeline import REMOVED_WAIT_VARIABLE
+from tests.support import ROOT
+
+SOURCE = ROOT / "src/milepost"
+WITNESSES = [
+    "tests/cuda/test_cuda_store.py::"
+    "test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither[none]",
+    "tests/cuda/test_cuda_store.py::"
+    "test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring",
+    "tests/cuda/test_cuda_reading.py::"
+    "test_a_large_restore_goes_through_pinned_chunks_on_any_stream",
+]
+"""A new wait needs a test here that fails without it."""
+
+WAITS = [
+    f"{file.relative_to(SOURCE)}:{node.lineno}"
+    for file in sorted(SOURCE.rglob("*.py") if KIND == "cuda" else ())
+    for node in ast.walk(ast.parse(file.read_text()))
+    if isinstance(node, ast.Attribute) and node.attr in ("synchronize", "wait_stream", "wait_event")
+]
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_without_this_wait_a_test_fails(tmp_path, wait):
+    options = ["--exitfirst", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, *WITNESSES],
+        env=os.environ | {REMOVED_WAIT_VARIABLE: wait},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout
