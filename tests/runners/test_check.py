@@ -19,16 +19,21 @@ TEMPERATURE = [1.0]
 
 
 class Tempered(torch.nn.Sequential):
-    temperature = 1.0
+    def __init__(self, *layers):
+        super().__init__(*layers)
+        self.temperature = 1
+        self.register_state_dict_post_hook(Tempered.note_temperature)
 
     def on_step(self, result):
-        self.temperature = 2.0
+        self.temperature = 2
 
-    def get_extra_state(self):
-        return self.temperature
+    def note_temperature(self, state, prefix, metadata):
+        """A checkpoint keeps a state dict's metadata, and a file of weights doesn't."""
+        metadata["temperature"] = self.temperature
 
-    def set_extra_state(self, state):
-        self.temperature = state
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        self.temperature = metadata.get("temperature", 1)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 class Drifting(Points):

@@ -57,7 +57,7 @@ class Staging:
         try:
             self.left_out = write_pretrained(model, folder, build)
         except Exception as error:
-            advice = "The weights format takes any model."
+            advice = "Try the weights format."
             raise _refusal(self._folder / "The pretrained format", error, advice) from error
         self._claimed.update(file.name.lower() for file in self.files)
         if self.left_out:

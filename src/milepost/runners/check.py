@@ -54,7 +54,7 @@ _PLACES = {
     ),
     "export": (
         "from the exported weights. The score depends on something that a file of tensors can't "
-        "hold, such as a module's get_extra_state(). Make it a persistent buffer."
+        "hold, such as a state dict's metadata. Make it a persistent buffer."
     ),
 }
 _SCORED_BATCHES = 2
