@@ -93,7 +93,7 @@ def test_a_save_outlasts_a_credentials_file_that_is_slow_to_be_rewritten(
     aws_file.write_text(profile(KEY))
     with mp.Checkpointer(bucket_url) as saver:
         with monkeypatch.context() as patch:
-            patch.setattr(retry.logger, "warning", write_the_next_version)  # Before each retry.
+            patch.setattr(retry.logger, "trouble", write_the_next_version)  # Before each retry.
             gate.rule = lambda request: refusal(400, "ExpiredToken")
             assert locate(bucket_url).names() == [".milepost"]
         assert not versions
