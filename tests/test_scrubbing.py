@@ -13,7 +13,7 @@ HIDDEN = [
     "https://host/?Hush1",
     "s3://bucket/a?endpoint_url=http://user:Hush1@host",
     "s3://a/x,s3://key:Hush1@b/y",
-    "/work/s3:/key:Hush1/Hush1@bucket/a",
+    "/data/s3:/key:Hush1/Hush1@bucket/a",
     "jdbc:sqlserver://host:1433;databaseName=x;password=Hush1",
     "Server=host;User ID=me;Pwd={Hush1;Hush1};Unheard=Hush1 Hush1;x=1",
     "AccountName=name;AccountKey=Hush1==;EndpointSuffix=core.windows.net",
