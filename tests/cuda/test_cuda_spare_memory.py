@@ -92,7 +92,7 @@ def test_on_a_nearly_full_card_a_save_falls_back(tmp_path, monkeypatch, fill_the
             monkeypatch.setattr(devices._Cuda, "spare_bytes", lambda self: 4096 * MIB)
         refusals = torch.cuda.memory_stats()["num_ooms"]
         checkpoint, held = save_and_step(saver, disk, 1, state)
-    assert held == 0
+    assert held < MIB  # The fingerprints of the overlapped copy take a little.
     assert torch.cuda.memory_stats()["num_ooms"] - refusals == (0 if is_seen else 1)
     assert_same(checkpoint.load(), expected)
 

@@ -194,7 +194,7 @@ def write_program(file):
         ("a.gguf", b"GGUF\3\0\0\0", "GGUF"),
         ("a.pt2", write_program, "torch.export"),
         ("a.msgpack", b"\x81\xa6params\x80", "msgpack"),
-        ("a.pt", gzip.compress(b"weights"), "compressed"),
+        ("a.pt", gzip.compress(b"weights", mtime=0), "compressed"),
         ("a.nemo", write_tar, "tar archive"),
         ("a.safetensors", b"<!DOCTYPE html><title>Sign in</title>", "web page"),
         ("a.weights", b"\0\0\0\0\2\0\0\0\5\0", "neither torch's nor safetensors"),
