@@ -4,8 +4,16 @@ import pytest
 
 import milepost as mp
 from milepost.checkpoint import prune
+from milepost.checkpoint.directory.writer_status import read_status
+from milepost.checkpoint.mirror.errands import LIMIT_VARIABLE
+from milepost.checkpoint.mirror.pair import Pair
+from milepost.storage.local import LocalLocation
+from tests.checkpoint.disks import quick
 from tests.checkpoint.mirrors import send
 from tests.checkpoint.support import assert_same, copy_of, file_of, flip, steps_in, train, training
+from tests.waiting import wait_until
+
+RANKING = mp.Keep(last=1, best=1, metric="eval/loss")
 
 
 def resumable_in(place):
@@ -27,6 +35,45 @@ def test_a_backlog_is_sent_slim_and_comes_to_an_empty_machine(near, far, other, 
     for place in (far, other):
         assert (steps_in(place), resumable_in(place)) == ([1, 2, 3, 4, 5], [4, 5])
         mp.checkpoints(place)[0].verify()
+
+
+def build_up_a_backlog(saver, link, count):
+    link.is_down = True
+    for step in range(1, count + 1):
+        saver.save(step, {"loop": {"step": step}})
+    saver.wait()
+    link.is_down = False
+
+
+def test_each_of_a_long_backlog_is_sent_at_a_fixed_cost(tmp_path, link, monkeypatch):
+    listed, names = [], LocalLocation.names
+    monkeypatch.setattr(LocalLocation, "names", lambda self: listed.append(self) or names(self))
+    listings = []
+    for count in (40, 160):
+        near, far = quick(tmp_path / f"near{count}"), link.at(tmp_path / f"far{count}")
+        with mp.Checkpointer(near, mirror=far, keep=RANKING) as saver:
+            build_up_a_backlog(saver, link, count)
+            listed.clear()
+        listings.append(len(listed) / count)
+        assert steps_in(far) == list(range(1, count + 1))
+    assert listings[1] < 1.5 * listings[0]
+
+
+def test_the_mirror_hears_of_the_end_though_its_backlog_outlasts_the_limit(
+    near, far, link, monkeypatch
+):
+    def send_slowly(pair, owner, save, others):
+        if save.step == 2:
+            wait_until(lambda: pair.is_given_up)
+        send_at_once(pair, owner, save, others)
+
+    send_at_once = Pair._send
+    monkeypatch.setattr(Pair, "_send", send_slowly)
+    monkeypatch.setenv(LIMIT_VARIABLE, "3")
+    with mp.Checkpointer(near, mirror=far, keep=RANKING) as saver:
+        build_up_a_backlog(saver, link, 4)
+    assert steps_in(far)[-2:] == [3, 4] and 2 not in steps_in(far)
+    assert read_status(far)["state"] == "finished"
 
 
 def test_a_backlog_that_the_disk_has_no_room_for_stays_in_the_mirror(near, far, other, monkeypatch):

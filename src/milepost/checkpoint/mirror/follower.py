@@ -101,8 +101,10 @@ class Mirror:
                 self._ended.wait(max(0.0, self._limit - 2.0))
         finally:
             pair.is_given_up = True
-        latest = pair.latest()
-        reason = self._status["problem"] or (pair.last_damage if self._ended.is_set() else None)
+        latest, is_in_time = pair.latest(), self._ended.is_set()
+        if pair.resumes_alike:  # The mirror's followers wait to hear how the run has ended.
+            self._ended.wait(min(self._limit, _RELEASING_SECONDS))
+        reason = self._status["problem"] or (pair.last_damage if is_in_time else None)
         reason = reason or f"It took over {self._limit:g} s, the limit that {LIMIT_VARIABLE} sets."
         was_there = latest and not pair.far_saves and latest.save_id == self._status["save_id"]
         if latest and not was_there and not pair.has_arrived(latest):
@@ -115,7 +117,7 @@ class Mirror:
                 f"The mirror {pair.far} still holds checkpoints that {pair.near} has given up: "
                 f"{reason.rstrip('.')}. The next start on this directory removes them."
             )
-        if self._status["problem"] or not self._ended.is_set():
+        if self._status["problem"] or not is_in_time:
             logger.trouble("The mirror %s isn't quite up to date: %s", pair.far, reason)
 
     def _open(self) -> None:
@@ -182,7 +184,7 @@ class Mirror:
                 self._ended.set()
 
     def _follow(self) -> bool:
-        """Returns whether the mirror was up to date at closing."""
+        """Returns whether the mirror was sound at closing, and lacked only older checkpoints."""
         pair, failures, tries_left = self._pair, 0, _TRIES_AT_CLOSING
         poll_seconds = pair.far.poll_seconds
         while tries_left and not pair.is_given_up:
@@ -211,7 +213,7 @@ class Mirror:
                 return True
             if is_done:  # Nothing announces a new score, so look for them now and then.
                 self._wake.wait(max(10 * poll_seconds, 20 * (time.monotonic() - started)))
-        return False
+        return not failures and pair.resumes_alike
 
     def _note_failure(self, error: Exception) -> None:
         problem = str(error) if isinstance(error, OSError | MilepostError) else repr(error)

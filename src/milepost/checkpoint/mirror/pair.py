@@ -73,6 +73,12 @@ class Pair:
         """Whether the directory holds checkpoints of a mirrored run."""
         return bool(self._turns and self._near_owner.saves())
 
+    @property
+    def resumes_alike(self) -> bool:
+        """Whether a resume from the mirror would begin where one from the directory does."""
+        latest = self.latest()
+        return self.is_told and (latest is None or self.has_arrived(latest))
+
     def latest(self) -> KnownSave | None:
         return self._latest(self._near_owner.saves())
 
@@ -163,7 +169,7 @@ class Pair:
         return found is not None and self._fetch(found)
 
     def catch_up(self, *, thorough: bool) -> bool:
-        """Sends the latest checkpoint and at most one other. True once nothing is left to send."""
+        """Sends the latest checkpoint and some older ones. True once nothing is left to send."""
         owner = self._far_owner
         assert owner is not None
         owner.on_heartbeat = self._companion.beat
@@ -179,14 +185,14 @@ class Pair:
         owner.pin(owner.pinned | pins, at_once=True)
         wanted = self._wanted(near, pins)
         try:
-            for save in wanted[:2]:
-                self._send(owner, save, near)
+            is_all_sent = self._send_some(owner, wanted, near)
+            thorough &= is_all_sent  # That asks the mirror about every checkpoint.
             self._send_files()
             self._notes.exchange_all(self._near_owner.saves(), self.far_saves, thorough=thorough)
             owner.pin(self._near_owner.pinned if thorough and at_save is not None else pins)
             owner.prune(thorough=thorough)
             self.far_saves = owner.saves()
-            if not wanted[2:]:  # This writes to the local disk, so it fails while that is full.
+            if is_all_sent:  # This writes to the local disk, so it fails while that is full.
                 self._receive_files()
         except _Outdated:
             return False
@@ -392,12 +398,30 @@ class Pair:
             return first
         keep = dataclasses.replace(self._keep, last=self._keep.last and 1)
         followers = readers.registered(self.far)
-        for save in near if keep.best or followers else ():
+        # Retention reads older ones' scores in turn, and until then they count as awaited.
+        recent = {
+            save.step: save for save in near[-keeping.BACKLOG :] + skipped[-keeping.BACKLOG :]
+        }
+        for save in recent.values() if keep.best or followers else ():
             retention.refresh(self.near, save)
         reasons = keeping.reasons_to_keep(near, keep, followers, pins)
         kept = set[int]().union(*reasons.values())
         skipped.sort(key=lambda save: (save.step not in reasons[keeping.BEST], -save.step))
         return first + [save for save in skipped if save.step in kept]
+
+    def _send_some(
+        self, owner: DirectoryOwner, wanted: list[KnownSave], near: list[KnownSave]
+    ) -> bool:
+        """Returns whether that was all. It stops early for a new save, which is more urgent.
+
+        The rest of a pass costs more with a longer backlog, so a pass sends a fixed share of it.
+        """
+        just_saved = self._near_owner.last_step
+        for count, save in enumerate(wanted):
+            if count >= 2 and (count > len(wanted) / 4 or self._near_owner.last_step != just_saved):
+                return False
+            self._send(owner, save, near)
+        return True
 
     def _send(self, owner: DirectoryOwner, save: KnownSave, near: list[KnownSave]) -> None:
         assert self._receiver is not None
