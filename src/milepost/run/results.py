@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from milepost.checkpoint import Checkpoint
@@ -21,6 +21,7 @@ from milepost.run.events import Curves, Point
 from milepost.run.score_journal import Entry, Journal, Withdrawals
 from milepost.run.score_survey import CHECKED, WRITER, Survey, describe_loss, listed_line
 from milepost.storage import Location, Log
+from milepost.storage.local_lock import taking_turns
 
 logger = Logger(__name__)
 
@@ -57,7 +58,7 @@ class Results:
         self._curves: Curves | None = None
         self._logs: dict[str, Log] = {}
         self._writer: object = None
-        self._is_current = self._is_writer = self._are_events_failing = False
+        self._is_current = self._are_events_failing = False
 
     def catch_up(self) -> bool:
         """Reads the folder if another process has changed it, and mends it. Returns whether so.
@@ -65,15 +66,11 @@ class Results:
         What is published next counts as made after the withdrawals that are known now. So check
         between the two that its checkpoint is still in place.
         """
-        writer = (self.folder / WRITER).read_record()
-        is_untouched = self._is_current and writer == self._writer
+        is_untouched = self._is_current and self._signature() == self._writer
         if is_untouched and Withdrawals.read(self.folder.parent) == self._withdrawals:
             return False
-        self.close()
-        self._writer = writer
-        with self._writing():
-            self._mend()
-        self._is_current = True
+        with self._turn():
+            self._read_again()
         return True
 
     def publish(
@@ -88,7 +85,6 @@ class Results:
         size = None if outputs is None else len(outputs)
         entry = Entry(step, save_id, self._withdrawals.time, scores.score_text(metrics), size)
         with self._writing():
-            self._become_writer()
             if outputs is not None:
                 scores.decoder_file(self.folder, step).write(outputs)
                 self._lost_outputs.discard(step)
@@ -128,7 +124,8 @@ class Results:
     def complete_events(self) -> None:
         """For a job's end. Raises if TensorBoard's events still can't be given every score."""
         if self._are_events_failing:
-            self._show([], [])
+            with self._turn():
+                self._show([], [])
             self.close()
         if self._are_events_failing:
             raise MilepostError(
@@ -139,10 +136,16 @@ class Results:
     def close(self) -> None:
         """It can be used again. All that was written has been flushed, so this never fails."""
         logs: list[Log | Curves | None] = [*self._logs.values(), self._curves]
-        self._logs, self._curves, self._is_current, self._is_writer = {}, None, False, False
+        self._logs, self._curves, self._is_current = {}, None, False
         for log in filter(None, logs):
             with suppress(OSError):
                 log.close()
+
+    def _read_again(self) -> None:
+        self.close()
+        self._writer = self._signature()
+        self._mend()
+        self._is_current = True
 
     def _mend(self) -> None:
         with self._despite_events():
@@ -165,7 +168,8 @@ class Results:
         events = points or dropped or (self._curves and self._curves.needs_tidying)
         if not (files or events or survey.is_journal_stale or survey.is_list_stale):
             return
-        self._become_writer()
+        self.folder.make_folder()
+        self._sign()
         if survey.is_journal_stale:
             lines = b"".join(entry.line for entry in survey.journal.entries.values())
             survey.journal.file.open_log(lines).close()
@@ -178,7 +182,7 @@ class Results:
         if events:
             self._show(points, dropped)
         self.folder.sync()
-        self._sign()  # A sidecar may have opened the logs meanwhile.
+        self._sign()  # On an object store, a sidecar may have opened the logs meanwhile.
 
     def _differing_points(self) -> tuple[list[Point], list[int]]:
         """Those to add to TensorBoard, and the steps to drop there."""
@@ -196,11 +200,8 @@ class Results:
         points = [Point(step, now, scores.parse_score(scored[step].text)) for step in lacking]
         return points, [step for step in shown if step not in scored or step in lacking]
 
-    def _become_writer(self) -> None:
-        if not self._is_writer:
-            self.folder.make_folder()
-            self._sign()
-            self._is_writer = True
+    def _signature(self) -> object:
+        return (self.folder / WRITER).read_record()
 
     def _sign(self) -> None:
         self._writer = record = {"opening": os.urandom(8).hex()}
@@ -217,11 +218,10 @@ class Results:
         self.withdrawn.discard(entry.step)
 
     def _mark(self, step: int, save_id: str, failure: str | None) -> None:
-        before = self._entries.get(step)
-        entry = before or Entry(step, None, self._withdrawals.time, "")
-        entry = entry._replace(save_id=save_id, failure=failure)
         with self._writing():
-            self._become_writer()
+            before = self._entries.get(step)
+            entry = before or Entry(step, None, self._withdrawals.time, "")
+            entry = entry._replace(save_id=save_id, failure=failure)
             if entry != before:
                 self._enter(entry)
             earlier, self._listed[step] = self._listed.get(step), listed_line(entry)
@@ -261,9 +261,24 @@ class Results:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """After a failure, only the files can say how far it got."""
-        try:
+        """Builds on whatever other processes have written, and tells them of the change."""
+        if not self._logs:
+            self.folder.make_folder()
+        with self._turn():
+            if self._signature() != self._writer:
+                withdrawals = self._withdrawals
+                self._read_again()
+                self._withdrawals = withdrawals  # The caller has checked its step against these.
+            self._sign()
             yield
-        except BaseException:
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """A job and a mirror's thread may both write here, and a roll-back too."""
+        path = self.folder.path
+        try:
+            with taking_turns(path) if isinstance(path, Path) else nullcontext():
+                yield
+        except BaseException:  # Only the files can say how far it got.
             self.close()
             raise

@@ -1,7 +1,7 @@
 """A sidecar's journal of its scores, and the run's list of the steps that it has taken back.
 
-A sidecar may publish a score at the very moment that a roll-back withdraws its step. So neither
-takes a lock: each entry names the last withdrawal that its sidecar knew of when it saw the
+A sidecar may publish a score at the very moment that a roll-back withdraws its step. Neither waits
+long for the other: each entry names the last withdrawal that its sidecar knew of when it saw the
 checkpoint in place, and whoever reads both can tell whether the entry stands.
 """
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from milepost.run.events import Point
 
 WRITER = ".writer.json"
-"""Changes whenever a process opens the folder's logs, which tells the others to read them again."""
+"""Changes whenever a process writes to the folder, which tells the others to read it again."""
 CHECKED = 20
 """How many of the newest scores have their files read, where reading all would be slow."""
 

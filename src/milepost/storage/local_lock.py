@@ -9,11 +9,14 @@ the expired name, so only one of those can succeed. Renaming also works on a ful
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import random
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
@@ -27,7 +30,28 @@ logger = Logger(__name__)
 
 _NO_FLOCK = UNSUPPORTED | {errno.ENOLCK}
 _POLL_SECONDS = 0.05
+_TURN_POLLS = 200
 _jitter = random.SystemRandom()  # The global generator belongs to the training.
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Keeps short changes to a folder apart, where its file system has `flock`.
+
+    A paused holder delays another only briefly, so the files must be able to survive an overlap.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            for _ in range(_TURN_POLLS):
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    # Closing alone wouldn't free it in a child that has been forked meanwhile.
+                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                    break
+                time.sleep(_POLL_SECONDS)
+        yield
 
 
 @raising_storage_errors
