@@ -21,6 +21,7 @@ WITHIN := timeout --foreground --signal=INT --kill-after=10
 SLOW_TESTS := tests/faults tests/integrations tests/recipes tests/runners tests/s3 tests/soak tests/tuning \
 	tests/checkpoint/load/test_ranks_layouts.py tests/training/test_meshes.py \
 	tests/test_benchmarks.py tests/test_examples.py
+DEVICE_TESTS := tests/simulated_gpu tests/cuda
 
 # In a minute the recipe's own model learns little but pairs of letters. A smaller one learns words.
 DEMO := --steps 3000 --save.steps 500 --task.layers 2 --task.width 96 --task.context 32 \
@@ -34,7 +35,7 @@ demo: .venv/.runtime
 setup: .venv/.development
 
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(addprefix --ignore ,$(SLOW_TESTS))
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(addprefix --ignore ,$(SLOW_TESTS) $(DEVICE_TESTS))
 
 test-integrations: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SLOW_TESTS)
@@ -48,7 +49,8 @@ test-s3: setup $(OLDEST)/.installed | $(WEED)
 		tests/s3/test_store.py tests/storage/test_local_lock.py tests/storage/test_file_systems.py
 
 test-simulated: setup $(SIMULATOR)
-	$(ON_SIMULATED) cuda $(BIN)/pytest --numprocesses 2 --dist worksteal tests/simulated_gpu tests/cuda
+	$(ON_SIMULATED) cuda $(BIN)/pytest --numprocesses 2 --dist worksteal $(DEVICE_TESTS)
+	$(ON_SIMULATED) sim $(BIN)/pytest tests/simulated_gpu/test_another_accelerator.py
 
 # Each part runs even if one before it fails, and the last gets what is left of eight minutes.
 test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
@@ -58,7 +60,7 @@ test-gpu: $(if $(GPU_PYTHON),,setup $(BENCH)/.installed)
 	$(GPU_TESTS) -c '$(NAME_THE_GPU)' || exit; \
 	$(GPU_TESTS) -c '$(FIND_THE_NEEDS)' || exit; \
 	$(WITHIN) 130 $(GPU_TESTS) -m pytest --verbose --tb=short --continue-on-collection-errors \
-		tests/cuda || status=1; \
+		--ignore tests/cuda/workloads tests/cuda || status=1; \
 	$(WITHIN) 90 $(GPU_BENCH) --sections gpu-stepping \
 		--json $(GPU_RESULTS)/gpu-stepping.json || status=1; \
 	left=$$((end - $$(date +%s))); \

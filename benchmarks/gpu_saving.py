@@ -19,7 +19,7 @@ from benchmarks.field import CONTENDERS
 from benchmarks.measuring import Samples, milliseconds, tell
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
-from milepost.checkpoint.save.devices import SPARE_MEMORY_VARIABLE
+from milepost.device.cuda import SPARE_MEMORY_VARIABLE
 
 _OURS = {"milepost": "0", "milepost, spare memory": "1"}
 """Each with its value of the variable, and with the Trainer's default overlap."""

@@ -1,6 +1,14 @@
 import gc
 import os
 import socket
+import sys
+from itertools import pairwise
+
+# Most tests compare with results of the CPU, and start more ranks than a machine has GPUs.
+if any("tests/cuda" in word for before, word in pairwise(sys.argv) if before != "--ignore"):
+    os.environ["MILEPOST_TEST_GPU"] = "1"
+elif not os.environ.get("MILEPOST_TEST_GPU"):
+    os.environ.update(CUDA_VISIBLE_DEVICES="")
 
 import pytest
 import torch
@@ -28,6 +36,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     OMP_NUM_THREADS="1",
     STORAGE_EMULATOR_HOST=_DEAD_END,
+    USE_HUB_KERNELS="0",  # On a GPU, Transformers would download some.
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
     WANDB_BASE_URL=_DEAD_END,

@@ -1,4 +1,4 @@
-"""Runs a function on several ranks of a gloo group on this machine.
+"""Runs a function on several ranks of a process group on this machine.
 
 Ranks are forked from a server that has imported torch, so only the first launch is slow.
 """
@@ -25,7 +25,7 @@ class Died(NamedTuple):
     exit_code: int
 
 
-def run_ranks(size, function, *arguments, deaths=False, timeout=240):
+def run_ranks(size, function, *arguments, deaths=False, timeout=240, backend="gloo"):
     """Each rank's result of `function(*arguments)`, which must be at the top of a module.
 
     A rank's exception, a hang and, unless `deaths` are expected, a rank's death fail the test.
@@ -34,7 +34,7 @@ def run_ranks(size, function, *arguments, deaths=False, timeout=240):
     context.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        job = size, folder, dict(os.environ), function, arguments
+        job = size, backend, folder, dict(os.environ), function, arguments
         processes = [context.Process(target=_run_rank, args=(rank, *job)) for rank in range(size)]
         try:
             for process in processes:
@@ -64,13 +64,15 @@ def _wait_for_all(processes, folder, deaths, deadline):
             assert deaths or process.exitcode == 0, f"A rank exited with {process.exitcode}."
 
 
-def _run_rank(rank, size, folder, environment, function, arguments):
+def _run_rank(rank, size, backend, folder, environment, function, arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
         dist.barrier()  # Or a quick rank could leave while a slow one is still connecting.
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
     except SystemExit:

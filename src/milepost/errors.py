@@ -39,6 +39,10 @@ class SaveError(MilepostError):
     """A checkpoint wasn't written. Earlier ones are untouched."""
 
 
+class OvertakenError(SaveError):
+    """A save was dropped, since the state changed under it. The next one takes its place."""
+
+
 class LockedError(MilepostError):
     """Another writer has the directory."""
 

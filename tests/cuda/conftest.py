@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from milepost.checkpoint.save.devices import SPARE_MEMORY_VARIABLE
+from milepost.device.cuda import SPARE_MEMORY_VARIABLE
 from tests.simulated_gpu.timeline import timeline
 
 # Deterministic cuBLAS reads this once, at the process's first matrix product on a GPU.

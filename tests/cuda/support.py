@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from tests.checkpoint.support import fine_tuning
+
 OVERLAPS = ["none", "optimizer", "all"]
 
 
@@ -25,3 +27,10 @@ def step(state):
     inputs = torch.ones(4, state["model"][0].in_features, device="cuda").cumsum(0).sin()
     state["model"](inputs).pow(3).sum().backward()
     state["optimizer"].step()
+    return state
+
+
+def fine_tuning_on_the_gpu(width=256):
+    state = fine_tuning(width)
+    state["model"].cuda()
+    return step(state)

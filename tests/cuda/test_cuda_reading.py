@@ -1,17 +1,13 @@
-"""Restores into a GPU, and sidecars that share one."""
-
-import shutil
+"""Restores into a GPU."""
 
 import pytest
 import torch
+from torch import nn
 
 import milepost as mp
 from milepost.checkpoint.load import pinning
-from milepost.sidecar.shared_gpu import Card
 from tests.checkpoint.load.test_holdings import follow, save_run
-from tests.checkpoint.support import file_of, fine_tuning, flip, python, save
-from tests.support import saved
-from tests.tasks import lenet
+from tests.checkpoint.support import file_of, fine_tuning, flip, save
 
 
 def large():
@@ -62,44 +58,74 @@ def test_a_follower_on_a_gpu_reads_again_only_what_has_changed(tmp_path):
     assert follow(tmp_path, fine_tuning()["model"].cuda(), spoil) == [True, False, True, False]
 
 
-@pytest.fixture
-def _one_shareable_gpu():
-    if torch.cuda.device_count() > 1 or not shutil.which("nvidia-smi"):
-        pytest.skip("needs nvidia-smi and one visible GPU")
+class Average:
+    """Keeps the tensors that it is given, as many EMA classes do."""
+
+    def __init__(self, shadow=None):
+        self.shadow = shadow
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]
 
 
-@pytest.mark.usefixtures("_one_shareable_gpu")
-def test_the_limit_makes_the_sidecar_fail_and_is_lifted_afterwards():
-    card = Card()
-    memory = card.memory()
-    assert memory.total == pytest.approx(torch.cuda.mem_get_info()[1], rel=0.1)
+class Remembering(nn.Linear):
+    last = None
+
+    def get_extra_state(self):
+        return self.last
+
+    def set_extra_state(self, state):
+        self.last = state
+
+
+def holders(value):
+    model = Remembering(2, 2).cuda()
+    model.last, optimizer = value, torch.optim.SGD(model.parameters())
+    optimizer.param_groups[0]["running"] = value
+    return {"model": model, "optimizer": optimizer, "ema": Average(value), "plain": {"x": value}}
+
+
+def held(state):
+    group = state["optimizer"].param_groups[0]
+    return state["model"].last, group["running"], state["ema"].shadow, state["plain"]["x"]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_each_new_tensor_comes_back_on_the_device_that_it_was_on(tmp_path, device):
+    checkpoint = save(tmp_path, holders(torch.arange(3.0, device=device)))
+    checkpoint.restore(state := holders(None))
+    assert [(t.device.type, t.tolist()) for t in held(state)] == [(device, [0, 1, 2])] * 4
+    assert checkpoint.load()["ema"]["shadow"].is_cpu
+
+
+@pytest.mark.parametrize(
+    ("placeholder", "model", "expected"),
+    [(None, None, "cuda"), ("cpu", "cuda", "cuda"), ("cpu", "cpu", "cpu"), (None, "cpu", "cpu")],
+)
+def test_an_objects_tensors_go_where_the_model_is(tmp_path, placeholder, model, expected):
+    saved = {"model": nn.Linear(1, 1).cuda(), "ema": Average(torch.ones(2, device="cuda"))}
+    state = {"ema": Average(placeholder and torch.zeros((), device=placeholder))}
+    state |= {"model": nn.Linear(1, 1, device=model)} if model else {}
+    save(tmp_path, saved).restore(state)
+    assert (state["ema"].shadow.device.type, state["ema"].shadow.tolist()) == (expected, [1, 1])
+
+
+def test_an_object_that_has_moved_to_the_gpu_gets_its_tensors_there(tmp_path):
+    average = Average(torch.zeros(2, device="cuda"))
+    save(tmp_path, {"ema": Average(torch.ones(2))}).restore({"ema": average})
+    assert (average.shadow.is_cuda, average.shadow.tolist()) == (True, [1, 1])
+
+
+def test_an_object_gets_on_the_cpu_what_the_gpu_has_no_room_for(tmp_path):
+    average = Average(torch.ones(8 << 20, device="cuda"))
+    checkpoint = save(tmp_path, {"ema": average})
     torch.cuda.empty_cache()
-    size = torch.cuda.memory_reserved() + (512 << 20)
-    card.take((size - (256 << 20)) / memory.total)
+    torch.cuda.set_per_process_memory_fraction(1e-6)
     try:
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.empty(size, dtype=torch.uint8, device="cuda")
+        checkpoint.restore({"ema": average})
     finally:
-        card.give_back()
-    assert torch.empty(size, dtype=torch.uint8, device="cuda").is_cuda
-
-
-SIDECAR = """
-import sys, torch, milepost as mp
-from milepost.sidecar.shared_gpu import Card
-from tests.tasks import lenet
-card = Card()
-assert card.is_candidate() and card.memory() and not torch.cuda.is_initialized()
-mp.RunnerManager(lenet, sys.argv[1]).run("eval_dev")
-assert torch.cuda.max_memory_allocated() and torch.cuda.get_per_process_memory_fraction() == 1
-"""
-
-
-@pytest.mark.usefixtures("_one_shareable_gpu")
-def test_a_sidecar_decides_without_cuda_and_then_scores_on_the_only_gpu(tmp_path):
-    with mp.Trainer(lenet, tmp_path) as trainer:
-        trainer.train()
-        expected = trainer.evaluate()["validation_loss"]
-    with python(SIDECAR, tmp_path) as sidecar:
-        assert sidecar.wait() == 0
-    assert saved(tmp_path)[-1].scores["eval_dev/loss"] == pytest.approx(expected, rel=1e-3)
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert average.shadow.is_cpu and average.shadow.eq(1).all()

@@ -5,8 +5,9 @@ import torch
 
 import milepost as mp
 from milepost.tensors.fingerprints import by_arithmetic, fingerprints
-from tests.checkpoint.support import assert_same, copy_of, fine_tuning
-from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step
+from tests.checkpoint.disks import StallingDisk
+from tests.checkpoint.support import assert_same, copy_of, fine_tuning, steps_in
+from tests.cuda.support import OVERLAPS, fine_tuning_on_the_gpu, keep_the_gpu_busy, step
 
 
 @pytest.mark.parametrize("overlap", OVERLAPS)
@@ -33,5 +34,64 @@ def test_fingerprints_on_the_gpu_equal_the_same_arithmetic_on_the_cpu(dtype):
 
     base = (torch.randn(3001, 3003) * 20).to(dtype)  # As float32, more than one piece.
     found = fingerprints(views(base.cuda()))
-    assert found == by_arithmetic(views(base))
+    assert found == list(map(by_arithmetic, views(base)))
     assert len(set(found)) == len(found)
+
+
+def settled(saver, state):
+    """Saves until the frozen layer is taken to be unchanged."""
+    for number in range(3):
+        saver.save(number, step(state)).result()
+    return state["model"][1].weight
+
+
+@pytest.mark.parametrize("overlap", OVERLAPS)
+def test_the_host_does_not_wait_for_the_fingerprints_of_frozen_weights(tmp_path, overlap):
+    state = fine_tuning_on_the_gpu()
+    state["model"].register_buffer("on_the_host", torch.ones(1 << 18))  # As bitsandbytes has.
+    with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
+        frozen = settled(saver, state)
+        expected = copy_of(step(state))
+        busy = keep_the_gpu_busy()
+        future = saver.save(3, state)
+        assert not busy.query()
+        step(state)
+    shared = future.result()
+    assert shared.nbytes - shared.new_bytes >= frozen.nbytes
+    assert_same(shared.load(), expected)
+
+
+@pytest.mark.parametrize("overlap", OVERLAPS)
+def test_an_average_that_starts_late_and_is_written_through_data_loses_no_save(tmp_path, overlap):
+    state, saved = fine_tuning_on_the_gpu(), []
+    with mp.Checkpointer(tmp_path, overlap=overlap, keep=mp.Keep(last=None)) as saver:
+        frozen = settled(saver, state)
+        for number in range(3, 6):
+            step(state)
+            frozen.data.mul_(0.5)
+            saved.append((copy_of(state), saver.save(number, state)))
+    for expected, future in saved:
+        assert_same(future.result().load(), expected)
+
+
+@pytest.mark.parametrize("is_tracked", [True, False])
+def test_frozen_weights_written_just_before_and_after_a_save_never_mix(tmp_path, is_tracked):
+    state = fine_tuning_on_the_gpu()
+    disk = StallingDisk(lambda operation, path: "ckpt-00000003" in path)
+    with mp.Checkpointer(disk.at(tmp_path), every=mp.Every(steps=100)) as saver:
+        frozen = settled(saver, state)
+        written = frozen if is_tracked else frozen.data
+        written.add_(1)
+        expected = copy_of(state)
+        disk.stall()
+        future = saver.save(3, state)
+        written.add_(1)
+        disk.release()
+        assert (future.exception() is None) == is_tracked
+        assert saver.is_due(4) != is_tracked
+        later = saver.save(4, state)
+    assert_same(later.result().load(), copy_of(state))
+    if is_tracked:
+        assert_same(future.result().load(), expected)
+    else:
+        assert 3 not in steps_in(tmp_path)

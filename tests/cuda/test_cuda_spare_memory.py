@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.checkpoint.save import devices
+from milepost.device import cuda
 from tests.checkpoint.disks import StallingDisk
 from tests.checkpoint.support import assert_same, copy_of
 from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
@@ -14,7 +14,7 @@ MIB = 1 << 20
 
 @pytest.fixture(autouse=True)
 def _opted_in_with_no_earlier_peak(monkeypatch):
-    monkeypatch.setenv(devices.SPARE_MEMORY_VARIABLE, "1")
+    monkeypatch.setenv(cuda.SPARE_MEMORY_VARIABLE, "1")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 
@@ -63,7 +63,7 @@ def test_from_the_second_save_on_the_state_is_set_aside_in_one_reused_block(tmp_
 
 
 def test_without_the_variable_a_save_takes_none_of_the_gpus_memory(tmp_path, monkeypatch):
-    monkeypatch.delenv(devices.SPARE_MEMORY_VARIABLE)
+    monkeypatch.delenv(cuda.SPARE_MEMORY_VARIABLE)
     state, disk = trained(), StallingDisk()
     with mp.Checkpointer(disk.at(tmp_path)) as saver:
         assert [save_and_step(saver, disk, number, state)[1] for number in range(2)] == [0, 0]
@@ -89,7 +89,7 @@ def test_on_a_nearly_full_card_a_save_falls_back(tmp_path, monkeypatch, fill_the
         expected = copy_of(state)
         fill_the_card(leaving=512 * MIB)  # The state takes 768.
         if not is_seen:
-            monkeypatch.setattr(devices._Cuda, "spare_bytes", lambda self: 4096 * MIB)
+            monkeypatch.setattr(cuda.CopyStream, "spare_bytes", lambda self: 4096 * MIB)
         refusals = torch.cuda.memory_stats()["num_ooms"]
         checkpoint, held = save_and_step(saver, disk, 1, state)
     assert held < MIB  # The fingerprints of the overlapped copy take a little.

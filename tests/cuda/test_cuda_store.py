@@ -1,10 +1,13 @@
 """The store with tensors on a GPU."""
 
+from threading import current_thread
+
 import pytest
 import torch
 from torch import nn
 
 import milepost as mp
+from milepost.device import cuda
 from tests import simulated_gpu
 from tests.checkpoint.disks import FillingDisk, StallingDisk
 from tests.checkpoint.support import assert_same, copy_of, python, resume, save, steps_in
@@ -113,7 +116,7 @@ def test_a_state_larger_than_the_ring_is_saved_as_it_was(tmp_path, overlap):
 def test_a_buffer_that_cuda_refuses_to_pin_spoils_neither_the_save_nor_the_training(
     tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("milepost.tensors.gpu._PORTABLE", 1 << 20)  # No such flag.
+    monkeypatch.setattr("milepost.device.cuda._PORTABLE", 1 << 20)  # No such flag.
     state = trained(8)
     expected = copy_of(state)
     checkpoint = save(tmp_path, state)
@@ -205,3 +208,57 @@ def test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring(tmp_pat
         disk.full = False
         assert busy.query()
         saver.save(2, state)
+
+
+def test_a_pinned_tensor_that_is_still_being_filled_is_waited_for(tmp_path):
+    weight, copy = torch.zeros(4, device="cuda"), torch.zeros(4, pin_memory=True)
+    keep_the_gpu_busy()
+    copy.copy_(weight.fill_(1), non_blocking=True)
+    checkpoint = save(tmp_path, {"copy": copy})
+    assert checkpoint.load()["copy"].tolist() == [1] * 4
+    keep_the_gpu_busy()
+    copy.copy_(weight.fill_(2), non_blocking=True)
+    checkpoint.restore({"copy": copy})
+    torch.cuda.synchronize()
+    assert copy.tolist() == [1] * 4
+
+
+def test_warming_pins_in_the_background(tmp_path, monkeypatch):
+    threads, pin = [], cuda.pin
+    monkeypatch.setattr(cuda, "pin", lambda *a: threads.append(current_thread()) or pin(*a))
+    with mp.Checkpointer(tmp_path) as saver:
+        saver.warm(state := trained(8))
+        saver.save(1, state)
+    assert len(threads) == 1 and current_thread() not in threads
+
+
+def test_a_step_that_could_be_captured_overlaps_as_long_as_it_is_not(tmp_path):
+    """torch.compile makes an optimizer `capturable`."""
+    state = trained(8)
+    state["optimizer"].param_groups[0]["capturable"] = True
+    with mp.Checkpointer(tmp_path, overlap="auto") as saver:
+        saver.warm(state)
+        expected, future = copy_of(step(state)), saver.save(1, state)
+        assert saver._unsettled.snapshot.is_deferred
+        step(state)
+    assert_same(future.result().load(), expected)
+
+
+@pytest.mark.usefixtures("_racing_on_purpose")
+def test_after_an_untracked_write_the_save_is_taken_again_at_a_later_step(tmp_path):
+    state, disk, expected = trained(), StallingDisk(), {}
+    options = {"every": mp.Every(steps=100), "overlap": "all", "memory": 16 << 20}
+    with mp.Checkpointer(disk.at(tmp_path), **options) as saver:
+        saver.warm(state)
+        for number in range(100, 103):
+            expected[number] = copy_of(step(state))
+            if number == 100:
+                disk.stall()  # The ring then fills before the moments have been copied.
+            future = saver.maybe_save(number, state)
+            for slots in state["optimizer"].state.values():
+                slots["exp_avg_sq"].data.fill_(7)
+            disk.release()
+            saver._join()
+            assert bool(future) == (number < 102)
+    assert steps_in(tmp_path) == [101]
+    assert_same(mp.checkpoints(tmp_path)[0].load(), expected[101])

@@ -12,4 +12,5 @@ if reason := native.objection():
     sys.exit()
 here = Path(__file__).parent
 paths = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-os.execvpe(command[0], command, os.environ | {KIND_VARIABLE: kind, "PYTHONPATH": ":".join(paths)})
+variables = {KIND_VARIABLE: kind, "MILEPOST_TEST_GPU": "1", "PYTHONPATH": ":".join(paths)}
+os.execvpe(command[0], command, os.environ | variables)

@@ -35,10 +35,22 @@ class ProcessGroupNCCL(ProcessGroupGloo):
 def install():
     distributed_c10d.ProcessGroupNCCL, distributed_c10d._NCCL_AVAILABLE = ProcessGroupNCCL, True
     distributed_c10d.default_pg_nccl_timeout = constants.default_pg_nccl_timeout = _NCCL_TIMEOUT
+    dist.destroy_process_group = _destroy
+    dist.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's statistics need CUDA's timers.
     torch.cuda.nccl.version = lambda: (2, 27, 0)
     with warnings.catch_warnings(action="ignore"):  # torch warns that its kernels are replaced.
         for name in _OPERATORS.split():
             _library.impl(name, _collective(getattr(torch.ops.c10d, name).default), kernels.KEY)
+
+
+def _destroy(group=None, destroy=dist.destroy_process_group):
+    """NCCL ends a communicator only together with its peers, which may be in a collective."""
+    if dist.get_backend(group) == "nccl" and group is None:
+        store, size = distributed_c10d._get_default_store(), dist.get_world_size()
+        if store.add("ranks that are leaving", 1) == size:
+            store.set("all are leaving", "")
+        store.wait(["all are leaving"], _NCCL_TIMEOUT)
+    destroy(group)
 
 
 def _collective(operator):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import types
 
 import torch
@@ -29,6 +30,7 @@ def install():
         vars(torch.cuda).update(members)
         torch.UntypedStorage.clone = _clone_storage
         collectives.install()
+        sys.modules["bitsandbytes"] = None  # It would load CUDA kernels of its own, even for peft.
     else:
         module = types.ModuleType("torch.sim")
         vars(module).update(_any_accelerator() | _generators())
@@ -126,7 +128,8 @@ def _cuda_only():
 
     def properties(device=None):
         name, memory = "Simulated GPU", usage(device).capacity
-        return types.SimpleNamespace(name=name, major=8, minor=0, total_memory=memory)
+        bus = {"memory_clock_rate": 1_000_000, "memory_bus_width": 1024}
+        return types.SimpleNamespace(name=name, major=8, minor=0, total_memory=memory, **bus)
 
     runtime = types.SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=_unregister)
     return {

@@ -32,6 +32,7 @@ def install():
     operators.impl("resize_", _resize, KEY)
     operators.impl("record_stream", _record_stream, KEY)
     operators.impl("native_dropout", _dropout, KEY)
+    operators.impl("histc", _histogram, KEY)
 
 
 def is_ours(value):
@@ -228,6 +229,11 @@ def _record_stream(tensor, stream):
     """The memory isn't handed out again before that stream's work so far is over."""
     storage = tensor.untyped_storage()
     timeline.launch(stream.stream_id, "record_stream", at_end=lambda: storage)
+
+
+def _histogram(values, *arguments):
+    """Unlike the CPU's, CUDA's takes integers."""
+    return _kernel(aten.histc.default, values.float(), *arguments).to(values.dtype)
 
 
 def _dropout(values, rate, is_training):

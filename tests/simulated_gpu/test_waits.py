@@ -1,18 +1,18 @@
 """Takes each of Milepost's waits for a GPU away in turn, and requires a test to notice."""
 
 import ast
-import os
-import subprocess
-import sys
 
 import pytest
 
 from tests.simulated_gpu import KIND
 from tests.simulated_gpu.timeline import REMOVED_WAIT_VARIABLE
-from tests.support import ROOT
+from tests.support import ROOT, exit_code, fork
 
 SOURCE = ROOT / "src/milepost"
 WITNESSES = [
+    "tests/cuda/test_cuda_store.py::test_a_pinned_tensor_that_is_still_being_filled_is_waited_for",
+    "tests/cuda/test_cuda_sharing.py::"
+    "test_frozen_weights_are_shared_until_one_is_written_through_data[none]",
     "tests/cuda/test_cuda_store.py::"
     "test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither[none]",
     "tests/cuda/test_cuda_store.py::"
@@ -22,22 +22,19 @@ WITNESSES = [
 ]
 """A new wait needs a test here that fails without it."""
 
+NAMES = {"synchronize", "wait_stream", "wait_event", "finish_transfers", "follow_training"}
+
 WAITS = [
     f"{file.relative_to(SOURCE)}:{node.lineno}"
     for file in sorted(SOURCE.rglob("*.py") if KIND == "cuda" else ())
     for node in ast.walk(ast.parse(file.read_text()))
-    if isinstance(node, ast.Attribute) and node.attr in ("synchronize", "wait_stream", "wait_event")
+    if isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in NAMES
 ]
 
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_without_this_wait_a_test_fails(tmp_path, wait):
     options = ["--exitfirst", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *WITNESSES],
-        env=os.environ | {REMOVED_WAIT_VARIABLE: wait},
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout
+    witnesses = [f"{ROOT}/{witness}" for witness in WITNESSES]
+    run = fork(pytest.main, [*options, *witnesses], **{REMOVED_WAIT_VARIABLE: wait})
+    assert exit_code(run) == pytest.ExitCode.TESTS_FAILED

@@ -24,8 +24,7 @@ _LONGEST_LAG = 0.5
 """For how many seconds of the process's CPU time a background thread's wait may be drawn out."""
 
 REMOVED_WAIT_VARIABLE = "MILEPOST_SIMULATED_GPU_WITHOUT_WAIT"
-"""Names a line of Milepost, as `FOLDER/FILE.py:12`, whose wait is to have no effect."""
-_REMOVED_WAIT = os.environ.get(REMOVED_WAIT_VARIABLE)
+"""Names a line of Milepost, as `FOLDER/FILE.py:12`, whose waits are to have no effect."""
 _WAITS = {Request.BLOCK, Request.WAIT_FOR_EVENT, Request.WAIT_FOR_STREAM, Request.WAIT_FOR_DEVICE}
 
 
@@ -65,7 +64,8 @@ class Timeline:
 
     def answer(self, request, first, second):
         """Serves the C++ side. An answer of -1 makes it raise."""
-        if _REMOVED_WAIT and request in _WAITS and _place_in_milepost() == _REMOVED_WAIT:
+        removed = request in _WAITS and os.environ.get(REMOVED_WAIT_VARIABLE)
+        if removed and removed in _running_lines():
             return 0
         match request:
             case Request.NEW_STREAM:
@@ -200,13 +200,11 @@ class Timeline:
                 endings.popleft()[1]()
 
 
-def _place_in_milepost():
-    """The innermost of its lines that is running."""
+def _running_lines():
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         _, found, file = frame.f_code.co_filename.rpartition("/src/milepost/")
         if found:
-            return f"{file}:{line}"
-    return None
+            yield f"{file}:{line}"
 
 
 def _activity_of(thread):

@@ -5,7 +5,12 @@ import torch
 
 from milepost.tensors.fingerprints import by_arithmetic, fingerprints
 
-pytestmark = pytest.mark.parametrize("method", [fingerprints, by_arithmetic])
+
+def as_on_a_gpu(tensors):
+    return list(map(by_arithmetic, tensors))
+
+
+pytestmark = pytest.mark.parametrize("method", [fingerprints, as_on_a_gpu])
 
 
 def swapped(tensor, first, second):

@@ -34,20 +34,22 @@ def building(job: Context, *purpose: object) -> Iterator[None]:
 
 
 def build_model(
-    experiment: Experiment, stage: int, job: Context, *, may_be_empty: bool = False
+    experiment: Experiment, stage: int, job: Context, *, to_be_sharded: bool = False
 ) -> nn.Module:
     """A MultiTask's model is a ModuleDict of its tasks' models.
 
-    With `may_be_empty`, one that is built on the meta device stays there.
+    One that is `to_be_sharded` stays where it was built, even on the meta device, since the job's
+    device may not hold all of it.
     """
     task = experiment.stages[stage].task
     with building(job, "model", stage):
         model = _build_many(task) if isinstance(task, MultiTask) else _build_one(task)
         buffers.note_as_built(model)
+        if to_be_sharded:
+            return model
         if not meta.is_empty(model):
             return model.to(job.device)
-        if not may_be_empty:
-            meta.prepare(model, task_models(experiment, stage, model), stage, job)()
+        meta.prepare(model, task_models(experiment, stage, model), stage, job)()
         return model
 
 
@@ -83,6 +85,7 @@ def materialise(experiment: Experiment, stage: int, model: nn.Module, job: Conte
     for _, task, part in task_models(experiment, stage, model):
         lazy = any(map(nn.parameter.is_lazy, (*part.parameters(), *part.buffers())))
         if lazy and defines(task, "loss"):
+            part.to(job.device)  # One that is to be sharded isn't there yet.
             batch = first_batch(task, "train", job)
             with building(job, "lazy", stage), modes.evaluating(part):
                 task.loss(part, batch)

@@ -14,7 +14,7 @@ from milepost.building import builders
 from milepost.building.builders import AVERAGED, MODEL, PROGRESS, STAND_INS
 from milepost.checkpoint import Checkpoint, StateIndex, is_record, is_restored_in_place, is_stateful
 from milepost.errors import UsageError, first_few, require
-from milepost.experiment.context import Context
+from milepost.experiment.context import Context, entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.task import Task, defines
@@ -77,7 +77,8 @@ def restore_extra_state(
         if saved:
             parts = _outside_trainer(experiment, stage, model, job, checkpoint, saved)
     if wanted := {name: part for name, part in scored_parts(parts).items() if name in saved}:
-        checkpoint.restore(wanted)
+        with entered(job):  # Tensors that were on an accelerator then come on this job's device.
+            checkpoint.restore(wanted)
     if STAND_INS in checkpoint.parts:
         named = StateIndex({MODEL: model, **wanted}).named
         for name, values in checkpoint.load(STAND_INS)[STAND_INS].items():

@@ -26,13 +26,20 @@ from milepost.checkpoint.pacing import Pace
 from milepost.checkpoint.policy import Every, Keep, Overlap
 from milepost.checkpoint.save.commit import Save, explain_failure
 from milepost.checkpoint.save.pipeline import Pipeline, Request
-from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.checkpoint.save.staging import Buffer
 from milepost.checkpoint.save.step_watch import StepWatches
 from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.checkpoint.tenancy import Tenancy, in_use, take_over_from_idle
+from milepost.device import cuda
 from milepost.distributed import Ranks
-from milepost.errors import MilepostError, require, require_choice, require_count
+from milepost.errors import (
+    MilepostError,
+    OvertakenError,
+    SaveError,
+    require,
+    require_choice,
+    require_count,
+)
 from milepost.log import Logger
 from milepost.process.launcher import end_with_launcher
 from milepost.process.threads import WaitableThread
@@ -91,7 +98,10 @@ class Checkpointer:
         self._background = background
         self._overlap: Overlap = overlap if background else "none"
         self._worker: WaitableThread | None = None
-        self._snapshot: Snapshot | None = None
+        self._unsettled: Save | None = None
+        """The save in flight, while it still relies on tensors that the next step will write."""
+        self._may_need_retake = False
+        self._pinned = frozenset[int]()
         self._watches = StepWatches(self.finish_copy, only_on_gpus=overlap == "auto")
         self._has_seen_state = False
         self._failure: Exception | None = None
@@ -153,6 +163,8 @@ class Checkpointer:
             self._following(state)  # type: ignore[arg-type]
         self._join()
         started = time.monotonic()
+        if self._was_overtaken:  # The state that it would have held is given up now.
+            self._overlap, self._failure, self._last_step = "none", None, None
 
         def restore(checkpoint: Checkpoint) -> None:
             def get_state() -> State:
@@ -187,6 +199,8 @@ class Checkpointer:
         every = self._every
         require(every, "maybe_save needs an interval: Checkpointer(…, every=Every(steps=500)).")
         assert every is not None
+        if self.needs_retake():
+            return True
         if step == self._last_step:
             return False
         if every.steps:
@@ -198,6 +212,18 @@ class Checkpointer:
         waited = time.monotonic() - self._last_saved_at
         return self._ranks.largest([waited])[0] >= (every.seconds or 0)
 
+    def needs_retake(self) -> bool:
+        """Whether the last save was dropped, since the state changed under it. `is_due` asks this.
+
+        That is so from when it is known until the next save. All ranks must ask together.
+        """
+        if not self._may_need_retake:
+            return False
+        is_writing = bool(self._worker and not self._worker.has_ended)
+        is_writing_anywhere, was_dropped = self._ranks.largest([is_writing, self._was_overtaken])
+        self._may_need_retake = bool(is_writing_anywhere or was_dropped)
+        return bool(was_dropped)
+
     @in_use
     def save(
         self, step: int, state: State, metrics: Mapping[str, Any] | None = None
@@ -208,14 +234,20 @@ class Checkpointer:
         step, started = operator.index(step), time.monotonic()
         require(step < 1 << 63, "step must fit in 63 bits.")
         self._join()
-        if self._failure and not self._failure_raised:
+        if self._was_overtaken:
+            self._overlap, self._newest_step = "none", None
+        elif self._failure and not self._failure_raised:
             self._raise_failure()
         self._require_in_order(step)
         self._listeners.notify("before_save", step)
         vouch_for = self._watches.vouch_for
         request = Request(step, time.time(), state, metrics or {}, self._overlap, vouch_for)
         save = self._pipeline.begin(request, self._ranks)
-        self._snapshot = save.snapshot if save.snapshot.is_deferred else None
+        self._unsettled = save if save.snapshot.is_deferred or save.survey.is_assumed else None
+        self._may_need_retake = save.may_be_overtaken or self._ranks.size == 1
+        if save.survey.is_assumed and self._overlap == "none":  # Otherwise they have their hooks.
+            for optimizer in StateIndex(state).optimizers:
+                self._watches.add(optimizer)
         if self._pace:
             self._pace.note_save(step, started)
         if self._epochs:
@@ -224,13 +256,14 @@ class Checkpointer:
         self._newest_step = self._previous_step = step
         self._last_saved_at = taken = time.monotonic()
         earlier = self._listeners.take_failure()
+        is_pinned = step in self._pinned
         future: Future[Checkpoint] = Future()
         future.set_running_or_notify_cancel()
         with save.snapshot.holding():
             if self._background:
-                self._start(lambda: self._write(save, future, taken))
+                self._start(lambda: self._write(save, future, taken, is_pinned))
             else:
-                self._write(save, future, taken)
+                self._write(save, future, taken, is_pinned)
         self.metrics.blocked.observe(time.monotonic() - started)
         if earlier:  # Raised only now, so that a listener's fault costs no checkpoint.
             raise earlier
@@ -248,11 +281,14 @@ class Checkpointer:
 
     def finish_copy(self) -> None:
         """Waits for an overlapped copy. The optimizers' steps call this by themselves."""
-        while snapshot := self._snapshot:
+        while save := self._unsettled:
             started = time.monotonic()
-            snapshot.settle()
-            if self._snapshot is snapshot:  # A signal's handler may have saved meanwhile.
-                self._snapshot = None
+            if save.snapshot.is_deferred:
+                save.snapshot.settle()
+            if save.survey.mistaken():  # The writer has to read those tensors after all.
+                self._join()
+            if self._unsettled is save:  # A signal's handler may have saved meanwhile.
+                self._unsettled = None
             self.metrics.blocked.extend_last(time.monotonic() - started)
 
     def wait(self) -> None:
@@ -272,8 +308,9 @@ class Checkpointer:
             steps = list(step)
         for one in steps:
             require_count("step", one, least=0)
+        self._pinned = frozenset(map(operator.index, steps))
         if self._owner:
-            self._owner.pin(frozenset(map(operator.index, steps)))
+            self._owner.pin(self._pinned)
 
     def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Deletes these checkpoints now. A reader that holds one can still finish with it."""
@@ -382,6 +419,7 @@ class Checkpointer:
         index = StateIndex(state)
         for module in index.modules.values():
             buffers.note_as_built(module)
+            cuda.make_rnn_dropout_resumable(module)
         if self._overlap != "none" and not self._closed:
             for optimizer in index.optimizers:
                 self._watches.add(optimizer)
@@ -402,9 +440,13 @@ class Checkpointer:
             0.0 if is_writing and now - self._last_saved_at > patience else pace.seconds_left(now)
         )
 
-    def _write(self, save: Save, future: Future[Checkpoint], taken: float) -> None:
+    @property
+    def _was_overtaken(self) -> bool:
+        return isinstance(self._failure, OvertakenError)
+
+    def _write(self, save: Save, future: Future[Checkpoint], taken: float, is_pinned: bool) -> None:
         try:
-            checkpoint = self._commit(save)
+            checkpoint = self._commit(save, is_pinned)
         except Exception as error:
             # The caller of an interrupted save has had its exception, and may want to save again.
             was_heard = save.snapshot.was_interrupted and self._ranks.size == 1
@@ -414,7 +456,10 @@ class Checkpointer:
             # The failure is stored first, since logging may fail on the same full disk.
             if self._background:
                 with suppress(OSError):
-                    logger.failure("%s", error)
+                    if self._was_overtaken:
+                        logger.trouble("%s The next save takes its place, with no overlap.", error)
+                    else:
+                        logger.failure("%s", error)
             return
         except BaseException:  # Ctrl-C in a foreground save.
             self._last_step = None
@@ -428,7 +473,7 @@ class Checkpointer:
         self._prune()
         self._places.after_save()
 
-    def _commit(self, save: Save) -> Checkpoint:
+    def _commit(self, save: Save, is_pinned: bool) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
         owner, ranks, nodes = self._owner, self._writing_ranks, self._places.nodes
         written = (f.size for f in save.plan.files if f.label not in save.survey.unchanged)
@@ -449,7 +494,10 @@ class Checkpointer:
                         owner.make_room(needed, is_over_quota=True)
             if not isinstance(error, Exception):
                 raise
-            raise explain_failure(error, save, self._root) from error
+            failure = explain_failure(error, save, self._root)
+            if is_pinned and isinstance(failure, OvertakenError):  # No later step can stand for it.
+                failure = SaveError(*failure.args)
+            raise failure from error
         if owner:
             owner.note_save(checkpoint)
         return checkpoint
@@ -464,7 +512,7 @@ class Checkpointer:
             if self._worker.is_current:
                 return
             self._worker.wait()
-        self._worker = self._snapshot = None
+        self._worker = self._unsettled = None
 
     def _raise_failure(self) -> None:
         assert self._failure is not None

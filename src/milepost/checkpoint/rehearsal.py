@@ -27,11 +27,12 @@ from milepost.checkpoint.load.tensor_reader import TensorReader
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.state import parts
+from milepost.device.accelerator import CPU
 from milepost.errors import MismatchError, first_few, require
 from milepost.storage import locate
 from milepost.tensors import optimizers
 from milepost.tensors.backup import Backup
-from milepost.tensors.sharding import identity, local_part
+from milepost.tensors.sharding import identity, is_dtensor, local_part
 
 _COPIED_BYTES = 64 << 20
 """The most that is copied of one object, or for one restore.
@@ -138,13 +139,15 @@ class _LiveReader(TensorReader):
     def check(self, stored: StoredTensor) -> None:
         pass
 
-    def new(self, stored: StoredTensor) -> torch.Tensor:
+    def new(self, stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
         tensor = self._tensors[stored.key].detach()
         self._room -= local_part(tensor).nbytes
-        return tensor.clone() if self._room >= 0 else tensor
+        if self._room < 0:
+            return tensor
+        return tensor.clone() if is_dtensor(tensor) else tensor.to(device, copy=True)
 
     def like(self, model: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
-        return self.new(stored)
+        return self.new(stored, model.device)
 
     def request(self, stored: StoredTensor, tensor: torch.Tensor) -> None:
         local_part(tensor).detach().copy_(local_part(self._tensors[stored.key]))

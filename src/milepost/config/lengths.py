@@ -50,9 +50,10 @@ def measured(experiment: Experiment, run: RunDirectory | None = None) -> Experim
         return with_epoch(experiment, epoch.batches)
     # Imported late, since a command loads its experiment before it needs torch.
     from milepost.building.measuring import batches_in_epoch
-    from milepost.experiment.context import Context, trainer_device
+    from milepost.device.accelerator import CPU
+    from milepost.experiment.context import Context
 
-    job = Context(0, 1, trainer_device("cpu"), experiment.seed)
+    job = Context(0, 1, CPU, experiment.seed)
     return with_epoch(experiment, batches_in_epoch(experiment, job))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from milepost.device import accelerator
 from milepost.distributed import Ranks
 from milepost.errors import require
 
@@ -81,14 +82,28 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            # From pageable memory, CUDA may make the host wait for the stream all the same.
-            is_dense = leaf.is_cpu and leaf.layout is torch.strided and leaf.is_contiguous()
-            if device.type == "cuda" and is_dense and not leaf.is_nested:
-                leaf = leaf.pin_memory()
-            return leaf.to(device, non_blocking=True)
+            return accelerator.moved(leaf, device)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
     return transform(batch, move)
+
+
+class Pinnable:
+    """Carries a batch to the thread on which a DataLoader pins it, and has that done in our way.
+
+    torch's own way fails at an expanded tensor, and turns tuples into lists.
+    """
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def pin_memory(self) -> Any:
+        def pin(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return accelerator.pinned(leaf)
+            return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+
+        return transform(self._batch, pin)
 
 
 def _length(leaf: Any) -> int | None:

@@ -18,6 +18,7 @@ from milepost.data.batches import fingerprint
 from milepost.data.fetching import Fetcher, Request
 from milepost.data.streams import Place
 from milepost.data.workers import in_workers
+from milepost.device import accelerator
 from milepost.errors import require
 from milepost.log import Logger
 
@@ -81,8 +82,8 @@ class IndexedBatches:
                 yield request
 
         seed = seeding.derive(seed, here.epoch, here.position, distributed.share()[0])
-        options = {"sampler": requests(), "pin_memory": torch.cuda.is_initialized()}
-        batches = in_workers(self.fetcher, self.workers, seed, **options)
+        pins = accelerator.in_use() == "cuda"
+        batches = in_workers(self.fetcher, self.workers, seed, sampler=requests(), pins=pins)
         return ((marks.popleft(), batch) for batch in batches)
 
     def _plan(self, seed: int, here: Mark, limit: int | None) -> Iterator[tuple[Mark, Request]]:

@@ -11,6 +11,7 @@ import torch
 import xxhash
 
 from milepost import distributed
+from milepost.device import accelerator
 
 default_seed: ContextVar[int] = ContextVar("default_seed", default=0)
 """The seed of a Loader that is given none."""
@@ -34,9 +35,8 @@ def seed_host(seed: int) -> None:
 
 
 def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)  # This reaches every kind of accelerator.
     seed_host(seed)
-    if torch.cuda.is_available():
-        torch.cuda.manual_seed_all(seed)
 
 
 def host_state() -> tuple[Any, Any, torch.Tensor]:
@@ -71,26 +71,18 @@ def set_host_state(state: tuple[Any, Any, torch.Tensor]) -> None:
 
 @contextmanager
 def isolated(*keys: object, device: torch.device | None = None) -> Iterator[None]:
-    """Seeds the host's generators, and a CUDA device's, from the keys for the length of a block."""
+    """Seeds the host's generators, and a device's, from the keys for the length of a block."""
     seed, before = derive(*keys), host_state()
-    generator = None
-    if device is not None and device.type == "cuda":
-        torch.cuda.init()
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generator = torch.cuda.default_generators[index]
-        device_state = generator.get_state()
-        generator.manual_seed(seed)
-    seed_host(seed)
-    try:
-        yield
-    finally:
-        set_host_state(before)
-        if generator is not None:
-            generator.set_state(device_state)
+    with accelerator.seeded(device or accelerator.CPU, seed):
+        seed_host(seed)
+        try:
+            yield
+        finally:
+            set_host_state(before)
 
 
 class RNG:
-    """Saves and restores Python's, NumPy's and torch's generators, CUDA's among them."""
+    """Saves and restores Python's, NumPy's and torch's generators, an accelerator's among them."""
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
@@ -99,8 +91,8 @@ class RNG:
             "python": {"version": version, "words": np.array(words, np.uint32), "gauss": gauss},
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-        }
+            "cuda": [],
+        } | accelerator.generator_states()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["rank"] != distributed.rank():
@@ -111,7 +103,4 @@ class RNG:
         random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
-        if state["cuda"] and torch.cuda.is_available():
-            # Until CUDA is initialized, torch would apply an earlier seed after these states.
-            torch.cuda.init()
-            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+        accelerator.set_generator_states(state)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from milepost.data.batches import Pinnable
 from milepost.data.fetching import unchanged
 from milepost.errors import STOP_SIGNALS, MilepostError
 
@@ -37,15 +38,18 @@ class Shielding:
             self._users_own(worker_id)
 
 
-def in_workers(dataset: Any, workers: int, seed: int, **options: Any) -> Iterator[Any]:
-    """A dataset's items as they are, made in shielded workers."""
+def in_workers(
+    dataset: Any, workers: int, seed: int, *, pins: bool = False, **options: Any
+) -> Iterator[Any]:
+    """A dataset's items, made in shielded workers. With `pins`, a thread pins their tensors."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         source: DataLoader[Any] = DataLoader(
             dataset,
             batch_size=None,
             num_workers=workers,
-            collate_fn=unchanged,
+            collate_fn=Pinnable if pins else unchanged,
+            pin_memory=pins,
             worker_init_fn=Shielding(),
             generator=torch.Generator().manual_seed(seed),  # Or it draws from the model's.
             **options,

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from milepost.integrations.hosting import STOP_SIGNALS
+from milepost.errors import STOP_SIGNALS
 from milepost.integrations.sketches import sketch
 
 Generators = tuple[Any, Any, torch.Tensor]

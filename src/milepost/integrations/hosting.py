@@ -11,27 +11,23 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-import torch
-import torch.distributed as dist
-
 import milepost as mp
 from milepost.checkpoint import Overlap, ScoreName
-from milepost.errors import require, suggest
+from milepost.distributed import Ranks
+from milepost.errors import STOP_SIGNALS, OvertakenError, require, suggest
 from milepost.log import Logger
 from milepost.run.metrics_log import FILE_NAME, WAITING_FILE
 from milepost.scrubbing import comparable, without_secrets
 from milepost.storage import locate
 
 logger = Logger(__name__)
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 def import_host(name: str) -> ModuleType:
@@ -119,6 +115,15 @@ class Options:
             require_logged("Keep ranks by", metric, logged)
 
 
+def wait_or_save_again(saver: mp.Checkpointer, save: Callable[[], None]) -> None:
+    """Returns once the last save is durable. One that was dropped is taken again by `save`."""
+    try:
+        saver.wait()
+    except OvertakenError:
+        save()
+        saver.wait()
+
+
 def require_logged(who: str, metric: str, logged: Collection[str]) -> None:
     require(
         metric in logged,
@@ -135,8 +140,7 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         self._received = 0
-        has_ranks = dist.is_initialized() and dist.get_world_size() > 1
-        self._group = dist.new_group(backend="gloo") if has_ranks else None
+        self._ranks = Ranks()
         is_main = threading.current_thread() is threading.main_thread()
         under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         numbers = [n for n in STOP_SIGNALS if not (under_nohup and n == signal.SIGHUP)]
@@ -147,18 +151,13 @@ class StopSignals:
         for number, handler in self._before.items():
             if signal.getsignal(number) == self._note:  # A callback may have put back its own.
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
+        self._ranks.close()
         if self._received and kind is None:  # It came after the last step, and still means stop.
             raise mp.Interrupted(self._received)
 
     def agreed(self) -> int:
         """The signal that any rank has had, or 0. All ranks ask at the same points."""
-        if self._group is None:
-            return self._received
-        number = torch.tensor(self._received, device="cpu")
-        dist.all_reduce(number, dist.ReduceOp.MAX, group=self._group)
-        return int(number)
+        return int(self._ranks.largest([self._received])[0])
 
     def pass_on(self, number: int) -> None:
         """Calls the handler that the script had for this signal, such as one that requeues it."""

@@ -10,8 +10,9 @@ from typing import Any
 from milepost import distributed, mirroring
 from milepost.checkpoint import expect_writer, register_follower
 from milepost.config import lengths, recording
+from milepost.device import accelerator
 from milepost.errors import DivergedError, Interrupted, require, require_count
-from milepost.experiment import context, ranking
+from milepost.experiment import ranking
 from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
@@ -173,11 +174,11 @@ class RunnerManager:
         run, experiment = self._run, self.experiment
         for job in jobs:  # A missing GPU is refused before anything is written.
             if job.kind == "trainer":
-                context.trainer_device(experiment.device)
+                accelerator.for_trainer(experiment.device)
                 tracking.check_setup(experiment.log.to)
                 ranking.check_jobs(experiment, run, has_trial=bool(self._trial))
             elif job.kind != "controller":
-                context.sidecar_device(experiment.options_of(job).device, experiment.device)
+                accelerator.for_sidecar(experiment.options_of(job).device, experiment.device)
         ahead = mirroring.leading(run, experiment) if trains else run
         record = recording.plan_record(
             ahead, experiment, threads=cores.trainer_threads(), allow_change=self._allow_change

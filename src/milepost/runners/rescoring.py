@@ -12,8 +12,9 @@ from typing import Any
 from milepost.building import builders
 from milepost.building.extra_state import restore_extra_state
 from milepost.checkpoint import Checkpoint, checkpoints, read_weights
+from milepost.device import accelerator
 from milepost.errors import MilepostError
-from milepost.experiment.context import Context, trainer_device
+from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.export.job import run_export
 from milepost.run.directory import RunDirectory, parse_job
@@ -31,7 +32,7 @@ Metrics = Mapping[str, float]
 
 def rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:
     """Scores on the trainer's device, so that other hardware can't be the cause of a difference."""
-    context = Context(0, 1, trainer_device(experiment.device), experiment.seed)
+    context = Context(0, 1, accelerator.for_trainer(experiment.device), experiment.seed)
     options = dataclasses.replace(experiment.eval, device=str(context.device))
     experiment = dataclasses.replace(experiment, eval=options)
     scored = [checkpoint for checkpoint in checkpoints(run.train) if checkpoint.scores]

@@ -16,7 +16,7 @@ from milepost.experiment.output import Output, Sum
 
 
 class Mean(NamedTuple):
-    """A value and its weight. On a GPU they stay tensors, since reading them would wait for it."""
+    """A value and its weight. On CUDA they stay tensors, since reading them would wait for it."""
 
     value: Any
     weight: Any
@@ -56,8 +56,8 @@ def _read(name: str, value: Any, examples: int, into: dict[str, Mean]) -> None:
         into[name] = Mean(float(value.item()), float(examples))
     elif isinstance(value, torch.Tensor | np.ndarray) and value.ndim:
         values = torch.as_tensor(value).detach()
-        wide = torch.float64 if values.is_cpu else torch.float32
-        into[name] = Mean(_number(name, values.to(wide).mean()), float(len(values)))
+        wide = values.float() if values.is_cuda else values.cpu().double()
+        into[name] = Mean(_number(name, wide.mean()), float(len(values)))
     elif isinstance(value, Sum):
         is_array = isinstance(value.value, torch.Tensor | np.ndarray)
         into[name] = Total(_number(name, value.value.sum() if is_array else value.value), 1.0)
@@ -70,11 +70,22 @@ def _read(name: str, value: Any, examples: int, into: dict[str, Mean]) -> None:
         into[name] = Mean(_number(name, value), float(examples))
 
 
+def scalar_of(tensor: torch.Tensor) -> Any:
+    """A tensor's one value as a float, or on CUDA as a copy, since reading it would wait.
+
+    The tensor itself may be reused, as a CUDA graph's output is. Other accelerators may lack the
+    float64 in which values are added up.
+    """
+    if tensor.is_cuda:
+        return tensor.detach().reshape(()).to(torch.float32, copy=True)
+    return float(tensor.item())
+
+
 def _number(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         if hasattr(value, "full_tensor"):
             value = value.full_tensor()
-        return float(value.item()) if value.is_cpu else value.detach().reshape(()).float()
+        return scalar_of(value)
     if isinstance(value, numbers.Real | np.bool_) or (
         isinstance(value, np.ndarray) and not value.ndim
     ):

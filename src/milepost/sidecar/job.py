@@ -17,6 +17,8 @@ from milepost.building import builders
 from milepost.building.extra_state import restore_extra_state
 from milepost.checkpoint import Checkpoint, DirectoryView
 from milepost.config import lengths, params
+from milepost.device import accelerator
+from milepost.device.cuda import Card
 from milepost.errors import (
     WAITING_LOGGER,
     DamagedError,
@@ -24,7 +26,7 @@ from milepost.errors import (
     VanishedError,
     require,
 )
-from milepost.experiment.context import Context, sidecar_device
+from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.output import Output
 from milepost.experiment.ranking import can_decode, check_metric, ranking_score, scoring_jobs
@@ -47,7 +49,7 @@ from milepost.scoring.split_scorer import SplitScorer
 from milepost.sidecar.decoded import to_lines
 from milepost.sidecar.ending import Ending
 from milepost.sidecar.follower import Follower, Metrics, refuse_incomplete_ranking, score_checkpoint
-from milepost.sidecar.shared_gpu import Card, SharedGpu
+from milepost.sidecar.shared_gpu import SharedGpu
 from milepost.storage.retry import retrying
 
 waiting_logger = Logger(WAITING_LOGGER)
@@ -220,7 +222,7 @@ class JobWork:
         self._is_best_unsettled = False
         trainer_ranks = (run.read_record() or {}).get("world_size", 1)
         chosen = experiment.options_of(job).device
-        self._own_device = sidecar_device(chosen, experiment.device, trainer_ranks)
+        self._own_device = accelerator.for_sidecar(chosen, experiment.device, trainer_ranks)
         self._gpu: SharedGpu | None = None
         if card and not chosen and self._own_device.type == "cpu" and card.is_candidate():
             self._gpu = SharedGpu(experiment, run, job.name, set(sidecar_names(experiment)), card)

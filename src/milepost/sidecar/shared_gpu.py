@@ -2,76 +2,20 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-from contextlib import suppress
-from typing import NamedTuple
-
 import torch
 
 from milepost.building.builders import MODEL, weights_part
 from milepost.checkpoint import Checkpoint, DirectoryView, writer_state
+from milepost.device.cuda import Card, Memory, margin_of
 from milepost.experiment.experiment import Experiment
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import job_names, read_status
-from milepost.tensors.gpu import margin_of
 
 logger = Logger(__name__)
 
 _CONTEXT_BYTES = 1 << 30
 """What CUDA and its libraries take in a process, outside torch's allocator and its limit."""
-_QUERY = "--query-gpu=index,uuid,name,memory.free,memory.total,compute_mode"
-
-
-class Memory(NamedTuple):
-    free: int
-    total: int
-
-
-class Card:
-    """All that sharing asks of the GPU. The decision makes no CUDA call, so a CPU can test it."""
-
-    device = torch.device("cuda", 0)
-
-    def __init__(self) -> None:
-        self._earlier_limit: float | None = None
-
-    def is_candidate(self) -> bool:
-        """A limit is for the whole process, so nothing else in it may be using the GPU."""
-        return torch.cuda.device_count() == 1 and not torch.cuda.memory_reserved(0)
-
-    def memory(self) -> Memory | None:
-        """Asking CUDA would open a context, which takes memory that the trainer may need."""
-        command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            table = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
-            return memory_in(table.stdout, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
-        return None
-
-    def take(self, fraction: float) -> None:
-        self._earlier_limit = torch.cuda.get_per_process_memory_fraction(0)
-        torch.cuda.set_per_process_memory_fraction(min(fraction, self._earlier_limit), 0)
-
-    def give_back(self) -> None:
-        limit, self._earlier_limit = self._earlier_limit, None
-        if limit is not None:
-            with suppress(RuntimeError):  # After some errors, every CUDA call fails.
-                torch.cuda.set_per_process_memory_fraction(limit, 0)
-                torch.cuda.empty_cache()
-
-
-def memory_in(table: str, visible: str) -> Memory | None:
-    """None where it isn't certain which card is meant, or that takes one process only."""
-    rows = [[cell.strip() for cell in line.split(",")] for line in table.splitlines()]
-    # CUDA numbers cards as nvidia-smi does only if they are all of one kind.
-    are_alike = len({name for _, _, name, *_ in rows}) == 1
-    for index, uuid, _, free, total, mode in rows:
-        is_named = visible.startswith("GPU-") and uuid.startswith(visible)
-        is_meant = is_named or len(rows) == 1 or (are_alike and visible == index)
-        if is_meant and mode == "Default" and not visible.startswith("MIG-"):
-            return Memory(int(free) << 20, int(total) << 20)
-    return None
 
 
 def share_of(memory: Memory, sidecars: int) -> int:

@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import xxhash
 
+from milepost.device import cuda
 from milepost.process.threads import for_each
 from milepost.tensors import raw
 
@@ -17,15 +18,48 @@ _ROW = 64 << 10
 _MOST_THREADS = 16
 
 
+class Fingerprints:
+    """One for each tensor as it is now, and equal for equal bytes on the same kind of device.
+
+    A GPU only queues the work. Creating this may raise `torch.OutOfMemoryError`.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.known = [b""] * len(tensors)
+        """Those that need no wait. The others are empty."""
+        self._queued: list[tuple[list[int], list[int], Callable[[], torch.Tensor]]] = []
+        for device in {tensor.device for tensor in tensors}:
+            places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
+            own = [tensors[place] for place in places]
+            if device.type == "cuda":
+                sums = list(map(_row_sums, own))
+                self._queued.append((places, list(map(len, sums)), cuda.fetch(torch.cat(sums))))
+            else:
+                for place, digest in zip(places, _by_hashing(own), strict=True):
+                    self.known[place] = digest
+
+    @property
+    def are_queued(self) -> bool:
+        return bool(self._queued)
+
+    def result(self) -> list[bytes]:
+        """Waits for the GPUs. Any thread may ask."""
+        found = list(self.known)
+        for places, lengths, fetched in self._queued:
+            for place, sums in zip(places, fetched().split(lengths), strict=True):
+                found[place] = _digest_of(sums)
+        return found
+
+
 def fingerprints(tensors: Sequence[torch.Tensor]) -> list[bytes]:
-    """Equal for equal bytes on the same kind of device. May raise `torch.OutOfMemoryError`."""
-    found = [b""] * len(tensors)
-    for device in {tensor.device for tensor in tensors}:
-        places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
-        method = by_arithmetic if device.type == "cuda" else _by_hashing
-        for place, digest in zip(places, method([tensors[p] for p in places]), strict=True):
-            found[place] = digest
-    return found
+    return Fingerprints(tensors).result()
+
+
+def checked_copy(tensor: torch.Tensor, fingerprint: bytes) -> torch.Tensor | None:
+    """A copy on the host, or None if that doesn't have the fingerprint which the tensor had."""
+    copy = tensor.detach().to("cpu", copy=True)
+    found = by_arithmetic(copy) if tensor.is_cuda else _by_hashing([copy])[0]
+    return copy if found == fingerprint else None
 
 
 def threads_for(nbytes: int, pieces: int) -> int:
@@ -64,16 +98,18 @@ def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     return [xxhash.xxh3_128_digest(b"".join(own)) for own in digests]
 
 
-def by_arithmetic(tensors: Sequence[torch.Tensor]) -> list[bytes]:
-    """For tensors on one device, which sends the host only 8 bytes for each row of 64 KiB.
+def by_arithmetic(tensor: torch.Tensor) -> bytes:
+    """The fingerprint that a GPU takes, for which it sends only 8 bytes for each row of 64 KiB.
 
     Each 32-bit word of a row is multiplied by a 64-bit key for its position, and the products are
     summed modulo 2^64. So unlike a plain sum it sees moved and negated elements. It always sees a
     change of one word, and misses any other with a chance of at most 2^-32.
     """
-    sums = list(map(_row_sums, tensors))
-    joined = torch.cat(sums).cpu().split(list(map(len, sums)))
-    return [xxhash.xxh3_128_digest(own.numpy().tobytes()) for own in joined]
+    return _digest_of(_row_sums(tensor).cpu())
+
+
+def _digest_of(sums: torch.Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(sums.numpy().tobytes())
 
 
 class CheckedReader:

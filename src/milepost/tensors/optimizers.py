@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from milepost.device import accelerator
+
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -152,7 +154,7 @@ def first_state(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]
     stand_in.grad = torch.zeros_like(stand_in)
     own = [group for group in twin.param_groups if any(p is parameter for p in group["params"])]
     twin.param_groups = [(own or twin.param_groups)[0] | {"params": [stand_in]}]
-    with torch.random.fork_rng(devices=[parameter.device] if parameter.is_cuda else []):
+    with torch.random.fork_rng(devices=[]), accelerator.seeded(parameter.device):
         twin.step()
     state: dict[str, Any] = twin.state[stand_in]
     return state

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from milepost.checkpoint import Checkpointer, newest_first
 from milepost.data import seeding
-from milepost.errors import DivergedError, MilepostError, require
+from milepost.errors import DivergedError, MilepostError, OvertakenError, require
 from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
@@ -187,7 +187,8 @@ class Loop:
         return self.stopper.last_step
 
     def _roll_back(self, fault: Fault) -> None:
-        self._checkpointer.wait()
+        with suppress(OvertakenError):  # Its step is undone anyway.
+            self._checkpointer.wait()
         self._rollbacks.decide(fault)
         with self._context.stopwatch.doing("starting"):
             self.restore()
@@ -206,7 +207,8 @@ class Loop:
         step, run, ranks = self.stopper.last_step, self._run, self._context.ranks
         if step is None:
             return False
-        self._checkpointer.wait()
+        with suppress(OvertakenError):  # If it is still needed, `conclude` takes it again.
+            self._checkpointer.wait()
         if ranks.on_first(lambda: has_later_results(run, step)):
             # Moving checkpoints in a bucket, and telling a mirror, may take long and is no stall.
             with self._context.stopwatch.unwatched():
@@ -278,8 +280,16 @@ class Loop:
         if self.stopper.reason:
             self._exporting.export_last()
         with self._context.stopwatch.doing("saving"):
-            self._checkpointer.wait()
+            self.wait_for_save()
         self.log.conclude()
+
+    def wait_for_save(self) -> None:
+        """Returns once this step's save is durable. One that was dropped is taken again."""
+        try:
+            self._checkpointer.wait()
+        except OvertakenError:
+            self.save_now()
+            self._checkpointer.wait()
 
     def close(self) -> None:
         if self.progress.has_stage:

@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import sys
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,16 +20,19 @@ from milepost.building.measuring import batches_in_epoch
 from milepost.checkpoint import newest_first
 from milepost.config import changes, lengths, params
 from milepost.data.feeds import Feed
+from milepost.device import accelerator
 from milepost.distributed import Ranks
 from milepost.distributed.meeting import meet
-from milepost.errors import first_few, require, require_choice
-from milepost.experiment.context import Context, job_context, trainer_device
+from milepost.errors import Interrupted, first_few, require, require_choice
+from milepost.experiment.context import Context, job_context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.mesh import TENSOR_PARALLEL, MeshShape, mesh_shape
 from milepost.experiment.trial import Trial
 from milepost.process import collector
 from milepost.run.directory import RunDirectory
 from milepost.training.stopwatch import Stopwatch
+
+_has_failed = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -57,25 +62,40 @@ class TrainerContext:
 
 def set_up_process(experiment: Experiment) -> Context:
     """Chooses the device, and joins torchrun's process group unless the user already has."""
-    device = trainer_device(experiment.device, int(os.environ.get("LOCAL_RANK", 0)))
+    device = accelerator.for_trainer(experiment.device, int(os.environ.get("LOCAL_RANK", 0)))
     with collector.paused():
         # This imports torch's compiler, as the first optimizer would with the collector running.
         torch.compiler.disable(lambda: None)
     if isinstance(experiment.compile, str):
         require_choice("compile", experiment.compile, torch.compiler.list_backends(exclude_tags=()))
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    accelerator.make_current(device)
     if distributed.launched_by_torchrun() and not dist.is_initialized():
         store, rank, world_size = next(rendezvous("env://"))
         dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
+            dist.get_default_backend_for_device(device),
             store=meet(store, "training", rank, world_size, default_pg_timeout),
             rank=rank,
             world_size=world_size,
         )
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave_process_group, device)
     peers = dict(mesh_shape(experiment, distributed.world_size())).get(TENSOR_PARALLEL, 1)
     return job_context(device, experiment.seed, peers)
+
+
+def note_ending(error: BaseException | None) -> None:
+    """Takes what has ended a trainer, which its program may catch. All ranks stop at a signal."""
+    if error and not isinstance(error, Interrupted):
+        _has_failed.set()
+
+
+def _leave_process_group(device: torch.device) -> None:
+    """After a failure, the other ranks may be in a collective, and NCCL would wait for them.
+
+    The process then simply exits, so that its launcher can end and restart the others.
+    """
+    has_failed = _has_failed.is_set() or hasattr(sys, "last_value")
+    if dist.is_initialized() and (device.type == "cpu" or not has_failed):
+        dist.destroy_process_group()
 
 
 def measured(experiment: Experiment, job: Context, ranks: Ranks) -> Experiment:

@@ -77,7 +77,8 @@ class Trainer:
         stopwatch.show_on(self._watch.board)
         try:
             self._start(run, stopwatch, trial, hooks, listeners, allow_change)
-        except BaseException:
+        except BaseException as error:
+            setup.note_ending(error)
             self._watch.close()
             raise
         stopwatch.switch("idle")
@@ -221,7 +222,8 @@ class Trainer:
         """Saves this step, and returns the checkpoint once it is durable."""
         with self._active("saving"):
             self._loop.save_now()
-            return self._loop.saving.wait()
+            self._loop.wait_for_save()
+            return self._loop.saving.latest()
 
     def close(self) -> None:
         if self._is_closed:
@@ -361,6 +363,7 @@ class Trainer:
     def _shut_down(self, error: BaseException | None) -> None:
         """Records how the run ended and frees everything, without saving."""
         self._is_closed = True
+        setup.note_ending(error)
         self._tenancy.end()
         self._finalizer.detach()
         loop: Loop | None = getattr(self, "_loop", None)

@@ -6,7 +6,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
 from milepost.checkpoint.load.revival import Reviver
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import objects, parts, values
+from milepost.device import accelerator
+from milepost.device.accelerator import CPU
 from milepost.errors import DamagedError, MismatchError, suggest
 from milepost.log import Logger
 from milepost.process import collector
@@ -157,6 +159,7 @@ class Matcher:
         self._restoration = Restoration(tree, remembered, held)
         self._objects = parts.StateIndex(state)
         tree.revive = self._revive = Reviver(self._restoration, state)
+        tree.place = self._place
 
     def restore(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
@@ -206,12 +209,16 @@ class Matcher:
 
     def _stateful(self, node: Node, live: Any, path: str) -> None:
         has_subclass = any(n.note["type"] == "tensor_subclass" for n in notes.within(node))
-        example = live.state_dict() if has_subclass or can_be_sharded() else None
+        home = getattr(live.load_state_dict, "__module__", None) or ""
+        example = None
+        if has_subclass or can_be_sharded():
+            example = live.state_dict()
+        elif torch.accelerator.current_accelerator() and not home.startswith("milepost."):
+            example = _state_if_any(live)
         state = self._like(node, example, path)
         if isinstance(live, LRScheduler):
             fit = partial(self._restoration.stages.check_scheduler, live, state, path)
             self._restoration.check_later(path, fit)
-        home = getattr(live.load_state_dict, "__module__", None) or ""
         # Milepost's own objects can check a state before anything is loaded.
         if home.startswith("milepost."):
             if check := getattr(live, "check_state_dict", None):
@@ -231,10 +238,12 @@ class Matcher:
         return self._tree.value_now(theirs)
 
     def _like(self, node: Node, example: Any, path: str) -> Any:
-        """A new value whose tensors are sharded, or of a subclass, as those of `example` are."""
+        """A new value whose tensors have the devices, sharding and subclasses of `example`'s."""
         found = self._tree.stored(node)
         if found and is_dtensor(example) and example.shape == found[1].shape:
             return self._tree.reader.like(example, found[1])
+        if found and _shows_the_device(example):
+            return self._tree.tensor_on(node, example.device)
         if self._tree.note(node, "tensor_subclass") and subclasses.is_wrapper(example):
             overwrite_subclass(self._restoration, node, example, type(example).__name__)
             return example
@@ -242,6 +251,19 @@ class Matcher:
             self._restoration.stages.own_items(node, example, path),
             lambda child, key: self._like(child, _child(example, key), parts.join(path, key)),
         )
+
+    def _place(self, saved: str) -> torch.device:
+        """For a tensor that was on an accelerator: where this job, or the state's models, are."""
+        if not self._devices:
+            return accelerator.current(kind) if (kind := accelerator.available()) else CPU
+        exact = [device for device in self._devices if str(device) == saved]
+        others = [device for device in self._devices if device.type not in ("cpu", "meta")]
+        return next(iter(exact + others), CPU)
+
+    @cached_property
+    def _devices(self) -> list[torch.device]:
+        held = (p.device for module in self._objects.modules.values() for p in module.parameters())
+        return list(dict.fromkeys(filter(None, [accelerator.job_device.get(), *held])))
 
     def _tensor(self, node: Node, live: torch.Tensor, path: str) -> Any:
         if subclasses.is_wrapper(live) and self._tree.note(node, "tensor_subclass"):
@@ -334,10 +356,24 @@ def _back_up(live: Any, backup: Backup) -> None:
     """
     if hasattr(live, "__dict__"):
         backup.contents(vars(live))
+    if (state := _state_if_any(live)) is not None:
+        with suppress(Exception):  # It may hold a file or a lock.
+            backup.call(partial(live.load_state_dict, copy.deepcopy(state)))
+
+
+def _state_if_any(live: Any) -> Any:
     # Asking a DataLoader for its state would start its workers.
     if not isinstance(live, DataLoader):
         with suppress(Exception):  # Some have no state to give before their first use.
-            backup.call(partial(live.load_state_dict, copy.deepcopy(live.state_dict())))
+            return live.state_dict()
+    return None
+
+
+def _shows_the_device(example: Any) -> bool:
+    """A tensor on the CPU may be a placeholder, unless this process uses no accelerator."""
+    if type(example) not in (torch.Tensor, nn.Parameter) or example.is_meta:
+        return False
+    return not (example.is_cpu and accelerator.in_use())
 
 
 def _child(container: Any, key: Any) -> Any:

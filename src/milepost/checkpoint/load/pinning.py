@@ -5,7 +5,7 @@ import mmap
 import torch
 
 from milepost.checkpoint.format.chunks import Scratch, address_of
-from milepost.tensors import gpu
+from milepost.device import cuda
 
 
 class PinnedScratch(Scratch):
@@ -18,11 +18,11 @@ class PinnedScratch(Scratch):
 
     def _allocate(self, size: int) -> mmap.mmap:
         memory = super()._allocate(size)
-        if gpu.pin(address_of(memory), len(memory), self._device):
+        if cuda.pin(address_of(memory), len(memory), self._device):
             self._pinned.add(address_of(memory))
         return memory
 
     def _free(self, memory: mmap.mmap) -> None:
         if (address := address_of(memory)) in self._pinned:
             self._pinned.remove(address)
-            gpu.unpin(address, self._device)
+            cuda.unpin(address, self._device)

@@ -12,6 +12,7 @@ from milepost.checkpoint.format.manifest import MALFORMED, StoredTensor
 from milepost.checkpoint.load.holdings import Holdings, Pair, Remembered
 from milepost.checkpoint.load.stages import Stages
 from milepost.checkpoint.load.tree import Tree
+from milepost.device import accelerator
 from milepost.errors import MilepostError, MismatchError, first_few
 from milepost.process import collector
 from milepost.tensors.backup import Backup, is_expanded
@@ -85,6 +86,7 @@ class Restoration:
             raise self.tree.manifest.mismatch(first_few(self._misfits))
         with collector.paused():
             pairs = [(stored, live.detach()) for _, stored, live, _ in self._live.values()]
+            accelerator.finish_transfers(local_part(live) for _, live in pairs)
             copies = []
             is_small = sum(local_part(live).nbytes for _, live in pairs) <= _ALL_OR_NOTHING_BYTES
             if is_small:

@@ -16,6 +16,7 @@ from milepost.checkpoint.format.chunks import Files, Scratch, address_of
 from milepost.checkpoint.format.manifest import Manifest, Piece, StoredTensor
 from milepost.checkpoint.format.tensor_file import item_size
 from milepost.checkpoint.load.pinning import PinnedScratch
+from milepost.device.accelerator import CPU, synchronize
 from milepost.errors import UsageError
 from milepost.tensors import raw
 from milepost.tensors.sharding import Box, box_of, is_dtensor, local_part, sharding_of
@@ -80,7 +81,7 @@ class TensorReader:
     """Whether `request` takes a tensor of another dtype than the stored one."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.allocate: Callable[[StoredTensor], torch.Tensor] = _on_the_cpu
+        self.allocate: Callable[[StoredTensor], torch.Tensor] = _empty
         self._given: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._manifest = manifest
         self._files = Files(manifest.location.parent, manifest.files)
@@ -92,10 +93,13 @@ class TensorReader:
         for piece in stored.pieces:
             self._start(stored, piece)
 
-    def new(self, stored: StoredTensor) -> torch.Tensor:
-        """A whole tensor on the CPU, which `read` fills."""
+    def new(self, stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
+        """A whole tensor, which `read` fills. It is on the CPU if the device has no room."""
         self.check(stored)
-        tensor = self.allocate(stored)
+        try:
+            tensor = self.allocate(stored) if device == CPU else _empty(stored, device)
+        except torch.OutOfMemoryError:
+            tensor = self.allocate(stored)
         self.request(stored, tensor)
         return tensor
 
@@ -188,8 +192,7 @@ class TensorReader:
                     raw.flat_bytes(target)[low - start : high - start].copy_(source)
 
         # The readers' threads don't use the caller's stream, so its queued work must be over.
-        for device in {span.target.device for span in spans if span.target.is_cuda}:
-            torch.cuda.synchronize(device)
+        synchronize(span.target.device for span in spans if span.target.is_cuda)
         self._files.read_chunks(wanted, scatter, scratch)
         for detour, rows in staged:
             detour.target.copy_(rows[detour.columns])
@@ -201,8 +204,8 @@ def reader_of(manifest: Manifest) -> TensorReader:
     return own() if own else TensorReader(manifest)
 
 
-def _on_the_cpu(stored: StoredTensor) -> torch.Tensor:
-    return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="cpu")
+def _empty(stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
+    return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device=device)
 
 
 def _scratch_for(targets: list[torch.Tensor]) -> Scratch:

@@ -17,6 +17,7 @@ from milepost.checkpoint.format.notes import Note, Noted
 from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
 from milepost.checkpoint.load.tensor_reader import Given, TensorReader, reader_of
 from milepost.checkpoint.state import values
+from milepost.device.accelerator import CPU
 from milepost.tensors import private
 
 ORIGIN = "converted_from"
@@ -39,6 +40,8 @@ class Tree:
         self.manifest = manifest
         self.reader = open_reader(manifest)
         self.revive: Callable[[Noted, Callable[[], Any]], Any] = lambda _, plain: plain()
+        self.place: Callable[[str], torch.device] = lambda _: CPU
+        """Where a new tensor goes, by the accelerator that it was saved from."""
         self.rank: int | None = None
         """Set where as many ranks restore as saved. Each then gets its own buffers back."""
         self._open_reader = open_reader
@@ -112,10 +115,16 @@ class Tree:
     def value(self, node: Node) -> Any:
         return self.build(node, lambda child, _: self.value(child))
 
+    def tensor_on(self, node: Node, device: torch.device) -> Any:
+        """The new value of a tensor's node."""
+        with self.checked():
+            return self._leaf(*self.split(node), device)
+
     def value_now(self, node: Node) -> Any:
         """A new value whose tensors hold their data already. Nothing else is read."""
         apart = Tree(self.manifest, self._open_reader)
         apart.revive, apart.rank, apart._depth = self.revive, self.rank, self._depth
+        apart.place = self.place
         value = apart.value(node)
         apart.reader.read()
         return value
@@ -147,6 +156,8 @@ class Tree:
 
     def _noted(self, node: Noted, plain: Callable[[], Any]) -> Any:
         note = node.note
+        if note["type"] == "on_device" and self.stored(node):
+            return self.tensor_on(node, self.place(str(note.get("device"))))
         if note["type"] == "sparse":
             parts = self.value_now(node.node)
             with self.checked(also=RuntimeError):
@@ -176,22 +187,22 @@ class Tree:
                 return deque(children, self.split(node)[1][1])
             return children if tag == "list" else values.COLLECTIONS[tag](children)
 
-    def _leaf(self, tag: str, content: Any) -> Any:
+    def _leaf(self, tag: str, content: Any, device: torch.device = CPU) -> Any:
         if tag in values.DECODERS:
             return values.DECODERS[tag](content)
         if tag == "lazy":
             return nn.UninitializedParameter()
         tensor_id = content if tag == "tensor" else content[0]
         if (tag, tensor_id) not in self._made:
-            self._made[tag, tensor_id] = self._tensor_like(tag, tensor_id, content)
+            self._made[tag, tensor_id] = self._tensor_like(tag, tensor_id, content, device)
         return self._made[tag, tensor_id]
 
-    def _tensor_like(self, tag: str, tensor_id: str, content: Any) -> Any:
+    def _tensor_like(self, tag: str, tensor_id: str, content: Any, device: torch.device) -> Any:
         stored = self._entry(tensor_id)
         if tag == "tensor":
-            return self.reader.new(stored)
+            return self.reader.new(stored, device)
         if tag == "parameter":
-            tensor = self._leaf("tensor", tensor_id)
+            tensor = self._leaf("tensor", tensor_id, device)
             trainable = content[1] is True and (tensor.is_floating_point() or tensor.is_complex())
             return nn.Parameter(tensor, requires_grad=trainable)
         dtype = values.numpy_dtype(content[1])

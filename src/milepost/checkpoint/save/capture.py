@@ -20,6 +20,7 @@ from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.plan import Role, TensorSpec
 from milepost.checkpoint.save.recall import Inventory, Place, Recall, Recollection
 from milepost.checkpoint.state import objects, optimizer_form, parts, values
+from milepost.device import accelerator
 from milepost.errors import UsageError
 from milepost.tensors import modes, optimizers, private, subclasses, wrappers
 from milepost.tensors.buffers import changed_buffers
@@ -28,6 +29,7 @@ from milepost.tensors.weights import Variant, metadata_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+_SMALL_BYTES = 64 << 10
 
 
 class Capture:
@@ -72,6 +74,8 @@ class Capture:
         self._role: Role = "own"
         self._is_per_rank = False
         self._defer = False
+        self._is_in_place = False
+        """Whether a restore finds a live tensor to fill, and so needn't be told the device."""
         self._depth = 0
         # Modules come first, so that a tensor they share is stored under the model's own key.
         first = sorted(state, key=lambda name: (name != "model", not _is_module(state[name])))
@@ -177,11 +181,11 @@ class Capture:
         return self._encode(key, path)
 
     def _object(self, value: Any, path: str) -> Node:
-        outer = self._role, self._defer, self._is_per_rank
+        outer = self._role, self._defer, self._is_per_rank, self._is_in_place
         shared = isinstance(value, nn.Module | torch.optim.Optimizer)
         self._is_per_rank = bool(getattr(value, "per_rank", False))
         self._role = "shared" if shared and not self._is_per_rank else "own"
-        self._defer = False
+        self._defer = self._is_in_place = False
         if isinstance(value, nn.Module):
             node = self._module(wrappers.unwrap(value), path)
         elif isinstance(value, torch.optim.Optimizer):
@@ -190,7 +194,7 @@ class Capture:
             self.in_optimizers.append(range(first, len(self.specs)))
         else:
             node = self._encode(self._state_of(value, path), path)
-        self._role, self._defer, self._is_per_rank = outer
+        self._role, self._defer, self._is_per_rank, self._is_in_place = outer
         return node
 
     def _state_of(self, value: Any, path: str) -> Any:
@@ -216,6 +220,7 @@ class Capture:
             ):
                 self._role = "first" if live_key in buffers and role == "shared" else role
                 self._defer = bool(self._trained) and self._is_trained(value)
+                self._is_in_place = not key.endswith("_extra_state")
                 entries[key] = self._encode(value, prefix + key)
             return entries
 
@@ -245,7 +250,7 @@ class Capture:
             return self._encode(state, path)
         prefix = f"{path}." if path else ""
         labels = self._recall.labels(self._place(path), parameters, _addresses(parameters))
-        self._defer = optimizer in self._deferring
+        self._defer, self._is_in_place = optimizer in self._deferring, True
         role = self._role
         self._role = "own" if optimizers.is_divided(optimizer) else role
 
@@ -265,6 +270,7 @@ class Capture:
         else:
             slots = encode()
         self._role, self._defer = role, False  # A schedule writes to the groups at any time.
+        self._is_in_place = False
         rest = {key: value for key, value in state.items() if key != "state"}
         return optimizer_form.node_of(
             optimizer, parameters, labels, slots, self._encode(rest, path)
@@ -299,11 +305,17 @@ class Capture:
         elif not self._defer:
             self.deferred[index] = False
         tensor_id = self.specs[index].id
+        node: Node = {"tensor": tensor_id}
         if (not is_plain or private.is_marked_as_parameter(tensor)) and isinstance(
             tensor, nn.Parameter
         ):
-            return {"parameter": [tensor_id, tensor.requires_grad]}
-        return {"tensor": tensor_id}
+            node = {"parameter": [tensor_id, tensor.requires_grad]}
+        if self._is_in_place or tensor.is_cpu or is_dtensor(tensor):
+            return node
+        # Without its index, the note is the same on every rank.
+        is_current = tensor.device == accelerator.current(tensor.device.type)
+        device = tensor.device.type if is_current else str(tensor.device)
+        return Noted({"type": "on_device", "device": device}, node)
 
     def _tie(self, tensor: torch.Tensor) -> Any:
         """Equal for tied tensors. Most are alone at their address, which is cheap to ask for."""
@@ -319,6 +331,10 @@ class Capture:
             what = f"a {tensor.ndim}-d {tensor.dtype} tensor on {tensor.device}"
             raise self._refuse(path, f"it is {what}")
         role, sharding = self._role, None
+        if role == "first" and tensor.is_cuda and tensor.nbytes <= _SMALL_BYTES:
+            # Such a buffer may begin to differ at any step, as when a BatchNorm is unfrozen. Only
+            # a wait for the GPU would show that in time.
+            role = "each"
         suffix = self._own_suffix if role == "own" else ""
         if type(tensor) not in _PLAIN_TENSORS and is_dtensor(tensor):
             try:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from milepost.checkpoint.save.ranks import joining
 from milepost.checkpoint.save.sharing import SharedFiles, Survey
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.distributed import Ranks
-from milepost.errors import DamagedError, LockedError, MilepostError, SaveError
+from milepost.errors import DamagedError, LockedError, MilepostError, OvertakenError, SaveError
 from milepost.process.threads import for_each
 from milepost.storage import BulkWriter, Location
 
@@ -46,12 +47,16 @@ class Save:
     live: list[torch.Tensor]
     """The tensor of each of the plan's slots."""
     snapshot: Snapshot
+    check_copies: Callable[[Ranks], None]
+    """Finishes comparing the tensors that ranks have in common, where that was put off."""
+    may_be_overtaken: bool
+    """With several ranks, whether the save may end in an OvertakenError. They agree on this."""
     samples: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """By slot, a hash of a few of the bytes that were written to a file of changing tensors."""
 
     def looks(self) -> dict[int, Hashable]:
         """What this save saw of each spec."""
-        seen: dict[int, Hashable] = {**self.samples, **self.survey.fingerprints}
+        seen: dict[int, Hashable] = {**self.samples, **self.survey.fingerprints()}
         return {self.plan.slots[slot].tensor: look for slot, look in seen.items()}
 
 
@@ -97,16 +102,21 @@ def commit(
     def write() -> dict[str, File]:
         _check_agreement(save, agreement, ranks.rank)
         files = _write_files(folder, agreement.save_id, save)
-        steady = [layout for layout in save.plan.files if layout.label in save.survey.contents]
-        for_each(steady, lambda layout: finish_steady(layout, files), folder.parallelism)
+        finish = partial(finish_steady, files, save.survey.contents(), save.survey.mistaken())
+        for_each(save.survey.files, finish, folder.parallelism)
         save.snapshot.confirm()
         return {layout.label: files[layout.label] for layout in save.plan.files}
 
-    def finish_steady(layout: FileLayout, files: dict[str, File]) -> None:
+    def finish_steady(
+        files: dict[str, File], contents: dict[str, str], mistaken: set[str], layout: FileLayout
+    ) -> None:
         label, save_id = layout.label, agreement.save_id
-        target, content = folder / names.tensor_file(label, save_id), save.survey.contents[label]
+        target, content = folder / names.tensor_file(label, save_id), contents[label]
         if not (same := save.survey.unchanged.get(label)):
             files[label] = shared.as_written(files[label], target, content, save_id)
+        elif label in mistaken:
+            written = shared.write_changed(save.survey, target, layout, save.plan, save.live)
+            files[label] = shared.as_written(written, target, content, save_id)
         elif linked := shared.share(same, agreement.donors, target):
             files[label] = linked
         else:
@@ -115,6 +125,7 @@ def commit(
         shared.repair_earlier(StoredFile(folder, files[label]))
 
     with save.snapshot.filling():
+        save.check_copies(ranks)
         [may_share] = ranks.largest([len(save.survey.unchanged)])
         agreement = ranks.on_first(begin)
         files = ranks.together(write)
@@ -246,5 +257,5 @@ def explain_failure(error: Exception, save: Save, root: Location) -> MilepostErr
         )
     else:
         reason = str(error) if isinstance(error, OSError | MilepostError) else repr(error)
-    kind = LockedError if isinstance(error, LockedError) else SaveError
+    kind = next((k for k in (LockedError, OvertakenError) if isinstance(error, k)), SaveError)
     return kind(f"Step {save.step} wasn't saved to {root}: {reason}")

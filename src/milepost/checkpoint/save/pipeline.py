@@ -17,7 +17,7 @@ from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save import staging
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import Gather, Save, commit
-from milepost.checkpoint.save.devices import Device, Devices, clones_that_fit
+from milepost.checkpoint.save.devices import Devices, clones_that_fit
 from milepost.checkpoint.save.grouping import Grouping
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
 from milepost.checkpoint.save.ranks.census import Census, Whole
@@ -28,6 +28,8 @@ from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, B
 from milepost.checkpoint.state import parts
 from milepost.data.seeding import RNG
 from milepost.data.streams.datasets_library import shuffle_generators
+from milepost.device import accelerator
+from milepost.device.cuda import CopyStream
 from milepost.distributed import Ranks
 from milepost.errors import SaveError
 from milepost.log import Logger
@@ -87,8 +89,7 @@ class Pipeline:
         skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
         self._schedule_for(_Form(plan, skipped, [AT_ONCE] * len(plan.slots)))
         if devices := Devices.distinct(self._devices.of(capture.sources)):
-            devices[0].begin(self.buffer)
-            return lambda: None
+            return functools.partial(self.buffer.pin, devices[0].device)
         return self.buffer.touch
 
     def begin(self, request: Request, ranks: Ranks) -> Save:
@@ -133,7 +134,9 @@ class Pipeline:
         if not self._has_saved and self._place[0] == 0:
             _warn_of_inexact_data(state)
         self._saved_specs, self._has_saved = plan.specs, True
-        return Save(step, time, scores, capture.trees, plan, survey, live, snapshot)
+        may_be_overtaken = capture.is_on_gpus or request.overlap in ("optimizer", "all")
+        checks = capture.check_copies, may_be_overtaken
+        return Save(step, time, scores, capture.trees, plan, survey, live, snapshot, *checks)
 
     def _capture(
         self,
@@ -146,6 +149,7 @@ class Pipeline:
             self._devices.drain()
             capture = Capture(state, overlap, *self._place, may_defer, self._recollection, apart)
             self._recollection = capture.recollection
+            accelerator.finish_transfers(map(local_part, capture.sources))
             return capture
 
         with collector.paused():
@@ -216,7 +220,7 @@ def _local_pieces(whole: list[torch.Tensor], plan: SavePlan) -> list[torch.Tenso
 
 
 def _clones(
-    tensors: list[torch.Tensor], devices: list[Device | None], urgency: list[int]
+    tensors: list[torch.Tensor], devices: list[CopyStream | None], urgency: list[int]
 ) -> dict[int, torch.Tensor]:
     """By slot. What the training would wait for first is the first to get spare memory."""
     pressing = [

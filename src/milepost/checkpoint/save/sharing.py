@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import errno
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
 
 import torch
 import xxhash
@@ -19,11 +19,11 @@ from milepost.checkpoint.format.manifest import File, Manifest, Sharing, checksu
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.staging import chunks_of
-from milepost.errors import DamagedError, MilepostError, SaveError
+from milepost.errors import DamagedError, MilepostError, OvertakenError
 from milepost.log import Logger
 from milepost.storage import Location
-from milepost.tensors import raw
-from milepost.tensors.fingerprints import fingerprints
+from milepost.tensors import private, raw
+from milepost.tensors.fingerprints import Fingerprints, checked_copy
 
 logger = Logger(__name__)
 
@@ -34,14 +34,36 @@ REMEMBERED_SAVES = 3
 _NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EINVAL)
 
 
-class Survey(NamedTuple):
-    """What the steady files of one save hold, by label."""
+class Survey:
+    """What the steady files of one save hold, by label. `found` is of all their slots, in order."""
 
-    contents: dict[str, str]
-    unchanged: dict[str, list[StoredFile]]
-    """Those that needn't be copied, each with the files that hold the same."""
-    fingerprints: dict[int, bytes]
-    """By slot."""
+    def __init__(self, files: Sequence[FileLayout] = (), found: Fingerprints | None = None) -> None:
+        self.files, self._found = files, found or Fingerprints([])
+        self.unchanged: dict[str, list[StoredFile]] = {}
+        """Those that the snapshot leaves out, each with the files that hold the same."""
+        self.is_assumed = False
+        """Whether `unchanged` was decided before the GPU had given the fingerprints."""
+
+    def fingerprints(self) -> dict[int, bytes]:
+        """By slot. This waits for the GPU, as do the other methods."""
+        slots = (slot for file in self.files for slot in file.slots)
+        return dict(zip(slots, self._found.result(), strict=True))
+
+    def contents(self) -> dict[str, str]:
+        fingerprints = self.fingerprints()
+        return {
+            file.label: xxhash.xxh3_128_hexdigest(
+                names.part_of(file.label).encode()
+                + file.header
+                + b"".join(fingerprints[slot] for slot in file.slots)
+            )
+            for file in self.files
+        }
+
+    def mistaken(self) -> set[str]:
+        """Those that were assumed to be unchanged, and aren't."""
+        contents = self.contents() if self.is_assumed else {}
+        return {k for k, now in contents.items() if now != self.unchanged[k][0].sharing.content}
 
 
 class SharedFiles:
@@ -59,10 +81,14 @@ class SharedFiles:
         """By content, the earlier files that this save has found changed or damaged."""
         self._is_wary = False
         self._has_links = True
+        self._contents: dict[str, str] = {}
+        """By label, as of the last save that waited for its fingerprints."""
+        self._signs: object = None
+        """As of that save, if it found every steady file unchanged."""
 
     def start_over(self) -> None:
         """For a resume or a roll-back, which may have met damage that no revision shows."""
-        self._recent, self._is_wary = None, True
+        self._recent, self._is_wary, self._signs = None, True, None
         self._checked.clear()
 
     def has_any(self) -> bool:
@@ -70,27 +96,24 @@ class SharedFiles:
 
     def survey(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> Survey:
         """Runs on the loop's thread, since the tensors may change as soon as it goes on."""
-        survey = Survey({}, {}, {})
         steady = [file for file in plan.files if file.is_steady and self._has_links]
         if not steady:
-            return survey
-        slots = [slot for file in steady for slot in file.slots]
+            return Survey()
+        tensors = [sources[slot] for file in steady for slot in file.slots]
         try:
-            found = fingerprints([sources[slot] for slot in slots])
+            found = Fingerprints(tensors)
         except torch.OutOfMemoryError:
-            return survey
-        survey.fingerprints.update(zip(slots, found, strict=True))
-        for file in steady:
-            part = names.part_of(file.label).encode()
-            digests = [survey.fingerprints[slot] for slot in file.slots]
-            content = xxhash.xxh3_128_hexdigest(b"".join([part, file.header, *digests]))
-            survey.contents[file.label] = content
-            same = [own[content] for own in reversed(self._known().values()) if content in own]
-            if any(earlier.is_untouched() for earlier in same):
-                survey.unchanged[file.label] = same
-            else:
-                for earlier in same:
-                    self._suspect(earlier)
+            return Survey()
+        survey, signs = Survey(steady, found), _signs_of(steady, tensors, found)
+        if signs and signs == self._signs:
+            # Nothing shows a write since the last save, which found all of them unchanged. The
+            # loop needn't wait for the GPU to confirm that, since the writer can.
+            survey.unchanged = self._holding(self._contents)
+            survey.is_assumed = len(survey.unchanged) == len(steady)
+        if not survey.is_assumed:
+            self._contents = survey.contents()
+            survey.unchanged = self._holding(self._contents)
+            self._signs = signs if len(survey.unchanged) == len(steady) else None
         return survey
 
     def note(self, manifest: Manifest) -> None:
@@ -148,7 +171,48 @@ class SharedFiles:
                 logger.debug("%s", error)
                 target.remove()
                 self._suspect(earlier)
-        return _copy_live(same[0].file, target, layout, plan, sources)
+        if _write_file(same[0].file, target, layout, plan, sources.__getitem__) != same[0].file:
+            raise OvertakenError(
+                f"{same[0].file.name}, which it was to share, is damaged or gone, and those "
+                "tensors have changed since. Save again."
+            )
+        return None
+
+    def write_changed(
+        self,
+        survey: Survey,
+        target: Location,
+        layout: FileLayout,
+        plan: SavePlan,
+        sources: Sequence[torch.Tensor],
+    ) -> File:
+        """Writes a file that was wrongly assumed to be unchanged, from the live tensors."""
+        self._signs, fingerprints = None, survey.fingerprints()
+
+        @functools.lru_cache(1)
+        def as_at_the_save(slot: int) -> torch.Tensor:
+            copy = checked_copy(sources[slot], fingerprints[slot])
+            if copy is None:
+                raise OvertakenError(
+                    f"{plan.ids[slot]} seemed frozen, but was written both before this save and "
+                    "just after it. Save again."
+                )
+            return copy
+
+        earlier = survey.unchanged[layout.label][0].file
+        return _write_file(earlier, target, layout, plan, as_at_the_save)
+
+    def _holding(self, contents: dict[str, str]) -> dict[str, list[StoredFile]]:
+        """By label, the earlier files with each content, where one of them can be shared."""
+        holding = {}
+        for label, content in contents.items():
+            same = [own[content] for own in reversed(self._known().values()) if content in own]
+            if any(earlier.is_untouched() for earlier in same):
+                holding[label] = same
+            else:
+                for earlier in same:
+                    self._suspect(earlier)
+        return holding
 
     def _link(self, earlier: StoredFile, target: Location, *, must_check: bool) -> File:
         sharing = earlier.sharing
@@ -222,24 +286,31 @@ def _step_of(stored: StoredFile) -> int:
     return step
 
 
-def _copy_live(
-    file: File,
+def _signs_of(
+    files: Sequence[FileLayout], tensors: Sequence[torch.Tensor], found: Fingerprints
+) -> object:
+    """All that shows a change without a wait for the GPU. None where there is no such wait."""
+    if not found.are_queued:
+        return None
+    versions = [private.version_of(t) for t in tensors if t.is_cuda and not t.is_inference()]
+    return [(file.label, file.header) for file in files], found.known, versions
+
+
+def _write_file(
+    like: File,
     target: Location,
     layout: FileLayout,
     plan: SavePlan,
-    sources: Sequence[torch.Tensor],
-) -> None:
-    memory = memoryview(chunks.allocate(file.chunk_size))
-    with closing(target.open_writer(file.size)) as writer:
-        pairs = zip(chunks_of(layout, plan.slots, file.chunk_size), file.checksums, strict=True)
-        for chunk, expected in pairs:
+    source_of: Callable[[int], torch.Tensor],
+) -> File:
+    """Writes tensors that aren't in the snapshot. Returns `like` with the new checksums."""
+    memory, checksums = memoryview(chunks.allocate(like.chunk_size)), []
+    with closing(target.open_writer(like.size)) as writer:
+        for chunk in chunks_of(layout, plan.slots, like.chunk_size):
             chunk.put_header(memory)
             for slot, start, size, offset in chunk.stretches:
-                raw.copy_to_host(chunks.address_of(memory) + offset, sources[slot], start, size)
-            if checksum(memory[: chunk.size]) != expected:
-                raise SaveError(
-                    f"{file.name}, which it was to share, is damaged or gone, and those tensors "
-                    "have changed since. Save again."
-                )
+                raw.copy_to_host(chunks.address_of(memory) + offset, source_of(slot), start, size)
+            checksums.append(checksum(memory[: chunk.size]))
             writer.write(chunk.start, memory[: aligned(chunk.size)])
         writer.finish()
+    return like._replace(checksums=checksums)

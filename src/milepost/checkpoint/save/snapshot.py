@@ -16,10 +16,11 @@ from typing import NamedTuple
 import torch
 
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.save.devices import Copy, Device, Devices, Wait
+from milepost.checkpoint.save.devices import Copy, Devices
 from milepost.checkpoint.save.staging import Buffer, Schedule, Stretch
 from milepost.checkpoint.save.write_check import WriteCheck
-from milepost.errors import SaveError
+from milepost.device.cuda import CopyStream, Wait
+from milepost.errors import OvertakenError, SaveError
 from milepost.process.threads import WaitableThread, for_each
 from milepost.tensors import raw
 from milepost.tensors.fingerprints import threads_for
@@ -28,7 +29,7 @@ from milepost.tensors.fingerprints import threads_for
 class Sources(NamedTuple):
     tensors: list[torch.Tensor]
     """One for each of the plan's slots, and so is `devices`."""
-    devices: list[Device | None]
+    devices: list[CopyStream | None]
     deferred: dict[int, str]
     """By slot, the ids of the tensors that mustn't change until `settle`."""
 
@@ -49,7 +50,8 @@ class Snapshot:
         self._failure: BaseException | None = None
         self._check = WriteCheck(*sources, schedule)
         for device in self._devices:
-            device.begin(buffer)
+            buffer.pin(device.device)
+            device.follow_training()
         threads = 1 if self._devices else threads_for(schedule.bytes_now, schedule.stretches_now)
         for_each(schedule.now, lambda job: self._copy(*job), threads)
         self._hold_devices()
@@ -133,7 +135,7 @@ class Snapshot:
         if self._failure:
             raise self._failure
         if changed := self._check.changed_slots():
-            raise SaveError(
+            raise OvertakenError(
                 f"{self._sources.deferred[min(changed)]} was written outside the optimizer's step "
                 "while it was being saved, so the checkpoint would have mixed two steps. Use a "
                 'lower overlap ("optimizer" or "none"), or call finish_copy() before such a write.'
@@ -182,7 +184,7 @@ class Snapshot:
 
     def _copy(self, index: int, stretches: Sequence[Stretch]) -> None:
         tensors, devices, _ = self._sources
-        first, queued = self.schedule.offsets[index], defaultdict[Device, list[Copy]](list)
+        first, queued = self.schedule.offsets[index], defaultdict[CopyStream, list[Copy]](list)
         address = self._buffer.address + first
         for stretch in stretches:
             slot, start, size, offset = stretch
@@ -194,7 +196,7 @@ class Snapshot:
                 raw.copy_to_host(address + offset, tensors[slot], start, size)
                 self._check.compare(stretch, address + offset)
         for device, copies in queued.items():
-            self._arrivals[index].append(device.queue(copies))
+            self._arrivals[index].append(device.queue(copy.begin for copy in copies))
 
     def _has_room(self, index: int) -> bool:
         return self._written >= self.schedule.waits_for[index]

@@ -17,10 +17,10 @@ import torch
 from milepost.checkpoint.format import chunks
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, Slot
+from milepost.device import cuda
 from milepost.log import Logger
 from milepost.process.memory import available_bytes
 from milepost.storage import ALIGNMENT
-from milepost.tensors import gpu
 
 logger = Logger(__name__)
 
@@ -166,14 +166,14 @@ class Buffer:
         if not self._memory or self._pin_tried:
             return
         self._pin_tried = True
-        if gpu.pin(self.address, self.size, device):
+        if cuda.pin(self.address, self.size, device):
             self._pinned_by = device
         else:
             logger.trouble("CUDA refused to pin %s bytes, so saves will block.", f"{self.size:,}")
 
     def release(self) -> None:
         if self._pinned_by:
-            gpu.unpin(self.address, self._pinned_by)
+            cuda.unpin(self.address, self._pinned_by)
         self._memory, self.size, self.address = None, 0, 0
         self._pinned_by, self._pin_tried, self._touched = None, False, False
 

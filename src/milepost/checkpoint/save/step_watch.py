@@ -1,7 +1,7 @@
 """Hooks an optimizer's step, and keeps track of whether its updates really pass the hook.
 
 A copy may be deferred only if the next update waits for it. A replayed CUDA graph, or an update
-that calls its kernels directly, would not. Where this guesses wrong, `write_check` fails the save.
+that calls its kernels directly, would not. Where this guesses wrong, `write_check` drops the save.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from milepost.device import cuda
 from milepost.tensors.optimizers import parameters_of
 
 
@@ -40,7 +41,7 @@ class StepWatches:
         """Whether it has stepped through the hook since this was last asked, and not in a graph."""
         self.add(optimizer)
         watch = self._watches.get(optimizer)
-        return watch is not None and watch.has_seen_a_step(optimizer)
+        return watch is not None and watch.has_seen_a_step()
 
     def close(self) -> None:
         for watch in list(self._watches.values()):
@@ -55,13 +56,12 @@ class _Watch:
         # Or `torch.compile(optimizer.step)` would trace into the hook.
         self.handle = optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
 
-    def has_seen_a_step(self, optimizer: Optimizer) -> bool:
+    def has_seen_a_step(self) -> bool:
         has_stepped, self._has_stepped = self._has_stepped, False
-        is_capturable = any(group.get("capturable") for group in optimizer.param_groups)
-        return has_stepped and not (self._is_in_a_graph or is_capturable)
+        return has_stepped and not self._is_in_a_graph
 
     def _before(self, *_: object) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if cuda.is_capturing():
             self._is_in_a_graph = True
         elif before_step := self._before_step():
             before_step()

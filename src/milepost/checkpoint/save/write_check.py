@@ -9,8 +9,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from milepost.checkpoint.save.devices import Copy, Device, Devices
+from milepost.checkpoint.save.devices import Copy, Devices
 from milepost.checkpoint.save.staging import Schedule, Stretch
+from milepost.device.cuda import CopyStream
 from milepost.process.threads import for_each
 from milepost.tensors.fingerprints import CheckedReader, hash_of_memory, hash_of_range, threads_for
 
@@ -24,12 +25,12 @@ class WriteCheck:
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
-        devices: Sequence[Device | None],
+        devices: Sequence[CopyStream | None],
         deferred: Collection[int],
         schedule: Schedule,
     ) -> None:
-        self._readers: dict[Device, dict[int, CheckedReader]] = {}
-        self._flags: dict[Device, torch.Tensor] = {}
+        self._readers: dict[CopyStream, dict[int, CheckedReader]] = {}
+        self._flags: dict[CopyStream, torch.Tensor] = {}
         for device in Devices.distinct([devices[slot] for slot in deferred]):
             own = [slot for slot in deferred if devices[slot] is device]
             with torch.inference_mode(False):  # Another thread will write to the flags.
@@ -47,7 +48,7 @@ class WriteCheck:
         on_host = [s for s in stretches if s.slot in deferred and not devices[s.slot]]
         for_each(on_host, note, threads_for(sum(s.size for s in on_host), len(on_host)))
 
-    def reader(self, device: Device, slot: int) -> CheckedReader | None:
+    def reader(self, device: CopyStream, slot: int) -> CheckedReader | None:
         """What a device must copy this slot through, if it is deferred."""
         return self._readers.get(device, {}).get(slot)
 
@@ -63,7 +64,7 @@ class WriteCheck:
         for device, readers in self._readers.items():
             flags = bytearray(len(readers))
             # They go by the copies' queue, so that this doesn't wait for the training's work.
-            wait = device.queue([Copy(memoryview(flags), self._flags[device], 0)])
+            wait = device.queue([Copy(memoryview(flags), self._flags[device], 0).begin])
             wait()
             changed += [slot for slot, flag in zip(readers, flags, strict=True) if flag]
         return changed

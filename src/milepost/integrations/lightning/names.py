@@ -17,6 +17,7 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 import milepost as mp
+from milepost.errors import OvertakenError
 from milepost.integrations.lightning.state import contents
 from milepost.storage import links
 
@@ -39,7 +40,8 @@ def find(path: Any) -> mp.Checkpoint | None:
     if not isinstance(path, str | os.PathLike) or str(path).startswith(("http://", "https://")):
         return None
     for writer in writers:
-        writer.wait()
+        with suppress(OvertakenError):  # Such a save has no name, and is taken again.
+            writer.wait()
     place = str(path).rstrip("/") if is_remote(path) else links.resolve(os.path.expanduser(path))
     files, (parent, _, name) = get_filesystem(place), place.rpartition("/")
     if _FOLDER.fullmatch(name) or files.isfile(f"{place}/manifest.json"):

@@ -7,7 +7,7 @@ its turn. Here such a call only names the step, and the save follows once the st
 from __future__ import annotations
 
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from difflib import get_close_matches
 from typing import Any, Self
 
@@ -15,12 +15,14 @@ import lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import milepost as mp
+from milepost.errors import OvertakenError
 from milepost.integrations.hosting import (
     MetricsFile,
     Options,
     StopSignals,
     numbers_in,
     require_logged,
+    wait_or_save_again,
 )
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.overlap import ClosureFirst
@@ -131,7 +133,7 @@ class Saving:
         if is_due or (stop and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
         if stop:
-            self.saver.wait()
+            wait_or_save_again(self.saver, lambda: self._save(read_position(), is_accumulating))
             if stop == signal.SIGUSR1 and callable(self._requeue):
                 self._requeue(stop, None)  # Lightning's handler puts the job back in the queue.
             raise mp.Interrupted(stop)
@@ -142,7 +144,7 @@ class Saving:
         is_wanted = self._options.every or any(s.save_top_k or s.save_last for s in savers)
         if self.names.have_changed or (is_wanted and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
-        self.saver.wait()
+        wait_or_save_again(self.saver, lambda: self._save(read_position(), is_accumulating))
         self._trainer.strategy.barrier()  # The first rank makes the links.
 
     def _open(self) -> mp.Checkpointer:
@@ -169,7 +171,8 @@ class Saving:
         step, (validated, scores) = trainer.global_step, self._validation
         metrics = self._training_metrics() | (scores if validated == step else {})
         # The last save's retention may be yet to run, and must still see the last save's names.
-        self.saver.wait()
+        with suppress(OvertakenError):  # This save takes the place of one that was dropped.
+            self.saver.wait()
         self.saver.pin(self.names.steps.values())
         self.saver.save(step, state, numbers_in(metrics))
         self._has_unsaved_work, self._hook.is_copying = False, self._options.overlap != "none"

@@ -29,7 +29,7 @@ def refuse_unsupported(trainer: Any) -> None:
         "FSDP1 (use FSDP2)": fsdp is not None and fsdp.fsdp_version == 1,
         "Megatron-LM": backend == "MEGATRON_LM",
         "SageMaker's model parallelism": args.parallel_mode.value == "sagemaker_model_parallel",
-        f"the device {args.device.type}": args.device.type not in ("cpu", "cuda"),
+        "XLA": args.device.type == "xla",
         # These update inside the backward pass, and keep their state out of the optimizer.
         f"optim={optimizer!r}": "layerwise" in optimizer or "lomo" in optimizer,
         # These upload the folder checkpoint-N as soon as a save is asked for.

@@ -194,7 +194,7 @@ class Resumable(_Host):
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
         if not (training := self._milepost_training):
             return super()._finalize_training(*arguments, **keywords)
-        training.saver.wait()
+        training.finish()
         # The host divides the loss by this call's steps, and ours has been summed over all.
         step, first = self.state.global_step, training.resumption.first_step
         mean = (self._total_loss_scalar + self._tr_loss.item()) / max(step - first, 1)

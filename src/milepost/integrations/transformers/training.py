@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,15 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 import milepost as mp
+from milepost.errors import OvertakenError
 from milepost.integrations.batches import ExactLoader
-from milepost.integrations.hosting import MetricsFile, Options, StopSignals, numbers_in
+from milepost.integrations.hosting import (
+    MetricsFile,
+    Options,
+    StopSignals,
+    numbers_in,
+    wait_or_save_again,
+)
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin
 from milepost.integrations.transformers.progress import History, Position
@@ -126,16 +133,21 @@ class Training(TrainerCallback):
             self._is_warm = True
         stop_signal = self._signals.agreed()
         is_due = self._options.every and self._is_due(step)
-        if self._is_save_wanted or is_due or stop_signal:
+        if self._is_save_wanted or is_due or stop_signal or self.saver.needs_retake():
             self._save(whole=bool(stop_signal) or not self._trainer.args.save_only_model)
         if stop_signal:
-            self.saver.wait()
+            wait_or_save_again(self.saver, lambda: self._save(whole=True))
             if not (self._trainer.args.enable_jit_checkpoint and stop_signal == signal.SIGTERM):
                 self._signals.pass_on(stop_signal)
             raise (CtrlC if stop_signal == signal.SIGINT else mp.Interrupted)(stop_signal)
         if evaluates and not self._has_checked_metric:
             self._has_checked_metric = True
             self._options.check_metric(self.saver, {"loss", *self._scores})
+
+    def finish(self) -> None:
+        """Returns once the last save is durable."""
+        is_whole = not self._trainer.args.save_only_model
+        wait_or_save_again(self.saver, lambda: self._save(whole=is_whole))
 
     def trim(self) -> None:
         """The stock trainer counts the best one towards its limit, so one more may have to go.
@@ -182,7 +194,8 @@ class Training(TrainerCallback):
 
     def _save(self, *, whole: bool) -> None:
         self._is_save_wanted = False
-        self.saver.wait()  # Or the last save's pruning would take the old best too soon.
+        with suppress(OvertakenError):  # This save takes the place of one that was dropped.
+            self.saver.wait()  # Or the last save's pruning would take the old best too soon.
         self.saver.pin(self._best_step())
         self.saver.save(self._trainer.state.global_step, self._state(whole=whole), self._scores)
 

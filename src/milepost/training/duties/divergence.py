@@ -22,14 +22,14 @@ _Series = tuple[int, str | None]
 class LossCheck:
     """Checks each step's loss and gradient norm.
 
-    Reading a value from a GPU waits for it, so there the steps are checked in arrears, when
+    Reading a value from a CUDA GPU waits for it, so there the steps are checked in arrears, when
     something is about to be logged or published.
     """
 
     def __init__(self, context: TrainerContext, progress: Progress) -> None:
         self._options, self._ranks = context.experiment.divergence, context.ranks
         self._progress = progress
-        self._reads_are_free = context.job.device.type == "cpu"
+        self._reads_are_free = context.job.device.type != "cuda"
         self.reset()
 
     def reset(self) -> None:

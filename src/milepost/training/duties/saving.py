@@ -51,6 +51,9 @@ class Saving:
 
     def is_due(self, step: int, is_last: bool, is_evaluated: bool) -> bool:
         """Where the best checkpoints are kept, any step with a score may be one of them."""
+        if self._checkpointer.needs_retake():
+            self.pin_for_rollback()  # The dropped save may have had the pin.
+            return True
         is_due = self._is_on_interval if self._counts_epochs else self._checkpointer.is_due
         return is_last or is_due(step) or (is_evaluated and self._keeps_best)
 
@@ -75,9 +78,8 @@ class Saving:
             if self._pins and self._is_on_interval(progress.step):
                 self._checkpointer.pin(progress.step)
 
-    def wait(self) -> Checkpoint:
+    def latest(self) -> Checkpoint:
         """The last save, once it is durable."""
-        self._checkpointer.wait()
         assert self._last_save
         return self._last_save.result()
 

@@ -14,6 +14,7 @@ from milepost.building.builders import AVERAGED, MODEL, STAND_INS
 from milepost.building.extra_state import check_restorable, extra_parts, scored_parts
 from milepost.checkpoint import StateIndex
 from milepost.data.feeds import Feed, LoaderFeed, open_feed
+from milepost.device import accelerator, cuda
 from milepost.errors import require
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.tensors import modes, wrappers
@@ -36,12 +37,12 @@ from milepost.training.stage.proof import ResumeProof
 def new_model(context: TrainerContext, index: int, *, whole: bool = False) -> nn.Module:
     """A stage's unwrapped model. For FSDP2 it stays on the host, since one GPU may not hold it.
 
-    One that is built on the meta device comes sharded, unless it is asked for `whole`.
+    One that is built on the meta device comes sharded, unless it is asked for `whole`, on the host.
     """
     experiment, job, shards = context.experiment, context.job, context.parallel == "fsdp"
-    if shards:
-        job = dataclasses.replace(job, device=torch.device("cpu"))
-    model = builders.build_model(experiment, index, job, may_be_empty=shards and not whole)
+    if shards and whole:
+        job = dataclasses.replace(job, device=accelerator.CPU)
+    model = builders.build_model(experiment, index, job, to_be_sharded=shards and not whole)
     if meta.is_empty(model):
         models = builders.task_models(experiment, index, model)
         with builders.building(context.job, "shards", index):
@@ -74,6 +75,7 @@ class ActiveStage:
         with builders.building(context.job, "learners", index):
             if context.parallel == "fsdp" and not parallel.is_sharded(model):
                 parallel.shard(model, models, context)
+            cuda.make_rnn_dropout_resumable(model)
             for name, task, part in models:
                 feed = self._feed(name, index, before)
                 self.learners[name] = Learner(

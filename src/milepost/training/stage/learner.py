@@ -14,7 +14,7 @@ from milepost.data.feeds import Feed
 from milepost.errors import UsageError
 from milepost.experiment.output import Output
 from milepost.experiment.task import Task, defines
-from milepost.scoring.metrics import Mean, Tally, as_output, read_metrics
+from milepost.scoring.metrics import Mean, Tally, as_output, read_metrics, scalar_of
 from milepost.training.setup import TrainerContext
 from milepost.training.stage import gradients, parallel
 from milepost.training.stage.optimization import Optimization
@@ -95,8 +95,7 @@ class Learner:
         outcome.metrics.setdefault("num_samples_in_batch", Mean(examples, 1.0))
         if rate is not None:
             if type(rate) is not float:
-                is_on_device = isinstance(rate, torch.Tensor) and not rate.is_cpu
-                rate = rate.clone() if is_on_device else float(rate)
+                rate = scalar_of(rate) if isinstance(rate, torch.Tensor) else float(rate)
             outcome.metrics.setdefault("learning_rate", Mean(rate, 1.0))
         return outcome
 
@@ -149,7 +148,8 @@ class Learner:
     def _accumulate(self) -> tuple[StepOutcome, int]:
         """Gives the gradients of one large batch, by weighting every rank's micro-batches."""
         count, ranks = self._experiment.accumulate, self._context.ranks
-        tally, per_example, samples = Tally(), [], 0
+        tally, samples = Tally(), 0
+        per_example: list[Mapping[str, Any]] = []
         weights: list[Any] = []
         # The total weight isn't known yet. Estimate it now, and correct it below. The ranks need
         # one estimate, and an earlier step's spares them a wait between forward and backward.
@@ -167,7 +167,7 @@ class Learner:
             samples += examples
             if examples:
                 tally.add(metrics)
-                per_example.append(output.per_example)
+                per_example.append({k: _copied(v) for k, v in output.per_example.items()})
         total_weight, total_samples = self._over_ranks(sum(weights), samples)
         if ranks.size > 1:  # DDP and FSDP2 average only the model's own gradients.
             parallel.add_up_gradients(self._outside_model, 1 / ranks.size)
@@ -187,17 +187,22 @@ class Learner:
         if self._measures_norm:
             self._precision.unscale(self._optimizers)
             norm = gradients.total_norm(self._trained)
-            value = norm.item() if norm.is_cpu else norm
+            value = scalar_of(norm)
             weight: Any = 1.0
             if self._precision.scaler:
                 # Overflows are routine with a loss scale. Leave them out of the metric, and don't
                 # let clipping spread a NaN to the other gradients.
-                weight = float(norm.isfinite()) if norm.is_cpu else norm.isfinite().float()
+                weight = scalar_of(norm.isfinite())
                 norm = norm.nan_to_num(nan=torch.inf, posinf=torch.inf)
             metrics["grad_norm"] = Mean(value, weight)
             if limit := self._experiment.clip_norm:
                 gradients.clip(self._trained, limit, norm)
         self._precision.step(self._optimizers)
+
+
+def _copied(value: Any) -> Any:
+    """The next micro-batch may reuse a tensor's memory, as a CUDA graph does."""
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _or_one(weight: Any) -> Any:

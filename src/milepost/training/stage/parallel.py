@@ -59,6 +59,9 @@ def shard(
             if not isinstance(unit, FSDPModule | nn.ModuleList | nn.ModuleDict):
                 fully_shard(unit, mesh=data_mesh)
     fill()
+    for tensor in (*whole.parameters(), *whole.buffers()):
+        if not is_dtensor(tensor):  # A plan moves only the layers that it names.
+            tensor.data = tensor.data.to(context.job.device)
     if len(models) > 1 and (names or not context.mesh_shape):
         # The tasks' models may share modules, and FSDP2 allows a module only one root.
         root: Any = fully_shard(_CommonRoot(model for _, _, model in models), mesh=data_mesh)
@@ -122,8 +125,12 @@ def _units(model: nn.Module, owners: Counter[int], called_apart: bool) -> Iterat
 
 
 def gathered_weights(model: nn.Module) -> Weights:
+    """On the host. The device holds only one whole tensor at a time."""
     weights = weights_of(model)
-    weights.values = {k: v.full_tensor() if is_dtensor(v) else v for k, v in weights.values.items()}
+    for key, value in weights.values.items():
+        if is_dtensor(value):
+            # With FSDP2's offloading the shards are on the host, where NCCL can't gather them.
+            weights.values[key] = value.to(value.device_mesh.device_type).full_tensor().cpu()
     return weights
 
 

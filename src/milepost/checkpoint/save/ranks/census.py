@@ -15,7 +15,7 @@ from milepost.checkpoint.save.grouping import Hint, hints_for
 from milepost.checkpoint.save.plan import TensorSpec
 from milepost.checkpoint.save.ranks.copies import Copies, Copy, name_of, two_tensors
 from milepost.distributed import Ranks
-from milepost.errors import SaveError
+from milepost.errors import OvertakenError, SaveError
 from milepost.tensors.sharding import Sharding
 
 Mesh = tuple[int, ...]
@@ -30,6 +30,10 @@ class Whole(NamedTuple):
     deferred: list[bool]
     trees: dict[str, Node]
     get_hints: Callable[[], list[Hint]]
+    check_copies: Callable[[Ranks], None] = lambda _: None
+    """For the writers of all ranks. Raises OvertakenError if copies were wrongly taken as equal."""
+    is_on_gpus: bool = False
+    """Whether any of several ranks has a tensor on one."""
 
 
 class _Form(NamedTuple):
@@ -61,12 +65,16 @@ class Census:
         self._copies = Copies([], [], 1)
         self._apart = frozenset[str]()
         self._by_each: dict[TensorSpec, TensorSpec] = {}
+        self._is_on_gpus = False
+        self._agreements = 0
+        """How many saves in a row have found the copies equal."""
 
     def take(self, capture: Callable[[frozenset[str]], Capture], ranks: Ranks) -> Whole:
         """`capture` is given the ids of the tensors that each rank is to keep for itself.
 
         While the state keeps its form, this costs a fingerprint of each tensor that ranks have
-        copies of, and one all-reduce of three numbers.
+        copies of, and one all-reduce of a few numbers. On GPUs, once the copies have proved equal
+        twice, the loop no longer waits for the fingerprints, and `check_copies` compares them.
         """
         if ranks.size == 1:
             only = capture(self._apart)
@@ -74,24 +82,42 @@ class Census:
             return Whole(only.specs, only.sources, only.deferred, only.trees, hints)
         own: Capture | None = None
         while True:
-            failure, has_changed, term = None, False, 0
+            failure, has_changed, is_on_gpu, term = None, False, False, 0
+            is_put_off = self._is_on_gpus and self._agreements >= 2
             try:
                 own = own or capture(self._apart)
                 if not (has_changed := self._look(own)):
                     whole = self._whole(own)
-                    term = self._copies.term(whole.sources)
+                    is_on_gpu = any(source.is_cuda for source in own.sources)
+                    get_term = self._copies.term(whole.sources)
+                    term = 0 if is_put_off else get_term()
             except Exception as error:
                 failure = error
-            failures, changes, total = ranks.total([failure is not None, has_changed, term])
+            facts = [failure is not None, has_changed, is_on_gpu, term]
+            failures, changes, on_gpus, total = ranks.total(facts)
             if failures:
                 ranks.together(functools.partial(_raise, failure))
+            if not changes and self._copies.cancel(total):
+                break
+            self._agreements = 0
             if changes:
                 self._count(ranks)
-            elif self._copies.cancel(total):
-                return whole
             else:
                 self._set_apart(whole.sources, ranks)
                 own = None
+        self._agreements, self._is_on_gpus = self._agreements + 1, bool(on_gpus)
+        if is_put_off:
+            whole = whole._replace(check_copies=functools.partial(self._check_late, get_term))
+        return whole._replace(is_on_gpus=self._is_on_gpus)
+
+    def _check_late(self, get_term: Callable[[], int], ranks: Ranks) -> None:
+        [total] = ranks.total([ranks.together(get_term)])
+        if not self._copies.cancel(total):
+            self._agreements = 0
+            raise OvertakenError(
+                "A tensor that was the same on several ranks no longer is, so each must save its "
+                "own. Save again."
+            )
 
     def _whole(self, own: Capture) -> Whole:
         places = {spec.id: place for place, spec in enumerate(own.specs) if spec.role != "own"}

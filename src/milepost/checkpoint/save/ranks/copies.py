@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from milepost.checkpoint.save.plan import TensorSpec
 from milepost.distributed import Ranks
 from milepost.errors import SaveError, first_few
 from milepost.log import Logger
-from milepost.tensors.fingerprints import fingerprints
+from milepost.tensors.fingerprints import Fingerprints
 from milepost.tensors.sharding import Sharding, local_part
 
 logger = Logger(__name__)
@@ -70,9 +70,10 @@ class Copies:
         ]
         self._modulus = 1 << (_EXACT_BITS - world_size.bit_length())
 
-    def term(self, sources: Sequence[torch.Tensor]) -> int:
-        """This rank's share of the sum for `cancel`."""
-        return sum(self._terms(sources)) % self._modulus
+    def term(self, sources: Sequence[torch.Tensor]) -> Callable[[], int]:
+        """This rank's share of the sum for `cancel`. Only calling the result waits for a GPU."""
+        terms = self._terms(sources)
+        return lambda: sum(terms()) % self._modulus
 
     def cancel(self, total: float) -> bool:
         """Whether all copies are equal."""
@@ -83,7 +84,7 @@ class Copies:
 
         It raises on every rank where they can't each keep their own.
         """
-        sums = ranks.total(ranks.together(lambda: self._terms(sources)))
+        sums = ranks.total(ranks.together(lambda: self._terms(sources)()))
         differing = [place for place, total in zip(self._places, sums, strict=True) if total]
         surprises = []
         for place in differing:
@@ -104,15 +105,19 @@ class Copies:
         self._places = sorted(set(self._places).difference(differing))
         return {place: self._copies[place] for place in differing}
 
-    def _terms(self, sources: Sequence[torch.Tensor]) -> list[int]:
+    def _terms(self, sources: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
         held = [place for place in self._places if self._copies[place].weight]
-        found = fingerprints([local_part(sources[place]).detach() for place in held])
-        terms = dict.fromkeys(self._places, 0)
-        for place, fingerprint in zip(held, found, strict=True):
-            copy = self._copies[place]
-            digest = xxhash.xxh3_64_intdigest(fingerprint, place << 32 | copy.piece)
-            terms[place] = digest % self._modulus * copy.weight
-        return list(terms.values())
+        found = Fingerprints([local_part(sources[place]).detach() for place in held])
+
+        def result() -> list[int]:
+            terms = dict.fromkeys(self._places, 0)
+            for place, fingerprint in zip(held, found.result(), strict=True):
+                copy = self._copies[place]
+                digest = xxhash.xxh3_64_intdigest(fingerprint, place << 32 | copy.piece)
+                terms[place] = digest % self._modulus * copy.weight
+            return list(terms.values())
+
+        return result
 
 
 def name_of(spec: TensorSpec) -> str:

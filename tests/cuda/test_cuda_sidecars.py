@@ -1,44 +1,54 @@
-"""When a sidecar shares the trainer's GPU. The device `cpu:0` plays the GPU."""
+"""When a sidecar shares the trainer's GPU."""
 
 import logging
+import os
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 import milepost as mp
+from milepost.device.cuda import Card
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
 from milepost.sidecar import job, shared_gpu
-from milepost.sidecar.shared_gpu import Memory, memory_in, share_of
+from tests.checkpoint.support import python
 from tests.support import saved, train
-from tests.tasks import Regress
+from tests.tasks import Regress, lenet
 from tests.waiting import wait_until
 
-GIB = 1 << 30
-GPU = torch.device("cpu", 0)
+GPU = torch.device("cuda", 0)
 PLACES = []
 """Where each evaluation has run to its end."""
 
 
-class FakeCard:
-    device = GPU
+class OnlyCard:
+    """Has nvidia-smi show one card, and notes the limits that are put on it."""
 
-    def __init__(self):
-        self.shown, self.limit, self.limits = Memory(40 * GIB, 80 * GIB), None, []
+    def __init__(self, folder, monkeypatch):
+        self._program, self.limits = folder / "nvidia-smi", []
+        self.show(40 << 10)
+        limit = torch.cuda.set_per_process_memory_fraction
 
-    def is_candidate(self):
-        return True
+        def noting_limit(fraction, device):
+            self.limits += [fraction] if fraction < 1 else []
+            limit(fraction, device)
 
-    def memory(self):
-        return self.shown
+        monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", noting_limit)
+        monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        # This process has counted its GPUs already, and trains on one as well.
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(Card, "is_candidate", lambda _: True)
 
-    def take(self, fraction):
-        self.limit = fraction
-        self.limits.append(fraction)
+    def show(self, free_mebibytes):
+        row = f"0, GPU-aa11, NVIDIA H100, {free_mebibytes}, {80 << 10}, Default"
+        self._program.write_text(f"#!/bin/sh\necho '{row}'\n")
+        self._program.chmod(0o755)
 
-    def give_back(self):
-        self.limit = None
+    @property
+    def is_limited(self):
+        return torch.cuda.get_per_process_memory_fraction(0) < 1
 
 
 @dataclass(frozen=True)
@@ -61,24 +71,22 @@ class Placed(Regress):
         return self.loss(model, batch)
 
     def _fail(self, method):
-        if method == self.fails_in and mp.context().device == GPU:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+        is_limited = torch.cuda.get_per_process_memory_fraction(0) < 1  # The trainer's isn't.
+        if method == self.fails_in and mp.context().device == GPU and is_limited:
+            torch.empty(1 << 50, dtype=torch.uint8, device=GPU)
 
 
 def experiment_of(task, steps=2):
-    return mp.Experiment(task, steps, save=mp.Every(steps=1), keep=mp.Keep(last=None), device="cpu")
+    return mp.Experiment(task, steps, save=mp.Every(steps=1), keep=mp.Keep(last=None))
 
 
 PLAIN = experiment_of(Placed())
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
-    card = FakeCard()
-    monkeypatch.setattr(job, "Card", lambda: card)
+def card(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(job, "graph_text", lambda *_: "")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    return card
+    return OnlyCard(tmp_path_factory.mktemp("programs"), monkeypatch)
 
 
 def places(experiment, run, **options):
@@ -101,7 +109,7 @@ def test_it_waits_for_a_save_after_a_step_and_takes_a_limited_share(tmp_path, ca
     with mp.Trainer(experiment, tmp_path) as trainer:
         train_on(trainer, tmp_path, 2)
         assert places(experiment, tmp_path) == ["cpu", "gpu", "gpu"]
-    assert (card.limits, card.limit) == ([31 / 80], None)
+    assert (card.limits, card.is_limited) == ([31 / 80], False)
 
 
 def test_a_stopped_or_restarted_trainer_has_not_shown_its_peak(tmp_path):
@@ -146,13 +154,13 @@ def test_a_mistake_that_is_not_the_gpus_is_still_raised(tmp_path, card):
     train(experiment, tmp_path)
     with pytest.raises(ZeroDivisionError):
         places(experiment, tmp_path)
-    assert card.limits and card.limit is None
+    assert card.limits and not card.is_limited
 
 
-@pytest.mark.parametrize("memory", [None, Memory(9 * GIB + 1000, 80 * GIB)])
-def test_where_it_does_not_fit_it_says_so_once(tmp_path, card, caplog, memory):
+@pytest.mark.parametrize("free", ["[N/A]", 9 << 10])
+def test_where_it_does_not_fit_it_says_so_once(tmp_path, card, caplog, free):
     caplog.set_level(logging.INFO, shared_gpu.__name__)
-    card.shown = memory
+    card.show(free)
     train(PLAIN, tmp_path)
     assert places(PLAIN, tmp_path) == ["cpu"] * 3
     assert (card.limits, caplog.text.count("scores on the CPU")) == ([], 1)
@@ -176,49 +184,34 @@ def test_a_trial_leaves_the_gpu_to_the_trainers_of_its_study(tmp_path):
     assert places(PLAIN, tmp_path, trial=mp.Trial()) == ["cpu"] * 3
 
 
-@pytest.mark.parametrize(
-    ("free", "total", "sidecars", "share"), [(8, 16, 1, 5), (8, 16, 2, 2), (2, 16, 1, 0)]
-)
-def test_the_shares_leave_a_margin_and_room_for_each_context(free, total, sidecars, share):
-    assert share_of(Memory(free * GIB, total * GIB), sidecars) == share * GIB
+def test_the_limit_makes_the_sidecar_fail_and_is_lifted_afterwards():
+    card = Card()
+    torch.cuda.empty_cache()
+    size = torch.cuda.memory_reserved() + (512 << 20)
+    card.take((size - (256 << 20)) / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(size, dtype=torch.uint8, device="cuda")
+    finally:
+        card.give_back()
+    assert torch.empty(size, dtype=torch.uint8, device="cuda").is_cuda
 
 
-FIRST = "0, GPU-aa11, NVIDIA L4, 1024, 4096, Default\n"
-SECOND = "1, GPU-bb22, NVIDIA L4, 2048, 4096, Default\n"
+SIDECAR = """
+import sys, torch, milepost as mp
+from milepost.device.cuda import Card
+from tests.tasks import lenet
+card = Card()
+assert card.is_candidate() and card.memory() and not torch.cuda.is_initialized()
+mp.RunnerManager(lenet, sys.argv[1]).run("eval_dev")
+assert torch.cuda.max_memory_allocated() and torch.cuda.get_per_process_memory_fraction() == 1
+"""
 
 
-@pytest.mark.parametrize(
-    ("table", "visible", "free"),
-    [
-        (FIRST, "", 1),
-        (FIRST + SECOND, "1", 2),
-        (FIRST + SECOND, "GPU-bb", 2),
-        (FIRST + SECOND.replace("L4", "T4"), "1", None),
-        (FIRST + SECOND, "", None),
-        (FIRST, "MIG-cc33", None),
-        (FIRST.replace("Default", "Exclusive_Process"), "", None),
-    ],
-)
-def test_only_a_card_that_is_known_and_takes_several_processes_is_shared(table, visible, free):
-    assert memory_in(table, visible) == (free and Memory(free * GIB, 4 * GIB))
-
-
-@pytest.mark.parametrize(
-    ("script", "memory"),
-    [
-        (f"echo '{FIRST.strip()}'", Memory(GIB, 4 * GIB)),
-        (f"echo '{FIRST.strip().replace('1024', '[N/A]')}'", None),
-        ("echo No devices were found", None),
-        ("exit 9", None),
-        (None, None),
-    ],
-)
-def test_without_a_figure_from_nvidia_smi_the_memory_is_unknown(
-    tmp_path, monkeypatch, script, memory
-):
-    if script:
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert shared_gpu.Card().memory() == memory
+def test_a_sidecar_decides_without_cuda_and_then_scores_on_the_only_gpu(tmp_path):
+    with mp.Trainer(lenet, tmp_path) as trainer:
+        trainer.train()
+        expected = trainer.evaluate()["validation_loss"]
+    with python(SIDECAR, tmp_path) as sidecar:
+        assert sidecar.wait() == 0
+    assert saved(tmp_path)[-1].scores["eval_dev/loss"] == pytest.approx(expected, rel=1e-3)

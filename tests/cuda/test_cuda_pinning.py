@@ -1,6 +1,4 @@
-"""Restores through pinned chunks, with a stand-in for CUDA's runtime."""
-
-from contextlib import nullcontext
+"""Restores through pinned chunks."""
 
 import pytest
 import torch
@@ -19,28 +17,36 @@ STATE = {"weights": torch.arange(40.0 * ALIGNMENT).view(160, -1)}
 
 
 class Runtime:
-    def __init__(self):
-        self.pinned, self.calls, self.refuses = {}, 0, False
+    """Notes what CUDA is asked to pin."""
+
+    def __init__(self, real):
+        self.pinned, self.calls, self.refuses, self._real = {}, 0, False, real
 
     def cudaHostRegister(self, address, size, flags):
         self.calls += 1
-        if self.refuses:
-            return 2
-        self.pinned[address] = size
-        return 0
+        error = self._real.cudaHostRegister(address, size, 1 << 20 if self.refuses else flags)
+        if not int(error):
+            self.pinned[address] = size
+        return error
 
     def cudaHostUnregister(self, address):
         del self.pinned[address]
+        return self._real.cudaHostUnregister(address)
 
 
 @pytest.fixture
 def runtime(monkeypatch):
-    runtime = Runtime()
+    runtime = Runtime(torch.cuda.cudart())
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
-    monkeypatch.setattr(tensor_reader, "_scratch_for", lambda _: PinnedScratch(torch.device("cpu")))
+    monkeypatch.setattr(tensor_reader, "_LEAST_PINNED_BYTES", 0)
     monkeypatch.setattr(LocalWriter, "chunk_size", 4 * ALIGNMENT)
     return runtime
+
+
+def restored(checkpoint):
+    live = {"weights": torch.zeros_like(STATE["weights"], device="cuda")}
+    checkpoint.restore(live)
+    return live
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -54,7 +60,8 @@ def test_every_chunk_passes_through_a_few_pinned_ones(
         if operation == "read":
             in_pinned.append(address_of(buffer) in runtime.pinned)
 
-    live = torch.zeros(ALIGNMENT // 4, 160).T if is_transposed else torch.zeros(160, ALIGNMENT // 4)
+    live = torch.zeros(ALIGNMENT // 4, 160, device="cuda").T
+    live = live if is_transposed else live.contiguous()
     mp.Checkpoint(WatchedDisk(note).at(path)).restore({"weights": live})
     assert_same(live, STATE["weights"])
     assert sum(in_pinned) >= 41
@@ -66,18 +73,18 @@ def test_damage_leaves_nothing_pinned(tmp_path, runtime):
     checkpoint = save(quick(tmp_path), STATE)
     flip(file_of(checkpoint, "weights"))
     with pytest.raises(mp.DamagedError):
-        checkpoint.load()
+        restored(checkpoint)
     assert runtime.calls and runtime.pinned == {}
 
 
 def test_a_refusal_to_pin_only_costs_time(tmp_path, runtime):
     runtime.refuses = True
-    assert_same(save(quick(tmp_path), STATE).load(), STATE)
+    assert_same(restored(save(quick(tmp_path), STATE)), STATE)
     assert runtime.calls
 
 
 def test_a_chunk_that_is_too_small_is_unpinned_and_replaced(runtime):
-    scratch = PinnedScratch(torch.device("cpu"))
+    scratch = PinnedScratch(torch.device("cuda", 0))
     for size in (ALIGNMENT, 2 * ALIGNMENT, ALIGNMENT):
         with scratch.lent(size) as memory:
             assert runtime.pinned == {address_of(memory): len(memory)} and len(memory) >= size

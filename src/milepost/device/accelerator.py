@@ -1,0 +1,162 @@
+"""Chooses devices, moves tensors to them and keeps their generators, on any kind of accelerator.
+
+torch is built for at most one kind, such as CUDA, Apple's MPS or Intel's XPU. Only with CUDA do
+copies run beside other work. On the others each is a plain, blocking call.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from milepost.errors import require
+
+CPU = torch.device("cpu")
+
+job_device: ContextVar[torch.device | None] = ContextVar("job_device", default=None)
+"""The device of the job that is running, such as a trainer or an evaluator."""
+
+
+def available() -> str | None:
+    """The kind of accelerator that this machine has, such as `"cuda"`."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return found.type if found else None
+
+
+def in_use() -> str | None:
+    """As `available`, if this process has started it. Asking doesn't, which would break a fork."""
+    found = torch.accelerator.current_accelerator()
+    if found is None:
+        return None
+    module = torch.get_device_module(found)
+    has_started = getattr(module, "is_initialized", module.is_available)  # MPS needs no start.
+    return found.type if has_started() else None
+
+
+def current(kind: str) -> torch.device:
+    return torch.device(kind, torch.accelerator.current_device_index())
+
+
+def make_current(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+
+
+def for_trainer(chosen: str | None, local_rank: int = 0) -> torch.device:
+    """The chosen device, or else this rank's accelerator. Raises UsageError if it is absent."""
+    device = torch.device(chosen or _default_kind())
+    if device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, local_rank)
+    return _present(device)
+
+
+def for_sidecar(chosen: str | None, trainer: str | None, trainer_ranks: int = 1) -> torch.device:
+    """The chosen device; else the last accelerator that the trainer leaves free; else the CPU."""
+    if chosen:
+        return for_trainer(chosen)
+    busy = set(range(trainer_ranks))
+    if trainer == "cpu":
+        busy = set()
+    elif trainer and (index := torch.device(trainer).index) is not None:
+        busy = {index}
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or kind.type == "mps":  # Whoever trains on a Mac's CPU has a reason.
+        return CPU
+    spare = set(range(torch.get_device_module(kind).device_count())) - busy
+    return torch.device(kind.type, max(spare)) if spare else CPU
+
+
+def _default_kind() -> str:
+    kind = available() or "cpu"
+    # MPS has neither a second device nor collectives.
+    return "cpu" if kind == "mps" and os.environ.get("WORLD_SIZE", "1") != "1" else kind
+
+
+def _present(device: torch.device) -> torch.device:
+    is_usable = device.type in ("cpu", available())
+    count = torch.get_device_module(device).device_count() if is_usable else 0
+    require(
+        (device.index or 0) < count,
+        f"There is no device {device} here: torch sees {count} of that kind.",
+    )
+    return device
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that CUDA can fetch without the host. One that can't be pinned is returned as is."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor
+    is_expanded = 0 in tensor.stride()  # The pinned copy would have the same strides.
+    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
+
+
+def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The tensor on the device. The caller may free or change the original at once."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    # From pageable memory, CUDA may make the host wait for the stream all the same.
+    return pinned(tensor).to(device, non_blocking=True)
+
+
+def synchronize(devices: Iterable[torch.device]) -> None:
+    """Returns once all the work that is queued on these is over."""
+    for device in set(devices) - {CPU}:
+        torch.accelerator.synchronize(device)
+
+
+def finish_transfers(tensors: Iterable[torch.Tensor]) -> None:
+    """Waits for any `non_blocking` copy that may still be filling one of these on the host."""
+    if kind := in_use():
+        tensors = list(tensors)
+        # CUDA finishes a copy into pageable memory before the call returns.
+        if kind != "cuda" or any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
+            synchronize({tensor.device for tensor in tensors} - {CPU} or [current(kind)])
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int | None = None) -> Iterator[None]:
+    """Puts an accelerator's generator back after the block. With a seed, it starts from that."""
+    if device.type == "cpu":
+        yield
+        return
+    module = torch.get_device_module(device)
+    before = module.get_rng_state(device)
+    if seed is not None:
+        module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+    try:
+        yield
+    finally:
+        module.set_rng_state(before, device)
+
+
+def generator_states() -> dict[str, Any]:
+    """Each device's under the accelerator's kind, and which device is this rank's own."""
+    if not (kind := in_use()):
+        return {}
+    module = torch.get_device_module(kind)
+    devices = [torch.device(kind, index) for index in range(module.device_count())]
+    return {kind: list(map(module.get_rng_state, devices)), "own_device": _own_index(len(devices))}
+
+
+def set_generator_states(saved: Mapping[str, Any]) -> None:
+    """The reverse of `generator_states`. A rank's own state follows it to another device."""
+    built_for = torch.accelerator.current_accelerator()
+    if not (built_for and saved.get(built_for.type) and (kind := available())):
+        return
+    module, states = torch.get_device_module(kind), dict(enumerate(saved[kind]))
+    count = module.device_count()
+    if "own_device" in saved:
+        states[_own_index(count)] = states[saved["own_device"]]
+    # This starts the accelerator. Until then, torch would apply an earlier seed after the states.
+    module.get_rng_state(current(kind))
+    for index in states.keys() & range(count):
+        module.set_rng_state(states[index], torch.device(kind, index))
+
+
+def _own_index(count: int) -> int:
+    """A script may use its local rank's device without making that the current one."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return torch.accelerator.current_device_index() or (local_rank if local_rank < count else 0)

@@ -1,0 +1,214 @@
+"""What `torch.accelerator` lacks: pinning in place, sleeping waits, graphs and a card's memory."""
+
+import os
+import subprocess
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
+
+_PORTABLE = 1
+"""`cudaHostRegisterPortable`: pinned for every device."""
+_LEAST_MARGIN = 2 << 30
+_QUERY = "--query-gpu=index,uuid,name,memory.free,memory.total,compute_mode"
+_hooked_rnns: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+Wait = Callable[[], object]
+"""Returns once some queued work is over."""
+
+
+def pin(address: int, size: int, device: torch.device) -> bool:
+    """Lets CUDA copy to and from this host memory by itself. False where it refuses.
+
+    torch's own pinned memory wouldn't do, since it needn't be aligned for direct I/O.
+    """
+    with torch.cuda.device(device):  # Or another thread would open a context on GPU 0.
+        if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+            return True
+        # CUDA reports the refusal again at the next kernel, which mustn't be the training's.
+        with suppress(RuntimeError):
+            torch.ones(1, device=device)
+    return False
+
+
+def unpin(address: int, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Queues a copy to the host. The function that it returns waits for that, on any thread."""
+    copy = tensor.to("cpu", non_blocking=True)
+    wait = _wait_for(torch.cuda.current_stream(tensor.device))
+
+    def result() -> torch.Tensor:
+        wait()
+        return copy
+
+    return result
+
+
+def _wait_for(stream: torch.cuda.Stream) -> Wait:
+    """For the work that is in the stream now."""
+    done = torch.cuda.Event(blocking=True)  # A waiting thread sleeps rather than spins.
+    done.record(stream)
+
+    def wait() -> None:
+        with torch.cuda.device(stream.device):
+            done.synchronize()
+
+    return wait
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def make_rnn_dropout_resumable(model: nn.Module) -> None:
+    """Under deterministic algorithms, has each RNN's dropout depend on torch's generator alone.
+
+    cuDNN keeps a state of its own for that, which can't be read. It seeds the state from the
+    generator whenever that has been set, as by a resume. So the generator is set before each call.
+    """
+    for module in model.modules() if torch.are_deterministic_algorithms_enabled() else ():
+        is_new = isinstance(module, nn.RNNBase) and module.dropout and module not in _hooked_rnns
+        if is_new and next(module.parameters()).is_cuda:
+            _hooked_rnns.add(module)
+            module.register_forward_pre_hook(_reseed_dropout)
+
+
+def _reseed_dropout(module: nn.Module, _inputs: object) -> None:
+    device = next(module.parameters()).device
+    if module.training and device.type == "cuda" and not is_capturing():
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
+
+
+class CopyStream:
+    """A second stream on one GPU, for a save's copies. "The training" is the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._side = torch.cuda.Stream(device)
+        self._block_size = self._frees = 0
+        self._block: Callable[[], object] = lambda: None
+
+    def follow_training(self) -> None:
+        """Later copies wait for what the training has queued so far."""
+        self._side.wait_stream(torch.cuda.current_stream(self.device))
+
+    def queue(self, copies: Iterable[Callable[[], None]]) -> Wait:
+        """Calls each with this stream current."""
+        # The device is set too, or another thread would open a context on GPU 0.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._side):
+            for copy in copies:
+                copy()
+            return _wait_for(self._side)
+
+    def hold_training(self) -> None:
+        """What the training queues next waits for the copies so far. The host doesn't wait."""
+        torch.cuda.current_stream(self.device).wait_stream(self._side)
+
+    def drain(self) -> None:
+        """Returns once every queued copy is over."""
+        with torch.cuda.device(self.device):
+            self._side.synchronize()
+
+    def spare_bytes(self) -> int:
+        """How much memory a save may take, with no risk to the training."""
+        if os.environ.get(SPARE_MEMORY_VARIABLE) != "1":
+            return 0
+        statistics = torch.cuda.memory_stats(self.device)
+        free, total = torch.cuda.mem_get_info(self.device)
+        # The last save's block stays in torch's cache until the training runs short of memory.
+        is_cached = self._block() is None and statistics.get("num_device_free") == self._frees
+        is_cached &= torch.cuda.get_allocator_backend() == "native"
+        return room_beside_training(
+            free=free,
+            allowed=int(total * torch.cuda.get_per_process_memory_fraction(self.device)),
+            reserved=statistics["reserved_bytes.all.current"],
+            peak=statistics["reserved_bytes.all.peak"],
+            cached=self._block_size if is_cached else 0,
+        )
+
+    def spare_block(self, size: int) -> torch.Tensor:
+        """Bytes for the training to fill. May raise `torch.OutOfMemoryError`."""
+        # torch's cache is by stream, so the training's own tensors never split this block.
+        with torch.cuda.stream(self._side):
+            block = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self.hold_training()  # In deterministic mode, `empty` has queued a fill.
+        self._block, self._block_size = weakref.ref(block.untyped_storage()), size
+        self._frees = torch.cuda.memory_stats(self.device).get("num_device_free", -1)
+        return block
+
+
+def room_beside_training(
+    *, free: int, allowed: int, reserved: int, peak: int, cached: int = 0
+) -> int:
+    """What is left once the training is back at its peak, less a margin.
+
+    `free` is the driver's figure, and `allowed` the most that this process may reserve. `cached`
+    is an earlier save's block, which `reserved` and `peak` include, and which is reused only whole.
+    """
+    capacity = min(free + reserved, allowed) - margin_of(allowed)
+    return max(0, capacity - peak, cached if reserved <= capacity else 0)
+
+
+def margin_of(capacity: int) -> int:
+    """What is left free for needs that the training hasn't shown yet, such as its longest batch."""
+    return max(_LEAST_MARGIN, capacity // 10)
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+class Card:
+    """A machine's only GPU, of which this process may take a limited share."""
+
+    device = torch.device("cuda", 0)
+
+    def __init__(self) -> None:
+        self._earlier_limit: float | None = None
+
+    def is_candidate(self) -> bool:
+        """A limit is for the whole process, so nothing else in it may be using the GPU."""
+        return torch.cuda.device_count() == 1 and not torch.cuda.memory_reserved(0)
+
+    def memory(self) -> Memory | None:
+        """Asking CUDA would open a context, which takes memory that the trainer may need."""
+        command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
+        with suppress(OSError, ValueError, subprocess.SubprocessError):
+            table = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+            return memory_in(table.stdout, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        return None
+
+    def take(self, fraction: float) -> None:
+        self._earlier_limit = torch.cuda.get_per_process_memory_fraction(0)
+        torch.cuda.set_per_process_memory_fraction(min(fraction, self._earlier_limit), 0)
+
+    def give_back(self) -> None:
+        limit, self._earlier_limit = self._earlier_limit, None
+        if limit is not None:
+            with suppress(RuntimeError):  # After some errors, every CUDA call fails.
+                torch.cuda.set_per_process_memory_fraction(limit, 0)
+                torch.cuda.empty_cache()
+
+
+def memory_in(table: str, visible: str) -> Memory | None:
+    """None where it isn't certain which card is meant, or that takes one process only."""
+    rows = [[cell.strip() for cell in line.split(",")] for line in table.splitlines()]
+    # CUDA numbers cards as nvidia-smi does only if they are all of one kind.
+    are_alike = len({name for _, _, name, *_ in rows}) == 1
+    for index, uuid, _, free, total, mode in rows:
+        is_named = visible.startswith("GPU-") and uuid.startswith(visible)
+        is_meant = is_named or len(rows) == 1 or (are_alike and visible == index)
+        if is_meant and mode == "Default" and not visible.startswith("MIG-"):
+            return Memory(int(free) << 20, int(total) << 20)
+    return None
