@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import milepost as mp
+from milepost.data.workers import explaining_deaths
 from tests.support import command, differences, exit_code, fork, saved, saved_steps, train
 from tests.tasks import Fated, Points, meet_fate, regress
 
@@ -166,6 +168,22 @@ class LosingAWorker(Fated):
 
 
 losing_a_worker = replace(regress, task=LosingAWorker(workers=1))
+
+
+def test_a_death_that_is_signalled_late_does_not_strike_the_cleanup():
+    def report(*_):
+        raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+    def _try_get_data():
+        threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2]).start()
+        raise ConnectionResetError
+
+    before = signal.signal(signal.SIGUSR2, report)
+    try:
+        with pytest.raises(mp.MilepostError, match=r"has died.*killed by"), explaining_deaths():
+            _try_get_data()
+    finally:
+        signal.signal(signal.SIGUSR2, before)
 
 
 def command_with_a_log(log, *arguments):

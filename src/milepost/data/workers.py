@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,6 +26,7 @@ is_in_a_job: ContextVar[bool] = ContextVar("is_in_a_job", default=False)
 """While it is set, any DataLoader's forked workers are shielded, wherever the user keeps it."""
 
 _shielded_process = 0
+_DYING_SECONDS = 5.0
 
 
 class Shielding:
@@ -57,16 +60,33 @@ def in_workers(
         return iter(source)
 
 
-def explain_death(error: Exception) -> None:
+@contextmanager
+def explaining_deaths() -> Iterator[None]:
     """Raises a clear error in place of those that torch gives when a worker has been killed."""
+    try:
+        try:
+            yield
+        except Exception as error:
+            # A worker's socket closes before its death is signalled. torch's handler then raises a
+            # second error wherever this thread is, which must be here and not in the cleanup.
+            if _is_cut_off(error):
+                time.sleep(_DYING_SECONDS)
+            raise
+    except Exception as error:
+        is_reported = type(error) is RuntimeError and str(error).startswith("DataLoader worker (")
+        if is_reported or _is_cut_off(error):
+            raise MilepostError(
+                "A data worker has died, most likely killed for lack of memory or of shared "
+                "memory. Use fewer workers or smaller batches, and start again. torch says: "
+                f"{error!r:.200}"
+            ) from error
+        raise
+
+
+def _is_cut_off(error: Exception) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     is_reading = any(frame.f_code.co_name == "_try_get_data" for frame in frames)
-    is_cut_off = is_reading and isinstance(error, EOFError | ConnectionError | FileNotFoundError)
-    if is_cut_off or (type(error) is RuntimeError and str(error).startswith("DataLoader worker (")):
-        raise MilepostError(
-            "A data worker has died, most likely killed for lack of memory or of shared memory. "
-            f"Use fewer workers or smaller batches, and start again. torch says: {error!r:.200}"
-        ) from error
+    return is_reading and isinstance(error, EOFError | ConnectionError | FileNotFoundError)
 
 
 def shield_workers_of(source: Any) -> None:

@@ -125,7 +125,8 @@ def seeded(device: torch.device, seed: int | None = None) -> Iterator[None]:
     module = torch.get_device_module(device)
     before = module.get_rng_state(device)
     if seed is not None:
-        module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        with torch.accelerator.device_index(device.index):
+            module.manual_seed(seed)
     try:
         yield
     finally:

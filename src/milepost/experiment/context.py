@@ -42,10 +42,8 @@ def entered(job: Context) -> Iterator[None]:
     share_token = distributed.job_share.set((job.rank, job.world_size))
     device_token = accelerator.job_device.set(job.device)
     try:
-        yield
-    except Exception as error:
-        workers.explain_death(error)
-        raise
+        with workers.explaining_deaths():
+            yield
     finally:
         accelerator.job_device.reset(device_token)
         distributed.job_share.reset(share_token)
