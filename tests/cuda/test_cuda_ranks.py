@@ -1,8 +1,10 @@
 """Two ranks, each on a GPU of its own, under NCCL."""
 
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pytest
@@ -12,11 +14,12 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import milepost as mp
+from milepost.integrations.hosting import StopSignals
 from tests.checkpoint.disks import quick
 from tests.checkpoint.support import assert_same, copy_of, resume, save, steps_in
 from tests.cuda.support import fine_tuning_on_the_gpu, keep_the_gpu_busy, step, trained
 from tests.ranks import run_ranks
-from tests.support import ROOT, differences, train, train_until_crash
+from tests.support import ROOT, differences, saved, train, train_until_crash
 from tests.tasks import Regress
 
 
@@ -163,6 +166,31 @@ def test_a_ranks_generator_follows_it_to_another_device(tmp_path, monkeypatch, i
     with torch.cuda.device(int(is_made_current)):
         resume(tmp_path, {"rng": mp.RNG()})
     assert torch.rand(5, device="cuda:1").tolist() == expected
+
+
+def test_a_sidecar_takes_the_spare_gpu_and_a_bare_cuda_call_means_that_one(tmp_path):
+    class Scaled(Regress):
+        def evaluate(self, model, batch):
+            return {"device": (model(batch["x"]) * torch.ones(1).cuda()).device.index}
+
+    experiment = mp.Experiment(Scaled(), 1)
+    train(experiment, tmp_path)
+    mp.RunnerManager(experiment, tmp_path).run("eval_dev")
+    assert saved(tmp_path)[-1].scores["eval_dev/device"] == torch.cuda.device_count() - 1
+    assert torch.cuda.current_device() == 0
+
+
+def agree_on_a_signal():
+    dist.new_group = None  # Its sockets would bind to whatever the host's name resolves to.
+    with suppress(mp.Interrupted), StopSignals() as signals:
+        if dist.get_rank():
+            signal.raise_signal(signal.SIGUSR1)
+        agreed = signals.agreed()
+    return agreed
+
+
+def test_the_plug_ins_agree_on_a_signal_through_mileposts_own_channel():
+    assert on_two_gpus(agree_on_a_signal) == [signal.SIGUSR1] * 2
 
 
 class FailingOnOneRank(Regress):

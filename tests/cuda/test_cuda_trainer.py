@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 import milepost as mp
 from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.data.batches import to_device
 from tests import simulated_gpu
 from tests.checkpoint.support import assert_same
 from tests.cuda.test_cuda_reading import Average
@@ -218,3 +219,19 @@ def test_a_task_that_writes_moments_in_its_loss_trains_on_and_saves_whole_steps(
     for checkpoint in saved(tmp_path)[1:]:
         slots = checkpoint.load("optimizer")["optimizer"]["state"].values()
         assert_same([slot["exp_avg"] for slot in slots], moments[checkpoint.step])
+
+
+def test_a_micro_batch_with_nothing_to_learn_from_is_left_out(tmp_path):
+    class Masked(Regress):
+        def loss(self, model, batch):
+            mask = batch["index"] > 3
+            return (model(batch["x"])[:, 0] * mask).sum() / mask.sum(), mask.sum()
+
+    [result] = train(mp.Experiment(Masked(shuffle=False), 1, accumulate=2), tmp_path)
+    assert result.metrics["grad_norm"].value.isfinite()
+
+
+def test_a_packed_sequence_keeps_its_sizes_on_the_host():
+    batch = {"words": nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)])}
+    moved = to_device(batch, torch.device("cuda"))["words"]
+    assert moved.data.is_cuda and moved.batch_sizes.is_cpu

@@ -142,3 +142,9 @@ def gradient_of(wrap):
 def test_two_ranks_average_their_gradients(wrap):
     mean = [[1.5, 1.5], [1.5, 1.5]]
     assert run_ranks(2, gradient_of, wrap) == [(0, mean), (1, mean)]
+
+
+def test_the_other_tests_see_no_gpu_on_a_machine_that_has_some():
+    script = "import tests.conftest, torch; print(torch.cuda.device_count())"
+    environment = {k: v for k, v in os.environ.items() if k != "MILEPOST_TEST_GPU"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment) == b"0\n"

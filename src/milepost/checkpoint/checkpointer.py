@@ -58,7 +58,7 @@ class Checkpointer:
     A save first copies the state, and then writes the copy in the background. With `overlap`, the
     copying also runs in the background, during the next forward and backward pass: `"optimizer"`
     for the optimizers' state, and `"all"` for the parameters too, if only optimizers write them.
-    `"auto"` is `"optimizer"` for state on a GPU, and `"none"` elsewhere.
+    `"auto"` is `"optimizer"` for state on a CUDA GPU, and `"none"` elsewhere.
     `memory` is the most host bytes that a save may hold; what doesn't fit holds the loop longer.
     `mirror` is a second place, to which checkpoints are copied and from which they are resumed.
     Under `torch.distributed` every rank makes the same calls, unless `collective` is False.

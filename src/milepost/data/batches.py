@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from torch.nn.utils.rnn import PackedSequence
 
 from milepost.device import accelerator
 from milepost.distributed import Ranks
@@ -38,10 +39,12 @@ def leaves(batch: Any) -> Iterator[Any]:
         yield from leaves(child)
 
 
-def transform(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """The same structure, with `change` applied to each leaf."""
+def transform(batch: Any, change: Callable[[Any], Any], whole: tuple[type, ...] = ()) -> Any:
+    """The same structure, with `change` applied to each leaf. The types `whole` count as leaves."""
+    if isinstance(batch, whole):
+        return change(batch)
     if isinstance(batch, Mapping):
-        changed = {key: transform(value, change) for key, value in batch.items()}
+        changed = {key: transform(value, change, whole) for key, value in batch.items()}
         if not isinstance(batch, MutableMapping) or type(batch) is dict:
             return changed
         twin = copy.copy(batch)
@@ -49,12 +52,13 @@ def transform(batch: Any, change: Callable[[Any], Any]) -> Any:
             twin[key] = value
         return twin
     if isinstance(batch, list | tuple) and not _is_column(batch):
-        items = [transform(item, change) for item in batch]
+        items = [transform(item, change, whole) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if _is_dataclass(batch):
         twin = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, transform(getattr(batch, field.name), change))
+            value = transform(getattr(batch, field.name), change, whole)
+            object.__setattr__(twin, field.name, value)
         return twin
     return change(batch)
 
@@ -85,7 +89,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
             return accelerator.moved(leaf, device)
         return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
 
-    return transform(batch, move)
+    return transform(batch, move, whole=(PackedSequence,))  # Its sizes must stay on the host.
 
 
 class Pinnable:

@@ -20,20 +20,25 @@ job_device: ContextVar[torch.device | None] = ContextVar("job_device", default=N
 """The device of the job that is running, such as a trainer or an evaluator."""
 
 
+def built_for() -> str | None:
+    """The kind of accelerator that this build of torch can use, such as `"cuda"`."""
+    found = torch.accelerator.current_accelerator()
+    return found.type if found else None
+
+
 def available() -> str | None:
-    """The kind of accelerator that this machine has, such as `"cuda"`."""
+    """As `built_for`, if this machine has one."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return found.type if found else None
 
 
 def in_use() -> str | None:
     """As `available`, if this process has started it. Asking doesn't, which would break a fork."""
-    found = torch.accelerator.current_accelerator()
-    if found is None:
+    if not (kind := built_for()):
         return None
-    module = torch.get_device_module(found)
+    module = torch.get_device_module(kind)
     has_started = getattr(module, "is_initialized", module.is_available)  # MPS needs no start.
-    return found.type if has_started() else None
+    return kind if has_started() else None
 
 
 def current(kind: str) -> torch.device:
@@ -43,6 +48,17 @@ def current(kind: str) -> torch.device:
 def make_current(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
+
+
+@contextmanager
+def as_job_device(device: torch.device) -> Iterator[None]:
+    """Within the block it is `job_device`, and also what a bare `.cuda()` means."""
+    token = job_device.set(device)
+    try:
+        with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
+            yield
+    finally:
+        job_device.reset(token)
 
 
 def for_trainer(chosen: str | None, local_rank: int = 0) -> torch.device:
@@ -62,11 +78,12 @@ def for_sidecar(chosen: str | None, trainer: str | None, trainer_ranks: int = 1)
         busy = set()
     elif trainer and (index := torch.device(trainer).index) is not None:
         busy = {index}
-    kind = torch.accelerator.current_accelerator()
-    if kind is None or kind.type == "mps":  # Whoever trains on a Mac's CPU has a reason.
+    if (
+        kind := built_for()
+    ) is None or kind == "mps":  # Whoever trains on a Mac's CPU has a reason.
         return CPU
     spare = set(range(torch.get_device_module(kind).device_count())) - busy
-    return torch.device(kind.type, max(spare)) if spare else CPU
+    return torch.device(kind, max(spare)) if spare else CPU
 
 
 def _default_kind() -> str:
@@ -76,7 +93,7 @@ def _default_kind() -> str:
 
 
 def _present(device: torch.device) -> torch.device:
-    is_usable = device.type in ("cpu", available())
+    is_usable = device.type in ("cpu", built_for())
     count = torch.get_device_module(device).device_count() if is_usable else 0
     require(
         (device.index or 0) < count,
@@ -89,8 +106,9 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that CUDA can fetch without the host. One that can't be pinned is returned as is."""
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         return tensor
-    is_expanded = 0 in tensor.stride()  # The pinned copy would have the same strides.
-    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
+    # Pinning keeps the strides, so it fails for an expanded tensor, and fills a view's gaps.
+    is_ready = tensor.is_contiguous() or tensor.is_pinned()
+    return (tensor if is_ready else tensor.clone()).pin_memory()
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -144,8 +162,7 @@ def generator_states() -> dict[str, Any]:
 
 def set_generator_states(saved: Mapping[str, Any]) -> None:
     """The reverse of `generator_states`. A rank's own state follows it to another device."""
-    built_for = torch.accelerator.current_accelerator()
-    if not (built_for and saved.get(built_for.type) and (kind := available())):
+    if not (saved.get(built_for() or "") and (kind := available())):
         return
     module, states = torch.get_device_module(kind), dict(enumerate(saved[kind]))
     count = module.device_count()

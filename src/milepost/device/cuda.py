@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from milepost.device import accelerator
+
 SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
 
 _PORTABLE = 1
@@ -76,9 +78,10 @@ def make_rnn_dropout_resumable(model: nn.Module) -> None:
     cuDNN keeps a state of its own for that, which can't be read. It seeds the state from the
     generator whenever that has been set, as by a resume. So the generator is set before each call.
     """
-    for module in model.modules() if torch.are_deterministic_algorithms_enabled() else ():
-        is_new = isinstance(module, nn.RNNBase) and module.dropout and module not in _hooked_rnns
-        if is_new and next(module.parameters()).is_cuda:
+    if not (torch.are_deterministic_algorithms_enabled() and accelerator.built_for() == "cuda"):
+        return
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase) and module.dropout and module not in _hooked_rnns:
             _hooked_rnns.add(module)
             module.register_forward_pre_hook(_reseed_dropout)
 

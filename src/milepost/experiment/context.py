@@ -40,12 +40,10 @@ def entered(job: Context) -> Iterator[None]:
     context_token, seed_token = _current.set(job), seeding.default_seed.set(job.seed)
     workers_token = workers.is_in_a_job.set(True)
     share_token = distributed.job_share.set((job.rank, job.world_size))
-    device_token = accelerator.job_device.set(job.device)
     try:
-        with workers.explaining_deaths():
+        with workers.explaining_deaths(), accelerator.as_job_device(job.device):
             yield
     finally:
-        accelerator.job_device.reset(device_token)
         distributed.job_share.reset(share_token)
         workers.is_in_a_job.reset(workers_token)
         _current.reset(context_token)

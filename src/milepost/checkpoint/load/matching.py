@@ -213,7 +213,7 @@ class Matcher:
         example = None
         if has_subclass or can_be_sharded():
             example = live.state_dict()
-        elif torch.accelerator.current_accelerator() and not home.startswith("milepost."):
+        elif accelerator.built_for() and not home.startswith("milepost."):
             example = _state_if_any(live)
         state = self._like(node, example, path)
         if isinstance(live, LRScheduler):

@@ -15,6 +15,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import milepost as mp
+from milepost.device import cuda
 from milepost.errors import OvertakenError
 from milepost.integrations.hosting import (
     MetricsFile,
@@ -68,6 +69,7 @@ class Saving:
     def start(self, stack: ExitStack) -> None:
         trainer = self._trainer
         self._step = trainer.global_step
+        cuda.make_rnn_dropout_resumable(trainer.lightning_module)
         self.names.mend_links()
         self.saver.pin(self.names.steps.values())
         for saver in contents.savers_of(trainer):

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 import milepost as mp
+from milepost.device import cuda
 from milepost.errors import OvertakenError
 from milepost.integrations.batches import ExactLoader
 from milepost.integrations.hosting import (
@@ -73,6 +74,7 @@ class Training(TrainerCallback):
     def resume(self, steps_per_epoch: int) -> tuple[int, int]:
         """Restores the trainer, and returns the first epoch and the batches to skip in it."""
         trainer, args, self._steps_per_epoch = self._trainer, self._trainer.args, steps_per_epoch
+        cuda.make_rnn_dropout_resumable(trainer.model)
         self._identity = {
             "settings": settings.of_run(
                 trainer, steps_per_epoch if has_length(self.loader) else None

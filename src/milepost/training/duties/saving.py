@@ -51,11 +51,12 @@ class Saving:
 
     def is_due(self, step: int, is_last: bool, is_evaluated: bool) -> bool:
         """Where the best checkpoints are kept, any step with a score may be one of them."""
-        if self._checkpointer.needs_retake():
-            self.pin_for_rollback()  # The dropped save may have had the pin.
-            return True
-        is_due = self._is_on_interval if self._counts_epochs else self._checkpointer.is_due
-        return is_last or is_due(step) or (is_evaluated and self._keeps_best)
+        return is_last or self._is_time(step) or (is_evaluated and self._keeps_best)
+
+    def _is_time(self, step: int) -> bool:
+        if self._counts_epochs:
+            return self._is_on_interval(step) or self._checkpointer.needs_retake()
+        return self._checkpointer.is_due(step)
 
     def after_step(self, step: Step) -> None:
         if step.due.save:
@@ -74,6 +75,8 @@ class Saving:
         with self._timed():
             self._checkpointer.finish_copy()
             progress.stage.check_resumable()
+            if self._pins and self._checkpointer.needs_retake():  # The dropped save had the pin.
+                self.pin_for_rollback()
             self._last_save = self._checkpointer.save(progress.step, self._state(), scores)
             if self._pins and self._is_on_interval(progress.step):
                 self._checkpointer.pin(progress.step)

@@ -162,7 +162,8 @@ class Learner:
                 weights.append(weight := metrics["loss"].weight * bool(examples))
                 if expected is None:
                     expected = _or_one(self._over_ranks(weight, 0)[0]) * count
-                if isinstance(weight, torch.Tensor) or weight or ranks.size > 1:
+                # A loss over nothing may be NaN, so this is worth a wait for the GPU's weight.
+                if ranks.size > 1 or weight:
                     self._precision.backward(loss * (weight * ranks.size / expected))
             samples += examples
             if examples:
