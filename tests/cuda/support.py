@@ -34,3 +34,16 @@ def fine_tuning_on_the_gpu(width=256):
     state = fine_tuning(width)
     state["model"].cuda()
     return step(state)
+
+
+class Average:
+    """Keeps the tensors that it is given, as many EMA classes do."""
+
+    def __init__(self, shadow=None):
+        self.shadow = shadow
+
+    def state_dict(self):
+        return {"shadow": self.shadow}
+
+    def load_state_dict(self, state):
+        self.shadow = state["shadow"]

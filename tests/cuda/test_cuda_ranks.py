@@ -56,7 +56,7 @@ def test_the_host_does_not_wait_to_compare_the_ranks_copies(tmp_path):
 
 def drift_apart(directory):
     state = trained(64)
-    with mp.Checkpointer(quick(directory), every=mp.Every(steps=100)) as saver:
+    with mp.Checkpointer(quick(directory), every=mp.Every(steps=100), overlap="auto") as saver:
         for number in range(3):
             saver.save(number, step(state)).result()
         state["model"][0].weight.data[5, 5] += dist.get_rank()
@@ -70,6 +70,54 @@ def drift_apart(directory):
 def test_copies_that_drift_apart_are_never_mixed_and_the_save_is_taken_again(tmp_path):
     on_two_gpus(drift_apart, tmp_path)
     assert 3 not in steps_in(tmp_path)
+
+
+def save_with_one_ranks_metrics(directory):
+    state, keep = trained(64), mp.Keep(best=1, metric="loss")
+    with mp.Checkpointer(quick(directory), keep=keep, overlap="auto") as saver:
+        for number in range(4):
+            saver.save(number, step(state), {} if dist.get_rank() else {"loss": -number})
+
+
+def test_ranks_agree_on_what_to_assume_though_only_one_gives_metrics(tmp_path):
+    on_two_gpus(save_with_one_ranks_metrics, tmp_path)
+    assert steps_in(tmp_path)[-1] == 3
+
+
+class LateCodebook(Regress):
+    """Has a large buffer, in which the ranks differ only after a warm-up."""
+
+    def build_model(self):
+        model = super().build_model()
+        model.register_buffer("codes", torch.zeros(32 << 10))
+        model.on_step = lambda result: result.step > 3 and model.codes.add_(dist.get_rank())
+        return model
+
+
+def train_with_a_late_codebook(run):
+    train(
+        mp.Experiment(LateCodebook(), 4, save=mp.Every(steps=1), eval=mp.Evaluation(every_steps=1)),
+        run,
+    )
+
+
+def test_a_last_save_that_is_dropped_is_taken_again_with_its_scores(tmp_path):
+    on_two_gpus(train_with_a_late_codebook, tmp_path)
+    last = saved(tmp_path)[-1]
+    assert last.step == 4 and "eval_dev/loss" in last.scores
+
+
+def test_a_tensor_beside_a_model_on_another_gpu_comes_back_there(tmp_path):
+    def state_with(model_on, value):
+        return {"model": nn.Linear(1, 1, device=model_on), "plain": {"x": value}}
+
+    for number, (model_on, tensor_on) in enumerate([("cuda:0", "cuda:1"), ("cuda:1", "cuda:0")]):
+        checkpoint = save(tmp_path, state_with(model_on, torch.ones(1, device=tensor_on)), number)
+        checkpoint.restore(state := state_with(model_on, None))
+        assert state["plain"]["x"].device == torch.device(tensor_on)
+    save(tmp_path, state_with("cuda:1", torch.ones(1, device="cuda:1")), 2)
+    resume(tmp_path, state := state_with("cuda:0", None))
+    assert state["plain"]["x"].device == torch.device("cuda:0")
 
 
 def save_after_disagreeing(directory):

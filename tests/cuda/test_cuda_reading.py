@@ -8,6 +8,7 @@ import milepost as mp
 from milepost.checkpoint.load import pinning
 from tests.checkpoint.load.test_holdings import follow, save_run
 from tests.checkpoint.support import file_of, fine_tuning, flip, save
+from tests.cuda.support import Average
 
 
 def large():
@@ -56,19 +57,6 @@ def test_a_follower_on_a_gpu_reads_again_only_what_has_changed(tmp_path):
 
     save_run(tmp_path)
     assert follow(tmp_path, fine_tuning()["model"].cuda(), spoil) == [True, False, True, False]
-
-
-class Average:
-    """Keeps the tensors that it is given, as many EMA classes do."""
-
-    def __init__(self, shadow=None):
-        self.shadow = shadow
-
-    def state_dict(self):
-        return {"shadow": self.shadow}
-
-    def load_state_dict(self, state):
-        self.shadow = state["shadow"]
 
 
 class Remembering(nn.Linear):
@@ -129,3 +117,38 @@ def test_an_object_gets_on_the_cpu_what_the_gpu_has_no_room_for(tmp_path):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert average.shadow.is_cpu and average.shadow.eq(1).all()
+
+
+class Collecting(nn.Linear):
+    """Keeps a list in its state dict, as torchmetrics does, and replaces a buffer as it loads."""
+
+    def __init__(self):
+        super().__init__(1, 1, device="cuda")
+        self.register_buffer("grown", torch.zeros(1, device="cuda"))
+        self.seen = []
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state["seen"] = list(self.seen)
+
+    def _load_from_state_dict(self, state, *rest):
+        self.seen, self.grown = state.pop("seen"), state["grown"]
+        super()._load_from_state_dict(state, *rest)
+
+
+def test_a_modules_own_loader_gets_tensors_on_the_gpu(tmp_path):
+    saved, live = Collecting(), Collecting()
+    saved.seen, saved.grown = [torch.ones(2, device="cuda")], torch.ones(3, device="cuda")
+    save(tmp_path, {"model": saved}).restore({"model": live})
+    assert [(t.is_cuda, t.tolist()) for t in (*live.seen, live.grown)] == [
+        (True, [1, 1]),
+        (True, [1, 1, 1]),
+    ]
+
+
+def test_a_generator_of_the_gpu_is_restored(tmp_path):
+    state = {"own": {"generator": torch.Generator("cuda").manual_seed(5)}}
+    checkpoint = save(tmp_path, state)
+    expected = torch.rand(3, device="cuda", generator=state["own"]["generator"]).tolist()
+    checkpoint.restore(state)
+    assert torch.rand(3, device="cuda", generator=state["own"]["generator"]).tolist() == expected

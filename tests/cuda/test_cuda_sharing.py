@@ -45,7 +45,7 @@ def settled(saver, state):
     return state["model"][1].weight
 
 
-@pytest.mark.parametrize("overlap", OVERLAPS)
+@pytest.mark.parametrize("overlap", ["auto", "all"])
 def test_the_host_does_not_wait_for_the_fingerprints_of_frozen_weights(tmp_path, overlap):
     state = fine_tuning_on_the_gpu()
     state["model"].register_buffer("on_the_host", torch.ones(1 << 18))  # As bitsandbytes has.
@@ -78,7 +78,7 @@ def test_an_average_that_starts_late_and_is_written_through_data_loses_no_save(t
 def test_frozen_weights_written_just_before_and_after_a_save_never_mix(tmp_path, is_tracked):
     state = fine_tuning_on_the_gpu()
     disk = StallingDisk(lambda operation, path: "ckpt-00000003" in path)
-    with mp.Checkpointer(disk.at(tmp_path), every=mp.Every(steps=100)) as saver:
+    with mp.Checkpointer(disk.at(tmp_path), every=mp.Every(steps=100), overlap="auto") as saver:
         frozen = settled(saver, state)
         written = frozen if is_tracked else frozen.data
         written.add_(1)
@@ -95,3 +95,21 @@ def test_frozen_weights_written_just_before_and_after_a_save_never_mix(tmp_path,
         assert_same(future.result().load(), expected)
     else:
         assert 3 not in steps_in(tmp_path)
+
+
+@pytest.mark.parametrize("why", ["no overlap", "pinned", "ranked"])
+def test_a_save_that_no_other_can_replace_assumes_nothing(tmp_path, why):
+    state = fine_tuning_on_the_gpu()
+    disk = StallingDisk(lambda operation, path: "ckpt-00000003" in path)
+    options = {} if why == "no overlap" else {"overlap": "auto"}
+    options["keep"] = mp.Keep(best=1, metric="loss") if why == "ranked" else mp.Keep()
+    with mp.Checkpointer(disk.at(tmp_path), **options) as saver:
+        frozen = settled(saver, state)
+        saver.pin(3 if why == "pinned" else None)
+        frozen.data.add_(1)  # As merging an adapter does.
+        expected = copy_of(state)
+        disk.stall()
+        future = saver.save(3, state, {"loss": 1.0})
+        frozen.data.sub_(1)
+        disk.release()
+    assert_same(future.result().load(), expected)

@@ -14,7 +14,7 @@ from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.data.batches import to_device
 from tests import simulated_gpu
 from tests.checkpoint.support import assert_same
-from tests.cuda.test_cuda_reading import Average
+from tests.cuda.support import Average
 from tests.support import differences, saved, saved_steps, train, train_until_crash
 from tests.tasks import Points, Regress
 from tests.training.stage.test_modes import Adapted, Moving
@@ -182,8 +182,10 @@ def test_an_rnns_dropout_resumes_exactly(tmp_path, monkeypatch, kind):
     experiment = mp.Experiment(Recurrent(), 6, save=mp.Every(steps=2), deterministic=True)
     train(experiment, tmp_path / "straight")
     train_until_crash(experiment, tmp_path / "crashed", 4)
-    train(experiment, tmp_path / "crashed")
+    with mp.Trainer(experiment, tmp_path / "crashed") as trainer:
+        trainer.train()
     assert differences(tmp_path / "straight", tmp_path / "crashed") == []
+    assert not trainer.model._forward_pre_hooks  # With one, it couldn't be scripted.
 
 
 @pytest.mark.usefixtures("_racing_on_purpose")

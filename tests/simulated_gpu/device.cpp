@@ -244,6 +244,9 @@ struct DeviceGenerator final : at::CPUGeneratorImpl {
     device_ = Device(kind, index);
     key_set_ = DispatchKeySet(key);
   }
+  // Copying a device's generator asks for these. Here the state holds the position.
+  uint64_t get_offset() const override { return 0; }
+  void set_offset(uint64_t) override {}
 };
 
 template <typename Interface>

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import milepost as mp
-from tests.checkpoint.support import assert_same, copy_of, fine_tuning, resume
+from tests.checkpoint.support import assert_same, copy_of, fine_tuning, resume, save
+from tests.cuda.support import Average
 from tests.simulated_gpu import KIND
 from tests.support import differences, saved, train, train_until_crash
 from tests.tasks import Regress
@@ -71,6 +72,13 @@ def test_ones_own_loop_saves_with_plain_copies_and_gets_its_generator_back(tmp_p
     assert resume(tmp_path, state) == 3 and state["totals"]["loss"].device.type == "sim"
     step()
     assert_same(copy_of(state["model"]), expected)
+
+
+def test_float64_from_another_machine_comes_on_the_cpu_and_is_not_taken_for_damage(tmp_path):
+    save(tmp_path, {"ema": Average(torch.ones(2, dtype=torch.float64))})
+    average = Average(torch.zeros(2, device="sim"))
+    assert resume(tmp_path, {"ema": average}) == 1
+    assert_same(average.shadow, torch.ones(2, dtype=torch.float64))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -101,7 +101,8 @@ class Checkpointer:
         self._unsettled: Save | None = None
         """The save in flight, while it still relies on tensors that the next step will write."""
         self._may_need_retake = False
-        self._pinned = frozenset[int]()
+        self._pinned, self._ranked_metric = frozenset[int](), keep.best and keep.metric
+        self._rnn_hooks = ExitStack()
         self._watches = StepWatches(self.finish_copy, only_on_gpus=overlap == "auto")
         self._has_seen_state = False
         self._failure: Exception | None = None
@@ -241,13 +242,15 @@ class Checkpointer:
         self._require_in_order(step)
         self._listeners.notify("before_save", step)
         vouch_for = self._watches.vouch_for
-        request = Request(step, time.time(), state, metrics or {}, self._overlap, vouch_for)
+        # No later step can stand in for one that is pinned, or that may be the best.
+        is_needed = step in self._pinned or self._ranked_metric in (metrics or {})
+        may_assume = self._overlap != "none" and not is_needed
+        request = Request(
+            step, time.time(), state, metrics or {}, self._overlap, vouch_for, may_assume
+        )
         save = self._pipeline.begin(request, self._ranks)
         self._unsettled = save if save.snapshot.is_deferred or save.survey.is_assumed else None
         self._may_need_retake = save.may_be_overtaken or self._ranks.size == 1
-        if save.survey.is_assumed and self._overlap == "none":  # Otherwise they have their hooks.
-            for optimizer in StateIndex(state).optimizers:
-                self._watches.add(optimizer)
         if self._pace:
             self._pace.note_save(step, started)
         if self._epochs:
@@ -256,14 +259,13 @@ class Checkpointer:
         self._newest_step = self._previous_step = step
         self._last_saved_at = taken = time.monotonic()
         earlier = self._listeners.take_failure()
-        is_pinned = step in self._pinned
         future: Future[Checkpoint] = Future()
         future.set_running_or_notify_cancel()
         with save.snapshot.holding():
             if self._background:
-                self._start(lambda: self._write(save, future, taken, is_pinned))
+                self._start(lambda: self._write(save, future, taken, is_needed))
             else:
-                self._write(save, future, taken, is_pinned)
+                self._write(save, future, taken, is_needed)
         self.metrics.blocked.observe(time.monotonic() - started)
         if earlier:  # Raised only now, so that a listener's fault costs no checkpoint.
             raise earlier
@@ -291,9 +293,15 @@ class Checkpointer:
                 self._unsettled = None
             self.metrics.blocked.extend_last(time.monotonic() - started)
 
-    def wait(self) -> None:
-        """Returns once the last save is durable, or raises its failure."""
+    def wait(self, *, retake: Callable[[], object] | None = None) -> None:
+        """Returns once the last save is durable, or raises its failure.
+
+        If it was dropped, since the state changed under it, `retake` is called to save again.
+        """
         self._join()
+        if retake and self._was_overtaken:
+            retake()
+            self._join()
         if self._failure:
             self._raise_failure()
         if failure := self._listeners.take_failure():
@@ -345,6 +353,7 @@ class Checkpointer:
         self._tenancy.end()
         self._finalizer.detach()
         self._watches.close()
+        self._rnn_hooks.close()
         with ExitStack() as stack:
             stack.callback(self._ranks.close)
             stack.callback(self._writing_ranks.close)
@@ -419,7 +428,7 @@ class Checkpointer:
         index = StateIndex(state)
         for module in index.modules.values():
             buffers.note_as_built(module)
-            cuda.make_rnn_dropout_resumable(module)
+            self._rnn_hooks.enter_context(cuda.resumable_rnn_dropout(module))
         if self._overlap != "none" and not self._closed:
             for optimizer in index.optimizers:
                 self._watches.add(optimizer)
@@ -444,9 +453,9 @@ class Checkpointer:
     def _was_overtaken(self) -> bool:
         return isinstance(self._failure, OvertakenError)
 
-    def _write(self, save: Save, future: Future[Checkpoint], taken: float, is_pinned: bool) -> None:
+    def _write(self, save: Save, future: Future[Checkpoint], taken: float, is_needed: bool) -> None:
         try:
-            checkpoint = self._commit(save, is_pinned)
+            checkpoint = self._commit(save, is_needed)
         except Exception as error:
             # The caller of an interrupted save has had its exception, and may want to save again.
             was_heard = save.snapshot.was_interrupted and self._ranks.size == 1
@@ -473,7 +482,7 @@ class Checkpointer:
         self._prune()
         self._places.after_save()
 
-    def _commit(self, save: Save, is_pinned: bool) -> Checkpoint:
+    def _commit(self, save: Save, is_needed: bool) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
         owner, ranks, nodes = self._owner, self._writing_ranks, self._places.nodes
         written = (f.size for f in save.plan.files if f.label not in save.survey.unchanged)
@@ -495,7 +504,7 @@ class Checkpointer:
             if not isinstance(error, Exception):
                 raise
             failure = explain_failure(error, save, self._root)
-            if is_pinned and isinstance(failure, OvertakenError):  # No later step can stand for it.
+            if is_needed and isinstance(failure, OvertakenError):
                 failure = SaveError(*failure.args)
             raise failure from error
         if owner:

@@ -78,12 +78,18 @@ def for_sidecar(chosen: str | None, trainer: str | None, trainer_ranks: int = 1)
         busy = set()
     elif trainer and (index := torch.device(trainer).index) is not None:
         busy = {index}
-    if (
-        kind := built_for()
-    ) is None or kind == "mps":  # Whoever trains on a Mac's CPU has a reason.
+    kind = built_for()
+    if kind is None or kind == "mps":  # Whoever trains on a Mac's CPU has a reason.
         return CPU
     spare = set(range(torch.get_device_module(kind).device_count())) - busy
     return torch.device(kind, max(spare)) if spare else CPU
+
+
+def if_present(name: str) -> torch.device | None:
+    """The accelerator with a name such as `"cuda:1"`, if this machine has it."""
+    kind = available()
+    count = torch.get_device_module(kind).device_count() if kind else 0
+    return torch.device(name) if name in {f"{kind}:{index}" for index in range(count)} else None
 
 
 def _default_kind() -> str:
@@ -112,7 +118,7 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The tensor on the device. The caller may free or change the original at once."""
+    """The tensor on the device. Only one that was pinned already may still be being read."""
     if device.type != "cuda":
         return tensor.to(device)
     # From pageable memory, CUDA may make the host wait for the stream all the same.

@@ -4,13 +4,11 @@ import os
 import subprocess
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import torch
 from torch import nn
-
-from milepost.device import accelerator
 
 SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
 
@@ -18,7 +16,6 @@ _PORTABLE = 1
 """`cudaHostRegisterPortable`: pinned for every device."""
 _LEAST_MARGIN = 2 << 30
 _QUERY = "--query-gpu=index,uuid,name,memory.free,memory.total,compute_mode"
-_hooked_rnns: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 Wait = Callable[[], object]
 """Returns once some queued work is over."""
@@ -72,18 +69,18 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def make_rnn_dropout_resumable(model: nn.Module) -> None:
+def resumable_rnn_dropout(model: nn.Module) -> ExitStack:
     """Under deterministic algorithms, has each RNN's dropout depend on torch's generator alone.
 
     cuDNN keeps a state of its own for that, which can't be read. It seeds the state from the
-    generator whenever that has been set, as by a resume. So the generator is set before each call.
+    generator whenever that has been set, as by a resume. So the generator is set before each call,
+    until the result is closed.
     """
-    if not (torch.are_deterministic_algorithms_enabled() and accelerator.built_for() == "cuda"):
-        return
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase) and module.dropout and module not in _hooked_rnns:
-            _hooked_rnns.add(module)
-            module.register_forward_pre_hook(_reseed_dropout)
+    hooks = ExitStack()
+    for module in model.modules() if torch.are_deterministic_algorithms_enabled() else ():
+        if isinstance(module, nn.RNNBase) and module.dropout and next(module.parameters()).is_cuda:
+            hooks.enter_context(module.register_forward_pre_hook(_reseed_dropout))
+    return hooks
 
 
 def _reseed_dropout(module: nn.Module, _inputs: object) -> None:

@@ -11,7 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -21,7 +21,7 @@ from typing import Any, Self
 import milepost as mp
 from milepost.checkpoint import Overlap, ScoreName
 from milepost.distributed import Ranks
-from milepost.errors import STOP_SIGNALS, OvertakenError, require, suggest
+from milepost.errors import STOP_SIGNALS, require, suggest
 from milepost.log import Logger
 from milepost.run.metrics_log import FILE_NAME, WAITING_FILE
 from milepost.scrubbing import comparable, without_secrets
@@ -113,15 +113,6 @@ class Options:
         prefixes = {"", *(ScoreName.parse(name).scorer for name in logged)}
         if metric and ScoreName.parse(metric).scorer in prefixes:
             require_logged("Keep ranks by", metric, logged)
-
-
-def wait_or_save_again(saver: mp.Checkpointer, save: Callable[[], None]) -> None:
-    """Returns once the last save is durable. One that was dropped is taken again by `save`."""
-    try:
-        saver.wait()
-    except OvertakenError:
-        save()
-        saver.wait()
 
 
 def require_logged(who: str, metric: str, logged: Collection[str]) -> None:

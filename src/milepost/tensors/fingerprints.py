@@ -25,8 +25,8 @@ class Fingerprints:
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.known = [b""] * len(tensors)
-        """Those that need no wait. The others are empty."""
+        self.of_host_tensors = [b""] * len(tensors)
+        """These need no wait. In the place of a GPU's tensor it is empty."""
         self._queued: list[tuple[list[int], list[int], Callable[[], torch.Tensor]]] = []
         for device in {tensor.device for tensor in tensors}:
             places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
@@ -36,7 +36,7 @@ class Fingerprints:
                 self._queued.append((places, list(map(len, sums)), cuda.fetch(torch.cat(sums))))
             else:
                 for place, digest in zip(places, _by_hashing(own), strict=True):
-                    self.known[place] = digest
+                    self.of_host_tensors[place] = digest
 
     @property
     def are_queued(self) -> bool:
@@ -44,7 +44,7 @@ class Fingerprints:
 
     def result(self) -> list[bytes]:
         """Waits for the GPUs. Any thread may ask."""
-        found = list(self.known)
+        found = list(self.of_host_tensors)
         for places, lengths, fetched in self._queued:
             for place, sums in zip(places, fetched().split(lengths), strict=True):
                 found[place] = _digest_of(sums)

@@ -280,16 +280,8 @@ class Loop:
         if self.stopper.reason:
             self._exporting.export_last()
         with self._context.stopwatch.doing("saving"):
-            self.wait_for_save()
+            self._checkpointer.wait(retake=self.save_now)
         self.log.conclude()
-
-    def wait_for_save(self) -> None:
-        """Returns once this step's save is durable. One that was dropped is taken again."""
-        try:
-            self._checkpointer.wait()
-        except OvertakenError:
-            self.save_now()
-            self._checkpointer.wait()
 
     def close(self) -> None:
         if self.progress.has_stage:

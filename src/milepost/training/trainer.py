@@ -222,7 +222,7 @@ class Trainer:
         """Saves this step, and returns the checkpoint once it is durable."""
         with self._active("saving"):
             self._loop.save_now()
-            self._loop.wait_for_save()
+            self._checkpointer.wait(retake=self._loop.save_now)
             return self._loop.saving.latest()
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -253,17 +253,12 @@ class Matcher:
         )
 
     def _place(self, saved: str) -> torch.device:
-        """For a tensor that was on an accelerator: where this job, or the state's models, are."""
-        if not self._devices:
-            return accelerator.current(kind) if (kind := accelerator.available()) else CPU
-        exact = [device for device in self._devices if str(device) == saved]
-        others = [device for device in self._devices if device.type not in ("cpu", "meta")]
-        return next(iter(exact + others), CPU)
-
-    @cached_property
-    def _devices(self) -> list[torch.device]:
-        held = (p.device for module in self._objects.modules.values() for p in module.parameters())
-        return list(dict.fromkeys(filter(None, [accelerator.job_device.get(), *held])))
+        """For a tensor from an accelerator. `saved` has an index unless the model was there."""
+        if accelerator.job_device.get() != CPU and (same := accelerator.if_present(saved)):
+            return same
+        if usual := self._objects.device:
+            return usual
+        return accelerator.current(kind) if (kind := accelerator.available()) else CPU
 
     def _tensor(self, node: Node, live: torch.Tensor, path: str) -> Any:
         if subclasses.is_wrapper(live) and self._tree.note(node, "tensor_subclass"):

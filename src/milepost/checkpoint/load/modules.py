@@ -167,7 +167,11 @@ class ModuleRestore:
     def _value(self, key: str) -> Any:
         node, found, live = self._saved[key], self._stored[key], self._receiver.live.get(key)
         if key in self._doubts:
-            return self._tree.value(node) if key in self._asked else None
+            if key not in self._asked:
+                return None
+            if found and type(live) is torch.Tensor:  # The loader may keep what it is given.
+                return self._tree.tensor_on(node, live.device)
+            return self._tree.value(node)
         if not isinstance(live, torch.Tensor) or key.endswith("_extra_state"):
             return self._tree.value(node)
         if nn.parameter.is_lazy(live) and (found or self._tree.split(node)[0] == "lazy"):

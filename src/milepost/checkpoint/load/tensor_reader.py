@@ -6,7 +6,7 @@ import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import torch
@@ -94,11 +94,13 @@ class TensorReader:
             self._start(stored, piece)
 
     def new(self, stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
-        """A whole tensor, which `read` fills. It is on the CPU if the device has no room."""
+        """A whole tensor, which `read` fills. It is on the CPU if the device can't hold it."""
         self.check(stored)
-        try:
-            tensor = self.allocate(stored) if device == CPU else _empty(stored, device)
-        except torch.OutOfMemoryError:
+        tensor = None
+        if device != CPU:
+            with suppress(RuntimeError, TypeError):  # It may lack the room, or float64.
+                tensor = _empty(stored, device)
+        if tensor is None:
             tensor = self.allocate(stored)
         self.request(stored, tensor)
         return tensor

@@ -215,12 +215,13 @@ class Capture:
 
         def encode() -> Node:
             entries = {}
+            registered = _registered_in(module) if accelerator.in_use() else set()
             for key, (live_key, value) in zip(
                 wrappers.plain_keys(module, state), state.items(), strict=True
             ):
                 self._role = "first" if live_key in buffers and role == "shared" else role
                 self._defer = bool(self._trained) and self._is_trained(value)
-                self._is_in_place = not key.endswith("_extra_state")
+                self._is_in_place = key in registered
                 entries[key] = self._encode(value, prefix + key)
             return entries
 
@@ -312,9 +313,9 @@ class Capture:
             node = {"parameter": [tensor_id, tensor.requires_grad]}
         if self._is_in_place or tensor.is_cpu or is_dtensor(tensor):
             return node
-        # Without its index, the note is the same on every rank.
-        is_current = tensor.device == accelerator.current(tensor.device.type)
-        device = tensor.device.type if is_current else str(tensor.device)
+        # Without an index, the note is the same on every rank, and follows the model elsewhere.
+        usual = self.objects.device or accelerator.current(tensor.device.type)
+        device = tensor.device.type if tensor.device == usual else str(tensor.device)
         return Noted({"type": "on_device", "device": device}, node)
 
     def _tie(self, tensor: torch.Tensor) -> Any:
@@ -372,6 +373,15 @@ def _buffers_in(module: nn.Module, state: Mapping[str, Any]) -> set[str]:
     """The keys of buffers and of extra state, which often differ between ranks."""
     names = {wrappers.plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
     return {k for k in state if k.endswith("_extra_state") or wrappers.plain_name(k) in names}
+
+
+def _registered_in(module: nn.Module) -> set[str]:
+    """The plain keys of parameters and buffers. A `state_dict` may add others, as a metric does."""
+    named = itertools.chain(
+        module.named_parameters(remove_duplicate=False),
+        module.named_buffers(remove_duplicate=False),
+    )
+    return {wrappers.plain_name(name) for name, _ in named}
 
 
 def _parameters(trainers: list[torch.optim.Optimizer]) -> Iterable[torch.Tensor]:

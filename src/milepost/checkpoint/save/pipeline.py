@@ -47,6 +47,8 @@ class Request(NamedTuple):
     metrics: Mapping[str, Any]
     overlap: Overlap
     may_defer: Callable[[torch.optim.Optimizer], bool]
+    may_assume: bool
+    """Whether the writer may be left to check a GPU's fingerprints, at the risk of this save."""
 
 
 class _Form(NamedTuple):
@@ -88,13 +90,15 @@ class Pipeline:
         # Where steady files are on disk already, no save will need room for them.
         skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
         self._schedule_for(_Form(plan, skipped, [AT_ONCE] * len(plan.slots)))
-        if devices := Devices.distinct(self._devices.of(capture.sources)):
-            return functools.partial(self.buffer.pin, devices[0].device)
+        if streams := Devices.distinct(self._devices.of(capture.sources)):
+            return functools.partial(self.buffer.pin, streams[0].device)
         return self.buffer.touch
 
     def begin(self, request: Request, ranks: Ranks) -> Save:
         """Takes a snapshot on every rank."""
-        capture = self._capture(request.state, request.overlap, request.may_defer, ranks)
+        capture = self._capture(
+            request.state, request.overlap, request.may_defer, ranks, request.may_assume
+        )
         take = functools.partial(self._take_snapshot, request, capture)
         save, agree = ranks.comparing(take, lambda save: save.plan.fingerprint)
         if agree:
@@ -124,7 +128,7 @@ class Pipeline:
         with collector.paused():
             plan = self._plan_for(capture)
             live = _local_pieces(list(map(capture.sources.__getitem__, plan.order)), plan)
-            survey = self._shared.survey(plan, live)
+            survey = self._shared.survey(plan, live, may_assume=request.may_assume)
             skipped = set(survey.unchanged)
             try:
                 snapshot = self._snapshot(plan, live, capture.deferred, skipped)
@@ -134,7 +138,9 @@ class Pipeline:
         if not self._has_saved and self._place[0] == 0:
             _warn_of_inexact_data(state)
         self._saved_specs, self._has_saved = plan.specs, True
-        may_be_overtaken = capture.is_on_gpus or request.overlap in ("optimizer", "all")
+        may_be_overtaken = (
+            capture.is_on_gpus if request.overlap == "auto" else request.overlap != "none"
+        )
         checks = capture.check_copies, may_be_overtaken
         return Save(step, time, scores, capture.trees, plan, survey, live, snapshot, *checks)
 
@@ -144,6 +150,7 @@ class Pipeline:
         overlap: Overlap,
         may_defer: Callable[[torch.optim.Optimizer], bool],
         ranks: Ranks,
+        may_assume: bool = False,
     ) -> Whole:
         def capture_own(apart: frozenset[str]) -> Capture:
             self._devices.drain()
@@ -153,7 +160,7 @@ class Pipeline:
             return capture
 
         with collector.paused():
-            return self._census.take(capture_own, ranks)
+            return self._census.take(capture_own, ranks, may_assume=may_assume)
 
     def _plan_for(self, capture: Whole) -> SavePlan:
         """The last plan serves again for as long as the state keeps its form and its groups."""

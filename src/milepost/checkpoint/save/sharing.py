@@ -39,6 +39,7 @@ class Survey:
 
     def __init__(self, files: Sequence[FileLayout] = (), found: Fingerprints | None = None) -> None:
         self.files, self._found = files, found or Fingerprints([])
+        self._fingerprints: dict[int, bytes] | None = None
         self.unchanged: dict[str, list[StoredFile]] = {}
         """Those that the snapshot leaves out, each with the files that hold the same."""
         self.is_assumed = False
@@ -46,8 +47,10 @@ class Survey:
 
     def fingerprints(self) -> dict[int, bytes]:
         """By slot. This waits for the GPU, as do the other methods."""
-        slots = (slot for file in self.files for slot in file.slots)
-        return dict(zip(slots, self._found.result(), strict=True))
+        if self._fingerprints is None:
+            slots = (slot for file in self.files for slot in file.slots)
+            self._fingerprints = dict(zip(slots, self._found.result(), strict=True))
+        return self._fingerprints
 
     def contents(self) -> dict[str, str]:
         fingerprints = self.fingerprints()
@@ -84,7 +87,7 @@ class SharedFiles:
         self._contents: dict[str, str] = {}
         """By label, as of the last save that waited for its fingerprints."""
         self._signs: object = None
-        """As of that save, if it found every steady file unchanged."""
+        """What `_signs_of` gave at that save, if it found every steady file unchanged."""
 
     def start_over(self) -> None:
         """For a resume or a roll-back, which may have met damage that no revision shows."""
@@ -94,7 +97,9 @@ class SharedFiles:
     def has_any(self) -> bool:
         return any(self._known().values())
 
-    def survey(self, plan: SavePlan, sources: Sequence[torch.Tensor]) -> Survey:
+    def survey(
+        self, plan: SavePlan, sources: Sequence[torch.Tensor], *, may_assume: bool
+    ) -> Survey:
         """Runs on the loop's thread, since the tensors may change as soon as it goes on."""
         steady = [file for file in plan.files if file.is_steady and self._has_links]
         if not steady:
@@ -105,7 +110,7 @@ class SharedFiles:
         except torch.OutOfMemoryError:
             return Survey()
         survey, signs = Survey(steady, found), _signs_of(steady, tensors, found)
-        if signs and signs == self._signs:
+        if may_assume and signs and signs == self._signs:
             # Nothing shows a write since the last save, which found all of them unchanged. The
             # loop needn't wait for the GPU to confirm that, since the writer can.
             survey.unchanged = self._holding(self._contents)
@@ -171,10 +176,13 @@ class SharedFiles:
                 logger.debug("%s", error)
                 target.remove()
                 self._suspect(earlier)
-        if _write_file(same[0].file, target, layout, plan, sources.__getitem__) != same[0].file:
+        file = same[0].file
+        # Other accelerators may not take calls from this thread beside the training's.
+        is_readable = all(sources[slot].is_cpu or sources[slot].is_cuda for slot in layout.slots)
+        if not is_readable or _write_file(file, target, layout, plan, sources.__getitem__) != file:
             raise OvertakenError(
-                f"{same[0].file.name}, which it was to share, is damaged or gone, and those "
-                "tensors have changed since. Save again."
+                f"{file.name}, which it was to share, is damaged or gone, and those tensors "
+                "may have changed since."
             )
         return None
 
@@ -195,7 +203,7 @@ class SharedFiles:
             if copy is None:
                 raise OvertakenError(
                     f"{plan.ids[slot]} seemed frozen, but was written both before this save and "
-                    "just after it. Save again."
+                    "just after it."
                 )
             return copy
 
@@ -293,7 +301,7 @@ def _signs_of(
     if not found.are_queued:
         return None
     versions = [private.version_of(t) for t in tensors if t.is_cuda and not t.is_inference()]
-    return [(file.label, file.header) for file in files], found.known, versions
+    return [(file.label, file.header) for file in files], found.of_host_tensors, versions
 
 
 def _write_file(

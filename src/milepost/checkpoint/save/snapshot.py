@@ -49,9 +49,9 @@ class Snapshot:
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
         self._check = WriteCheck(*sources, schedule)
-        for device in self._devices:
-            buffer.pin(device.device)
-            device.follow_training()
+        for stream in self._devices:
+            buffer.pin(stream.device)
+            stream.follow_training()
         threads = 1 if self._devices else threads_for(schedule.bytes_now, schedule.stretches_now)
         for_each(schedule.now, lambda job: self._copy(*job), threads)
         self._hold_devices()

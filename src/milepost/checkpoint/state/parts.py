@@ -13,6 +13,7 @@ from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_NESTING
 from milepost.checkpoint.state import objects
 from milepost.checkpoint.state.values import SEQUENCES
+from milepost.device import accelerator
 from milepost.errors import UsageError, require
 from milepost.tensors import wrappers
 
@@ -118,6 +119,17 @@ class StateIndex:
 
     def named(self, name: str | None) -> torch.Tensor | None:
         return self._parameters.get(name or "")
+
+    @functools.cached_property
+    def device(self) -> torch.device | None:
+        """The running job's, or else where the models are. None without either."""
+        if device := accelerator.job_device.get():
+            return device
+        for parameter in (p for module in self.modules.values() for p in module.parameters()):
+            if not (parameter.is_cpu or parameter.is_meta):
+                return parameter.device
+            device = accelerator.CPU
+        return device
 
     @functools.cached_property
     def _parameters(self) -> dict[str, torch.Tensor]:

@@ -23,7 +23,6 @@ from milepost.integrations.hosting import (
     StopSignals,
     numbers_in,
     require_logged,
-    wait_or_save_again,
 )
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.overlap import ClosureFirst
@@ -69,7 +68,7 @@ class Saving:
     def start(self, stack: ExitStack) -> None:
         trainer = self._trainer
         self._step = trainer.global_step
-        cuda.make_rnn_dropout_resumable(trainer.lightning_module)
+        stack.enter_context(cuda.resumable_rnn_dropout(trainer.lightning_module))
         self.names.mend_links()
         self.saver.pin(self.names.steps.values())
         for saver in contents.savers_of(trainer):
@@ -135,7 +134,7 @@ class Saving:
         if is_due or (stop and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
         if stop:
-            wait_or_save_again(self.saver, lambda: self._save(read_position(), is_accumulating))
+            self.saver.wait(retake=lambda: self._save(read_position(), is_accumulating))
             if stop == signal.SIGUSR1 and callable(self._requeue):
                 self._requeue(stop, None)  # Lightning's handler puts the job back in the queue.
             raise mp.Interrupted(stop)
@@ -146,7 +145,7 @@ class Saving:
         is_wanted = self._options.every or any(s.save_top_k or s.save_last for s in savers)
         if self.names.have_changed or (is_wanted and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
-        wait_or_save_again(self.saver, lambda: self._save(read_position(), is_accumulating))
+        self.saver.wait(retake=lambda: self._save(read_position(), is_accumulating))
         self._trainer.strategy.barrier()  # The first rank makes the links.
 
     def _open(self) -> mp.Checkpointer:

@@ -22,7 +22,6 @@ from milepost.integrations.hosting import (
     Options,
     StopSignals,
     numbers_in,
-    wait_or_save_again,
 )
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin
@@ -39,7 +38,7 @@ class Training(TrainerCallback):
 
     def __init__(self, trainer: Any, options: Options, request: Any, stack: ExitStack) -> None:
         args = trainer.args
-        self._trainer, self._options = trainer, options
+        self._trainer, self._options, self._stack = trainer, options, stack
         self._directory = Path(args.output_dir).resolve()
         self._limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
         self._signals = stack.enter_context(StopSignals())
@@ -74,7 +73,7 @@ class Training(TrainerCallback):
     def resume(self, steps_per_epoch: int) -> tuple[int, int]:
         """Restores the trainer, and returns the first epoch and the batches to skip in it."""
         trainer, args, self._steps_per_epoch = self._trainer, self._trainer.args, steps_per_epoch
-        cuda.make_rnn_dropout_resumable(trainer.model)
+        self._stack.enter_context(cuda.resumable_rnn_dropout(trainer.model))
         self._identity = {
             "settings": settings.of_run(
                 trainer, steps_per_epoch if has_length(self.loader) else None
@@ -138,7 +137,7 @@ class Training(TrainerCallback):
         if self._is_save_wanted or is_due or stop_signal or self.saver.needs_retake():
             self._save(whole=bool(stop_signal) or not self._trainer.args.save_only_model)
         if stop_signal:
-            wait_or_save_again(self.saver, lambda: self._save(whole=True))
+            self.saver.wait(retake=lambda: self._save(whole=True))
             if not (self._trainer.args.enable_jit_checkpoint and stop_signal == signal.SIGTERM):
                 self._signals.pass_on(stop_signal)
             raise (CtrlC if stop_signal == signal.SIGINT else mp.Interrupted)(stop_signal)
@@ -149,7 +148,7 @@ class Training(TrainerCallback):
     def finish(self) -> None:
         """Returns once the last save is durable."""
         is_whole = not self._trainer.args.save_only_model
-        wait_or_save_again(self.saver, lambda: self._save(whole=is_whole))
+        self.saver.wait(retake=lambda: self._save(whole=is_whole))
 
     def trim(self) -> None:
         """The stock trainer counts the best one towards its limit, so one more may have to go.

@@ -45,6 +45,8 @@ class Saving:
         has_interval = experiment.save.steps or experiment.save.epochs
         self._pins = bool(has_interval and experiment.divergence.rollbacks)
         self._last_save: Future[Checkpoint] | None = None
+        self._last_scores: dict[int, dict[str, float]] = {}
+        """By the last save's step, in case that has to be taken again."""
         self._is_warm = False
         self._booked_seconds = 0.0
         """How much of the checkpointer's blocked time the stopwatch already has under "saving"."""
@@ -75,11 +77,16 @@ class Saving:
         with self._timed():
             self._checkpointer.finish_copy()
             progress.stage.check_resumable()
-            if self._pins and self._checkpointer.needs_retake():  # The dropped save had the pin.
+            last = self._last_save
+            if last and last.done() and last.exception():  # It was dropped.
                 self.pin_for_rollback()
+                scores = scores or self._last_scores.get(progress.step, {})
+            self._last_scores = {progress.step: scores}
             self._last_save = self._checkpointer.save(progress.step, self._state(), scores)
             if self._pins and self._is_on_interval(progress.step):
                 self._checkpointer.pin(progress.step)
+            elif last and last.exception():  # That may have shown only while `save` waited for it.
+                self.pin_for_rollback()
 
     def latest(self) -> Checkpoint:
         """The last save, once it is durable."""

@@ -40,15 +40,16 @@ def new_model(context: TrainerContext, index: int, *, whole: bool = False) -> nn
     One that is built on the meta device comes sharded, unless it is asked for `whole`, on the host.
     """
     experiment, job, shards = context.experiment, context.job, context.parallel == "fsdp"
-    if shards and whole:
-        job = dataclasses.replace(job, device=accelerator.CPU)
-    model = builders.build_model(experiment, index, job, to_be_sharded=shards and not whole)
-    if meta.is_empty(model):
-        models = builders.task_models(experiment, index, model)
-        with builders.building(context.job, "shards", index):
-            parallel.shard(model, models, context, meta.prepare(model, models, index, context.job))
-    else:
+    model = builders.build_model(experiment, index, job, to_be_sharded=shards)
+    models = builders.task_models(experiment, index, model)
+    if not meta.is_empty(model):
         builders.materialise(experiment, index, model, job)
+    elif whole:
+        with builders.building(job, "model", index):
+            meta.prepare(model, models, index, dataclasses.replace(job, device=accelerator.CPU))()
+    else:
+        with builders.building(job, "shards", index):
+            parallel.shard(model, models, context, meta.prepare(model, models, index, job))
     return model
 
 
@@ -75,7 +76,7 @@ class ActiveStage:
         with builders.building(context.job, "learners", index):
             if context.parallel == "fsdp" and not parallel.is_sharded(model):
                 parallel.shard(model, models, context)
-            cuda.make_rnn_dropout_resumable(model)
+            self._rnn_hooks = cuda.resumable_rnn_dropout(model)
             for name, task, part in models:
                 feed = self._feed(name, index, before)
                 self.learners[name] = Learner(
@@ -263,6 +264,7 @@ class ActiveStage:
         self.steps_taken += 1
 
     def close(self, successor: ActiveStage | None = None) -> None:
+        self._rnn_hooks.close()
         inherited = [learner.feed for learner in successor.learners.values()] if successor else []
         for learner in self.learners.values():
             if learner.feed not in inherited:

@@ -69,12 +69,18 @@ class Census:
         self._agreements = 0
         """How many saves in a row have found the copies equal."""
 
-    def take(self, capture: Callable[[frozenset[str]], Capture], ranks: Ranks) -> Whole:
+    def take(
+        self,
+        capture: Callable[[frozenset[str]], Capture],
+        ranks: Ranks,
+        *,
+        may_assume: bool = False,
+    ) -> Whole:
         """`capture` is given the ids of the tensors that each rank is to keep for itself.
 
         While the state keeps its form, this costs a fingerprint of each tensor that ranks have
-        copies of, and one all-reduce of a few numbers. On GPUs, once the copies have proved equal
-        twice, the loop no longer waits for the fingerprints, and `check_copies` compares them.
+        copies of, and one all-reduce of a few numbers. With `may_assume`, once copies on GPUs have
+        proved equal twice, the loop doesn't wait for the fingerprints: `check_copies` does.
         """
         if ranks.size == 1:
             only = capture(self._apart)
@@ -83,7 +89,7 @@ class Census:
         own: Capture | None = None
         while True:
             failure, has_changed, is_on_gpu, term = None, False, False, 0
-            is_put_off = self._is_on_gpus and self._agreements >= 2
+            is_put_off = may_assume and self._is_on_gpus and self._agreements >= 2
             try:
                 own = own or capture(self._apart)
                 if not (has_changed := self._look(own)):
@@ -93,16 +99,17 @@ class Census:
                     term = 0 if is_put_off else get_term()
             except Exception as error:
                 failure = error
-            facts = [failure is not None, has_changed, is_on_gpu, term]
-            failures, changes, on_gpus, total = ranks.total(facts)
+            facts = [failure is not None, has_changed, is_on_gpu, is_put_off, term]
+            failures, changes, on_gpus, put_off, total = ranks.total(facts)
             if failures:
                 ranks.together(functools.partial(_raise, failure))
-            if not changes and self._copies.cancel(total):
+            is_split = 0 < put_off < ranks.size  # Perhaps only one rank has given its metrics.
+            if not (changes or is_split) and self._copies.cancel(total):
                 break
             self._agreements = 0
             if changes:
                 self._count(ranks)
-            else:
+            elif not is_split:
                 self._set_apart(whole.sources, ranks)
                 own = None
         self._agreements, self._is_on_gpus = self._agreements + 1, bool(on_gpus)
@@ -116,7 +123,7 @@ class Census:
             self._agreements = 0
             raise OvertakenError(
                 "A tensor that was the same on several ranks no longer is, so each must save its "
-                "own. Save again."
+                "own."
             )
 
     def _whole(self, own: Capture) -> Whole:
