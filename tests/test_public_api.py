@@ -17,8 +17,8 @@ from tests.support import ROOT
 MEMBERS = {
     "Checkpoint": "step path nbytes new_bytes parts save_id scores record load restore verify "
     "is_resumable",
-    "Checkpointer": "directory resume save maybe_save is_due warm finish_copy wait close "
-    "last_step pin retire",
+    "Checkpointer": "directory resume save maybe_save is_due needs_retake warm finish_copy wait "
+    "close last_step pin retire",
     "Loader": "state_dict load_state_dict close",
     "RNG": "state_dict load_state_dict",
     "RunnerManager": "start run export",

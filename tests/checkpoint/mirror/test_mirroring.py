@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.checkpoint.directory.retention import Retention
 from milepost.checkpoint.mirror.follower import LIMIT_VARIABLE
 from milepost.storage.local_files import LocalWriter
 from tests.checkpoint.disks import FillingDisk, StallingDisk, WatchedDisk
@@ -337,3 +338,19 @@ def test_a_mirror_that_is_not_mounted_or_hangs_is_not_taken_for_empty(tmp_path, 
     monkeypatch.setenv(LIMIT_VARIABLE, "soon")
     with pytest.raises(mp.UsageError, match="number of seconds"):
         mp.Checkpointer(near, mirror=WatchedDisk().at(tmp_path / "far"))
+
+
+def test_a_save_that_is_sent_the_moment_it_is_known_counts_as_the_latest(near, far, monkeypatch):
+    add = Retention.add
+
+    def add_and_pause(retention, entry):
+        add(retention, entry)
+        if entry.step == 2 and retention._root.path == near.path:
+            wait_until(lambda: 2 in steps_in(far))
+
+    monkeypatch.setattr(Retention, "add", add_and_pause)
+    with mp.Checkpointer(near, mirror=far, keep=mp.Keep(last=1, best=1, metric="loss")) as saver:
+        for step in (1, 2):
+            saver.save(step, numbered(step), {"loss": -step})
+            wait_until(lambda step=step: step in steps_in(far))
+    assert steps_in(far) == [2]

@@ -156,8 +156,8 @@ class DirectoryOwner:
             self._size_checked = max(changing, 1)
             with suppress(OSError):
                 self._warn_of_room(changing, steady)
+        self._last_step = checkpoint.step  # First, or a mirror could send it as an older one.
         self._retention.add(entry_of(checkpoint.manifest))
-        self._last_step = checkpoint.step
 
     def note_resume(self, step: int | None) -> None:
         """Refuses a fresh start where there has been progress."""
