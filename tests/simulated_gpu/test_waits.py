@@ -32,9 +32,16 @@ WAITS = [
 ]
 
 
+def outcome_without(wait, folder):
+    options = ["--exitfirst", "-p", "no:cacheprovider", f"--basetemp={folder}"]
+    witnesses = [f"{ROOT}/{witness}" for witness in WITNESSES]
+    return exit_code(fork(pytest.main, [*options, *witnesses], **{REMOVED_WAIT_VARIABLE: wait}))
+
+
+def test_with_every_wait_they_pass(tmp_path):
+    assert outcome_without("no line", tmp_path) == pytest.ExitCode.OK
+
+
 @pytest.mark.parametrize("wait", WAITS)
 def test_without_this_wait_a_test_fails(tmp_path, wait):
-    options = ["--exitfirst", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"]
-    witnesses = [f"{ROOT}/{witness}" for witness in WITNESSES]
-    run = fork(pytest.main, [*options, *witnesses], **{REMOVED_WAIT_VARIABLE: wait})
-    assert exit_code(run) == pytest.ExitCode.TESTS_FAILED
+    assert outcome_without(wait, tmp_path) == pytest.ExitCode.TESTS_FAILED
