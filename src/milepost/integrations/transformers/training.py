@@ -17,12 +17,7 @@ import milepost as mp
 from milepost.device import cuda
 from milepost.errors import OvertakenError
 from milepost.integrations.batches import ExactLoader
-from milepost.integrations.hosting import (
-    MetricsFile,
-    Options,
-    StopSignals,
-    numbers_in,
-)
+from milepost.integrations.hosting import MetricsFile, Options, StopSignals, numbers_in
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin
 from milepost.integrations.transformers.progress import History, Position
