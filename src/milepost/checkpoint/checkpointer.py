@@ -243,7 +243,8 @@ class Checkpointer:
         self._listeners.notify("before_save", step)
         vouch_for = self._watches.vouch_for
         # No later step can stand in for one that is pinned, or that may be the best.
-        is_needed = step in self._pinned or self._ranked_metric in (metrics or {})
+        is_ranked = isinstance(metrics, Mapping) and self._ranked_metric in metrics
+        is_needed = is_ranked or step in self._pinned
         may_assume = self._overlap != "none" and not is_needed
         request = Request(
             step, time.time(), state, metrics or {}, self._overlap, vouch_for, may_assume

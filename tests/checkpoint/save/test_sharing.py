@@ -246,7 +246,7 @@ def test_donors_that_vanish_during_a_save_leave_it_right_or_failed(tmp_path, the
         disk.release()
         if then_changed:
             with pytest.raises(
-                mp.SaveError, match="damaged or gone, and those tensors have changed"
+                mp.SaveError, match="damaged or gone, and those tensors may have changed"
             ):
                 saver.wait()
             future = saver.save(3, state)
