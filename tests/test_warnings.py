@@ -43,8 +43,9 @@ def test_nothing_warns_without_a_category():
     direct = [
         f"{file.relative_to(SOURCE)}: {owner}.{method}"
         for file in sorted(SOURCE.rglob("*.py"))
-        for owner, method, _ in calls_in(file)
-        if method in ("warn", "warning", "exception", "critical")
+        for owner, method, call in calls_in(file)
+        if method in ("warn", "warning", "critical")
+        or (method == "exception" and call.args)  # A future's takes no message.
         or (method in ("log", "error") and re.search("logg", owner, re.IGNORECASE))
     ]
     # The second passes on what a job's process has logged, with its category.
