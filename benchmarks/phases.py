@@ -34,7 +34,7 @@ def measure(settings: Settings, samples: Samples) -> None:
 
     def begin(overlap: Overlap) -> Snapshot:
         save = pipeline.begin(
-            Request(0, time.time(), workload.parts, {}, overlap, lambda _: True), Ranks()
+            Request(0, time.time(), workload.parts, {}, overlap, lambda _: True, False), Ranks()
         )
         if save.survey.contents:
             raise RuntimeError("Part of the state was taken to be steady.")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from milepost.checkpoint import Mode
-from milepost.device.accelerator import built_for
 from milepost.errors import UsageError, require, require_choice, require_count, require_positive
 
 SPLIT = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,60}")
@@ -16,6 +15,8 @@ _DEVICE = re.compile(r"([a-z]+)(:[0-9]+)?")
 
 
 def check_device(device: str | None) -> None:
+    from milepost.device.accelerator import built_for  # Commands read this module before torch.
+
     name = isinstance(device, str) and _DEVICE.fullmatch(device)
     require(
         device is None or (name and name[1] in ("cpu", "cuda", "mps", "xpu", built_for())),
