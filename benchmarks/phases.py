@@ -36,7 +36,7 @@ def measure(settings: Settings, samples: Samples) -> None:
         save = pipeline.begin(
             Request(0, time.time(), workload.parts, {}, overlap, lambda _: True, False), Ranks()
         )
-        if save.survey.contents:
+        if save.survey.files:
             raise RuntimeError("Part of the state was taken to be steady.")
         return save.snapshot
 
