@@ -8,7 +8,7 @@ import milepost as mp
 from milepost.checkpoint.load import pinning
 from tests.checkpoint.load.test_holdings import follow, save_run
 from tests.checkpoint.support import file_of, fine_tuning, flip, save
-from tests.cuda.support import Average
+from tests.cuda.support import Average, keep_the_gpu_busy
 
 
 def large():
@@ -152,3 +152,15 @@ def test_a_generator_of_the_gpu_is_restored(tmp_path):
     expected = torch.rand(3, device="cuda", generator=state["own"]["generator"]).tolist()
     checkpoint.restore(state)
     assert torch.rand(3, device="cuda", generator=state["own"]["generator"]).tolist() == expected
+
+
+def test_a_restore_in_place_waits_for_what_any_stream_has_queued(tmp_path, monkeypatch):
+    """It is too small for pinned chunks, whose release would wait for the GPU by chance."""
+    monkeypatch.setattr("milepost.checkpoint.load.restoration._ALL_OR_NOTHING_BYTES", 0)
+    checkpoint = save(tmp_path, {"part": torch.ones(8)})
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_the_gpu_busy()
+        live = torch.zeros(8, device="cuda")
+    checkpoint.restore({"part": live})
+    torch.cuda.synchronize()
+    assert live.tolist() == [1] * 8

@@ -17,8 +17,7 @@ WITNESSES = [
     "test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither[none]",
     "tests/cuda/test_cuda_store.py::"
     "test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring",
-    "tests/cuda/test_cuda_reading.py::"
-    "test_a_large_restore_goes_through_pinned_chunks_on_any_stream",
+    "tests/cuda/test_cuda_reading.py::test_a_restore_in_place_waits_for_what_any_stream_has_queued",
 ]
 """A new wait needs a test here that fails without it."""
 
