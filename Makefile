@@ -18,8 +18,8 @@ NAME_THE_GPU := import sys, torch; print(torch.cuda.get_device_name()) \
 FIND_THE_NEEDS := import milepost; milepost.Trainer
 # An interrupted command still prints what it has.
 WITHIN := timeout --foreground --signal=INT --kill-after=10
-SLOW_TESTS := tests/faults tests/integrations tests/recipes tests/runners tests/s3 tests/soak tests/tuning \
-	tests/checkpoint/load/test_ranks_layouts.py tests/training/test_meshes.py \
+SLOW_TESTS := tests/faults tests/integrations tests/recipes tests/check tests/launch tests/s3 tests/soak tests/tuning \
+	tests/checkpoint/load/test_ranks_layouts.py tests/trainer/test_meshes.py \
 	tests/test_benchmarks.py tests/test_examples.py
 DEVICE_TESTS := tests/simulated_gpu tests/cuda
 

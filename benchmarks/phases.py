@@ -12,8 +12,8 @@ from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.pipeline import Pipeline, Request
 from milepost.checkpoint.save.snapshot import Snapshot
-from milepost.distributed import Ranks
-from milepost.process import collector
+from milepost.runtime import memory
+from milepost.runtime.distributed import Ranks
 from milepost.storage import locate
 
 
@@ -28,7 +28,7 @@ def measure(settings: Settings, samples: Samples) -> None:
     @contextmanager
     def phase(name: str) -> Iterator[None]:
         started = time.perf_counter()
-        with collector.paused():
+        with memory.gc_paused():
             yield
         samples.add("a save's phases, ms", name, (time.perf_counter() - started) * 1e3)
 

@@ -18,10 +18,10 @@ from milepost.checkpoint.load.tensor_reader import overlaps
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import RankReport, describe
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
-from milepost.data.seeding import RNG
-from milepost.process import collector
+from milepost.data.rng import RNG
+from milepost.runtime import memory
 from milepost.storage import locate
-from milepost.tensors.sharding import Sharding, box_of
+from milepost.tensors.dtensors import Sharding, box_of
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ def measure(settings: Settings, samples: Samples) -> None:
 
     specs, trees = shared_state(ranks)
     own = generators(0)[0]
-    with collector.paused():  # As a save plans.
+    with memory.gc_paused():  # As a save plans.
         plan = timed(
             "plan a save (each rank, once)", lambda: SavePlan(specs + own, "model", 0, ranks)
         )

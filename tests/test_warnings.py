@@ -51,7 +51,7 @@ def test_nothing_warns_without_a_category():
     # The second passes on what a job's process has logged, with its category.
     assert direct == [
         "log.py: self._logger.log",
-        "runners/processes.py: logging.getLogger(name).log",
+        "launch/processes.py: logging.getLogger(name).log",
     ]
 
 

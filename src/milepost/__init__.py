@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint import checkpoints as checkpoints
     from milepost.checkpoint import watch as watch
     from milepost.data.loader import Loader as Loader
-    from milepost.data.seeding import RNG as RNG
+    from milepost.data.rng import RNG as RNG
     from milepost.data.text import read_text as read_text
     from milepost.errors import DamagedError as DamagedError
     from milepost.errors import DivergedError as DivergedError
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from milepost.errors import SaveError as SaveError
     from milepost.errors import UsageError as UsageError
     from milepost.errors import VanishedError as VanishedError
+    from milepost.evaluation.sidecar_evaluator import SidecarEvaluator as SidecarEvaluator
     from milepost.experiment.context import context as context
     from milepost.experiment.experiment import Experiment as Experiment
     from milepost.experiment.multitask import MultiTask as MultiTask
@@ -35,22 +36,21 @@ if TYPE_CHECKING:
     from milepost.experiment.options import Exporting as Exporting
     from milepost.experiment.options import Logging as Logging
     from milepost.experiment.options import WarmStart as WarmStart
-    from milepost.experiment.output import Output as Output
-    from milepost.experiment.output import StepResult as StepResult
-    from milepost.experiment.output import Sum as Sum
     from milepost.experiment.stages import Progressive as Progressive
     from milepost.experiment.stages import Stage as Stage
+    from milepost.experiment.task import Output as Output
     from milepost.experiment.task import Signature as Signature
+    from milepost.experiment.task import StepResult as StepResult
+    from milepost.experiment.task import Sum as Sum
     from milepost.experiment.task import Task as Task
     from milepost.experiment.trial import Trial as Trial
-    from milepost.runners.manager import RunnerManager as RunnerManager
-    from milepost.sidecar.evaluator import SidecarEvaluator as SidecarEvaluator
-    from milepost.training.trainer import Trainer as Trainer
+    from milepost.launch.manager import RunnerManager as RunnerManager
+    from milepost.trainer.trainer import Trainer as Trainer
 
 _MODULES = {
     "checkpoint": ["Checkpoint", "Checkpointer", "Every", "Keep", "checkpoints", "watch"],
     "data.loader": ["Loader"],
-    "data.seeding": ["RNG"],
+    "data.rng": ["RNG"],
     "data.text": ["read_text"],
     "errors": [
         "DamagedError",
@@ -75,13 +75,12 @@ _MODULES = {
         "Logging",
         "WarmStart",
     ],
-    "experiment.output": ["Output", "StepResult", "Sum"],
     "experiment.stages": ["Progressive", "Stage"],
-    "experiment.task": ["Signature", "Task"],
+    "experiment.task": ["Output", "Signature", "StepResult", "Sum", "Task"],
     "experiment.trial": ["Trial"],
-    "runners.manager": ["RunnerManager"],
-    "sidecar.evaluator": ["SidecarEvaluator"],
-    "training.trainer": ["Trainer"],
+    "launch.manager": ["RunnerManager"],
+    "evaluation.sidecar_evaluator": ["SidecarEvaluator"],
+    "trainer.trainer": ["Trainer"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

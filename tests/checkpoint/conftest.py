@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from milepost.checkpoint import checkpointer
+from milepost.checkpoint import writer
 
 settings.register_profile(
     "seeded",
@@ -21,5 +21,5 @@ def clock(monkeypatch):
     """The Checkpointer's time, which moves only when a test adds to `now`."""
     clock = SimpleNamespace(now=time.time() // 1)
     clock.time = clock.monotonic = lambda: clock.now
-    monkeypatch.setattr(checkpointer, "time", clock)
+    monkeypatch.setattr(writer, "time", clock)
     return clock

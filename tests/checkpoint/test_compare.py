@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.checkpoint import comparison as comparing
-from milepost.checkpoint.comparison import compare
+from milepost.checkpoint import inspection as comparing
+from milepost.checkpoint.inspection import compare
 from tests.checkpoint.support import save, train, training
 
 NAN = float("nan")

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.pacing import Pace
+from milepost.checkpoint.save_schedule import Pace
 from tests.checkpoint.disks import StallingDisk, WatchedDisk
 from tests.checkpoint.support import numbered, steps_in
 

@@ -8,7 +8,7 @@ import pytest
 
 import milepost as mp
 from milepost.checkpoint import Watcher
-from milepost.checkpoint.directory import owner, readers
+from milepost.checkpoint.directory import leases, owner
 from milepost.storage import locate
 from tests.checkpoint import disks
 from tests.checkpoint.support import flip, number_in, numbered, python, save, save_steps, steps_in
@@ -55,7 +55,7 @@ def test_a_follower_can_take_only_the_newest_or_start_at_a_step(tmp_path):
     assert watched(tmp_path, "newest", all_checkpoints=False) == [3]
     assert watched(tmp_path, "newest", all_checkpoints=False) == []
     assert watched(tmp_path, "late", first_step=2) == [2, 3]
-    assert readers.registered(locate(tmp_path)) == {"late": 2}
+    assert leases.registered(locate(tmp_path)) == {"late": 2}
 
 
 def test_a_backlog_waits_for_all_followers_and_the_last_one_sweeps_it(tmp_path):

@@ -10,7 +10,7 @@ import torch
 import milepost as mp
 from milepost.cli.views.report.overlays import drawable_limit
 from milepost.integrations.hosting import MetricsFile
-from milepost.run.reading.comparison import short_names
+from milepost.run.reading.run_comparison import short_names
 from tests.cli.pages import HOSTILE, Page
 from tests.support import command, score_in, train
 from tests.tuning.support import Known

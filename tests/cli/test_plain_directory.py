@@ -7,8 +7,8 @@ import torch
 
 import milepost as mp
 from milepost.run.directory import RunDirectory
-from milepost.run.reading.history import read_report
 from milepost.run.reading.plain_status import describe_plain
+from milepost.run.reading.run_history import read_report
 from milepost.storage import locate
 from tests.support import command
 

@@ -7,8 +7,8 @@ import pytest
 
 import milepost as mp
 from milepost.run.directory import RunDirectory
-from milepost.run.reading.history import read_history
-from milepost.run.reading.status import describe_run
+from milepost.run.reading.run_history import read_history
+from milepost.run.reading.run_status import describe_run
 from tests.cli.pages import HOSTILE, Page
 from tests.support import command, score_in, train, train_until_crash
 from tests.tasks import Regress

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.checkpoint.directory import readers
+from milepost.checkpoint.directory import leases
 from milepost.checkpoint.directory.owner import expect_writer
 from milepost.cli.views.text import size
 from milepost.run.directory import RunDirectory
@@ -72,7 +72,7 @@ def test_a_killed_trainer_is_dead_a_crashed_one_failed_and_a_resumed_one_finishe
 def test_each_checkpoint_says_why_it_is_kept_and_each_sidecar_how_far_it_lags(tmp_path, status):
     keep = mp.Keep(last=1, every_steps=10, best=1, metric="eval_dev/loss")
     experiment = replace(EXPERIMENT, save=mp.Every(steps=2), keep=keep)
-    readers.register_follower(locate(tmp_path / "train"), "eval_dev")
+    leases.register_follower(locate(tmp_path / "train"), "eval_dev")
     train(experiment, tmp_path, steps=4)
     assert status(tmp_path, "--json")["jobs"]["eval_dev"]["state"] == "not started"
     mp.RunnerManager(experiment, tmp_path).run("eval_dev", once=True)

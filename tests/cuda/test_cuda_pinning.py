@@ -6,7 +6,7 @@ import torch
 import milepost as mp
 from milepost.checkpoint.format.chunks import address_of
 from milepost.checkpoint.load import tensor_reader
-from milepost.checkpoint.load.pinning import PinnedScratch
+from milepost.checkpoint.load.tensor_reader import PinnedScratch
 from milepost.storage import ALIGNMENT
 from milepost.storage.local import LocalLocation
 from milepost.storage.local_files import LocalWriter

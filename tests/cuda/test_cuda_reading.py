@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.load import pinning
+from milepost.checkpoint.load import tensor_reader
 from tests.checkpoint.load.test_holdings import follow, save_run
 from tests.checkpoint.support import file_of, fine_tuning, flip, save
 from tests.cuda.support import Average, keep_the_gpu_busy
@@ -26,13 +26,13 @@ def blank(state):
 
 
 def test_a_large_restore_goes_through_pinned_chunks_on_any_stream(tmp_path, monkeypatch):
-    state, was_pinned, free = large(), [], pinning.PinnedScratch._free
+    state, was_pinned, free = large(), [], tensor_reader.PinnedScratch._free
 
     def note(scratch, memory):
         was_pinned.append(torch.frombuffer(memory, dtype=torch.uint8).is_pinned())
         free(scratch, memory)
 
-    monkeypatch.setattr(pinning.PinnedScratch, "_free", note)
+    monkeypatch.setattr(tensor_reader.PinnedScratch, "_free", note)
     checkpoint = save(tmp_path, {"part": state})
     with torch.cuda.stream(torch.cuda.Stream()):
         live = blank(state)

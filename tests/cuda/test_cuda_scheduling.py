@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.save import devices
+from milepost.checkpoint.save import device_copies
 from milepost.device.cuda import CopyStream
 from milepost.storage.local_files import LocalWriter
 from milepost.tensors import fingerprints
@@ -21,7 +21,7 @@ class Spy:
 
     def __init__(self, monkeypatch):
         self.spare, self.cloned, self.queued, self.longest_queue = 0, [], 0, 0
-        clones_in, queue, waited = devices.clones_in, CopyStream.queue, set()
+        clones_in, queue, waited = device_copies.clones_in, CopyStream.queue, set()
 
         def noting_clones(block, tensors):
             self.cloned = tensors
@@ -36,7 +36,7 @@ class Spy:
         self.reset = lambda: (waited.clear(), vars(self).update(queued=0, longest_queue=0))
         monkeypatch.setattr(CopyStream, "spare_bytes", lambda _: self.spare)
         monkeypatch.setattr(CopyStream, "queue", noting_queue)
-        monkeypatch.setattr(devices, "clones_in", noting_clones)
+        monkeypatch.setattr(device_copies, "clones_in", noting_clones)
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import torch
 
 import milepost as mp
 from milepost.device.cuda import Card
+from milepost.evaluation import shared_gpu, sidecar_job
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
-from milepost.sidecar import job, shared_gpu
 from tests.checkpoint.support import python
 from tests.support import saved, train
 from tests.tasks import Regress, lenet
@@ -85,14 +85,14 @@ PLAIN = experiment_of(Placed())
 
 @pytest.fixture(autouse=True)
 def card(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(job, "graph_text", lambda *_: "")
+    monkeypatch.setattr(sidecar_job, "graph_text", lambda *_: "")
     return OnlyCard(tmp_path_factory.mktemp("programs"), monkeypatch)
 
 
 def places(experiment, run, **options):
     PLACES.clear()
-    sidecar = job.Job("eval_dev", "eval", "dev")
-    job.run_sidecar(
+    sidecar = sidecar_job.Job("eval_dev", "eval", "dev")
+    sidecar_job.run_sidecar(
         experiment, RunDirectory(run), sidecar, all_checkpoints=True, once=True, **options
     )
     return PLACES

@@ -17,8 +17,8 @@ from tests.checkpoint.support import assert_same
 from tests.cuda.support import Average
 from tests.support import differences, saved, saved_steps, train, train_until_crash
 from tests.tasks import Points, Regress
-from tests.training.stage.test_modes import Adapted, Moving
-from tests.training.stage.test_optimizers import Thawing
+from tests.trainer.stage.test_modes import Adapted, Moving
+from tests.trainer.stage.test_optimizers import Thawing
 from tests.waiting import PATIENCE
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import milepost as mp
+from milepost.data.adapters import open_feed
 from milepost.data.batches import count_examples, first_examples, to_device
-from milepost.data.feeds import open_feed
 from tests.tasks import Counting, Points
 
 POINTS = Points(10, augment=True)

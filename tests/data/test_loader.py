@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 import milepost as mp
-from milepost import distributed
+from milepost.runtime import distributed
 from tests.data.streams import flat
 from tests.tasks import Points
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import milepost as mp
 from milepost.data.batches import sample_fingerprint
-from milepost.data.streams.lanes import Lane, Share
 from milepost.data.streams.packing import pack, unpack
+from milepost.data.streams.sharding import Lane, Share
 from tests.data.streams import (
     ByWorker,
     Noisy,

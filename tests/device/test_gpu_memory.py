@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from milepost.checkpoint.save.devices import clones_in
+from milepost.checkpoint.save.device_copies import clones_in
 from milepost.device.cuda import Card, Memory, memory_in, room_beside_training
-from milepost.sidecar.shared_gpu import share_of
+from milepost.evaluation.shared_gpu import share_of
 from tests.checkpoint.support import assert_same
 
 GIB = 1 << 30

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import milepost as mp
-from milepost.checkpoint.directory.readers import Lease
+from milepost.checkpoint.directory.leases import Lease
 from milepost.cli import main
 from tests.export.models import (
     Regression,

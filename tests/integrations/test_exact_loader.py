@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 
 import milepost as mp
-from milepost.integrations import batches
-from milepost.integrations.batches import ExactLoader
+from milepost.data import exact_loader
+from milepost.data.exact_loader import ExactLoader
 
 
 class Noisy(Dataset):
@@ -69,7 +69,7 @@ def epoch_of(loader):
 @pytest.mark.parametrize("done", [0, 1, 5])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_it_goes_on_with_the_same_batches_and_generators(kind, done, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(batches, "_INDEX_BATCHES", 2)
+    monkeypatch.setattr(exact_loader, "_INDEX_BATCHES", 2)
     loader = ExactLoader(LOADERS[kind]())
     epoch_of(loader)
     second = iter(loader)

@@ -7,7 +7,7 @@ import transformers
 from peft import PeftModel
 from tokenizers import pre_tokenizers
 
-from milepost.config import origin
+from milepost.experiment.config import origin
 from tests.support import ROOT, command, differences, saved, spawn
 from tests.waiting import wait_until
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
-from tests.training.test_meta_device import built
+from tests.trainer.test_meta_device import built
 
 CONFIGS = [
     GPT2Config(vocab_size=200, n_embd=64, n_layer=8, n_head=2, n_positions=32),

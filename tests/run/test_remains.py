@@ -12,7 +12,7 @@ import milepost as mp
 from milepost.run.metrics_log import MetricsLog, line_of, metrics_of, read_metrics
 from milepost.run.scores import read_score
 from milepost.storage import locate
-from milepost.training.duties.reporting import LogWriter
+from milepost.trainer.duties.reporting import LogWriter
 from tests.checkpoint.disks import WatchedDisk, error
 from tests.checkpoint.support import numbered, resume, save_steps, steps_in
 from tests.support import Crash, command, saved, saved_steps, scalars, train

@@ -3,7 +3,7 @@ import torch
 
 import milepost as mp
 from milepost.storage import locate
-from milepost.storage.remote.location import RemoteLocation
+from milepost.storage.remote.remote_location import RemoteLocation
 from tests.checkpoint.mirrors import numbers_in, resumed_number, send, send_steps
 from tests.checkpoint.support import assert_same, numbered, numbered_on_a_base
 from tests.waiting import wait_until

@@ -8,7 +8,7 @@ from botocore.exceptions import ReadTimeoutError
 
 from milepost.errors import LockedError
 from milepost.storage import heartbeat
-from milepost.storage.remote import lock as remote_lock
+from milepost.storage.remote import remote_lock
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.summary import scalar
 
-from milepost.storage.remote import log as remote_log
+from milepost.storage.remote import segmented_log as remote_log
 from tests.s3.conftest import BUCKET
 from tests.waiting import wait_until
 

@@ -13,7 +13,7 @@ import pytest
 
 from milepost.errors import StorageError
 from milepost.storage import ALIGNMENT, locate
-from milepost.storage.remote import log as remote_log
+from milepost.storage.remote import segmented_log as remote_log
 from tests.waiting import wait_until
 
 CHUNK = 8 << 20

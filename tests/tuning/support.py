@@ -10,7 +10,7 @@ import optuna
 from optuna.storages.journal import JournalFileBackend
 
 import milepost as mp
-from milepost.tuning.directory import StudyDirectory
+from milepost.tuning.study_directory import StudyDirectory
 from tests.support import command
 from tests.tasks import Fated, meet_fate
 from tests.waiting import wait_until

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import milepost as mp
-from milepost.tuning.plan import needed_jobs
+from milepost.tuning.study_plan import needed_jobs
 from tests.tasks import lenet
 from tests.tuning.support import followed, in_place, optuna_study, trials_of, tune
 

@@ -4,10 +4,10 @@ from statistics import median
 
 import pytest
 
-from milepost.tuning.directory import StudyDirectory, TrialRecord
-from milepost.tuning.plan import make_plan
 from milepost.tuning.space import parse_space
 from milepost.tuning.study import Study
+from milepost.tuning.study_directory import StudyDirectory, TrialRecord
+from milepost.tuning.study_plan import make_plan
 from tests.support import command, differences, saved_steps
 from tests.tuning.support import HEIGHT, in_place, optuna_study, trials_of, tune
 

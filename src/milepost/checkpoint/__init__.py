@@ -13,18 +13,18 @@ from milepost.checkpoint.checkpoint import (
     newest_first,
     read_weights,
 )
-from milepost.checkpoint.directory.keeping import best_step
+from milepost.checkpoint.directory.leases import Lease, leasing, register_follower
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
+from milepost.checkpoint.directory.preservation import best_step
 from milepost.checkpoint.directory.pruning import SLIMMED, plan_pruning, prune
-from milepost.checkpoint.directory.readers import Lease, leasing, register_follower
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
 from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
 from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint.mirror.readonly import hand_over, is_mirror_ahead
 from milepost.checkpoint.mirror.target import Companion, MirrorTarget, locate_mirror
-from milepost.checkpoint.mirror.visits import hand_over, is_mirror_ahead
 from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
 from milepost.checkpoint.resolver import (
     checkpoints,
@@ -33,18 +33,16 @@ from milepost.checkpoint.resolver import (
     resolve,
     resolve_all,
 )
-from milepost.checkpoint.tenancy import Tenancy, take_over_from_idle
 from milepost.checkpoint.watching import Watcher, watch
+from milepost.checkpoint.writer_registry import Tenancy, take_over_from_idle
 
 if TYPE_CHECKING:
-    from milepost.checkpoint.checkpointer import Checkpointer, Outcome
-    from milepost.checkpoint.comparison import compare, digest_of
     from milepost.checkpoint.conversion import convert
-    from milepost.checkpoint.load.adapters import require_fitting_adapter
+    from milepost.checkpoint.dry_restore import Rehearsal
+    from milepost.checkpoint.inspection import compare, digest_of, outline
+    from milepost.checkpoint.load.peft_adapters import require_fitting_adapter
     from milepost.checkpoint.load.tree import ORIGIN
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
-    from milepost.checkpoint.outlining import outline
-    from milepost.checkpoint.rehearsal import Rehearsal
     from milepost.checkpoint.schedule_free import EvaluationPoint
     from milepost.checkpoint.state.parts import (
         StateIndex,
@@ -52,6 +50,7 @@ if TYPE_CHECKING:
         is_restored_in_place,
         is_stateful,
     )
+    from milepost.checkpoint.writer import Checkpointer, Outcome
 
 __all__ = [
     "MANIFEST",
@@ -117,14 +116,13 @@ __all__ = [
 ]
 
 _WITH_TORCH = {
-    "checkpointer": ["Checkpointer", "Outcome"],
-    "comparison": ["compare", "digest_of"],
+    "writer": ["Checkpointer", "Outcome"],
+    "inspection": ["compare", "digest_of", "outline"],
     "conversion": ["convert"],
-    "load.adapters": ["require_fitting_adapter"],
+    "load.peft_adapters": ["require_fitting_adapter"],
     "load.tree": ["ORIGIN"],
     "mirror.transfer": ["copy_checkpoints"],
-    "outlining": ["outline"],
-    "rehearsal": ["Rehearsal"],
+    "dry_restore": ["Rehearsal"],
     "schedule_free": ["EvaluationPoint"],
     "state.parts": ["StateIndex", "is_record", "is_restored_in_place", "is_stateful"],
 }

@@ -8,20 +8,20 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from milepost.checkpoint.foreign import finding
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.chunks import Files
 from milepost.checkpoint.format.manifest import MALFORMED, Manifest
 from milepost.checkpoint.format.notes import within as notes_within
-from milepost.distributed import Ranks
+from milepost.checkpoint.layouts import finding
 from milepost.errors import DamagedError, MismatchError, UsageError, VanishedError, require
+from milepost.runtime.distributed import Ranks
 from milepost.storage import Location, Place, locate
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from milepost.checkpoint.foreign.source import ForeignManifest
+    from milepost.checkpoint.layouts.source import ForeignManifest
     from milepost.checkpoint.load.matching import Targets
     from milepost.tensors.weights import Weights
 
@@ -50,7 +50,7 @@ class Checkpoint:
                     f"{names.folder_name(steps[-1])}."
                 )
             require(finding.is_foreign(self.location), f"{self.location} isn't a checkpoint.")
-            from milepost.checkpoint.foreign.source import ForeignManifest
+            from milepost.checkpoint.layouts.source import ForeignManifest
 
             found = ForeignManifest(self.location)
         self._found = found
@@ -195,7 +195,7 @@ class Checkpoint:
     def restore_among(self, ranks: Ranks, get_state: Callable[[], Mapping[str, Any]]) -> None:
         """A restore in which all of `ranks` take part."""
         from milepost.checkpoint.load.matching import restore
-        from milepost.checkpoint.load.stages import held_by_all
+        from milepost.checkpoint.load.pipeline_stages import held_by_all
 
         state, held = held_by_all(get_state, ranks)
         self.require_parts(state)

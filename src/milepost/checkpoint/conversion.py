@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
-from milepost.checkpoint.checkpointer import Checkpointer
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import StoredTensor
 from milepost.checkpoint.format.tensor_file import byte_count
@@ -22,6 +21,7 @@ from milepost.checkpoint.load.matching import tree_of
 from milepost.checkpoint.load.tree import ORIGIN, Tree
 from milepost.checkpoint.policy import Keep
 from milepost.checkpoint.resolver import in_a_run, resolve
+from milepost.checkpoint.writer import Checkpointer
 from milepost.errors import SaveError, require, require_count
 from milepost.scrubbing import without_secrets
 from milepost.storage import Location, reserve

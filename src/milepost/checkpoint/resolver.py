@@ -5,9 +5,9 @@ from __future__ import annotations
 from milepost.checkpoint import checkpoint as listing
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.directory.writer_status import status_file
-from milepost.checkpoint.foreign import finding
-from milepost.checkpoint.foreign.following import OutputFolder
 from milepost.checkpoint.format import names
+from milepost.checkpoint.layouts import finding
+from milepost.checkpoint.layouts.following import OutputFolder
 from milepost.errors import UsageError, first_few, require
 from milepost.log import Logger
 from milepost.storage import Location, Place, locate

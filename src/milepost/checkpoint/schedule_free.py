@@ -24,7 +24,7 @@ from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import parts
 from milepost.errors import DamagedError, MismatchError, require
 from milepost.tensors import modes, optimizers, wrappers
-from milepost.tensors.sharding import local_part
+from milepost.tensors.dtensors import local_part
 from milepost.tensors.weights import tie_of
 
 _DEEPEST = 3

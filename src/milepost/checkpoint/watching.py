@@ -10,13 +10,13 @@ from contextlib import suppress
 
 from milepost.checkpoint import resolver
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at
-from milepost.checkpoint.directory import owner, readers, writer_status
-from milepost.checkpoint.directory.readers import Lease
+from milepost.checkpoint.directory import leases, owner, writer_status
+from milepost.checkpoint.directory.leases import Lease
 from milepost.checkpoint.directory.writer_status import WriterStatus
-from milepost.checkpoint.foreign import finding
-from milepost.checkpoint.foreign.following import OutputFolder
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
+from milepost.checkpoint.layouts import finding
+from milepost.checkpoint.layouts.following import OutputFolder
 from milepost.errors import (
     WAITING_LOGGER,
     MilepostError,
@@ -158,7 +158,7 @@ class Watcher:
                 self.write_scores(checkpoint, {})
         elif (name := self._name) and checkpoint.save_id:
             with suppress(FileNotFoundError):
-                self._write(lambda: readers.mark_done(checkpoint, name))
+                self._write(lambda: leases.mark_done(checkpoint, name))
         self._done.add((checkpoint.step, checkpoint.save_id))
 
     def write_scores(self, checkpoint: Checkpoint, scores: dict[str, float]) -> None:
@@ -173,7 +173,7 @@ class Watcher:
     def _turn_to(self, root: Location) -> None:
         self._root, self._output = root, OutputFolder(root)
         if (name := self._name) and self._all:
-            self._write(lambda: readers.register_follower(root, name, self._first_step))
+            self._write(lambda: leases.register_follower(root, name, self._first_step))
 
     def _look(self, once: bool) -> tuple[str, WriterStatus, list[Checkpoint]]:
         """The writer's state and status, and what there is to do."""
@@ -320,7 +320,7 @@ class Watcher:
         try:
             retrying(action)
         except OSError as error:
-            if readers.is_full(error):
+            if leases.is_full(error):
                 return False
             if not is_read_only(error):
                 raise

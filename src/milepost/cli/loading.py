@@ -6,9 +6,9 @@ import dataclasses
 import difflib
 import os
 
-from milepost.config import origin, params, recording, secrets
-from milepost.config.params_file import Unquoted, read_params
 from milepost.errors import UsageError
+from milepost.experiment.config import origin, params, run_record, secrets
+from milepost.experiment.config.params_file import Unquoted, read_params
 from milepost.experiment.experiment import Experiment
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
@@ -32,10 +32,10 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
     record = run.read_record() if run else None
     if record and options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
         again = {key.replace("-", "_") for key in options.overrides}
-        standing = recording.standing_overrides(record)
-        recording.announce_overrides({k: v for k, v in standing.items() if k not in again})
+        standing = run_record.standing_overrides(record)
+        run_record.announce_overrides({k: v for k, v in standing.items() if k not in again})
     if run:
-        experiment = recording.load_experiment(run, options.experiment)
+        experiment = run_record.load_experiment(run, options.experiment)
     else:
         experiment = origin.load(origin.parse_name(options.experiment))
     return secrets.require_given(_apply_overrides(experiment, options), record)
@@ -65,9 +65,9 @@ def _return_to_its_files(
     standing = record.get("overrides", {}).keys() - {k.replace("-", "_") for k in options.overrides}
     for key, value in record.get("params", {}).items():
         for path in value if isinstance(value, list) else [value]:
-            there = recording.where_it_was(path, record)
+            there = run_record.where_it_was(path, record)
             is_meant = key in standing and there != path and os.path.exists(there)
-            if (is_meant or recording.is_left_behind(path, record)) and now.get(key) == value:
+            if (is_meant or run_record.is_left_behind(path, record)) and now.get(key) == value:
                 logger.info("Working in %s, where %s is.", record["working_directory"], key)
                 return os.chdir(record["working_directory"])
     return None
@@ -83,7 +83,7 @@ def followed_experiment(options: argparse.Namespace, run: RunDirectory) -> Exper
     if options.experiment or not trained_in or not os.path.isdir(trained_in):
         return named_experiment(options, run)
     os.chdir(trained_in)
-    experiment = recording.load_experiment(run)
+    experiment = run_record.load_experiment(run)
     if options.params or options.overrides:
         os.chdir(here)
         experiment = _apply_overrides(experiment, options)

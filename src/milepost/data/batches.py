@@ -12,8 +12,8 @@ import xxhash
 from torch.nn.utils.rnn import PackedSequence
 
 from milepost.device import accelerator
-from milepost.distributed import Ranks
 from milepost.errors import require
+from milepost.runtime.distributed import Ranks
 
 
 def _is_dataclass(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from milepost.data import epochs, seeding
+from milepost.data import rng, set_epoch
 
 
 class Request(NamedTuple):
@@ -21,13 +21,13 @@ class Fetcher:
         self._dataset = dataset
         self._collate = collate
         self._seed_samples = seed_samples
-        self.listeners = epochs.listeners(dataset)
+        self.listeners = set_epoch.listeners(dataset)
 
     def tell_epoch(self, epoch: int, seed: int) -> None:
         """A worker tells its own copy of the dataset, when it gets to that epoch."""
-        if epochs.has_news(self.listeners, epoch):
-            with seeding.isolated(seed):
-                epochs.tell(self.listeners, epoch)
+        if set_epoch.has_news(self.listeners, epoch):
+            with rng.isolated(seed):
+                set_epoch.tell(self.listeners, epoch)
 
     def __getitem__(self, request: Request) -> Any:
         dataset, indices = self._dataset, request.indices
@@ -36,17 +36,15 @@ class Fetcher:
         if not self._seed_samples:
             many = getattr(dataset, "__getitems__", None)
             return self._collate(many(indices) if many else [dataset[index] for index in indices])
-        before = seeding.host_state()
+        before = rng.host_state()
         try:
             samples = []
             for index in indices:
-                seeding.seed_host(
-                    xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed)
-                )
+                rng.seed_host(xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed))
                 samples.append(dataset[index])
             return self._collate(samples)
         finally:
-            seeding.set_host_state(before)
+            rng.set_host_state(before)
 
 
 def unchanged(batch: Any) -> Any:

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from milepost import distributed
-from milepost.data import epochs, seeding
+from milepost.data import rng, set_epoch
 from milepost.data.batches import fingerprint
 from milepost.data.fetching import Fetcher, Request
 from milepost.data.streams import Place
@@ -21,6 +20,7 @@ from milepost.data.workers import in_workers
 from milepost.device import accelerator
 from milepost.errors import require
 from milepost.log import Logger
+from milepost.runtime import distributed
 
 logger = Logger(__name__)
 
@@ -81,7 +81,7 @@ class IndexedBatches:
                 marks.append(mark)
                 yield request
 
-        seed = seeding.derive(seed, here.epoch, here.position, distributed.share()[0])
+        seed = rng.derive(seed, here.epoch, here.position, distributed.share()[0])
         pins = accelerator.in_use() == "cuda"
         batches = in_workers(self.fetcher, self.workers, seed, sampler=requests(), pins=pins)
         return ((marks.popleft(), batch) for batch in batches)
@@ -90,7 +90,7 @@ class IndexedBatches:
         rank, ranks = distributed.share()
         epoch, start = here.epoch, here.position
         while True:
-            epoch_seed = seeding.derive(seed, epoch)
+            epoch_seed = rng.derive(seed, epoch)
             order, starts = self._epoch(seed, epoch, start)
             digest = fingerprint([order]) if self._has_own_sampler else ""
             if start and here.order and digest != here.order:
@@ -129,12 +129,12 @@ class IndexedBatches:
         So unless it is told the epoch, it is asked for each epoch once, and for all in turn.
         """
         if not self._has_own_sampler or hasattr(self.sampler, "set_epoch"):
-            return self._order(epoch, seeding.derive(seed, epoch))
+            return self._order(epoch, rng.derive(seed, epoch))
         recent = self.recent.setdefault(seed, {})
         for due in range(max(recent, default=-1) + 1, epoch + 1):
-            recent[due] = self._order(due, seeding.derive(seed, due))
+            recent[due] = self._order(due, rng.derive(seed, due))
             recent.pop(due - _KEPT_EPOCHS, None)
-        return recent.get(epoch) or self._order(epoch, seeding.derive(seed, epoch))
+        return recent.get(epoch) or self._order(epoch, rng.derive(seed, epoch))
 
     def _epoch(self, seed: int, epoch: int, start: int = 0) -> tuple[Order, Sequence[int]]:
         """Its indices, and where each batch from `start` on begins or ends."""
@@ -157,14 +157,14 @@ class IndexedBatches:
                 return range(len(self.dataset))
             # RandomState's stream is frozen, so the order outlasts an upgrade of NumPy.
             return np.random.RandomState(divmod(seed, 1 << 32)).permutation(len(self.dataset))
-        samplers = epochs.listeners(self.sampler)
+        samplers = set_epoch.listeners(self.sampler)
         of_dataset = set(map(id, self.fetcher.listeners))
-        epochs.tell([s for s in samplers if id(s) not in of_dataset], epoch, again=True)
+        set_epoch.tell([s for s in samplers if id(s) not in of_dataset], epoch, again=True)
         inner = [] if self.batch_size else [getattr(self.sampler, "sampler", None)]
         for sampler in (self.sampler, *inner):
             if isinstance(own := getattr(sampler, "generator", None), torch.Generator):
                 own.manual_seed(seed)
-        with seeding.isolated(seed):
+        with rng.isolated(seed):
             # A batch is copied at once, since some samplers fill the same list again.
             order = list(map(_plain if self.batch_size else _copied, self.sampler))
         self._require_a_batch(len(order))

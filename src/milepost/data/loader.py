@@ -10,13 +10,13 @@ from typing import Any, Never, Self
 
 from torch.utils.data import DistributedSampler, default_collate
 
-from milepost import distributed
-from milepost.data import seeding
+from milepost.data import rng
 from milepost.data.fetching import Fetcher
 from milepost.data.indexing import IndexedBatches, Mark
 from milepost.data.streams import Place, Share, StreamBatches, is_stream, place_among
 from milepost.errors import MismatchError, UsageError, require, require_count
 from milepost.log import Logger
+from milepost.runtime import distributed
 
 logger = Logger(__name__)
 
@@ -101,7 +101,7 @@ class Loader:
         )
         self.dataset = dataset
         self.batch_size = batch_size
-        self.seed = seeding.default_seed.get() if seed is None else int(seed)
+        self.seed = rng.default_seed.get() if seed is None else int(seed)
         self._epoch = 0
         self._is_epoch_known = False
         """Whether the user has read `epoch` since the last restore."""
@@ -283,7 +283,7 @@ class Loader:
         ranks = distributed.data_ranks() if self._is_together else distributed.Ranks(alone=True)
         position, place = self.position, self._place
         for epoch in itertools.count(self._epoch):
-            seed = seeding.derive(self.seed, epoch)
+            seed = rng.derive(self.seed, epoch)
             place = stream.confirmed(place, epoch, seed, ranks)
             position = position if place else 0
             limit = self._limit and self._limit - position

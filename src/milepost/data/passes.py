@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from milepost.data import epochs
+from milepost.data import set_epoch
+from milepost.data.adapters import checked_source, is_plain_data_loader, iterate, own_generators
 from milepost.data.batches import count_examples, first_examples
 from milepost.data.loader import Loader
-from milepost.data.sources import checked_source, is_plain_data_loader, iterate, own_generators
 
 
 class Passes:
@@ -31,7 +31,7 @@ class Passes:
         if isinstance(source, Loader):
             loader = source.restarted(samples, together=together)
             return ((batch, loader.examples) for batch in itertools.islice(loader, steps))
-        epochs.rewind(source)
+        set_epoch.rewind(source)
         for generator in own_generators(source):
             generator.manual_seed(generator.initial_seed())
         return itertools.islice(_counted(iterate(source), samples), steps)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from milepost import distributed
-from milepost.data import seeding, workers
+from milepost.data import rng, workers
 from milepost.device import accelerator
+from milepost.runtime import distributed
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def job_context(device: torch.device, seed: int, peers: int = 1) -> Context:
 
 @contextmanager
 def entered(job: Context) -> Iterator[None]:
-    context_token, seed_token = _current.set(job), seeding.default_seed.set(job.seed)
+    context_token, seed_token = _current.set(job), rng.default_seed.set(job.seed)
     workers_token = workers.is_in_a_job.set(True)
     share_token = distributed.job_share.set((job.rank, job.world_size))
     try:
@@ -47,4 +47,4 @@ def entered(job: Context) -> Iterator[None]:
         distributed.job_share.reset(share_token)
         workers.is_in_a_job.reset(workers_token)
         _current.reset(context_token)
-        seeding.default_seed.reset(seed_token)
+        rng.default_seed.reset(seed_token)

@@ -12,9 +12,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from milepost.checkpoint import DirectoryView, ScoreName, best_step, checkpoint_at
-from milepost.experiment.epochs import Epoch
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import EarlyStop
+from milepost.experiment.stages import Epoch
 from milepost.run.directory import RunDirectory, parse_job
 from milepost.run.job_status import read_attempts
 from milepost.run.scores import ScoreHistory

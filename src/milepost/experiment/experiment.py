@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Literal, get_args
 
 from milepost.checkpoint import Every, Keep, Overlap, ScoreName
 from milepost.errors import require, require_choice, require_count, require_positive
-from milepost.experiment.epochs import CountedSteps, Epoch
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.options import (
     Decoding,
@@ -25,7 +24,7 @@ from milepost.experiment.options import (
     WarmStart,
     check_device,
 )
-from milepost.experiment.stages import Progressive, Stage
+from milepost.experiment.stages import CountedSteps, Epoch, Progressive, Stage
 from milepost.experiment.task import Task, check_task, defines
 from milepost.run.directory import Job
 

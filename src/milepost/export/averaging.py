@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from milepost.building.builders import MODEL, weights_part
 from milepost.checkpoint import (
     ORIGIN,
     Checkpoint,
@@ -17,6 +16,7 @@ from milepost.checkpoint import (
     leasing,
 )
 from milepost.errors import MismatchError, first_few, require
+from milepost.experiment.builders import MODEL, weights_part
 from milepost.storage import Location
 
 

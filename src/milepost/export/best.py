@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from milepost.building import builders
 from milepost.checkpoint import (
     Checkpoint,
     Checkpointer,
@@ -17,8 +16,8 @@ from milepost.checkpoint import (
     checkpoint_at,
     checkpoints,
 )
-from milepost.distributed import Ranks
 from milepost.errors import DamagedError
+from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, best_of, holding, scores_by_step
@@ -26,6 +25,7 @@ from milepost.export.withdrawing import once_unlocked
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.scores import ScoreHistory
+from milepost.runtime.distributed import Ranks
 
 logger = Logger(__name__)
 

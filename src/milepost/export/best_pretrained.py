@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from milepost.building import builders
 from milepost.checkpoint import Checkpoint
 from milepost.errors import MilepostError, UsageError
+from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.export import publishing
 from milepost.export.best import best_export
 from milepost.export.checking import reason
+from milepost.export.drafting import Staging
 from milepost.export.formats.pretrained import holds_pretrained, write_pretrained
-from milepost.export.staging import Staging
 from milepost.export.withdrawing import once_unlocked
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory

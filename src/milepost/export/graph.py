@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from milepost.building import builders
 from milepost.data.batches import leaves, stand_in, transform
+from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import Task

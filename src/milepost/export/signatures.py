@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.building import builders
 from milepost.data.batches import fingerprint, leaves, stand_in
 from milepost.data.passes import Passes
 from milepost.errors import UsageError, require, suggest
+from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import qualified

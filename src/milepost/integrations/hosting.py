@@ -20,10 +20,10 @@ from typing import Any, Self
 
 import milepost as mp
 from milepost.checkpoint import Overlap, ScoreName
-from milepost.distributed import Ranks
 from milepost.errors import STOP_SIGNALS, require, suggest
 from milepost.log import Logger
 from milepost.run.metrics_log import FILE_NAME, WAITING_FILE
+from milepost.runtime.distributed import Ranks
 from milepost.scrubbing import comparable, without_secrets
 from milepost.storage import locate
 

@@ -12,17 +12,17 @@ from pathlib import Path
 
 from milepost import checkpoint as store
 from milepost.checkpoint import Companion, DirectoryView, MirrorTarget
-from milepost.config import changes
 from milepost.errors import MilepostError, command_line, first_few, require
+from milepost.experiment.config import changes
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
 from milepost.log import Logger
 from milepost.mirroring.files import FileSender, MirrorSeenFrom, fetch_best_export, fetch_records
 from milepost.mirroring.logs import LogSender, copy_logs, mend_logs
 from milepost.mirroring.scores import ScoreExchange
-from milepost.run import tracking
 from milepost.run.directory import RunDirectory
 from milepost.storage import Location, locate
+from milepost.trackers import supervisor
 
 logger = Logger(__name__)
 
@@ -105,7 +105,7 @@ class _RunCompanion(Companion):
             return
         self._warn_of_other_parameters()
         # Under `milepost run`, the trackers' files have been fetched, and are in use.
-        fetch_records(self._far, self._near, with_trackers=not tracking.is_managed())
+        fetch_records(self._far, self._near, with_trackers=not supervisor.is_managed())
         mend_logs(self._far.train, step, self._experiment)
         copy_logs(self._far.train, self._near.train, step, self._experiment, check)
         with closing(ScoreExchange(self._near, self._far, None)) as scores:

@@ -12,10 +12,11 @@ from milepost.errors import DamagedError, LockedError, MilepostError, UsageError
 from milepost.export import publishing
 from milepost.export.withdrawing import withdraw_best
 from milepost.log import Logger
-from milepost.run import job_status, tracking
+from milepost.run import job_status
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.records import number
 from milepost.storage import Location
+from milepost.trackers import supervisor
 
 logger = Logger(__name__)
 
@@ -166,7 +167,7 @@ def _records(source: RunDirectory, target: RunDirectory, with_trackers: bool) ->
     endings: list[tuple[Callable[[RunDirectory], Location], tuple[str, ...]]] = [
         (lambda run: run.control, (".txt", ".control")),
         (lambda run: run.jobs, (job_status.ATTEMPT,)),
-        (tracking.folder_of, (".json", ".jsonl") if with_trackers else ()),
+        (supervisor.folder_of, (".json", ".jsonl") if with_trackers else ()),
     ]
     for folder_of, wanted in endings:
         for name in folder_of(source).names() if wanted else ():

@@ -46,7 +46,7 @@ def locate(place: Place) -> Location:
             f"{mangled[0]}… isn't a usable URL. Give one like s3://bucket/run, as a string."
         )
     if _URL.match(text):
-        from milepost.storage.remote.location import open_url
+        from milepost.storage.remote.remote_location import open_url
 
         return open_url(text)
     return LocalLocation(os.path.abspath(os.path.expanduser(text)))

@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from milepost.device import cuda
-from milepost.process.threads import for_each
+from milepost.runtime.threads import for_each
 from milepost.tensors import raw
 
 _HOST_PIECE = 8 << 20

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from milepost.tensors.sharding import is_dtensor, local_part
+from milepost.tensors.dtensors import is_dtensor, local_part
 
 
 def is_wrapper(value: Any) -> bool:

@@ -19,7 +19,7 @@ from torch import nn
 from milepost.errors import MismatchError, first_few
 from milepost.tensors import modes, quantized, subclasses, wrappers
 from milepost.tensors.backup import Backup
-from milepost.tensors.sharding import identity
+from milepost.tensors.dtensors import identity
 
 Metadata = Mapping[str, Mapping[str, Any]]
 """A state dict's `_metadata`, by the modules' names. A module that isn't in it had version 1."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from milepost.errors import UsageError
-from milepost.run.reading.comparison import Series, read_compared
-from milepost.run.reading.history import Curve
 from milepost.run.reading.plain_status import is_plain
+from milepost.run.reading.run_comparison import Series, read_compared
+from milepost.run.reading.run_history import Curve
 from milepost.scrubbing import without_secrets
 from milepost.storage import Location
-from milepost.tuning.directory import StudyDirectory
 from milepost.tuning.status import StudyFacts, describe_study
+from milepost.tuning.study_directory import StudyDirectory
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from milepost.config import origin, params
-from milepost.config.params_file import Unquoted
 from milepost.errors import UsageError, require, suggest
+from milepost.experiment.config import origin, params
+from milepost.experiment.config.params_file import Unquoted
 from milepost.experiment.experiment import Experiment
 from milepost.scrubbing import without_secrets
 

@@ -8,7 +8,13 @@ from milepost.checkpoint import Mode
 from milepost.run.job_status import read_status
 from milepost.run.records import number
 from milepost.scrubbing import censor
-from milepost.tuning.directory import ENDED, STUDY_FORMAT, StudyDirectory, TrialRecord, best_trial
+from milepost.tuning.study_directory import (
+    ENDED,
+    STUDY_FORMAT,
+    StudyDirectory,
+    TrialRecord,
+    best_trial,
+)
 
 
 class TrialFacts(TypedDict):

@@ -17,15 +17,15 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from milepost.checkpoint import ScoreName
-from milepost.data import seeding
+from milepost.data import rng
 from milepost.errors import MilepostError
 from milepost.log import Logger
 from milepost.run.scores import ScoreHistory
-from milepost.tuning.directory import ENDED, StudyDirectory, TrialRecord
 from milepost.tuning.journal import Journal
-from milepost.tuning.plan import StudyPlan, plan_record
 from milepost.tuning.sampler import sampler_for
 from milepost.tuning.space import Choice, Range
+from milepost.tuning.study_directory import ENDED, StudyDirectory, TrialRecord
+from milepost.tuning.study_plan import StudyPlan, plan_record
 
 if TYPE_CHECKING:
     from milepost.tuning.database import Database
@@ -97,7 +97,7 @@ class Study:
             trial, words = self._trial(number), {}
             for key, values in self.plan.space.items():
                 # With one seed for all, a restarted worker would repeat its first values.
-                seed = seeding.derive(self.plan.experiment.seed, "trial", number, key) % 2**32
+                seed = rng.derive(self.plan.experiment.seed, "trial", number, key) % 2**32
                 self._study.sampler = sampler_for(self.plan.space, seed)
                 words[key] = str(_suggest(trial, key, values))
             return words

@@ -13,17 +13,17 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 from milepost.checkpoint import DirectoryView, writer_state
 from milepost.errors import MilepostError, UsageError
+from milepost.launch.manager import RunnerManager
+from milepost.launch.processes import LateFailureError
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
-from milepost.runners.manager import RunnerManager
-from milepost.runners.processes import LateFailureError
 from milepost.storage import Lock
 from milepost.storage.heartbeat import Heartbeat, describe_process
-from milepost.tuning.directory import ENDED, TrialRecord
-from milepost.tuning.plan import needed_jobs
 from milepost.tuning.study import Study
-from milepost.tuning.trial import StudyTrial, UnknownMetricError
+from milepost.tuning.study_directory import ENDED, TrialRecord
+from milepost.tuning.study_plan import needed_jobs
+from milepost.tuning.study_trial import StudyTrial, UnknownMetricError
 
 logger = Logger(__name__)
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 )
 
 import milepost as mp
-from milepost.checkpoint.directory.readers import Lease
+from milepost.checkpoint.directory.leases import Lease
 from tests.checkpoint.disks import FailingDisk
 from tests.checkpoint.support import litter_in, number_in, numbered
 

@@ -6,7 +6,7 @@ import pytest
 
 import milepost as mp
 from milepost.checkpoint import DirectoryView
-from milepost.checkpoint.directory.readers import Lease
+from milepost.checkpoint.directory.leases import Lease
 from milepost.storage import locate
 from tests.checkpoint.disks import WatchedDisk, quick
 from tests.checkpoint.support import (

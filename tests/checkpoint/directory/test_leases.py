@@ -6,7 +6,7 @@ import time
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.directory.readers import Lease
+from milepost.checkpoint.directory.leases import Lease
 from milepost.checkpoint.directory.removal import tidy, unpublish
 from tests.checkpoint.disks import WatchedDisk, quick
 from tests.checkpoint.support import (

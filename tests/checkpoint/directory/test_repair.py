@@ -12,7 +12,7 @@ from torch import nn
 import milepost as mp
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.format.names import folder_name
-from milepost.checkpoint.save.sharing import CHECK_EVERY
+from milepost.checkpoint.save.dedup import CHECK_EVERY
 from milepost.storage.local_files import LocalWriter
 from milepost.storage.remote.store import Store
 from tests.checkpoint import disks

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.load import holdings, restoration
+from milepost.checkpoint.load import read_cache, restoration
 from tests.checkpoint.disks import CountingDisk, quick
 from tests.checkpoint.support import assert_same, fine_tuning, rot, steady_file, train
 from tests.tasks import Merging
@@ -97,7 +97,7 @@ def test_without_memory_for_fingerprints_everything_is_read(tmp_path, monkeypatc
         raise torch.OutOfMemoryError
 
     save_run(tmp_path)
-    monkeypatch.setattr(holdings, "fingerprints", refuse)
+    monkeypatch.setattr(read_cache, "fingerprints", refuse)
     assert follow(tmp_path, fine_tuning()["model"]) == [True] * 4
 
 

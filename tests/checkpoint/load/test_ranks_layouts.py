@@ -22,7 +22,7 @@ from milepost.checkpoint import compare
 from milepost.checkpoint.format.tensor_file import DTYPES
 from tests.checkpoint import independent_reader
 from tests.checkpoint.disks import quick
-from tests.checkpoint.layouts import (
+from tests.checkpoint.rank_layouts import (
     LAYOUTS,
     AsForTorchsStore,
     Job,

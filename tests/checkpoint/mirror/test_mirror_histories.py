@@ -93,7 +93,7 @@ def test_retired_steps_come_back_on_no_machine(tmp_path, near, far, other, link,
 def test_a_checkpoint_that_is_retired_on_its_way_never_arrives(tmp_path, near, monkeypatch):
     disk = StallingDisk()
     far = disk.at(tmp_path / "far")
-    monkeypatch.setattr("milepost.checkpoint.mirror.follower._RETIRING_SECONDS", 0)
+    monkeypatch.setattr("milepost.checkpoint.mirror.background._RETIRING_SECONDS", 0)
     with mp.Checkpointer(near, mirror=far) as saver:
         send(saver, far, 1)
         disk.stall()

@@ -5,8 +5,8 @@ import pytest
 import milepost as mp
 from milepost.checkpoint import prune
 from milepost.checkpoint.directory.writer_status import read_status
-from milepost.checkpoint.mirror.errands import LIMIT_VARIABLE
-from milepost.checkpoint.mirror.pair import Pair
+from milepost.checkpoint.mirror.sync import Pair
+from milepost.checkpoint.mirror.timeouts import LIMIT_VARIABLE
 from milepost.storage.local import LocalLocation
 from tests.checkpoint.disks import quick
 from tests.checkpoint.mirrors import send

@@ -7,7 +7,7 @@ import torch
 
 import milepost as mp
 from milepost.checkpoint.directory.retention import Retention
-from milepost.checkpoint.mirror.follower import LIMIT_VARIABLE
+from milepost.checkpoint.mirror.background import LIMIT_VARIABLE
 from milepost.storage.local_files import LocalWriter
 from tests.checkpoint.disks import FillingDisk, StallingDisk, WatchedDisk
 from tests.checkpoint.mirrors import (

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
-from milepost.tensors.sharding import Sharding
+from milepost.tensors.dtensors import Sharding
 
 RANKS = 16
 

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import milepost as mp
-from milepost.tensors.sharding import local_part
+from milepost.tensors.dtensors import local_part
 from tests.checkpoint.disks import quick
 from tests.checkpoint.support import resume, steps_in
 from tests.ranks import run_ranks

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import milepost as mp
-from milepost.tensors.sharding import local_part
+from milepost.tensors.dtensors import local_part
 from tests.checkpoint.disks import quick
 from tests.checkpoint.sharded import gathered, mesh
 from tests.checkpoint.support import assert_same, copy_of, fine_tuning, numbered, train

@@ -9,7 +9,7 @@ import transformers
 
 import milepost as mp
 from milepost.integrations.transformers import Resumable, Trainer
-from milepost.training.stage.warm_start import warm_start
+from milepost.trainer.stage.warm_start import warm_start
 from tests.integrations.transformers_trainer.scripts import (
     Stock,
     Tokens,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from milepost.checkpoint.directory.keeping import KnownSave, Milestones
+from milepost.checkpoint.directory.preservation import KnownSave, Milestones
 from milepost.checkpoint.policy import Keep
 
 

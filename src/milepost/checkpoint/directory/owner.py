@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
-from milepost.checkpoint.directory import remains
-from milepost.checkpoint.directory.keeping import Donors, KnownSave
+from milepost.checkpoint.directory import missing_checkpoints
+from milepost.checkpoint.directory.preservation import Donors, KnownSave
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
 from milepost.checkpoint.directory.repair import Scrubber
 from milepost.checkpoint.directory.retention import Retention, entry_of
@@ -87,7 +87,7 @@ class DirectoryOwner:
             if earlier.get("state") == "unknown":
                 logger.trouble("%s is damaged, and is written anew.", status_file(root))
             self.earlier_mirror = recorded_mirror(earlier)
-            self._status["reached"] = remains.step_reached(root)
+            self._status["reached"] = missing_checkpoints.step_reached(root)
             if keeps_pins:
                 self.pin(recorded_pins(earlier))
             if earlier.get("keep") == self._status["keep"]:
@@ -161,7 +161,7 @@ class DirectoryOwner:
 
     def note_resume(self, step: int | None) -> None:
         """Refuses a fresh start where there has been progress."""
-        remains.check_resume(self._root, step)
+        missing_checkpoints.check_resume(self._root, step)
         was_unknown, self._status["reached"] = self._status.get("reached") is None, step or 0
         if was_unknown:  # Or a log with no checkpoint yet would look like a run's remains.
             with suppress(OSError):

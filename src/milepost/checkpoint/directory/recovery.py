@@ -13,9 +13,9 @@ from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.format import chunks, names
-from milepost.distributed import Ranks
 from milepost.errors import DamagedError, MilepostError, UsageError, first_few
 from milepost.log import Logger
+from milepost.runtime.distributed import Ranks
 from milepost.storage import Location
 from milepost.storage.heartbeat import timing
 

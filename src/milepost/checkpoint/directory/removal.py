@@ -4,7 +4,7 @@ A save's files count as litter while its `unfinished` mark is there and no manif
 """
 
 from milepost.checkpoint.checkpoint import inspect
-from milepost.checkpoint.directory.readers import leased_saves
+from milepost.checkpoint.directory.leases import leased_saves
 from milepost.checkpoint.format import names, slim
 from milepost.checkpoint.format.manifest import MAX_BYTES, Manifest, decode
 from milepost.errors import DamagedError

@@ -16,14 +16,14 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect, newest_first
-from milepost.checkpoint.directory.keeping import KnownSave
-from milepost.checkpoint.directory.readers import leasing
+from milepost.checkpoint.directory.leases import leasing
+from milepost.checkpoint.directory.preservation import KnownSave
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.errors import DamagedError, MilepostError, VanishedError, first_few
 from milepost.log import Logger
-from milepost.process.threads import for_each
+from milepost.runtime.threads import for_each
 from milepost.storage import Location
 
 logger = Logger(__name__)

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from milepost.checkpoint.checkpoint import inspect, read_scores
-from milepost.checkpoint.directory import keeping, readers
+from milepost.checkpoint.directory import leases, preservation
 from milepost.checkpoint.directory.index import Index
-from milepost.checkpoint.directory.keeping import BACKLOG, KnownSave
+from milepost.checkpoint.directory.preservation import BACKLOG, KnownSave
 from milepost.checkpoint.directory.removal import (
     drop_optimizers,
     litter_among,
@@ -167,7 +167,9 @@ class Retention:
                             "waiting. Raise Keep.unscored to hold more.",
                             *(entry.step, self._awaited(entry), self._keep.unscored),
                         )
-            steps = keeping.steps_to_slim(self._index.steps, [e.step for e in waiting], self._keep)
+            steps = preservation.steps_to_slim(
+                self._index.steps, [e.step for e in waiting], self._keep
+            )
             if steps and not self._keep.resumable:
                 self._note_backlog(waiting[0])
             for step in sorted(self._index.with_optimizer.intersection(steps) - safe):
@@ -219,9 +221,11 @@ class Retention:
             self._refresh_with_best(set(steps))
             if self._scored is None:
                 entries = [self._entries[step] for step in steps]
-                keeping.check_metric(self._keep, entries, readers.registered(self._root), is_final)
+                preservation.check_metric(
+                    self._keep, entries, leases.registered(self._root), is_final
+                )
 
-    def donors_for(self, new: KnownSave, pinned: Collection[int]) -> keeping.Donors:
+    def donors_for(self, new: KnownSave, pinned: Collection[int]) -> preservation.Donors:
         """For a save that is about to be written."""
         steps, is_newest = self._index.steps, new.step > (self.newest_step() or 0)
         doomed: set[int] | None = None
@@ -230,9 +234,9 @@ class Retention:
             with suppress(OSError):  # Then nothing is shared.
                 doomed = self._doomed_by(new, pinned, is_newest)
         replaced = [new.step] if new.step in self._entries else []
-        donors = keeping.donors_for(new.step, sorted({*replaced, *steps[-4:]}), doomed)
+        donors = preservation.donors_for(new.step, sorted({*replaced, *steps[-4:]}), doomed)
         rivals = [self._entries[step] for step in self._index.best() - {new.step}]
-        stays = new.step in {*pinned, *keeping.best_steps([*rivals, new], self._keep)}
+        stays = new.step in {*pinned, *preservation.best_steps([*rivals, new], self._keep)}
         stays = stays or self._keep.last is None or self._index.is_milestone(new)
         return donors._replace(is_kept_for_good=stays)
 
@@ -241,7 +245,7 @@ class Retention:
         steps = [step for step in index.in_doubt() if step not in safe]
         if not steps:
             return _Choice([], [])
-        self._followers = readers.registered(self._root, self._warn_once)
+        self._followers = leases.registered(self._root, self._warn_once)
         if keep.best or self._followers:
             # A safe checkpoint's late score may push one that is in doubt out of the best.
             count = (None if thorough else _RECENT) if keep.best else 0
@@ -249,8 +253,8 @@ class Retention:
             self._refresh_with_best(asked if thorough else asked - self._left_waiting(steps))
         best = index.best()
         rest = [self._entries[step] for step in steps if step not in best]
-        reasons = keeping.reasons_to_wait(rest, keep, self._followers, set(), self._scored)
-        for step in sorted(reasons.get(keeping.DAMAGED_SCORE, ())):
+        reasons = preservation.reasons_to_wait(rest, keep, self._followers, set(), self._scored)
+        for step in sorted(reasons.get(preservation.DAMAGED_SCORE, ())):
             self._warn_once(
                 f"{self._entries[step].damaged_scores[0]} Step {step} may be the best, so it is "
                 "kept until it is scored again."
@@ -271,18 +275,20 @@ class Retention:
         return {*older[:start], *older[self._asked :]}
 
     def _awaited(self, entry: KnownSave) -> str:
-        return " and ".join(keeping.awaited_by(entry, self._keep, self._followers, self._scored))
+        return " and ".join(
+            preservation.awaited_by(entry, self._keep, self._followers, self._scored)
+        )
 
     def _doomed_by(self, new: KnownSave, pinned: Collection[int], is_newest: bool) -> set[int]:
         """Those of the newest two that will go once `new` is saved, where `last` is 1."""
         keep, index = self._keep, self._index
-        recent, followers = set(index.steps[-2:]) - {new.step}, readers.registered(self._root)
+        recent, followers = set(index.steps[-2:]) - {new.step}, leases.registered(self._root)
         if keep.best or followers:
             self._refresh_with_best(recent)
         rivals = [self._entries[step] for step in index.best() | recent if step != new.step]
-        kept = {*pinned, *keeping.best_steps([*rivals, new], keep)}
+        kept = {*pinned, *preservation.best_steps([*rivals, new], keep)}
         rest = [self._entries[s] for s in index.in_doubt(int(is_newest)) if s != new.step]
-        waiting = keeping.reasons_to_wait(rest, keep, followers, kept, self._scored)
+        waiting = preservation.reasons_to_wait(rest, keep, followers, kept, self._scored)
         return (recent & {entry.step for entry in rest}).difference(kept, *waiting.values())
 
     @contextmanager
@@ -317,7 +323,7 @@ class Retention:
             )
 
     def _note_scores(self, entries: list[KnownSave]) -> None:
-        if (step := keeping.last_scored(self._keep, entries)) is not None:
+        if (step := preservation.last_scored(self._keep, entries)) is not None:
             self._scored = max(step, self._scored or 0)
 
     def _refresh_with_best(self, steps: set[int]) -> None:

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import TypedDict
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints, describe_lost_note, newest_first
-from milepost.checkpoint.directory import keeping, readers, remains, retention
+from milepost.checkpoint.directory import leases, missing_checkpoints, preservation, retention
 from milepost.checkpoint.directory.writer_status import (
     MirrorStatus,
     WriterStatus,
@@ -56,15 +56,15 @@ class DirectoryView:
 
     def step_reached(self) -> int | None:
         """The newest step that was saved and not retired, even if it is gone. None if unknown."""
-        return remains.step_reached(self._root)
+        return missing_checkpoints.step_reached(self._root)
 
     def damaged_records(self) -> list[str]:
         """A sentence for each of the directory's own records. `describe` has the checkpoints'."""
         problems: list[str] = []
-        readers.registered(self._root, problems.append)
+        leases.registered(self._root, problems.append)
         if self.writer().get("state") == "unknown":
             problems.append(f"{status_file(self._root)} is damaged. The next writer replaces it.")
-        if remains.is_gone(self._root, reached := self.step_reached() or 0):
+        if missing_checkpoints.is_gone(self._root, reached := self.step_reached() or 0):
             problems.append(f"{self._root / names.folder_name(reached)} was saved, and is gone.")
         return problems
 
@@ -89,7 +89,7 @@ class DirectoryView:
 
     def followers(self) -> dict[str, int]:
         """Each registered follower's first step."""
-        return readers.registered(self._root)
+        return leases.registered(self._root)
 
     def reached_by_followers(self) -> dict[str, int]:
         """The newest step that each follower has scored or finished with."""
@@ -133,17 +133,17 @@ class DirectoryView:
                     on_damage(problem)
                 facts["bytes"], facts["age_seconds"] = checkpoint.nbytes, max(0.0, now - entry.time)
                 facts["scores"] = encode_scores(entry.scores)
-                leased = readers.leased_saves(checkpoint.location, members, mend=False)
+                leased = leases.leased_saves(checkpoint.location, members, mend=False)
                 if checkpoint.save_id in leased:
                     facts["kept"] = ["being read"]
             described.append(facts)
         status = self.writer()
         if keep := recorded_keep(status):
             followers = self.followers()
-            reasons = keeping.reasons_to_keep(entries, keep, followers, recorded_pins(status))
+            reasons = preservation.reasons_to_keep(entries, keep, followers, recorded_pins(status))
             # One that another rule keeps may be waiting for its score too.
-            scored = keeping.last_scored(keep, entries)
-            waits = keeping.reasons_to_wait(entries, keep, followers, set(), scored)
+            scored = preservation.last_scored(keep, entries)
+            waits = preservation.reasons_to_wait(entries, keep, followers, set(), scored)
             for why, steps in waits.items():
                 reasons.setdefault(why, set()).update(steps)
             for facts in described:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from milepost.checkpoint.format.manifest import File, checksum
 from milepost.checkpoint.format.tensor_file import Header, aligned
 from milepost.errors import DamagedError
-from milepost.process.threads import for_each
+from milepost.runtime.threads import for_each
 from milepost.storage import BulkReader, Location
 
 _OPEN_FILES = 64

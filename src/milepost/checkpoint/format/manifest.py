@@ -15,7 +15,7 @@ import xxhash
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.tensor_file import DTYPES, MAX_HEADER_BYTES, Shape
 from milepost.errors import DamagedError, MilepostError, MismatchError, UsageError
-from milepost.process import collector
+from milepost.runtime import memory
 from milepost.storage import ALIGNMENT, Location
 
 FORMAT_VERSION = 1
@@ -251,7 +251,7 @@ def decode(data: bytes, location: Location) -> Manifest:
     if not is_sealed(data):
         raise _damaged(location, "it doesn't match its checksum")
     try:
-        with collector.paused():
+        with memory.gc_paused():
             fields = json.loads(data)
         version = _count(fields["format_version"])
         if version > FORMAT_VERSION:

@@ -15,26 +15,25 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from milepost import distributed
 from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import Manifest, Node
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load import foreign_optimizer, translation
-from milepost.checkpoint.load.holdings import Remembered
+from milepost.checkpoint.load.deserialize import Reviver
 from milepost.checkpoint.load.modules import ModuleRestore, described, overwrite_subclass
 from milepost.checkpoint.load.optimizer_state import restore_optimizer
+from milepost.checkpoint.load.read_cache import Remembered
 from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
-from milepost.checkpoint.load.revival import Reviver
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import objects, parts, values
 from milepost.device import accelerator
 from milepost.device.accelerator import CPU
 from milepost.errors import DamagedError, MismatchError, suggest
 from milepost.log import Logger
-from milepost.process import collector
+from milepost.runtime import distributed, memory
 from milepost.tensors import private, subclasses
 from milepost.tensors.backup import Backup
-from milepost.tensors.sharding import can_be_sharded, is_dtensor
+from milepost.tensors.dtensors import can_be_sharded, is_dtensor
 from milepost.tensors.weights import UNKNOWN, Receiver, Weights
 
 logger = Logger(__name__)
@@ -45,7 +44,7 @@ Targets = Callable[[list[str]], Mapping[str, Any]]
 
 def load(manifest: Manifest, names: Iterable[str]) -> dict[str, Any]:
     tree = _for_this_rank(manifest)
-    with collector.paused():
+    with memory.gc_paused():
         loaded = {name: tree.value(tree_of(tree, name)) for name in names}
     tree.reader.read()
     return loaded
@@ -78,7 +77,7 @@ def load_weights(
                 return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
         return tree.value(item)
 
-    with collector.paused():
+    with memory.gc_paused():
         state = {key: value(key, item) for key, item in entries.items()}
     tree.reader.read()
     return Weights(state, metadata, mode or ())
@@ -163,7 +162,7 @@ class Matcher:
 
     def restore(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            with collector.paused():
+            with memory.gc_paused():
                 for name, part in self._state.items():
                     self._part = name
                     if self._match(tree_of(self._tree, name), part, name) is not part:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.format.manifest import MALFORMED, StoredTensor
-from milepost.checkpoint.load.holdings import Holdings, Pair, Remembered
-from milepost.checkpoint.load.stages import Stages
+from milepost.checkpoint.load.pipeline_stages import Stages
+from milepost.checkpoint.load.read_cache import Holdings, Pair, Remembered
 from milepost.checkpoint.load.tree import Tree
 from milepost.device import accelerator
 from milepost.errors import MilepostError, MismatchError, first_few
-from milepost.process import collector
+from milepost.runtime import memory
 from milepost.tensors.backup import Backup, is_expanded
-from milepost.tensors.sharding import identity, is_dtensor, local_part
+from milepost.tensors.dtensors import identity, is_dtensor, local_part
 
 _ALL_OR_NOTHING_BYTES = 64 << 20
 """A state up to this size is read whole before any live tensor changes.
@@ -84,7 +84,7 @@ class Restoration:
             self._attempt(path, check)
         if self._misfits:
             raise self.tree.manifest.mismatch(first_few(self._misfits))
-        with collector.paused():
+        with memory.gc_paused():
             pairs = [(stored, live.detach()) for _, stored, live, _ in self._live.values()]
             accelerator.finish_transfers(local_part(live) for _, live in pairs)
             copies = []
@@ -108,7 +108,7 @@ class Restoration:
 
     def _backup(self) -> Backup:
         backup = Backup()
-        with collector.paused():
+        with memory.gc_paused():
             for _, _, live, _ in self._live.values():
                 backup.tensor(live)
             for step in self._steps:
@@ -116,7 +116,7 @@ class Restoration:
         return backup
 
     def _read_into_place(self, pairs: list[Pair]) -> None:
-        with collector.paused():
+        with memory.gc_paused():
             for stored, live in pairs:
                 self.tree.reader.request(stored, live)
         self.tree.reader.read()

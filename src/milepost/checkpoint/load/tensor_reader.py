@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -11,15 +12,36 @@ from typing import NamedTuple
 
 import torch
 
-from milepost import distributed
 from milepost.checkpoint.format.chunks import Files, Scratch, address_of
 from milepost.checkpoint.format.manifest import Manifest, Piece, StoredTensor
 from milepost.checkpoint.format.tensor_file import item_size
-from milepost.checkpoint.load.pinning import PinnedScratch
+from milepost.device import cuda
 from milepost.device.accelerator import CPU, synchronize
 from milepost.errors import UsageError
+from milepost.runtime import distributed
 from milepost.tensors import raw
-from milepost.tensors.sharding import Box, box_of, is_dtensor, local_part, sharding_of
+from milepost.tensors.dtensors import Box, box_of, is_dtensor, local_part, sharding_of
+
+
+class PinnedScratch(Scratch):
+    """Where CUDA refuses, the memory stays pageable, which is only slower."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._pinned: set[int] = set()
+
+    def _allocate(self, size: int) -> mmap.mmap:
+        memory = super()._allocate(size)
+        if cuda.pin(address_of(memory), len(memory), self._device):
+            self._pinned.add(address_of(memory))
+        return memory
+
+    def _free(self, memory: mmap.mmap) -> None:
+        if (address := address_of(memory)) in self._pinned:
+            self._pinned.remove(address)
+            cuda.unpin(address, self._device)
+
 
 _STAGING_BYTES = 64 << 20
 _LEAST_PINNED_BYTES = 64 << 20

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.format.manifest import Node
-from milepost.checkpoint.load import adapters
+from milepost.checkpoint.load import peft_adapters
 from milepost.checkpoint.load.tensor_reader import Given
 from milepost.checkpoint.load.tree import Tree
 from milepost.tensors import wrappers
-from milepost.tensors.sharding import local_part
+from milepost.tensors.dtensors import local_part
 from milepost.tensors.weights import Receiver, shape_of, tie_of
 
 Entries = dict[str, Node]
@@ -66,7 +66,7 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _adapter(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
     model: Any = receiver.module
-    name = adapters.receiving(model, tree.origin or {}, tree.manifest.location.parent)
+    name = peft_adapters.receiving(model, tree.origin or {}, tree.manifest.location.parent)
     # Only the keys are wanted, and peft would gather a DTensor into a new tensor.
     state = {key: local_part(value) for key, value in model.state_dict().items()}
     stored = sys.modules["peft"].get_peft_model_state_dict(

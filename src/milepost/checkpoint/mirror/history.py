@@ -18,8 +18,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from milepost.checkpoint.directory import remains
-from milepost.checkpoint.directory.keeping import KnownSave
+from milepost.checkpoint.directory import missing_checkpoints
+from milepost.checkpoint.directory.preservation import KnownSave
 from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MALFORMED, MAX_BYTES, is_sealed, seal
@@ -74,7 +74,7 @@ class History:
         """Of the newest checkpoint that the mirror was seen to have."""
         self._home = read_home(root)
         self._home_id = self._home.id if self._home else names.new_id()
-        self._reached = remains.step_reached(root) if self.turns else None
+        self._reached = missing_checkpoints.step_reached(root) if self.turns else None
         self._has_saved = False
 
     def new_turn(self) -> Turn:

@@ -14,17 +14,17 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from milepost.checkpoint.checkpoint import checkpoint_at
-from milepost.checkpoint.directory.keeping import Donors
+from milepost.checkpoint.directory.preservation import Donors
 from milepost.checkpoint.directory.recovery import patience
 from milepost.checkpoint.directory.repair import repair_file, shared_files
 from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, checksum
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.save.sharing import REMEMBERED_SAVES
-from milepost.distributed import Ranks
+from milepost.checkpoint.save.dedup import REMEMBERED_SAVES
 from milepost.errors import SaveError, first_few, require
 from milepost.log import Logger
+from milepost.runtime.distributed import Ranks
 from milepost.storage import Location
 
 logger = Logger(__name__)

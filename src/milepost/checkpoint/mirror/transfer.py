@@ -10,9 +10,9 @@ from functools import partial
 from typing import TypeVar
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect, newest_first
-from milepost.checkpoint.directory import readers
-from milepost.checkpoint.directory.keeping import Donors
+from milepost.checkpoint.directory import leases
 from milepost.checkpoint.directory.owner import DirectoryOwner
+from milepost.checkpoint.directory.preservation import Donors
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.directory.repair import StoredFile, repair, repair_file, shared_files
 from milepost.checkpoint.directory.writer_status import WriterState
@@ -20,9 +20,9 @@ from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.mirror.history import History, read_turns, write_turns
-from milepost.checkpoint.mirror.notes import read_notes
+from milepost.checkpoint.mirror.marks import read_notes
 from milepost.checkpoint.policy import Keep
-from milepost.checkpoint.save.sharing import CHECK_EVERY
+from milepost.checkpoint.save.dedup import CHECK_EVERY
 from milepost.errors import DamagedError, MilepostError
 from milepost.storage import Location
 
@@ -52,7 +52,7 @@ class Receiver:
 
         A shared file that is damaged there is first repaired, from a twin in either directory.
         """
-        with readers.leasing(source):
+        with leases.leasing(source):
             try:
                 return self._copy_or_clear(source)
             except DamagedError:

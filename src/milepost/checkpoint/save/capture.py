@@ -18,13 +18,13 @@ from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.format.tensor_file import DTYPES
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.plan import Role, TensorSpec
-from milepost.checkpoint.save.recall import Inventory, Place, Recall, Recollection
+from milepost.checkpoint.save.plan_cache import Inventory, Place, Recall, Recollection
 from milepost.checkpoint.state import objects, optimizer_form, parts, values
 from milepost.device import accelerator
 from milepost.errors import UsageError
 from milepost.tensors import modes, optimizers, private, subclasses, wrappers
 from milepost.tensors.buffers import changed_buffers
-from milepost.tensors.sharding import identity, is_dtensor, local_part, sharding_of
+from milepost.tensors.dtensors import identity, is_dtensor, local_part, sharding_of
 from milepost.tensors.weights import Variant, metadata_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}

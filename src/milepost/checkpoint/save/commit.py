@@ -14,20 +14,20 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.checkpoint import Checkpoint, inspect
-from milepost.checkpoint.directory.keeping import Donors
 from milepost.checkpoint.directory.owner import DirectoryOwner
+from milepost.checkpoint.directory.preservation import Donors
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.directory.repair import StoredFile
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
+from milepost.checkpoint.save import pipeline_merge
+from milepost.checkpoint.save.dedup import SharedFiles, Survey
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
-from milepost.checkpoint.save.ranks import joining
-from milepost.checkpoint.save.sharing import SharedFiles, Survey
 from milepost.checkpoint.save.snapshot import Snapshot
-from milepost.distributed import Ranks
 from milepost.errors import DamagedError, LockedError, MilepostError, OvertakenError, SaveError
-from milepost.process.threads import for_each
+from milepost.runtime.distributed import Ranks
+from milepost.runtime.threads import for_each
 from milepost.storage import BulkWriter, Location
 
 _SAMPLE_BYTES = 256
@@ -136,7 +136,7 @@ def commit(
         if ranks.is_first or digests[name] != agreement.parts[name]
     }
     if save.plan.is_staged:
-        trees = joining.without_repeats(trees, digests, ranks)
+        trees = pipeline_merge.without_repeats(trees, digests, ranks)
     reports = ranks.collect(RankReport(files, save.plan.own_entries, trees))
 
     def publish() -> bytes:
@@ -165,7 +165,7 @@ def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
         differs = any(name in report.trees for report in reports[1:])
         trees = [report.trees.get(name, tree) for report in reports] if differs else [tree]
         if differs and (plan.is_staged or any(n.note.get("divided") for n in notes.within(tree))):
-            trees = joining.joined(name, trees)
+            trees = pipeline_merge.joined(name, trees)
         parts[name], by_rank = zip(*map(notes.detach, trees), strict=True)
         if any(by_rank):
             noted[name] = by_rank

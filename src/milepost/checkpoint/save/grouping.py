@@ -20,10 +20,10 @@ from milepost.checkpoint.format.tensor_file import byte_count
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.plan import TensorSpec
 from milepost.checkpoint.state.parts import StateIndex
-from milepost.distributed import Ranks
+from milepost.runtime.distributed import Ranks
 from milepost.tensors import subclasses
+from milepost.tensors.dtensors import identity
 from milepost.tensors.optimizers import parameters_of
-from milepost.tensors.sharding import identity
 from milepost.tensors.weights import Variant
 
 Hint = Literal["frozen", "untrained", None]

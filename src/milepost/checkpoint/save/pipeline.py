@@ -17,25 +17,25 @@ from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save import staging
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import Gather, Save, commit
-from milepost.checkpoint.save.devices import Devices, clones_that_fit
+from milepost.checkpoint.save.dedup import SharedFiles
+from milepost.checkpoint.save.device_copies import Devices, clones_that_fit
+from milepost.checkpoint.save.global_metadata import Census, Whole
 from milepost.checkpoint.save.grouping import Grouping
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
-from milepost.checkpoint.save.ranks.census import Census, Whole
-from milepost.checkpoint.save.recall import Recollection
-from milepost.checkpoint.save.sharing import SharedFiles
+from milepost.checkpoint.save.plan_cache import Recollection
 from milepost.checkpoint.save.snapshot import Snapshot, Sources
 from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, Buffer, Schedule
 from milepost.checkpoint.state import parts
-from milepost.data.seeding import RNG
+from milepost.data.rng import RNG
 from milepost.data.streams.datasets_library import shuffle_generators
 from milepost.device import accelerator
 from milepost.device.cuda import CopyStream
-from milepost.distributed import Ranks
 from milepost.errors import SaveError
 from milepost.log import Logger
-from milepost.process import collector
+from milepost.runtime.distributed import Ranks
+from milepost.runtime.memory import gc_paused
 from milepost.storage import Location
-from milepost.tensors.sharding import local_part
+from milepost.tensors.dtensors import local_part
 
 logger = Logger(__name__)
 
@@ -85,7 +85,7 @@ class Pipeline:
     def warm(self, state: Mapping[str, Any], ranks: Ranks | None = None) -> Callable[[], None]:
         """Returns what is left to do, in the background."""
         capture = self._capture(state, "none", lambda _: False, ranks or Ranks(alone=True))
-        with collector.paused():
+        with gc_paused():
             plan = self._plan_for(capture)
         # Where steady files are on disk already, no save will need room for them.
         skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
@@ -125,7 +125,7 @@ class Pipeline:
     def _take_snapshot(self, request: Request, capture: Whole) -> Save:
         step, time, state, metrics, *_ = request
         scores = encode_scores(metrics)
-        with collector.paused():
+        with gc_paused():
             plan = self._plan_for(capture)
             live = _local_pieces(list(map(capture.sources.__getitem__, plan.order)), plan)
             survey = self._shared.survey(plan, live, may_assume=request.may_assume)
@@ -159,7 +159,7 @@ class Pipeline:
             accelerator.finish_transfers(map(local_part, capture.sources))
             return capture
 
-        with collector.paused():
+        with gc_paused():
             return self._census.take(capture_own, ranks, may_assume=may_assume)
 
     def _plan_for(self, capture: Whole) -> SavePlan:

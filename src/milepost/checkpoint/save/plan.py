@@ -21,7 +21,7 @@ from milepost.checkpoint.format.tensor_file import (
     item_size,
 )
 from milepost.errors import require
-from milepost.tensors.sharding import Box, Sharding, boxes
+from milepost.tensors.dtensors import Box, Sharding, boxes
 
 _LEAST_SHARE = 8 << 20
 

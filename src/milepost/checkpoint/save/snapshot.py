@@ -16,12 +16,12 @@ from typing import NamedTuple
 import torch
 
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.save.devices import Copy, Devices
+from milepost.checkpoint.save.device_copies import Copy, Devices
+from milepost.checkpoint.save.overlap import WriteCheck
 from milepost.checkpoint.save.staging import Buffer, Schedule, Stretch
-from milepost.checkpoint.save.write_check import WriteCheck
 from milepost.device.cuda import CopyStream, Wait
 from milepost.errors import OvertakenError, SaveError
-from milepost.process.threads import WaitableThread, for_each
+from milepost.runtime.threads import WaitableThread, for_each
 from milepost.tensors import raw
 from milepost.tensors.fingerprints import threads_for
 

@@ -19,7 +19,7 @@ from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.plan import FileLayout, Slot
 from milepost.device import cuda
 from milepost.log import Logger
-from milepost.process.memory import available_bytes
+from milepost.runtime.memory import available_bytes
 from milepost.storage import ALIGNMENT
 
 logger = Logger(__name__)

@@ -8,10 +8,10 @@ from milepost import checkpoint as store
 from milepost.cli.commands.export import parse_checkpoint
 from milepost.cli.loading import experiment_name, followed_experiment
 from milepost.cli.views.text import count, one_line, size, table
-from milepost.config import secrets
 from milepost.errors import command_line, require, require_count
-from milepost.process.exiting import exiting_on_signals
+from milepost.experiment.config import secrets
 from milepost.run.directory import RunDirectory, find_checkpoints
+from milepost.runtime.signals import exiting_on_signals
 from milepost.storage import locate
 
 
@@ -72,7 +72,7 @@ def fork(options: argparse.Namespace) -> None:
     which, here = parse_checkpoint(options.checkpoint), os.getcwd()
     with exiting_on_signals():
         experiment = followed_experiment(options, old)
-        from milepost.runners import forking
+        from milepost.launch import forking
 
         made = forking.fork(experiment, old, new, which)
     command = command_line("milepost", "run", experiment_name(new), new.argument)

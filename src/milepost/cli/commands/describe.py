@@ -4,13 +4,13 @@ import argparse
 
 from milepost.cli.loading import named_experiment
 from milepost.cli.views.progress import without_evaluation_lines
-from milepost.config import params
-from milepost.process.exiting import exiting_on_signals
+from milepost.experiment.config import params
+from milepost.runtime.signals import exiting_on_signals
 
 
 def show(options: argparse.Namespace) -> None:
     experiment = named_experiment(options)
-    from milepost.runners.controller import analyse
+    from milepost.launch.jobs import analyse
 
     listed = params.flatten(experiment)
     if listed.get("early_stop.window_epochs"):  # The default in steps then has no effect.
@@ -22,7 +22,7 @@ def show(options: argparse.Namespace) -> None:
 def check(options: argparse.Namespace) -> int:
     with exiting_on_signals(), without_evaluation_lines():
         experiment = named_experiment(options)
-        from milepost.runners.check import check_experiment
+        from milepost.check.verdict import check_experiment
 
         verdict = check_experiment(experiment, options.length)
     print(verdict.text)

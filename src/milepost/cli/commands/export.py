@@ -5,8 +5,8 @@ import re
 
 from milepost.cli.loading import followed_experiment
 from milepost.errors import require
-from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory
+from milepost.runtime.signals import exiting_on_signals
 from milepost.storage import Location, locate
 
 
@@ -16,7 +16,7 @@ def export(options: argparse.Namespace) -> None:
     output = options.output and locate(options.output)
     with exiting_on_signals():
         experiment = followed_experiment(options, run)
-        from milepost.export.job import run_export
+        from milepost.export.export_job import run_export
         from milepost.mirroring import hand_over
 
         paths = run_export(

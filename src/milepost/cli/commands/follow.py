@@ -5,11 +5,11 @@ import argparse
 from milepost.checkpoint import DirectoryView
 from milepost.cli.commands.export import parse_checkpoint
 from milepost.cli.loading import check_spelling, followed_experiment
-from milepost.config import changes, secrets
 from milepost.errors import first_few, require, require_positive
+from milepost.experiment.config import changes, secrets
 from milepost.log import Logger
-from milepost.process.exiting import exiting_on_signals
 from milepost.run.directory import RunDirectory, parse_job
+from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import is_secret
 
 logger = Logger(__name__)
@@ -39,9 +39,9 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
         experiment = followed_experiment(options, run)
         import torch
 
-        from milepost.runners import cores
-        from milepost.sidecar import one_off
-        from milepost.sidecar.job import run_sidecar
+        from milepost.evaluation import one_off
+        from milepost.evaluation.sidecar_job import run_sidecar
+        from milepost.launch import cores
 
         torch.set_num_threads(cores.follower_threads(run))
         if (options.once or checkpoint is not None) and (options.overrides or options.params):

@@ -4,10 +4,10 @@ import argparse
 
 from milepost.cli.terminal import printable
 from milepost.errors import import_extra, require
-from milepost.run.reading.comparison import compare_runs, report_of
+from milepost.run.reading.run_comparison import compare_runs, report_of
 from milepost.storage import Location, locate
-from milepost.tuning.directory import StudyDirectory
 from milepost.tuning.report import is_study, read_study_report
+from milepost.tuning.study_directory import StudyDirectory
 
 
 def report(options: argparse.Namespace) -> None:

@@ -12,10 +12,10 @@ from milepost.cli.views.status_study import study_text
 from milepost.run.directory import RunDirectory
 from milepost.run.reading.disk_use import bytes_counted_again
 from milepost.run.reading.plain_status import describe_plain, is_plain
-from milepost.run.reading.status import RunFacts, describe_run
+from milepost.run.reading.run_status import RunFacts, describe_run
 from milepost.storage import Location, locate
-from milepost.tuning.directory import StudyDirectory
 from milepost.tuning.status import StudyFacts, describe_study
+from milepost.tuning.study_directory import StudyDirectory
 
 _LOG_SECONDS = 10.0
 """Off a terminal, how often a watch prints while no job's state changes."""

@@ -10,11 +10,11 @@ from milepost.cli.loading import experiment_to_train
 from milepost.cli.views.progress import showing_progress
 from milepost.cli.views.summary import ending_line, summary_text
 from milepost.experiment.experiment import Experiment
-from milepost.process.exiting import exiting_on_signals
+from milepost.launch import cores, spawning
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory
-from milepost.run.reading.summary import summarise_run
-from milepost.runners import cores, spawning
+from milepost.run.reading.run_summary import summarise_run
+from milepost.runtime.signals import exiting_on_signals
 
 
 def run(options: argparse.Namespace) -> None:
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
         if "torch" not in sys.modules:
             stack.enter_context(spawning.head_start(cores.likely_trainer_threads(directory)))
         experiment = experiment_to_train(options, directory)
-        from milepost.runners.manager import RunnerManager
+        from milepost.launch.manager import RunnerManager
 
         manager = RunnerManager(experiment, directory.root, allow_change=options.allow_change)
         before = job_status.read_status(directory, "trainer")
@@ -42,7 +42,7 @@ def train(options: argparse.Namespace) -> None:
         experiment = experiment_to_train(options, directory)
         import torch
 
-        from milepost.training.trainer import Trainer
+        from milepost.trainer.trainer import Trainer
 
         torch.set_num_threads(cores.trainer_threads())
         is_first_rank = os.environ.get("RANK", "0") == "0"

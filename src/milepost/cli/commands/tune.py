@@ -7,14 +7,14 @@ from milepost.cli.loading import named_experiment
 from milepost.cli.terminal import printable
 from milepost.cli.views.progress import showing_progress
 from milepost.cli.views.status_study import study_text
-from milepost.config import secrets
 from milepost.errors import MilepostError, command_line, import_extra, require
-from milepost.process.exiting import exiting_on_signals
+from milepost.experiment.config import secrets
 from milepost.run.directory import RunDirectory
+from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import without_secrets
-from milepost.tuning.directory import StudyDirectory, TrialRecord, best_trial
 from milepost.tuning.space import parse_space
 from milepost.tuning.status import describe_study
+from milepost.tuning.study_directory import StudyDirectory, TrialRecord, best_trial
 
 
 def tune(options: argparse.Namespace) -> None:
@@ -24,8 +24,8 @@ def tune(options: argparse.Namespace) -> None:
     import_extra("optuna", "tune")
     with exiting_on_signals():
         experiment = named_experiment(options)
-        from milepost.tuning.plan import make_plan
         from milepost.tuning.study import Study
+        from milepost.tuning.study_plan import make_plan
         from milepost.tuning.worker import StudyWorker
 
         plan = make_plan(

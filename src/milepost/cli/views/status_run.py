@@ -3,7 +3,7 @@
 from milepost.checkpoint import CheckpointFacts
 from milepost.cli.views.text import count, one_line, paint, scores_text, size, table
 from milepost.run import goodput
-from milepost.run.reading.status import JobFacts, MirrorFacts, RunFacts
+from milepost.run.reading.run_status import JobFacts, MirrorFacts, RunFacts
 from milepost.run.stall import duration
 
 _MOST_CHECKPOINTS = 20

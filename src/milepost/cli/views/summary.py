@@ -7,7 +7,7 @@ from milepost.cli.views.text import BOOKKEEPING_SCORES, short_number
 from milepost.run import goodput
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobRecord
-from milepost.run.reading.summary import RunSummary
+from milepost.run.reading.run_summary import RunSummary
 from milepost.run.stall import duration
 
 

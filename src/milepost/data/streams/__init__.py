@@ -6,6 +6,6 @@ A rank's place is its lanes and its shuffle buffer, and any rank can take over a
 
 from milepost.data.streams.batching import StreamBatches
 from milepost.data.streams.kinds import is_stream
-from milepost.data.streams.lanes import Place, Share, place_among
+from milepost.data.streams.sharding import Place, Share, place_among
 
 __all__ = ["Place", "Share", "StreamBatches", "is_stream", "place_among"]

@@ -9,17 +9,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from milepost import distributed
-from milepost.data import seeding
+from milepost.data import rng
 from milepost.data.batches import first_examples
 from milepost.data.fetching import unchanged
 from milepost.data.streams.dividing import Divider
 from milepost.data.streams.kinds import kind_of, require_stream
-from milepost.data.streams.lanes import Place, Share
 from milepost.data.streams.packing import pack, unpack
 from milepost.data.streams.reading import Landmarks, Reading, move_on, next_lane, start_readers
+from milepost.data.streams.sharding import Place, Share
 from milepost.errors import require
 from milepost.log import Logger
+from milepost.runtime import distributed
 
 logger = Logger(__name__)
 
@@ -199,9 +199,9 @@ class StreamBatches:
                 return
             # These differ for each batch of an epoch, so no generator's state has to be kept.
             keys = reading.seed, place.share, [lane.read for lane in lanes.values()], len(buffer)
-            chance = random.Random(seeding.derive(*keys))
+            chance = random.Random(rng.derive(*keys))
             chosen = [_draw_from(buffer, chance) for _ in range(min(reading.size, len(buffer)))]
-            with seeding.isolated(*keys, "collate"):
+            with rng.isolated(*keys, "collate"):
                 batch = self._collate(list(map(unpack, chosen)))
             after = place._replace(lanes=tuple(lanes.values()), buffer=tuple(buffer))
             yield Drawn(batch, len(chosen), after)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
-from milepost import distributed
-from milepost.data import seeding
+from milepost.data import rng
 from milepost.data.batches import sample_fingerprint
 from milepost.data.streams.kinds import Stream
-from milepost.data.streams.lanes import Lane, Place, Share, among_workers, count_groups
 from milepost.data.streams.reading import LAST, Cursor, Landmarks, Reading
+from milepost.data.streams.sharding import Lane, Place, Share, among_workers, count_groups
 from milepost.errors import require
 from milepost.log import Logger
+from milepost.runtime import distributed
 
 logger = Logger(__name__)
 
@@ -44,7 +44,7 @@ class Divider:
         starts = self._by_worker(reading)
         lanes = [
             start._replace(
-                seed=seeding.derive(reading.seed, group, number, share.number if is_own else None),
+                seed=rng.derive(reading.seed, group, number, share.number if is_own else None),
                 shard=(group, groups) if groups > 1 else None,
             ).cut(cut)
             for group, cut in part.of(groups)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from milepost.data import epochs, seeding
+from milepost.data import rng, set_epoch
 from milepost.data.batches import sample_fingerprint
 from milepost.data.streams.kinds import Stream, generator_states
-from milepost.data.streams.lanes import Lane
+from milepost.data.streams.sharding import Lane
 from milepost.data.workers import in_workers
 from milepost.log import Logger
 from milepost.tensors import private
@@ -78,7 +78,7 @@ class Cursor:
                 self._advance()
                 if self._sample is _END:
                     landmarks[self._lane.seed, LAST] = sample_fingerprint([self._read, sample])
-            seeding.seed_host(seeding.derive(self._lane.seed, self._lane.cuts, self._read))
+            rng.seed_host(rng.derive(self._lane.seed, self._lane.cuts, self._read))
             content = reading.finish(samples) if samples else None
         if self._sample is _END:
             return Chunk(content, len(samples), None, landmarks)
@@ -124,13 +124,13 @@ class Cursor:
         self._seed_for(0)
         self._stream = self._kind.open(lane.shard)
         self._tell_worker()
-        epochs.tell(epochs.listeners(self._stream), self._reading.epoch, again=True)
+        set_epoch.tell(set_epoch.listeners(self._stream), self._reading.epoch, again=True)
         self._read, self._drew_at = (lane.read, lane.drew_at) if at_its_place else (0, 0)
         if at_its_place:
             self._kind.seek(self._stream, lane.own, lane.read)
         # A stream that works in batches makes its current one again, and needs that one's seed.
         self._seed_for(self._drew_at)
-        draws = seeding.watch_host()
+        draws = rng.watch_host()
         self._samples = iter(self._stream)
         self._sample = next(self._samples, _END)
         self._draws = draws()
@@ -141,13 +141,13 @@ class Cursor:
             self._sample = next(self._samples, _END)
             return
         self._seed_for(self._read)
-        draws = seeding.watch_host()
+        draws = rng.watch_host()
         self._sample = next(self._samples, _END)
         if digest := draws():
             self._drew_at, self._draws = self._read, digest
 
     def _seed_for(self, index: int) -> None:
-        seeding.seed_host(seeding.derive(self._lane.seed, index) if index else self._reading.seed)
+        rng.seed_host(rng.derive(self._lane.seed, index) if index else self._reading.seed)
 
     def _upcoming(self) -> str:
         """The stream's own generators count too, since their effect may not show in one sample."""
@@ -162,7 +162,7 @@ class Cursor:
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
-        with seeding.isolated(self._lane.seed, self._lane.read), private.keeping_worker_info():
+        with rng.isolated(self._lane.seed, self._lane.read), private.keeping_worker_info():
             self._tell_worker()
             yield
 

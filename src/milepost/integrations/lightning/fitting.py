@@ -14,14 +14,14 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import milepost as mp
-from milepost.integrations.fetching import shield_workers
+from milepost.data.exact_loader import shield_workers
 from milepost.integrations.hosting import changes
 from milepost.integrations.lightning import names, origin, private
 from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, position
 from milepost.integrations.lightning.state.feeds import Unopened
-from milepost.integrations.sketches import is_other_data
 from milepost.log import Logger
+from milepost.tensors.sketches import is_other_data
 
 logger = Logger(__name__)
 

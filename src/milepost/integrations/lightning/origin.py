@@ -15,9 +15,9 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 import milepost as mp
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.state import contents, hyperparameters
-from milepost.integrations.sketches import are_alike
 from milepost.log import Logger
 from milepost.scrubbing import comparable
+from milepost.tensors.sketches import are_alike
 
 logger = Logger(__name__)
 

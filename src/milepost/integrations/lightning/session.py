@@ -17,9 +17,9 @@ from milepost.integrations.hosting import Options
 from milepost.integrations.lightning import directory, fitting, names, origin, private, refusals
 from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, feeds, position
-from milepost.integrations.sketches import sketch_weights
 from milepost.log import Logger
 from milepost.scrubbing import without_secrets
+from milepost.tensors.sketches import sketch_weights
 
 logger = Logger(__name__)
 

@@ -11,11 +11,11 @@ from transformers import TrainerCallback
 
 import milepost as mp
 from milepost.integrations.hosting import changes
-from milepost.integrations.sketches import are_alike, is_other_data, sketch_weights
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin, has_gone
 from milepost.integrations.transformers.progress import History, Position
 from milepost.log import Logger
+from milepost.tensors.sketches import are_alike, is_other_data, sketch_weights
 
 logger = Logger(__name__)
 

@@ -14,9 +14,9 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 import milepost as mp
+from milepost.data.exact_loader import ExactLoader
 from milepost.device import cuda
 from milepost.errors import OvertakenError
-from milepost.integrations.batches import ExactLoader
 from milepost.integrations.hosting import MetricsFile, Options, StopSignals, numbers_in
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin

@@ -14,7 +14,7 @@ from typing import Any
 from milepost.checkpoint import CheckpointFacts, DirectoryView, writer_state
 from milepost.run.directory import RunDirectory
 from milepost.run.metrics_log import read_metrics
-from milepost.run.reading.status import (
+from milepost.run.reading.run_status import (
     RunFacts,
     SidecarFacts,
     collecting_errors,

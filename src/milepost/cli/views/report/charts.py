@@ -17,7 +17,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from milepost.run.reading.history import Curve
+from milepost.run.reading.run_history import Curve
 
 GREY, GREEN = "#64748b", "#15803d"
 MOST_CHARTS = 36

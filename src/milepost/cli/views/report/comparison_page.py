@@ -8,8 +8,8 @@ from milepost.checkpoint import Mode
 from milepost.cli.views.report.overlays import Pen, overlays, series_in
 from milepost.cli.views.report.rendering import change_notes, render, show, troubles
 from milepost.cli.views.text import count
-from milepost.run.reading import comparison
-from milepost.run.reading.comparison import ComparedRun, Series
+from milepost.run.reading import run_comparison
+from milepost.run.reading.run_comparison import ComparedRun, Series
 
 _MOST_SCORES = 12
 
@@ -35,7 +35,7 @@ def page(runs: list[ComparedRun]) -> str:
         thinned=[run.label for run in runs if run.has_only_kept_scores],
         recorded=[pen for pen, _ in recorded],
         unrecorded=[run.label for run in runs if not run.report.record],
-        differing=comparison.differing_params([values for _, values in recorded], show),
+        differing=run_comparison.differing_params([values for _, values in recorded], show),
         changes=[
             f"{run.label}: {note}" for run in runs for note in change_notes(run.report.record)
         ],
@@ -45,13 +45,13 @@ def page(runs: list[ComparedRun]) -> str:
 def _score_columns(series: Series, runs: list[ComparedRun]) -> dict[str, Any]:
     """Each column has a point or None for each run. Where no way is better, both ends are given."""
     curves = [run.curves.get(series, {}) for run in runs]
-    mode = comparison.mode_of(series, runs)
+    mode = run_comparison.mode_of(series, runs)
     ends: dict[str, Mode] = {"best": mode} if mode else {"lowest": "min", "highest": "max"}
     columns = {
-        heading: [comparison.best_point(curve, way) for curve in curves]
+        heading: [run_comparison.best_point(curve, way) for curve in curves]
         for heading, way in ends.items()
     }
-    columns["last"] = [comparison.last_point(curve) if curve else None for curve in curves]
+    columns["last"] = [run_comparison.last_point(curve) if curve else None for curve in curves]
     values = [point.value for point in columns.get("best", []) if point]
     winner = (max if mode == "max" else min)(values) if len(values) > 1 else None
     return {"series": series, "columns": columns, "winner": winner}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from milepost.cli.views.report import charts
 from milepost.cli.views.report.rendering import as_text
 from milepost.cli.views.text import BOOKKEEPING_SCORES
-from milepost.run.reading.comparison import Series
-from milepost.run.reading.history import Curve
+from milepost.run.reading.run_comparison import Series
+from milepost.run.reading.run_history import Curve
 
 COLOURS = (
     *("#2563eb", "#ea7a0c", "#9333ea", "#db2777", "#0d9488"),

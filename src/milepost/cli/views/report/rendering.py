@@ -10,9 +10,9 @@ import jinja2
 
 from milepost.cli.terminal import printable
 from milepost.cli.views.text import scores_text, size
-from milepost.config import params
+from milepost.experiment.config import params
 from milepost.run.directory import RunRecord
-from milepost.run.reading.status import RunFacts
+from milepost.run.reading.run_status import RunFacts
 from milepost.run.stall import duration
 from milepost.scrubbing import censor, without_secrets
 

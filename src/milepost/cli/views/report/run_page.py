@@ -9,8 +9,8 @@ from milepost.cli.views.report.rendering import change_notes, render, troubles
 from milepost.cli.views.report.run_plots import plot
 from milepost.cli.views.text import BOOKKEEPING_SCORES, count
 from milepost.run import goodput
-from milepost.run.reading.history import TRAINING, History, RunReport
-from milepost.run.reading.status import RunFacts
+from milepost.run.reading.run_history import TRAINING, History, RunReport
+from milepost.run.reading.run_status import RunFacts
 from milepost.run.stall import duration
 
 

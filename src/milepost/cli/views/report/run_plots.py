@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from milepost.cli.views.report import charts
 from milepost.cli.views.report.charts import GREEN, GREY
-from milepost.run.reading.history import Curve, History
+from milepost.run.reading.run_history import Curve, History
 
 _COLOURS = ("#2563eb", "#ea7a0c", "#0d9488", "#9333ea", "#db2777", "#65a30d")
 _RED, _PURPLE = "#dc2626", "#9333ea"

@@ -9,7 +9,7 @@ from milepost.cli.views.report.overlays import COLOURS, Chart, Pen, overlay, ove
 from milepost.cli.views.report.rendering import render
 from milepost.cli.views.report.study_plots import scatter_charts
 from milepost.cli.views.status_study import rounded
-from milepost.run.reading.comparison import Series
+from milepost.run.reading.run_comparison import Series
 from milepost.tuning.report import StudyReport
 
 _RUNNERS_UP = 4

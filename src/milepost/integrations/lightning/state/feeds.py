@@ -13,8 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 
 import milepost as mp
-from milepost.integrations.batches import ExactLoader
-from milepost.integrations.fetching import shield_workers
+from milepost.data.exact_loader import ExactLoader, shield_workers
 
 
 class Unopened:

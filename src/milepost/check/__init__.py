@@ -1,0 +1,1 @@
+"""Proves that a run resumes exactly, by comparing short runs."""

@@ -1,0 +1,225 @@
+"""Lists what a checkpoint holds, without reading its tensors."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.format.manifest import MAX_NESTING, Node
+from milepost.checkpoint.format.tensor_file import byte_count
+from milepost.checkpoint.load.matching import tree_of
+from milepost.checkpoint.load.tree import Tree
+from milepost.checkpoint.save.capture import Capture
+from milepost.checkpoint.state.parts import join
+from milepost.data.batches import fingerprint
+from milepost.scrubbing import without_secrets
+
+
+class Item(NamedTuple):
+    path: str
+    text: str
+    """A tensor's dtype and shape, or a plain value."""
+    nbytes: int | None = None
+    """None for a plain value, and for a tensor that is tied to an earlier one."""
+
+
+def outline(checkpoint: Checkpoint) -> dict[str, list[Item]]:
+    """By part. Where ranks saved values of their own, these are the first rank's."""
+    with checkpoint.reading():
+        tree = Tree(checkpoint.manifest)
+        tree.reader.allocate = lambda stored: torch.empty(
+            stored.shape, dtype=getattr(torch, stored.dtype), device="meta"
+        )
+        values = {name: tree.value(tree_of(tree, name)) for name in checkpoint.parts}
+    paths: dict[int, str] = {}
+    return {name: list(_items(name, value, paths)) for name, value in values.items()}
+
+
+def _items(path: str, value: Any, paths: dict[int, str]) -> Iterator[Item]:
+    if isinstance(value, torch.nn.UninitializedParameter):
+        yield Item(path, "lazy, with no shape yet")
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        text = f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
+        if (first := paths.setdefault(id(value), path)) != path:
+            yield Item(path, f"{text}, tied to {first}")
+        elif isinstance(value, torch.Tensor) and value.is_sparse:
+            yield Item(path, f"{text}, sparse")
+        else:
+            yield Item(path, text, value.nbytes)
+    elif isinstance(value, Mapping) and value:
+        for key, item in value.items():
+            yield from _items(join(path, key), item, paths)
+    elif isinstance(value, list | tuple) and _has_structure(value):
+        for index, item in enumerate(value):
+            yield from _items(join(path, index), item, paths)
+    elif isinstance(value, int) and value.bit_length() > 256:  # Python won't print a huge one.
+        yield Item(path, hex(value))
+    else:
+        yield Item(path, repr(without_secrets(value, path)))
+
+
+def _has_structure(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_structure, value))
+    return isinstance(value, Mapping | torch.Tensor | np.ndarray)
+
+
+_BATCH_BYTES = 128 << 20
+
+
+class Difference(NamedTuple):
+    part: str
+    path: str
+    description: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.description}"
+
+
+def compare(first: Checkpoint, second: Checkpoint) -> list[Difference]:
+    """Tensors are equal only bit for bit, so NaN equals NaN, and 0.0 differs from -0.0."""
+    with first.reading(), second.reading():
+        left, right = (dict(_all_leaves(Tree(c.manifest))) for c in (first, second))
+        differences = [
+            Difference(*key, f"only in the {name}")
+            for name, here, there in (("first", left, right), ("second", right, left))
+            for key in here
+            if key not in there
+        ]
+        common = {key: (left[key], right[key]) for key in left if key in right}
+        differences += _unequal(first, second, common)
+        for rank, buffers in _own_buffers(first, second, common).items():
+            differences += _unequal(first, second, buffers, rank)
+    return differences
+
+
+_Key = tuple[str, str]
+_Pairs = dict[_Key, tuple[Node, Node]]
+
+
+def _unequal(
+    first: Checkpoint, second: Checkpoint, pairs: _Pairs, rank: int | None = None
+) -> Iterator[Difference]:
+    for batch in _batches(Tree(first.manifest), {key: pair[0] for key, pair in pairs.items()}):
+        values = _read(first, batch, rank), _read(second, {k: pairs[k][1] for k in batch}, rank)
+        for key in batch:
+            if description := _describe(values[0][key], values[1][key], key[1]):
+                yield Difference(*key, description + ("" if rank is None else f", on rank {rank}"))
+
+
+def _own_buffers(first: Checkpoint, second: Checkpoint, pairs: _Pairs) -> dict[int, _Pairs]:
+    """By rank, the buffers of which it kept other values than the first rank that held them."""
+    by_rank: dict[int, _Pairs] = defaultdict(dict)
+    trees = Tree(first.manifest), Tree(second.manifest)
+    if first.manifest.world_size == second.manifest.world_size > 1:
+        for key, pair in pairs.items():
+            for tree, node in zip(trees, pair, strict=True):
+                found = tree.stored(node)
+                for rank in sorted(tree.manifest.copies(found[0]))[1:] if found else ():
+                    by_rank[rank][key] = pair
+    return by_rank
+
+
+def _all_leaves(tree: Tree) -> Iterator[tuple[_Key, Node]]:
+    for part, nodes in tree.manifest.parts.items():
+        for rank, node in enumerate(nodes):
+            seen = set()
+            for path, leaf in _leaves(tree, node, f"{part}@{rank}" if len(nodes) > 1 else part, 0):
+                while path in seen:
+                    path += "~"
+                seen.add(path)
+                yield (part, path), leaf
+
+
+def _leaves(tree: Tree, node: Node, path: str, depth: int) -> Iterator[tuple[str, Node]]:
+    if depth > MAX_NESTING + 4:
+        raise tree.manifest.damaged(f"it nests deeper than {MAX_NESTING} levels")
+    tag, content = tree.split(node)
+    children = tree.items(node) or dict(enumerate(tree.elements(node) or ()))
+    if tag == "optimizer":
+        with tree.checked():
+            names = dict(enumerate(content["names"]))
+            slots = tree.required_items(children.pop("state"))
+            children |= {names.get(key) or key: slot for key, slot in slots.items()}
+            yield f"{path} (class)", str(content["class"])
+    elif not children:
+        yield path, node
+    elif tag not in ("dict", "ordered_dict"):
+        yield f"{path} (type)", tag
+    for key, child in children.items():
+        label = f".{key}" if isinstance(key, str) else f"[{key!r}]"
+        yield from _leaves(tree, child, path + label, depth + 1)
+
+
+def _batches(tree: Tree, leaves: dict[_Key, Node]) -> Iterator[dict[_Key, Node]]:
+    batch, size = {}, 0
+    for key, node in leaves.items():
+        batch[key] = node
+        if found := tree.stored(node):
+            size += byte_count(found[1].dtype, found[1].shape)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    yield batch
+
+
+def _read(checkpoint: Checkpoint, nodes: dict[_Key, Node], rank: int | None) -> dict[_Key, Any]:
+    tree = Tree(checkpoint.manifest)
+    tree.rank = rank
+    values = {key: tree.value(node) for key, node in nodes.items()}
+    tree.reader.read()
+    return values
+
+
+def _describe(first: Any, second: Any, path: str) -> str | None:
+    if type(first) is not type(second):
+        return f"type {type(first).__name__} against {type(second).__name__}"
+    if torch.nn.parameter.is_lazy(first):
+        return None
+    if not isinstance(first, torch.Tensor | np.ndarray):
+        if _text(first) == _text(second):
+            return None
+        return " against ".join(f"{_text(without_secrets(v, path)):.80}" for v in (first, second))
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return f"{first.dtype} {list(first.shape)} against {second.dtype} {list(second.shape)}"
+    count = int(np.prod(first.shape))
+    if not count or np.array_equal(_bytes(first), _bytes(second)):
+        return None
+    changed = int((_bytes(first) != _bytes(second)).reshape(count, -1).any(axis=1).sum())
+    return f"{changed:,} of {count:,} elements differ{_distance(first, second)}"
+
+
+def _text(value: Any) -> str:
+    return hex(value) if type(value) is int and value.bit_length() > 256 else repr(value)
+
+
+def _bytes(value: Any) -> np.ndarray[Any, Any]:
+    if isinstance(value, torch.Tensor):
+        return value.detach().reshape(-1).view(torch.uint8).numpy()
+    return np.asarray(value).reshape(-1).view(np.uint8)
+
+
+def _distance(first: Any, second: Any) -> str:
+    if isinstance(first, np.ndarray):
+        if first.dtype.kind not in "biufc":
+            return ""
+        first, second = (torch.from_numpy(v.astype(np.complex128)) for v in (first, second))
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    distance = (first.detach().to(wide) - second.detach().to(wide)).abs().max()
+    return f", by up to {distance.item():.3g}"
+
+
+def digest_of(part: Any) -> str:
+    """A hash of all that a save would take from a live part."""
+    capture = Capture({"part": part}, "none")
+    digest = xxhash.xxh3_64(json.dumps(capture.trees, sort_keys=True).encode())
+    for tensor in capture.sources:
+        digest.update(fingerprint(tensor.cpu()).encode())
+    return digest.hexdigest()

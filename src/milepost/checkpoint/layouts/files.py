@@ -1,0 +1,220 @@
+"""Reads ranges of another tool's files, and notices when one changes meanwhile."""
+
+from __future__ import annotations
+
+import io
+import json
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+from milepost.checkpoint.format.chunks import Scratch, allocate
+from milepost.checkpoint.format.manifest import MALFORMED
+from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.layouts import limits
+from milepost.checkpoint.layouts.contents import check
+from milepost.errors import DamagedError, MilepostError, UsageError
+from milepost.runtime.threads import for_each
+from milepost.storage import ALIGNMENT, BulkReader, Location
+
+CHUNK_BYTES = 8 << 20
+_OPEN_FILES = 64
+_ODD = (*MALFORMED, EOFError, struct.error, zipfile.BadZipFile, NotImplementedError)
+
+
+class UnreadableError(DamagedError, UsageError):
+    """Another tool's file is cut short, or was never what it is taken for. One can't tell which."""
+
+
+class AbsentError(UnreadableError):
+    """Weights that a folder only points to, as after a download of one of a model's formats."""
+
+
+class UnsupportedError(UsageError):
+    """A file is in a format that Milepost doesn't read. It may well be intact."""
+
+
+class ForeignFiles:
+    """The files of one checkpoint, by their names in `folder`, as they were when first opened."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.sizes: dict[str, int] = {}
+        self.revisions: dict[str, str] = {}
+        self.budget = limits.Budget()
+        self.left_out: dict[str, str] = {}
+        """What is passed over and has no place in the state: where it is, and what."""
+
+    def unsupported(self, name: str, kind: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.folder / name} is {kind}, and that format is unsupported. Load it with the "
+            "tool that wrote it, and save the weights as a state dict, with torch.save or as "
+            "safetensors."
+        )
+
+    def unreadable(self, name: str, reason: str) -> UnreadableError:
+        return UnreadableError(f"{self.folder / name} can't be read: {reason}.")
+
+    @contextmanager
+    def parsing(self, name: str, kind: str) -> Iterator[None]:
+        """For code that picks a file apart, and may find anything in it."""
+        try:
+            yield
+        except MilepostError:
+            raise
+        except limits.LimitError as error:
+            reason = (
+                f"{error}, which is Milepost's limit. If the file is intact and you trust it, "
+                "load it with its own tool and save the weights alone"
+            )
+            raise self.unreadable(name, reason) from None
+        except MemoryError:
+            raise self.unreadable(name, "there isn't enough memory for what it holds") from None
+        except _ODD:
+            reason = f"it is cut short or damaged, or isn't {kind}. Copy or save it again"
+            raise self.unreadable(name, reason) from None
+
+    def size(self, name: str) -> int:
+        if name not in self.sizes:
+            self._open(name).close()
+        return self.sizes[name]
+
+    @contextmanager
+    def opened(self, name: str, start: int = 0, size: int | None = None) -> Iterator[Window]:
+        with closing(self._open(name)) as reader:
+            size = reader.size - start if size is None else size
+            if not 0 <= start <= start + size <= reader.size:
+                raise self.unreadable(name, "it is cut short. Copy or save it again")
+            yield Window(lambda at, count: self._read(name, reader, start + at, count), size)
+
+    def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        with self.opened(name, start, size) as window:
+            return window.read()
+
+    def read_json(self, name: str, start: int = 0, size: int | None = None) -> dict[str, Any]:
+        """The JSON object in a file, or in a range of one. Raises what `parsing` catches."""
+        size = self.size(name) if size is None else size
+        limits.at_most(size, limits.JSON_BYTES, "bytes of JSON")
+        data = self.read(name, start, size)
+        limits.at_most(sum(map(data.count, b",[{")), limits.VALUES, "values of JSON")
+        self.budget.allow_for(size)
+        try:
+            content: dict[str, Any] = json.loads(data)
+        except RecursionError:
+            raise limits.LimitError("it has more levels of nesting than Python parses") from None
+        check(isinstance(content, dict))
+        return content
+
+    def crc32(self, name: str, start: int, size: int) -> int:
+        checksum = 0
+        with self.opened(name, start, size) as window:
+            while data := window.read(CHUNK_BYTES):
+                checksum = zlib.crc32(data, checksum)
+        return checksum
+
+    def read_chunks(
+        self,
+        wanted: Mapping[str, Iterable[int]],
+        use: Callable[[str, int, memoryview], object],
+        scratch: Scratch,
+    ) -> None:
+        """As the store's own `Files` does, but there are no checksums to compare."""
+
+        def read(chunk: tuple[str, int]) -> None:
+            name, index = chunk
+            size = min(CHUNK_BYTES, self.sizes[name] - index * CHUNK_BYTES)
+            with scratch.lent(min(CHUNK_BYTES, self.sizes[name])) as memory:
+                view = memoryview(memory)
+                self._fill(name, readers[name], index * CHUNK_BYTES, size, view)
+                use(name, index, view[:size])
+
+        names = list(wanted)
+        for first in range(0, len(names), _OPEN_FILES):
+            batch = names[first : first + _OPEN_FILES]
+            with ExitStack() as stack:
+                readers = {name: stack.enter_context(closing(self._open(name))) for name in batch}
+                chunks = [(name, index) for name in batch for index in sorted(wanted[name])]
+                for_each(chunks, read, self.folder.parallelism)
+            for name in batch:
+                with suppress(FileNotFoundError):  # One that is deleted while open stays whole.
+                    self._note_revision(name)
+
+    def are_unchanged(self, names: Iterable[str]) -> bool:
+        try:
+            return all((self.folder / name).revision() == self.revisions[name] for name in names)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _open(self, name: str) -> BulkReader:
+        try:
+            self._note_revision(name)
+            reader = (self.folder / name).open_reader()
+        except (FileNotFoundError, NotADirectoryError):
+            raise self.unreadable(name, "it is missing") from None
+        self.sizes.setdefault(name, reader.size)
+        return reader
+
+    def _note_revision(self, name: str) -> None:
+        revision = (self.folder / name).revision()
+        if self.revisions.setdefault(name, revision) != revision:
+            raise self.unreadable(name, "it was written to while it was being read")
+
+    def _read(self, name: str, reader: BulkReader, start: int, size: int) -> bytes:
+        ahead = start % ALIGNMENT
+        view = memoryview(allocate(ahead + size))
+        self._fill(name, reader, start - ahead, ahead + size, view)
+        return bytes(view[ahead : ahead + size])
+
+    def _fill(self, name: str, reader: BulkReader, start: int, size: int, view: memoryview) -> None:
+        try:
+            count = reader.read_into(start, view[: aligned(size)])
+        except FileNotFoundError:
+            raise self.unreadable(name, "it is missing") from None
+        if count < size:
+            raise self.unreadable(name, "it is cut short. Copy or save it again")
+
+
+class Window(io.BufferedIOBase):
+    """A range of a file, as a file. However much is asked for, it reads no more than is there."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self.size = size
+        self.check_read: Callable[[int], None] = lambda size: None
+        """Is given the size of each read beforehand, and may refuse it."""
+        self._read, self._at = read, 0
+        self._held_at, self._held = 0, b""
+
+    def buffered(self) -> io.BufferedReader:
+        """For many small reads, from its start."""
+        self._at = 0
+        return io.BufferedReader(self, 1 << 20)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        at = offset + (0, self._at, self.size)[whence]
+        if at < 0:
+            raise ValueError(at)
+        self._at = at
+        return at
+
+    def read(self, size: Any = -1) -> bytes:
+        left = max(0, self.size - self._at)
+        size = left if size is None or size < 0 else min(size, left)
+        self.check_read(size)
+        if size and not 0 <= self._at - self._held_at <= len(self._held) - size:
+            self._held_at = self._at
+            self._held = self._read(self._at, min(left, max(size, ALIGNMENT)))
+        first = self._at - self._held_at
+        self._at += size
+        return self._held[first : first + size]

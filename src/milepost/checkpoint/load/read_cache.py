@@ -1,0 +1,72 @@
+"""Spares a follower reading again the steady tensors that its model still holds."""
+
+import torch
+import xxhash
+
+from milepost.checkpoint.format import names
+from milepost.checkpoint.format.manifest import Manifest, StoredTensor
+from milepost.checkpoint.load.tensor_reader import local_box
+from milepost.tensors.dtensors import local_part
+from milepost.tensors.fingerprints import fingerprints
+
+Pair = tuple[StoredTensor, torch.Tensor]
+"""A stored tensor, and the live one that is to take its values."""
+Remembered = dict[str, tuple[bytes, bytes]]
+
+
+class Holdings:
+    """One restore's use of `remembered`, which a follower carries from checkpoint to checkpoint.
+
+    That maps a tensor's key to a digest of the stored bytes that were last read for it, and to the
+    fingerprint that they had in memory. It says nothing about any live tensor, whose fingerprint
+    is taken anew each time, since an evaluation may write to the weights.
+    """
+
+    def __init__(self, manifest: Manifest, remembered: Remembered | None) -> None:
+        self._remembered = {} if remembered is None else remembered
+        self._steady = {
+            label: _digest(file.header_checksum, file.chunk_size, file.checksums)
+            for label, file in (manifest.files.items() if remembered is not None else ())
+            if file.sharing
+        }
+
+    def lacking(self, pairs: list[Pair]) -> list[Pair]:
+        """Those whose live tensor isn't known to equal the stored one at this moment."""
+        expected = {
+            place: known[1]
+            for place, (name, source) in self._sources(pairs).items()
+            if (known := self._remembered.get(name)) and known[0] == source
+        }
+        found = _fingerprints(pairs, list(expected))
+        held = {place for place, fingerprint in found.items() if fingerprint == expected[place]}
+        return [pair for place, pair in enumerate(pairs) if place not in held]
+
+    def note(self, pairs: list[Pair]) -> None:
+        """Call it when these have just been read, before any of the user's code runs."""
+        sources = self._sources(pairs)
+        for place, fingerprint in _fingerprints(pairs, list(sources)).items():
+            name, source = sources[place]
+            self._remembered[name] = source, fingerprint
+
+    def _sources(self, pairs: list[Pair]) -> dict[int, tuple[str, bytes]]:
+        """By place, a name for each tensor that lies in steady files, and which bytes it gets."""
+        sources = {}
+        for place, (stored, live) in enumerate(pairs if self._steady else ()):
+            if stored.pieces and all(piece.file in self._steady for piece in stored.pieces):
+                part = names.part_of(stored.pieces[0].file)
+                pieces = [(self._steady[piece.file], *piece[1:]) for piece in stored.pieces]
+                source = _digest(stored.key, stored.dtype, pieces, local_box(stored, live))
+                sources[place] = f"{part}/{stored.key}", source
+        return sources
+
+
+def _digest(*facts: object) -> bytes:
+    return xxhash.xxh3_128_digest(repr(facts).encode())
+
+
+def _fingerprints(pairs: list[Pair], places: list[int]) -> dict[int, bytes]:
+    try:
+        found = fingerprints([local_part(pairs[place][1]) for place in places])
+    except torch.OutOfMemoryError:  # Without a fingerprint, a tensor is simply read.
+        return {}
+    return dict(zip(places, found, strict=True))

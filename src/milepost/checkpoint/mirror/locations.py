@@ -1,0 +1,154 @@
+"""The places that a Checkpointer holds: its directory, any mirror, and any other nodes' disks."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.directory.owner import DirectoryOwner
+from milepost.checkpoint.directory.recovery import restore_newest
+from milepost.checkpoint.directory.writer_status import WriterState
+from milepost.checkpoint.mirror.background import Mirror
+from milepost.checkpoint.mirror.history import History
+from milepost.checkpoint.mirror.nodes import Nodes
+from milepost.checkpoint.mirror.target import MirrorTarget, locate_mirror
+from milepost.checkpoint.mirror.timeouts import Errand, limit
+from milepost.checkpoint.policy import Keep
+from milepost.errors import MilepostError, SaveError, require
+from milepost.log import Logger
+from milepost.runtime.distributed import Ranks
+from milepost.storage import Location, Place
+
+logger = Logger(__name__)
+
+
+class Places:
+    """Every rank has one, but only the first rank's has an owner and a mirror."""
+
+    def __init__(self, root: Location, mirror: Place | MirrorTarget | None) -> None:
+        self.root = root
+        self.owner: DirectoryOwner | None = None
+        self.nodes = Nodes(root)
+        self._target = None if mirror is None else locate_mirror(mirror, root)
+        self._mirror: Mirror | None = None
+        self._history: History | None = None
+
+    def open(self, ranks: Ranks, keep: Keep, label: str) -> None:
+        def own() -> str:
+            try:
+                self.owner = DirectoryOwner(self.root, keep, label)
+                self.owner.take_stock()
+                self._history = History(self.root)
+            except OSError as error:
+                raise SaveError(f"{self.root} can't be opened for saving: {error}") from error
+            return self.owner.opening
+
+        def follow() -> None:
+            assert self.owner and self._history and self._target
+            self._mirror = Mirror(self._history, self.owner, self._target, keep, label)
+
+        self.nodes.meet(ranks, ranks.on_first(own))
+        if self._target:
+            ranks.on_first(follow)
+
+    def restore(
+        self, ranks: Ranks, restore: Callable[[Checkpoint], None], only: int | None
+    ) -> Checkpoint | None:
+        """The newest intact checkpoint, or `only` that step's, from which the run then goes on."""
+        if not self._target:
+            self.nodes.require_shared_directory(ranks)
+        forget = self.owner.forget if self.owner else lambda _: None
+        found = restore_newest(self.root, ranks, restore, forget, self._mirror, self.nodes, only)
+        step = found.step if found else None
+
+        def go_on() -> None:
+            assert self.owner
+            held = [*self.owner.saves(), *(self._mirror.spares() if self._mirror else ())]
+            slim = [save.step for save in held if not save.is_resumable]
+            # The steps of slim checkpoints that were passed over are about to be trained again.
+            if step is not None and (only is not None or max(slim, default=0) > step):
+                self.abandon_after(step)
+            self.owner.note_resume(step)
+
+        ranks.on_first(go_on)
+        self.nodes.warn_of_later_step(step)
+        return found
+
+    def before_publishing(self, prepare: Callable[[], None]) -> None:
+        """Calls `prepare`, and records who goes on with the run.
+
+        That matters without a mirror too, since the directory may have one again, or be one.
+        """
+        prepare()
+        if self.owner and self._history and self._history.awaits_first_save:
+            with self._changing_course():
+                self._history.note_first_save(self.owner.saves())
+
+    def after_save(self) -> None:
+        if self._mirror:
+            self._mirror.wake()
+
+    def checkpoints_among(self, given: Iterable[Checkpoint]) -> list[Checkpoint]:
+        found = list(given) if isinstance(given, Iterable) else [None]
+        paths = [self.root.path, self.nodes.writing_root.path, self.nodes.reading_root.path]
+        paths += [self._target.checkpoints.path] if self._target else []
+        own = [c for c in found if isinstance(c, Checkpoint) and c.location.parent.path in paths]
+        require(
+            len(own) == len(found),
+            f"retire takes a list of checkpoints in {self.root}, as from milepost.checkpoints().",
+        )
+        return own
+
+    def retire(self, save_ids: set[str]) -> None:
+        if self.owner and self._history:
+            with self._changing_course():
+                self._history.note_retirement(self.owner.saves(), save_ids)
+                self.owner.retire(save_ids)
+        if self._mirror and save_ids:
+            self._mirror.tell_of_retirement()
+
+    def abandon_after(self, step: int) -> None:
+        """Sets the later checkpoints aside, here and in the mirror. Only for the first rank."""
+        assert self.owner and self._history
+        with self._changing_course():
+            self._history.note_return(self.owner.saves(), step)
+            self.owner.abandon_after(step)
+        if self._mirror:
+            self._mirror.tell_of_retirement()
+
+    def _changing_course(self) -> AbstractContextManager[object]:
+        return self._mirror.near_changes if self._mirror else nullcontext()
+
+    def close_mirror(self, outcome: WriterState) -> None:
+        if self._mirror:
+            self._mirror.close(outcome)
+
+    def leave_together(self, ranks: Ranks) -> None:
+        """After a signal, a launcher ends all ranks soon after the first of them has exited.
+
+        So the others wait for the rank that waits for the mirror, within the same limit.
+        """
+        if self._target and ranks.size > 1 and not ranks.lost_touch:
+            with suppress(MilepostError, TimeoutError):
+                await_all = ranks.start_reducing([0], "SUM")
+                if not ranks.is_first:
+                    Errand(await_all).result(limit())
+
+    def release(self, outcome: WriterState) -> None:
+        self.nodes.close()
+        try:
+            if self.owner:
+                self.owner.release(outcome)
+        except OSError as error:
+            raise SaveError(
+                f"The writer's end couldn't be recorded in {self.root}, so followers will take it "
+                f"for dead: {error}"
+            ) from error
+
+    def abandon(self, outcome: WriterState) -> None:
+        """Frees them where there is no caller to raise to."""
+        try:
+            self.close_mirror(outcome)
+        except SaveError as error:
+            logger.failure("%s", error)
+        with suppress(SaveError):
+            self.release(outcome)

@@ -1,0 +1,324 @@
+"""Finds the steady files that an earlier save already holds, and shares them with it."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+
+import torch
+import xxhash
+
+from milepost.checkpoint.checkpoint import checkpoint_at, newest_first
+from milepost.checkpoint.directory.preservation import Donors
+from milepost.checkpoint.directory.repair import StoredFile, repair_file
+from milepost.checkpoint.format import chunks, names
+from milepost.checkpoint.format.manifest import File, Manifest, Sharing, checksum
+from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.save.plan import FileLayout, SavePlan
+from milepost.checkpoint.save.staging import chunks_of
+from milepost.errors import DamagedError, MilepostError, OvertakenError
+from milepost.log import Logger
+from milepost.storage import Location
+from milepost.tensors import private, raw
+from milepost.tensors.fingerprints import Fingerprints, checked_copy
+
+logger = Logger(__name__)
+
+CHECK_EVERY = 10
+"""A file is read whole and checked before every tenth time that it is shared, and whenever
+it is shared with a checkpoint that is kept for good."""
+REMEMBERED_SAVES = 3
+_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EINVAL)
+
+
+class Survey:
+    """What the steady files of one save hold, by label. `found` is of all their slots, in order."""
+
+    def __init__(self, files: Sequence[FileLayout] = (), found: Fingerprints | None = None) -> None:
+        self.files, self._found = files, found or Fingerprints([])
+        self._fingerprints: dict[int, bytes] | None = None
+        self.unchanged: dict[str, list[StoredFile]] = {}
+        """Those that the snapshot leaves out, each with the files that hold the same."""
+        self.is_assumed = False
+        """Whether `unchanged` was decided before the GPU had given the fingerprints."""
+
+    def fingerprints(self) -> dict[int, bytes]:
+        """By slot. This waits for the GPU, as do the other methods."""
+        if self._fingerprints is None:
+            slots = (slot for file in self.files for slot in file.slots)
+            self._fingerprints = dict(zip(slots, self._found.result(), strict=True))
+        return self._fingerprints
+
+    def contents(self) -> dict[str, str]:
+        fingerprints = self.fingerprints()
+        return {
+            file.label: xxhash.xxh3_128_hexdigest(
+                names.part_of(file.label).encode()
+                + file.header
+                + b"".join(fingerprints[slot] for slot in file.slots)
+            )
+            for file in self.files
+        }
+
+    def mistaken(self) -> set[str]:
+        """Those that were assumed to be unchanged, and aren't."""
+        contents = self.contents() if self.is_assumed else {}
+        return {k for k, now in contents.items() if now != self.unchanged[k][0].sharing.content}
+
+
+class SharedFiles:
+    """Finds the files of this rank's save that an earlier checkpoint holds, and links them.
+
+    An earlier file that proves damaged is written anew, and the earlier checkpoints are repaired.
+    """
+
+    def __init__(self, root: Location, rank: int) -> None:
+        self._root, self._rank = root, rank
+        self._recent: dict[int, dict[str, StoredFile]] | None = None
+        self._own_saves: set[str] = set()
+        self._checked: set[Sharing] = set()
+        self._suspects: dict[str, list[StoredFile]] = {}
+        """By content, the earlier files that this save has found changed or damaged."""
+        self._is_wary = False
+        self._has_links = True
+        self._contents: dict[str, str] = {}
+        """By label, as of the last save that waited for its fingerprints."""
+        self._signs: object = None
+        """What `_signs_of` gave at that save, if it found every steady file unchanged."""
+
+    def start_over(self) -> None:
+        """For a resume or a roll-back, which may have met damage that no revision shows."""
+        self._recent, self._is_wary, self._signs = None, True, None
+        self._checked.clear()
+
+    def has_any(self) -> bool:
+        return any(self._known().values())
+
+    def survey(
+        self, plan: SavePlan, sources: Sequence[torch.Tensor], *, may_assume: bool
+    ) -> Survey:
+        """Runs on the loop's thread, since the tensors may change as soon as it goes on."""
+        steady = [file for file in plan.files if file.is_steady and self._has_links]
+        if not steady:
+            return Survey()
+        tensors = [sources[slot] for file in steady for slot in file.slots]
+        try:
+            found = Fingerprints(tensors)
+        except torch.OutOfMemoryError:
+            return Survey()
+        survey, signs = Survey(steady, found), _signs_of(steady, tensors, found)
+        if may_assume and signs and signs == self._signs:
+            # Nothing shows a write since the last save, which found all of them unchanged. The
+            # loop needn't wait for the GPU to confirm that, since the writer can.
+            survey.unchanged = self._holding(self._contents)
+            survey.is_assumed = len(survey.unchanged) == len(steady)
+        if not survey.is_assumed:
+            self._contents = survey.contents()
+            survey.unchanged = self._holding(self._contents)
+            self._signs = signs if len(survey.unchanged) == len(steady) else None
+        return survey
+
+    def note(self, manifest: Manifest) -> None:
+        """Takes in a save of this Checkpointer's."""
+        if self._recent is not None:
+            self._recent.pop(manifest.step, None)
+            self._recent[manifest.step] = self._steady_files(manifest)
+            self._recent = dict(list(self._recent.items())[-REMEMBERED_SAVES:])
+            # No other file can be shared any more.
+            held = [earlier.sharing for own in self._recent.values() for earlier in own.values()]
+            self._checked &= set(map(_written_file, held))
+            self._own_saves &= {sharing.origin for sharing in held}
+
+    def as_written(self, file: File, target: Location, content: str, save_id: str) -> File:
+        """The entry for a steady file whose bytes this save has written."""
+        sharing = Sharing(content, save_id, target.revision(), 0)
+        self._checked.add(_written_file(sharing))
+        self._own_saves.add(save_id)
+        return file._replace(name=target.name, sharing=sharing)
+
+    def share(self, same: list[StoredFile], donors: Donors, target: Location) -> File | None:
+        """None where no donor's file will do."""
+        apart = self._files_at(donors.apart_from).get(same[0].sharing.content)
+        must_check = donors.are_last_copies or donors.is_kept_for_good
+        for earlier in same:
+            if _step_of(earlier) not in donors.steps or (apart and apart.origin == earlier.origin):
+                continue
+            if not earlier.is_untouched():
+                self._suspect(earlier)
+                continue
+            with suppress(OSError, DamagedError):
+                return self._link(earlier, target, must_check=must_check)
+            target.remove()
+        return None
+
+    def repair_earlier(self, saved: StoredFile) -> None:
+        """Repairs the earlier files that should hold the same as one that this save has stored."""
+        for suspect in self._suspects.pop(saved.sharing.content, ()):
+            repair_file(suspect, [saved])
+
+    def write_anew(
+        self,
+        same: list[StoredFile],
+        target: Location,
+        layout: FileLayout,
+        plan: SavePlan,
+        sources: Sequence[torch.Tensor],
+    ) -> None:
+        """The snapshot left these tensors out, so they come from a file, or else from the live
+        ones. Either way each chunk must match the checksum that it had before."""
+        for earlier in same:
+            try:
+                return earlier.copy_to(target)
+            except (OSError, DamagedError) as error:
+                logger.debug("%s", error)
+                target.remove()
+                self._suspect(earlier)
+        file = same[0].file
+        # Other accelerators may not take calls from this thread beside the training's.
+        is_readable = all(sources[slot].is_cpu or sources[slot].is_cuda for slot in layout.slots)
+        if not is_readable or _write_file(file, target, layout, plan, sources.__getitem__) != file:
+            raise OvertakenError(
+                f"{file.name}, which it was to share, is damaged or gone, and those tensors "
+                "may have changed since."
+            )
+        return None
+
+    def write_changed(
+        self,
+        survey: Survey,
+        target: Location,
+        layout: FileLayout,
+        plan: SavePlan,
+        sources: Sequence[torch.Tensor],
+    ) -> File:
+        """Writes a file that was wrongly assumed to be unchanged, from the live tensors."""
+        self._signs, fingerprints = None, survey.fingerprints()
+
+        @functools.lru_cache(1)
+        def as_at_the_save(slot: int) -> torch.Tensor:
+            copy = checked_copy(sources[slot], fingerprints[slot])
+            if copy is None:
+                raise OvertakenError(
+                    f"{plan.ids[slot]} seemed frozen, but was written both before this save and "
+                    "just after it."
+                )
+            return copy
+
+        earlier = survey.unchanged[layout.label][0].file
+        return _write_file(earlier, target, layout, plan, as_at_the_save)
+
+    def _holding(self, contents: dict[str, str]) -> dict[str, list[StoredFile]]:
+        """By label, the earlier files with each content, where one of them can be shared."""
+        holding = {}
+        for label, content in contents.items():
+            same = [own[content] for own in reversed(self._known().values()) if content in own]
+            if any(earlier.is_untouched() for earlier in same):
+                holding[label] = same
+            else:
+                for earlier in same:
+                    self._suspect(earlier)
+        return holding
+
+    def _link(self, earlier: StoredFile, target: Location, *, must_check: bool) -> File:
+        sharing = earlier.sharing
+        unchecked = sharing.unchecked + 1
+        is_doubtful = self._is_wary and _written_file(sharing) not in self._checked
+        if must_check or is_doubtful or unchecked >= CHECK_EVERY:
+            self._check(earlier)
+            unchecked = 0
+        try:
+            earlier.location.share_as(target)
+        except OSError as error:
+            # Another user's file may refuse a link where our own wouldn't.
+            if error.errno in _NO_LINKS and sharing.origin in self._own_saves:
+                self._has_links = False
+                logger.notice(
+                    "Files in %s can't be shared, so saves are whole: %s", self._root, error
+                )
+            raise
+        sharing = sharing._replace(revision=target.revision(), unchecked=unchecked)
+        return earlier.file._replace(name=target.name, sharing=sharing)
+
+    def _check(self, earlier: StoredFile) -> None:
+        if damage := earlier.damage():
+            self._suspect(earlier)
+            raise DamagedError(damage)
+        self._checked.add(_written_file(earlier.sharing))
+
+    def _suspect(self, earlier: StoredFile) -> None:
+        """It is shared no more, and its other names are checked before they are used."""
+        self._is_wary = True
+        self._checked.discard(_written_file(earlier.sharing))
+        self._known().get(_step_of(earlier), {}).pop(earlier.sharing.content, None)
+        self._suspects.setdefault(earlier.sharing.content, []).append(earlier)
+
+    def _known(self) -> dict[int, dict[str, StoredFile]]:
+        """By step, in the order of saving, and then by content."""
+        if self._recent is None:
+            self._recent = {}
+            with suppress(OSError, MilepostError):  # What is unknown is simply written.
+                for checkpoint in reversed([*itertools.islice(newest_first(self._root), 2)]):
+                    if checkpoint.save_id:
+                        self._recent[checkpoint.step] = self._steady_files(checkpoint.manifest)
+        return self._recent
+
+    def _files_at(self, step: int | None) -> dict[str, StoredFile]:
+        if step is None:
+            return {}
+        if step in self._known():
+            return self._known()[step]
+        checkpoint = checkpoint_at(self._root, step)
+        return self._steady_files(checkpoint.manifest) if checkpoint and checkpoint.save_id else {}
+
+    def _steady_files(self, manifest: Manifest) -> dict[str, StoredFile]:
+        return {
+            file.sharing.content: StoredFile(manifest.location.parent, file)
+            for label, file in manifest.files.items()
+            if file.sharing
+            and names.group_and_rank(label, manifest.world_size)[1] == self._rank
+            and file.chunk_size == self._root.chunk_size(file.size)
+        }
+
+
+def _written_file(sharing: Sharing) -> Sharing:
+    """Equal for all the names of one written file."""
+    return sharing._replace(revision="", unchecked=0)
+
+
+def _step_of(stored: StoredFile) -> int:
+    step = names.step_of(stored.folder.name)
+    assert step is not None
+    return step
+
+
+def _signs_of(
+    files: Sequence[FileLayout], tensors: Sequence[torch.Tensor], found: Fingerprints
+) -> object:
+    """All that shows a change without a wait for the GPU. None where there is no such wait."""
+    if not found.are_queued:
+        return None
+    versions = [private.version_of(t) for t in tensors if t.is_cuda and not t.is_inference()]
+    return [(file.label, file.header) for file in files], found.of_host_tensors, versions
+
+
+def _write_file(
+    like: File,
+    target: Location,
+    layout: FileLayout,
+    plan: SavePlan,
+    source_of: Callable[[int], torch.Tensor],
+) -> File:
+    """Writes tensors that aren't in the snapshot. Returns `like` with the new checksums."""
+    memory, checksums = memoryview(chunks.allocate(like.chunk_size)), []
+    with closing(target.open_writer(like.size)) as writer:
+        for chunk in chunks_of(layout, plan.slots, like.chunk_size):
+            chunk.put_header(memory)
+            for slot, start, size, offset in chunk.stretches:
+                raw.copy_to_host(chunks.address_of(memory) + offset, source_of(slot), start, size)
+            checksums.append(checksum(memory[: chunk.size]))
+            writer.write(chunk.start, memory[: aligned(chunk.size)])
+        writer.finish()
+    return like._replace(checksums=checksums)

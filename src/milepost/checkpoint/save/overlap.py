@@ -1,0 +1,127 @@
+"""Hooks an optimizer's step, and keeps track of whether its updates really pass the hook.
+
+A copy may be deferred only if the next update waits for it. A replayed CUDA graph, or an update
+that calls its kernels directly, would not. Where this guesses wrong, `write_check` drops the save.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from milepost.checkpoint.save.device_copies import Copy, Devices
+from milepost.checkpoint.save.staging import Schedule, Stretch
+from milepost.device import cuda
+from milepost.device.cuda import CopyStream
+from milepost.runtime.threads import for_each
+from milepost.tensors.fingerprints import CheckedReader, hash_of_memory, hash_of_range, threads_for
+from milepost.tensors.optimizers import parameters_of
+
+
+class StepWatches:
+    """Has each optimizer that is added call `before_step` at the start of its steps.
+
+    That is a bound method, held weakly so that an optimizer keeps nothing open. With
+    `only_on_gpus`, an optimizer that has no parameter on a GPU is spared the hook's cost.
+    """
+
+    def __init__(self, before_step: Callable[[], None], *, only_on_gpus: bool = False) -> None:
+        self._only_on_gpus = only_on_gpus
+        self._before_step = weakref.WeakMethod(before_step)
+        self._watches: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
+
+    def add(self, optimizer: Optimizer) -> None:
+        # A wrapper that skips `Optimizer.__init__` takes no hooks.
+        takes_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
+        if not takes_hooks or optimizer in self._watches:
+            return
+        if not self._only_on_gpus or any(p.is_cuda for p in parameters_of(optimizer)):
+            self._watches[optimizer] = _Watch(optimizer, self._before_step)
+
+    def vouch_for(self, optimizer: Optimizer) -> bool:
+        """Whether it has stepped through the hook since this was last asked, and not in a graph."""
+        self.add(optimizer)
+        watch = self._watches.get(optimizer)
+        return watch is not None and watch.has_seen_a_step()
+
+    def close(self) -> None:
+        for watch in list(self._watches.values()):
+            watch.handle.remove()
+        self._watches.clear()
+
+
+class _Watch:
+    def __init__(self, optimizer: Optimizer, before_step: weakref.WeakMethod[Any]) -> None:
+        self._before_step = before_step
+        self._has_stepped = self._is_in_a_graph = False
+        # Or `torch.compile(optimizer.step)` would trace into the hook.
+        self.handle = optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
+
+    def has_seen_a_step(self) -> bool:
+        has_stepped, self._has_stepped = self._has_stepped, False
+        return has_stepped and not self._is_in_a_graph
+
+    def _before(self, *_: object) -> None:
+        if cuda.is_capturing():
+            self._is_in_a_graph = True
+        elif before_step := self._before_step():
+            before_step()
+            self._has_stepped = True
+
+
+class WriteCheck:
+    """Checks the `deferred` slots of one save. Creating it may raise `torch.OutOfMemoryError`.
+
+    A GPU only queues the work. On a CPU the caller waits, about as long as for the copy itself.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[torch.Tensor],
+        devices: Sequence[CopyStream | None],
+        deferred: Collection[int],
+        schedule: Schedule,
+    ) -> None:
+        self._readers: dict[CopyStream, dict[int, CheckedReader]] = {}
+        self._flags: dict[CopyStream, torch.Tensor] = {}
+        for device in Devices.distinct([devices[slot] for slot in deferred]):
+            own = [slot for slot in deferred if devices[slot] is device]
+            with torch.inference_mode(False):  # Another thread will write to the flags.
+                flags = torch.zeros(len(own), dtype=torch.bool, device=tensors[own[0]].device)
+                readers = [CheckedReader(tensors[s], f) for s, f in zip(own, flags, strict=True)]
+            self._readers[device], self._flags[device] = dict(zip(own, readers, strict=True)), flags
+        self._hashes: dict[Stretch, bytes] = {}
+        self._changed: list[int] = []
+
+        def note(stretch: Stretch) -> None:
+            slot, start, size, _ = stretch
+            self._hashes[stretch] = hash_of_range(tensors[slot], start, size)
+
+        stretches = (stretch for _, job in schedule.later for stretch in job)
+        on_host = [s for s in stretches if s.slot in deferred and not devices[s.slot]]
+        for_each(on_host, note, threads_for(sum(s.size for s in on_host), len(on_host)))
+
+    def reader(self, device: CopyStream, slot: int) -> CheckedReader | None:
+        """What a device must copy this slot through, if it is deferred."""
+        return self._readers.get(device, {}).get(slot)
+
+    def compare(self, stretch: Stretch, address: int) -> None:
+        """Looks at a stretch of a host tensor that has just been copied to `address`."""
+        expected = self._hashes.get(stretch)
+        if expected and hash_of_memory(address, stretch.size) != expected:
+            self._changed.append(stretch.slot)
+
+    def changed_slots(self) -> list[int]:
+        """Those whose copy differs. Ask once all have been copied."""
+        changed = list(self._changed)
+        for device, readers in self._readers.items():
+            flags = bytearray(len(readers))
+            # They go by the copies' queue, so that this doesn't wait for the training's work.
+            wait = device.queue([Copy(memoryview(flags), self._flags[device], 0).begin])
+            wait()
+            changed += [slot for slot, flag in zip(readers, flags, strict=True) if flag]
+        return changed

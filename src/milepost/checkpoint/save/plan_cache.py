@@ -1,0 +1,158 @@
+"""Lets a capture reuse what the last one made of a module's or an optimizer's tensors.
+
+Only their names, form and ties are reused, and never their values.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from milepost.checkpoint.format.manifest import Node
+from milepost.checkpoint.save.plan import Role, TensorSpec
+from milepost.checkpoint.state.parts import StateIndex
+from milepost.tensors.dtensors import identity
+
+_FORM = operator.attrgetter("shape", "dtype")
+
+
+@dataclass
+class Inventory:
+    """The tensors that a capture has found so far."""
+
+    specs: list[TensorSpec] = field(default_factory=list)
+    sources: list[torch.Tensor] = field(default_factory=list)
+    deferred: list[bool] = field(default_factory=list)
+    ties: dict[Any, int] = field(default_factory=dict)
+    """The place among the specs, by what tied tensors have in common."""
+    first_at: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By address."""
+    keys: set[str] = field(default_factory=set)
+    """Those that are taken in the current part."""
+
+
+class Place(NamedTuple):
+    """Where a module or an optimizer stands in the state."""
+
+    part: str
+    path: str
+    role: Role
+    depth: int
+
+
+class Signature(NamedTuple):
+    """All that the encoding of some plain tensors depends on."""
+
+    context: Any
+    addresses: list[int]
+    forms: list[Any]
+    repeated: list[Any]
+    """The identities of the tensors that share an address, and so may be tied."""
+
+
+class Encoding(NamedTuple):
+    signature: Signature
+    node: Node
+    specs: list[TensorSpec]
+    deferred: list[bool]
+    picks: list[int]
+    """Which of the tensors each spec stands for."""
+    ties: dict[Any, int]
+    keys: set[str]
+
+
+Recollection = dict[tuple[Place, str], Any]
+"""It holds no tensor, so it keeps no memory in use."""
+
+
+class Recall:
+    """One capture's. `encode` adds tensors to `found`, and depends on nothing but them, the place
+    and `context`. It is skipped where `earlier` has its outcome."""
+
+    def __init__(self, earlier: Recollection | None, found: Inventory, index: StateIndex) -> None:
+        self.recollection: Recollection = {}
+        self._earlier, self._found, self._index = earlier, found, index
+        self._recalled_modules = 0
+
+    def module(
+        self, place: Place, tensors: list[Any], context: Any, encode: Callable[[], Node]
+    ) -> Node:
+        node, is_recalled = self._node(place, tensors, context, encode)
+        self._recalled_modules += is_recalled
+        return node
+
+    def slots(
+        self, place: Place, tensors: list[Any], context: Any, encode: Callable[[], Node]
+    ) -> Node:
+        """As `module`, for an optimizer's state."""
+        return self._node(place, tensors, context, encode)[0]
+
+    def labels(
+        self, place: Place, parameters: list[torch.Tensor], addresses: list[int]
+    ) -> list[str | None]:
+        """The parameters' names. They stay the same while the modules and these addresses do."""
+        index = self._index
+        context = list(index.modules), list(map(id, parameters)), addresses
+        before, labels = (self._earlier or {}).get((place, "labels"), (None, []))
+        are_modules_same = self._recalled_modules == len(index.modules)
+        if before != context or not are_modules_same or index.loose or None in labels:
+            labels = [index.name_of(parameter) for parameter in parameters]
+        self.recollection[place, "labels"] = context, labels
+        return list(labels)
+
+    def _node(
+        self, place: Place, tensors: list[Any], context: Any, encode: Callable[[], Node]
+    ) -> tuple[Node, bool]:
+        if self._earlier is None:
+            return encode(), False
+        found, first = self._found, len(self._found.specs)
+        signature = _signature_of(tensors, (context, first, len(found.keys)))
+        if not signature or not found.first_at.keys().isdisjoint(signature.addresses):
+            return encode(), False
+        known: Encoding | None = self._earlier.get((place, "tensors"))
+        if known and known.signature == signature and found.keys.isdisjoint(known.keys):
+            found.specs += known.specs
+            found.sources += map(tensors.__getitem__, known.picks)
+            found.deferred += known.deferred
+            found.ties |= known.ties
+            found.keys |= known.keys
+            found.first_at.update(zip(signature.addresses[::-1], tensors[::-1], strict=True))
+            self.recollection[place, "tensors"] = known
+            return known.node, True
+        tie_count, keys = len(found.ties), set(found.keys)
+        node = encode()
+        positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        self.recollection[place, "tensors"] = Encoding(
+            signature,
+            node,
+            found.specs[first:],
+            found.deferred[first:],
+            [positions[id(source)] for source in found.sources[first:]],
+            dict(itertools.islice(found.ties.items(), tie_count, None)),
+            found.keys - keys,
+        )
+        return node, False
+
+
+def _signature_of(tensors: Sequence[Any], context: Any) -> Signature | None:
+    """None unless all are plain tensors with memory of their own."""
+    if set(map(type, tensors)) != {torch.Tensor}:
+        return None
+    try:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        forms = list(map(_FORM, tensors))
+    except RuntimeError:  # A sparse or a nested tensor.
+        return None
+    distinct, repeated = set(addresses), []
+    if 0 in distinct:
+        return None
+    if len(distinct) < len(addresses):
+        counts = Counter(addresses)
+        repeated = [identity(t) for t, at in zip(tensors, addresses, strict=True) if counts[at] > 1]
+    return Signature(context, addresses, forms, repeated)

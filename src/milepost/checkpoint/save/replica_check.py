@@ -1,0 +1,128 @@
+"""Checks that the tensors which several ranks hold under one key are copies of each other.
+
+Shapes can't tell data-parallel ranks from two pipeline stages that number their layers alike, and
+nothing enforces a DTensor's `Replicate`. The ranks divide the writing of such a tensor, so copies
+that differed would be saved as a mixture. Each save therefore compares every element.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from milepost.checkpoint.save.plan import TensorSpec
+from milepost.errors import SaveError, first_few
+from milepost.log import Logger
+from milepost.runtime.distributed import Ranks
+from milepost.tensors.dtensors import Sharding, local_part
+from milepost.tensors.fingerprints import Fingerprints
+
+logger = Logger(__name__)
+
+_EXACT_BITS = 53
+_ADVICE = (
+    "Keep copies equal, and give a pipeline stage's layers the names that they have in the whole "
+    "model. Where a module or an optimizer is one rank's own, set its attribute per_rank = True."
+)
+
+
+class Copy(NamedTuple):
+    """How one rank takes part in comparing a tensor."""
+
+    firsts: tuple[int, ...]
+    """The ranks that hold its first piece, which for a tensor that isn't split is all of it."""
+    weight: int
+    """The weights of ranks that should hold the same piece add up to zero."""
+    piece: int
+    spans_stages: bool
+    """Whether the ranks that hold it differ in what else they hold."""
+    meshes: int
+    """On how many meshes it lies, which is none for a plain tensor."""
+
+    @classmethod
+    def among(cls, sharding: Sharding, rank: int, *, spans_stages: bool, meshes: int) -> Copy:
+        holders: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        coordinates = itertools.product(*map(range, sharding.mesh_shape))
+        for holder, coordinate in zip(sharding.ranks, coordinates, strict=True):
+            pairs = zip(coordinate, sharding.axes, strict=True)
+            holders[tuple(at for at, axis in pairs if axis is not None)].append(holder)
+        pieces, weight, piece = list(holders.values()), 0, 0
+        for number, same in enumerate(pieces):
+            if rank in same:
+                weight, piece = 1 if rank != same[0] else 1 - len(same), number
+        return cls(tuple(pieces[0]), weight, piece, spans_stages, meshes)
+
+
+class Copies:
+    """Equal hashes cancel in a weighted sum, so one small all-reduce compares all the tensors."""
+
+    def __init__(self, specs: Sequence[TensorSpec], copies: list[Copy], world_size: int) -> None:
+        self._specs, self._copies = specs, copies
+        self._places = [
+            place
+            for place, spec in enumerate(specs)
+            if len(copies[place].firsts) > 1 and spec.role != "each" and all(spec.shape)
+        ]
+        self._modulus = 1 << (_EXACT_BITS - world_size.bit_length())
+
+    def term(self, sources: Sequence[torch.Tensor]) -> Callable[[], int]:
+        """This rank's share of the sum for `cancel`. Only calling the result waits for a GPU."""
+        terms = self._terms(sources)
+        return lambda: sum(terms()) % self._modulus
+
+    def cancel(self, total: float) -> bool:
+        """Whether all copies are equal."""
+        return not total % self._modulus
+
+    def differing(self, sources: Sequence[torch.Tensor], ranks: Ranks) -> dict[int, Copy]:
+        """By place, the tensors whose copies differ, which are then compared no more.
+
+        It raises on every rank where they can't each keep their own.
+        """
+        sums = ranks.total(ranks.together(lambda: self._terms(sources)()))
+        differing = [place for place, total in zip(self._places, sums, strict=True) if total]
+        surprises = []
+        for place in differing:
+            spec, copy = self._specs[place], self._copies[place]
+            is_buffer = spec.role == "first"
+            is_split = spec.sharding and any(axis is not None for axis in spec.sharding.axes)
+            if not is_buffer and (copy.spans_stages or copy.meshes > 1 or is_split):
+                holders = ", ".join(map(str, copy.firsts[:4])) + ", …" * (len(copy.firsts) > 4)
+                raise two_tensors(f"{name_of(spec)} isn't the same on the ranks {holders}")
+            if not is_buffer or copy.spans_stages:
+                surprises.append(name_of(spec))
+        if surprises and ranks.is_first:
+            logger.notice(
+                "Ranks have other values under the same key: %s. Each saves its own and gets it "
+                "back on the same ranks, but one process gets only the first rank's. %s",
+                *(first_few(surprises), _ADVICE),
+            )
+        self._places = sorted(set(self._places).difference(differing))
+        return {place: self._copies[place] for place in differing}
+
+    def _terms(self, sources: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
+        held = [place for place in self._places if self._copies[place].weight]
+        found = Fingerprints([local_part(sources[place]).detach() for place in held])
+
+        def result() -> list[int]:
+            terms = dict.fromkeys(self._places, 0)
+            for place, fingerprint in zip(held, found.result(), strict=True):
+                copy = self._copies[place]
+                digest = xxhash.xxh3_64_intdigest(fingerprint, place << 32 | copy.piece)
+                terms[place] = digest % self._modulus * copy.weight
+            return list(terms.values())
+
+        return result
+
+
+def name_of(spec: TensorSpec) -> str:
+    return spec.id.replace("/", ".", 1)[:300]
+
+
+def two_tensors(difference: str) -> SaveError:
+    return SaveError(f"{difference}, and one key can hold only one tensor. {_ADVICE}")

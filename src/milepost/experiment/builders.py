@@ -1,0 +1,173 @@
+"""Builds a stage's model and data the same way in every job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from milepost.checkpoint import Checkpoint
+from milepost.data import rng
+from milepost.data.adapters import checked_source
+from milepost.data.batches import to_device
+from milepost.data.loader import Loader
+from milepost.data.passes import Passes
+from milepost.errors import MismatchError, UsageError, require
+from milepost.experiment import meta_device
+from milepost.experiment.context import Context, entered
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.multitask import MultiTask, tasks_of
+from milepost.experiment.task import Task, defines
+from milepost.tensors import buffers, explicit_eval, modes
+
+MODEL, AVERAGED, PROGRESS = "model", "averaged", "progress"
+"""The parts of a trainer's checkpoint that other jobs read."""
+STAND_INS = "averaged_others"
+"""The part with the values to score for parameters that `AVERAGED` can't hold, by their names."""
+
+
+@contextmanager
+def building(job: Context, *purpose: object) -> Iterator[None]:
+    """Builders draw from the seed alone: the same on every rank, and whenever they run."""
+    with entered(job), rng.isolated(job.seed, *purpose, device=job.device):
+        yield
+
+
+def build_model(
+    experiment: Experiment, stage: int, job: Context, *, to_be_sharded: bool = False
+) -> nn.Module:
+    """A MultiTask's model is a ModuleDict of its tasks' models.
+
+    One that is `to_be_sharded` stays where it was built, even on the meta device, since the job's
+    device may not hold all of it.
+    """
+    task = experiment.stages[stage].task
+    with building(job, "model", stage):
+        model = _build_many(task) if isinstance(task, MultiTask) else _build_one(task)
+        buffers.note_as_built(model)
+        if to_be_sharded:
+            return model
+        if not meta_device.is_empty(model):
+            return model.to(job.device)
+        meta_device.prepare(model, task_models(experiment, stage, model), stage, job)()
+        return model
+
+
+def task_models(experiment: Experiment, stage: int, model: nn.Module) -> meta_device.Models:
+    return [
+        (name, task, model.get_submodule(name) if name else model)
+        for name, task in tasks_of(experiment.stages[stage].task).items()
+    ]
+
+
+def data_builder(task: Task, split: str, job: Context) -> Callable[..., Any]:
+    """All splits get the same randomness, so that a random division of one set is one division."""
+
+    def build(epoch: int = 0) -> Any:
+        """An iterator is built again for each epoch, and a Loader inside it then shuffles anew."""
+        with building(job, "data"):
+            if epoch:
+                rng.default_seed.set(rng.derive(job.seed, epoch))
+            return task.build_data(split)
+
+    return build
+
+
+def first_batch(task: Task, split: str, job: Context) -> Any:
+    with building(job, "first batch"):
+        for batch, _ in Passes(data_builder(task, split, job)).start(steps=1):
+            return to_device(batch, job.device)
+    raise UsageError(f"{type(task).__name__}'s {split} data is empty.")
+
+
+def materialise(experiment: Experiment, stage: int, model: nn.Module, job: Context) -> None:
+    """Gives lazy modules their shapes, by a forward pass that changes nothing else."""
+    for _, task, part in task_models(experiment, stage, model):
+        lazy = any(map(nn.parameter.is_lazy, (*part.parameters(), *part.buffers())))
+        if lazy and defines(task, "loss"):
+            part.to(job.device)  # One that is to be sharded isn't there yet.
+            batch = first_batch(task, "train", job)
+            with building(job, "lazy", stage), modes.evaluating(part):
+                task.loss(part, batch)
+
+
+def stage_of(checkpoint: Checkpoint, experiment: Experiment) -> int:
+    """A plain checkpoint names no stage, so its step decides."""
+    if PROGRESS not in checkpoint.parts:
+        return experiment.stage_after(checkpoint.step - 1)
+    stage: int = checkpoint.load(PROGRESS)[PROGRESS]["stage"]
+    if stage >= len(experiment.stages):
+        raise MismatchError(
+            f"{checkpoint.location} is of stage {stage}, and this experiment has "
+            f"{len(experiment.stages)}, counted from 0."
+        )
+    return stage
+
+
+def weights_part(checkpoint: Checkpoint) -> str:
+    """The averaged weights, where they are kept."""
+    return AVERAGED if AVERAGED in checkpoint.parts else MODEL
+
+
+def _build_one(task: Task) -> nn.Module:
+    with explicit_eval.recording():
+        model = task.build_model()
+    require(
+        isinstance(model, nn.Module),
+        f"{type(task).__name__}.build_model must return an nn.Module, not {model!r:.80}.",
+    )
+    # Pretrained models come in evaluation mode. Where only a part is, the trainer decides later.
+    kept = modes.in_evaluation_mode(model) if model.training else modes.frozen_norms(model)
+    for module in explicit_eval.asked_for(model):
+        kept |= modes.in_evaluation_mode(module)
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    modes.train_except(model, kept)
+    for parameter, was_trainable in trainable.items():  # As `build_optimizer` expects them.
+        if parameter.requires_grad != was_trainable:
+            parameter.requires_grad = was_trainable
+    return model
+
+
+def _build_many(multi: MultiTask) -> nn.Module:
+    models = nn.ModuleDict()
+    for name, task in multi.tasks.items():
+        require(
+            not hasattr(models, name), f"{name!r} is an attribute of modules: rename that task."
+        )
+        models[name] = _build_one(task)
+    for path in multi.share:
+        owners = [
+            m for m in models.values() if path in dict(m.named_modules(remove_duplicate=False))
+        ]
+        require(len(owners) > 1, f"share names {path!r}, but fewer than two tasks' models have it.")
+        for owner in owners[1:]:
+            owner.set_submodule(path, owners[0].get_submodule(path))
+    return models
+
+
+def batches_in_epoch(experiment: Experiment, job: Context) -> int:
+    """Builds the training data, and draws nothing from it."""
+    (task,) = experiment.all_tasks
+    source = checked_source(data_builder(task, "train", job)())
+    with building(job, "length"):
+        batches = _length_of(source)
+    require(
+        batches is not None,
+        f"{type(task).__name__}'s training data (a {type(source).__name__}) is a stream or has no "
+        f"length, so it has no epochs to count: {experiment.advice_on_steps}.",
+    )
+    require(batches, f"{type(task).__name__}'s train data is empty.")
+    assert batches
+    return batches
+
+
+def _length_of(source: Any) -> int | None:
+    # A DataLoader only estimates a stream's length, and an iterator may never end.
+    is_stream = isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset)
+    if isinstance(source, Loader) or not (is_stream or isinstance(source, Iterator)):
+        with suppress(TypeError):
+            return len(source)
+    return None

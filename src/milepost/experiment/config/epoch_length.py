@@ -1,0 +1,68 @@
+"""Tells an experiment that counts in epochs how long one is, from its data or from its run."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from milepost.errors import UsageError
+from milepost.experiment.config import changes, origin, params, secrets
+from milepost.experiment.config.origin import Origin
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.stages import CountedSteps, Epoch
+from milepost.run.directory import RunDirectory, RunRecord
+from milepost.run.records import number
+
+
+def with_epoch(experiment: Experiment, batches: int) -> Experiment:
+    """A copy that knows its `epoch`, and so its `steps`. Any override makes it forget both."""
+    measured, epoch = dataclasses.replace(experiment), Epoch(batches, experiment.accumulate)
+    found = origin.origin_of(experiment)
+    # An experiment may be importable only as a module's attribute, which the copy isn't.
+    is_named = isinstance(found, Origin) and "code" in found.source
+    object.__setattr__(measured, "origin", found if is_named else experiment.origin)
+    object.__setattr__(measured, "epoch", epoch)
+    if experiment.epochs:
+        object.__setattr__(measured, "steps", CountedSteps(epoch.end_of(experiment.epochs)))
+    return measured
+
+
+def recorded_epoch(record: RunRecord) -> Epoch | None:
+    sizes = [int(number(record.get("epoch"), name)) for name in ("batches", "accumulate")]
+    return Epoch(*sizes) if all(sizes) else None
+
+
+def as_recorded(experiment: Experiment, run: RunDirectory) -> Experiment:
+    """For a job that follows the run, and may have no training data."""
+    epoch = recorded_epoch(run.read_record() or {}) if experiment.in_epochs else None
+    return with_epoch(experiment, epoch.batches) if epoch else experiment
+
+
+def measured(experiment: Experiment, run: RunDirectory | None = None) -> Experiment:
+    """For one process. It builds the data, unless `run` has been trained with the same."""
+    if not experiment.in_epochs:
+        return experiment
+    record = (run.read_record() if run else None) or {}
+    now = params.recorded(experiment)
+    keys = changes.changed_keys(secrets.recorded_params(record, now), now)
+    is_same = changes.learning_params(dict.fromkeys(keys)).keys() <= {*changes.LENGTH}
+    # One process can't build a rank's data. The trainer will, and refuses another length.
+    if (is_same or number(record, "world_size") > 1) and (epoch := recorded_epoch(record)):
+        return with_epoch(experiment, epoch.batches)
+    # Imported late, since a command loads its experiment before it needs torch.
+    from milepost.device.accelerator import CPU
+    from milepost.experiment.builders import batches_in_epoch
+    from milepost.experiment.context import Context
+
+    job = Context(0, 1, CPU, experiment.seed)
+    return with_epoch(experiment, batches_in_epoch(experiment, job))
+
+
+def require_same_epoch(where: object, then: Epoch | None, experiment: Experiment) -> None:
+    """Epochs are counted from step 0, so with another length they would end at the wrong steps."""
+    if then and (now := experiment.epoch) and now.steps != then.steps:
+        raise UsageError(
+            f"An epoch of {where} was {float(then.steps):.10g} steps and is now "
+            f"{float(now.steps):.10g}, so its epochs can't be counted on. The data, the batch "
+            "size, accumulate or the number of ranks has changed. Undo that, use a new run "
+            f"directory, or {experiment.advice_on_steps}."
+        )

@@ -1,0 +1,226 @@
+"""Gives its first values to a model that was built on the meta device, and may since be sharded.
+
+The task's `init_weights` gets a twin of the unsharded model, whose tensors are stand-ins. One is
+made whole while operations use it, and each rank then keeps its part. So any code can initialise
+the model, its values are the same however it is sharded, and a rank never holds all of it.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from milepost.data import rng
+from milepost.errors import first_few, require
+from milepost.experiment.context import Context
+from milepost.experiment.task import Task, defines
+from milepost.runtime import distributed
+from milepost.tensors import wrappers
+from milepost.tensors.dtensors import box_of, is_dtensor, local_part, sharding_of
+from milepost.tensors.private import pytree
+
+Models = list[tuple[str | None, Task, nn.Module]]
+"""Each task's name, the task and its model."""
+
+_BLANK_BYTE = 0x7F
+"""A boolean that is neither of the two."""
+
+
+def is_empty(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
+
+
+def prepare(model: nn.Module, models: Models, stage: int, job: Context) -> Callable[[], None]:
+    """Call this before the model is sharded, and the function that it returns afterwards."""
+    _refuse_what_cannot_be_filled(model, models)
+    bench = _Bench(job.device)
+    slots: dict[str, _Slot] = {}
+    stand_ins: dict[int, Any] = {}
+    for key, tensor in _tensors(model):
+        if id(tensor) not in stand_ins:
+            slots[key] = _Slot(bench, is_set=not tensor.is_meta)
+            stand_in = _StandIn(
+                torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), slots[key]
+            )
+            is_parameter = isinstance(tensor, nn.Parameter)
+            stand_ins[id(tensor)] = (
+                nn.Parameter(stand_in, tensor.requires_grad) if is_parameter else stand_in
+            )
+    twin, parts = copy.deepcopy((model, [part for _, _, part in models]), stand_ins)
+
+    @torch.no_grad()
+    def fill() -> None:
+        _allocate(model, job.device)
+        targets = dict(_tensors(model))
+        for key, slot in slots.items():
+            require(key in targets, f"parallelize has removed or renamed {key}.")
+            slot.target = targets[key]
+        with rng.isolated(job.seed, "init", stage, device=job.device):
+            for (_, task, _), part in zip(models, parts, strict=True):
+                task.init_weights(part)
+        for key, tensor in _tensors(twin):
+            if key in slots and getattr(tensor, "slot", None) is not slots[key]:  # It was replaced.
+                whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+                _StandIn(whole, slots[key]).copy_(tensor)
+        bench.clear()
+        unset = [key for key, slot in slots.items() if not slot.is_set]
+        require(
+            not unset,
+            f"The model was built on the meta device, and init_weights leaves all or part of "
+            f"{first_few(unset, 8)} without values.",
+        )
+
+    return fill
+
+
+def _refuse_what_cannot_be_filled(model: nn.Module, models: Models) -> None:
+    for _, task, _ in models:
+        require(
+            defines(task, "init_weights"),
+            f"The model is built on the meta device, where its constructor can't initialise it. "
+            f"Give {type(task).__name__} an init_weights(model) method that does.",
+        )
+    loose = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in wrappers.named_modules(model)
+        for name, value in vars(module).items()
+        if name not in ("_parameters", "_buffers")
+        and any(isinstance(x, torch.Tensor) and x.is_meta for x in pytree.tree_leaves(value))
+    ]
+    require(
+        not loose,
+        f"{first_few(loose)} is on the meta device, and is neither a parameter nor a buffer, so it "
+        'would never get values. Register it as a buffer, or make it with device="cpu".',
+    )
+
+
+class _Slot:
+    """One of the model's tensors."""
+
+    target: Any
+
+    def __init__(self, bench: _Bench, *, is_set: bool) -> None:
+        self.bench, self.is_set = bench, is_set
+        self.has_been_whole = is_set
+
+
+class _Bench:
+    """Holds whole the tensors that the last operation has used."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._whole: dict[_Slot, torch.Tensor] = {}
+
+    def take(self, slots: list[_Slot]) -> dict[_Slot, torch.Tensor]:
+        self.clear(sparing=slots)
+        for slot in slots:
+            if slot not in self._whole:
+                target = slot.target.detach()
+                if not slot.has_been_whole:
+                    self._whole[slot] = _blank_like(target, self.device)
+                else:
+                    whole = target.full_tensor() if is_dtensor(target) else target
+                    self._whole[slot] = whole.clone(memory_format=torch.contiguous_format)
+        return self._whole
+
+    def clear(self, sparing: list[_Slot] | tuple[()] = ()) -> None:
+        for slot in [slot for slot in self._whole if slot not in sparing]:
+            whole = self._whole.pop(slot)
+            slot.is_set, slot.has_been_whole = not _has_blanks(whole), True
+            _copy_share(whole, slot.target.detach())
+
+
+class _StandIn(torch.Tensor):
+    """A slot's tensor, or a view of it. It has no memory, and doesn't pass for a meta tensor."""
+
+    slot: _Slot
+    form: torch.Tensor
+
+    @staticmethod
+    def __new__(cls: Any, form: torch.Tensor, slot: _Slot) -> Any:
+        stand_in = cls._make_wrapper_subclass(
+            *(cls, form.shape, form.stride(), form.storage_offset()),
+            dtype=form.dtype,
+            device=slot.bench.device,
+        )
+        stand_in.slot, stand_in.form = slot, form
+        return stand_in
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = args, kwargs or {}
+        if function.is_view:
+            views = function(args[0].form, *args[1:], **given[1])
+            return pytree.tree_map(lambda form: _StandIn(form, args[0].slot), views)
+        used = [x for x in pytree.tree_leaves(given) if isinstance(x, _StandIn)]
+        whole = used[0].slot.bench.take([x.slot for x in used])
+        real = {
+            id(x): whole[x.slot]
+            .view(-1)
+            .view(x.dtype)
+            .as_strided(x.shape, x.stride(), x.storage_offset())
+            for x in used
+        }
+        arguments, options = pytree.tree_map_only(_StandIn, lambda x: real[id(x)], given)
+        written = {id(real[id(x)]): x for x in used}
+        return pytree.tree_map(lambda x: written.get(id(x), x), function(*arguments, **options))
+
+
+def _blank_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Filled with a value that no initialiser gives."""
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if blank.is_floating_point() or blank.is_complex():
+        return blank.fill_(torch.nan)
+    blank.view(-1).view(torch.uint8).fill_(_BLANK_BYTE)
+    return blank
+
+
+def _has_blanks(tensor: torch.Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    are_blank = (tensor.view(-1, 1).view(torch.uint8) == _BLANK_BYTE).all(1)
+    # Among a narrow type's few values, the blank one may well be meant.
+    is_narrow = tensor.element_size() < 4 and tensor.dtype is not torch.bool
+    return bool(are_blank.any() and (not is_narrow or are_blank.all()))
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    """As `to_empty`, but ties stay, and so do the values of what wasn't on the meta device."""
+    before = list(_tensors(model))
+    kept = {key: tensor.detach() for key, tensor in before if not tensor.is_meta}
+    first_keys: dict[int, str] = {}
+    ties = {key: first_keys.setdefault(id(tensor), key) for key, tensor in before}
+    del before
+    model.to_empty(device=device)
+    now, modules = dict(_tensors(model)), dict(wrappers.named_modules(model))
+    for key, first in ties.items():
+        if now[key] is not now[first]:
+            path, _, name = key.rpartition(".")
+            setattr(modules[path], name, now[first])
+        elif key in kept:
+            local_part(now[key]).copy_(local_part(kept[key]))
+
+
+def _copy_share(whole: torch.Tensor, target: torch.Tensor) -> None:
+    if not is_dtensor(target):
+        target.copy_(whole)
+    elif local_part(target).numel():
+        box = box_of(tuple(target.shape), sharding_of(target), distributed.rank())
+        assert box
+        cuts = tuple(slice(at, at + size) for at, size in zip(*box, strict=True))
+        local_part(target).copy_(whole[cuts])
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tied ones come under each of their names."""
+    for path, module in wrappers.named_modules(model):
+        for own in (module.named_parameters, module.named_buffers):
+            for name, tensor in own(recurse=False, remove_duplicate=False):
+                yield f"{path}.{name}".lstrip("."), tensor

@@ -1,0 +1,277 @@
+"""Connects a trial in the manager's process to jobs in others, through the run directory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from milepost import mirroring
+from milepost.checkpoint import checkpoint_at, expect_writer, register_follower
+from milepost.device import accelerator
+from milepost.errors import DivergedError, Interrupted, require, require_count
+from milepost.evaluation.sidecar_job import ranks_checkpoints
+from milepost.experiment import ranking
+from milepost.experiment.config import epoch_length, run_record
+from milepost.experiment.early_stopping import EarlyStopping
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.trial import Trial, is_infeasible
+from milepost.export.choosing import WhichCheckpoint
+from milepost.export.export_job import run_export
+from milepost.launch import cores
+from milepost.launch.jobs import default_jobs, run_job
+from milepost.launch.processes import (
+    Failure,
+    JobProcess,
+    has_worked,
+    importable_origin,
+    stop_all,
+    supervise,
+)
+from milepost.mirroring.files import fetch_records
+from milepost.run.directory import Job, RunDirectory, parse_job
+from milepost.run.job_status import read_status
+from milepost.run.metrics_log import numbers_of, read_metrics
+from milepost.run.records import number
+from milepost.run.scores import ScoreHistory, last_scored_step
+from milepost.runtime import distributed
+from milepost.runtime.signals import Signals
+from milepost.storage import Place
+from milepost.trackers import supervisor
+
+
+class TrialLink:
+    """Reports new log rows and scores to the trial, and passes on its request to stop.
+
+    After a restart it reports the whole history again, since the trial may have missed some.
+    """
+
+    def __init__(self, run: RunDirectory, experiment: Experiment, trial: Trial) -> None:
+        self._run, self._steps, self._trial = run, experiment.steps, trial
+        self._history = ScoreHistory(run.sidecar(experiment.reporting_job))
+        self._scores: dict[int, dict[str, float]] = {}
+        self._logged: set[tuple[int, float]] = set()
+        self._stopped = False
+        self._next_poll = 0.0
+
+    def poll_if_due(self) -> None:
+        """Polls less often as the history grows, so that reading it takes little of a core."""
+        if (now := time.monotonic()) >= self._next_poll:
+            self.poll()
+            cost = time.monotonic() - now
+            self._next_poll = now + max(2 * self._run.root.poll_seconds, 20 * cost)
+
+    def poll(self) -> None:
+        wants_stop = [self._trial.should_stop()]
+        for row in read_metrics(self._run.train):
+            step, moment = row["step"], number(row, "time")
+            if (step, moment) not in self._logged:
+                self._logged.add((step, moment))
+                wants_stop.append(bool(self._trial.report_train(step, numbers_of(row))))
+        before, self._scores = self._scores, dict(self._history.read())
+        for step, metrics in self._scores.items():
+            if before.get(step) is not metrics:
+                checkpoint = checkpoint_at(self._run.train, step)
+                wants_stop.append(bool(self._trial.report_eval(step, metrics, checkpoint)))
+        if any(wants_stop) and not self._stopped:
+            self._stopped = True
+            self._run.request_stop(self._steps)
+
+
+class RunnerManager:
+    """Jobs are `controller`, `trainer`, `eval_<split>` and `decoder_<split>`.
+
+    With a trial, divergence and running out of memory are reported to it rather than raised.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        run_dir: Place,
+        *,
+        trial: Trial | None = None,
+        allow_change: Collection[str] = (),
+    ) -> None:
+        self._run, self._trial, self._allow_change = RunDirectory(run_dir), trial, allow_change
+        is_settled = experiment.origin or mirroring.is_mirror(self._run, experiment)
+        recorded_in = self._run if is_settled else mirroring.leading(self._run, experiment)
+        self.experiment = run_record.experiment_to_run(experiment, recorded_in, trial, allow_change)
+
+    def run(
+        self,
+        job: str,
+        once: bool = False,
+        *,
+        all_checkpoints: bool = False,
+        checkpoint: WhichCheckpoint | None = None,
+        strict: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Runs one job in this process. The options are for sidecars.
+
+        A sidecar takes the newest checkpoint, or all, or the one named, until the run has ended;
+        with `once`, until it has done what is there. With `strict`, finding nothing is an error.
+        """
+        try:
+            run_job(
+                *(self.experiment, self._run, parse_job(job), self._trial, self._allow_change),
+                once=once,
+                all_checkpoints=all_checkpoints,
+                checkpoint=checkpoint,
+                strict=strict,
+                timeout=timeout,
+            )
+        except Exception as error:
+            if not (self._trial and job == "trainer" and is_infeasible(error)):
+                raise
+
+    def start(self, jobs: Iterable[str] | str | None = None, *, restarts: int = 0) -> None:
+        """Runs jobs as processes, side by side; by default all. They never outlive this one.
+
+        Evaluators score every checkpoint, and decoders the newest. A job that crashes, is killed
+        or stalls is started again, up to `restarts` times. When the trainer fails for good, or
+        another job before its first result, the rest are stopped in good order. After any other
+        failure they go on to their end. Either way, the error is then raised.
+        """
+        require_count("restarts", restarts, least=0)
+        chosen = self._choose_jobs(jobs)
+        trains = any(job.kind == "trainer" for job in chosen)
+        source, threads = importable_origin(self.experiment), self._prepare(chosen, trains)
+        sidecars = sum(job.kind in ("eval", "decoder") for job in chosen)
+        spare_threads = cores.sidecar_threads(threads if trains else 0, sidecars)
+        link = TrialLink(self._run, self.experiment, self._trial) if self._trial else None
+        signals = Signals()
+
+        def run_all(jobs: list[Job], once: bool = False) -> Failure | None:
+            processes: list[JobProcess] = []
+            try:
+                for job in jobs:
+                    options: dict[str, Any] = {"all_checkpoints": job.kind == "eval", "once": once}
+                    if job.kind == "trainer":
+                        options = {"allow_change": list(self._allow_change)}
+                    own_threads = threads if job.kind == "trainer" else spare_threads
+                    processes.append(JobProcess(self._run, source, job, own_threads, options))
+                poll = link.poll_if_due if link else None
+                is_dispensable = partial(has_worked, self._run, self.experiment)
+                return supervise(processes, signals, poll, restarts, is_dispensable)
+            finally:
+                stop_all(processes)
+
+        with supervisor.Trackers() as trackers:
+            with signals.caught():
+                trackers.start(self._run, self.experiment.log.to)
+                failure = run_all(chosen)
+                if self.experiment.stops_by_sidecar:
+                    failure = self._complete_early_stop(chosen, failure, run_all)
+            trackers.close(failure.error if failure else None)
+        if link:
+            link.poll()
+        self._report_or_raise(failure, trains)
+
+    def export(
+        self,
+        *,
+        checkpoint: WhichCheckpoint = "newest",
+        signatures: Iterable[str] | str | None = None,
+        formats: Iterable[str] | str | None = None,
+        output: Place | None = None,
+    ) -> list[Path | str]:
+        """Writes inference programs and plain weights, and returns their paths.
+
+        `checkpoint` is "newest", "best", a step or a path. `formats` are some of "weights",
+        "portable", "accel", "onnx" and "pretrained"; by default all but the last. `output` stands
+        in for the run's `inference_graphs/`.
+        """
+        paths = run_export(
+            self.experiment,
+            self._run,
+            checkpoint=checkpoint,
+            signatures=signatures,
+            formats=formats,
+            output=output,
+        )
+        mirroring.hand_over(self._run, self.experiment)
+        return paths
+
+    def _choose_jobs(self, jobs: Iterable[str] | str | None) -> list[Job]:
+        names = jobs.split(",") if isinstance(jobs, str) else jobs
+        names = default_jobs(self.experiment) if names is None else names
+        chosen = [parse_job(name) for name in dict.fromkeys(name.strip() for name in names)]
+        require(chosen, "Name at least one job to start.")
+        require(
+            ranking.can_decode(self.experiment) or all(job.kind != "decoder" for job in chosen),
+            "A decoder job needs a task with a decode method.",
+        )
+        require(
+            not distributed.launched_by_torchrun(),
+            "Under torchrun use `milepost train`, and start each sidecar as a job of its own.",
+        )
+        return chosen
+
+    def _prepare(self, jobs: list[Job], trains: bool) -> int:
+        """Checks the parameters, registers the sidecars, and returns the trainer's threads."""
+        run, experiment = self._run, self.experiment
+        for job in jobs:  # A missing GPU is refused before anything is written.
+            if job.kind == "trainer":
+                accelerator.for_trainer(experiment.device)
+                supervisor.check_setup(experiment.log.to)
+                ranking.check_jobs(experiment, run, has_trial=bool(self._trial))
+            elif job.kind != "controller":
+                accelerator.for_sidecar(experiment.options_of(job).device, experiment.device)
+        ahead = mirroring.leading(run, experiment) if trains else run
+        record = run_record.plan_record(
+            ahead, experiment, threads=cores.trainer_threads(), allow_change=self._allow_change
+        )
+        if trains:
+            expect_writer(run.train, experiment.retention)
+        if ahead is not run:  # The trackers start before the trainer has fetched anything.
+            fetch_records(ahead, run, with_trackers=True)
+        # Only a new run is recorded here. The trainer records a change once it has resumed with it.
+        if not run.read_record():
+            run.root.make_folder()
+            run_record.write_record(run, record)
+        for job in jobs:
+            if job.kind == "eval" or ranks_checkpoints(experiment, job):
+                register_follower(run.train, job.name, experiment.options_of(job).first_step)
+        threads: int = record["threads"]
+        return threads
+
+    def _complete_early_stop(
+        self, jobs: list[Job], failure: Failure | None, run_all: Callable[..., Failure | None]
+    ) -> Failure | None:
+        """Runs those jobs again that would have fared otherwise, had the scores come sooner."""
+        run, experiment = self._run, epoch_length.as_recorded(self.experiment, self._run)
+        rule = EarlyStopping(run, experiment)
+        scorer = [job for job in jobs if job.name == rule.job]
+        if failure is None:
+            last = rule.verdict(experiment).last_step
+            behind = [
+                job
+                for job in jobs
+                if job.split
+                and last is not None
+                and experiment.options_of(job).first_step <= last
+                and last_scored_step(run.sidecar(job.name)) != last
+            ]
+            return run_all(behind, once=True)
+        # A divergence doesn't count if the run turns out to have ended before it.
+        if isinstance(failure.error, DivergedError) and scorer:
+            scoring = run_all(scorer, once=True)
+            if scoring and isinstance(scoring.error, Interrupted):
+                return scoring
+            if rule.verdict(experiment).last_step is not None:
+                return run_all(jobs)
+        return failure
+
+    def _report_or_raise(self, failure: Failure | None, trains: bool) -> None:
+        if failure is None:
+            if self._trial and trains:
+                status = read_status(self._run, "trainer") or {}
+                self._trial.report_done(False, status.get("reason", ""))
+            return
+        process, error = failure
+        if not (self._trial and process and process.is_infeasible):
+            raise error
+        self._trial.report_done(True, str(error))

@@ -1,0 +1,356 @@
+"""Passes a job's output on as whole lines, since other jobs and a progress bar share the screen."""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+from milepost import errors
+from milepost.errors import Interrupted, MilepostError, UsageError
+from milepost.experiment.config.origin import Origin, origin_of
+from milepost.experiment.config.run_record import not_importable_advice
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.ranking import ranking_score
+from milepost.launch import cores
+from milepost.launch.spawning import spawn
+from milepost.lifecycle.watchdog.board import Board, read_board
+from milepost.log import Logger
+from milepost.run.directory import Job, RunDirectory
+from milepost.run.job_status import read_status
+from milepost.run.scores import ScoreHistory, last_scored_step
+from milepost.runtime.signals import ECHO_SECONDS, Signals
+
+logger = Logger(__name__)
+
+_CURSOR_UP = "\x1b[A"
+
+
+def relay(stream: IO[str], use: Callable[[str], object]) -> threading.Thread:
+    """Calls `use` with each line, on a thread that ends when the stream does."""
+    assert isinstance(stream, io.TextIOWrapper)
+    stream.reconfigure(newline="")  # By default a carriage return would become a newline.
+
+    def pump() -> None:
+        with stream:
+            for line in _finished_lines(stream):
+                with suppress(OSError, ValueError):  # A closed terminal mustn't block the job.
+                    use(line)
+
+    thread = threading.Thread(target=pump, name="milepost-relay", daemon=True)
+    thread.start()
+    return thread
+
+
+def _finished_lines(pieces: Iterable[str]) -> Iterator[str]:
+    """Gives a line that is drawn again and again, such as a tqdm bar, in its last state only.
+
+    A bar is redrawn after a carriage return. An inner one moves down to its row by newlines, and
+    then back up.
+    """
+    line, rows_up = "", 0
+    for piece in pieces:
+        rows_up += piece.count(_CURSOR_UP)
+        if text := piece.rstrip("\r\n"):
+            line = text.rpartition(_CURSOR_UP)[2]
+        if piece.endswith("\n"):
+            if line.strip() or not rows_up:
+                yield f"{line}\n"
+            line, rows_up = "", max(0, rows_up - 1)
+    if line.strip():
+        yield f"{line}\n"
+
+
+_MOST_AT_ONE_STEP = 3
+_LASTING = (
+    errors.UsageError,
+    errors.MismatchError,
+    errors.DivergedError,
+    errors.DamagedError,
+    errors.Interrupted,
+)
+"""The same command would only give these again, and a stop signal is meant."""
+
+
+class Restarts:
+    """Each job may be started again `limit` times."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._failed_at: dict[str, list[int | None]] = defaultdict(list)
+
+    def allows(self, job: str, step: int | None, error: BaseException) -> bool:
+        """`step` is how far the job had got. Where this gives up, it adds why to the error."""
+        if not self._limit or isinstance(error, _LASTING):
+            return False
+        (steps := self._failed_at[job]).append(step)
+        if steps[-_MOST_AT_ONE_STEP:] == [step] * _MOST_AT_ONE_STEP:
+            where = "before its first step" if step is None else f"at step {step}"
+            error.add_note(
+                f"Giving up: {job} has failed {where} {_MOST_AT_ONE_STEP} times in a row."
+            )
+            return False
+        if len(steps) > self._limit:
+            error.add_note(f"Giving up: {job} has had all of its restarts, {self._limit}.")
+            return False
+        story = "\n".join([*getattr(error, "__notes__", ()), str(error)])
+        logger.trouble("%s\nStarting it again: restart %d of %d.", story, len(steps), self._limit)
+        return True
+
+
+_TICK_SECONDS = 0.05
+_SIDECAR_GRACE_SECONDS = 30.0
+_URGED_GRACE_SECONDS = 10.0
+_SIDECAR_NICENESS = 10
+_STOP_CODES = {128 + number for number in errors.STOP_SIGNALS}
+
+
+def importable_origin(experiment: Experiment) -> Origin:
+    found = origin_of(experiment)
+    if not isinstance(found, Origin):
+        raise UsageError(not_importable_advice(found))
+    return found
+
+
+class JobProcess:
+    """One job in a child process. Its log records and its output are relayed to the manager's."""
+
+    def __init__(
+        self, run: RunDirectory, origin: Origin, job: Job, threads: int, options: dict[str, Any]
+    ) -> None:
+        self.job, self._run = job, run
+        self.start_again = partial(JobProcess, run, origin, job, threads, options)
+        self._last_board = Board()
+        self._failure: dict[str, Any] = {}
+        self._oom_kills = _count_oom_kills()
+        self._process, reading, writing, self._board, _ = spawn(
+            threads, is_trainer=job.kind == "trainer"
+        )
+        self._gives_way = job.kind != "trainer"
+        orders = {
+            "run": run.root.address,
+            "source": origin.source,
+            "overrides": origin.overrides,
+            "job": job.name,
+            "options": options,
+            "path": sys.path,
+            "argv": sys.argv,
+            "channel": writing,
+            "board": self._board.fileno(),
+            "log_level": logging.getLogger("milepost").getEffectiveLevel(),
+            "nice": _SIDECAR_NICENESS if self._gives_way else 0,
+        }
+        stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
+        assert stdin and stdout and stderr
+        self._lifeline = stdin  # The child ends itself when this pipe closes.
+        with suppress(BrokenPipeError):
+            print(json.dumps(orders), file=stdin, flush=True)
+        self._relays = [
+            relay(os.fdopen(reading), self._receive),
+            # Looked up at each line, since a progress bar swaps the streams while it shows.
+            relay(stdout, lambda line: sys.stdout.write(line)),
+            relay(stderr, lambda line: sys.stderr.write(line)),
+        ]
+        if self._gives_way:  # The child could be so slow to do this that it undid a later change.
+            cores.set_for_session(self._process.pid, _SIDECAR_NICENESS)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def is_infeasible(self) -> bool:
+        """Whether the job diverged or ran out of memory, which a trial reports as its outcome."""
+        return bool(self._failure.get("infeasible")) or (
+            self.was_killed and self._oom_kills < _count_oom_kills()
+        )
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode == -signal.SIGKILL
+
+    @property
+    def last_step(self) -> int | None:
+        """Once it has finished: the step that a trainer had begun, or that a sidecar had scored."""
+        if self.job.kind == "trainer":
+            return self._last_board.step or None
+        with suppress(OSError):
+            return last_scored_step(self._run.sidecar(self.job.name))
+        return None
+
+    def send(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def stop_giving_way(self) -> None:
+        if self._gives_way and self.is_running:
+            self._gives_way = False
+            cores.set_for_session(self._process.pid, 0)
+
+    def finish(self) -> BaseException | None:
+        """Waits for the end, and returns why the job didn't finish its work, if it didn't."""
+        code = self._process.wait()
+        with suppress(BrokenPipeError):
+            self._lifeline.close()
+        for thread in self._relays:
+            thread.join(timeout=2)  # A data worker may hold a pipe for a moment longer.
+        if not self._board.closed:
+            with self._board:
+                self._last_board = read_board(self._board.fileno())
+        if self._last_board.exit_code in _STOP_CODES:  # Its watchdog may have had to kill it.
+            code = self._last_board.exit_code
+        if code == 0:
+            return None
+        if code in _STOP_CODES or 128 - code in _STOP_CODES:
+            return Interrupted(code - 128 if code > 0 else -code)
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        kind = getattr(errors, self._failure.get("kind") or "", MilepostError)
+        message = self._failure.get("message") or self._reason() or f"it {how}."
+        error: MilepostError = kind(f"{self.job.name} failed: {message}")
+        if self._failure.get("traceback"):
+            error.add_note(self._failure["traceback"].rstrip())
+        return error
+
+    def _reason(self) -> str:
+        """What its status says, for a job that its watchdog has ended."""
+        with suppress(OSError):
+            status = read_status(self._run, self.job.name) or {}
+            if status.get("pid") == self._process.pid and status.get("reason"):
+                return f"{status['reason']}."
+        return ""
+
+    def _receive(self, line: str) -> None:
+        with suppress(ValueError):  # A kill may tear the last line.
+            message = json.loads(line)
+            if "log" in message:
+                name, level, category, text = message["log"]
+                extra = {"job": self.job.name, "category": category}
+                logging.getLogger(name).log(level, "%s", text, extra=extra)
+            else:
+                self._failure = message["failure"]
+
+
+class LateFailureError(MilepostError):
+    """Jobs other than the trainer have failed after their first results. The rest have finished."""
+
+
+def has_worked(run: RunDirectory, experiment: Experiment, job: Job, error: BaseException) -> bool:
+    """Whether a job that has failed has given a result, in this start or in an earlier one."""
+    if job.kind == "trainer":
+        return False
+    try:
+        if job.kind == "controller":
+            return (run.control / "model_analysis.txt").exists()
+        history, (scorer, metric) = ScoreHistory(run.sidecar(job.name)), ranking_score(experiment)
+        # Old scores don't excuse a metric that has been misspelt since.
+        is_refusal = isinstance(error, UsageError) and job.name == scorer
+        return bool(history.of(metric) if is_refusal else history.read())
+    except OSError:  # The outage may be what has ended the job, and the trainer may outlast it.
+        return True
+
+
+class Failure(NamedTuple):
+    process: JobProcess | None
+    """None where a signal to the manager ended the jobs, and for a `LateFailureError`."""
+    error: BaseException
+
+
+def supervise(
+    processes: list[JobProcess],
+    signals: Signals,
+    poll: Callable[[], None] | None,
+    restarts: int,
+    is_dispensable: Callable[[Job, BaseException], bool],
+) -> Failure | None:
+    """Returns what went wrong for good, and in which job, once all have ended.
+
+    A failure stops the other jobs, unless `is_dispensable` says that they can go on without that
+    one. A process that is started again is added to `processes`.
+    """
+    policy = Restarts(restarts)
+    running, has_trained = list(processes), False
+    late: list[BaseException] = []
+    while running:
+        if signals.received:
+            stop_all(running, signals)
+            for process in running:
+                # A trainer that couldn't save matters more than the signal does.
+                if process.job.kind == "trainer" and isinstance(
+                    error := process.finish(), Exception
+                ):
+                    return Failure(process, error)
+            return Failure(None, Interrupted(signals.received))
+        for process in [process for process in running if not process.is_running]:
+            running.remove(process)
+            if not (error := process.finish()):
+                has_trained |= process.job.kind == "trainer"
+                continue
+            job = process.job
+            if not signals.received and policy.allows(job.name, process.last_step, error):
+                running.append(process.start_again())
+                processes.append(running[-1])
+            elif not signals.received and is_dispensable(job, error):
+                if isinstance(error, Interrupted):
+                    name = signal.Signals(error.exit_code - 128).name
+                    error = MilepostError(f"{job.name} failed: it was stopped by {name}.")
+                logger.failure("%s\nThe other jobs go on without it.", error)
+                late.append(error)
+            else:
+                stop_all(running, signals)
+                return Failure(process, error)
+        if has_trained:  # The user now waits for the other jobs alone.
+            for process in running:
+                process.stop_giving_way()
+        if poll:
+            poll()
+        time.sleep(_TICK_SECONDS)
+    return Failure(None, _as_one_error(late)) if late else None
+
+
+def _as_one_error(failures: list[BaseException]) -> LateFailureError:
+    advice = "The other jobs have finished. The same command takes up what is left."
+    error = LateFailureError("\n".join([*map(str, failures), advice]))
+    for failure in failures:
+        for note in getattr(failure, "__notes__", ()):
+            error.add_note(note)
+    return error
+
+
+def stop_all(processes: list[JobProcess], signals: Signals | None = None) -> None:
+    """Waits as long as the trainer needs to save. Other jobs are killed after a grace period.
+
+    A second SIGTERM is passed on, and shortens that period for all.
+    """
+    for process in processes:
+        process.send((signals and signals.received) or signal.SIGTERM)
+    began, sigterms = time.monotonic(), signals.sigterm_times if signals else []
+    passed_on = min(1, len(sigterms))
+    for process in processes:
+        while process.is_running:
+            now = time.monotonic()
+            if len(sigterms) > passed_on:
+                passed_on = len(sigterms)
+                for other in processes:
+                    other.send(signal.SIGTERM)
+            is_urged = passed_on > 1 and sigterms[-1] - sigterms[0] > ECHO_SECONDS
+            is_late = process.job.kind != "trainer" and now > began + _SIDECAR_GRACE_SECONDS
+            if is_late or (is_urged and now > sigterms[-1] + _URGED_GRACE_SECONDS):
+                process.send(signal.SIGKILL)
+            time.sleep(_TICK_SECONDS)
+        process.finish()
+
+
+def _count_oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory. It doesn't say which ones."""
+    with suppress(OSError), open("/proc/vmstat") as lines:
+        return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+    return 0

@@ -1,0 +1,1 @@
+"""What every way in shares: resuming, saving, logging, signals and the watchdog."""

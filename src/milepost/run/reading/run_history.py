@@ -1,0 +1,149 @@
+"""What a report draws, read from a run's logs and score files."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from milepost.checkpoint import CheckpointFacts, ScoreName
+from milepost.run import goodput, job_status
+from milepost.run.directory import RunDirectory, RunRecord
+from milepost.run.metrics_log import metrics_of, read_metrics
+from milepost.run.reading.plain_status import current_rows, metrics_in
+from milepost.run.reading.run_status import RunFacts, collecting_errors
+from milepost.run.reading.run_summary import BestCheckpoint, best_checkpoint
+from milepost.run.records import number, read_rollbacks
+from milepost.run.scores import Samples, ScoreHistory, latest_samples
+from milepost.scrubbing import remember, without_secrets
+from milepost.storage import Location
+
+Curve = dict[int, float]
+"""Values by step."""
+
+TRAINING = "train"
+_CHECKPOINTS = "checkpoints"
+_SAVING = "checkpoint/"
+_SAMPLES = 6
+
+
+@dataclass
+class History:
+    curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
+    """By metric, then by its source: `TRAINING`, a sidecar, or the checkpoints' own scores."""
+    saves: dict[str, Curve] = field(default_factory=dict)
+    """The seconds that each save held the loop (`blocked`) and took in all (`written`)."""
+    stages: dict[int, int] = field(default_factory=dict)
+    """The index of each stage but the first, by the step after which it began."""
+    restarts: list[int] = field(default_factory=list)
+    rollbacks: list[int] = field(default_factory=list)
+    best: BestCheckpoint | None = None
+    best_curve: str = ""
+    """The metric in `curves` on which to mark the best checkpoint."""
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """Everything that `milepost report` shows."""
+
+    name: str
+    facts: RunFacts
+    record: RunRecord
+    """Empty where `run.json` is missing or damaged."""
+    samples: dict[str, Samples]
+    """The latest of each sidecar."""
+    history: History
+
+
+def read_report(run: RunDirectory, facts: RunFacts) -> RunReport:
+    """Files that can't be read are added to the problems in `facts`."""
+    if facts["kind"] == "checkpoints":
+        return RunReport(run.root.name, facts, {}, {}, _plain_history(run.root, facts))
+    problems = facts["problems"]
+    record: RunRecord = {}
+    samples = {}
+    with collecting_errors(problems):
+        record = run.read_record() or {}
+    if record:  # An older record may hold a secret.
+        remember(record["params"])
+        record["params"] = without_secrets(record["params"], marked=True)
+    for job in run.sidecar_names():
+        with collecting_errors(problems):
+            if found := latest_samples(run.sidecar(job), _SAMPLES):
+                samples[job] = found
+    history = read_history(run, facts["checkpoints"], problems)
+    return RunReport(run.root.name, facts, record, samples, history)
+
+
+def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list[str]) -> History:
+    history = History()
+    with collecting_errors(problems):
+        _add_training(history, read_metrics(run.train))
+    for job in run.sidecar_names():
+        with collecting_errors(problems):
+            for step, metrics in ScoreHistory(run.sidecar(job)).read().items():
+                _add_points(history, job, step, metrics)
+    with collecting_errors(problems):
+        resumed = goodput.restarts(job_status.read_attempts(run))
+        history.restarts = sorted({step for step in resumed if step is not None})
+    with collecting_errors(problems):
+        entries = read_rollbacks(run.rollbacks) or []
+        history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
+    with collecting_errors(problems):
+        history.best = _best(run.train, saved)
+    scorer, metric = ScoreName.parse(history.best.metric if history.best else "")
+    history.best_curve = metric if scorer else ""  # Only a sidecar's score has a curve to mark.
+    return history
+
+
+def _plain_history(root: Location, facts: RunFacts) -> History:
+    history, saved = History(), facts["checkpoints"]
+
+    def source_and_metric(score: str) -> tuple[str, str]:
+        # A metric that was given to `save` may have a slash too, as in `val/loss`.
+        name = ScoreName.parse(score)
+        return name if name.scorer in facts["sidecars"] else (_CHECKPOINTS, score)
+
+    with collecting_errors(facts["problems"]):
+        for row in current_rows(root, saved):
+            _add_points(history, TRAINING, row["step"], metrics_in(row))
+    for checkpoint in saved:
+        for score, value in checkpoint["scores"].items():
+            source, metric = source_and_metric(score)
+            _add_points(history, source, checkpoint["step"], {metric: value})
+    with collecting_errors(facts["problems"]):
+        history.best = _best(root, saved)
+    history.best_curve = source_and_metric(history.best.metric)[1] if history.best else ""
+    return history
+
+
+def _best(root: Location, saved: list[CheckpointFacts]) -> BestCheckpoint | None:
+    return best_checkpoint(root, ((c["step"], c["scores"]) for c in saved if not c["damage"]))
+
+
+def _add_training(history: History, rows: list[dict[str, Any]]) -> None:
+    before: dict[str, Any] = {}
+    for row in rows:
+        step = int(number(row, "step"))
+        own = metrics_of(row)
+        _add_points(
+            history, TRAINING, step, {k: v for k, v in own.items() if not k.startswith(_SAVING)}
+        )
+        # A stage's last step is always logged, so the row before is where the new stage began.
+        if before and number(row, "stage") != number(before, "stage"):
+            history.stages[int(number(before, "step"))] = int(number(row, "stage"))
+        total = f"{_SAVING}written_seconds"
+        # The running total grows only where a save has finished since the row before.
+        if number(row, total) and number(row, total) != number(before, total):
+            for name in ("blocked", "written"):
+                seconds = number(row, f"{_SAVING}last_{name}_seconds")
+                history.saves.setdefault(name, {})[step] = seconds
+        before = row
+
+
+def _add_points(history: History, source: str, step: int, metrics: Mapping[str, Any]) -> None:
+    for name, value in metrics.items():
+        with suppress(TypeError, ValueError, OverflowError):
+            plain = float(value)
+            history.curves.setdefault(name, {}).setdefault(source, {})[step] = plain

@@ -1,0 +1,178 @@
+"""A gloo group of our own, in which a rank has sockets to only a few others.
+
+`new_group` connects every pair of ranks, and has torch's time-out and address. This group connects
+a pair on first use, and its collectives need only ranks that are a power of two apart. It is made
+through gloo's options, which torch keeps private. Check those when torch is upgraded.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import PrefixStore, Store, constants  # type: ignore[attr-defined]
+
+from milepost.errors import MilepostError
+from milepost.runtime.rendezvous import meet_with_address
+
+_UNUSED_TAG = 1
+_Place = tuple[Store, str | None, Iterator[int]]
+_places: weakref.WeakKeyDictionary[Any, _Place] = weakref.WeakKeyDictionary()
+"""For each default process group: where its ranks have met, and a count of their channels."""
+_channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
+
+
+def open_channel() -> Channel:
+    """Between the ranks of the default process group, all of which must call this."""
+    world: Any = dist.group.WORLD
+    rank, size, timeout = world.rank(), world.size(), _timeout_of(world)
+    if world not in _places:
+        place = meet_with_address(world.get_group_store(), "channels", rank, size, timeout)
+        _places[world] = (*place, itertools.count())
+    room, address, numbers = _places[world]
+    store = PrefixStore(str(number := next(numbers)), room)
+    try:
+        channel = _channels[number] = Channel(store, rank, size, timeout, address)
+    except RuntimeError as error:
+        raise MilepostError(
+            f"Rank {rank} can't connect to the other ranks: {error!s:.300}. If they are all "
+            "running, set GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+        ) from error
+    return channel
+
+
+def collectives_begun() -> dict[str, int]:
+    """On each of this rank's channels. Any thread may ask."""
+    return {f"milepost/{number}": channel.begun for number, channel in _channels.copy().items()}
+
+
+def _timeout_of(world: Any) -> timedelta:
+    """NCCL's default is shorter than gloo's, and is no choice of the user's."""
+    for device in world._device_types:
+        with suppress(AttributeError):  # Not every backend has options.
+            timeout: timedelta = world._get_backend(device).options._timeout
+            if device.type == "cpu" or timeout != constants.default_pg_nccl_timeout:
+                return timeout
+    return constants.default_pg_timeout
+
+
+class Channel:
+    """Its methods raise RuntimeError once another rank has gone, or after the time-out."""
+
+    def __init__(
+        self, store: Store, rank: int, size: int, timeout: timedelta, address: str | None
+    ) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+            device = gloo.create_device(interface=interface, lazy_init=True)
+        elif address:
+            device = gloo.create_device(hostname=address, lazy_init=True)
+        else:
+            device = gloo.create_default_device(lazy_init=True)
+        options = gloo._Options()
+        options._devices, options._timeout = [device], timeout
+        self.timeout, self.begun = timeout, 0
+        self._rank, self._size = rank, size
+        self._group = gloo(store, rank, size, options)
+        self._reductions: dict[torch.Tensor, Any] = {}
+        distances = [1 << power for power in range((size - 1).bit_length())]
+        self._peers = {(rank + way * distance) % size for distance in distances for way in (1, -1)}
+        """The ranks to which this one has a socket."""
+        # This connects all that the collectives need, so a rank's death shows at once from now on.
+        self._group.barrier().wait()
+        self._hang_up = weakref.finalize(self, _hang_up, self._group, self._peers, os.getpid())
+        self._hang_up.atexit = False  # Other exit handlers may still save.
+
+    def start_reducing(self, numbers: Sequence[float], operation: str) -> torch.Tensor:
+        """Returns a ticket for `finish_reducing`."""
+        self.begun += 1
+        values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        self._reductions[values] = self._group.allreduce(values, getattr(dist.ReduceOp, operation))
+        return values
+
+    def finish_reducing(self, ticket: torch.Tensor) -> list[float]:
+        if ticket in self._reductions:
+            self._reductions.pop(ticket).wait()
+        return ticket.tolist()
+
+    def collect(self, value: Any) -> list[bytes]:
+        """Every rank's value, pickled, on the first rank. They travel up a binomial tree."""
+        self.begun += 1
+        rank, held, distance = self._rank, [pickle.dumps(value)], 1
+        while distance < self._size:
+            length = torch.zeros(1, dtype=torch.int64, device="cpu")
+            if rank & distance:
+                data = bytearray(pickle.dumps(held))
+                self._group.send([length + len(data)], rank - distance, 0).wait()
+                self.send(memoryview(data), rank - distance)
+                return []
+            if rank + distance < self._size:
+                self._group.recv([length], rank + distance, 0).wait()
+                data = bytearray(int(length))
+                self.receive(memoryview(data), rank + distance)
+                held += pickle.loads(data)
+            distance *= 2
+        return held
+
+    def broadcast(self, value: Any, source: int) -> Any:
+        self.begun += 1
+        is_source = self._rank == source
+        data = bytearray(pickle.dumps(value) if is_source else b"")
+        length = torch.tensor([len(data)], device="cpu")
+        self._group.broadcast(length, source).wait()
+        data = data or bytearray(int(length))
+        self._group.broadcast(_tensor_over(data), source).wait()
+        return value if is_source else pickle.loads(data)
+
+    def send(self, data: memoryview, to: int) -> None:
+        self._group.send([_tensor_over(data)], to, 0).wait()
+        self._peers.add(to)
+
+    def receive(self, into: memoryview, source: int) -> None:
+        self._group.recv([_tensor_over(into)], source, 0).wait()
+        self._peers.add(source)
+
+    def close(self) -> None:
+        """A slow rank may still need the last reductions, but a hung one may never join them."""
+        unfinished = [work for work in self._reductions.values() if not work.is_completed()]
+        self._reductions.clear()
+        self._group = None
+        if not unfinished:
+            self._hang_up()
+            return
+        last = threading.Thread(target=self._outlast, args=[unfinished], daemon=True)
+        last.start()
+        last.join(1.0)
+
+    def _outlast(self, reductions: list[Any]) -> None:
+        for work in reductions:
+            with suppress(RuntimeError):
+                work.wait()
+        self._hang_up()
+
+
+def _hang_up(group: Any, peers: set[int], process: int) -> None:
+    """Closes a group's sockets before it is dropped, which gloo does only after a time-out.
+
+    While it drops a group, gloo closes a socket whose peer has left, but goes on polling it. If a
+    forked data worker has inherited that socket, its next event aborts this process.
+    """
+    if os.getpid() != process:
+        return
+    for peer in peers:
+        with suppress(RuntimeError):
+            nothing = torch.empty(1, device="cpu")
+            group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _tensor_over(data: bytearray | memoryview) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)

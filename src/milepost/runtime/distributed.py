@@ -1,0 +1,193 @@
+"""Ranks, and agreement between them, on PyTorch's own collectives."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from milepost.errors import MilepostError
+
+if TYPE_CHECKING:
+    from milepost.runtime.channel import Channel
+
+T = TypeVar("T")
+
+job_share: ContextVar[tuple[int, int] | None] = ContextVar("job_share", default=None)
+"""Within a job: which share of each batch this rank takes, and how many shares there are.
+
+The ranks of one tensor-parallel group, its "peers", take the same share.
+"""
+
+_data_ranks: weakref.WeakKeyDictionary[Any, dict[int, Ranks]] = weakref.WeakKeyDictionary()
+
+
+def _torch_distributed() -> Any:
+    """`torch.distributed` where a process group is up, else None. Never imports torch."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def rank() -> int:
+    dist = _torch_distributed()
+    return int(dist.get_rank()) if dist else 0
+
+
+def world_size() -> int:
+    dist = _torch_distributed()
+    return int(dist.get_world_size()) if dist else 1
+
+
+def share() -> tuple[int, int]:
+    """The `job_share`. Outside a job, each rank has its own."""
+    return job_share.get() or (rank(), world_size())
+
+
+def launched_by_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def data_ranks() -> Ranks:
+    """The channel that all of a process's Loaders share. Every rank must ask for it."""
+    if world_size() == 1:
+        return Ranks(alone=True)
+    by_shares = _data_ranks.setdefault(_torch_distributed().group.WORLD, {})
+    shares = share()[1]
+    if shares not in by_shares:
+        by_shares[shares] = Ranks(shares=shares)
+    return by_shares[shares]
+
+
+class Ranks:
+    """A channel between all ranks, apart from the training's process group, for one thread.
+
+    Every rank must create it, and call its methods, in the same order. With one rank it is free.
+    """
+
+    def __init__(self, *, alone: bool = False, shares: int | None = None) -> None:
+        self.rank, self.size = (0, 1) if alone else (rank(), world_size())
+        self.peers = self.size // (shares or self.size)
+        """How many neighbouring ranks take the same share of each batch."""
+        self.lost_touch = False
+        self._channel: Channel | None = None
+        if self.size > 1:
+            from milepost.runtime.channel import open_channel
+
+            self._channel = open_channel()
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        with self._in_touch() as channel:
+            return list(map(pickle.loads, channel.broadcast(channel.collect(value), 0)))
+
+    def exchange_by_share(self, value: T) -> list[T]:
+        """One value for each share of the batch, so that peers count once."""
+        values: list[Any] = self.exchange(None if self.rank % self.peers else value)
+        return values[:: self.peers]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on the first rank; nothing on the others."""
+        if self.size == 1:
+            return [value]
+        with self._in_touch() as channel:
+            return list(map(pickle.loads, channel.collect(value)))
+
+    def broadcast(self, value: T, source: int) -> T:
+        """The value of rank `source`, on every rank."""
+        if self.size == 1:
+            return value
+        with self._in_touch() as channel:
+            received: T = channel.broadcast(value, source)
+            return received
+
+    def send(self, data: memoryview, to: int) -> None:
+        """Returns once that rank has taken it. The buffer must be writable, and not empty."""
+        with self._in_touch() as channel:
+            channel.send(data, to)
+
+    def receive(self, into: memoryview, source: int) -> None:
+        with self._in_touch() as channel:
+            channel.receive(into, source)
+
+    def total(self, numbers: Sequence[float]) -> list[float]:
+        return self.start_reducing(numbers, "SUM")()
+
+    def largest(self, numbers: Sequence[float]) -> list[float]:
+        return self.start_reducing(numbers, "MAX")()
+
+    def start_reducing(self, numbers: Sequence[float], operation: str) -> Callable[[], list[float]]:
+        """An all-reduce in the background. The function that it returns waits for the result."""
+        if self.size == 1:
+            return lambda: list(numbers)
+        with self._in_touch() as channel:
+            ticket = channel.start_reducing(numbers, operation)
+
+        def result() -> list[float]:
+            with self._in_touch() as channel:
+                return channel.finish_reducing(ticket)
+
+        return result
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Runs `action` on every rank. If it fails on one, it fails on all."""
+        return self.comparing(action, lambda _: None)[0]
+
+    def comparing(self, action: Callable[[], T], summary: Callable[[T], object]) -> tuple[T, bool]:
+        """As `together`, and says at no extra cost whether all the results have one summary."""
+        if self.size == 1:
+            return action(), True
+        try:
+            result = action()
+        except Exception as error:
+            self.fail(error)
+            raise
+        outcomes: list[Any] = self.exchange((None, summary(result)))
+        for kind, text in outcomes:
+            if kind:
+                raise kind(text)
+        return result, all(outcome == outcomes[0] for outcome in outcomes)
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Runs `action` on the first rank, and gives its result or its failure to all."""
+        result: Any = self.together(action if self.is_first else lambda: None)
+        shared: T = self.broadcast(result, 0)
+        return shared
+
+    def fail(self, error: Exception) -> None:
+        """Takes this rank's turn in a `together`, to make it fail on the others."""
+        ours = isinstance(error, MilepostError)
+        kind, text = (type(error), str(error)) if ours else (MilepostError, repr(error))
+        self.exchange((kind, f"On rank {self.rank}: {text}"))
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+
+    @contextmanager
+    def _in_touch(self) -> Iterator[Channel]:
+        assert self._channel, "It is closed, or has one rank."
+        started, limit = time.monotonic(), self._channel.timeout.total_seconds()
+        try:
+            yield self._channel
+        except RuntimeError as error:
+            self.lost_touch = True
+            why = "has probably died"
+            if time.monotonic() - started >= limit or "Timed out" in str(error):
+                why = f"hasn't answered within the process group's time-out of {limit:g} s"
+            raise MilepostError(
+                f"Rank {self.rank} lost touch with another rank, which {why}. "
+                "Start the job again to resume."
+            ) from error

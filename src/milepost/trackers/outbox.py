@@ -1,0 +1,128 @@
+"""What one tracker is sent, in the order of sending.
+
+A row is written here before it goes, and keeps its place for good. So the count of rows that a
+tracker holds says where to go on, whatever was killed and whenever.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from milepost.run import scores
+from milepost.run.directory import RunDirectory
+from milepost.run.job_status import read_status
+from milepost.run.metrics_log import numbers_of, read_metrics
+from milepost.run.records import number, read_rollbacks
+from milepost.scrubbing import without_secrets
+from milepost.storage import Log
+from milepost.trackers import supervisor
+
+TRAINING = "train"
+
+
+class Row(NamedTuple):
+    source: str
+    """`TRAINING`, or a sidecar's name."""
+    step: int
+    time: float
+    metrics: dict[str, float]
+
+    @property
+    def named(self) -> dict[str, float]:
+        return {f"{self.source}/{name}": value for name, value in self.metrics.items()}
+
+
+class Journal:
+    """Any process may read it. Only the one with the tracker's lock may write."""
+
+    def __init__(self, run: RunDirectory, tracker: str) -> None:
+        self.folder = supervisor.folder_of(run)
+        self.started_over = supervisor.times_started_over(run)
+        self._record_file = self.folder / f"{tracker}.json"
+        record = self._record_file.read_record() or {}
+        if record.get("started_over") != self.started_over or not str(record.get("id")).isalnum():
+            record = {}
+        self.id = str(record.get("id") or os.urandom(8).hex())
+        """Names the tracker's run."""
+        self.notes: dict[str, Any] = record | {"id": self.id, "started_over": self.started_over}
+        self.rows: list[Row] = []
+        self._file = self.folder / f"{tracker}.{self.id}.jsonl"
+        self._log: Log | None = None
+        self._steps: dict[str, set[int]] = {}
+        with suppress(ValueError, TypeError):  # A kill may tear the last line.
+            for line in self._file.read_log().splitlines():
+                self._remember(Row(*json.loads(line)))
+
+    def steps_of(self, source: str) -> set[int]:
+        return self._steps.get(source, set())
+
+    def add(self, rows: list[Row]) -> None:
+        if not rows:
+            return
+        if self._log is None:
+            self.note()
+            self._log = self._file.open_log(_lines(self.rows))
+        self._log.append(_lines(rows))
+        self._log.flush()
+        for row in rows:
+            self._remember(row)
+
+    def note(self, **fields: Any) -> None:
+        self.notes |= fields
+        self._record_file.write_record(self.notes)
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    def _remember(self, row: Row) -> None:
+        self._steps.setdefault(row.source, set()).add(row.step)
+        self.rows.append(row)
+
+
+def _lines(rows: list[Row]) -> bytes:
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+class News(NamedTuple):
+    rows: list[Row]
+    params: dict[str, Any]
+    state: str
+    """The trainer's."""
+
+
+def read_news(run: RunDirectory, journal: Journal) -> News:
+    """A step that a resume redoes isn't news, since it comes out as it did the first time."""
+    # A directory that only holds the scores of another run's checkpoints has no trainer.
+    unknown = "running" if run.record_file.exists() else "finished"
+    state = (read_status(run, "trainer") or {}).get("state", unknown)
+    last_sent = max(journal.steps_of(TRAINING), default=0)
+    logged = read_metrics(run.train, after=last_sent)
+    rows = [Row(TRAINING, row["step"], number(row, "time"), numbers_of(row)) for row in logged]
+    for job in run.sidecar_names():
+        folder = run.sidecar(job)
+        for step in sorted({*scores.scored_steps(folder)} - journal.steps_of(job)):
+            if found := scores.read_score(folder, step):
+                rows.append(Row(job, step, time.time(), found))
+    # Last, since a trainer records its parameters before it logs anything with them.
+    params = without_secrets((run.read_record() or {}).get("params", {}))
+    settled = _last_settled_step(run, params, state, logged[-1]["step"] if logged else last_sent)
+    return News([row for row in rows if row.step <= settled], params, state)
+
+
+def _last_settled_step(run: RunDirectory, params: dict[str, Any], state: str, step: int) -> float:
+    """A tracker can't take a number back, so it gets none that a roll-back could still change.
+
+    A roll-back redoes the steps since a checkpoint, but only the last `skip_steps` with other data.
+    """
+    allowed = number(params, "divergence.rollbacks")
+    if not allowed or state == "finished":
+        return math.inf
+    if state == "failed" and len(read_rollbacks(run.rollbacks) or []) >= allowed:
+        return math.inf
+    return step - allowed * number(params, "divergence.skip_steps")

@@ -1,0 +1,149 @@
+"""Follows a run directory, and keeps one tracker's run up to date with it."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any, Protocol
+
+from milepost.experiment.config.params import same
+from milepost.log import Logger
+from milepost.run.directory import RunDirectory
+from milepost.scrubbing import censor
+from milepost.storage import Lock
+from milepost.trackers import supervisor
+from milepost.trackers.mlflow_run import MlflowRun
+from milepost.trackers.outbox import Journal, Row, read_news
+from milepost.trackers.wandb_run import WandbRun
+
+logger = Logger(__name__)
+
+_POLL_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 60.0
+_READING_SHARE = 0.02
+"""The most of its time that a follower spends on reading a long log again."""
+
+
+class TrackerRun(Protocol):
+    """A run at a tracker, opened to go on. Each call may fail, or never return."""
+
+    held: int
+    """How many of the journal's rows it has."""
+    address: str
+
+    def set_params(self, params: dict[str, Any]) -> None: ...
+
+    def send(self, rows: list[Row]) -> None:
+        """Adds the rows that come after the `held` ones."""
+
+    def close(self, state: str) -> None:
+        """Returns once the tracker has everything. `state` is the trainer's."""
+
+
+_TRACKERS: dict[str, Callable[[Journal, str], TrackerRun]] = {
+    "wandb": WandbRun,
+    "mlflow": MlflowRun,
+}
+
+
+def follow(run: RunDirectory, tracker: str, ending: threading.Event) -> None:
+    """Sends until `ending` is set, and once more after that. A failure is tried again."""
+    pause, is_failing = _POLL_SECONDS, False
+
+    def on_sent() -> None:
+        nonlocal pause, is_failing
+        if is_failing:
+            logger.info("Sending to %s works again.", tracker)
+        pause, is_failing = _POLL_SECONDS, False
+
+    while True:
+        is_last = ending.is_set()
+        try:
+            if _take_turn(run, tracker, ending, on_sent):
+                return
+        except Exception as error:  # Each client has errors of its own.
+            cause = f"{type(error).__name__}: {censor(' '.join(str(error).split()))}"
+            if is_last:
+                outlook = "The same command sends the rest, also once the run has finished"
+                logger.trouble("%s hasn't got everything. %s. %.400s", tracker, outlook, cause)
+                return
+            if not is_failing:
+                logger.trouble("Sending to %s fails, and will be retried. %.400s", tracker, cause)
+            pause, is_failing = min(2 * pause, _LONGEST_PAUSE_SECONDS), True
+        if is_last:
+            time.sleep(_POLL_SECONDS / 4)
+        ending.wait(max(pause, 5 * run.root.poll_seconds))
+
+
+def _take_turn(
+    run: RunDirectory, tracker: str, ending: threading.Event, on_sent: Callable[[], None]
+) -> bool:
+    """Each job has a follower, and the one with the lock sends. Returns whether this one is done.
+
+    A failure frees the lock, since a job on another machine may be able to reach the tracker.
+    """
+    folder = supervisor.folder_of(run)
+    folder.make_folder()
+    lock = (folder / f".{tracker}.lock").lock()
+    if not lock.acquire():
+        return ending.is_set() and not read_news(run, Journal(run, tracker)).rows
+    try:
+        with closing(Journal(run, tracker)) as journal:
+            return _Session(run, tracker, journal, lock).follow(ending, on_sent)
+    finally:
+        lock.release()
+
+
+class _Session:
+    """Opens the tracker's run only once there is something to tell it."""
+
+    def __init__(self, run: RunDirectory, tracker: str, journal: Journal, lock: Lock) -> None:
+        self._run, self._tracker, self._journal, self._lock = run, tracker, journal, lock
+        self._opened: TrackerRun | None = None
+        self._params: dict[str, Any] | None = None
+
+    def follow(self, ending: threading.Event, on_sent: Callable[[], None]) -> bool:
+        """Returns False where the run has started over, and so needs another journal."""
+        journal = self._journal
+        while True:
+            is_last, began = ending.is_set(), time.monotonic()
+            news = read_news(self._run, journal)
+            reading = time.monotonic() - began
+            if supervisor.times_started_over(self._run) != journal.started_over:
+                with suppress(Exception):
+                    if self._opened:
+                        self._opened.close("stopped")
+                return False
+            self._lock.check()
+            journal.add(news.rows)
+            told = {"rows": len(journal.rows), "state": news.state, "params": news.params}
+            if self._opened or (journal.rows and _is_news(told, journal.notes.get("closed"))):
+                opened = self._send(news.params)
+                on_sent()
+                if is_last:
+                    opened.close(news.state)
+                    journal.note(closed=told)
+            if is_last:
+                return True
+            ending.wait(max(_POLL_SECONDS, reading / _READING_SHARE))
+
+    def _send(self, params: dict[str, Any]) -> TrackerRun:
+        journal = self._journal
+        if self._opened is None:
+            journal.note(closed=None)
+            self._opened = _TRACKERS[self._tracker](journal, self._run.root.name)
+            logger.info("Sending to %s: %s", self._tracker, self._opened.address)
+        if not same(params, self._params):
+            self._opened.set_params(params)
+            self._params = params
+        self._opened.send(journal.rows[self._opened.held :])
+        return self._opened
+
+
+def _is_news(told: dict[str, Any], closed: object) -> bool:
+    """Against what the tracker had when its run was last closed. A mere start is no news."""
+    if not isinstance(closed, dict):
+        return True
+    return not same(told, closed | {"state": "running"} if told["state"] == "running" else closed)

@@ -1,0 +1,159 @@
+"""The duties that report: each step to the hooks, and each interval's means to the logs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from milepost.checkpoint import CheckpointMetrics
+from milepost.evaluation.aggregation import Mean, Tally
+from milepost.experiment.multitask import qualified
+from milepost.experiment.task import StepResult, defines
+from milepost.run.logs import TrainingLogs
+from milepost.runtime.distributed import Ranks
+from milepost.trainer.duties.duty import Progress, Step
+from milepost.trainer.duties.stopping import Stopper
+from milepost.trainer.duties.totals import Totals
+from milepost.trainer.setup import TrainerContext
+from milepost.trainer.stage.active import ActiveStage
+
+Hook = Callable[[StepResult], object]
+
+
+class IntervalMeans:
+    """Averages the steps' metrics from one row of the log to the next."""
+
+    def __init__(self, ranks: Ranks, totals: Totals) -> None:
+        self._ranks, self._totals = ranks, totals
+        self._rate: Mean | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._tally, self._steps = Tally(), 0
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def after_step(self, step: Step) -> None:
+        metrics = step.outcome.metrics
+        self._steps += 1
+        self._tally.add(metrics, qualified(step.task, ""))
+        if step.task and "loss" in metrics:
+            self._tally.add({"loss": metrics["loss"]})
+        self._rate = metrics.get("learning_rate")
+
+    def end_interval(self) -> dict[str, float] | None:
+        """The means over all ranks; None if the interval had no step."""
+        if not self._steps:
+            return None
+        means = self._totals.of_all_ranks() | self._tally.results(self._ranks)
+        if self._rate:
+            means["learning_rate"] = float(self._rate.value)
+        means["steps/sec"] = self._steps / (time.perf_counter() - self._since)
+        self.reset()
+        return means
+
+
+class Hooks:
+    """Calls the task's `on_step`, then the model's, and then the Trainer's hooks."""
+
+    def __init__(self, hooks: Iterable[Hook]) -> None:
+        self._hooks = list(hooks)
+        self._by_task: dict[str | None, list[Hook]] = {}
+
+    def follow(self, stage: ActiveStage | None) -> None:
+        """None lets go of the old stage's model."""
+        self._by_task = {}
+        for name, learner in stage.learners.items() if stage else ():
+            own = [learner.task.on_step] if defines(learner.task, "on_step") else []
+            models = [method] if callable(method := getattr(learner.model, "on_step", None)) else []
+            self._by_task[name] = [*own, *models, *self._hooks]
+
+    def after_step(self, step: Step) -> None:
+        if hooks := self._by_task[step.task]:
+            metrics, per_example = step.outcome.metrics, _joined(step.outcome.per_example)
+            result = StepResult(step.number, step.stage.index, metrics, per_example, step.task)
+            for hook in hooks:
+                hook(result)
+
+
+class LogWriter:
+    """Writes each interval's means to the run's logs, and reports them to the trial."""
+
+    def __init__(
+        self,
+        logs: TrainingLogs,
+        context: TrainerContext,
+        progress: Progress,
+        means: IntervalMeans,
+        checkpoint_metrics: CheckpointMetrics,
+        stopper: Stopper,
+    ) -> None:
+        self.latest: dict[str, float] = {}
+        """The means over the last interval."""
+        self._logs, self._ranks, self._trial = logs, context.ranks, context.trial
+        self._interval = context.experiment.log.every_steps
+        self._progress, self._means, self._stopper = progress, means, stopper
+        self._checkpoint_metrics = checkpoint_metrics
+        self._owes_costs = False
+
+    def is_due(self, step: int) -> bool:
+        return step % self._interval == 0
+
+    def after_step(self, step: Step) -> None:
+        if step.due.log:
+            self.write(is_last=step.is_last)
+
+    def write(self, *, is_last: bool = False) -> None:
+        """The run's last row comes before its last save, since nothing would log it after a kill.
+
+        `conclude` then adds the costs of saving, so that they include that save.
+        """
+        means, step = self._means.end_interval(), self._progress.step
+        if means is None:
+            return
+        self.latest, self._owes_costs = means, is_last
+        costs = {} if is_last else self._checkpoint_metrics.scalars()
+        self._logs.write(step, self._progress.stage_index, means | costs)
+        if self._trial and self._trial.report_train(step, means):
+            self._stopper.stop_for_trial()
+
+    def conclude(self) -> None:
+        """For once this step's save is durable."""
+        if self._owes_costs:
+            self._owes_costs, progress = False, self._progress
+            costs = self._checkpoint_metrics.scalars()
+            self._logs.add_to_last(progress.step, progress.stage_index, self.latest, costs)
+        self.write()
+
+    def reopen(self) -> None:
+        """Continues the logs from the step that has just been restored."""
+        self._means.reset()
+        self._owes_costs = False
+        last_means = self._logs.open(self._progress.step) if self._ranks.is_first else {}
+        self.latest = self._ranks.exchange(last_means)[0]
+
+    def close(self) -> None:
+        self._logs.close()
+
+
+def _joined(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """The micro-batches' columns as one batch's; a list of them where their shapes differ."""
+    joined: dict[str, Any] = {}
+    for name in parts[0] if parts else ():
+        values = [part[name] for part in parts if name in part]
+        values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+        tensors = all(isinstance(value, torch.Tensor) and value.ndim for value in values)
+        if len(values) == 1:
+            joined[name] = values[0]
+        elif tensors and len({value.shape[1:] for value in values}) == 1:
+            joined[name] = torch.cat(values)
+        elif all(isinstance(value, list) for value in values):
+            joined[name] = [item for value in values for item in value]
+        else:
+            joined[name] = values
+    return joined

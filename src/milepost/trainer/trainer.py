@@ -1,0 +1,411 @@
+"""Trains an experiment in a run directory, and resumes it by itself."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from milepost import checkpoint as store
+from milepost import mirroring
+from milepost.checkpoint import Checkpoint, Checkpointer, CheckpointMetrics, Outcome
+from milepost.data.rng import RNG
+from milepost.errors import Interrupted, require, require_count
+from milepost.evaluation.scorer import GivenUp
+from milepost.experiment import ranking
+from milepost.experiment.config import run_record
+from milepost.experiment.context import entered
+from milepost.experiment.early_stopping import EarlyStopping
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.trial import Trial, is_infeasible
+from milepost.export.best_pretrained import rehearse
+from milepost.lifecycle.watchdog.watch import StallWatch
+from milepost.log import Logger
+from milepost.run.directory import RunDirectory, RunRecord
+from milepost.run.job_status import ending
+from milepost.run.logs import TrainingLogs
+from milepost.runtime.distributed import Ranks
+from milepost.storage import Place
+from milepost.tensors import modes, wrappers
+from milepost.trackers import supervisor
+from milepost.trainer import setup, starting
+from milepost.trainer.attempt import Attempt
+from milepost.trainer.duties.probe import Probe, Recorder
+from milepost.trainer.duties.reporting import Hook
+from milepost.trainer.loop import Loop
+from milepost.trainer.setup import TrainerContext
+from milepost.trainer.stopwatch import Activity, Stopwatch
+
+logger = Logger(__name__)
+
+
+class Trainer:
+    """A context manager, which saves on a clean exit.
+
+    `hooks` get each step's `StepResult`, and `listeners` are the Checkpointer's. `allow_change`
+    names the parameters that may differ from those that the run was trained with. `take_over` first
+    closes an idle Trainer or Checkpointer of this process that has the directory.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        run_dir: Place,
+        *,
+        trial: Trial | None = None,
+        hooks: Iterable[Hook] = (),
+        listeners: Iterable[object] = (),
+        allow_change: Collection[str] = (),
+        take_over: bool = False,
+    ) -> None:
+        require(not callable(hooks), "hooks must be a list of functions.")
+        stopwatch, run = Stopwatch(), RunDirectory(run_dir)
+        if take_over:
+            store.take_over_from_idle(run.train)
+        # A command has applied the recorded overrides already.
+        recorded_in = run if experiment.origin else mirroring.leading(run, experiment)
+        experiment = run_record.with_standing_overrides(
+            experiment, recorded_in, trial, allow_change
+        )
+        self.experiment = experiment
+        self._watch = StallWatch(run, self.experiment.stall_timeout)
+        stopwatch.show_on(self._watch.board)
+        try:
+            self._start(run, stopwatch, trial, hooks, listeners, allow_change)
+        except BaseException as error:
+            setup.note_ending(error)
+            self._watch.close()
+            raise
+        stopwatch.switch("idle")
+
+    def _start(
+        self,
+        run: RunDirectory,
+        stopwatch: Stopwatch,
+        trial: Trial | None,
+        hooks: Iterable[Hook],
+        listeners: Iterable[object],
+        allow_change: Collection[str],
+    ) -> None:
+        job = setup.set_up_process(self.experiment)
+        self._watch.meet_ranks()
+        ranks = Ranks(shares=job.world_size)
+        self.experiment = experiment = setup.measured(self.experiment, job, ranks)
+        mirror = mirroring.target_of(run, experiment)
+        own_trial = trial if ranks.is_first else None
+        self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change, own_trial)
+        self._folder = run.train
+        ranks.on_first(lambda: supervisor.check_setup(experiment.log.to))
+        ranks.on_first(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
+        ranks.on_first(lambda: setup.refuse_misplaced_checkpoint(run, experiment))
+        if mirror:
+            setup.require_same_parameters(experiment, ranks)
+        plan_record = partial(
+            run_record.plan_record,
+            experiment=experiment,
+            threads=torch.get_num_threads(),
+            world_size=ranks.size,
+            allow_change=allow_change,
+        )
+        record = ranks.on_first(lambda: plan_record(mirroring.leading(run, experiment)))
+        self._threads: int = record["threads"]
+        self._generators: dict[str, Any] | None = None
+        """The training's random generators, kept here while the caller's code runs."""
+        self._in_evaluation_mode: set[nn.Module] | None = None
+        """The modules that the training left in evaluation mode, for the same span."""
+        self._is_active = self._is_closed = False
+        self._is_torn = False
+        """Whether `train` may have left a step half done. Such a state must never be saved."""
+        logs = TrainingLogs(run.train, experiment.stage_after)
+        with self._waiting_for_mirror():
+            self._checkpointer = Checkpointer(
+                run.train,
+                every=None if experiment.save.epochs else experiment.save,
+                keep=experiment.retention,
+                listeners=[*listeners, logs],
+                overlap=experiment.overlap,
+                memory=experiment.save_memory,
+                mirror=mirror,
+            )
+        self._checkpointer.checks_metric = False  # The scoring does, and it knows of stages.
+        self._tenancy = store.Tenancy(run.train, "Trainer", self.close, ranks.size)
+        self._attempt = Attempt(run, self._context, self._checkpointer.metrics, self._watch)
+        self._trackers = supervisor.Trackers()
+        self._finalizer = weakref.finalize(
+            self, self._attempt.abandon, self._checkpointer, self._trackers, os.getpid()
+        )
+        try:
+            if mirror:  # It may have answered only now.
+                record = ranks.on_first(lambda: plan_record(run))
+                self._threads = record["threads"]
+            ranks.on_first(lambda: self._begin_attempt(run, record))
+            self._loop = Loop(run, self._context, self._checkpointer, logs, hooks)
+            with self._active("starting"):
+                resumed = self._loop.restore()
+                step = self.step if resumed else None
+                ranks.on_first(lambda: starting.record_start(run, record, step))
+                self._attempt.follow(self._loop)
+                if not resumed:
+                    self._loop.save_now()
+                if experiment.export.pretrained and self.step < experiment.steps:
+                    self._rehearse_export()
+            self._trackers.start(run, experiment.log.to if ranks.is_first else ())
+        except BaseException as error:
+            self._shut_down(error)
+            raise
+
+    @property
+    def step(self) -> int:
+        return self._loop.progress.step
+
+    @property
+    def stage(self) -> int:
+        """The stage of the last step. The next one begins with its first step."""
+        return self._loop.progress.stage_index
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == len(self.experiment.stages) - 1
+
+    @property
+    def model(self) -> nn.Module:
+        return self._loop.progress.stage.model
+
+    @property
+    def optimizer(self) -> Any:
+        """What the task built; for a MultiTask, that by each task's name."""
+        stage = self._loop.progress.stage
+        return stage.by_task({name: x.optimization.built for name, x in stage.learners.items()})
+
+    @property
+    def train_data(self) -> Any:
+        """A copy, so looking into it doesn't move the training's position."""
+        stage = self._loop.progress.stage
+        return stage.by_task({name: x.feed.view() for name, x in stage.learners.items()})
+
+    @property
+    def checkpoint_metrics(self) -> CheckpointMetrics:
+        return self._checkpointer.metrics
+
+    def train(self, steps: int | None = None) -> dict[str, float]:
+        """Takes that many more steps, or all. Returns the means of the last logging interval.
+
+        SIGTERM, SIGINT, SIGHUP or SIGUSR1 ends the step, saves, and raises `Interrupted`.
+        """
+        require_count("steps", steps, least=0, optional=True)
+        require(not self._is_active, "train can't be called from a hook.")
+        loop, end = self._loop, self.experiment.steps
+        with self._active("steps"), self._interruptible():
+            last_step = end if steps is None else min(end, loop.progress.step + steps)
+            self._is_torn = True
+            loop.run(last_step)
+            if loop.is_over:
+                loop.conclude()
+            self._is_torn = False
+        return _with_loss_named(loop.log.latest, "training_loss")
+
+    def evaluate(self, steps: int | None = None, split: str = "dev") -> dict[str, float]:
+        """Scores the weights now, over at most `steps` batches, and changes no later training."""
+        require_count("steps", steps, optional=True)
+        scores: dict[str, float] = {}
+        with self._active("evaluating"), self._interruptible(), suppress(GivenUp):
+            self._loop.saving.finish_copy()
+            scores = self._loop.evaluation.score(split, steps)
+        return _with_loss_named(scores, "validation_loss")
+
+    def save(self) -> Checkpoint:
+        """Saves this step, and returns the checkpoint once it is durable."""
+        with self._active("saving"):
+            self._loop.save_now()
+            self._checkpointer.wait(retake=self._loop.save_now)
+            return self._loop.saving.latest()
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        try:
+            if not self._is_torn:
+                with self._active("saving"), self._interruptible():
+                    # Jobs that follow the run need to know whether it has ended or only paused.
+                    self._loop.check_for_stop()
+                    self._loop.go_back_to_stop()
+                    self._loop.conclude()
+        except BaseException as error:
+            self._shut_down(error)
+            raise
+        self._shut_down(None)
+        self._loop.evaluation.complete_events()
+
+    def __enter__(self) -> Self:
+        self._tenancy.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._tenancy.__exit__()
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        elif not self._is_closed:
+            self._shut_down(error)
+
+    def _undo_evaluation_mode(self) -> None:
+        """Undoes any `eval()` that the caller has called on the model or an optimizer."""
+        if self._in_evaluation_mode is not None:
+            if not self.model.training:
+                modes.switch(self.model, self._in_evaluation_mode)
+            modes.train_optimizers(self._loop.progress.stage.optimizers)
+        self._in_evaluation_mode = None  # Or a roll-back couldn't free the model.
+
+    def _note_modes(self) -> None:
+        if self._loop.progress.has_stage:
+            self._in_evaluation_mode = modes.in_evaluation_mode(self.model)
+
+    def _begin_attempt(self, run: RunDirectory, record: RunRecord) -> None:
+        starting.check_remains(run)
+        self._attempt.begin()
+        starting.before_resuming(run, record, self.experiment, self._checkpointer)
+        if self.experiment.stops_by_sidecar:
+            # Retention then keeps the stop's checkpoint, even if its scorer follows the mirror.
+            rule = EarlyStopping(run, self.experiment)
+            store.register_follower(run.train, rule.job, rule.first_step)
+        job = ranking.ranking_score(self.experiment).scorer
+        if job and job not in ranking.scoring_jobs(self.experiment):
+            logger.notice(
+                "Checkpoints are ranked by %s, which this experiment doesn't score. They are kept "
+                "until you start %s yourself.",
+                *(self.experiment.retention.metric, job),
+            )
+
+    def _rehearse_export(self) -> None:
+        """From this step's checkpoint, which has any warm start, and whole weights on any rank."""
+        self._checkpointer.wait()
+        optimized = self._loop.progress.stage.optimized
+        named = wrappers.named_parameters(self.model)
+        names = {name for name, p in named.items() if p.requires_grad and p in optimized}
+        start = self._folder / store.folder_name(self.step)
+        self._context.ranks.on_first(lambda: rehearse(self.experiment, Checkpoint(start), names))
+
+    @contextmanager
+    def _active(self, activity: Activity) -> Iterator[None]:
+        """Wraps each public call: swaps in the training's random generators and settings.
+
+        So nothing that the caller does between two calls changes the result. A call from a hook
+        finds them in place already.
+        """
+        self._tenancy.require_not_taken()
+        require(not self._is_closed, "This Trainer is closed.")
+        if self._is_active:
+            yield
+            return
+        with ExitStack() as stack:
+            stack.enter_context(self._tenancy)
+            stack.enter_context(self._context.stopwatch.doing(activity))
+            self._watch.board.calls += 1
+            stack.enter_context(self._watch.hearing_signals())
+            stack.enter_context(entered(self._context.job))
+            stack.enter_context(setup.numerics(self._threads, self.experiment.deterministic))
+            generators = RNG()
+            stack.callback(generators.load_state_dict, generators.state_dict())
+            if self._generators:
+                generators.load_state_dict(self._generators)
+            stack.callback(lambda: setattr(self, "_generators", generators.state_dict()))
+            stack.callback(setattr, self, "_is_active", False)
+            # The caller may write to the weights next.
+            stack.callback(self._loop.saving.finish_copy)
+            stack.callback(self._note_modes)
+            self._undo_evaluation_mode()
+            self._is_active = True
+            if self._is_torn:
+                logger.notice("A step failed midway, so training goes back to its last checkpoint.")
+                self._loop.restore()
+                self._is_torn = False
+            yield
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """Defers a stop signal to the block's end, and then saves and raises `Interrupted`."""
+        stopper = self._loop.stopper
+        if stopper.signals.are_caught:
+            # This call comes from a hook. The loop handles the signal once the step is over.
+            with stopper.signals.withheld():
+                yield
+            return
+        with stopper.signals.caught():
+            yield
+            if received := int(self._context.ranks.largest([stopper.signals.received])[0]):
+                self._loop.conclude()
+                if self._context.ranks.is_first:
+                    logger.info("Stopped by a signal. Step %d is saved.", self.step)
+                raise Interrupted(received)
+
+    def _waiting_for_mirror(self) -> AbstractContextManager[None]:
+        """A large transfer is no stall, and each wait for a mirror has a limit of its own."""
+        return self._context.stopwatch.unwatched() if self.experiment.mirror else nullcontext()
+
+    def _close_checkpointer(self, outcome: Outcome) -> None:
+        """A launcher signals the other ranks once one has ended. That mustn't cost the mirror."""
+        loop: Loop | None = getattr(self, "_loop", None)
+        if not (self.experiment.mirror and loop) or loop.stopper.signals.are_caught:
+            self._checkpointer.close(outcome=outcome)
+            return
+        signals = loop.stopper.signals
+        with self._waiting_for_mirror(), signals.caught(impatient=True):
+            self._checkpointer.close(outcome=outcome)
+            if signals.received and outcome == "finished":
+                raise Interrupted(signals.received)
+
+    def _shut_down(self, error: BaseException | None) -> None:
+        """Records how the run ended and frees everything, without saving."""
+        self._is_closed = True
+        setup.note_ending(error)
+        self._tenancy.end()
+        self._finalizer.detach()
+        loop: Loop | None = getattr(self, "_loop", None)
+        state: Outcome = "stopped"
+        reason = "its program left it before the end"
+        if loop and loop.is_over and not self._is_torn and not isinstance(error, Exception):
+            state, reason = "finished", loop.stopper.reason or ""
+        elif error:
+            state, reason = ending(error)
+        self._context.stopwatch.switch("closing")
+        try:
+            with ExitStack() as stack:
+                stack.callback(self._trackers.close, error)  # Last, so that it holds up nothing.
+                stack.callback(self._watch.close)
+                stack.callback(self._context.ranks.close)
+                stack.callback(self._close_checkpointer, state)
+                stack.callback(self._attempt.end, state, reason)
+                if loop:
+                    loop.close()
+        except Exception as failure:
+            if error is None:
+                raise
+            if failure is not error:
+                error.add_note(f"Closing the trainer failed too: {failure}")
+        trial = self._context.trial
+        if trial and (state == "finished" or is_infeasible(error)):
+            trial.report_done(state != "finished", reason)
+
+
+def train_with_probe(
+    experiment: Experiment, run_dir: Place, record: Recorder, *, until: int, kill_at: int | None
+) -> None:
+    """Trains up to step `until` for `milepost check`, with a `Probe` among the duties."""
+    trainer = Trainer(experiment, run_dir)
+    loop, probe = trainer._loop, Probe(trainer._context, trainer._checkpointer, record, kill_at)
+    loop.add_probe(probe)
+    while trainer.step < until and not loop.is_over:
+        trainer.train(1)
+    trainer._shut_down(None)  # Without a last save, since nothing would read it.
+
+
+def _with_loss_named(metrics: dict[str, float], loss_name: str) -> dict[str, float]:
+    return {loss_name if name == "loss" else name: value for name, value in metrics.items()}
