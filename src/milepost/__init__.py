@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from milepost.checkpoint import Checkpoint as Checkpoint
-    from milepost.checkpoint import Checkpointer as Checkpointer
     from milepost.checkpoint import Every as Every
     from milepost.checkpoint import Keep as Keep
     from milepost.checkpoint import checkpoints as checkpoints
@@ -45,10 +44,11 @@ if TYPE_CHECKING:
     from milepost.experiment.task import Task as Task
     from milepost.experiment.trial import Trial as Trial
     from milepost.launch.manager import RunnerManager as RunnerManager
+    from milepost.lifecycle.checkpointer import Checkpointer as Checkpointer
     from milepost.trainer.trainer import Trainer as Trainer
 
 _MODULES = {
-    "checkpoint": ["Checkpoint", "Checkpointer", "Every", "Keep", "checkpoints", "watch"],
+    "checkpoint": ["Checkpoint", "Every", "Keep", "checkpoints", "watch"],
     "data.loader": ["Loader"],
     "data.rng": ["RNG"],
     "data.text": ["read_text"],
@@ -78,6 +78,7 @@ _MODULES = {
     "experiment.stages": ["Progressive", "Stage"],
     "experiment.task": ["Output", "Signature", "StepResult", "Sum", "Task"],
     "experiment.trial": ["Trial"],
+    "lifecycle.checkpointer": ["Checkpointer"],
     "launch.manager": ["RunnerManager"],
     "evaluation.sidecar_evaluator": ["SidecarEvaluator"],
     "trainer.trainer": ["Trainer"],

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
         is_restored_in_place,
         is_stateful,
     )
-    from milepost.checkpoint.writer import Checkpointer, Outcome
+    from milepost.checkpoint.writer import CheckpointWriter, Outcome
 
 __all__ = [
     "MANIFEST",
@@ -59,7 +59,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointFacts",
     "CheckpointMetrics",
-    "Checkpointer",
+    "CheckpointWriter",
     "Companion",
     "DirectoryView",
     "EvaluationPoint",
@@ -116,7 +116,7 @@ __all__ = [
 ]
 
 _WITH_TORCH = {
-    "writer": ["Checkpointer", "Outcome"],
+    "writer": ["CheckpointWriter", "Outcome"],
     "inspection": ["compare", "digest_of", "outline"],
     "conversion": ["convert"],
     "load.peft_adapters": ["require_fitting_adapter"],

@@ -21,7 +21,7 @@ from milepost.checkpoint.load.matching import tree_of
 from milepost.checkpoint.load.tree import ORIGIN, Tree
 from milepost.checkpoint.policy import Keep
 from milepost.checkpoint.resolver import in_a_run, resolve
-from milepost.checkpoint.writer import Checkpointer
+from milepost.checkpoint.writer import CheckpointWriter
 from milepost.errors import SaveError, require, require_count
 from milepost.scrubbing import without_secrets
 from milepost.storage import Location, reserve
@@ -76,7 +76,7 @@ def convert(
         "Convert into a new directory.",
     )
     found.verify()
-    saver = Checkpointer(
+    saver = CheckpointWriter(
         directory, keep=Keep(last=None), background=False, collective=False, memory=_STAGED_BYTES
     )
     try:

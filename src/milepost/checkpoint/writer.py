@@ -78,7 +78,7 @@ State = Mapping[str, Any]
 Outcome = Literal["finished", "stopped", "failed"]
 
 
-class Checkpointer:
+class CheckpointWriter:
     """Saves a state in the background and resumes it. Leaving its `with` waits and raises.
 
     A save first copies the state, and then writes the copy in the background. With `overlap`, the

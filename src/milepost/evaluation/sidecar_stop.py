@@ -15,7 +15,7 @@ from contextlib import closing
 from milepost import mirroring
 from milepost.checkpoint import (
     Checkpoint,
-    Checkpointer,
+    CheckpointWriter,
     DirectoryView,
     checkpoint_at,
     encode_scores,
@@ -139,7 +139,7 @@ class Ending:
         """Leaves the run as a trainer does that learns of the stop in time."""
         run, experiment = self._run, epoch_length.as_recorded(self._experiment, self._run)
         logger.info("%s ends at step %d: %s.", run, stop.step, stop.reason)
-        with Checkpointer(
+        with CheckpointWriter(
             run.train,
             keep=DirectoryView(run.train).keep() or experiment.retention,
             label=_LABEL,

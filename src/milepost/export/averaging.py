@@ -9,7 +9,7 @@ import torch
 from milepost.checkpoint import (
     ORIGIN,
     Checkpoint,
-    Checkpointer,
+    CheckpointWriter,
     EvaluationPoint,
     Keep,
     checkpoints,
@@ -52,7 +52,9 @@ def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
         result[key].copy_(mean)
     # Another tool's keys and an adapter's settings must still be known when the mean is loaded.
     state = {MODEL: result} | ({ORIGIN: newest.origin} if newest.origin else {})
-    with Checkpointer(directory, keep=Keep(last=None), label="average", collective=False) as saver:
+    with CheckpointWriter(
+        directory, keep=Keep(last=None), label="average", collective=False
+    ) as saver:
         return saver.save(newest.step, state).result()
 
 

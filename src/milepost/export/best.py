@@ -8,7 +8,7 @@ from torch import nn
 
 from milepost.checkpoint import (
     Checkpoint,
-    Checkpointer,
+    CheckpointWriter,
     DirectoryView,
     Keep,
     ScoreName,
@@ -105,7 +105,7 @@ def export_last(run: RunDirectory, experiment: Experiment, step: int) -> None:
     """The plain export of a run's last step, where no trainer is left to make it."""
     if checkpoint_at(run.exported, step) is None:
         keep, memory = Keep(last=experiment.export.keep), experiment.save_memory
-        with Checkpointer(
+        with CheckpointWriter(
             run.exported, keep=keep, label="export", collective=False, memory=memory
         ) as saver:
             saver.save(step, {builders.MODEL: _scored_model(run, experiment, step)})
@@ -132,7 +132,7 @@ def _save(
     folder, keep = run.exported / "best", experiment.retention
     rule = Keep(last=1, best=1, metric=keep.metric, mode=keep.mode, unscored=0)
     is_first = not ranks or ranks.is_first
-    with Checkpointer(
+    with CheckpointWriter(
         folder,
         keep=rule,
         label="best",

@@ -20,7 +20,9 @@ logger = Logger(__name__)
 _PATIENCE_SECONDS = 120.0
 
 
-def set_aside_after(run: RunDirectory, checkpointer: store.Checkpointer, last_step: int) -> None:
+def set_aside_after(
+    run: RunDirectory, checkpointer: store.CheckpointWriter, last_step: int
+) -> None:
     """Ends the run at a step that it has passed. Later checkpoints are moved aside, whole."""
     checkpointer.set_aside_after(last_step)
     withdraw_after(run, last_step)
@@ -83,5 +85,7 @@ def _retire(folder: Location, is_withdrawn: Callable[[int], bool]) -> None:
     found = (checkpoint_at(folder, step) for step in view.steps() if is_withdrawn(step))
     if withdrawn := [checkpoint for checkpoint in found if checkpoint]:
         keep = view.keep() or Keep(last=None)
-        with store.Checkpointer(folder, keep=keep, label="roll-back", collective=False) as saver:
+        with store.CheckpointWriter(
+            folder, keep=keep, label="roll-back", collective=False
+        ) as saver:
             saver.retire(withdrawn)

@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from milepost.checkpoint import Checkpointer, CheckpointMetrics, encode_scores
+from milepost.checkpoint import CheckpointMetrics, CheckpointWriter, encode_scores
 from milepost.lifecycle.watchdog.watch import StallWatch
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobState, JobStatus
@@ -40,7 +40,7 @@ class Attempt:
         if self._status:
             self._status.end(state, reason)
 
-    def abandon(self, checkpointer: Checkpointer, trackers: Trackers, pid: int) -> None:
+    def abandon(self, checkpointer: CheckpointWriter, trackers: Trackers, pid: int) -> None:
         """Frees the directory of a Trainer that was never closed. A forked data worker mustn't."""
         if os.getpid() == pid:
             self.end("stopped", "its program never closed it")

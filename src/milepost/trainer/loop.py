@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from milepost.checkpoint import Checkpointer, newest_first
+from milepost.checkpoint import CheckpointWriter, newest_first
 from milepost.data import rng
 from milepost.errors import DivergedError, MilepostError, OvertakenError, require
 from milepost.export.withdrawing import has_later_results, set_aside_after
@@ -41,7 +41,7 @@ class Loop:
         self,
         run: RunDirectory,
         context: TrainerContext,
-        checkpointer: Checkpointer,
+        checkpointer: CheckpointWriter,
         logs: TrainingLogs,
         hooks: Iterable[Hook],
     ) -> None:

@@ -1,6 +1,6 @@
 """Brings a run's records in line with a new start of its trainer. Only the first rank does this."""
 
-from milepost.checkpoint import Checkpointer, DirectoryView, checkpoints
+from milepost.checkpoint import CheckpointWriter, DirectoryView, checkpoints
 from milepost.experiment.config import changes, params, run_record, secrets
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
@@ -23,7 +23,7 @@ def check_remains(run: RunDirectory) -> None:
 
 
 def before_resuming(
-    run: RunDirectory, record: RunRecord, experiment: Experiment, checkpointer: Checkpointer
+    run: RunDirectory, record: RunRecord, experiment: Experiment, checkpointer: CheckpointWriter
 ) -> None:
     if run_record.starts_over(run, record["params"]):
         _forget_results(run)

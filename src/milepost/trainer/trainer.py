@@ -15,7 +15,7 @@ from torch import nn
 
 from milepost import checkpoint as store
 from milepost import mirroring
-from milepost.checkpoint import Checkpoint, Checkpointer, CheckpointMetrics, Outcome
+from milepost.checkpoint import Checkpoint, CheckpointMetrics, CheckpointWriter, Outcome
 from milepost.data.rng import RNG
 from milepost.errors import Interrupted, require, require_count
 from milepost.evaluation.scorer import GivenUp
@@ -125,7 +125,7 @@ class Trainer:
         """Whether `train` may have left a step half done. Such a state must never be saved."""
         logs = TrainingLogs(run.train, experiment.stage_after)
         with self._waiting_for_mirror():
-            self._checkpointer = Checkpointer(
+            self._checkpointer = CheckpointWriter(
                 run.train,
                 every=None if experiment.save.epochs else experiment.save,
                 keep=experiment.retention,

@@ -1,6 +1,6 @@
 """Writes checkpoints that hold only the weights, for `Experiment.export`."""
 
-from milepost.checkpoint import Checkpointer, Keep, checkpoint_at
+from milepost.checkpoint import CheckpointWriter, Keep, checkpoint_at
 from milepost.experiment.builders import MODEL
 from milepost.run.directory import RunDirectory
 from milepost.trainer.duties.duty import Progress, Step
@@ -46,7 +46,7 @@ class InlineExport:
         progress, keep = self._progress, Keep(last=self._options.keep)
         with (
             self._stopwatch.doing("saving"),
-            Checkpointer(
+            CheckpointWriter(
                 self._folder, keep=keep, label="export", memory=self._memory, in_order=False
             ) as checkpointer,
         ):

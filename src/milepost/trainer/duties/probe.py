@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from milepost.checkpoint import Checkpointer, digest_of
+from milepost.checkpoint import CheckpointWriter, digest_of
 from milepost.data.batches import fingerprint
 from milepost.data.rng import RNG
 from milepost.experiment.builders import MODEL
@@ -25,7 +25,7 @@ class Probe:
     def __init__(
         self,
         context: TrainerContext,
-        checkpointer: Checkpointer,
+        checkpointer: CheckpointWriter,
         record: Recorder,
         kill_at: int | None,
     ) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from milepost.checkpoint import Checkpointer, checkpoints
+from milepost.checkpoint import CheckpointWriter, checkpoints
 from milepost.errors import DivergedError
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
@@ -72,7 +72,7 @@ class Rollbacks:
         self._entries = self._ranks.on_first(lambda: self._record(fault))
         self.skipped = self._skipped_draws()
 
-    def carry_out(self, checkpointer: Checkpointer) -> None:
+    def carry_out(self, checkpointer: CheckpointWriter) -> None:
         """Removes the checkpoints and scores that the last roll-back undoes, unless it has."""
 
         def retire() -> None:

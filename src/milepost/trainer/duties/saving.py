@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from milepost.checkpoint import Checkpoint, Checkpointer, DirectoryView, checkpoint_at
+from milepost.checkpoint import Checkpoint, CheckpointWriter, DirectoryView, checkpoint_at
 from milepost.data.rng import RNG
 from milepost.experiment.builders import PROGRESS
 from milepost.experiment.config import params
@@ -29,7 +29,7 @@ class Saving:
         run: RunDirectory,
         context: TrainerContext,
         progress: Progress,
-        checkpointer: Checkpointer,
+        checkpointer: CheckpointWriter,
         loss_check: LossCheck,
         rollbacks: Rollbacks,
         totals: Totals,

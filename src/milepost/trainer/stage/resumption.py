@@ -38,7 +38,7 @@ _HYPERPARAMETERS = (
 
 
 class Resumer:
-    """Builds a state for each checkpoint that `Checkpointer.resume` tries, newest first."""
+    """Builds a state for each checkpoint that `CheckpointWriter.resume` tries, newest first."""
 
     def __init__(self, context: TrainerContext, loop_parts: dict[str, Any]) -> None:
         self.latest: Resumption | Takeover | None = None
