@@ -7,7 +7,7 @@ import transformers
 from peft import PeftModel
 from tokenizers import pre_tokenizers
 
-from milepost.experiment.config import origin
+from milepost.experiment.config import provenance
 from tests.support import ROOT, command, differences, saved, spawn
 from tests.waiting import wait_until
 
@@ -40,7 +40,7 @@ def test_it_survives_a_kill_and_its_sidecar_scores_as_plain_transformers_does(ti
     assert command("train", EXAMPLE, straight, *flags) == 0
     assert differences(killed, straight) == []
 
-    task = origin.load(origin.parse_name(str(EXAMPLE)), tiny).task
+    task = provenance.load(provenance.parse_name(str(EXAMPLE)), tiny).task
     model = task.build_model()
     saved(killed)[-1].restore({"model": model})
     model.save_pretrained(tmp_path / "adapter")

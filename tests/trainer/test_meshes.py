@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import milepost as mp
 from milepost.checkpoint.load import restoration
-from milepost.experiment.mesh import mesh_shape
+from milepost.experiment.builders import mesh_shape
 from milepost.runtime.distributed import Ranks
 from tests.ranks import run_ranks
 from tests.support import command, differences, saved, train, train_until_crash

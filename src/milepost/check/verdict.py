@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from milepost.check.probe_runs import NOTES, RESCORED
 from milepost.errors import MilepostError, UsageError, require
-from milepost.experiment.config import epoch_length, origin
+from milepost.experiment.config import epoch_length, provenance
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import defines
 from milepost.launch import cores
@@ -66,7 +66,7 @@ class Verdict(NamedTuple):
 
 def check_experiment(experiment: Experiment, length: int = 8) -> Verdict:
     """Runs `length` steps of each stage: straight, with a kill in the middle, and with scoring."""
-    length = min(length, epoch_length.measured(experiment).steps)
+    length = min(length, epoch_length.with_measured_epoch(experiment).steps)
     require(length >= 2, "A check needs at least 2 steps.")
     half, stages = length // 2, len(experiment.stages)
     quiet: dict[str, Any] = {"save.steps": half, "keep.last": 1, "keep.best": 0, "early_stop": None}
@@ -74,7 +74,7 @@ def check_experiment(experiment: Experiment, length: int = 8) -> Verdict:
     quiet |= {"export.pretrained": None, "log.to": [], "mirror": None, "eval.every_epochs": None}
     # A ReduceLROnPlateau may take its metric from early stopping.
     quiet |= {"keep.metric": experiment.retention.metric, "keep.mode": experiment.retention.mode}
-    plain = origin.with_overrides(experiment, quiet)
+    plain = provenance.with_overrides(experiment, quiet)
     kills = [(2 * stage + 1) * half + 1 for stage in range(stages)]
     span = {"stage_steps": 2 * half, "until": length + 2 * half * (stages - 1)}
     with tempfile.TemporaryDirectory(prefix="milepost-check-") as folder:
@@ -142,7 +142,7 @@ def _scoring(
         "eval.steps": min(given.eval.steps or _SCORED_BATCHES, _SCORED_BATCHES),
         "keep.every_steps": span["stage_steps"],
     }
-    return origin.with_overrides(plain, changes)
+    return provenance.with_overrides(plain, changes)
 
 
 def _explain(step: int, part: str, resumed_from: int | None) -> str:

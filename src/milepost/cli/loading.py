@@ -7,7 +7,7 @@ import difflib
 import os
 
 from milepost.errors import UsageError
-from milepost.experiment.config import origin, params, run_record, secrets
+from milepost.experiment.config import params, provenance, run_record, secrets
 from milepost.experiment.config.params_file import Unquoted, read_params
 from milepost.experiment.experiment import Experiment
 from milepost.log import Logger
@@ -32,13 +32,13 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
     record = run.read_record() if run else None
     if record and options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
         again = {key.replace("-", "_") for key in options.overrides}
-        standing = run_record.standing_overrides(record)
-        run_record.announce_overrides({k: v for k, v in standing.items() if k not in again})
+        standing = run_record.recorded_overrides(record)
+        run_record.log_overrides({k: v for k, v in standing.items() if k not in again})
     if run:
         experiment = run_record.load_experiment(run, options.experiment)
     else:
-        experiment = origin.load(origin.parse_name(options.experiment))
-    return secrets.require_given(_apply_overrides(experiment, options), record)
+        experiment = provenance.load(provenance.parse_name(options.experiment))
+    return secrets.require_secrets(_apply_overrides(experiment, options), record)
 
 
 def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Experiment:
@@ -65,9 +65,10 @@ def _return_to_its_files(
     standing = record.get("overrides", {}).keys() - {k.replace("-", "_") for k in options.overrides}
     for key, value in record.get("params", {}).items():
         for path in value if isinstance(value, list) else [value]:
-            there = run_record.where_it_was(path, record)
+            there = run_record.from_recorded_cwd(path, record)
             is_meant = key in standing and there != path and os.path.exists(there)
-            if (is_meant or run_record.is_left_behind(path, record)) and now.get(key) == value:
+            is_meant = is_meant or run_record.exists_only_from_recorded_cwd(path, record)
+            if is_meant and now.get(key) == value:
                 logger.info("Working in %s, where %s is.", record["working_directory"], key)
                 return os.chdir(record["working_directory"])
     return None
@@ -88,7 +89,7 @@ def followed_experiment(options: argparse.Namespace, run: RunDirectory) -> Exper
         os.chdir(here)
         experiment = _apply_overrides(experiment, options)
         os.chdir(trained_in)
-    return secrets.require_given(experiment, run.read_record())
+    return secrets.require_secrets(experiment, run.read_record())
 
 
 def experiment_name(run: RunDirectory) -> str:
@@ -102,7 +103,9 @@ def experiment_name(run: RunDirectory) -> str:
 
 def _apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Experiment:
     if options.params:
-        experiment = origin.with_overrides(experiment, read_params(options.params), options.params)
+        experiment = provenance.with_overrides(
+            experiment, read_params(options.params), options.params
+        )
     current = params.flatten(experiment)
     words: dict[str, str] = {}
     for key, value in options.overrides.items():
@@ -111,4 +114,4 @@ def _apply_overrides(experiment: Experiment, options: argparse.Namespace) -> Exp
             raise UsageError(f"--{key} needs a value.")
         # An unset shell variable gives an empty value, which mustn't be read as None, the default.
         words[key] = Unquoted("true") if value is None else Unquoted(value) if value else ""
-    return origin.with_overrides(experiment, secrets.filled(words))
+    return provenance.with_overrides(experiment, secrets.fill_from_environment(words))

@@ -176,7 +176,7 @@ def _score(
         log_end_of_evaluation(job.name, scored.step, metrics)
         reports = trial and job.name == experiment.reporting_job
         if trial and reports and trial.report_eval(scored.step, metrics, scored):
-            run.request_stop(epoch_length.as_recorded(experiment, run).steps)
+            run.request_stop(epoch_length.with_recorded_epoch(experiment, run).steps)
 
     def new_follower(everything: bool) -> Follower:
         return Follower(
@@ -371,7 +371,7 @@ class JobWork:
         is_ranked = experiment.retention.metric in scores
         if self._exports_best and is_ranked and self.counts(checkpoint.step):
             checkpoint.restore(self._weights)  # Scoring may have changed the model's buffers.
-            measured = epoch_length.as_recorded(experiment, self._run)
+            measured = epoch_length.with_recorded_epoch(experiment, self._run)
             export_if_best(self._run, measured, checkpoint.step, self._model, scores)
             self._best_pretrained.update(self._model)
         if self._described_stage != self._stage:

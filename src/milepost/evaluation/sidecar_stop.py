@@ -104,7 +104,7 @@ class Ending:
     def _verdict(self) -> Verdict:
         if self._trainer_has_other_rule():
             return Verdict(None, None, math.inf)
-        return self._rule.verdict(epoch_length.as_recorded(self._experiment, self._run))
+        return self._rule.verdict(epoch_length.with_recorded_epoch(self._experiment, self._run))
 
     def _trainer_has_other_rule(self) -> bool:
         """As after a restart with a wider window, which this job mustn't undo with its old one."""
@@ -127,7 +127,7 @@ class Ending:
 
         A mirror that lags gets the newest checkpoint first, and the ones before it afterwards.
         """
-        run, experiment = self._run, epoch_length.as_recorded(self._experiment, self._run)
+        run, experiment = self._run, epoch_length.with_recorded_epoch(self._experiment, self._run)
         if writer_state(DirectoryView(run.train).writer()) == "finished":
             return None
         at = experiment.regular_save_before(step)
@@ -137,7 +137,7 @@ class Ending:
 
     def _go_back(self, stop: Stop) -> None:
         """Leaves the run as a trainer does that learns of the stop in time."""
-        run, experiment = self._run, epoch_length.as_recorded(self._experiment, self._run)
+        run, experiment = self._run, epoch_length.with_recorded_epoch(self._experiment, self._run)
         logger.info("%s ends at step %d: %s.", run, stop.step, stop.reason)
         with CheckpointWriter(
             run.train,

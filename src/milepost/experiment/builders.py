@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ from milepost.data.adapters import checked_source
 from milepost.data.batches import to_device
 from milepost.data.loader import Loader
 from milepost.data.passes import Passes
-from milepost.errors import MismatchError, UsageError, require
+from milepost.errors import MismatchError, UsageError, require, require_count
 from milepost.experiment import meta_device
 from milepost.experiment.context import Context, entered
 from milepost.experiment.experiment import Experiment
@@ -50,9 +51,9 @@ def build_model(
         buffers.note_as_built(model)
         if to_be_sharded:
             return model
-        if not meta_device.is_empty(model):
+        if not meta_device.has_meta_tensors(model):
             return model.to(job.device)
-        meta_device.prepare(model, task_models(experiment, stage, model), stage, job)()
+        meta_device.prepare_init(model, task_models(experiment, stage, model), stage, job)()
         return model
 
 
@@ -83,7 +84,7 @@ def first_batch(task: Task, split: str, job: Context) -> Any:
     raise UsageError(f"{type(task).__name__}'s {split} data is empty.")
 
 
-def materialise(experiment: Experiment, stage: int, model: nn.Module, job: Context) -> None:
+def init_lazy_modules(experiment: Experiment, stage: int, model: nn.Module, job: Context) -> None:
     """Gives lazy modules their shapes, by a forward pass that changes nothing else."""
     for _, task, part in task_models(experiment, stage, model):
         lazy = any(map(nn.parameter.is_lazy, (*part.parameters(), *part.buffers())))
@@ -171,3 +172,39 @@ def _length_of(source: Any) -> int | None:
         with suppress(TypeError):
             return len(source)
     return None
+
+
+MeshShape = tuple[tuple[str, int], ...]
+"""Each dimension's name and size. Empty for the default mesh."""
+
+TENSOR_PARALLEL = "tp"
+_ORDER = ("replicate", "shard", TENSOR_PARALLEL)
+"""Neighbouring ranks share a machine, and the last dimension needs the fastest links."""
+
+
+def mesh_shape(experiment: Experiment, world_size: int) -> MeshShape:
+    if world_size == 1 or experiment.parallel == "ddp":
+        return ()
+    first, *others = (task.mesh_shape(world_size) for task in experiment.all_tasks)
+    require(all(other == first for other in others), "All tasks need the same mesh_shape.")
+    if first is None:
+        return ()
+    require(
+        isinstance(first, Mapping) and first and first.keys() <= {*_ORDER},
+        f'mesh_shape must be like {{"shard": 4, "tp": 2}}, with some of {", ".join(_ORDER)} as '
+        f"its keys, not {first!r:.80}.",
+    )
+    for name, size in first.items():
+        require_count(f"mesh_shape's {name}", size)
+    require(
+        (ranks := math.prod(first.values())) == world_size,
+        f"mesh_shape gives {dict(first)}, which has {ranks} ranks, and the job has {world_size}.",
+    )
+    require(
+        first.get(TENSOR_PARALLEL, 1) == 1
+        or all(defines(task, "parallelize") for task in experiment.all_tasks),
+        "A mesh with tp needs the task's own parallelize method, to say which layers are split.",
+    )
+    if "replicate" in first:  # FSDP2 takes a mesh of one dimension for shards.
+        first = {"shard": 1, **first}
+    return tuple((name, first[name]) for name in _ORDER if name in first)

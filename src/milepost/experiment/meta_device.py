@@ -31,11 +31,11 @@ _BLANK_BYTE = 0x7F
 """A boolean that is neither of the two."""
 
 
-def is_empty(model: nn.Module) -> bool:
+def has_meta_tensors(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
 
 
-def prepare(model: nn.Module, models: Models, stage: int, job: Context) -> Callable[[], None]:
+def prepare_init(model: nn.Module, models: Models, stage: int, job: Context) -> Callable[[], None]:
     """Call this before the model is sharded, and the function that it returns afterwards."""
     _refuse_what_cannot_be_filled(model, models)
     bench = _Bench(job.device)

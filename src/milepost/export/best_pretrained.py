@@ -101,7 +101,7 @@ def rehearse(
             if start and stage == first:
                 start.restore({builders.weights_part(start): model})
             else:
-                builders.materialise(experiment, stage, model, job)
+                builders.init_lazy_modules(experiment, stage, model, job)
             _disturb(model, optimized if stage == first else None)
             try:
                 write_pretrained(model, Path(scratch), build)

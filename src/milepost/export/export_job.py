@@ -108,7 +108,7 @@ def _load(
         model = builders.build_model(experiment, stage, job)
         # The Trainer saves before its first step, so a run that failed early has that checkpoint.
         if found is None or (choice == "newest" and found.step == 0 and not found.origin):
-            builders.materialise(experiment, stage, model, job)
+            builders.init_lazy_modules(experiment, stage, model, job)
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
         part = builders.weights_part(found)
         found.restore({part: model})

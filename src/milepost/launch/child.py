@@ -40,13 +40,13 @@ def _end_with_manager(lifeline: int) -> None:
 
 def _run(orders: dict[str, Any]) -> None:
     with memory.gc_paused():
-        from milepost.experiment.config import origin
+        from milepost.experiment.config import provenance
         from milepost.lifecycle.watchdog.watch import use_board
 
         entry = pkgutil.resolve_name(orders["options"].pop("entry", "milepost.launch.jobs:run_job"))
     use_board(orders["board"])
     run, job = RunDirectory(orders["run"]), parse_job(orders["job"])
-    experiment, options = origin.load(orders["source"], orders["overrides"]), orders["options"]
+    experiment, options = provenance.load(orders["source"], orders["overrides"]), orders["options"]
     entry(experiment, run, job, **options)
 
 

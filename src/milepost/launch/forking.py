@@ -8,7 +8,7 @@ from milepost import checkpoint as store
 from milepost.checkpoint import Checkpoint
 from milepost.errors import LockedError, MilepostError, UsageError, require
 from milepost.experiment.builders import PROGRESS
-from milepost.experiment.config import epoch_length, origin, params, run_record
+from milepost.experiment.config import epoch_length, params, provenance, run_record
 from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.mirroring.logs import copy_logs
@@ -36,10 +36,11 @@ def fork(
     mirrors = params.recorded(experiment)["mirror"], record["params"].get("mirror")
     if (
         all(mirrors)
-        and len({locate(run_record.where_it_was(m, record)).path for m in mirrors}) == 1
+        and len({locate(run_record.from_recorded_cwd(m, record)).path for m in mirrors}) == 1
     ):
-        experiment = origin.with_overrides(experiment, {"mirror": None})  # It stays the old run's.
-    experiment = epoch_length.measured(experiment, old)
+        # The mirror stays the old run's.
+        experiment = provenance.with_overrides(experiment, {"mirror": None})
+    experiment = epoch_length.with_measured_epoch(experiment, old)
     with holding(old, experiment.retention, which) as source:
         require(
             source and source.location.parent.path == old.train.path,

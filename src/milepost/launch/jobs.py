@@ -28,7 +28,7 @@ def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
     for stage in range(len(experiment.stages)):
         model = nn.Module()  # Frees the last stage's model before the next is built.
         model = builders.build_model(experiment, stage, context, to_be_sharded=True)
-        builders.materialise(experiment, stage, model, context)
+        builders.init_lazy_modules(experiment, stage, model, context)
         heading = f"stage {stage}\n" if len(experiment.stages) > 1 else ""
         sections.append(heading + _parameter_table(model))
     return "\n".join(sections), model

@@ -242,7 +242,7 @@ class RunnerManager:
         self, jobs: list[Job], failure: Failure | None, run_all: Callable[..., Failure | None]
     ) -> Failure | None:
         """Runs those jobs again that would have fared otherwise, had the scores come sooner."""
-        run, experiment = self._run, epoch_length.as_recorded(self.experiment, self._run)
+        run, experiment = self._run, epoch_length.with_recorded_epoch(self.experiment, self._run)
         rule = EarlyStopping(run, experiment)
         scorer = [job for job in jobs if job.name == rule.job]
         if failure is None:

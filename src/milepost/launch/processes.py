@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from milepost import errors
 from milepost.errors import Interrupted, MilepostError, UsageError
-from milepost.experiment.config.origin import Origin, origin_of
+from milepost.experiment.config.provenance import Origin, origin_of
 from milepost.experiment.config.run_record import not_importable_advice
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.ranking import ranking_score

@@ -168,7 +168,7 @@ class Loop:
             self._enter(stage)
             self.saving.pin_for_rollback()
         else:
-            self._enter(transitions.start_afresh(self._context, self._run.train))
+            self._enter(transitions.start_first_stage(self._context, self._run.train))
         self.log.reopen()
         return stage is not None
 
@@ -225,7 +225,9 @@ class Loop:
         self.log.write()
         self.saving.finish_copy()  # The new optimizers may write to tensors of the old stage.
         with self._saving_on_failure(), context.stopwatch.doing("starting"):
-            self._enter(transitions.grow_into(context, progress.stage, progress.stage_index + 1))
+            self._enter(
+                transitions.start_next_stage(context, progress.stage, progress.stage_index + 1)
+            )
             gc.collect()  # Frees the old stage before the new optimizers allocate their state.
         if context.ranks.is_first:
             logger.info("Stage %d begins after step %d.", progress.stage_index, progress.step)
@@ -241,7 +243,7 @@ class Loop:
         if self._probe:
             self._probe.watch_data(stage)
         if self._context.ranks.is_first:
-            transitions.announce_modes(stage.model, stage.optimized)
+            transitions.log_eval_modules(stage.model, stage.optimized)
 
     def _drop_stage(self) -> None:
         """Frees the model before another is built, since memory may hold only one."""

@@ -19,11 +19,10 @@ from milepost.checkpoint import newest_first
 from milepost.data.adapters import Feed
 from milepost.device import accelerator
 from milepost.errors import Interrupted, first_few, require, require_choice
-from milepost.experiment.builders import batches_in_epoch
+from milepost.experiment.builders import TENSOR_PARALLEL, MeshShape, batches_in_epoch, mesh_shape
 from milepost.experiment.config import changes, epoch_length, params
 from milepost.experiment.context import Context, job_context
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.mesh import TENSOR_PARALLEL, MeshShape, mesh_shape
 from milepost.experiment.trial import Trial
 from milepost.run.directory import RunDirectory
 from milepost.runtime import distributed, memory

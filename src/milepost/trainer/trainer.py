@@ -71,7 +71,7 @@ class Trainer:
             store.take_over_from_idle(run.train)
         # A command has applied the recorded overrides already.
         recorded_in = run if experiment.origin else mirroring.leading(run, experiment)
-        experiment = run_record.with_standing_overrides(
+        experiment = run_record.with_recorded_overrides(
             experiment, recorded_in, trial, allow_change
         )
         self.experiment = experiment

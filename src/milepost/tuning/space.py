@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from milepost.errors import UsageError, require, suggest
-from milepost.experiment.config import origin, params
+from milepost.experiment.config import params, provenance
 from milepost.experiment.config.params_file import Unquoted
 from milepost.experiment.experiment import Experiment
 from milepost.scrubbing import without_secrets
@@ -80,7 +80,9 @@ def parse_space(specs: Iterable[str]) -> Space:
 
 def with_values(experiment: Experiment, words: Mapping[str, str]) -> Experiment:
     """Reads each value just as the command line would, so that a printed command gives the same."""
-    return origin.with_overrides(experiment, {key: Unquoted(word) for key, word in words.items()})
+    return provenance.with_overrides(
+        experiment, {key: Unquoted(word) for key, word in words.items()}
+    )
 
 
 def check_space(space: Space, experiment: Experiment) -> None:

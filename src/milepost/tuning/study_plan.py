@@ -52,7 +52,7 @@ def make_plan(
     run_record.require_warm_start(experiment)
     metric, mode = _objective(experiment, metric, mode)
     check_space(space, experiment)
-    first_step = prune_after or max(1, epoch_length.measured(experiment).steps // 4)
+    first_step = prune_after or max(1, epoch_length.with_measured_epoch(experiment).steps // 4)
     return StudyPlan(experiment, space, trials, metric, mode, first_step if prune else None)
 
 

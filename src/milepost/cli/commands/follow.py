@@ -45,7 +45,7 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
 
         torch.set_num_threads(cores.follower_threads(run))
         if (options.once or checkpoint is not None) and (options.overrides or options.params):
-            recorded = secrets.filled((run.read_record() or {}).get("overrides", {}))
+            recorded = secrets.fill_from_environment((run.read_record() or {}).get("overrides", {}))
             keys = [
                 key
                 for key, value in experiment.origin.overrides.items()

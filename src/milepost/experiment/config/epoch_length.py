@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from milepost.errors import UsageError
-from milepost.experiment.config import changes, origin, params, secrets
-from milepost.experiment.config.origin import Origin
+from milepost.experiment.config import changes, params, provenance, secrets
+from milepost.experiment.config.provenance import Origin
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.stages import CountedSteps, Epoch
 from milepost.run.directory import RunDirectory, RunRecord
@@ -16,7 +16,7 @@ from milepost.run.records import number
 def with_epoch(experiment: Experiment, batches: int) -> Experiment:
     """A copy that knows its `epoch`, and so its `steps`. Any override makes it forget both."""
     measured, epoch = dataclasses.replace(experiment), Epoch(batches, experiment.accumulate)
-    found = origin.origin_of(experiment)
+    found = provenance.origin_of(experiment)
     # An experiment may be importable only as a module's attribute, which the copy isn't.
     is_named = isinstance(found, Origin) and "code" in found.source
     object.__setattr__(measured, "origin", found if is_named else experiment.origin)
@@ -31,13 +31,13 @@ def recorded_epoch(record: RunRecord) -> Epoch | None:
     return Epoch(*sizes) if all(sizes) else None
 
 
-def as_recorded(experiment: Experiment, run: RunDirectory) -> Experiment:
+def with_recorded_epoch(experiment: Experiment, run: RunDirectory) -> Experiment:
     """For a job that follows the run, and may have no training data."""
     epoch = recorded_epoch(run.read_record() or {}) if experiment.in_epochs else None
     return with_epoch(experiment, epoch.batches) if epoch else experiment
 
 
-def measured(experiment: Experiment, run: RunDirectory | None = None) -> Experiment:
+def with_measured_epoch(experiment: Experiment, run: RunDirectory | None = None) -> Experiment:
     """For one process. It builds the data, unless `run` has been trained with the same."""
     if not experiment.in_epochs:
         return experiment

@@ -11,8 +11,8 @@ from typing import Any
 
 from milepost.checkpoint import DirectoryView, newest_first
 from milepost.errors import DamagedError, UsageError, require
-from milepost.experiment.config import changes, epoch_length, importing, origin, params, secrets
-from milepost.experiment.config.origin import Origin
+from milepost.experiment.config import changes, epoch_length, importing, params, provenance, secrets
+from milepost.experiment.config.provenance import Origin
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.options import WarmStart
 from milepost.experiment.trial import Trial
@@ -68,7 +68,7 @@ def plan_record(
     elif step is None or starts_over(run, now):
         require_warm_start(experiment)
     changed = changes.changed_keys(then, now) if step else []
-    found = origin.origin_of(experiment)
+    found = provenance.origin_of(experiment)
     known = found if isinstance(found, Origin) else _inherited_origin(old, now, changed)
     new_changes = [
         ParameterChange(key=key, old=then.get(key), new=now.get(key), time=time.time())
@@ -80,7 +80,7 @@ def plan_record(
         "not_importable": None if known.source else censor(str(found)),
         "overrides": secrets.masked(known.overrides),
         "overridden": without_secrets(known.overridden),
-        "source_hash": origin.source_hash(experiment),
+        "source_hash": provenance.source_hash(experiment),
         "working_directory": os.getcwd(),
         "threads": experiment.threads or old.get("threads") or threads,
         "world_size": world_size or old.get("world_size") or 1,
@@ -128,14 +128,14 @@ def experiment_to_run(
     experiment: Experiment, run: RunDirectory, trial: Trial | None, allow_change: Collection[str]
 ) -> Experiment:
     """With its overrides, and with its `steps` even where it counts in epochs."""
-    experiment = with_standing_overrides(experiment, run, trial, allow_change)
+    experiment = with_recorded_overrides(experiment, run, trial, allow_change)
     # A rank's data may need the process group, so there the trainer alone measures it.
     if distributed.launched_by_torchrun() or distributed.world_size() > 1:
-        return epoch_length.as_recorded(experiment, run)
-    return epoch_length.measured(experiment, run)
+        return epoch_length.with_recorded_epoch(experiment, run)
+    return epoch_length.with_measured_epoch(experiment, run)
 
 
-def with_standing_overrides(
+def with_recorded_overrides(
     experiment: Experiment, run: RunDirectory, trial: Trial | None, allow_change: Collection[str]
 ) -> Experiment:
     """An experiment from Python, with its trial's overrides or else the run's recorded ones.
@@ -146,7 +146,7 @@ def with_standing_overrides(
     require(isinstance(experiment, Experiment), f"{experiment!r:.80} isn't an Experiment.")
     run.refuse_unfinished_fork()
     if trial:
-        return origin.derived(experiment, trial.override(experiment))
+        return provenance.derived(experiment, trial.override(experiment))
     record = None if experiment.origin else run.read_record()
     if not record:
         return experiment
@@ -159,25 +159,25 @@ def with_standing_overrides(
     lapsed += record["overrides"].keys() - replaced.keys()
     standing = {
         key: value
-        for key, value in standing_overrides(record).items()
+        for key, value in recorded_overrides(record).items()
         if not changes.is_under(key, lapsed)
     }
-    announce_overrides(standing)
-    overridden = origin.with_overrides(experiment, standing, "The run's recorded overrides")
+    log_overrides(standing)
+    overridden = provenance.with_overrides(experiment, standing, "The run's recorded overrides")
     if (mirror := _mirror_left_behind(overridden, record)) and "mirror" not in allow_change:
-        overridden = origin.with_overrides(overridden, {"mirror": mirror})
-    return secrets.require_given(overridden, record, lapsed)
+        overridden = provenance.with_overrides(overridden, {"mirror": mirror})
+    return secrets.require_secrets(overridden, record, lapsed)
 
 
-def standing_overrides(record: RunRecord) -> dict[str, Any]:
+def recorded_overrides(record: RunRecord) -> dict[str, Any]:
     """The recorded overrides that can be applied, with each place where it was last time."""
     return {
-        key: where_it_was(value, record) if key in _PLACES else value
+        key: from_recorded_cwd(value, record) if key in _PLACES else value
         for key, value in secrets.usable(record["overrides"]).items()
     }
 
 
-def where_it_was(place: Any, record: RunRecord) -> Any:
+def from_recorded_cwd(place: Any, record: RunRecord) -> Any:
     """A relative path, from the run's last working directory. Any other value stays as it is.
 
     So does a path whose working directory is gone, since it has most likely moved with the run.
@@ -189,19 +189,23 @@ def where_it_was(place: Any, record: RunRecord) -> Any:
     return place
 
 
-def is_left_behind(place: Any, record: RunRecord) -> bool:
+def exists_only_from_recorded_cwd(place: Any, record: RunRecord) -> bool:
     """Whether a relative path leads somewhere from the run's last working directory alone."""
-    there = where_it_was(place, record)
+    there = from_recorded_cwd(place, record)
     return there != place and os.path.exists(there) and not os.path.exists(place)
 
 
 def _mirror_left_behind(experiment: Experiment, record: RunRecord) -> str | None:
     mirror = params.plain(experiment.mirror)
     is_same = mirror == record["params"].get("mirror")
-    return where_it_was(mirror, record) if is_same and is_left_behind(mirror, record) else None
+    return (
+        from_recorded_cwd(mirror, record)
+        if is_same and exists_only_from_recorded_cwd(mirror, record)
+        else None
+    )
 
 
-def announce_overrides(overrides: Mapping[str, Any]) -> None:
+def log_overrides(overrides: Mapping[str, Any]) -> None:
     if shown := without_secrets(dict(overrides), marked=True):
         listed = ", ".join(f"{key}={params.show(value):.200}" for key, value in shown.items())
         logger.info("The run's recorded overrides hold: %s.", listed)
@@ -212,20 +216,20 @@ def load_experiment(run: RunDirectory, name: str | None = None) -> Experiment:
     run.refuse_unfinished_fork()
     record = run.read_record()
     if name is not None:
-        source = origin.parse_name(name)
+        source = provenance.parse_name(name)
         if record and "call" in (record["source"] or {}):
             # Built in Python, the run may differ from the named experiment in any parameter.
-            return _with_recorded_params(origin.load(source), record["params"])
-        return origin.load(source, standing_overrides(record) if record else None)
+            return _with_recorded_params(provenance.load(source), record["params"])
+        return provenance.load(source, recorded_overrides(record) if record else None)
     require(record, f"{run} isn't a run directory. To use it as a new one, pass --experiment.")
     assert record is not None
     require(record["source"], not_importable_advice(record.get("not_importable")))
     assert record["source"]
     try:
-        experiment = origin.load(record["source"], standing_overrides(record))
+        experiment = provenance.load(record["source"], recorded_overrides(record))
     except UsageError as error:
         raise UsageError(f"{error} If the run's code has moved, pass --experiment.") from None
-    if origin.source_hash(experiment) != record["source_hash"]:
+    if provenance.source_hash(experiment) != record["source_hash"]:
         logger.inexact("The experiment's code has changed since %s was last trained.", run)
     return experiment
 
@@ -260,7 +264,7 @@ def _newest_step(run: RunDirectory) -> int | None:
 
 def _inherited_origin(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> Origin:
     """For an experiment that can't be imported: what still holds of the earlier record's origin."""
-    given = secrets.filled(old.get("overrides", {})).items()
+    given = secrets.fill_from_environment(old.get("overrides", {})).items()
     overrides = {k: v for k, v in given if not changes.differ(k, now.get(k), v)}
     source = {} if changed else old.get("source") or {}
     return Origin(source, overrides, old.get("overridden", {}))
@@ -272,4 +276,4 @@ def _with_recorded_params(experiment: Experiment, recorded: Mapping[str, Any]) -
     usable = {
         k: recorded[k] for k in keys if k in recorded and not str(recorded[k]).startswith("<")
     }
-    return origin.with_overrides(experiment, usable, "The run's recorded parameters")
+    return provenance.with_overrides(experiment, usable, "The run's recorded parameters")

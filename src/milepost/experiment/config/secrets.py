@@ -59,7 +59,7 @@ def _masked(value: Any, key: str) -> Any:
     return f"<secret in ${names[0]}>" if names and has_mask(scrubbed, key) else scrubbed
 
 
-def filled(recorded: Any) -> Any:
+def fill_from_environment(recorded: Any) -> Any:
     """Recorded values, with each secret that an environment variable holds read from there."""
 
     def fill(value: Any, _: str) -> Any:
@@ -71,10 +71,14 @@ def filled(recorded: Any) -> Any:
 
 def usable(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A run's recorded overrides, but for those that lack their secret."""
-    return {key: value for key, value in filled(dict(overrides)).items() if not _lacks(key, value)}
+    return {
+        key: value
+        for key, value in fill_from_environment(dict(overrides)).items()
+        if not _lacks(key, value)
+    }
 
 
-def require_given(
+def require_secrets(
     experiment: Experiment, record: Mapping[str, Any] | None = None, lapsed: Collection[str] = ()
 ) -> Experiment:
     """Refuses an experiment that has a mask in place of a secret, or lacks one that its run had.
@@ -85,7 +89,7 @@ def require_given(
     now, record = params.flatten(experiment), record or {}
     given = experiment.origin.overrides if experiment.origin else {}
     lacking = {key: value for key, value in now.items() if _lacks(key, value)}
-    for key, value in filled(record.get("overrides", {})).items():
+    for key, value in fill_from_environment(record.get("overrides", {})).items():
         if _lacks(key, value) and key not in given and not changes.is_under(key, lapsed):
             own = without_secrets(now.get(key), key)
             is_replaced = not params.same(own, record.get("overridden", {}).get(key))

@@ -157,7 +157,7 @@ class InlineEvaluation:
         if plateaus and self._experiment.is_on_eval_interval(step):
             # The first rank's score, since a whole-set metric is worked out on each rank.
             score = self._context.ranks.broadcast(plateaus.score_in(scores), 0)
-            plateaus.take(step, score)
+            plateaus.step(step, score)
 
     def _report_to_trial(self, scores: dict[str, float]) -> None:
         trial, job = self._context.trial, self._experiment.reporting_job

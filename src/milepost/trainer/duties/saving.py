@@ -20,7 +20,7 @@ from milepost.trainer.duties.rollback import Rollbacks
 from milepost.trainer.duties.totals import Totals
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage.active import ActiveStage
-from milepost.trainer.stage.resumption import Resumer
+from milepost.trainer.stage.rebuilding import Resumer
 
 
 class Saving:

@@ -20,14 +20,14 @@ from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.tensors import modes, wrappers
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage import parallel
-from milepost.trainer.stage.added_parameters import Additions
+from milepost.trainer.stage.added_parameters import AddedParameters
 from milepost.trainer.stage.learner import Learner, StepOutcome
 from milepost.trainer.stage.optimization import Precision
-from milepost.trainer.stage.plateaus import Plateaus
-from milepost.trainer.stage.pretrained_modes import Woken
+from milepost.trainer.stage.plateaus import PlateauSchedulers
+from milepost.trainer.stage.pretrained_modes import PretrainedModes
 from milepost.trainer.stage.proof import ResumeProof
 from milepost.trainer.stage.weight_averaging import (
-    Averaged,
+    MovingAverage,
     ScoredWeights,
     at_evaluation_point,
     hidden_parameters,
@@ -42,16 +42,18 @@ def new_model(context: TrainerContext, index: int, *, whole: bool = False) -> nn
     experiment, job, shards = context.experiment, context.job, context.parallel == "fsdp"
     model = builders.build_model(experiment, index, job, to_be_sharded=shards)
     models = builders.task_models(experiment, index, model)
-    if not meta_device.is_empty(model):
-        builders.materialise(experiment, index, model, job)
+    if not meta_device.has_meta_tensors(model):
+        builders.init_lazy_modules(experiment, index, model, job)
     elif whole:
         with builders.building(job, "model", index):
-            meta_device.prepare(
+            meta_device.prepare_init(
                 model, models, index, dataclasses.replace(job, device=accelerator.CPU)
             )()
     else:
         with builders.building(job, "shards", index):
-            parallel.shard(model, models, context, meta_device.prepare(model, models, index, job))
+            parallel.shard(
+                model, models, context, meta_device.prepare_init(model, models, index, job)
+            )
     return model
 
 
@@ -87,7 +89,7 @@ class ActiveStage:
         optimizations = [learner.optimization for learner in self.learners.values()]
         self.optimizers = [optimizer for built in optimizations for optimizer in built.optimizers]
         self._schedules = [schedule for built in optimizations for schedule in built.schedules]
-        self.plateaus = Plateaus(experiment, index, self._schedules)
+        self.plateaus = PlateauSchedulers(experiment, index, self._schedules)
         self._stepped = [s for s in self._schedules if s not in self.plateaus.schedules]
         self._settings_by_optimizer = [
             groups for built in optimizations for groups in built.first_settings
@@ -98,19 +100,21 @@ class ActiveStage:
         self.first_frozen = self._frozen()
         # After the optimizers are built, since a module's own `train()` may freeze parameters.
         modes.train_except(model, modes.in_evaluation_mode(model))
-        self.woken = Woken(self.optimizers, is_compiled=bool(experiment.compile))
+        self.pretrained_modes = PretrainedModes(
+            self.optimizers, is_compiled=bool(experiment.compile)
+        )
         self.steps_taken = 0
         """Within this stage, counting those before a resume."""
         check_restorable(self._stage.task)
         first_rates = [groups[0].get("lr") for groups in self._settings_by_optimizer]
-        self.additions = Additions(
+        self.additions = AddedParameters(
             self.optimizers, first_rates, self._schedules, self._built_parts, self._stage.steps
         )
         self._modal_optimizers = list(filter(modes.has_modes, self.optimizers))
         """Those with `train()` and `eval()` of their own, as schedule-free optimizers have."""
         decay = experiment.ema_decay
         self.hidden = hidden_parameters(model) if decay or self._modal_optimizers else set()
-        self.averaged = Averaged(model, decay, self.hidden) if decay else None
+        self.averaged = MovingAverage(model, decay, self.hidden) if decay else None
         self.proof = ResumeProof(self._built_parts(), self.optimizers, context)
 
     def scored_weights(self) -> nn.Module:
@@ -149,7 +153,7 @@ class ActiveStage:
         """The optimizers' parameter groups: first those that were built, then those added since."""
         pairs = zip(self.optimizers, self._settings_by_optimizer, strict=True)
         built = [group for o, first in pairs for group in o.param_groups[: len(first)]]
-        new = [addition for addition in self.additions.noted if addition["settings"]]
+        new = [addition for addition in self.additions.records if addition["settings"]]
         return built + [self.optimizers[a["optimizer"]].param_groups[a["group"]] for a in new]
 
     def _frozen(self) -> list[str]:
@@ -198,7 +202,7 @@ class ActiveStage:
             "frozen": self._frozen(),
             "in_evaluation_mode": list(dict.fromkeys(n for n, m in modules if not m.training)),
             "optimizers": self.first_settings,
-            **({"additions": self.additions.noted} if self.additions.noted else {}),
+            **({"additions": self.additions.records} if self.additions.records else {}),
             **({"averaged": self.averaged.names} if self.averaged else {}),
             **({"scored_parts": [*scored_parts(extra)]} if extra else {}),
             **({"plateaus": self.plateaus.notes()} if self.plateaus else {}),
@@ -224,13 +228,13 @@ class ActiveStage:
         self.follow_changes()
         self.additions.check()
         parts = self._built_parts()
-        if self.additions.noted:  # The proof's copy of a schedule lacks the added groups.
+        if self.additions.records:  # The proof's copy of a schedule lacks the added groups.
             parts.pop("schedule", None)
         return parts
 
     def follow_changes(self) -> None:
         """Notices parameters that the user's code has added or unfrozen since the last call."""
-        if self.additions.notice(self.steps_taken):
+        if self.additions.detect(self.steps_taken):
             self.list_parameters()
         elif self.averaged:
             self.averaged.follow_changes()
@@ -248,8 +252,8 @@ class ActiveStage:
 
     def take_step(self, name: str | None) -> StepOutcome:
         self.follow_changes()
-        if self.woken:
-            with self.woken.checking():
+        if self.pretrained_modes:
+            with self.pretrained_modes.checking():
                 outcome = self.learners[name].take_step()
         else:
             outcome = self.learners[name].take_step()

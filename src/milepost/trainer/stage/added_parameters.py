@@ -28,7 +28,7 @@ _GROUP_KEYS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max
 _LISTS = ("base_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums", "min_lrs")
 
 
-class Additions:
+class AddedParameters:
     """`state` returns the stage's parts. A note names each parameter by its place in them.
 
     `steps` is the length of the stage.
@@ -42,13 +42,13 @@ class Additions:
         state: Callable[[], Mapping[str, Any]],
         steps: int,
     ) -> None:
-        self.noted: list[Addition] = []
+        self.records: list[Addition] = []
         self._optimizers, self._first_rates = optimizers, first_rates
         self._schedules, self._state, self._steps = schedules, state, steps
         self._built = StateIndex(state())
         self._remember(self._built)
 
-    def notice(self, step: int) -> bool:
+    def detect(self, step: int) -> bool:
         """Whether any optimizer has gained parameters since the last call. It is cheap if not."""
         if self._sizes == self._measure():
             return False
@@ -81,7 +81,7 @@ class Additions:
                     "Leave them in it, and freeze them with requires_grad_(False).",
                 )
 
-    def make_again(self, addition: Addition) -> None:
+    def replay(self, addition: Addition) -> None:
         objects, optimizer = StateIndex(self._state()), self._optimizers[addition["optimizer"]]
         names = addition["names"]
         parameters = [p for p in map(objects.named, names) if p is not None]
@@ -95,7 +95,7 @@ class Additions:
         else:
             add_group(optimizer, parameters, names, **copy.deepcopy(addition["settings"]))
             self._extend_schedules(addition)
-        self.noted.append(addition)
+        self.records.append(addition)
         self._remember(objects)
 
     def _note(self, addition: Addition, new_group: dict[str, Any] | None) -> None:
@@ -105,7 +105,7 @@ class Additions:
                 "Build them in build_model, or have extra_state return them from the start.",
             )
         settings = new_group and {k: v for k, v in new_group.items() if k != "params"}
-        self.noted.append(addition | {"settings": copy.deepcopy(settings)})
+        self.records.append(addition | {"settings": copy.deepcopy(settings)})
         if new_group:
             self._extend_schedules(addition)
 

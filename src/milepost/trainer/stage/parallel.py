@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from milepost.errors import first_few, require
-from milepost.experiment.mesh import TENSOR_PARALLEL, MeshShape
+from milepost.experiment.builders import TENSOR_PARALLEL, MeshShape
 from milepost.experiment.meta_device import Models
 from milepost.experiment.task import Task, defines
 from milepost.tensors.dtensors import is_dtensor, local_part

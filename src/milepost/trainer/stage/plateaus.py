@@ -26,7 +26,7 @@ _OVERWRITING = (
 """These set the rate from their own first one, and not from the group's present one."""
 
 
-class Plateaus:
+class PlateauSchedulers:
     """A stage's. It keeps their scores, so that a resume with changes can run new ones forward."""
 
     def __init__(self, experiment: Experiment, stage: int, schedules: Sequence[Any]) -> None:
@@ -50,7 +50,7 @@ class Plateaus:
         )
         return scores[self.metric]
 
-    def take(self, step: int, score: float) -> None:
+    def step(self, step: int, score: float) -> None:
         self.scores[step] = score
         self.replay(step)
 

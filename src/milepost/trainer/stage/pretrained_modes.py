@@ -29,7 +29,7 @@ class Woken:
         self._optimizers, self._is_compiled = optimizers, is_compiled
         self._doubtful: dict[str, nn.Module] = {}
 
-    def wake(self, model: nn.Module) -> None:
+    def enable_training(self, model: nn.Module) -> None:
         trained = {p for o in self._optimizers for p in parameters_of(o) if p.requires_grad}
         trained.intersection_update(model.parameters())
         # What holds all the trained parameters is no teacher, whatever was called on it.

@@ -148,7 +148,7 @@ def unresumable(reason: str, advice: str) -> UsageError:
 
 
 def _followed(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """`Additions` follows the optimizers and their schedules."""
+    """`AddedParameters` follows the optimizers and their schedules."""
     return {name: part for name, part in parts.items() if name not in ("optimizer", "schedule")}
 
 

@@ -26,7 +26,7 @@ from milepost.trainer.stage.warm_start import warm_start
 logger = Logger(__name__)
 
 
-def start_afresh(context: TrainerContext, folder: Location) -> ActiveStage:
+def start_first_stage(context: TrainerContext, folder: Location) -> ActiveStage:
     model, source = new_model(context, 0), context.experiment.init_from
     if isinstance(source, WarmStart):
         report = context.ranks.together(lambda: warm_start(model, source))
@@ -34,7 +34,7 @@ def start_afresh(context: TrainerContext, folder: Location) -> ActiveStage:
     return begin(context, 0, model, None)
 
 
-def grow_into(context: TrainerContext, old: ActiveStage, index: int) -> ActiveStage:
+def start_next_stage(context: TrainerContext, old: ActiveStage, index: int) -> ActiveStage:
     model, grow = new_model(context, index), context.experiment.stages[index].grow
     old_model = old.model
     if context.parallel == "fsdp" and not parallel.is_sharded(model):
@@ -54,11 +54,11 @@ def begin(
     context: TrainerContext, index: int, model: nn.Module, old: ActiveStage | None
 ) -> ActiveStage:
     stage = ActiveStage(context, index, model, old)
-    stage.woken.wake(model)
+    stage.pretrained_modes.enable_training(model)
     return stage
 
 
-def announce_modes(model: nn.Module, optimized: Collection[torch.Tensor]) -> None:
+def log_eval_modules(model: nn.Module, optimized: Collection[torch.Tensor]) -> None:
     """Logs which modules stay in evaluation mode, as a warning if an optimizer has any of them."""
     outermost: dict[str, nn.Module] = {}
     covered: set[nn.Module] = set()

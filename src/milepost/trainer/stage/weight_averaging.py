@@ -51,7 +51,7 @@ def hidden_parameters(model: nn.Module) -> set[torch.Tensor]:
     return {parameter for parameter in model.parameters() if tie_of(parameter) not in shown}
 
 
-class Averaged:
+class MovingAverage:
     """A moving average of each parameter, from the first step at which it is trainable."""
 
     def __init__(self, model: nn.Module, decay: float, hidden: set[torch.Tensor]) -> None:

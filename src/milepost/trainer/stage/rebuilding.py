@@ -91,7 +91,7 @@ class Resumption:
             modules = wrappers.named_modules(model)
             modes.switch(model, {module for name, module in modules if name in evaluating})
         else:  # No hook has run, and the user may have corrected a mode since the first start.
-            stage.woken.wake(model)
+            stage.pretrained_modes.enable_training(model)
         # Repeat what hooks have frozen or unfrozen, unless the model is now built differently.
         if stage.first_frozen == _plain(progress["frozen_at_first"]):
             _freeze(model, progress["frozen"])
@@ -118,8 +118,8 @@ class Resumption:
         self._new_settings: list[dict[str, Any]] = []
         if changed or any(reset):
             self._prepare_for_changes(checkpoint, reset)
-        for addition in progress.get("additions", [])[len(stage.additions.noted) :]:
-            stage.additions.make_again(addition)
+        for addition in progress.get("additions", [])[len(stage.additions.records) :]:
+            stage.additions.replay(addition)
         stage.steps_taken = checkpoint.step - stage.first_step
         stage.list_parameters()
 
@@ -162,10 +162,10 @@ class Resumption:
         for step in range(checkpoint.step - stage.first_step):
             for addition in additions:
                 if addition["step"] == step:
-                    stage.additions.make_again(addition)
+                    stage.additions.replay(addition)
             stage.advance_schedules()
             stage.plateaus.replay(stage.first_step + step + 1)
-        added = [settings_of(a["settings"]) for a in stage.additions.noted if a["settings"]]
+        added = [settings_of(a["settings"]) for a in stage.additions.records if a["settings"]]
         firsts, resets = stage.first_settings + added, reset + [[]] * len(added)
         for group, first, keys in zip(stage.groups, firsts, resets, strict=True):
             now = settings_of(group)

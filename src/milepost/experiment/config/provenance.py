@@ -55,7 +55,7 @@ def parse_name(name: str) -> dict[str, Any]:
 
 def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> Experiment:
     """Imports the experiment, and applies the overrides that a run has recorded."""
-    node = secrets.filled(source)
+    node = secrets.fill_from_environment(source)
     if name := source.get("built_in"):
         require(name in BUILT_IN, f"This Milepost has no built-in experiment {name!r}.")
         node = {"code": dict(zip(("module", "name"), BUILT_IN[name], strict=True))}
