@@ -19,7 +19,7 @@ from milepost.tensors import explicit_eval, modes, wrappers
 from milepost.tensors.optimizers import parameters_of
 
 
-class Woken:
+class PretrainedModes:
     """The woken parts, until a step has shown whether each of them is really trained.
 
     With `is_compiled` no hook may watch them, since it would change the compiled code.
