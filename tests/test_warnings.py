@@ -48,10 +48,10 @@ def test_nothing_warns_without_a_category():
         or (method == "exception" and call.args)  # A future's takes no message.
         or (method in ("log", "error") and re.search("logg", owner, re.IGNORECASE))
     ]
-    # The first passes on what a job's process has logged, with its category.
+    # The second passes on what a child process has logged, with its category.
     assert direct == [
-        "launch/processes.py: logging.getLogger(name).log",
         "log.py: self._logger.log",
+        "runtime/child_process.py: logging.getLogger(name).log",
     ]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import milepost as mp
-from milepost.launch import processes
+from milepost.launch import job_processes
 from milepost.run.directory import RunDirectory, parse_job
 from milepost.run.scores import scored_steps
 from milepost.storage import locate
@@ -51,8 +51,8 @@ frail = mp.Experiment(Frail(), 6, save=mp.Every(steps=1), keep=mp.Keep(last=1))
 @pytest.fixture
 def line(tmp_path, monkeypatch):
     """The arguments of a command. Its trainer can't end before the manager has seen a failure."""
-    monkeypatch.setattr(processes.logger, "failure", lambda *_: (tmp_path / "heard").touch())
-    monkeypatch.setattr(processes, "_SIDECAR_NICENESS", 0)  # Or a busy machine starves them.
+    monkeypatch.setattr(job_processes.logger, "failure", lambda *_: (tmp_path / "heard").touch())
+    monkeypatch.setattr(job_processes, "_SIDECAR_NICENESS", 0)  # Or a busy machine starves them.
     return f"{__name__}:frail", tmp_path / "run", "--task.folder", tmp_path
 
 
@@ -90,6 +90,6 @@ def test_a_study_trains_all_its_trials_and_then_reports_their_scorers(tmp_path, 
 
 def test_a_controller_has_worked_once_it_has_described_the_model(tmp_path):
     failure = RunDirectory(tmp_path), frail, parse_job("controller"), MemoryError()
-    assert not processes.has_worked(*failure)
+    assert not job_processes.has_worked(*failure)
     mp.RunnerManager(frail, tmp_path).run("controller")
-    assert processes.has_worked(*failure)
+    assert job_processes.has_worked(*failure)

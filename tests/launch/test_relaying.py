@@ -3,12 +3,12 @@ import io
 import pytest
 from tqdm import tqdm
 
-from milepost.launch.processes import relay
+from milepost.launch.job_processes import relay
 
 
 def relayed(text):
     lines = []
-    relay(io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8"), lines.append).join()
+    relay(io.BytesIO(text.encode()), lines.append).join()
     return lines
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import milepost as mp
-from milepost.launch.processes import Restarts
+from milepost.launch.job_processes import Restarts
 
 
 def test_each_job_has_its_own_count_and_the_last_error_says_why():

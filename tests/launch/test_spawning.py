@@ -31,14 +31,15 @@ def test_the_command_starts_its_trainer_before_it_imports_torch(tmp_path, monkey
 def test_the_early_process_serves_only_a_trainer_that_would_start_alike(
     tmp_path, monkeypatch, change
 ):
+    job = "eval_dev" if change == "a sidecar" else "trainer"
     with spawning.head_start(1):
         (early,) = spawning._early
         if change == "environment":  # As an experiment's module may set one.
             monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         if change == "directory":
             monkeypatch.chdir(tmp_path)
-        spawned = spawning.spawn(1 + (change == "threads"), is_trainer=change != "a sidecar")
+        spawned = spawning.spawn(job, 1 + (change == "threads"))
     assert (spawned is early, early.process.poll() is None) == (change is None, change is None)
-    with spawned.process, open(spawned.messages):
+    with spawned.process, spawned.board:
         spawned.process.stdin.close()
-        assert (spawned.process.wait(), spawned.process.stderr.read()) == (1, "")
+        assert (spawned.process.wait(), spawned.process.stderr.read()) == (1, b"")

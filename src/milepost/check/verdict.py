@@ -12,7 +12,7 @@ from milepost.experiment.config import epoch_length, provenance
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import defines
 from milepost.launch import cores
-from milepost.launch.processes import JobProcess, importable_origin, stop_all
+from milepost.launch.job_processes import JobProcess, importable_origin, stop_all
 from milepost.run.directory import Job, RunDirectory
 from milepost.trainer.stage.plateaus import NEEDS_EVALUATION
 

@@ -21,8 +21,7 @@ from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.choosing import WhichCheckpoint
 from milepost.export.export_job import run_export
 from milepost.launch import cores
-from milepost.launch.jobs import default_jobs, run_job
-from milepost.launch.processes import (
+from milepost.launch.job_processes import (
     Failure,
     JobProcess,
     has_worked,
@@ -30,6 +29,7 @@ from milepost.launch.processes import (
     stop_all,
     supervise,
 )
+from milepost.launch.jobs import default_jobs, run_job
 from milepost.mirroring.files import fetch_records
 from milepost.run.directory import Job, RunDirectory, parse_job
 from milepost.run.job_status import read_status

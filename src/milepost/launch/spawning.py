@@ -1,13 +1,18 @@
-"""Starts a job's process, or hands over one that was started ahead of need. Imports no torch."""
+"""Starts a job's process, or hands over a trainer's process that was given a head start.
+
+Importing torch takes seconds, and both the manager and the trainer need it. So `milepost run`
+starts the trainer's process first, and the two import it side by side. This module imports no
+torch.
+"""
 
 import os
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 from milepost.lifecycle.watchdog.board import new_file
+from milepost.runtime.child_process import ChildProcess
 
 EARLY = "--early"
 """Has the process import torch before it reads its orders."""
@@ -16,14 +21,13 @@ _SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "CRC32C_SW_MODE")
 
 
 class Spawned(NamedTuple):
-    process: "subprocess.Popen[str]"
-    messages: int
-    """This end of the pipe for its logs and its failure."""
-    channel: int
-    """The number that the other end has there."""
+    """A job's process that has yet to get its orders."""
+
+    process: ChildProcess
     board: IO[bytes]
-    """For a trainer to show its step on, which can then be read however it has died."""
+    """Shared memory in which a trainer shows its step, so that it is known however it has died."""
     surroundings: tuple[str, dict[str, str]]
+    """The working directory and the environment that it was started with."""
 
 
 _early: list[Spawned] = []
@@ -31,21 +35,24 @@ _early: list[Spawned] = []
 
 @contextmanager
 def head_start(threads: int) -> Iterator[None]:
-    """Lets a trainer import torch while this process does, on a guess of its threads."""
-    _early.append(_spawn(threads, EARLY))
+    """Starts a trainer's process now, with a guess of its threads, for `spawn` to hand over.
+
+    If it hasn't been handed over by the end of the block, it is killed.
+    """
+    _early.append(_spawn("trainer", threads, EARLY))
     try:
         yield
     finally:
         _discard_early()
 
 
-def spawn(threads: int, *, is_trainer: bool) -> Spawned:
-    """The early process serves only if a new one would start just as it did."""
-    if is_trainer:
+def spawn(job: str, threads: int) -> Spawned:
+    """Returns a process for the job: the early one, if a new one would start just as it did."""
+    if job == "trainer":
         if _early and _early[0].surroundings == _surroundings(threads):
             return _early.pop()
         _discard_early()
-    return _spawn(threads)
+    return _spawn(job, threads)
 
 
 def _surroundings(threads: int) -> tuple[str, dict[str, str]]:
@@ -53,29 +60,25 @@ def _surroundings(threads: int) -> tuple[str, dict[str, str]]:
     return os.getcwd(), variables | {"OMP_NUM_THREADS": str(threads)}
 
 
-def _spawn(threads: int, *flags: str) -> Spawned:
-    (reading, writing), surroundings = os.pipe(), _surroundings(threads)
-    board = new_file()
-    process = subprocess.Popen(
-        [sys.executable, "-u", "-P", "-m", "milepost.launch.child", *flags],
-        stdin=subprocess.PIPE,
+def _spawn(job: str, threads: int, *arguments: str) -> Spawned:
+    board, surroundings = new_file(), _surroundings(threads)
+    process = ChildProcess(
+        "milepost.launch.job_main",
+        *arguments,
+        flags=["-u"],
+        job=job,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        pass_fds=[writing, board.fileno()],
+        pass_fds=[board.fileno()],
         env=os.environ | surroundings[1],
         # In its own session the child doesn't get Ctrl-C, so the manager can pass it on once.
         start_new_session=True,
-        text=True,
-        errors="replace",
     )
-    os.close(writing)
-    return Spawned(process, reading, writing, board, surroundings)
+    return Spawned(process, board, surroundings)
 
 
 def _discard_early() -> None:
     while _early:
         unused = _early.pop()
-        with unused.process:
+        with unused.process, unused.board:
             unused.process.kill()
-        os.close(unused.messages)
-        unused.board.close()

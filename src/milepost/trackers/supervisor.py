@@ -7,12 +7,9 @@ process of its own, `milepost.trackers`, which reads the run directory.
 from __future__ import annotations
 
 import importlib.util
-import json
-import logging
 import math
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -22,6 +19,7 @@ from milepost.errors import Interrupted, UsageError
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import number
+from milepost.runtime.child_process import ChildProcess
 from milepost.storage import Location
 
 logger = Logger(__name__)
@@ -34,12 +32,13 @@ _is_managed = False
 
 
 def leave_to_manager() -> None:
-    """For a job's process under `milepost run`, whose trackers serve all of its jobs."""
+    """Keeps this process from starting trackers. Under `milepost run`, the manager's serve all."""
     global _is_managed
     _is_managed = True
 
 
 def is_managed() -> bool:
+    """Whether this process is a job of `milepost run`, whose manager starts the trackers."""
     return _is_managed
 
 
@@ -48,6 +47,7 @@ def folder_of(run: RunDirectory) -> Location:
 
 
 def check_setup(names: Iterable[str]) -> None:
+    """Raises `UsageError` if a tracker's client isn't installed, or the patience is no number."""
     for name in names:
         _patience()
         # wandb leaves a folder of its name where it runs, which passes for a namespace package.
@@ -59,22 +59,27 @@ def check_setup(names: Iterable[str]) -> None:
 
 
 def note_start_over(run: RunDirectory) -> None:
-    """Gives a run that begins anew its own tracker runs. Its old rows must be gone by now."""
+    """Gives a run that starts over new runs at its trackers. Call it once its old log is gone."""
     if (folder := folder_of(run)).names():
         (folder / "starts.json").write_record({"started_over": times_started_over(run) + 1})
 
 
 def times_started_over(run: RunDirectory) -> int:
+    """Returns how often `note_start_over` has found trackers' files in this run."""
     return int(number((folder_of(run) / "starts.json").read_record(), "started_over"))
 
 
 class Trackers:
-    """The senders that accompany one job. Nothing that happens to them fails the job."""
+    """The trackers' processes that accompany one job. Nothing that happens to them fails the job.
+
+    As a context manager, it calls `close` at the end of the block.
+    """
 
     def __init__(self) -> None:
         self._senders: list[_Sender] = []
 
     def start(self, run: RunDirectory, names: Iterable[str]) -> None:
+        """Starts a process for each named tracker, unless a manager has done so for this job."""
         for name in () if _is_managed else names:
             try:
                 check_setup([name])
@@ -107,50 +112,41 @@ class Trackers:
 
 
 class _Sender:
-    """One tracker's process. It takes orders on its input, and writes log lines to its output."""
+    """One tracker's process, with a thread that warns if it ends before its work is done."""
 
     def __init__(self, run: RunDirectory, name: str, patience: float) -> None:
         self._name, self.patience = name, patience
         self._ended = threading.Event()
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "milepost.trackers"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+        self._process = ChildProcess(
+            "milepost.trackers",
+            # A scheduler signals every process, but the job has its last rows still to log.
+            ignores_stop_signals=True,
+            start_new_session=True,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,  # Ctrl-C is for the job, which has its last rows still to log.
         )
-        orders = {"run": run.root.address, "tracker": name, "path": list(map(str, sys.path))}
-        self._tell(json.dumps(orders | {"job": os.getpid(), "patience": patience}))
-        threading.Thread(target=self._relay, name="milepost-tracker", daemon=True).start()
+        self._process.send_orders(run=run.root.address, tracker=name, patience=patience)
+        threading.Thread(target=self._watch, name="milepost-tracker", daemon=True).start()
 
     def release(self) -> None:
-        # Closing the pipe wouldn't do, since forked data workers hold it too.
-        self._tell("end")
+        """Tells the process to send what is left, and then to end."""
+        self._process.release()
 
     def wait(self, deadline: float) -> None:
+        """Waits for its end until `deadline`, a `time.monotonic()`, and warns if that passes."""
         if not self._ended.wait(max(0.0, deadline - time.monotonic())):
             self._warn_of_unsent("isn't done, and isn't waited for any longer")
 
     def kill(self) -> None:
+        """Ends the process at once, if it is still there."""
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
 
-    def _tell(self, line: str) -> None:
-        assert self._process.stdin
-        with suppress(OSError, ValueError):  # It has ended already.
-            self._process.stdin.write(f"{line}\n".encode())
-
-    def _relay(self) -> None:
-        assert self._process.stdin and self._process.stdout
-        with self._process.stdin, self._process.stdout as lines:
-            for line in lines:
-                with suppress(ValueError, TypeError):
-                    level, text = json.loads(line)
-                    report = logger.trouble if level >= logging.WARNING else logger.info
-                    report("%s", text)
-        if (code := self._process.wait()) and not self._ended.is_set():
+    def _watch(self) -> None:
+        code = self._process.wait()
+        self._process.close()
+        if code and not self._ended.is_set():
             self._warn_of_unsent(f"has ended early, with status {code}")
         self._ended.set()
 

@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 from milepost.checkpoint import DirectoryView, writer_state
 from milepost.errors import MilepostError, UsageError
+from milepost.launch.job_processes import LateFailureError
 from milepost.launch.manager import RunnerManager
-from milepost.launch.processes import LateFailureError
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending

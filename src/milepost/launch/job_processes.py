@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
-import logging
-import os
 import signal
 import sys
 import threading
@@ -36,10 +33,10 @@ logger = Logger(__name__)
 _CURSOR_UP = "\x1b[A"
 
 
-def relay(stream: IO[str], use: Callable[[str], object]) -> threading.Thread:
-    """Calls `use` with each line, on a thread that ends when the stream does."""
-    assert isinstance(stream, io.TextIOWrapper)
-    stream.reconfigure(newline="")  # By default a carriage return would become a newline.
+def relay(pipe: IO[bytes], use: Callable[[str], object]) -> threading.Thread:
+    """Calls `use` with each whole line of a job's output, on a thread that ends with the pipe."""
+    # By default a carriage return would become a newline.
+    stream = io.TextIOWrapper(pipe, errors="replace", newline="")
 
     def pump() -> None:
         with stream:
@@ -131,32 +128,22 @@ class JobProcess:
         self.job, self._run = job, run
         self.start_again = partial(JobProcess, run, origin, job, threads, options)
         self._last_board = Board()
-        self._failure: dict[str, Any] = {}
         self._oom_kills = _count_oom_kills()
-        self._process, reading, writing, self._board, _ = spawn(
-            threads, is_trainer=job.kind == "trainer"
-        )
+        self._process, self._board, _ = spawn(job.name, threads)
         self._gives_way = job.kind != "trainer"
-        orders = {
-            "run": run.root.address,
-            "source": origin.source,
-            "overrides": origin.overrides,
-            "job": job.name,
-            "options": options,
-            "path": sys.path,
-            "argv": sys.argv,
-            "channel": writing,
-            "board": self._board.fileno(),
-            "log_level": logging.getLogger("milepost").getEffectiveLevel(),
-            "nice": _SIDECAR_NICENESS if self._gives_way else 0,
-        }
-        stdin, stdout, stderr = self._process.stdin, self._process.stdout, self._process.stderr
-        assert stdin and stdout and stderr
-        self._lifeline = stdin  # The child ends itself when this pipe closes.
-        with suppress(BrokenPipeError):
-            print(json.dumps(orders), file=stdin, flush=True)
+        self._process.send_orders(
+            run=run.root.address,
+            source=origin.source,
+            overrides=origin.overrides,
+            job=job.name,
+            options=options,
+            argv=sys.argv,
+            board=self._board.fileno(),
+            nice=_SIDECAR_NICENESS if self._gives_way else 0,
+        )
+        stdout, stderr = self._process.stdout, self._process.stderr
+        assert stdout and stderr
         self._relays = [
-            relay(os.fdopen(reading), self._receive),
             # Looked up at each line, since a progress bar swaps the streams while it shows.
             relay(stdout, lambda line: sys.stdout.write(line)),
             relay(stderr, lambda line: sys.stderr.write(line)),
@@ -171,7 +158,7 @@ class JobProcess:
     @property
     def is_infeasible(self) -> bool:
         """Whether the job diverged or ran out of memory, which a trial reports as its outcome."""
-        return bool(self._failure.get("infeasible")) or (
+        return bool(self._process.report.get("infeasible")) or (
             self.was_killed and self._oom_kills < _count_oom_kills()
         )
 
@@ -199,8 +186,7 @@ class JobProcess:
     def finish(self) -> BaseException | None:
         """Waits for the end, and returns why the job didn't finish its work, if it didn't."""
         code = self._process.wait()
-        with suppress(BrokenPipeError):
-            self._lifeline.close()
+        self._process.close()
         for thread in self._relays:
             thread.join(timeout=2)  # A data worker may hold a pipe for a moment longer.
         if not self._board.closed:
@@ -213,11 +199,12 @@ class JobProcess:
         if code in _STOP_CODES or 128 - code in _STOP_CODES:
             return Interrupted(code - 128 if code > 0 else -code)
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        kind = getattr(errors, self._failure.get("kind") or "", MilepostError)
-        message = self._failure.get("message") or self._reason() or f"it {how}."
+        failure = self._process.report
+        kind = getattr(errors, failure.get("kind") or "", MilepostError)
+        message = failure.get("message") or self._reason() or f"it {how}."
         error: MilepostError = kind(f"{self.job.name} failed: {message}")
-        if self._failure.get("traceback"):
-            error.add_note(self._failure["traceback"].rstrip())
+        if failure.get("traceback"):
+            error.add_note(failure["traceback"].rstrip())
         return error
 
     def _reason(self) -> str:
@@ -227,16 +214,6 @@ class JobProcess:
             if status.get("pid") == self._process.pid and status.get("reason"):
                 return f"{status['reason']}."
         return ""
-
-    def _receive(self, line: str) -> None:
-        with suppress(ValueError):  # A kill may tear the last line.
-            message = json.loads(line)
-            if "log" in message:
-                name, level, category, text = message["log"]
-                extra = {"job": self.job.name, "category": category}
-                logging.getLogger(name).log(level, "%s", text, extra=extra)
-            else:
-                self._failure = message["failure"]
 
 
 class LateFailureError(MilepostError):
