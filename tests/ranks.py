@@ -1,9 +1,13 @@
 """Runs a function on several ranks of a process group on this machine.
 
-Ranks are forked from a server that has imported torch, so only the first launch is slow.
+Ranks are forked from a server that has imported torch and Milepost, so only the first launch
+is slow.
 """
 
+import contextlib
+import functools
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import tempfile
@@ -16,7 +20,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", "pytest"]
+ROOT = Path(__file__).parent.parent
 
 
 class Died(NamedTuple):
@@ -25,13 +29,33 @@ class Died(NamedTuple):
     exit_code: int
 
 
+@functools.cache
+def fork_server():
+    """A `multiprocessing` context whose processes start with `tests.preloaded` imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preloaded"])
+    with contextlib.chdir(ROOT):  # The server finds `tests` in its working directory.
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+def start_as_a_program(environment):
+    """Makes a child of the fork server like a user's program that has this environment.
+
+    Left alone, the child would have the variables of whichever test started the server, and would
+    start each data worker with a new import of torch.
+    """
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+
+
 def run_ranks(size, function, *arguments, deaths=False, timeout=240, backend="gloo"):
     """Each rank's result of `function(*arguments)`, which must be at the top of a module.
 
     A rank's exception, a hang and, unless `deaths` are expected, a rank's death fail the test.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    context = fork_server()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         job = size, backend, folder, dict(os.environ), function, arguments
@@ -65,7 +89,7 @@ def _wait_for_all(processes, folder, deaths, deadline):
 
 
 def _run_rank(rank, size, backend, folder, environment, function, arguments):
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    start_as_a_program(environment | {"GLOO_SOCKET_IFNAME": "lo"})
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     torch.manual_seed(0)

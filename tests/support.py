@@ -1,6 +1,5 @@
 """Ways to run Milepost and to compare what it leaves."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import milepost as mp
 from milepost.checkpoint.inspection import compare
 from milepost.cli import main
-from tests.ranks import PRELOADED
+from tests.ranks import fork_server, start_as_a_program
 
 ROOT = Path(__file__).parent.parent
 
@@ -77,17 +76,15 @@ def command(*arguments):
 
 
 def spawn(*arguments, **options):
-    """Starts the real `python -m milepost`."""
+    """Starts the real `python -m milepost`. It takes seconds, so use `fork` where that will do."""
     line = [sys.executable, "-m", "milepost", *map(str, arguments)]
     return subprocess.Popen(line, **{"cwd": ROOT, "text": True, **options})
 
 
 def fork(function, *arguments, **environment):
-    """Starts a process that has torch loaded already. `function`'s result is its exit code."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    """Starts a process that has Milepost loaded already. `function`'s result is its exit code."""
     settings = dict(os.environ) | {name: str(value) for name, value in environment.items()}
-    process = context.Process(target=_call, args=(function, arguments, settings))
+    process = fork_server().Process(target=_call, args=(function, arguments, settings))
     process.start()
     return process
 
@@ -101,6 +98,5 @@ def exit_code(process):
 
 
 def _call(function, arguments, environment):
-    os.environ.update(environment)
-    multiprocessing.set_start_method("fork", force=True)  # As in a program of the user's.
+    start_as_a_program(environment)
     sys.exit(function(*arguments))
