@@ -18,16 +18,13 @@ NAME_THE_GPU := import sys, torch; print(torch.cuda.get_device_name()) \
 FIND_THE_NEEDS := import milepost; milepost.Trainer
 # An interrupted command still prints what it has.
 WITHIN := timeout --foreground --signal=INT --kill-after=10
-SLOW_TESTS := tests/faults tests/integrations tests/recipes tests/check tests/launch tests/s3 tests/soak tests/tuning \
-	tests/checkpoint/load/test_ranks_layouts.py tests/trainer/test_meshes.py \
-	tests/test_benchmarks.py tests/test_examples.py
 DEVICE_TESTS := tests/simulated_gpu tests/cuda
 
 # In a minute the recipe's own model learns little but pairs of letters. A smaller one learns words.
 DEMO := --steps 3000 --save.steps 500 --task.layers 2 --task.width 96 --task.context 32 \
 	--task.batch_size 16 --task.lr 5e-3 --task.temperature 0.6
 
-.PHONY: demo setup test test-integrations test-install test-s3 test-simulated test-gpu soak chaos bench lint
+.PHONY: demo setup test test-slow test-install test-s3 test-simulated test-gpu soak chaos bench lint
 
 demo: .venv/.runtime
 	$(BIN)/milepost run charlm runs/demo $(DEMO)
@@ -35,16 +32,19 @@ demo: .venv/.runtime
 setup: .venv/.development
 
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(addprefix --ignore ,$(SLOW_TESTS) $(DEVICE_TESTS))
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not slow"
 
-test-integrations: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(SLOW_TESTS)
+# The folders that it ignores are those of test-s3 and test-simulated.
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow \
+		$(addprefix --ignore ,tests/s3 $(DEVICE_TESTS))
 
 test-install: setup
 	PYTHON=$(PYTHON) tests/install.sh
 
 test-s3: setup $(OLDEST)/.installed | $(WEED)
-	$(WITH_S3) $(BIN)/pytest tests/s3
+	$(WITH_S3) $(BIN)/pytest -m "not moto" tests/s3
+	$(BIN)/pytest -m moto tests/s3
 	$(WITH_S3) env PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/s3/test_lock.py \
 		tests/s3/test_store.py tests/storage/test_local_lock.py tests/storage/test_file_systems.py
 

@@ -1,8 +1,12 @@
+"""What holds for every test: no network, no GPU unless asked for, and which files are slow."""
+
+import compileall
 import gc
 import os
 import socket
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 # Most tests compare with results of the CPU, and start more ranks than a machine has GPUs.
 if any("tests/cuda" in word for before, word in pairwise(sys.argv) if before != "--ignore"):
@@ -42,6 +46,49 @@ os.environ.update(
     WANDB_BASE_URL=_DEAD_END,
     WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=_DEAD_END,
 )
+
+
+_TESTS = Path(__file__).parent
+# Every test in these is `slow`: they import large libraries, start many interpreters or ranks, or
+# need a GPU or a server. Any other slow test carries the marker itself.
+_SLOW_PATHS = {
+    _TESTS / name
+    for name in (
+        "checkpoint/load/test_ranks_layouts.py",
+        "cuda",
+        "faults",
+        "integrations",
+        "launch/test_late_failures.py",
+        "launch/test_spawning.py",
+        "launch/test_stalls.py",
+        "launch/test_torchrun_agents.py",
+        "s3",
+        "simulated_gpu",
+        "soak",
+        "test_benchmarks.py",
+        "test_examples.py",
+        "trainer/test_meshes.py",
+        "tuning/test_workers.py",
+    )
+}
+
+
+def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, as in many containers, each new process would compile it again.
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(_TESTS.parent / "src", quiet=2)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spares `-m "not slow"` the import of modules in which it would select nothing."""
+    if config.option.markexpr == "not slow" and collection_path in _SLOW_PATHS:
+        return True
+    return None
+
+
+def pytest_itemcollected(item):
+    if not _SLOW_PATHS.isdisjoint([item.path, *item.path.parents]):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import milepost as mp
 from tests.support import ROOT, command, saved, score_in
 
 PORTED, PLAIN = ROOT / "examples/classifier.py", ROOT / "examples/plain/classifier.py"
 
 
+@pytest.mark.slow
 def test_the_plain_script_learns_and_stops_early(tmp_path):
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     output = subprocess.check_output([sys.executable, PLAIN, tmp_path], text=True, env=environment)
@@ -19,6 +22,7 @@ def test_the_plain_script_learns_and_stops_early(tmp_path):
     assert float(re.search(r"test loss .*, accuracy (.*)", output)[1]) > 0.75
 
 
+@pytest.mark.slow
 def test_the_experiment_slows_down_stops_early_and_tests_its_best_checkpoint(tmp_path):
     assert command("run", PORTED, tmp_path, "--threads", 1) == 0
     last = saved(tmp_path)[-1]
@@ -32,6 +36,7 @@ def test_the_experiment_slows_down_stops_early_and_tests_its_best_checkpoint(tmp
     assert mp.checkpoints(tmp_path / "train")[-1].save_id == last.save_id
 
 
+@pytest.mark.slow
 def test_the_experiment_passes_check(capsys):
     assert command("check", PORTED, "--length", 4) == 0
     assert "part of every run, for ReduceLROnPlateau" in capsys.readouterr().out

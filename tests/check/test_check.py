@@ -94,6 +94,7 @@ class Flawed(Regress):
 flawed = mp.Experiment(Flawed(), 100)
 
 
+@pytest.mark.slow
 def test_the_command_passes_an_exact_experiment_through_real_kills(capsys, tmp_path):
     assert command("check", f"{__name__}:flawed", "--length", 4, "--mirror", tmp_path / "far") == 0
     assert not (tmp_path / "far").exists()
@@ -123,6 +124,7 @@ class Forked:
         return mp.MilepostError("The probe failed.") if self._code else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "verdict"),
     [
@@ -155,6 +157,7 @@ staged = mp.Experiment(
 )
 
 
+@pytest.mark.slow
 def test_every_stage_is_reached_and_killed_in(monkeypatch, capsys):
     monkeypatch.setattr(check, "JobProcess", Forked)
     line = ["check", f"{__name__}:staged", "--length", 4]
@@ -163,6 +166,7 @@ def test_every_stage_is_reached_and_killed_in(monkeypatch, capsys):
     assert "from step 6, the runs differ at step 7" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_first_batch_of_a_later_stage_is_compared_too(monkeypatch, capsys):
     monkeypatch.setattr(check, "JobProcess", Forked)
     flaw = ["--task.stages.1.task.flaw", "first batch"]

@@ -84,6 +84,7 @@ def test_an_exception_in_the_users_code_keeps_its_traceback(project):
     assert caught.traceback[-1].name == "build_data"
 
 
+@pytest.mark.slow
 def test_a_file_imports_its_neighbours_and_its_run_is_followed_from_elsewhere(project, tmp_path):
     assert command("train", "code/mine.py", "run", "--task.width", 3) == 0
     assert (

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+import pytest
+
 import milepost as mp
 from milepost.cli.views.text import short_number
 from tests.support import command, spawn
@@ -22,6 +24,7 @@ def test_a_pipe_gets_progress_lines_alone_and_the_last_score_in_the_summary(tmp_
     assert "eval_dev at step 8: " in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_bar_alone_and_keeps_its_cursor(tmp_path):
     ours, theirs = pty.openpty()
     settings = dict(os.environ, TERM="xterm", COLUMNS="120")
@@ -49,11 +52,13 @@ class Loading(Regress):
 loading = mp.Experiment(Loading(), 1)
 
 
+@pytest.mark.slow
 def test_a_jobs_own_bar_is_shown_once_as_it_ends(tmp_path, capsys):
     assert command("run", f"{__name__}:loading", tmp_path, "--jobs", "controller") == 0
     assert capsys.readouterr().err == "Loading 100%\n"
 
 
+@pytest.mark.slow
 def test_without_a_trainer_each_score_has_its_line(tmp_path, capsys):
     assert command("train", FOLLOWED, tmp_path, "--steps", 2) == 0
     assert command("run", FOLLOWED, tmp_path, "--jobs", "eval_dev") == 0

@@ -130,6 +130,7 @@ def test_damaged_checkpoints_are_named_and_count_as_lost_work(tmp_path, status):
     assert status(tmp_path).count("warning:") == 3
 
 
+@pytest.mark.slow
 def test_a_run_is_shown_whichever_of_its_files_is_lost_or_garbled(tmp_path, status):
     train_until_crash(EXPERIMENT, tmp_path, 2)
     train(replace(EXPERIMENT, keep=mp.Keep(last=1)), tmp_path)

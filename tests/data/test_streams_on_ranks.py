@@ -98,6 +98,7 @@ def go_on(cases, folder, batches):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(2, 3, 1), (1, 4, 2)])
 def test_on_other_numbers_of_ranks_no_sample_is_lost_or_repeated(tmp_path, sizes):
     results = [
@@ -152,6 +153,7 @@ def judge_streams():
     return with_messages(read_epochs, cases)
 
 
+@pytest.mark.slow
 def test_a_stream_whose_samples_would_be_lost_or_repeated_is_refused_unless_declared():
     (first, messages), (second, _) = run_ranks(2, judge_streams)
     assert messages == ""
@@ -245,6 +247,7 @@ def train_on_uneven_shards(run, crash=None):
     train(experiment, run)
 
 
+@pytest.mark.slow
 def test_the_trainer_trains_scores_and_resumes_on_shares_that_end_at_different_times(tmp_path):
     run_ranks(2, train_on_uneven_shards, tmp_path / "whole")
     run_ranks(2, train_on_uneven_shards, tmp_path / "killed", 8)

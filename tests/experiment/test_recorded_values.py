@@ -123,6 +123,7 @@ def test_a_message_loses_the_secrets_and_keeps_its_words():
     assert said == "*** can't reach db://***@host, as x***x is bad"
 
 
+@pytest.mark.slow
 def test_a_huge_parameter_resumes_and_stays_out_of_checkpoints_and_listings(tmp_path):
     files = tuple(f"/data/{index:090}.jpg" for index in range(100_000))
     huge = mp.Experiment(Sourced(files=files), steps=1)

@@ -80,6 +80,7 @@ def test_a_sidecar_finds_the_secret_of_an_experiment_built_in_python(
     assert holders(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_the_jobs_of_a_study_get_a_token_from_a_flag(tmp_path, monkeypatch, capfd):
     line = ["tune", NAME, tmp_path, "--search", "task.lr=choice:0.1", "--trials", 1]
     for token in (FIRST, ROTATED):
@@ -93,6 +94,7 @@ def test_the_jobs_of_a_study_get_a_token_from_a_flag(tmp_path, monkeypatch, capf
     assert holders(tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["train", "run"])
 def test_a_traceback_that_quotes_the_token_is_scrubbed(tmp_path, monkeypatch, verb):
     accept(monkeypatch, ROTATED)

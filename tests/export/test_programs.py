@@ -194,6 +194,7 @@ def test_a_wrong_signature_is_explained(tmp_path, signatures, message):
         export(declaring(lambda model: signatures(model, torch.ones(2, 3))), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_character_model_exports_with_its_tied_weights_and_any_prompt_length(tmp_path):
     task = charlm.CharLM(layers=1, width=8, heads=2, context=8)
     small = mp.Experiment(task, steps=2)

@@ -53,6 +53,7 @@ def states(run):
     return {job: status["state"] for job, status in read_statuses(RunDirectory(run)).items()}
 
 
+@pytest.mark.slow
 def test_all_jobs_run_at_once_with_the_trials_overrides_and_leave_their_files(tmp_path):
     trial = Recording(classes=3, filters=((2, 5),), schedule_start=7)
     experiment = replace(lenet, reporting_job="decoder_dev")
@@ -102,6 +103,7 @@ def test_a_trial_stops_the_training_for_good(tmp_path, stop_at, last_step):
     assert saved_steps(tmp_path)[-1] == last_step
 
 
+@pytest.mark.slow
 def test_a_true_report_of_a_score_stops_a_trainer_in_another_process(tmp_path):
     trial = Recording("report_eval")
     mp.RunnerManager(mp.Experiment(Regress(), 10**9), tmp_path, trial=trial).start(
@@ -124,6 +126,7 @@ class Unscorable(Regress):
         raise KeyError("no such column")
 
 
+@pytest.mark.slow
 def test_when_one_job_fails_the_trainer_saves_and_that_error_is_raised(tmp_path):
     manager = mp.RunnerManager(
         mp.Experiment(Unscorable(), 10**9, save=mp.Every(steps=10**9)), tmp_path
@@ -148,6 +151,7 @@ class Dawdling(Regress):
         return self.loss(model, batch)
 
 
+@pytest.mark.slow
 def test_a_slow_evaluator_scores_all_20_under_keep_last_1_and_then_they_go(tmp_path):
     experiment = mp.Experiment(
         Dawdling(run=str(tmp_path)), 19, save=mp.Every(steps=1), keep=mp.Keep(last=1)
@@ -181,6 +185,7 @@ needs_autogroups = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @needs_autogroups
 def test_the_other_jobs_give_way_to_the_trainer_though_each_has_its_own_session(tmp_path):
     run, notes = RunDirectory(tmp_path / "run"), tmp_path / "notes"
@@ -206,6 +211,7 @@ class Starved(Regress):
         return self.loss(model, batch)
 
 
+@pytest.mark.slow
 @needs_autogroups
 def test_a_sidecar_stops_giving_way_once_training_has_ended_also_after_a_restart(
     tmp_path, monkeypatch
@@ -225,6 +231,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
 def test_jobs_never_outlive_their_manager(tmp_path, number, code):
     line = ["run", "tests.tasks:regress", tmp_path, "--steps", 10**9, "--save.steps", 10**9]
@@ -306,6 +313,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_arguments_and_a_lambda_starts_its_jobs(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     line = [sys.executable, tmp_path / "script.py", tmp_path / "run", "3"]

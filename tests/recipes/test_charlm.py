@@ -11,6 +11,7 @@ from tests.support import command, saved, score_in
 SMALL = ["--task.width", 32, "--eval.steps", 2]
 
 
+@pytest.mark.slow
 def test_it_learns_and_ends_with_the_best_checkpoint_the_cost_and_a_sample(tmp_path, capsys):
     line = [
         "run",
@@ -73,6 +74,7 @@ def test_stacking_repeats_the_layers_in_order():
         torch.testing.assert_close(block.state_dict(), old.blocks[index % 2].state_dict())
 
 
+@pytest.mark.slow
 def test_the_growing_model_doubles_its_depth_on_the_users_text(tmp_path):
     (tmp_path / "t.txt").write_text("to be or not " * 99)
     line = ["train", "charlm-grow", tmp_path / "run", "--task.text", tmp_path / "t.txt", *SMALL]

@@ -27,6 +27,7 @@ def run(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_it_learns_to_beat_both_baselines(run):
     first, *_, last = mp.checkpoints(run / "train")
     scores = {name.removeprefix("decoder_dev/"): value for name, value in last.scores.items()}
@@ -36,6 +37,7 @@ def test_it_learns_to_beat_both_baselines(run):
     assert scores["restored/accuracy"] > scores["baseline/accuracy"] > 0.5
 
 
+@pytest.mark.slow
 def test_the_decoders_lines_bear_out_its_score(run):
     lines = (run / "decoder_dev/decoder_out_00000150.jsonl").read_text().splitlines()
     right = []
@@ -48,6 +50,7 @@ def test_the_decoders_lines_bear_out_its_score(run):
     assert sum(right) / len(right) == pytest.approx(accuracy, abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeats", [1, 200])
 def test_the_exported_program_restores_a_new_sentence_of_any_length(run, repeats):
     folder = run / "inference_graphs"

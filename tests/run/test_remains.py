@@ -160,6 +160,7 @@ def test_a_save_touches_as_many_files_however_many_checkpoints_are_kept(tmp_path
     assert counts[100] == counts[20] > 0
 
 
+@pytest.mark.slow
 def test_a_resume_holds_a_small_part_of_the_log(tmp_path):
     metrics = {f"metric {number}": 0.1 for number in range(100)}
     text = b"".join(line_of(step, 0, 0, metrics).text + b"\n" for step in range(1, 12_001))

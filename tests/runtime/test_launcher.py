@@ -143,6 +143,7 @@ def test_a_rank_that_was_started_by_hand_outlives_its_shell(detach):
         assert ask(shell) == "here 0\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [["tests.torchrun", "--nproc-per-node=1"], ["accelerate.commands.launch", "--cpu"]],
@@ -157,6 +158,7 @@ def test_an_own_loop_ends_with_its_launcher(tmp_path, launcher):
         wait_until(lambda: all(map(has_ended, descendants)))
 
 
+@pytest.mark.slow
 def test_an_experiments_ranks_save_and_end_once_torchrun_is_killed(tmp_path):
     command = [sys.executable, "-m", "tests.torchrun", "--nproc-per-node=2", "-m", "milepost"]
     command += ["train", "tests.tasks:regress", tmp_path, "--steps=100000000"]

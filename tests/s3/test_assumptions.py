@@ -226,6 +226,7 @@ def test_a_store_that_refuses_conditional_writes_is_refused_at_opening(gate, buc
         mp.Checkpointer(bucket_url)
 
 
+@pytest.mark.moto
 @pytest.mark.skipif("MILEPOST_TEST_S3_ENDPOINT" in os.environ, reason="The header is signed.")
 def test_a_store_that_ignores_conditions_is_named_and_still_has_one_writer(
     gate, bucket_url, monkeypatch, caplog

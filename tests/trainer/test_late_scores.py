@@ -218,6 +218,7 @@ def score_until_killed(run):
     score(plateau, run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["ckpt-00000050", "export"])
 @pytest.mark.parametrize("first", [train, score])
 def test_either_job_completes_a_setting_aside_that_a_kill_has_cut_short(tmp_path, moment, first):
@@ -267,6 +268,7 @@ def test_a_decoder_of_the_newest_waits_for_a_running_scorer_and_takes_the_stop(t
     assert scored_steps(locate(tmp_path / "decoder_dev")) == [30]
 
 
+@pytest.mark.slow
 def test_a_divergence_after_the_stop_does_not_fail_a_run_with_a_late_scorer(tmp_path):
     experiment = replace(plateau, task=Plateau(diverges_at=45, waits_in=str(tmp_path)))
     mp.RunnerManager(experiment, tmp_path).start(["trainer", "eval_dev"])

@@ -159,6 +159,7 @@ def test_a_mirror_that_cannot_work_is_refused(tmp_path, monkeypatch, run, mirror
         train(replace(regress, mirror=mirror), run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lost", ["train/metrics.jsonl", "train/events*", "run.json", "exported_ckpts/best/*/model*"]
 )

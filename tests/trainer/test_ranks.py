@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 import torch.distributed as dist
-from torchmetrics.regression import SpearmanCorrCoef
 
 import milepost as mp
 from tests.ranks import Died, run_ranks
@@ -98,6 +97,7 @@ def train_with_fate(experiment, run, fate):
         return interruption.code
 
 
+@pytest.mark.slow
 @MODES
 def test_a_killed_rank_and_a_signalled_one_cost_no_bit_through_stages_and_tasks(tmp_path, mode):
     experiment, run = varied(mode), tmp_path / "run"
@@ -140,6 +140,8 @@ class Ranked(Regress):
         return mp.Loader(Points(21), 4)
 
     def build_metrics(self):
+        from torchmetrics.regression import SpearmanCorrCoef  # Or every rank waits seconds for it.
+
         return {"rho": SpearmanCorrCoef()}
 
     def evaluate(self, model, batch):
@@ -154,6 +156,7 @@ def evaluate(mode, run):
         return trainer.evaluate(), trainer.evaluate(5)["counter"]
 
 
+@pytest.mark.slow
 @MODES
 @pytest.mark.filterwarnings("ignore:Metric `SpearmanCorrcoef`")
 def test_a_set_that_does_not_divide_by_the_ranks_scores_as_on_one(tmp_path, mode):
@@ -212,6 +215,7 @@ def test_a_task_may_shard_its_own_model(tmp_path, task, units):
     assert run_ranks(2, sharded_units, task, tmp_path) == [units, units]
 
 
+@pytest.mark.slow
 def test_torchrun_heals_a_killed_rank(tmp_path):
     run_ranks(2, train_and_list_samples, regress, tmp_path / "straight")
     (tmp_path / "6.SIGKILL.1").touch()

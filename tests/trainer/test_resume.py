@@ -23,6 +23,7 @@ from tests.support import (
 from tests.tasks import Regress
 
 
+@pytest.mark.slow
 def test_a_real_process_killed_several_times_ends_bit_for_bit_equal(tmp_path, monkeypatch):
     line = ["tests.tasks:regress", "--task.workers", 2, "--accumulate", 2, "--steps", 14]
     assert command("train", *line, tmp_path / "straight") == 0
@@ -119,6 +120,7 @@ experiments = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(experiments, st.integers(1, 9), st.booleans())
 def test_any_mix_of_options_resumes_bit_for_bit(experiment, step, crashes):

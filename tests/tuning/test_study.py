@@ -85,6 +85,7 @@ def test_values_that_only_fit_in_some_combinations_are_searched(study):
     assert "multiple of parts" in trials_of(study)[0].reason
 
 
+@pytest.mark.slow
 def test_past_its_random_start_the_sampler_closes_in_on_the_best_values(study):
     plan = make_plan(in_place, parse_space(["task.height=float:0:1", "task.lr=log:0.1:1"]), 40)
     shared, distances = Study(plan, StudyDirectory(study)), []
@@ -122,6 +123,7 @@ def test_status_takes_a_study(study, capsys):
     assert (facts["state"], facts["best"]) == ("finished", heights.index(min(heights)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("specs", "size"),
     [

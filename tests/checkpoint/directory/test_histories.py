@@ -5,6 +5,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -133,6 +134,7 @@ class Store(RuleBasedStateMachine):
         shutil.rmtree(self.directory)
 
 
+@pytest.mark.slow
 def test_any_history_keeps_exactly_what_the_rules_and_leases_hold(tmp_path):
     limits = settings(max_examples=30, stateful_step_count=25)
     run_state_machine_as_test(lambda: Store(tmp_path), settings=limits)

@@ -97,6 +97,7 @@ def header_forged(checkpoint, part, entries):
         forge_manifest(checkpoint.path, original_fields)
 
 
+@pytest.mark.slow
 def test_a_forged_manifest_gives_a_clear_error_or_only_tensors_that_were_saved(tmp_path):
     checkpoint, pristine = (save(tmp_path / name, varied_state()) for name in "ab")
     saved = tensors_in(checkpoint.load())

@@ -158,6 +158,7 @@ def restore_rows(directory):
     return step, disk.bytes_read["rows"] >> 20
 
 
+@pytest.mark.slow
 def test_a_rank_reads_only_its_chunks_and_one_ranks_damage_sends_all_back(tmp_path):
     run_ranks(2, save_rows, tmp_path)
     # Of 48 MiB a rank needs 16, and each header shifts its file's rows into one more chunk.

@@ -44,6 +44,7 @@ def each_failure(tmp_path, near, far, monkeypatch):
     return each_failure
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"for_good": False, "within": "ckpt-"}, {"for_good": True}],
@@ -66,6 +67,7 @@ def test_whichever_operation_fails_in_the_mirror_saves_go_on_and_a_copy_stays_wh
         assert litter_in(far.path) == [".milepost/history.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "within"), [("near", "ckpt-"), ("far", "")])
 def test_whichever_operation_fails_on_an_empty_machine_it_resumes_or_hears(
     near, far, other, each_failure, side, within
@@ -82,6 +84,7 @@ def test_whichever_operation_fails_on_an_empty_machine_it_resumes_or_hears(
         assert numbers_in(far) == [1]
 
 
+@pytest.mark.slow
 def test_whichever_operation_fails_in_the_mirror_a_retired_step_stays_retired(
     near, far, each_failure
 ):

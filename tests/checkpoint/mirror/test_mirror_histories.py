@@ -276,6 +276,7 @@ def test_closing_raises_while_the_mirror_would_resume_a_retired_step(near, far, 
         saver.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_any_history_of_machines_outages_and_retirements_resumes_its_own_line(
     tmp_path, far, link, seed

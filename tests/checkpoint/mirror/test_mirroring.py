@@ -131,6 +131,7 @@ sound.save(1, state)
 """
 
 
+@pytest.mark.slow
 def test_a_program_that_never_closes_sends_its_last_save_and_outlives_a_hung_mirror(tmp_path):
     with python(UNCLOSED, tmp_path) as process:
         try:

@@ -57,6 +57,7 @@ def with_a_disk_for_each_pair(folder):
     return resumed, written
 
 
+@pytest.mark.slow
 def test_each_node_can_have_a_disk_of_its_own_and_lose_it(tmp_path, monkeypatch):
     monkeypatch.setenv("MILEPOST_HEARTBEAT_SECONDS", "1,4")
     for rank, (resumed, written) in enumerate(run_ranks(4, with_a_disk_for_each_pair, tmp_path)):

@@ -166,6 +166,7 @@ def test_by_default_a_save_takes_no_more_than_the_machine_can_spare(
         assert saver.save(2, train(state)).result().nbytes <= saver._pipeline.buffer.size
 
 
+@pytest.mark.slow
 def test_a_state_is_saved_where_the_kernel_would_refuse_a_copy_of_it(tmp_path):
     script = """
 import re, resource, sys, torch, milepost as mp

@@ -72,6 +72,7 @@ def test_a_power_loss_at_any_point_loses_no_acknowledged_save_and_damages_none(t
     assert list(losses(tmp_path)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("omitted", "report"),
     [

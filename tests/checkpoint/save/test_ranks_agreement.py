@@ -40,6 +40,7 @@ def save_each_step_with_jitter(directory):
     return expected
 
 
+@pytest.mark.slow
 def test_fifty_saves_beside_the_trainings_collectives_with_a_jittering_writer(tmp_path):
     expected, _ = run_ranks(2, save_each_step_with_jitter, tmp_path)
     assert_same({c.step: c.load() for c in mp.checkpoints(tmp_path)}, expected)

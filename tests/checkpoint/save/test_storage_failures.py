@@ -48,6 +48,7 @@ def is_harmless(operation, path):
     return synced_or_read or only_for_a_warning
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_leaked_descriptors")
 @pytest.mark.parametrize("for_good", [False, True], ids=["once", "for good"])
 def test_whichever_operation_fails_the_caller_hears_and_earlier_saves_load(
@@ -82,6 +83,7 @@ def test_whichever_operation_fails_the_caller_hears_and_earlier_saves_load(
     assert failed == set(disks.OPERATIONS) - {"link"}  # The next test has that.
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_leaked_descriptors")
 @pytest.mark.parametrize("for_good", [False, True], ids=["once", "for good"])
 @pytest.mark.parametrize("last", [1, 2])

@@ -93,6 +93,7 @@ def last_weights(task, parallel, run):
     return saved(run / "straight")[-1].load("model")["model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "parallel"), [("AdamW", "ddp"), ("AdamW", "fsdp"), ("zero", "ddp")]
 )
@@ -110,6 +111,7 @@ class Divided(Regress):
         return ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=self.lr)
 
 
+@pytest.mark.slow
 def test_a_divided_optimizers_state_moves_between_numbers_of_ranks(tmp_path):
     experiment = mp.Experiment(Divided(dropout=0.0, batch=6, count=18), 6)
     train(experiment, tmp_path / "alone")
