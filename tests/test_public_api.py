@@ -1,92 +1,125 @@
-"""The public surface may grow, but each line of `fixtures/public_api.txt` must stay true.
+"""Every name that the manual shows must keep working. `fixtures/public_api.txt` lists them.
 
-After adding to it, append the new lines that the second test lists.
+It pins names alone, and no default or position. Add a line when the manual gains a name. Removing
+one breaks users' programs, so that needs an upgrade step in the changelog.
 """
 
 import ast
 import dataclasses
+import importlib
 import inspect
+import re
 import subprocess
 import sys
+
+import pytest
 
 import milepost as mp
 from milepost.cli.parser import build
 from milepost.integrations.hosting import Options
 from tests.support import ROOT
+from tests.tasks import Regress
 
-MEMBERS = {
-    "Checkpoint": "step path nbytes new_bytes parts save_id scores record load restore verify "
-    "is_resumable",
-    "Checkpointer": "directory resume save maybe_save is_due needs_retake warm finish_copy wait "
-    "close last_step pin retire",
-    "Loader": "state_dict load_state_dict close",
-    "RNG": "state_dict load_state_dict",
-    "RunnerManager": "start run export",
-    "SidecarEvaluator": "start",
-    "Task": "build_model build_optimizer build_data loss build_schedule build_metrics evaluate "
-    "decode signatures on_step train_step extra_state parallelize mesh_shape init_weights",
-    "Trainer": "step stage is_last_stage model optimizer train_data checkpoint_metrics train "
-    "evaluate save close",
-    "Trial": "name override should_stop report_train report_eval report_done",
-}
 PINNED = set((ROOT / "tests/fixtures/public_api.txt").read_text().splitlines())
 
 
-def arguments(name, function):
-    fields = dataclasses.fields(function) if dataclasses.is_dataclass(function) else ()
-    factories = {f.name: f.default_factory for f in fields if callable(f.default_factory)}
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, parameter in enumerate(parameters):
-        default = factories[parameter.name]() if parameter.name in factories else parameter.default
-        if dataclasses.is_dataclass(default):  # Whose own defaults have their own lines.
-            changed = [
-                f.name for f in dataclasses.fields(default) if getattr(default, f.name) != f.default
-            ]
-            default = type(default).__name__, *((key, getattr(default, key)) for key in changed)
-        where = (
-            place
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-            else parameter.kind.name.lower()
-        )
-        value = "" if default is parameter.empty else f"={default!r}"
-        yield f"{name}({where}: {parameter.name}{value})"
+@pytest.fixture
+def objects(tmp_path):
+    """What has members that its class doesn't show, by its name in the pinned list."""
+    experiment = mp.Experiment(Regress(), steps=1)
+    with (
+        mp.Checkpointer(tmp_path / "ckpts") as saver,
+        mp.Trainer(experiment, tmp_path / "a") as run,
+    ):
+        saver.save(0, {"model": run.model})
+        saver.wait()
+        yield {
+            "Checkpoint": mp.checkpoints(tmp_path / "ckpts")[0],
+            "Checkpointer": saver,
+            "Checkpointer.metrics": saver.metrics,
+            "Checkpointer.metrics.written": saver.metrics.written,
+            "Loader": mp.Loader([0], 1),
+            "RunnerManager": mp.RunnerManager(experiment, tmp_path / "b"),
+            "SidecarEvaluator": mp.SidecarEvaluator(run.model, [], tmp_path, evaluate=print),
+            "Trainer": run,
+            "context": mp.context(),
+        }
 
 
-def surface():
-    for name in mp.__all__:
-        value = getattr(mp, name)
+def arguments(name, value):
+    is_error = isinstance(value, type) and issubclass(value, BaseException)
+    if callable(value) and not is_error and value.__module__.startswith("milepost"):
+        yield from (f"{name}({argument})" for argument in inspect.signature(value).parameters)
+
+
+def python_names(objects):
+    classes = {name: getattr(mp, name) for name in mp.__all__}
+    for name, value in classes.items():
         yield name
-        if isinstance(value, type) and issubclass(value, BaseException):
-            yield from (f"{name} is a {base.__name__}" for base in value.__bases__)
-        else:
-            yield from arguments(name, value)
-        for member in MEMBERS.get(name, "").split():
+        yield from arguments(name, value)
+    for name, owner in (classes | objects).items():
+        for member in dir(owner):
             yield f"{name}.{member}"
-            if callable(method := getattr(value, member)):
+            if inspect.isfunction(method := inspect.getattr_static(owner, member, None)):
                 yield from arguments(f"{name}.{member}", method)
+
+
+def integration_names():
     for host in ("lightning", "transformers"):
         # Importing the hosts would take long.
         source = (ROOT / f"src/milepost/integrations/{host}/__init__.py").read_text()
         names = ast.literal_eval(source.partition("__all__ = ")[2])
         yield from (f"integrations.{host}.{name}" for name in names)
-    yield from (
-        f"integrations: {field.name}={field.default!r}" for field in dataclasses.fields(Options)
-    )
+    yield from (f"integrations({field.name})" for field in dataclasses.fields(Options))
+
+
+def recipe_names():
+    for recipe in ("charlm", "charlm_grow", "punctuator"):
+        module = importlib.import_module(f"milepost.recipes.{recipe}")
+        yield from (f"recipes.{recipe}.{name}" for name in vars(module))
+
+
+def environment_variables():
+    for file in (ROOT / "src/milepost").rglob("*.py"):
+        yield from re.findall(r'"(MILEPOST_\w+)"', file.read_text())
+
+
+def command_names():
     for name, parser in build()[1].items():
-        places = [action.metavar for action in parser._actions if not action.option_strings]
-        yield " ".join(["milepost", name, *places])
+        yield f"milepost {name}"
         yield from (f"milepost {name} {flag}" for flag in parser.flags)
 
 
-def test_nothing_public_has_changed_or_gone():
-    lines = set(surface())
-    # An argument that has gained a default can still be given as before.
-    lines |= {f"{line.partition('=')[0]})" for line in lines}
-    assert sorted(PINNED - lines) == []
+def shown_in_manual(names):
+    """Those of the names whose last word the manual shows as code."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    words = {*re.findall(r"\w+", code), *re.findall(r"--[\w.-]+", code)}
+    return {name for name in names if re.findall(r"--.+|\w+", name)[-1] in words}
 
 
-def test_all_that_is_public_is_pinned():
-    assert [line for line in surface() if line not in PINNED] == []
+def test_every_pinned_name_exists(objects):
+    in_python = {*python_names(objects), *integration_names(), *recipe_names()}
+    assert PINNED - {*in_python, *command_names(), *environment_variables()} == set()
+
+
+def test_only_names_that_the_manual_shows_are_pinned():
+    assert PINNED - shown_in_manual(PINNED) == set()
+
+
+def test_the_names_that_the_manual_lists_are_pinned():
+    shown = shown_in_manual([*mp.__all__, *command_names(), *environment_variables()])
+    page = (ROOT / "docs/reference/api.md").read_text()
+    for owner, row in re.findall(r"^\| \[?`(\w+)`(.*)", page, re.MULTILINE):
+        shown |= {owner + member for member in re.findall(r"`(\.\w+)`", row)}
+    assert shown - PINNED == set()
+
+
+def test_type_checkers_see_the_same_names_as_python():
+    tree = ast.parse(inspect.getsource(mp))
+    imported = {node.asname for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    assert imported - {None} == set(mp.__all__)
 
 
 def test_importing_milepost_imports_no_torch():
