@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import pytest
@@ -137,3 +138,8 @@ def test_a_long_and_repetitive_text_is_scrubbed_to_its_end(unit):
 def test_a_change_to_what_may_be_a_setting_still_shows(name, first, second):
     recorded = without_secrets(first, name)
     assert comparable(recorded, name) == comparable(first, name) != comparable(second, name)
+
+
+def test_a_message_about_a_file_whose_name_is_not_utf_8_can_be_written():
+    name = os.fsdecode(b"caf\xe9/\xc3\xa9")
+    assert censor(f"{name} is damaged.").encode() == "caf\\udce9/é is damaged.".encode()

@@ -154,7 +154,16 @@ def censor(message: str, secrets: Iterable[str | None] = ()) -> str:
         pattern = re.escape(form) if len(form) > 7 else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
         message = re.sub(pattern, MASK, message)
     scrubbed = _Scrubber(_known(_SHORTEST_IN_A_MESSAGE), marked=True).text(message)
-    return _CUT_LOGIN.sub(rf"\1{MASK}", scrubbed)
+    return escape_surrogates(_CUT_LOGIN.sub(rf"\1{MASK}", scrubbed))
+
+
+def escape_surrogates(text: str) -> str:
+    """Returns text that UTF-8 can encode, with each lone surrogate spelt out as in `\\udce9`.
+
+    Python gives such characters for the bytes of a file's name or an argument that aren't UTF-8.
+    Messages are cleaned by `censor`, and any other such text is cleaned where it enters.
+    """
+    return text.encode(errors="backslashreplace").decode()
 
 
 def quoted(value: Any) -> str:
@@ -418,4 +427,4 @@ def _known(shortest: int) -> list[str]:
 def _digest(value: str) -> str:
     if _MASKED.fullmatch(value):
         return value
-    return MASK + hashlib.sha256(value.encode(errors="backslashreplace")).hexdigest()[:8]
+    return MASK + hashlib.sha256(escape_surrogates(value).encode()).hexdigest()[:8]

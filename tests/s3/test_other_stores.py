@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from milepost.storage import locate, retry
+from milepost.storage import failures, locate, retry
 from milepost.storage.remote import azure, store
 from tests.storage.gate import Answer, gate_before
 
@@ -30,7 +30,7 @@ def test_a_refusal_from_google_is_one_of_permission_and_is_not_repeated(server):
     server.rule = lambda _: as_json(403, {"error": {"code": 403, "message": "No access."}})
     with pytest.raises(OSError, match=r"gs://bucket/a: .*Check the credentials") as caught:
         locate("gs://bucket/a?token=anon").write(b"text")
-    assert retry.is_read_only(caught.value) and len(server.requests) == 1
+    assert failures.is_read_only(caught.value) and len(server.requests) == 1
 
 
 def test_a_folder_at_google_that_has_been_filled_meanwhile_is_left_alone(server):

@@ -96,8 +96,7 @@ def test_a_writer_that_was_taken_over_in_a_pause_commits_nothing(tmp_path, monke
     monkeypatch.setenv(heartbeat.TIMING_VARIABLE, "0.05,0.2")
     monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOSYS))
     with monkeypatch.context() as paused:
-        paused.setattr(local_lock._Claim, "_beat", lambda self: None)
-        paused.setattr(heartbeat.Heartbeat, "_run", lambda self: None)
+        paused.setattr(heartbeat.HeartbeatLoop, "_run", lambda self: None)
         first = mp.Checkpointer(tmp_path)
     save(tmp_path, numbered(1))
     with pytest.raises(mp.LockedError, match="taken over"), first:

@@ -27,8 +27,9 @@ from milepost.errors import (
 )
 from milepost.log import Logger
 from milepost.storage import Location, Place, locate
+from milepost.storage.failures import is_read_only, lacks_room
 from milepost.storage.heartbeat import describe_process
-from milepost.storage.retry import is_read_only, retrying
+from milepost.storage.retry import retrying
 
 logger, waiting_logger = Logger(__name__), Logger(WAITING_LOGGER)
 
@@ -320,7 +321,7 @@ class Watcher:
         try:
             retrying(action)
         except OSError as error:
-            if leases.is_full(error):
+            if lacks_room(error):
                 return False
             if not is_read_only(error):
                 raise

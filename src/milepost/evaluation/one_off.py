@@ -11,7 +11,7 @@ from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.results import log_end_of_evaluation
-from milepost.run.scores import scored_steps
+from milepost.run.scores import intact_text, scored_steps
 
 _HARMLESS = ("device", "threads", "mirror", "stall_timeout", "first_step", "splits", "to")
 
@@ -25,7 +25,7 @@ def other_settings(
         return []
     then = params.to_text((run.read_record() or {}).get("params", {}))
     with suppress(FileNotFoundError):  # Only a sidecar writes it.
-        then = (folder / "params.txt").read().decode(errors="replace")
+        then = intact_text((folder / "params.txt").read())
     now = params.flatten(experiment)
     keys = [key for key in overridden if key in now and key.rpartition(".")[2] not in _HARMLESS]
     keys = [key for key in keys if not key.startswith(("keep.", "export.", "early_stop."))]

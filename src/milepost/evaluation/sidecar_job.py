@@ -56,6 +56,7 @@ from milepost.run.records import write_report
 from milepost.run.repair_records import mend_writer_status
 from milepost.run.results import Results, log_end_of_evaluation
 from milepost.run.scores import ScoreHistory
+from milepost.scrubbing import escape_surrogates
 from milepost.storage.retry import retrying
 from milepost.trackers.supervisor import Trackers
 
@@ -72,7 +73,7 @@ def to_lines(task: str | None, output: Output) -> list[bytes]:
     texts = [json.dumps(({"task": task} if task else {}) | row, ensure_ascii=False) for row in rows]
     # Escape the Unicode line separators, at which readers such as `str.splitlines` would split.
     breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-    return [text.translate(breaks).encode(errors="backslashreplace") + b"\n" for text in texts]
+    return [escape_surrogates(text).translate(breaks).encode() + b"\n" for text in texts]
 
 
 def _to_json_value(name: str, value: Any) -> Any:

@@ -23,6 +23,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import text as text_summary
 
+from milepost.scrubbing import escape_surrogates
 from milepost.storage import Location, Log
 
 TRAINER = "milepost"
@@ -139,13 +140,16 @@ class Curves:
         self._is_crowded = False
 
     def _is_late(self, point: Point) -> bool:
-        return any(self._last_steps.get(_tag(name), -1) >= point.step for name in point.scalars)
+        return any(
+            self._last_steps.get(escape_surrogates(name), -1) >= point.step
+            for name in point.scalars
+        )
 
     def _add(self, point: Point) -> None:
         if point.step not in self.points:
             bisect.insort(self._steps, point.step)
         self.points[point.step] = _joined(self.points.get(point.step), point)
-        for tag in map(_tag, point.scalars):
+        for tag in map(escape_surrogates, point.scalars):
             self._last_steps[tag] = max(point.step, self._last_steps.get(tag, -1))
 
     def _cut(self, step: int) -> list[Point]:
@@ -190,7 +194,7 @@ def write_events(
 
 
 def _joined(earlier: Point | None, point: Point) -> Point:
-    scalars = {_tag(name): value for name, value in point.scalars.items()}
+    scalars = {escape_surrogates(name): value for name, value in point.scalars.items()}
     return point._replace(scalars={**earlier.scalars, **scalars} if earlier else scalars)
 
 
@@ -214,15 +218,10 @@ def _opening() -> bytes:
     return _framed(Event(file_version="brain.Event:2"))
 
 
-def _tag(name: str) -> str:
-    """A tag must be valid UTF-8, which a name made from a file's needn't be."""
-    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
-
-
 def _scalars(point: Point) -> bytes:
     event = Event(step=point.step, wall_time=point.time)
     for name, value in point.scalars.items():
-        event.summary.value.add(tag=_tag(name), simple_value=value)
+        event.summary.value.add(tag=escape_surrogates(name), simple_value=value)
     return _framed(event)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -16,6 +15,7 @@ from milepost.run.records import number
 from milepost.run.stall import Stall
 from milepost.scrubbing import censor
 from milepost.storage import Location
+from milepost.storage.failures import is_unreadable
 from milepost.storage.heartbeat import Heartbeat, is_alive, stamp
 
 logger = Logger(__name__)
@@ -37,8 +37,6 @@ _NUMBERS = (
     "stage",
     "steps_taken",
 )
-_NO_RECORD = (errno.EISDIR, errno.EACCES, errno.EFBIG, errno.EINVAL, errno.ELOOP)
-"""Errors that come of what lies under a record's name, and won't pass."""
 
 _process_start: list[float] = []
 
@@ -189,7 +187,7 @@ def _read(file: Location) -> JobRecord | None:
     try:
         record = file.read_record() or {}
     except OSError as error:
-        if error.errno not in _NO_RECORD:
+        if not is_unreadable(error):
             raise
         return None
     wrong = [key for key in _TEXTS if not isinstance(record.get(key), str)]

@@ -118,7 +118,7 @@ class Results:
         """For one that has been published, or that can't be scored."""
         if not self._is_current:
             self.catch_up()
-        words = failure and " ".join(failure.encode(errors="backslashreplace").decode().split())
+        words = failure and " ".join(failure.split())
         self._mark(checkpoint.step, checkpoint.save_id or "-", words)
 
     def complete_events(self) -> None:

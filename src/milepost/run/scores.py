@@ -78,7 +78,7 @@ def read_score(folder: Location, step: int) -> dict[str, float] | None:
     with suppress(FileNotFoundError):
         data = score_file(folder, step).read()
     metrics = parse_score(intact_text(data or b""))
-    if metrics and score_text(metrics).encode(errors="backslashreplace") == data:
+    if metrics and score_text(metrics).encode() == data:
         return metrics
     (journal := Journal(folder)).read()
     entry = journal.entries.get(step)

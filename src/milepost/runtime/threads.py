@@ -14,10 +14,10 @@ class WaitableThread:
     Before Python 3.13, an interrupted `Thread.join` leaves a running thread marked as ended.
     """
 
-    def __init__(self, work: Callable[[], object], name: str) -> None:
+    def __init__(self, work: Callable[[], object], name: str, *, daemon: bool = False) -> None:
         self._released, self._ended = threading.Event(), threading.Event()
-        # Not a daemon, so a program that ends without closing still gets its last checkpoint.
-        self._thread = threading.Thread(target=self._run, args=[work], name=name, daemon=False)
+        # No daemon by default, so a program that ends without closing gets its last checkpoint.
+        self._thread = threading.Thread(target=self._run, args=[work], name=name, daemon=daemon)
 
     @property
     def is_current(self) -> bool:
@@ -51,8 +51,14 @@ class WaitableThread:
             self._ended.set()
 
 
-def for_each(items: Iterable[T], action: Callable[[T], object], threads: int) -> None:
-    """Stops at the first failure, and raises it once no thread is working any more."""
+def for_each(
+    items: Iterable[T], action: Callable[[T], object], threads: int, *, daemon: bool = False
+) -> None:
+    """Calls `action` for each item, on up to `threads` threads, of which the caller's is one.
+
+    It stops at the first failure, and raises that once no thread is working any more. With
+    `daemon`, a thread that hangs holds up neither the program's exit nor a Ctrl-C during that wait.
+    """
     waiting = deque(items)
     failures: list[BaseException] = []
 
@@ -67,7 +73,8 @@ def for_each(items: Iterable[T], action: Callable[[T], object], threads: int) ->
         except BaseException as error:
             failures.append(error)
 
-    helpers = [WaitableThread(work, "milepost-io") for _ in range(min(threads, len(waiting)) - 1)]
+    count = min(threads, len(waiting)) - 1
+    helpers = [WaitableThread(work, "milepost-io", daemon=daemon) for _ in range(count)]
     try:
         for helper in helpers:
             helper.start()
@@ -79,6 +86,8 @@ def for_each(items: Iterable[T], action: Callable[[T], object], threads: int) ->
             helpers[-1].wait()
             helpers.pop()
         except BaseException as interruption:
+            if daemon:
+                raise
             # Wait on, or the caller would close files that a thread still uses.
             failures.insert(0, interruption)
     if failures:

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from milepost.storage.failures import UNSUPPORTED
+from milepost.storage.failures import is_unsupported
 
 
 class Disk:
@@ -47,7 +47,7 @@ class Disk:
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
                 return
             except OSError as error:
-                if error.errno not in UNSUPPORTED | {errno.ENOTTY}:  # As on SMB.
+                if not is_unsupported(error, errno.ENOTTY):  # As on SMB.
                     raise
         os.fsync(descriptor)
 

@@ -1,9 +1,14 @@
-"""Gives the file system's errors a type by which they differ from those of the user's code."""
+"""What storage's errors mean, and the type by which they differ from those of the user's code.
+
+File systems report the same trouble with many errnos. The predicates here sort them, so that no
+other module keeps a list of its own. Each takes any exception, and is False for one that isn't an
+`OSError`. Object stores' errors are first given an errno by `remote/diagnosis`.
+"""
 
 import errno
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,8 +17,77 @@ from milepost.errors import MilepostError, StorageError
 Class = TypeVar("Class", bound=type)
 
 _ENOTSUPP = 524  # Linux's own code, which some network file systems let out.
-UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSUPP}
-"""How file systems say that they lack an operation."""
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, _ENOTSUPP}
+_NETWORK_TROUBLE = {
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.ECONNABORTED,
+    errno.ECONNRESET,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+    errno.ESHUTDOWN,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+}
+
+
+def is_full(error: BaseException) -> bool:
+    """Whether the disk, or the user's quota on it, has no room left."""
+    return _has_errno(error, [errno.ENOSPC]) or is_over_quota(error)
+
+
+def is_over_quota(error: BaseException) -> bool:
+    """Whether the user's quota is used up, which the disk's free space doesn't show."""
+    return _has_errno(error, [errno.EDQUOT])
+
+
+def is_too_large(error: BaseException) -> bool:
+    """Whether a file is beyond a limit: the system's on writing, or that given to `read`."""
+    return _has_errno(error, [errno.EFBIG])
+
+
+def lacks_room(error: BaseException) -> bool:
+    """Whether a write failed for its size, on a full disk or at a limit on the size of files."""
+    return is_full(error) or is_too_large(error)
+
+
+def is_read_only(error: BaseException) -> bool:
+    """Whether writing is forbidden, by permissions or by a read-only mount."""
+    forbidden = (errno.EACCES, errno.EPERM, errno.EROFS)
+    return isinstance(error, PermissionError) or _has_errno(error, forbidden)
+
+
+def is_unreadable(error: BaseException) -> bool:
+    """Whether a read failed for good, because of what has that name, such as a folder."""
+    lasting = (errno.EISDIR, errno.EACCES, errno.EFBIG, errno.EINVAL, errno.ELOOP)
+    return _has_errno(error, lasting)
+
+
+def is_network_trouble(error: BaseException) -> bool:
+    """Whether a network file system's server, or a file that it has cached, is changing."""
+    return _has_errno(error, _NETWORK_TROUBLE)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the error tends to pass, so that the operation is worth another try."""
+    is_cut_off = isinstance(error, ConnectionError | TimeoutError)
+    return is_cut_off or is_network_trouble(error) or _has_errno(error, [errno.EIO])
+
+
+def is_unsupported(error: BaseException, *also: int) -> bool:
+    """Whether the file system lacks the operation, which may `also` say so with these errnos."""
+    return _has_errno(error, _UNSUPPORTED) or _has_errno(error, also)
+
+
+def lacks_hard_links(error: BaseException) -> bool:
+    """Whether a hard link was refused as such. Another user's file may be refused alike."""
+    return is_unsupported(error, errno.EPERM, errno.EACCES, errno.EXDEV)
+
+
+def _has_errno(error: BaseException, numbers: Collection[int]) -> bool:
+    return isinstance(error, OSError) and error.errno in numbers
 
 
 @contextmanager
@@ -22,7 +96,7 @@ def refusing_without_renames(folder: str, what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in UNSUPPORTED | {errno.EPERM, errno.EXDEV}:
+        if not is_unsupported(error, errno.EPERM, errno.EXDEV):
             raise
         raise StorageError(
             error.errno,

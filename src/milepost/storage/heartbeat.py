@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from milepost.errors import LockedError, UsageError
@@ -42,8 +42,51 @@ def timing() -> tuple[float, float]:
     )
 
 
+class HeartbeatLoop:
+    """Calls `beat` every `period` seconds on a daemon thread, from now until `stop`.
+
+    An `OSError` costs one beat, and a `LockedError` ends the loop, since another process has taken
+    over. `subject` names what is written, for the log. Each beat holds `guard`, so whoever takes
+    that after `stop` knows that no beat is under way or will follow.
+    """
+
+    def __init__(
+        self,
+        beat: Callable[[], object],
+        period: float,
+        subject: object,
+        guard: AbstractContextManager[object] | None = None,
+    ) -> None:
+        self._beat, self._period, self._subject = beat, period, subject
+        self._guard = guard or nullcontext()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="milepost-heartbeat", daemon=True)
+        self._thread.start()
+
+    def stop(self, timeout: float | None = None) -> None:
+        """Ends the loop, and waits for a beat under way, for at most `timeout` seconds if given."""
+        self._stopped.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(timeout)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(self._period):
+            try:
+                with self._guard:
+                    if not self._stopped.is_set():
+                        self._beat()
+            except LockedError:
+                return
+            except OSError as error:
+                logger.debug("A heartbeat to %s failed: %s", self._subject, error)
+
+
 class Heartbeat:
-    """Rewrites a record on a thread, with this process's identity and the time."""
+    """Keeps rewriting a JSON record, so that others can tell by `is_alive` that this process runs.
+
+    The record holds a `stamp` and the fields that `describe` returns, which is called on the
+    heartbeat's thread. `period` is in seconds, and by default that of `timing`.
+    """
 
     def __init__(
         self,
@@ -54,35 +97,24 @@ class Heartbeat:
         self._location = location
         self._describe = describe
         self._period = period or timing()[0]
-        self._stopped = threading.Event()
         self._writing = threading.Lock()
-        self._thread: threading.Thread | None = None
+        self._loop: HeartbeatLoop | None = None
 
     def start(self) -> None:
-        """Also after `stop`, as when a lease is tried again."""
+        """Writes the record, and then keeps it fresh. It may be called again after `stop`."""
         self.beat()
-        self._stopped.clear()
-        self._thread = threading.Thread(target=self._run, name="milepost-heartbeat", daemon=True)
-        self._thread.start()
+        self._loop = HeartbeatLoop(self.beat, self._period, self._location)
 
     def beat(self, *, durable: bool = False) -> None:
+        """Writes the record now, on the caller's thread, and raises if that fails."""
         with self._writing:
             self._location.write_record(stamp() | self._describe(), durable=durable)
 
     def stop(self) -> None:
-        self._stopped.set()
-        thread = self._thread
-        if thread and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
-
-    def _run(self) -> None:
-        while not self._stopped.wait(self._period):
-            try:
-                self.beat()
-            except LockedError:
-                return
-            except OSError as error:
-                logger.debug("A heartbeat to %s failed: %s", self._location, error)
+        """Stops rewriting the record, which stays as it is and so expires."""
+        if loop := self._loop:
+            loop.stop()
+            self._loop = None
 
 
 def stamp() -> dict[str, Any]:

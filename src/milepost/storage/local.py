@@ -12,7 +12,11 @@ from pathlib import Path
 from typing import Self
 
 from milepost.storage.disk import Disk
-from milepost.storage.failures import UNSUPPORTED, raising_storage_errors, refusing_without_renames
+from milepost.storage.failures import (
+    is_unsupported,
+    raising_storage_errors,
+    refusing_without_renames,
+)
 from milepost.storage.local_files import (
     LocalLog,
     LocalReader,
@@ -25,7 +29,7 @@ from milepost.storage.location import LOG_PIECE_BYTES, Location
 from milepost.storage.retry import repeatable, retrying_on_disk
 
 _PARTIAL = re.compile(r"\.milepost-[0-9a-f]{16}\.partial")
-_NO_FOLDER_RENAME = UNSUPPORTED | {errno.EMFILE, errno.ENOTEMPTY, errno.EPERM, errno.EXDEV}
+_NO_FOLDER_RENAME = (errno.EMFILE, errno.ENOTEMPTY, errno.EPERM, errno.EXDEV)
 """How a file system refuses to rename a full folder. gcsfuse says EMFILE, and overlayfs EXDEV."""
 _DISK = Disk()
 
@@ -162,7 +166,7 @@ class LocalLocation(Location):
         try:
             self._disk.fsync(descriptor)
         except OSError as error:
-            if error.errno not in UNSUPPORTED:  # Some network file systems.
+            if not is_unsupported(error):  # Some network file systems.
                 raise
         finally:
             self._disk.close(descriptor)
@@ -193,7 +197,7 @@ class LocalLocation(Location):
         try:
             retrying_on_disk(lambda: self._disk.rename(self._path, target._path))
         except OSError as error:
-            if error.errno not in _NO_FOLDER_RENAME or self.is_link() or target.exists():
+            if not is_unsupported(error, *_NO_FOLDER_RENAME) or self.is_link() or target.exists():
                 raise
             # Renaming the files one by one would let a kill split a checkpoint between two folders.
             self._copy_tree(target)

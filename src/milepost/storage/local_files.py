@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from milepost.storage.disk import Disk
-from milepost.storage.failures import UNSUPPORTED, raising_storage_errors
+from milepost.storage.failures import is_unsupported, raising_storage_errors
 from milepost.storage.location import ALIGNMENT
 from milepost.storage.retry import retrying_on_disk
 
@@ -28,7 +28,7 @@ def reserve(descriptor: int, size: int, disk: Disk | None = None) -> bool:
     try:
         (disk or Disk()).allocate(descriptor, size)
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if not is_unsupported(error):
             raise
         return False
     return sys.platform == "linux"

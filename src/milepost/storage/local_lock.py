@@ -21,14 +21,14 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from milepost.errors import LockedError
-from milepost.log import Logger
 from milepost.storage import heartbeat
-from milepost.storage.failures import UNSUPPORTED, raising_storage_errors, refusing_without_renames
+from milepost.storage.failures import (
+    is_unsupported,
+    raising_storage_errors,
+    refusing_without_renames,
+)
 from milepost.storage.retry import retrying_on_disk
 
-logger = Logger(__name__)
-
-_NO_FLOCK = UNSUPPORTED | {errno.ENOLCK}
 _POLL_SECONDS = 0.05
 _TURN_POLLS = 200
 _jitter = random.SystemRandom()  # The global generator belongs to the training.
@@ -76,7 +76,7 @@ class LocalLock:
         except TimeoutError:
             return False
         except OSError as error:
-            if error.errno not in _NO_FLOCK:
+            if not is_unsupported(error, errno.ENOLCK):
                 raise
         claim = _Claim(self._path, device)
         try:
@@ -112,8 +112,7 @@ class _Claim:
         self._name = ""
         self._renewed_at = 0.0
         self._renewing = threading.RLock()  # A garbage collection may release it on any thread.
-        self._withdrawn = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="milepost-lock", daemon=True)
+        self._loop: heartbeat.HeartbeatLoop | None = None
 
     def win(self) -> bool:
         """False where another holder shows a sign of life."""
@@ -131,7 +130,7 @@ class _Claim:
             time.sleep(_jitter.uniform(0, _POLL_SECONDS))
         with refusing_without_renames(os.path.dirname(self._lock), "folders"):
             self._renew()
-        self._thread.start()
+        self._loop = heartbeat.HeartbeatLoop(self._renew, self._period, self._lock, self._renewing)
         return True
 
     def confirm(self) -> None:
@@ -143,12 +142,11 @@ class _Claim:
     def withdraw(self) -> None:
         if os.getpid() != self._pid or not self._name:  # A forked child's copy isn't its own.
             return
-        self._withdrawn.set()
+        if self._loop:
+            self._loop.stop(self._period)
         with self._renewing, suppress(OSError):  # One that stays behind expires.
             os.rmdir(self._path(self._name))
             os.rmdir(self._folder)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(self._period)
 
     def _outlast(self, name: str, record: dict[str, Any]) -> bool:
         """Waits until another's claim is renewed (False), or is gone or dead (True)."""
@@ -172,17 +170,6 @@ class _Claim:
         with suppress(FileNotFoundError):
             retrying_on_disk(lambda: os.rmdir(self._path(name)))
         return True
-
-    def _beat(self) -> None:
-        while not self._withdrawn.wait(self._period):
-            try:
-                with self._renewing:
-                    if not self._withdrawn.is_set():
-                        self._renew()
-            except LockedError:
-                return
-            except OSError as error:
-                logger.debug("A heartbeat to %s failed: %s", self._folder, error)
 
     def _renew(self) -> None:
         started, name = time.time(), self._new_name()

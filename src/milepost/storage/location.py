@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from milepost.errors import LockedError, require
+from milepost.scrubbing import escape_surrogates
 
 ALIGNMENT = 4096
 """Direct I/O needs addresses, offsets and lengths that are multiples of this."""
@@ -208,7 +209,7 @@ class Location(ABC):
         return f"{type(self).__name__}({str(self)!r})"
 
     def write_text(self, text: str) -> None:
-        self.write(text.encode(errors="backslashreplace"))
+        self.write(escape_surrogates(text).encode())
 
     def write_record(self, record: dict[str, Any], *, durable: bool = True) -> None:
         data = json.dumps(record, indent=1).encode() + b"\n"

@@ -1,6 +1,5 @@
 """Tries again after storage errors that tend to pass."""
 
-import errno
 import functools
 import math
 import random
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from milepost.log import Logger
+from milepost.storage.failures import is_network_trouble, is_transient
 
 logger = Logger(__name__)
 
@@ -19,38 +19,9 @@ ATTEMPTS = 7
 FIRST_DELAY_SECONDS = 0.25
 LONGEST_DELAY_SECONDS = 8.0
 
-# What a network file system says while its server, or a file that it has cached, is changing.
-_PASSING_ON_DISK = {
-    errno.EAGAIN,
-    errno.EBUSY,
-    errno.ECONNABORTED,
-    errno.ECONNRESET,
-    errno.EHOSTDOWN,
-    errno.EHOSTUNREACH,
-    errno.ENETDOWN,
-    errno.ENETUNREACH,
-    errno.ESHUTDOWN,
-    errno.ESTALE,
-    errno.ETIMEDOUT,
-}
-_TRANSIENT = _PASSING_ON_DISK | {errno.EIO}
 _GIVEN_UP = "milepost_retried"
 """Marks an error that has had its attempts, so that an outer `retrying` adds none."""
 _jitter = random.SystemRandom()  # The global generator belongs to the training.
-
-
-def is_transient(error: BaseException) -> bool:
-    if isinstance(error, ConnectionError | TimeoutError):
-        return True
-    return isinstance(error, OSError) and error.errno in _TRANSIENT
-
-
-def is_read_only(error: OSError) -> bool:
-    return isinstance(error, PermissionError) or error.errno in (
-        errno.EACCES,
-        errno.EPERM,
-        errno.EROFS,
-    )
 
 
 def retrying(
@@ -85,10 +56,10 @@ def retrying_on_disk(action: Callable[[], T]) -> T:
     try:
         return action()
     except OSError as error:
-        if not _passes_on_disk(error) or getattr(error, _GIVEN_UP, False):
+        if not is_network_trouble(error) or getattr(error, _GIVEN_UP, False):
             raise
     # The second try needs no pause or warning: on NFS, reading a file just replaced is routine.
-    return retrying(action, passes=_passes_on_disk)
+    return retrying(action, passes=is_network_trouble)
 
 
 def repeatable(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
@@ -99,7 +70,3 @@ def repeatable(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
         return retrying_on_disk(lambda: method(*arguments, **options))
 
     return call
-
-
-def _passes_on_disk(error: OSError) -> bool:
-    return error.errno in _PASSING_ON_DISK

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.directory.repair import repair
+from milepost.checkpoint.directory.repair import CHECK_EVERY, repair
 from milepost.checkpoint.format.names import folder_name
-from milepost.checkpoint.save.dedup import CHECK_EVERY
 from milepost.storage.local_files import LocalWriter
 from milepost.storage.remote.store import Store
 from tests.checkpoint import disks

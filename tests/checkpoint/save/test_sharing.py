@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.save import dedup
+from milepost.checkpoint.directory.repair import CHECK_EVERY
 from tests.checkpoint import disks
 from tests.checkpoint.disks import StallingDisk, WatchedDisk, quick
 from tests.checkpoint.support import (
@@ -215,7 +215,7 @@ def test_damage_that_nothing_shows_is_found_by_the_regular_check(tmp_path):
     state = fine_tuning()
     with mp.Checkpointer(quick(tmp_path), keep=mp.Keep(last=3)) as saver:
         rot(steady_file(run(saver, state, range(3))[-1]))
-        for step in range(3, 2 * dedup.CHECK_EVERY + 1):
+        for step in range(3, 2 * CHECK_EVERY + 1):
             saver.save(step, state)
         saver.wait()
         for checkpoint in mp.checkpoints(tmp_path):

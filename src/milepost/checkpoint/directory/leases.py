@@ -7,7 +7,6 @@ A reader writes its lease and then looks for a deletion's mark. A deleter writes
 looks for leases. Whatever the order, at least one of them sees the other.
 """
 
-import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,14 +17,10 @@ from milepost.checkpoint.format.manifest import MAX_BYTES, is_sealed
 from milepost.errors import VanishedError
 from milepost.log import Logger
 from milepost.storage import Location
+from milepost.storage.failures import is_read_only, lacks_room
 from milepost.storage.heartbeat import Heartbeat, is_alive, timing
-from milepost.storage.retry import is_read_only
 
 logger = Logger(__name__)
-
-
-def is_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Lease:
@@ -50,7 +45,7 @@ class Lease:
         except FileNotFoundError:
             return False
         except OSError as error:
-            if not (is_read_only(error) or is_full(error)):
+            if not (is_read_only(error) or lacks_room(error)):
                 raise
         try:
             while is_alive(self._mark.read_record()) and self._checkpoint.is_current():

@@ -28,6 +28,10 @@ from milepost.storage import Location
 
 logger = Logger(__name__)
 
+CHECK_EVERY = 10
+"""A file is read whole and checked at every tenth time that it is shared, and whenever it is shared
+with a checkpoint that is kept for good."""
+
 _PROBED_CHUNKS = 4
 """How many of a file's damaged chunks are read in the others, to find those that share them."""
 
@@ -69,6 +73,30 @@ class StoredFile(NamedTuple):
         except DamagedError as error:
             return str(error)
         return None
+
+    def link_to(
+        self,
+        target: Location,
+        check: Callable[[], object] = lambda: None,
+        *,
+        must_check: bool = False,
+    ) -> Sharing:
+        """Shares this steady file under a new name, and returns the manifest's entry for that.
+
+        `check` reads the contents, and raises DamagedError if they are wrong. It is called if
+        `must_check`, and otherwise when `CHECK_EVERY` makes it due. After that error or an
+        `OSError`, `target` is gone, so that the caller can get the bytes in another way.
+        """
+        unchecked = self.sharing.unchecked + 1
+        try:
+            self.location.share_as(target)
+            if must_check or unchecked >= CHECK_EVERY:
+                check()
+                unchecked = 0
+            return self.sharing._replace(revision=target.revision(), unchecked=unchecked)
+        except (OSError, DamagedError):
+            target.remove()
+            raise
 
     def copy_to(self, target: Location, in_parallel: ForEach | None = None) -> None:
         """Writes a new file. Raises DamagedError if a chunk doesn't match its checksum."""

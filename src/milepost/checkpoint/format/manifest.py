@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import math
 import re
@@ -17,6 +16,7 @@ from milepost.checkpoint.format.tensor_file import DTYPES, MAX_HEADER_BYTES, Sha
 from milepost.errors import DamagedError, MilepostError, MismatchError, UsageError
 from milepost.runtime import memory
 from milepost.storage import ALIGNMENT, Location
+from milepost.storage.failures import is_too_large
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
@@ -232,7 +232,7 @@ def read(folder: Location) -> Manifest:
     except NotADirectoryError as error:
         raise FileNotFoundError(*error.args) from None
     except OSError as error:
-        if error.errno == errno.EFBIG:
+        if is_too_large(error):
             raise _damaged(location, f"it is above the limit of {MAX_BYTES:,} bytes") from None
         raise
     return decode(data, location)

@@ -201,9 +201,8 @@ class Nodes:
             with suppress(OSError):
                 # Whenever the rank has checked its copy, this one is due too.
                 if sharing.unchecked or repair_file(earlier):
-                    earlier.location.share_as(folder / file.name)
+                    earlier.link_to(folder / file.name)
                     return True
-            (folder / file.name).remove()
             return False
 
         return [(rank, f.name) for rank, files in enumerate(offers) for f in files if not link(f)]

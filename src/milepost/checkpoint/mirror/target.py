@@ -103,7 +103,7 @@ def _missing_mount(path: Path) -> Path | None:
     """An empty folder at or above `path`, on which the system should have mounted something."""
     folder = next(place for place in (path, *path.parents) if place.exists())
     with suppress(OSError):
-        for fields in map(str.split, MOUNT_TABLE.read_text(errors="replace").splitlines()):
+        for fields in map(str.split, os.fsdecode(MOUNT_TABLE.read_bytes()).splitlines()):
             if len(fields) > 1 and not fields[0].startswith("#"):
                 point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[1])
                 if Path(point) == folder and not folder.is_mount() and not any(folder.iterdir()):

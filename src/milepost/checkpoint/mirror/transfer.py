@@ -2,8 +2,6 @@
 
 import errno
 import json
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
@@ -22,8 +20,8 @@ from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.mirror.history import History, read_turns, write_turns
 from milepost.checkpoint.mirror.marks import read_notes
 from milepost.checkpoint.policy import Keep
-from milepost.checkpoint.save.dedup import CHECK_EVERY
 from milepost.errors import DamagedError, MilepostError
+from milepost.runtime.threads import for_each
 from milepost.storage import Location
 
 T = TypeVar("T")
@@ -163,20 +161,21 @@ class Receiver:
         if not earlier.is_untouched():
             repair_file(earlier, [original])
             return None
-        identity, unchecked = _identity(earlier.sharing), earlier.sharing.unchecked + 1
+        identity = _identity(earlier.sharing)
+
+        def check() -> None:
+            self._trusted.discard(identity)
+            self._check(target.parent, original.file)
+            self._trusted.add(identity)
+
+        must_check |= identity not in self._trusted
         try:
-            earlier.location.share_as(target)
-            if must_check or identity not in self._trusted or unchecked >= CHECK_EVERY:
-                self._trusted.discard(identity)
-                self._check(target.parent, original.file)
-                self._trusted.add(identity)
-                unchecked = 0
-        except (OSError, DamagedError) as error:
-            target.remove()
-            if isinstance(error, DamagedError):
-                repair_file(earlier, [original])
-            return None
-        return earlier.sharing._replace(revision=target.revision(), unchecked=unchecked)
+            return earlier.link_to(target, check, must_check=must_check)
+        except DamagedError:
+            repair_file(earlier, [original])
+        except OSError:
+            pass  # The file is sent instead, which shows any trouble that lasts.
+        return None
 
     def _check(self, folder: Location, file: File) -> None:
         reader, scratch = chunks.Files(folder, {"": file}), chunks.Scratch()
@@ -196,31 +195,12 @@ class Receiver:
     def _in_parallel(
         self, items: Iterable[T], action: Callable[[T], object], source: Location
     ) -> None:
-        """Unlike `for_each`, this uses daemons, so that a hung mirror can't hold up an exit."""
-        waiting, failures = deque(items), list[BaseException]()
+        def act(item: T) -> None:
+            self._carry_on()
+            action(item)
 
-        def work() -> None:
-            while not failures:
-                try:
-                    item = waiting.popleft()
-                except IndexError:
-                    return
-                try:
-                    self._carry_on()
-                    action(item)
-                except BaseException as error:
-                    failures.append(error)
-
-        helpers = []
-        with suppress(RuntimeError):  # No thread starts while the interpreter exits.
-            for _ in range(min(max(source.parallelism, self._root.parallelism), len(waiting)) - 1):
-                (helper := threading.Thread(target=work, name="milepost-copy", daemon=True)).start()
-                helpers.append(helper)
-        work()
-        for helper in helpers:
-            helper.join()
-        if failures:
-            raise failures[0]
+        # Daemons, so that a hung mirror can't hold up an exit.
+        for_each(items, act, max(source.parallelism, self._root.parallelism), daemon=True)
 
 
 def copy_checkpoints(

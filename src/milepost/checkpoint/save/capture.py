@@ -22,6 +22,7 @@ from milepost.checkpoint.save.plan_cache import Inventory, Place, Recall, Recoll
 from milepost.checkpoint.state import objects, optimizer_form, parts, values
 from milepost.device import accelerator
 from milepost.errors import UsageError
+from milepost.scrubbing import escape_surrogates
 from milepost.tensors import modes, optimizers, private, subclasses, wrappers
 from milepost.tensors.buffers import changed_buffers
 from milepost.tensors.dtensors import identity, is_dtensor, local_part, sharding_of
@@ -344,9 +345,7 @@ class Capture:
                 raise self._refuse(path, str(error)) from None
             is_meshs_own = self._is_per_rank and len(sharding.ranks) < self._world_size
             suffix = f"@{sharding.ranks[0]}" if is_meshs_own else ""
-        key = path or self._name
-        if not key.isascii():
-            key = key.encode(errors="backslashreplace").decode()
+        key = escape_surrogates(path or self._name)
         while key in self._found.keys:
             key += "~"
         self._found.keys.add(key)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -29,6 +28,7 @@ from milepost.errors import DamagedError, LockedError, MilepostError, OvertakenE
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.threads import for_each
 from milepost.storage import BulkWriter, Location
+from milepost.storage.failures import is_full
 
 _SAMPLE_BYTES = 256
 
@@ -249,7 +249,7 @@ def _digest(tree: Node) -> str:
 
 
 def explain_failure(error: Exception, save: Save, root: Location) -> MilepostError:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_full(error):
         needed = sum(f.size for f in save.plan.files if f.label not in save.survey.unchanged)
         reason = (
             f"the disk is full, and it needs {needed:,} bytes. Free some space, "

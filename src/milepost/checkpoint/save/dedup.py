@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,16 +21,13 @@ from milepost.checkpoint.save.staging import chunks_of
 from milepost.errors import DamagedError, MilepostError, OvertakenError
 from milepost.log import Logger
 from milepost.storage import Location
+from milepost.storage.failures import lacks_hard_links
 from milepost.tensors import private, raw
 from milepost.tensors.fingerprints import Fingerprints, checked_copy
 
 logger = Logger(__name__)
 
-CHECK_EVERY = 10
-"""A file is read whole and checked before every tenth time that it is shared, and whenever
-it is shared with a checkpoint that is kept for good."""
 REMEMBERED_SAVES = 3
-_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS, errno.EXDEV, errno.EINVAL)
 
 
 class Survey:
@@ -151,7 +147,6 @@ class SharedFiles:
                 continue
             with suppress(OSError, DamagedError):
                 return self._link(earlier, target, must_check=must_check)
-            target.remove()
         return None
 
     def repair_earlier(self, saved: StoredFile) -> None:
@@ -223,23 +218,17 @@ class SharedFiles:
         return holding
 
     def _link(self, earlier: StoredFile, target: Location, *, must_check: bool) -> File:
-        sharing = earlier.sharing
-        unchecked = sharing.unchecked + 1
-        is_doubtful = self._is_wary and _written_file(sharing) not in self._checked
-        if must_check or is_doubtful or unchecked >= CHECK_EVERY:
-            self._check(earlier)
-            unchecked = 0
+        must_check |= self._is_wary and _written_file(earlier.sharing) not in self._checked
         try:
-            earlier.location.share_as(target)
+            sharing = earlier.link_to(target, lambda: self._check(earlier), must_check=must_check)
         except OSError as error:
             # Another user's file may refuse a link where our own wouldn't.
-            if error.errno in _NO_LINKS and sharing.origin in self._own_saves:
+            if lacks_hard_links(error) and earlier.origin in self._own_saves:
                 self._has_links = False
                 logger.notice(
                     "Files in %s can't be shared, so saves are whole: %s", self._root, error
                 )
             raise
-        sharing = sharing._replace(revision=target.revision(), unchecked=unchecked)
         return earlier.file._replace(name=target.name, sharing=sharing)
 
     def _check(self, earlier: StoredFile) -> None:

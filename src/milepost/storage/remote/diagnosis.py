@@ -4,7 +4,7 @@ import errno
 import traceback
 from typing import NamedTuple
 
-from milepost.storage.retry import is_transient
+from milepost.storage.failures import is_transient
 
 # These libraries are known by name, since they may not be installed.
 _CREDENTIAL_PROVIDERS = (

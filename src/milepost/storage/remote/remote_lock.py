@@ -50,7 +50,7 @@ class RemoteLock:
         self._lost_to: str | None = None
         self._renewed_at = 0.0
         self._renewing = threading.Lock()
-        self._released = threading.Event()
+        self._loop: heartbeat.HeartbeatLoop | None = None
 
     def acquire(self) -> bool:
         if self._holding_pid == os.getpid() and self._lost_to is None:
@@ -65,10 +65,7 @@ class RemoteLock:
         if not self._claim(generation + 1):
             return False
         self._holding_pid, self._lost_to = os.getpid(), None
-        self._released = threading.Event()
-        threading.Thread(
-            target=self._beat, args=(self._released,), name="milepost-lock", daemon=True
-        ).start()
+        self._loop = heartbeat.HeartbeatLoop(self._beat, self._period, self._shown, self._renewing)
         return True
 
     def check(self) -> None:
@@ -90,7 +87,8 @@ class RemoteLock:
         if self._holding_pid != os.getpid():  # A forked child mustn't free its parent's lock.
             return
         self._holding_pid = None
-        self._released.set()
+        if self._loop:
+            self._loop.stop(timeout=0)
         with self._renewing, suppress(LockedError):
             try:
                 self._store.put(self._key(self._confirm()), self._record(released=True))
@@ -161,16 +159,8 @@ class RemoteLock:
                 )
         return _writes_conditionally[self._store.identity]
 
-    def _beat(self, released: threading.Event) -> None:
-        while not released.wait(self._period):
-            with self._renewing:
-                try:
-                    if not released.is_set():
-                        self._renew(self._confirm())
-                except LockedError:
-                    return
-                except OSError as error:
-                    logger.debug("A heartbeat to %s failed: %s", self._shown, error)
+    def _beat(self) -> None:
+        self._renew(self._confirm())
 
     def _renew(self, generation: int) -> None:
         if self._is_fresh():

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from milepost.log import Logger
+from milepost.storage.heartbeat import HeartbeatLoop
 from milepost.storage.location import LOG_PIECE_BYTES
 from milepost.storage.remote.store import Store
 
@@ -84,17 +85,16 @@ class SegmentedLog:
         self._unsent = False
         self._appended: deque[bytes] = deque()
         self._flushing = threading.Lock()
-        self._closed = threading.Event()
+        self._is_closed = self._is_failing = False
         self._pid = os.getpid()
         self._begin(start)
         for segments in replaced.values():
             for segment in segments:
                 store.delete(segment)
-        self._thread = threading.Thread(target=self._run, name="milepost-log", daemon=True)
-        self._thread.start()
+        self._loop = HeartbeatLoop(self._flush_or_warn, FLUSH_SECONDS, key)
 
     def append(self, data: bytes) -> None:
-        if self._closed.is_set():
+        if self._is_closed:
             raise self._store.failure(errno.EBADF, self._stem, "The log is closed.")
         self._appended.append(data)
 
@@ -115,8 +115,8 @@ class SegmentedLog:
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self._closed.set()
-            self._thread.join()
+            self._is_closed = True
+            self._loop.stop()
             self.flush()
 
     def _begin(self, start: Iterable[bytes]) -> None:
@@ -138,13 +138,11 @@ class SegmentedLog:
     def _put(self, number: int, data: bytes) -> None:
         self._store.put(f"{self._stem}-{number:08d}", data)
 
-    def _run(self) -> None:
-        failing = False
-        while not self._closed.wait(FLUSH_SECONDS):
-            try:
-                self.flush()
-                failing = False
-            except OSError as error:
-                if not failing:
-                    logger.trouble("A log is held in memory until it can be written. %s", error)
-                failing = True
+    def _flush_or_warn(self) -> None:
+        try:
+            self.flush()
+            self._is_failing = False
+        except OSError as error:
+            if not self._is_failing:
+                logger.trouble("A log is held in memory until it can be written. %s", error)
+            self._is_failing = True

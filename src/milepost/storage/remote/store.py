@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import fsspec
 
 from milepost.errors import MilepostError, UsageError
-from milepost.storage.failures import raising_storage_errors
+from milepost.storage.failures import is_transient, raising_storage_errors
 from milepost.storage.location import BulkWriter
 from milepost.storage.remote import deadlines, diagnosis
 from milepost.storage.remote.diagnosis import Diagnosis
 from milepost.storage.remote.url import Endpoint
-from milepost.storage.retry import is_transient, retrying
+from milepost.storage.retry import retrying
 
 CHUNK_SIZE = 8 << 20
 AZURE_PROTOCOLS = ("abfs", "abfss", "az")
