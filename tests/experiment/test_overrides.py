@@ -127,6 +127,7 @@ def test_params_text_is_sorted_and_can_be_fed_back(tmp_path, base):
         b"task:\n  lr: 1e-3\n  norm: true\nsteps: 10_000\n",
         b"\xef\xbb\xbf# Tuned\r\ntask.lr : 0.001  # Small\r\ntask.norm: True\t\r\nsteps: 10000\r\n",
         b'task: {lr: "0.001", norm: "true"}\nsteps: "10000"\n',
+        b"task:\r\n  lr:\t0.001\t# Small\r\n\t\r\n  norm: true\n  \t\nsteps: 10000",
         "---\ntask: {lr: .001, norm: yes}\nsteps: 1e4\nkeep:\n".encode("utf-16"),
     ],
 )
@@ -148,12 +149,16 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("", "is empty"),
         ("steps = 1\n", "must hold lines like"),
         ("steps: [1\n", "isn't valid YAML"),
+        ("# é\ntask:\n\tlr: 1\n", "line 3: this isn't valid YAML at '\\t'"),
+        ("```yaml\nsteps: 1\n```\n", "line 1: this isn't valid YAML at '`'"),
+        ("steps: 1\n# é\n".encode("cp1252"), "near line 2). Save it as UTF-8"),
+        ("steps: 1\n".encode("utf-16-le"), "Save it as UTF-8"),
         ("steps: !!python/object/apply:os.getpid []\n", "isn't supported"),
         ("steps: " + "[" * 500 + "]" * 500, "limit of 20 levels"),
         (BOMB, "limit of 100,000 values"),
         ("#" * (1 << 20) + "\n", "Larger than 1,048,576 bytes"),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_wrong_file_is_named_with_the_cause(tmp_path, content, message):
     with pytest.raises(mp.UsageError, match=rf"p\.yaml.*{re.escape(message)}"):
@@ -224,12 +229,20 @@ def test_a_list_of_anchors_is_merged_with_the_first_winning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["seed: 1\nsteps_: 3\n", "seed: 1\nsteps:_3\n", "task:\n  lr:_1\n", "task:\n__lr: 1\n"],
+    ("text", "message"),
+    [
+        ("seed: 1\nsteps_: 3\n", "line 2: the key 'steps_' has an invisible character"),
+        ("task:\n__lr: 1\n", "line 2: the key '__lr' has an invisible character"),
+        ("task:\n  table:\n    a_: 1\n", "line 3: the key 'a_' has an invisible character"),
+        ("seed: 1\nsteps:_3\n", "Line 2 has '_': type an ordinary space there"),
+        ("# é\r\nsteps:_3\r\nseed: 1\r\n", "Line 2 has '_': type an ordinary space there"),
+        ("task:\n  lr:_1\n", "a key needs an ordinary space after its colon"),
+        ("steps:_3\n", "with an ordinary space after the colon"),
+    ],
 )
-@pytest.mark.parametrize(("space", "name"), [("\xa0", "no-break"), ("\u200b", "zero width")])
-def test_an_odd_space_beside_a_key_is_named(tmp_path, text, space, name):
-    with pytest.raises(mp.UsageError, match=f"line 2: it has a {name} space"):
+@pytest.mark.parametrize("space", ["\xa0", "\u200b"])
+def test_an_odd_space_beside_a_key_is_named(tmp_path, text, message, space):
+    with pytest.raises(mp.UsageError, match=re.escape(message.replace("_", repr(space)[1:-1]))):
         from_file(tmp_path, text.replace("_", space))
 
 

@@ -86,6 +86,8 @@ def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> A
             return current
         example = next((name for name in params.flatten(current, key) if name != key), None)
         hint = f" Set one of its fields, such as {example}." if example else ""
+        if isinstance(value, Unquoted) and ":" in value:  # YAML reads `lr:1` as one word.
+            hint += " In YAML, a key needs an ordinary space after its colon."
         raise UsageError(f"{key} isn't a single value.{hint}")
     try:
         new = coerce(value, annotation)
