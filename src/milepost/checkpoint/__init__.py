@@ -23,6 +23,7 @@ from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
 from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
 from milepost.checkpoint.metrics import CheckpointMetrics
+from milepost.checkpoint.mirror.history import real_path
 from milepost.checkpoint.mirror.readonly import hand_over, is_mirror_ahead
 from milepost.checkpoint.mirror.target import Companion, MirrorTarget, locate_mirror
 from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
@@ -46,9 +47,11 @@ if TYPE_CHECKING:
     from milepost.checkpoint.schedule_free import EvaluationPoint
     from milepost.checkpoint.state.parts import (
         StateIndex,
+        check_state,
         is_record,
         is_restored_in_place,
         is_stateful,
+        walk,
     )
     from milepost.checkpoint.writer import CheckpointWriter, Outcome
 
@@ -78,6 +81,7 @@ __all__ = [
     "amend_values",
     "best_step",
     "check_follower_name",
+    "check_state",
     "checkpoint_at",
     "checkpoints",
     "compare",
@@ -104,6 +108,7 @@ __all__ = [
     "plan_pruning",
     "prune",
     "read_weights",
+    "real_path",
     "register_follower",
     "repair",
     "require_fitting_adapter",
@@ -111,6 +116,7 @@ __all__ = [
     "resolve_all",
     "step_of",
     "take_over_from_idle",
+    "walk",
     "watch",
     "writer_state",
 ]
@@ -124,7 +130,14 @@ _WITH_TORCH = {
     "mirror.transfer": ["copy_checkpoints"],
     "dry_restore": ["Rehearsal"],
     "schedule_free": ["EvaluationPoint"],
-    "state.parts": ["StateIndex", "is_record", "is_restored_in_place", "is_stateful"],
+    "state.parts": [
+        "StateIndex",
+        "check_state",
+        "is_record",
+        "is_restored_in_place",
+        "is_stateful",
+        "walk",
+    ],
 }
 
 if not TYPE_CHECKING:  # Or type checkers would accept any name.

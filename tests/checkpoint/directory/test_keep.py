@@ -234,3 +234,14 @@ def test_a_writer_knows_its_last_step_and_tells_readers_its_outcome(tmp_path, ou
         saver.close(outcome="done")
     saver.close(outcome=outcome)
     assert DirectoryView(locate(tmp_path)).writer()["state"] == outcome
+
+
+def test_checking_the_metric_and_pruning_read_a_checkpoints_scores_once(tmp_path):
+    listed = []
+    disk = WatchedDisk(lambda operation, path, *_: operation == "listdir" and listed.append(path))
+    keep = mp.Keep(last=1, best=1, metric="eval/loss")
+    with mp.Checkpointer(disk.at(tmp_path), keep=keep, background=False) as saver:
+        for step in (1, 2, 3):
+            listed.clear()
+            saver.save(step, numbered(step))
+        assert listed.count(str(tmp_path / "ckpt-00000001")) == 1

@@ -7,7 +7,7 @@ import pytest
 
 import milepost as mp
 from milepost.checkpoint.directory import writer_status
-from milepost.storage import heartbeat, locate
+from milepost.storage import locate
 from tests.checkpoint.support import litter_in, number_in, numbered, python, resume, save, steps_in
 
 STALLED_WRITER = """
@@ -65,30 +65,6 @@ def test_a_second_writer_in_the_same_process_is_refused_and_disturbs_nothing(tmp
         assert writer_status.writer_state(writer_status.read_status(locate(tmp_path))) == "running"
         first.save(1, numbered(1))
     assert resume(tmp_path, numbered(0)) == 1
-
-
-def writer_on_another_node(directory):
-    """Its lock doesn't reach this one, as on a file system whose locks are local."""
-    (directory / ".milepost").mkdir()
-    record = {"state": "running", "host": "node7", "machine": "another/1"}
-    return heartbeat.Heartbeat(writer_status.status_file(locate(directory)), record.copy, 0.05)
-
-
-def test_a_live_writer_on_another_machine_keeps_the_directory_without_the_lock(tmp_path):
-    other = writer_on_another_node(tmp_path)
-    other.start()
-    with pytest.raises(mp.LockedError, match="on node7"):
-        mp.Checkpointer(tmp_path)
-    other.stop()
-    assert writer_status.read_status(locate(tmp_path))["host"] == "node7"
-
-
-def test_a_dead_writer_on_another_machine_is_outwaited(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(heartbeat, "EXPIRY_SECONDS", 3600)
-    writer_on_another_node(tmp_path).beat()  # Its clock is far ahead of ours.
-    monkeypatch.setattr(heartbeat, "EXPIRY_SECONDS", 0.3)
-    assert save(tmp_path, numbered(1)).step == 1
-    assert "Waiting to see whether it still is" in caplog.text
 
 
 def test_a_checkpointer_that_is_dropped_frees_its_directory(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from milepost.checkpoint.directory.preservation import KnownSave, Milestones
+from milepost.checkpoint.directory.preservation import KnownSave, Milestones, ranking_key
 from milepost.checkpoint.policy import Keep
 
 
@@ -25,15 +25,11 @@ class Index:
         self._ranking: list[tuple[float, int]] = []
         self._ranks: dict[int, tuple[float, int]] = {}
         self._unscored: list[int] = []
-        self.with_optimizer: set[int] = set()
-        """The steps that can still be slimmed."""
 
     def add(self, entry: KnownSave) -> None:
         self.remove(entry.step)
         self.entries[entry.step] = entry
         insort(self.steps, entry.step)
-        if entry.optimizer_bytes:
-            self.with_optimizer.add(entry.step)
         self._is_stale |= self._has_milestones and entry.step != self.steps[-1]
         self._classify(entry)
         self.rank(entry)
@@ -42,7 +38,6 @@ class Index:
         if self.entries.pop(step, None):
             _discard(self.steps, step)
             self._is_stale |= not _discard(self._passing, step) and self._has_milestones
-            self.with_optimizer.discard(step)
             self._unrank(step)
 
     def rank(self, entry: KnownSave) -> None:
@@ -51,9 +46,9 @@ class Index:
         score = entry.scores.get(self._keep.metric or "")
         if score is None:
             insort(self._unscored, entry.step)
-        elif not math.isnan(score):
-            self._ranks[entry.step] = (score if self._keep.mode == "min" else -score, entry.step)
-            insort(self._ranking, self._ranks[entry.step])
+        elif key := ranking_key(entry.step, score, self._keep.mode):
+            self._ranks[entry.step] = key
+            insort(self._ranking, key)
 
     def best(self) -> set[int]:
         return {step for _, step in self._ranking[: self._keep.best]}

@@ -33,9 +33,7 @@ from milepost.storage import Location, Lock
 from milepost.storage.heartbeat import (
     Heartbeat,
     describe_process,
-    is_from_another_machine,
     stamp,
-    timing,
 )
 
 logger = Logger(__name__)
@@ -80,8 +78,6 @@ class DirectoryOwner:
         self._retention = Retention(root, keep, self._lock.check)
         self._scrubber = Scrubber(root)
         try:
-            if not self._lock.spans_machines:
-                _outwait_other_machine(root)
             (root / names.STORE).clear_partial_writes()
             earlier = read_status(root)
             if earlier.get("state") == "unknown":
@@ -321,22 +317,6 @@ def wait_for_lock(root: Location) -> Lock:
             raise _locked_error(root, dict(status))
         time.sleep(root.poll_seconds)
     return lock
-
-
-def _outwait_other_machine(root: Location) -> None:
-    """Raises LockedError at its writer's next heartbeat, or returns once that one has expired."""
-    first, deadline = read_status(root), time.monotonic() + timing()[1]
-    if writer_state(first) != "running" or not is_from_another_machine(first):
-        return
-    who = describe_process(dict(first))
-    logger.trouble("%s was being written by %s. Waiting to see whether it still is.", root, who)
-    while time.monotonic() < deadline:
-        time.sleep(root.poll_seconds)
-        status = read_status(root)
-        if status and writer_state(status) != "running":
-            return
-        if status and status != first:
-            raise _locked_error(root, dict(status))
 
 
 def _lock(root: Location) -> Lock:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from milepost.checkpoint.policy import Keep, Mode, ScoreName
 from milepost.errors import UsageError, first_few, suggest
 
-BEST, DAMAGED_SCORE, PINNED = "best", "its score is damaged", "pinned"
+BEST, DAMAGED_SCORE = "best", "its score is damaged"
 """The reasons to keep a checkpoint that retention acts on."""
 
 BACKLOG = 20
@@ -58,11 +58,15 @@ class Milestones:
         return reasons
 
 
+def ranking_key(step: int, score: float, mode: Mode) -> tuple[float, int] | None:
+    """Returns a key that sorts the best first, and the earlier of equals. NaN has none."""
+    return None if math.isnan(score) else (score if mode == "min" else -score, step)
+
+
 def ranked(scores: Mapping[int, float], mode: Mode) -> list[int]:
-    """Steps from best to worst. NaN has no rank, and of equals the earlier is better."""
-    sign = 1 if mode == "min" else -1
-    steps = [step for step, score in scores.items() if not math.isnan(score)]
-    return sorted(steps, key=lambda step: (sign * scores[step], step))
+    """Returns the steps from best to worst, without those whose score is NaN."""
+    keys = (ranking_key(step, score, mode) for step, score in scores.items())
+    return [step for _, step in sorted(filter(None, keys))]
 
 
 def best_step(scores: Mapping[int, float], mode: Mode) -> int | None:
@@ -81,7 +85,7 @@ def reasons_to_keep(
     """
     reasons = plain_reasons(entries, keep)
     reasons[BEST] = best_steps(entries, keep)
-    reasons[PINNED] = set(pinned)
+    reasons["pinned"] = set(pinned)
     kept = set[int]().union(*reasons.values())
     return reasons | reasons_to_wait(entries, keep, followers, kept, last_scored(keep, entries))
 

@@ -79,6 +79,8 @@ class Retention:
         self._followers: dict[str, int] = {}
         self._scored: int | None = None
         """The newest step that has been seen with `Keep.metric`."""
+        self._just_read: set[int] = set()
+        """The steps whose scores `check_metric` has read, so that `apply` needn't right after."""
         self._asked = 0
         """How far the older part of a long backlog has been asked for scores, in turn."""
         self._has_noted_backlog = False
@@ -127,6 +129,7 @@ class Retention:
             self._untidy.add(entry.step)
         self._index.add(entry)
         self._note_scores([entry])
+        self._just_read = set()
 
     def forget(self, step: int) -> None:
         self._index.remove(step)
@@ -156,9 +159,9 @@ class Retention:
         So they are read only where they could change the outcome, or with `thorough` for all.
         """
         self._earlier_troubles, self._troubles = self._troubles, 0
-        safe = {just_saved, *pinned}
+        safe, fresh, self._just_read = {just_saved, *pinned}, self._just_read, set()
         with self._despite_trouble():
-            doomed, waiting = self._choose(safe, thorough)
+            doomed, waiting = self._choose(safe, thorough, fresh)
             for entry in doomed:
                 with self._despite_trouble():
                     if self._delete(entry) and self._keep.unscored and self._awaited(entry):
@@ -172,9 +175,10 @@ class Retention:
             )
             if steps and not self._keep.resumable:
                 self._note_backlog(waiting[0])
-            for step in sorted(self._index.with_optimizer.intersection(steps) - safe):
-                with self._despite_trouble():
-                    self._slim(self._entries[step])
+            for entry in map(self._entries.__getitem__, steps):
+                if entry.optimizer_bytes and entry.step not in safe:
+                    with self._despite_trouble():
+                        self._slim(entry)
         self._tidy()
 
     def make_room(self, needed: int, safe: set[int], free: Callable[[], int | None]) -> None:
@@ -218,7 +222,7 @@ class Retention:
         steps = [step for step in self._index.steps if step >= first_step]
         steps = sorted({*steps[:1], *steps[-_RECENT:]})  # A scorer begins at either end.
         with self._despite_trouble():
-            self._refresh_with_best(set(steps))
+            self._just_read = self._refresh_with_best(set(steps))
             if self._scored is None:
                 entries = [self._entries[step] for step in steps]
                 preservation.check_metric(
@@ -240,7 +244,7 @@ class Retention:
         stays = stays or self._keep.last is None or self._index.is_milestone(new)
         return donors._replace(is_kept_for_good=stays)
 
-    def _choose(self, safe: set[int], thorough: bool) -> _Choice:
+    def _choose(self, safe: set[int], thorough: bool, fresh: Collection[int] = ()) -> _Choice:
         keep, index = self._keep, self._index
         steps = [step for step in index.in_doubt() if step not in safe]
         if not steps:
@@ -250,7 +254,9 @@ class Retention:
             # A safe checkpoint's late score may push one that is in doubt out of the best.
             count = (None if thorough else _RECENT) if keep.best else 0
             asked = {*steps, *index.newest_unscored(count, set(steps))}
-            self._refresh_with_best(asked if thorough else asked - self._left_waiting(steps))
+            if not thorough:
+                asked -= self._left_waiting(steps, fresh)
+            self._refresh_with_best(asked, fresh)
         best = index.best()
         rest = [self._entries[step] for step in steps if step not in best]
         reasons = preservation.reasons_to_wait(rest, keep, self._followers, set(), self._scored)
@@ -265,11 +271,12 @@ class Retention:
             [entry for entry in rest if entry.step in waiting],
         )
 
-    def _left_waiting(self, steps: list[int]) -> set[int]:
+    def _left_waiting(self, steps: list[int], fresh: Collection[int]) -> set[int]:
         """The part of a long backlog that isn't asked for scores this time, and so simply stays."""
         if self._keep.unscored is not None:
             return set()
-        older = [step for step in steps if self._awaited(self._entries[step])][:-BACKLOG]
+        backlog = [step for step in steps if self._awaited(self._entries[step])]
+        older = [step for step in backlog[:-BACKLOG] if step not in fresh]
         start = self._asked if self._asked < len(older) else 0
         self._asked = start + _RECENT
         return {*older[:start], *older[self._asked :]}
@@ -326,18 +333,21 @@ class Retention:
         if (step := preservation.last_scored(self._keep, entries)) is not None:
             self._scored = max(step, self._scored or 0)
 
-    def _refresh_with_best(self, steps: set[int]) -> None:
-        """Refreshes these steps, and whichever are then the best, since a score can be replaced."""
-        fresh: set[int] = set()
+    def _refresh_with_best(self, steps: set[int], fresh: Collection[int] = ()) -> set[int]:
+        """Refreshes these steps, and whichever are then the best, since a score can be replaced.
+
+        It skips those in `fresh`, and returns all that are fresh afterwards.
+        """
+        read = set(fresh)
         while True:
-            for step in sorted(steps - fresh):
+            for step in sorted(steps - read):
                 refresh(self._root, self._entries[step], self._rebuild_note)
                 self._index.rank(self._entries[step])
                 self._note_scores([self._entries[step]])
-            fresh |= steps
+            read |= steps
             steps = self._index.best()
-            if steps <= fresh:
-                return
+            if steps <= read:
+                return read
 
     def _delete(self, entry: KnownSave, *, despite_leases: bool = False) -> bool:
         self._check_lock()
@@ -358,7 +368,6 @@ class Retention:
             self._untidy.add(entry.step)  # Its mark would hold up the readers.
             raise
         if is_done:
-            self._index.with_optimizer.discard(entry.step)
             entry.optimizer_bytes = 0
             if isinstance(found := inspect(folder), Manifest):
                 now = entry_of(found)
