@@ -314,9 +314,9 @@ class _Scrubber:
         protocol = url[1].lower()
         rest = url[3] if url[0] == url.string else url[3].rstrip(_CLOSERS)
         login = login_of(protocol, rest)
-        place, options = rest.removeprefix(login), ""
-        if start := _OPTIONS.search(place):
-            place, options = place[: start.end() - 1], place[start.end() - 1 :]
+        path, options = rest.removeprefix(login), ""
+        if start := _OPTIONS.search(path):
+            path, options = path[: start.end() - 1], path[start.end() - 1 :]
             separator = ";" if options[0] == ";" else "&"
             scrubbed = (self._option(protocol, option) for option in options[1:].split(separator))
             kept = [option for option in scrubbed if option is not None]
@@ -326,7 +326,7 @@ class _Scrubber:
             login = login and self._login(login, self._marked)
         elif login:
             login = f"{_digest(login[:-1])}@"
-        return f"{url[1]}{url[2]}{login}{place}{options}{url[3][len(rest) :]}"
+        return f"{url[1]}{url[2]}{login}{path}{options}{url[3][len(rest) :]}"
 
     def _login(self, login: str, marked: bool) -> str:
         if login in _PLACEHOLDERS:

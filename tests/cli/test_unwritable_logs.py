@@ -16,7 +16,7 @@ from milepost.run.metrics_log import read_metrics
 from milepost.storage import locate
 from milepost.storage.local import LocalLocation
 from milepost.storage.local_files import LocalLog, LocalWriter
-from milepost.storage.remote.store import Store
+from milepost.storage.remote.object_store import Store
 from tests.checkpoint.support import numbered
 from tests.support import command, exit_code, fork, saved_steps, scalars, train
 from tests.tasks import Regress

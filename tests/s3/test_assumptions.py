@@ -16,8 +16,8 @@ import torch
 
 import milepost as mp
 from milepost.errors import UsageError
-from milepost.storage import locate, retry
-from milepost.storage.remote import deadlines, store
+from milepost.storage import deadlines, locate, retry
+from milepost.storage.remote import object_store
 from milepost.storage.remote.s3 import S3Store
 from tests.checkpoint.support import numbered, resume, save
 from tests.s3.conftest import KEY, SECRET
@@ -27,7 +27,7 @@ from tests.storage.gate import Answer, gate_before
 @pytest.fixture
 def gate(bucket_url, s3_endpoint, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_DELAY_SECONDS", 0.001)
-    monkeypatch.setattr(store, "_clients", {})
+    monkeypatch.setattr(object_store, "_clients", {})
     with gate_before(s3_endpoint) as gate:
         monkeypatch.setenv("AWS_ENDPOINT_URL", gate.url)
         yield gate

@@ -6,15 +6,15 @@ import json
 import pytest
 
 from milepost.storage import failures, locate, retry
-from milepost.storage.remote import azure, store
+from milepost.storage.remote import object_store
 from tests.storage.gate import Answer, gate_before
 
 
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_DELAY_SECONDS", 0.001)
-    monkeypatch.setattr(azure, "_POLL_SECONDS", 0.001)
-    monkeypatch.setattr(store, "_clients", {})
+    monkeypatch.setattr(object_store, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr(object_store, "_clients", {})
     with gate_before("http://127.0.0.1:0") as gate:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", gate.url)
         settings = f"AccountName=a;AccountKey=a2V5;BlobEndpoint={gate.url}/a"

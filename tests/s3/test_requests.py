@@ -11,7 +11,7 @@ from botocore.exceptions import ReadTimeoutError
 
 from milepost.errors import MilepostError
 from milepost.storage import locate, retry
-from milepost.storage.remote import store
+from milepost.storage.remote import object_store
 from tests.s3.conftest import BUCKET, KEY, SECRET
 
 
@@ -122,7 +122,7 @@ def test_a_forked_child_works_and_leaves_its_parent_undisturbed(folder, monkeypa
 def test_fsspecs_settings_reach_the_requests_that_take_them(bucket_url, wire, monkeypatch):
     settings = {"requester_pays": True, "s3_additional_kwargs": {"ServerSideEncryption": "AES256"}}
     monkeypatch.setitem(fsspec.config.conf, "s3", settings)
-    monkeypatch.setattr(store, "_clients", {})
+    monkeypatch.setattr(object_store, "_clients", {})
     sent = {}
     wire.before = lambda operation, arguments: sent.update({operation: arguments})
     file = locate(bucket_url) / "a"

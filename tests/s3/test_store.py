@@ -18,7 +18,7 @@ from tests.s3.conftest import BUCKET, KEY, SECRET
 STOPPING_WRITER = """
 import os, signal, sys, torch
 import milepost as mp
-from milepost.storage.remote.s3_upload import MultipartWriter
+from milepost.storage.remote.s3 import MultipartWriter
 
 finish = MultipartWriter.finish
 

@@ -5,7 +5,7 @@ import pytest
 from botocore.exceptions import ReadTimeoutError
 
 from milepost.storage import ALIGNMENT
-from milepost.storage.remote.s3_upload import part_size
+from milepost.storage.remote.s3 import part_size
 from tests.s3.conftest import BUCKET
 from tests.storage.test_location import CHUNK, aligned, write_chunks
 

@@ -5,8 +5,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from milepost.storage import locate, retry
-from milepost.storage.remote import deadlines
+from milepost.storage import deadlines, locate, retry
 from tests.waiting import PATIENCE
 
 
@@ -26,7 +25,7 @@ def test_a_hung_write_fails_and_cannot_land_on_top_of_a_later_one(monkeypatch):
         patch.setattr(deadlines, "REQUEST_SECONDS", 0.1)
         patch.setattr(retry, "ATTEMPTS", 1)
         for data in (b"old", b"refused"):
-            with pytest.raises(OSError, match="hanging://bucket/a: No answer") as caught:
+            with pytest.raises(OSError, match="hanging://bucket/a: It gave no answer") as caught:
                 file.write(data)
             assert caught.value.errno == errno.EIO
     answering.set()

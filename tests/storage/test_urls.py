@@ -23,7 +23,7 @@ from milepost.storage.remote.url import parse_url
 def test_credentials_are_in_the_address_alone(url):
     child = locate(url) / "a"
     assert str(child) == child.path == "s3://bucket/run/a"
-    assert "hush" not in repr(child) + repr(vars(child._store)["origin"])
+    assert "hush" not in repr(child) + repr(child._store.endpoint)
     assert parse_url(child.address) == (parse_url(url)[0], "run/a")
 
 

@@ -25,8 +25,8 @@ from milepost.errors import MilepostError
 from milepost.runtime.rendezvous import meet_with_address
 
 _UNUSED_TAG = 1
-_Place = tuple[Store, str | None, Iterator[int]]
-_places: weakref.WeakKeyDictionary[Any, _Place] = weakref.WeakKeyDictionary()
+_Rendezvous = tuple[Store, str | None, Iterator[int]]
+_rendezvous: weakref.WeakKeyDictionary[Any, _Rendezvous] = weakref.WeakKeyDictionary()
 """For each default process group: where its ranks have met, and a count of their channels."""
 _channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictionary()
 
@@ -35,11 +35,11 @@ def open_channel() -> Channel:
     """Between the ranks of the default process group, all of which must call this."""
     world: Any = dist.group.WORLD
     rank, size, timeout = world.rank(), world.size(), _timeout_of(world)
-    if world not in _places:
-        place = meet_with_address(world.get_group_store(), "channels", rank, size, timeout)
-        _places[world] = (*place, itertools.count())
-    room, address, numbers = _places[world]
-    store = PrefixStore(str(number := next(numbers)), room)
+    if world not in _rendezvous:
+        joined = meet_with_address(world.get_group_store(), "channels", rank, size, timeout)
+        _rendezvous[world] = (*joined, itertools.count())
+    shared, address, numbers = _rendezvous[world]
+    store = PrefixStore(str(number := next(numbers)), shared)
     try:
         channel = _channels[number] = Channel(store, rank, size, timeout, address)
     except RuntimeError as error:
@@ -89,8 +89,10 @@ class Channel:
         """The ranks to which this one has a socket."""
         # This connects all that the collectives need, so a rank's death shows at once from now on.
         self._group.barrier().wait()
-        self._hang_up = weakref.finalize(self, _hang_up, self._group, self._peers, os.getpid())
-        self._hang_up.atexit = False  # Other exit handlers may still save.
+        self._disconnect = weakref.finalize(
+            self, _disconnect, self._group, self._peers, os.getpid()
+        )
+        self._disconnect.atexit = False  # Other exit handlers may still save.
 
     def start_reducing(self, numbers: Sequence[float], operation: str) -> torch.Tensor:
         """Returns a ticket for `finish_reducing`."""
@@ -105,7 +107,7 @@ class Channel:
         return ticket.tolist()
 
     def collect(self, value: Any) -> list[bytes]:
-        """Every rank's value, pickled, on the first rank. They travel up a binomial tree."""
+        """Every rank's value, pickled, on rank 0. They travel up a binomial tree."""
         self.begun += 1
         rank, held, distance = self._rank, [pickle.dumps(value)], 1
         while distance < self._size:
@@ -147,20 +149,20 @@ class Channel:
         self._reductions.clear()
         self._group = None
         if not unfinished:
-            self._hang_up()
+            self._disconnect()
             return
-        last = threading.Thread(target=self._outlast, args=[unfinished], daemon=True)
+        last = threading.Thread(target=self._finish_and_disconnect, args=[unfinished], daemon=True)
         last.start()
         last.join(1.0)
 
-    def _outlast(self, reductions: list[Any]) -> None:
+    def _finish_and_disconnect(self, reductions: list[Any]) -> None:
         for work in reductions:
             with suppress(RuntimeError):
                 work.wait()
-        self._hang_up()
+        self._disconnect()
 
 
-def _hang_up(group: Any, peers: set[int], process: int) -> None:
+def _disconnect(group: Any, peers: set[int], process: int) -> None:
     """Closes a group's sockets before it is dropped, which gloo does only after a time-out.
 
     While it drops a group, gloo closes a socket whose peer has left, but goes on polling it. If a

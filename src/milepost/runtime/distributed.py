@@ -89,7 +89,7 @@ class Ranks:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        with self._in_touch() as channel:
+        with self._connected() as channel:
             return list(map(pickle.loads, channel.broadcast(channel.collect(value), 0)))
 
     def exchange_by_share(self, value: T) -> list[T]:
@@ -101,24 +101,24 @@ class Ranks:
         """Every rank's value, on the first rank; nothing on the others."""
         if self.size == 1:
             return [value]
-        with self._in_touch() as channel:
+        with self._connected() as channel:
             return list(map(pickle.loads, channel.collect(value)))
 
     def broadcast(self, value: T, source: int) -> T:
         """The value of rank `source`, on every rank."""
         if self.size == 1:
             return value
-        with self._in_touch() as channel:
+        with self._connected() as channel:
             received: T = channel.broadcast(value, source)
             return received
 
     def send(self, data: memoryview, to: int) -> None:
         """Returns once that rank has taken it. The buffer must be writable, and not empty."""
-        with self._in_touch() as channel:
+        with self._connected() as channel:
             channel.send(data, to)
 
     def receive(self, into: memoryview, source: int) -> None:
-        with self._in_touch() as channel:
+        with self._connected() as channel:
             channel.receive(into, source)
 
     def total(self, numbers: Sequence[float]) -> list[float]:
@@ -131,11 +131,11 @@ class Ranks:
         """An all-reduce in the background. The function that it returns waits for the result."""
         if self.size == 1:
             return lambda: list(numbers)
-        with self._in_touch() as channel:
+        with self._connected() as channel:
             ticket = channel.start_reducing(numbers, operation)
 
         def result() -> list[float]:
-            with self._in_touch() as channel:
+            with self._connected() as channel:
                 return channel.finish_reducing(ticket)
 
         return result
@@ -177,7 +177,7 @@ class Ranks:
             channel.close()
 
     @contextmanager
-    def _in_touch(self) -> Iterator[Channel]:
+    def _connected(self) -> Iterator[Channel]:
         assert self._channel, "It is closed, or has one rank."
         started, limit = time.monotonic(), self._channel.timeout.total_seconds()
         try:

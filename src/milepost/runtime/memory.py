@@ -71,10 +71,10 @@ def gc_paused() -> Iterator[None]:
         gc.enable()
 
 
-def _end_in_child() -> None:
+def _resume_gc_in_child() -> None:
     if _is_paused:
         gc.enable()
 
 
 # A data loader's `state_dict` may fork its workers, which would never leave the block.
-os.register_at_fork(after_in_child=_end_in_child)
+os.register_at_fork(after_in_child=_resume_gc_in_child)

@@ -22,7 +22,7 @@ _ROLL_CALLS = ("arrived", "alive")
 
 def meet(store: Store, purpose: str, rank: int, size: int, timeout: timedelta) -> Store:
     """Waits for all ranks, and returns a part of the store that nobody has used yet."""
-    hall = _within(store, f"milepost/{purpose}/{size}")
+    rounds = _prefixed(store, f"milepost/{purpose}/{size}")
     deadline = time.monotonic() + timeout.total_seconds()
 
     def wait_until(condition: Callable[[], bool]) -> None:
@@ -37,31 +37,31 @@ def meet(store: Store, purpose: str, rank: int, size: int, timeout: timedelta) -
             pause = min(pause * 1.5, 0.25)
 
     if rank == 0:
-        room = _within(hall, str(hall.add("meetings", 1)))
+        round_store = _prefixed(rounds, str(rounds.add("meetings", 1)))
         for call in _ROLL_CALLS:
-            room.set(f"{call}?", "")
-            wait_until(lambda: room.add(call, 0) == size - 1)  # noqa: B023
-        room.set("complete", "")
-        return room
+            round_store.set(f"{call}?", "")
+            wait_until(lambda: round_store.add(call, 0) == size - 1)  # noqa: B023
+        round_store.set("complete", "")
+        return round_store
 
     joined = 0
 
-    def attend() -> bool:
+    def answer_roll_calls() -> bool:
         nonlocal joined
         # A meeting that was complete before this process came to it was that of dead ranks.
-        if joined and _within(hall, str(joined)).check(["complete"]):
+        if joined and _prefixed(rounds, str(joined)).check(["complete"]):
             return True
-        number = hall.add("meetings", 0)
-        room = _within(hall, str(number))
-        if number and not room.check(["complete"]):
+        number = rounds.add("meetings", 0)
+        round_store = _prefixed(rounds, str(number))
+        if number and not round_store.check(["complete"]):
             joined = number
             for call in _ROLL_CALLS:
-                if room.check([f"{call}?"]) and room.add(f"{call}/{rank}", 1) == 1:
-                    room.add(call, 1)
+                if round_store.check([f"{call}?"]) and round_store.add(f"{call}/{rank}", 1) == 1:
+                    round_store.add(call, 1)
         return False
 
-    wait_until(attend)
-    return _within(hall, str(joined))
+    wait_until(answer_roll_calls)
+    return _prefixed(rounds, str(joined))
 
 
 def meet_with_address(
@@ -71,17 +71,17 @@ def meet_with_address(
 
     Gloo would take what the host's name resolves to, which is often a loopback address.
     """
-    address = address_towards(os.environ.get("MASTER_ADDR"))
+    address = _address_towards(os.environ.get("MASTER_ADDR"))
     is_local = address is not None and ip_address(address).is_loopback
     if address and not is_local:
         store.set("milepost/address", address)
-    room = meet(store, purpose, rank, size, timeout)
+    round_store = meet(store, purpose, rank, size, timeout)
     if is_local and store.check(["milepost/address"]):  # This is the first of several machines.
-        address = address_towards(store.get("milepost/address").decode()) or address
-    return room, address
+        address = _address_towards(store.get("milepost/address").decode()) or address
+    return round_store, address
 
 
-def address_towards(host: str | None) -> str | None:
+def _address_towards(host: str | None) -> str | None:
     """Connecting a datagram socket looks up the route, and sends nothing."""
     for family in (socket.AF_INET, socket.AF_INET6) if host else ():
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -90,5 +90,5 @@ def address_towards(host: str | None) -> str | None:
     return None
 
 
-def _within(store: Store, prefix: str) -> Store:
+def _prefixed(store: Store, prefix: str) -> Store:
     return PrefixStore(prefix, store)

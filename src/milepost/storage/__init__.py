@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 Place = str | os.PathLike[str] | Location
+"""Whatever names a file or a folder: a path, an fsspec URL, or a `Location`."""
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _MANGLED_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(:/(?!/)|::)")

@@ -22,6 +22,7 @@ from milepost.storage.local_files import (
     LocalReader,
     LocalWriter,
     open_for_reading,
+    read_all,
     write_all,
 )
 from milepost.storage.local_lock import LocalLock
@@ -97,10 +98,8 @@ class LocalLocation(Location):
         try:
             if limit is not None and size > limit:
                 raise OSError(errno.EFBIG, f"Larger than {limit:,} bytes", self._path)
-            data, done = memoryview(bytearray(size)), 0
-            while done < size and (count := self._disk.read(descriptor, data[done:], done)):
-                done += count
-            return bytes(data[:done])
+            data = memoryview(bytearray(size))
+            return bytes(data[: read_all(self._disk, descriptor, data, 0, size)])
         finally:
             self._disk.close(descriptor)
 
@@ -199,31 +198,14 @@ class LocalLocation(Location):
         except OSError as error:
             if not is_unsupported(error, *_NO_FOLDER_RENAME) or self.is_link() or target.exists():
                 raise
-            # Renaming the files one by one would let a kill split a checkpoint between two folders.
-            self._copy_tree(target)
-            self._remove_tree()
+            self._move_by_copying(target)
         target.parent.sync()
 
-    def _copy_tree(self, target: Self) -> None:
-        target.make_folder()
-        for name in self.names():
-            if (entry := self / name)._is_folder():
-                entry._copy_tree(target / name)
-            else:
-                (target / name)._replace_once(entry.log_pieces(), durable=True)
-        target.sync()
+    def _entries(self) -> dict[str, bool]:
+        return {name: os.path.isdir((self / name)._path) for name in self.names()}
 
-    def _remove_tree(self) -> None:
-        self.clear_partial_writes()
-        for name in self.names():
-            if (entry := self / name)._is_folder() and not entry.is_link():
-                entry._remove_tree()
-            else:
-                entry.remove()
-        self.remove_if_empty()
-
-    def _is_folder(self) -> bool:
-        return os.path.isdir(self._path)
+    def _copy_file(self, target: Self) -> None:
+        target._replace_once(self.log_pieces(), durable=True)
 
     @repeatable
     def share_as(self, target: Self) -> None:

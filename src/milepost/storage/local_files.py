@@ -10,17 +10,23 @@ from contextlib import suppress
 
 from milepost.storage.disk import Disk
 from milepost.storage.failures import is_unsupported, raising_storage_errors
-from milepost.storage.location import ALIGNMENT
+from milepost.storage.location import ALIGNMENT, CHUNK_SIZE
 from milepost.storage.retry import retrying_on_disk
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
-_CHUNK_SIZE = 8 << 20
 
 
 def write_all(disk: Disk, descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         written = disk.write(descriptor, data, offset)
         data, offset = data[written:], offset + written
+
+
+def read_all(disk: Disk, descriptor: int, buffer: memoryview, offset: int, wanted: int) -> int:
+    done = 0
+    while done < wanted and (count := disk.read(descriptor, buffer[done:], offset + done)):
+        done += count
+    return done
 
 
 def reserve(descriptor: int, size: int, disk: Disk | None = None) -> bool:
@@ -85,7 +91,7 @@ class _DirectFile:
 
 @raising_storage_errors
 class LocalWriter(_DirectFile):
-    chunk_size = _CHUNK_SIZE
+    chunk_size = CHUNK_SIZE
 
     def __init__(self, disk: Disk, path: str, size: int) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -122,13 +128,7 @@ class LocalReader(_DirectFile):
         wanted = min(len(buffer), self.size - offset)
 
         def move(descriptor: int) -> int:
-            done = 0
-            while done < wanted:
-                count = self._disk.read(descriptor, buffer[done:], offset + done)
-                if not count:
-                    break
-                done += count
-            return done
+            return read_all(self._disk, descriptor, buffer, offset, wanted)
 
         def attempt() -> int:
             if not self._is_stale:

@@ -56,8 +56,6 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 @raising_storage_errors
 class LocalLock:
-    spans_machines = False
-
     def __init__(self, path: str) -> None:
         import filelock  # Slow to import, and readers never lock.
 
@@ -80,7 +78,7 @@ class LocalLock:
                 raise
         claim = _Claim(self._path, device)
         try:
-            if claim.win():
+            if claim.acquire():
                 self._claim = claim
         except OSError as error:
             if error.filename:  # A claim's name would only bewilder.
@@ -88,7 +86,7 @@ class LocalLock:
             raise
         finally:
             if not self._claim:
-                claim.withdraw()
+                claim.release()
                 self._flock.release()
         return self._claim is not None
 
@@ -99,7 +97,7 @@ class LocalLock:
     def release(self) -> None:
         claim, self._claim = self._claim, None
         if claim:
-            claim.withdraw()
+            claim.release()
         self._flock.release()
 
 
@@ -114,11 +112,11 @@ class _Claim:
         self._renewing = threading.RLock()  # A garbage collection may release it on any thread.
         self._loop: heartbeat.HeartbeatLoop | None = None
 
-    def win(self) -> bool:
+    def acquire(self) -> bool:
         """False where another holder shows a sign of life."""
         while True:
             for name, record in self._others().items():
-                if not self._outlast(name, record):
+                if not self._wait_for_expiry(name, record):
                     return False
             self._name = self._new_name()
             # A holder that leaves just now takes the folder along.
@@ -136,10 +134,10 @@ class _Claim:
     def confirm(self) -> None:
         """Raises LockedError, or leaves half the expiry for what the holder does next."""
         with self._renewing:
-            if not 0 <= time.time() - self._renewed_at < self._expiry / 2 or not self._stands():
+            if not 0 <= time.time() - self._renewed_at < self._expiry / 2 or not self._exists():
                 self._renew()
 
-    def withdraw(self) -> None:
+    def release(self) -> None:
         if os.getpid() != self._pid or not self._name:  # A forked child's copy isn't its own.
             return
         if self._loop:
@@ -148,7 +146,7 @@ class _Claim:
             os.rmdir(self._path(self._name))
             os.rmdir(self._folder)
 
-    def _outlast(self, name: str, record: dict[str, Any]) -> bool:
+    def _wait_for_expiry(self, name: str, record: dict[str, Any]) -> bool:
         """Waits until another's claim is renewed (False), or is gone or dead (True)."""
         is_remote = heartbeat.is_from_another_machine(record)
         # The same kernel and mount would have refused our `flock` while that process had its own.
@@ -181,7 +179,7 @@ class _Claim:
                 raise self._lost() from None
         self._name, self._renewed_at = name, started
 
-    def _stands(self) -> bool:
+    def _exists(self) -> bool:
         return os.path.isdir(self._path(self._name))
 
     def _lost(self) -> LockedError:

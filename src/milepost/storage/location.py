@@ -14,7 +14,11 @@ from milepost.scrubbing import escape_surrogates
 ALIGNMENT = 4096
 """Direct I/O needs addresses, offsets and lengths that are multiples of this."""
 
+CHUNK_SIZE = 8 << 20
+"""How much of a large file is written at a time, unless a store needs larger parts."""
+
 LOG_PIECE_BYTES = 1 << 20
+"""The most that `Location.log_pieces` gives at a time."""
 
 _RECORD_LIMIT = 256 << 20
 
@@ -66,9 +70,6 @@ class LapsedLockError(LockedError):
 
 class Lock(Protocol):
     """Excludes other processes, and frees itself when its holder dies."""
-
-    spans_machines: bool
-    """Whether it excludes those of other machines even where they run the first release."""
 
     def acquire(self) -> bool:
         """Takes the lock, or returns False where a live process holds it."""
@@ -227,3 +228,34 @@ class Location(ABC):
         except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
             return None
         return record if isinstance(record, dict) else None
+
+    @abstractmethod
+    def _entries(self) -> dict[str, bool]:
+        """Whether it is a folder, for each of the folder's `names`."""
+
+    @abstractmethod
+    def _copy_file(self, target: Self) -> None:
+        """Copies this file durably, and without a hard link."""
+
+    def _move_by_copying(self, target: Self) -> None:
+        # Moving the files one by one would let a kill split a checkpoint between two folders.
+        self._copy_tree(target)
+        self._remove_tree()
+
+    def _copy_tree(self, target: Self) -> None:
+        target.make_folder()
+        for name, is_folder in self._entries().items():
+            if is_folder:
+                (self / name)._copy_tree(target / name)
+            else:
+                (self / name)._copy_file(target / name)
+        target.sync()
+
+    def _remove_tree(self) -> None:
+        for name, is_folder in self._entries().items():
+            if is_folder and not (self / name).is_link():
+                (self / name)._remove_tree()
+            else:
+                (self / name).remove()
+        self.clear_partial_writes()
+        self.remove_if_empty()

@@ -27,7 +27,7 @@ _jitter = random.SystemRandom()  # The global generator belongs to the training.
 def retrying(
     action: Callable[[], T],
     sleep: Callable[[float], None] = time.sleep,
-    passes: Callable[[OSError], bool] = is_transient,
+    is_retryable: Callable[[OSError], bool] = is_transient,
     seconds: float = math.inf,
 ) -> T:
     """Runs `action`, which must be safe to repeat, with capped and jittered back-off.
@@ -39,7 +39,7 @@ def retrying(
         try:
             return action()
         except OSError as error:
-            if not passes(error) or getattr(error, _GIVEN_UP, False):
+            if not is_retryable(error) or getattr(error, _GIVEN_UP, False):
                 raise
             longest = min(LONGEST_DELAY_SECONDS, FIRST_DELAY_SECONDS * 2**attempts)
             delay = _jitter.uniform(longest / 2, longest)
@@ -59,7 +59,7 @@ def retrying_on_disk(action: Callable[[], T]) -> T:
         if not is_network_trouble(error) or getattr(error, _GIVEN_UP, False):
             raise
     # The second try needs no pause or warning: on NFS, reading a file just replaced is routine.
-    return retrying(action, passes=is_network_trouble)
+    return retrying(action, is_retryable=is_network_trouble)
 
 
 def repeatable(method: Callable[Arguments, T]) -> Callable[Arguments, T]:

@@ -21,7 +21,7 @@ Changes = dict[str, bool]
 Form = tuple[tuple[int, ...], torch.dtype]
 
 
-class _Owner(NamedTuple):
+class _ModuleBuffers(NamedTuple):
     """One submodule's buffers. The submodule isn't held, since that could keep the model alive."""
 
     prefix: str
@@ -34,7 +34,7 @@ class _Owner(NamedTuple):
 
 @dataclass
 class _Record:
-    owners: list[_Owner]
+    owners: list[_ModuleBuffers]
     changed: set[str] = field(default_factory=set)
     """The keys that a save or a restore has noted, and that an older checkpoint must undo."""
 
@@ -120,7 +120,7 @@ def _record_of(model: nn.Module) -> _Record:
     if model not in _records:
         _records[model] = _Record(
             [
-                _Owner(
+                _ModuleBuffers(
                     f"{name}." if name else "",
                     module._buffers,
                     module._non_persistent_buffers_set,

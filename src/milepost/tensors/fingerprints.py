@@ -29,14 +29,14 @@ class Fingerprints:
         """These need no wait. In the place of a GPU's tensor it is empty."""
         self._queued: list[tuple[list[int], list[int], Callable[[], torch.Tensor]]] = []
         for device in {tensor.device for tensor in tensors}:
-            places = [place for place, tensor in enumerate(tensors) if tensor.device == device]
-            own = [tensors[place] for place in places]
+            indices = [index for index, tensor in enumerate(tensors) if tensor.device == device]
+            own = [tensors[index] for index in indices]
             if device.type == "cuda":
                 sums = list(map(_row_sums, own))
-                self._queued.append((places, list(map(len, sums)), cuda.fetch(torch.cat(sums))))
+                self._queued.append((indices, list(map(len, sums)), cuda.fetch(torch.cat(sums))))
             else:
-                for place, digest in zip(places, _by_hashing(own), strict=True):
-                    self.of_host_tensors[place] = digest
+                for index, digest in zip(indices, _by_hashing(own), strict=True):
+                    self.of_host_tensors[index] = digest
 
     @property
     def are_queued(self) -> bool:
@@ -45,9 +45,9 @@ class Fingerprints:
     def result(self) -> list[bytes]:
         """Waits for the GPUs. Any thread may ask."""
         found = list(self.of_host_tensors)
-        for places, lengths, fetched in self._queued:
-            for place, sums in zip(places, fetched().split(lengths), strict=True):
-                found[place] = _digest_of(sums)
+        for indices, lengths, fetched in self._queued:
+            for index, sums in zip(indices, fetched().split(lengths), strict=True):
+                found[index] = _digest_of(sums)
         return found
 
 
@@ -77,21 +77,21 @@ def hash_of_range(tensor: torch.Tensor, start: int, size: int) -> bytes:
     """What `hash_of_memory` would give for a copy of these bytes of the tensor."""
     if tensor.is_cpu and raw.is_dense(tensor):
         return hash_of_memory(raw.address_in(tensor, start, size), size)
-    aside = torch.empty(size, dtype=torch.uint8, device="cpu")
-    raw.copy_to_host(aside.data_ptr(), tensor, start, size)
-    return hash_of_memory(aside.data_ptr(), size)
+    copy = torch.empty(size, dtype=torch.uint8, device="cpu")
+    raw.copy_to_host(copy.data_ptr(), tensor, start, size)
+    return hash_of_memory(copy.data_ptr(), size)
 
 
 def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
     digests = [[b""] * -(-tensor.nbytes // _HOST_PIECE) for tensor in tensors]
 
     def digest(piece: tuple[int, int]) -> None:
-        place, number = piece
-        tensor, start = tensors[place], number * _HOST_PIECE
+        index, number = piece
+        tensor, start = tensors[index], number * _HOST_PIECE
         size = min(_HOST_PIECE, tensor.nbytes - start)
-        digests[place][number] = hash_of_range(tensor, start, size)
+        digests[index][number] = hash_of_range(tensor, start, size)
 
-    pieces = [(place, number) for place, own in enumerate(digests) for number in range(len(own))]
+    pieces = [(index, number) for index, own in enumerate(digests) for number in range(len(own))]
     threads = threads_for(sum(tensor.nbytes for tensor in tensors), len(pieces))
     # Memory sets the pace, so the other half would add much more CPU time than speed.
     for_each(pieces, digest, max(1, threads // 2))

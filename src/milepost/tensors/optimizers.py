@@ -90,14 +90,14 @@ def scalar_tensors(optimizer: Optimizer) -> dict[Any, torch.Tensor]:
 @contextmanager
 def keeping_scalar_tensors(optimizer: Optimizer) -> Iterator[None]:
     """Around a load, which replaces them. A CUDA graph, or a loop that fills the rate in place,
-    would go on with the old ones, so those take the loaded values and are put back."""
+    would keep using the old ones, so those take the loaded values and are put back."""
     before, filled = scalar_tensors(optimizer), set[int]()
 
-    def refilled(place: Any, loaded: torch.Tensor) -> torch.Tensor:
-        live = before.get(place)
+    def refilled(path: Any, loaded: torch.Tensor) -> torch.Tensor:
+        live = before.get(path)
         if live is None or (live.shape, live.dtype) != (loaded.shape, loaded.dtype):
             return loaded
-        if place[0] == "step" and live.device != loaded.device:  # The loaded settings decide that.
+        if path[0] == "step" and live.device != loaded.device:  # The loaded settings decide that.
             return loaded
         loaded = loaded.to(live.device)
         if id(live) in filled:  # Groups share a tensor here, and may not have when they were saved.
@@ -113,11 +113,11 @@ def keeping_scalar_tensors(optimizer: Optimizer) -> Iterator[None]:
 def _replace_scalars(
     optimizer: Optimizer, replace: Callable[[Any, torch.Tensor], torch.Tensor]
 ) -> None:
-    def visit(place: tuple[Any, ...], value: Any) -> Any:
+    def visit(path: tuple[Any, ...], value: Any) -> Any:
         if type(value) is tuple:  # As Adam's betas are.
-            return tuple(visit((*place, index), item) for index, item in enumerate(value))
+            return tuple(visit((*path, index), item) for index, item in enumerate(value))
         is_scalar = type(value) is torch.Tensor and value.numel() == 1
-        return replace(place, value) if is_scalar else value
+        return replace(path, value) if is_scalar else value
 
     for number, group in enumerate(optimizer.param_groups):
         group.update({key: visit((number, key), value) for key, value in group.items()})
@@ -128,8 +128,8 @@ def _replace_scalars(
 
 def blank_copy(optimizer: Optimizer) -> Optimizer:
     """An optimizer of the same parameters and settings, with no state and no step hooks."""
-    twin = object.__new__(type(optimizer))
-    attributes = vars(twin)
+    clone = object.__new__(type(optimizer))
+    attributes = vars(clone)
     for name, value in vars(optimizer).items():
         if name == "state":
             attributes[name] = defaultdict(dict)
@@ -139,7 +139,7 @@ def blank_copy(optimizer: Optimizer) -> Optimizer:
             attributes[name] = type(value)()
         elif name != "step":  # A scheduler puts one there that steps the original.
             attributes[name] = _with_blank_copies(value)
-    return twin
+    return clone
 
 
 def first_state(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
@@ -149,14 +149,14 @@ def first_state(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]
     """
     while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):  # As Accelerate wraps.
         optimizer = inner
-    twin = blank_copy(local_optimizer(optimizer))
+    clone = blank_copy(local_optimizer(optimizer))
     stand_in = nn.Parameter(parameter.detach().clone())
     stand_in.grad = torch.zeros_like(stand_in)
-    own = [group for group in twin.param_groups if any(p is parameter for p in group["params"])]
-    twin.param_groups = [(own or twin.param_groups)[0] | {"params": [stand_in]}]
+    own = [group for group in clone.param_groups if any(p is parameter for p in group["params"])]
+    clone.param_groups = [(own or clone.param_groups)[0] | {"params": [stand_in]}]
     with torch.random.fork_rng(devices=[]), accelerator.seeded(parameter.device):
-        twin.step()
-    state: dict[str, Any] = twin.state[stand_in]
+        clone.step()
+    state: dict[str, Any] = clone.state[stand_in]
     return state
 
 
@@ -175,7 +175,7 @@ def _with_blank_copies(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_with_blank_copies, value))
     if isinstance(value, dict):
-        twin = copy.copy(value)
-        twin.update({k: blank_copy(v) for k, v in value.items() if isinstance(v, Optimizer)})
-        return twin
+        clone = copy.copy(value)
+        clone.update({k: blank_copy(v) for k, v in value.items() if isinstance(v, Optimizer)})
+        return clone
     return copy.copy(value) if isinstance(value, deque | set) else value

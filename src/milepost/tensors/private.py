@@ -7,28 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+from torch.utils import _pytree
 from torch.utils.data._utils import worker as _worker
 
-__all__ = [
-    "collectives_begun",
-    "copy_each",
-    "default_store",
-    "drop_iterator",
-    "inner_schedulers",
-    "is_marked_as_parameter",
-    "keeping_worker_info",
-    "lerp_each",
-    "mark_as_stepped",
-    "metadata_in",
-    "one_of_each_class",
-    "pose_as_worker",
-    "pytree",
-    "set_metadata",
-    "sparse_parts",
-    "version_of",
-]
-
+pytree = _pytree
+"""Flattens and rebuilds nested containers, including those that libraries have registered."""
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """Goes up with each write in place that autograd knows of."""

@@ -17,7 +17,7 @@ def sketch(data: Any) -> float:
         data = [data[key] for key in sorted(data, key=str)]
     if isinstance(data, list | tuple):
         if not all(type(item) in (int, float) for item in data):
-            return sum(sketch(item) * (1 + place % 7) for place, item in enumerate(data))
+            return sum(sketch(item) * (1 + index % 7) for index, item in enumerate(data))
         data = np.array(data)  # Thousands of tokens, which would be slow one by one.
     if isinstance(data, torch.Tensor) and data.layout == torch.strided and not data.is_nested:
         data = data.detach().cpu()

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from milepost.errors import MismatchError, first_few
-from milepost.tensors import modes, quantized, subclasses, wrappers
+from milepost.tensors import modes, private, quantized, subclasses, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.dtensors import identity
 
@@ -43,7 +43,7 @@ class Weights:
 
 
 @dataclass
-class Transfer:
+class TransferReport:
     unused: dict[str, str] = field(default_factory=dict)
     """The source's keys that were left, each with the reason."""
     fresh: list[str] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Variant(nn.Module):
 
 def metadata_of(module: nn.Module, state: Mapping[str, Any]) -> Metadata:
     """Without the modules that have the usual version, which are most."""
-    entries = getattr(state, "_metadata", None) or {}
+    entries = private.metadata_in(state) or {}
     unusual = {name: entry for name, entry in entries.items() if entry != _FIRST_VERSION}
     return dict(zip(wrappers.plain_keys(module, unusual), unusual.values(), strict=True))
 
@@ -88,7 +88,7 @@ def weights_of(model: nn.Module) -> Weights:
     return Weights(values, metadata_of(module, state), modes.mode_of_weights(module))
 
 
-def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -> Transfer:
+def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -> TransferReport:
     """Loads what fits, and says what didn't. Other dtypes are cast.
 
     With `strict_for`, which names the source, any misfit raises and changes nothing.
@@ -114,15 +114,15 @@ def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -
     if refused and strict_for:
         raise MismatchError(f"{strict_for} doesn't fit this model: {first_few(list(refused))}.")
     filled = {tie_of(receiver.live[key]) for key in fitting.keys() & receiver.live - refused.keys()}
-    return Transfer(
+    return TransferReport(
         {key: reason for key, reason in refused.items() if key in values},
         [k for k, live in receiver.live.items() if k in refused and tie_of(live) not in filled],
     )
 
 
-class _Verdict(NamedTuple):
-    absent: list[str]
-    unknown: list[str]
+class _IncompatibleKeys(NamedTuple):
+    missing: list[str]
+    unexpected: list[str]
 
 
 class Receiver:
@@ -133,7 +133,7 @@ class Receiver:
         state = module.state_dict()
         if any(map(subclasses.is_wrapper, state.values())):
             state = module.state_dict(keep_vars=True)  # A detached one needn't share its memory.
-        self._metadata = getattr(state, "_metadata", None)
+        self._metadata = private.metadata_in(state)
         self.metadata = metadata_of(module, state)
         self._keys = dict(zip(wrappers.plain_keys(module, state), state, strict=True))
         whole = {key: state[live_key] for key, live_key in self._keys.items()}
@@ -209,32 +209,32 @@ class Receiver:
         `values` needs only the keys that are within the `deciders`.
         """
         deciders = self.deciders(doubts)
-        open_ = self.keys_within(deciders, doubts)
-        refused = {key: reason for key, reason in doubts.items() if key not in open_}
+        undecided = self.keys_within(deciders, doubts)
+        refused = {key: reason for key, reason in doubts.items() if key not in undecided}
         while True:
-            refused |= self._dependents(refused, doubts)
-            if not open_ - refused.keys():
+            refused |= self._dependent_keys(refused, doubts)
+            if not undecided - refused.keys():
                 return refused
             asked = self.keys_within(deciders, values) - refused.keys()
             offer = {key: value for key, value in values.items() if key in asked}
-            verdict, shapes = self.rehearse(offer, metadata, deciders)
-            if isinstance(verdict, _Verdict):
+            outcome, shapes = self.rehearse(offer, metadata, deciders)
+            if isinstance(outcome, _IncompatibleKeys):
                 break
             # The loader raised. Try again without the values whose shapes it didn't adopt.
-            pending = open_ - refused.keys()
+            pending = undecided - refused.keys()
             unresized = {k for k in pending & asked & {*shapes} if shapes[k] != shape_of(offer[k])}
             refused |= {key: doubts[key] for key in unresized or pending}
         whole = tuple(f"{key}." for key in self.wrapped if key in asked)
-        for key in open_:
+        for key in undecided:
             is_inner = key in self.live and key not in self._keys and not key.startswith(whole)
-            if key in verdict.absent or key in verdict.unknown or is_inner:
+            if key in outcome.missing or key in outcome.unexpected or is_inner:
                 refused[key] = doubts[key]
-        refused |= {key: UNKNOWN for key in verdict.unknown if key not in self.live}
-        return refused | self._dependents(refused, doubts)
+        refused |= {key: UNKNOWN for key in outcome.unexpected if key not in self.live}
+        return refused | self._dependent_keys(refused, doubts)
 
     def rehearse(
         self, values: Mapping[str, Any], metadata: Metadata | None, within: Collection[str]
-    ) -> tuple[_Verdict | Exception, dict[str, Any]]:
+    ) -> tuple[_IncompatibleKeys | Exception, dict[str, Any]]:
         """Loads values of the named modules, and undoes it. Also gives the shapes in between."""
         # A loader may write to what it is given.
         copies = {
@@ -247,32 +247,34 @@ class Receiver:
                 if name in within:
                     backup.module(module)
             try:
-                verdict: _Verdict | Exception = self._call_loader(copies, metadata)
+                outcome: _IncompatibleKeys | Exception = self._call_loader(copies, metadata)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                verdict = error
-            return verdict, {key: shape_of(v) for key, v in Receiver(self.module).live.items()}
+                outcome = error
+            return outcome, {key: shape_of(v) for key, v in Receiver(self.module).live.items()}
 
     @torch.no_grad()
     def load(self, values: Mapping[str, Any], metadata: Metadata | None) -> dict[str, str]:
         """Loads values that `ask` hasn't refused. Returns any that turn out not to be taken."""
         scales = set(quantized.load(self._quantized, values))
         values = {key: value for key, value in values.items() if key not in scales}
-        verdict = self._call_loader(values, metadata)
+        outcome = self._call_loader(values, metadata)
         # A state dict may have keys that its own loader doesn't know. Those are written in place.
-        own = [key for key in verdict.unknown if key in values and key in self.live]
+        own = [key for key in outcome.unexpected if key in values and key in self.live]
         for key in (*own, *(values.keys() & self.live.keys() - self._keys.keys())):
             live = self.live[key]
             if live is not values[key] and shape_of(live) == shape_of(values[key]) is not None:
                 live.copy_(values[key])
         now = Receiver(self.module).live if own else {}
         lost = [key for key in own if not _is_equal(now.get(key), values[key])]
-        lost += [key for key in verdict.unknown if key not in self.live]
-        lost += [key for key in verdict.absent if key in values]
+        lost += [key for key in outcome.unexpected if key not in self.live]
+        lost += [key for key in outcome.missing if key in values]
         return dict.fromkeys(lost, "not taken by the module's load_state_dict")
 
-    def _call_loader(self, values: Mapping[str, Any], metadata: Metadata | None) -> _Verdict:
+    def _call_loader(
+        self, values: Mapping[str, Any], metadata: Metadata | None
+    ) -> _IncompatibleKeys:
         state: Any = OrderedDict(
             (self._live_key(key), value)
             for key, value in values.items()
@@ -291,22 +293,24 @@ class Receiver:
             result = load(state, strict=False) if is_lenient else load(state)
         # A loader that hands the work to an inner module doesn't run the hook.
         if keys := seen[-1] if seen else result if hasattr(result, "missing_keys") else None:
-            return _Verdict(*(wrappers.plain_keys(self.module, named) for named in keys))
+            return _IncompatibleKeys(*(wrappers.plain_keys(self.module, named) for named in keys))
         # Its silence is no sign that it has dealt with keys that are on one side only.
         absent = [key for key in self._keys if key not in values]
-        return _Verdict(absent, [key for key in values if key not in self.live])
+        return _IncompatibleKeys(absent, [key for key in values if key not in self.live])
 
-    def _dependents(self, refused: Mapping[str, str], doubts: Mapping[str, str]) -> dict[str, str]:
+    def _dependent_keys(
+        self, refused: Mapping[str, str], doubts: Mapping[str, str]
+    ) -> dict[str, str]:
         """The keys to leave out along with a refused weight, since they only describe it."""
         if not refused:
             return {}
         # A quantized weight and its scales go together.
         wholes = {*self.wrapped, *(f"{name}weight" for name in self._quantized)}
-        spoilt = wholes & {name for key in refused for name in (key, *_parents(key))}
+        unfit = wholes & {name for key in refused for name in (key, *_parents(key))}
         more = {
             key: "a part of a weight that doesn't fit"
-            for key in (self.live if spoilt else ())
-            if spoilt.intersection((key, *_parents(key)))
+            for key in (self.live if unfit else ())
+            if unfit.intersection((key, *_parents(key)))
         }
         # An observer would resize itself to the channels that its layer no longer has.
         resized = {key for key, reason in doubts.items() if reason not in (ABSENT, UNKNOWN)}

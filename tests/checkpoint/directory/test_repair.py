@@ -13,7 +13,7 @@ import milepost as mp
 from milepost.checkpoint.directory.repair import CHECK_EVERY, repair
 from milepost.checkpoint.format.names import folder_name
 from milepost.storage.local_files import LocalWriter
-from milepost.storage.remote.store import Store
+from milepost.storage.remote.object_store import Store
 from tests.checkpoint import disks
 from tests.checkpoint.disks import CountingDisk, FailingDisk, WatchedDisk, quick
 from tests.checkpoint.support import (

@@ -12,12 +12,13 @@ from milepost.checkpoint.mirror import timeouts
 from milepost.checkpoint.mirror.history import Conflict, History
 from milepost.checkpoint.mirror.sync import Pair
 from milepost.checkpoint.mirror.target import MirrorTarget
-from milepost.checkpoint.mirror.timeouts import LIMIT_VARIABLE, Errand
+from milepost.checkpoint.mirror.timeouts import LIMIT_VARIABLE, start_call
 from milepost.checkpoint.policy import Keep
 from milepost.errors import LockedError, MilepostError, SaveError
 from milepost.log import Logger
 from milepost.scrubbing import censor
 from milepost.storage import LapsedLockError
+from milepost.storage.deadlines import TimedCall
 from milepost.storage.heartbeat import timing
 
 logger = Logger(__name__)
@@ -46,7 +47,7 @@ class Mirror:
         self._is_connected = self._has_retired = False
         self._outcome: WriterState | None = None
         self._wake, self._ended = threading.Event(), threading.Event()
-        self._last_errand: threading.Thread | None = None
+        self._last_call: threading.Thread | None = None
         """That of the opening, which may still hang."""
         try:
             self._open()
@@ -64,7 +65,7 @@ class Mirror:
         """False where the mirror has no intact checkpoint of that step."""
         pair = self._pair
         try:
-            return Errand(lambda: pair.fetch(step)).result(self._limit, lambda: pair.heard_at)
+            return start_call(lambda: pair.fetch(step)).result(self._limit, lambda: pair.heard_at)
         except OSError as error:
             pair.is_given_up = True
             raise SaveError(f"Step {step} couldn't be fetched from {pair.far}: {error}") from error
@@ -124,7 +125,7 @@ class Mirror:
         pair, briefly = self._pair, min(self._limit, timeouts.FIRST_ANSWER_SECONDS)
         may_go_on_alone = pair.holds_the_run
         try:
-            may_go_on_alone &= not Errand(pair.look).result(briefly)
+            may_go_on_alone &= not start_call(pair.look).result(briefly)
             # A dead writer's lock has to expire, and listing a large mirror takes its time.
             seconds = timing()[1] + (briefly if may_go_on_alone else self._limit)
             self._begin(pair.connect).result(seconds)
@@ -147,14 +148,14 @@ class Mirror:
             self._is_connected = True
             self._report(None)
 
-    def _begin(self, action: Callable[[], None]) -> Errand[None]:
-        errand = Errand(action)
-        self._last_errand = errand.thread
-        return errand
+    def _begin(self, action: Callable[[], None]) -> TimedCall[None]:
+        call = start_call(action)
+        self._last_call = call
+        return call
 
     def _give_up(self) -> None:
         """Frees the mirror's lock, as soon as the mirror lets it."""
-        self._pair.is_given_up, last = True, self._last_errand
+        self._pair.is_given_up, last = True, self._last_call
 
         def release() -> None:
             if last:
@@ -165,8 +166,8 @@ class Mirror:
         timeouts.start_daemon(release).join(min(self._limit, _RELEASING_SECONDS))
 
     def _run(self) -> None:
-        if self._last_errand:
-            self._last_errand.join()
+        if self._last_call:
+            self._last_call.join()
         state: WriterState = "failed"
         try:
             if self._follow() and self._outcome:

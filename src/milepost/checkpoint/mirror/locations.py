@@ -11,7 +11,7 @@ from milepost.checkpoint.mirror.background import Mirror
 from milepost.checkpoint.mirror.history import History
 from milepost.checkpoint.mirror.nodes import Nodes
 from milepost.checkpoint.mirror.target import MirrorTarget, locate_mirror
-from milepost.checkpoint.mirror.timeouts import Errand, limit
+from milepost.checkpoint.mirror.timeouts import limit, start_call
 from milepost.checkpoint.policy import Keep
 from milepost.errors import MilepostError, SaveError, require
 from milepost.log import Logger
@@ -131,7 +131,7 @@ class Places:
             with suppress(MilepostError, TimeoutError):
                 await_all = ranks.start_reducing([0], "SUM")
                 if not ranks.is_first:
-                    Errand(await_all).result(limit())
+                    start_call(await_all).result(limit())
 
     def release(self, outcome: WriterState) -> None:
         self.nodes.close()

@@ -8,7 +8,7 @@ from milepost.checkpoint.mirror import history
 from milepost.checkpoint.mirror.history import Conflict, History
 from milepost.checkpoint.mirror.marks import NoteExchange
 from milepost.checkpoint.mirror.target import MirrorTarget
-from milepost.checkpoint.mirror.timeouts import FIRST_ANSWER_SECONDS, Errand, limit
+from milepost.checkpoint.mirror.timeouts import FIRST_ANSWER_SECONDS, limit, start_call
 from milepost.storage import Location
 
 _GLANCE_SECONDS = 10.0
@@ -29,7 +29,7 @@ def is_mirror_ahead(root: Location, target: MirrorTarget) -> bool:
 
     seconds = FIRST_ANSWER_SECONDS if step is None else _GLANCE_SECONDS
     try:
-        return Errand(look).result(min(limit(), seconds))
+        return start_call(look).result(min(limit(), seconds))
     except (OSError, Conflict):  # The writer looks again, and says what is wrong.
         return False
 
@@ -63,4 +63,4 @@ def hand_over(root: Location, target: MirrorTarget) -> None:
         NoteExchange(root, far, send_files).exchange_all(ours, theirs, thorough=True)
         owner.sweep(far)
 
-    Errand(send).result(limit())
+    start_call(send).result(limit())

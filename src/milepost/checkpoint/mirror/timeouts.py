@@ -3,13 +3,12 @@
 import math
 import os
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from milepost.errors import UsageError
+from milepost.storage.deadlines import TimedCall
 
 T = TypeVar("T")
 
@@ -32,25 +31,6 @@ def start_daemon(work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-class Errand(Generic[T]):
-    """Does one thing on a thread, which is left behind if it hangs."""
-
-    def __init__(self, action: Callable[[], T]) -> None:
-        self._answer: Future[T] = Future()
-        self._started = time.monotonic()
-        self.thread = start_daemon(lambda: self._run(action))
-
-    def result(self, seconds: float, heard_at: Callable[[], float] = lambda: 0.0) -> T:
-        """Raises TimeoutError after a silence of `seconds`. `heard_at` tells of signs of life."""
-        while not self._answer.done():
-            left = max(self._started, heard_at()) + seconds - time.monotonic()
-            if left <= 0:
-                raise TimeoutError(f"It gave no answer in {seconds:g} s.")
-            self.thread.join(left)
-        return self._answer.result()
-
-    def _run(self, action: Callable[[], T]) -> None:
-        try:
-            self._answer.set_result(action())
-        except BaseException as error:
-            self._answer.set_exception(error)
+def start_call(action: Callable[[], T]) -> TimedCall[T]:
+    """Starts one operation on the mirror, whose `result` can be waited for with a time-out."""
+    return TimedCall(action, "milepost-mirror")

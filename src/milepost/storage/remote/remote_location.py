@@ -9,7 +9,12 @@ from typing import Self
 
 from milepost.storage.failures import raising_storage_errors
 from milepost.storage.location import BulkWriter, Location
-from milepost.storage.remote.azure import AzureStore
+from milepost.storage.remote.object_store import (
+    AZURE_PROTOCOLS,
+    AzureStore,
+    Store,
+    require_file_system,
+)
 from milepost.storage.remote.remote_lock import RemoteLock
 from milepost.storage.remote.s3 import S3Store
 from milepost.storage.remote.segmented_log import (
@@ -18,18 +23,17 @@ from milepost.storage.remote.segmented_log import (
     read_pieces,
     read_segments,
 )
-from milepost.storage.remote.store import AZURE_PROTOCOLS, Store, require_file_system
 from milepost.storage.remote.url import parse_url
 
 
 def open_url(url: str) -> Location:
     """Checks the URL's form. The store is first contacted when the location is used."""
-    origin, key = parse_url(url)
-    if origin.protocol in ("s3", "s3a"):
-        return RemoteLocation(S3Store(origin), key)
-    require_file_system(origin)
+    endpoint, key = parse_url(url)
+    if endpoint.protocol in ("s3", "s3a"):
+        return RemoteLocation(S3Store(endpoint), key)
+    require_file_system(endpoint)
     return RemoteLocation(
-        (AzureStore if origin.protocol in AZURE_PROTOCOLS else Store)(origin), key
+        (AzureStore if endpoint.protocol in AZURE_PROTOCOLS else Store)(endpoint), key
     )
 
 
@@ -51,15 +55,15 @@ class RemoteLocation(Location):
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self._key) or self._store.origin.host
+        return posixpath.basename(self._key) or self._store.endpoint.host
 
     @property
     def path(self) -> str:
-        return self._store.origin.shown(self._key)
+        return self._store.endpoint.shown(self._key)
 
     @property
     def address(self) -> str:
-        return self._store.origin.address(self._key)
+        return self._store.endpoint.address(self._key)
 
     def exists(self) -> bool:
         if not self._key:
@@ -104,25 +108,13 @@ class RemoteLocation(Location):
     def move_to(self, target: Self) -> None:
         if not self.exists():
             raise self._store.missing(self._key)
-        self._copy_tree(target)
-        self._remove_tree()
+        self._move_by_copying(target)
 
-    def _copy_tree(self, target: Self) -> None:
-        target.make_folder()
-        for name, is_folder in sorted(self._store.entries(self._key).items()):
-            if is_folder:
-                (self / name)._copy_tree(target / name)
-            else:
-                (self / name).share_as(target / name)
+    def _entries(self) -> dict[str, bool]:
+        return dict(sorted(self._store.entries(self._key).items()))
 
-    def _remove_tree(self) -> None:
-        for name, is_folder in sorted(self._store.entries(self._key).items()):
-            if is_folder:
-                (self / name)._remove_tree()
-            else:
-                (self / name).remove()
-        self.clear_partial_writes()
-        self.remove_if_empty()
+    def _copy_file(self, target: Self) -> None:
+        self.share_as(target)
 
     def share_as(self, target: Self) -> None:
         self._store.copy(self._key, target._key)

@@ -22,7 +22,7 @@ from milepost.errors import LockedError
 from milepost.log import Logger
 from milepost.storage import heartbeat
 from milepost.storage.location import LapsedLockError
-from milepost.storage.remote.store import Store
+from milepost.storage.remote.object_store import Store
 
 logger = Logger(__name__)
 
@@ -38,12 +38,10 @@ def _now() -> float:
 
 
 class RemoteLock:
-    spans_machines = True
-
     def __init__(self, store: Store, key: str) -> None:
         self._store = store
         self._folder = key
-        self._shown = store.origin.shown(key)
+        self._shown = store.endpoint.shown(key)
         self._period, self._expiry = heartbeat.timing()
         self._owner = ""
         self._holding_pid: int | None = None
@@ -58,7 +56,7 @@ class RemoteLock:
         self._owner = os.urandom(16).hex()
         self._store.make_folder(self._folder)
         generation, record = self._latest()
-        if not _is_free(record) and not self._outlasts(generation, record):
+        if not _is_free(record) and not self._wait_for_expiry(generation, record):
             generation, record = self._latest()
             if not _is_free(record):
                 return False
@@ -95,7 +93,7 @@ class RemoteLock:
             except OSError as error:
                 logger.trouble("The lock wasn't released, and will expire instead. %s", error)
 
-    def _outlasts(self, generation: int, record: dict[str, Any]) -> bool:
+    def _wait_for_expiry(self, generation: int, record: dict[str, Any]) -> bool:
         """Watches the holder's record until it changes (False) or expires (True)."""
         period = _seconds(record, "period", self._period)
         expiry = _seconds(record, "expiry", self._expiry)
@@ -155,7 +153,7 @@ class RemoteLock:
                 logger.notice(
                     "%s ignores conditional writes. Of two writers that start at the same moment, "
                     "the second may be refused only when it saves.",
-                    self._store.origin.shown(""),
+                    self._store.endpoint.shown(""),
                 )
         return _writes_conditionally[self._store.identity]
 

@@ -18,11 +18,10 @@ from fsspec.exceptions import FSTimeoutError
 
 from milepost.errors import UsageError, import_extra, require
 from milepost.log import Logger
-from milepost.storage.location import BulkWriter
+from milepost.storage.location import ALIGNMENT, CHUNK_SIZE, BulkWriter
+from milepost.storage.remote import diagnosis
 from milepost.storage.remote.diagnosis import Diagnosis
-from milepost.storage.remote.s3_errors import diagnose
-from milepost.storage.remote.s3_upload import COPIED_PART, MultipartWriter, SingleWriter, part_size
-from milepost.storage.remote.store import CHUNK_SIZE, RequestError, Store
+from milepost.storage.remote.object_store import RequestError, Store
 from milepost.storage.remote.url import Endpoint, malformed
 
 logger = Logger(__name__)
@@ -36,24 +35,49 @@ _CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validat
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 _LEAST_BOTOCORE = (1, 36)
 
+_MOST_PARTS = 10_000
+COPIED_PART = 64 << 20
+_COPIES_AT_ONCE = 8
+
+_PASSING_CODES = {
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",  # Completing an upload or a copy reports this with status 200.
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "XAmzContentSHA256Mismatch",
+}
+_OUTDATED_CREDENTIALS = {
+    "400",  # The answer to a HEAD has no body, so its code is just its status.
+    "403",
+    "ExpiredToken",
+    "InvalidAccessKeyId",
+    "InvalidToken",
+    "SignatureDoesNotMatch",
+    "TokenRefreshRequired",
+}
+_SET_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+
 
 class S3Store(Store):
-    def __init__(self, origin: Endpoint) -> None:
-        if not _BUCKET.fullmatch(origin.host):
-            raise malformed(origin.protocol)
-        if not set(origin.options) <= set(_OPTIONS):
+    def __init__(self, endpoint: Endpoint) -> None:
+        if not _BUCKET.fullmatch(endpoint.host):
+            raise malformed(endpoint.protocol)
+        if not set(endpoint.options) <= set(_OPTIONS):
             raise UsageError(f"An S3 URL takes only these options: {', '.join(_OPTIONS)}.")
         import_extra("s3fs", "s3")
         _require_recent_botocore()
-        super().__init__(origin)
+        super().__init__(endpoint)
         # A client reads the environment once, so corrected settings need a new one.
         settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        self.identity = origin.login, origin.query, settings
+        self.identity = endpoint.login, endpoint.query, settings
 
     def call(self, method: str, key: str, **arguments: Any) -> Any:
         """One request about one object."""
         # A bucket with Object Lock refuses an upload without a digest. S3 Express takes no MD5.
-        if "Body" in arguments and not self.origin.host.endswith(_DIRECTORY_BUCKETS):
+        if "Body" in arguments and not self.endpoint.host.endswith(_DIRECTORY_BUCKETS):
             digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
             arguments["ContentMD5"] = base64.b64encode(digest).decode()
         return self._call_bucket(method, key, Key=key, **arguments)
@@ -108,7 +132,7 @@ class S3Store(Store):
 
     def copy(self, source: str, target: str) -> None:
         """s3fs would copy a large file's parts one by one, which is slower than an upload."""
-        size, original = self.head(source), {"Bucket": self.origin.host, "Key": source}
+        size, original = self.head(source), {"Bucket": self.endpoint.host, "Key": source}
         if size <= COPIED_PART:
             self.call("copy_object", target, CopySource=original)
             return
@@ -121,11 +145,11 @@ class S3Store(Store):
             self.call("delete_object", key)
 
     def has_entries(self, folder: str) -> bool:
-        page = self._call_bucket("list_objects_v2", folder, Prefix=_below(folder), MaxKeys=2)
-        return any(item["Key"] != _below(folder) for item in page.get("Contents", ()))
+        page = self._call_bucket("list_objects_v2", folder, Prefix=_prefix_of(folder), MaxKeys=2)
+        return any(item["Key"] != _prefix_of(folder) for item in page.get("Contents", ()))
 
     def entries(self, folder: str) -> dict[str, bool]:
-        base = _below(folder)
+        base = _prefix_of(folder)
         found: dict[str, bool] = {}
         arguments = {"Prefix": base, "Delimiter": "/"}  # S3 Express lists only whole folders.
         while True:
@@ -140,14 +164,14 @@ class S3Store(Store):
 
     def make_folder(self, folder: str) -> None:
         # Without a marker, nobody would find a folder that holds only a killed writer's uploads.
-        marker = _below(folder)
+        marker = _prefix_of(folder)
         # List before writing, because some stores create a mistyped bucket when it is written to.
         page = self._call_bucket("list_objects_v2", folder, Prefix=marker, MaxKeys=1)
         if marker and marker not in (item["Key"] for item in page.get("Contents", ())):
             self.put(marker, b"")
 
     def delete_empty_folder(self, folder: str) -> None:
-        self.delete(_below(folder))
+        self.delete(_prefix_of(folder))
 
     def abort_uploads(self, folder: str) -> None:
         try:
@@ -168,7 +192,7 @@ class S3Store(Store):
         return MultipartWriter(self, key, size)
 
     def _uploads(self, folder: str) -> list[tuple[str, str]]:
-        base = _below(folder)
+        base = _prefix_of(folder)
         found: list[tuple[str, str]] = []
         arguments = {"Prefix": base}
         while True:
@@ -193,19 +217,19 @@ class S3Store(Store):
 
     async def _send(self, fs: Any, method: str, **arguments: Any) -> Any:
         await fs.set_session()
-        client = await fs.get_s3(self.origin.host)
+        client = await fs.get_s3(self.endpoint.host)
         # Users can ask for encryption or requester-pays in fsspec's configuration. The client
         # doesn't know those settings, and refuses any that the operation doesn't take.
         operation = client.meta.method_to_api_mapping[method]
         accepted = client.meta.service_model.operation_model(operation).input_shape.members
-        given = fs.s3_additional_kwargs | fs.req_kw | arguments | {"Bucket": self.origin.host}
+        given = fs.s3_additional_kwargs | fs.req_kw | arguments | {"Bucket": self.endpoint.host}
         sent = {name: given[name] for name in accepted if given.get(name) is not None}
         return await getattr(client, method)(**sent)
 
     def _connect(self) -> Any:
-        options: dict[str, Any] = dict(self.origin.options)
-        if self.origin.login:
-            options["key"], options["secret"] = self.origin.credentials
+        options: dict[str, Any] = dict(self.endpoint.options)
+        if self.endpoint.login:
+            options["key"], options["secret"] = self.endpoint.credentials
         if "anon" in options:
             options["anon"] = options["anon"].lower() in ("1", "true")
         # What is passed here replaces fsspec's own configuration, so that is merged in.
@@ -230,7 +254,7 @@ class S3Store(Store):
         ]
 
     def _diagnose(self, error: Exception) -> Diagnosis:
-        return diagnose(error)
+        return _diagnose_botocore(error)
 
 
 def _require_recent_botocore() -> None:
@@ -256,5 +280,137 @@ def _checksum_defaults(profile: str | None) -> dict[str, str]:
     }
 
 
-def _below(folder: str) -> str:
+def _prefix_of(folder: str) -> str:
     return f"{folder}/" if folder else ""
+
+
+def part_size(size: int) -> int:
+    return max(CHUNK_SIZE, -(-size // (_MOST_PARTS * ALIGNMENT)) * ALIGNMENT)
+
+
+class SingleWriter:
+    """A file of at most one chunk, in one request."""
+
+    chunk_size = CHUNK_SIZE
+
+    def __init__(self, store: S3Store, key: str, size: int) -> None:
+        self._store = store
+        self._key = key
+        self._size = size
+        self._unfinished = False
+
+    def write(self, offset: int, data: memoryview) -> None:
+        self._unfinished = True
+        self._store.put(self._key, bytes(data[: self._size]))
+
+    def finish(self) -> None:
+        if not self._size:
+            self._store.put(self._key, b"")
+        self._unfinished = False
+
+    def close(self) -> None:
+        if self._unfinished:
+            self._unfinished = False
+            with suppress(OSError):
+                self._store.delete(self._key)
+
+
+class MultipartWriter:
+    """One part for each chunk. The file appears, whole, on `finish`."""
+
+    def __init__(self, store: S3Store, key: str, size: int, least_part: int = 0) -> None:
+        self.chunk_size = max(part_size(size), least_part)
+        self._store = store
+        self._key = key
+        self._size = size
+        self._tags: dict[int, str] = {}
+        self._upload = store.call("create_multipart_upload", key)["UploadId"]
+        self._unfinished = True
+
+    def write(self, offset: int, data: memoryview) -> None:
+        number = offset // self.chunk_size + 1
+        body = bytes(data[: self._size - offset])
+        answer = self._store.call(
+            "upload_part", self._key, UploadId=self._upload, PartNumber=number, Body=body
+        )
+        self._tags[number] = answer["ETag"]
+
+    def copy_from(self, original: dict[str, str]) -> None:
+        """Takes every part from an object of the same size, within the store."""
+        parts = [
+            {
+                "UploadId": self._upload,
+                "PartNumber": start // self.chunk_size + 1,
+                "CopySource": original,
+                "CopySourceRange": f"bytes={start}-{min(start + self.chunk_size, self._size) - 1}",
+            }
+            for start in range(0, self._size, self.chunk_size)
+        ]
+        for first in range(0, len(parts), _COPIES_AT_ONCE):
+            batch = parts[first : first + _COPIES_AT_ONCE]
+            answers = self._store.call_each("upload_part_copy", self._key, batch)
+            for number, answer in enumerate(answers, first + 1):
+                self._tags[number] = answer["CopyPartResult"]["ETag"]
+
+    def finish(self) -> None:
+        # S3 would join the parts without the missing one, and report no error.
+        if len(self._tags) * self.chunk_size < self._size:
+            raise self._store.failure(errno.EINVAL, self._key, "Some chunks weren't written.")
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._tags.items())]
+        try:
+            self._store.call(
+                "complete_multipart_upload",
+                self._key,
+                UploadId=self._upload,
+                MultipartUpload={"Parts": parts},
+            )
+        except FileNotFoundError:
+            # The upload is gone also where an attempt succeeded and only its answer was lost.
+            if self._store.head(self._key) != self._size:
+                raise
+        self._unfinished = False
+
+    def close(self) -> None:
+        if self._unfinished:
+            self._unfinished = False
+            with suppress(OSError):
+                self._store.call("abort_multipart_upload", self._key, UploadId=self._upload)
+
+
+def _diagnose_botocore(error: Exception) -> Diagnosis:
+    from botocore import exceptions, parsers
+
+    # A credentials file gives each of these while it is being rewritten.
+    if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+        return Diagnosis(errno.EACCES, "No complete credentials were found", _SET_CREDENTIALS, True)
+    if isinstance(error, exceptions.ConfigParseError | exceptions.ProfileNotFound):
+        return Diagnosis(errno.EINVAL, str(error), needs_credentials=True)
+    found = diagnosis.diagnose(error)
+    if found.needs_credentials:
+        return found
+    # s3fs wraps the server's answer in an OSError that no longer tells a bucket from a key.
+    answer = error.__cause__ if isinstance(error.__cause__, exceptions.ClientError) else error
+    if isinstance(answer, exceptions.ClientError):
+        details = answer.response.get("Error", {})
+        status = answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return _diagnose_answer(status, details.get("Code", ""), details.get("Message", ""))
+    if isinstance(error, exceptions.ConnectionError):
+        return Diagnosis(errno.EIO, found.reason, "Check the network, and AWS_ENDPOINT_URL.")
+    broken_transfers = (
+        exceptions.FlexibleChecksumError,
+        exceptions.HTTPClientError,
+        exceptions.IncompleteReadError,
+        parsers.ResponseParserError,
+    )
+    return Diagnosis(errno.EIO, found.reason) if isinstance(error, broken_transfers) else found
+
+
+def _diagnose_answer(status: int, code: str, message: str) -> Diagnosis:
+    reason = f"{message or 'The request failed'} ({code or status})"
+    if code == "NoSuchBucket":
+        return diagnosis.NO_BUCKET._replace(advice="Create it, or check AWS_ENDPOINT_URL.")
+    if code in _OUTDATED_CREDENTIALS:
+        return Diagnosis(errno.EACCES, reason, diagnosis.CHECK_CREDENTIALS, needs_credentials=True)
+    if code in _PASSING_CODES:
+        return Diagnosis(errno.EIO, reason)
+    return diagnosis.diagnose_status(status, reason)

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from milepost.log import Logger
 from milepost.storage.heartbeat import HeartbeatLoop
 from milepost.storage.location import LOG_PIECE_BYTES
-from milepost.storage.remote.store import Store
+from milepost.storage.remote.object_store import Store
 
 logger = Logger(__name__)
 

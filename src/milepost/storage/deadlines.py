@@ -29,9 +29,8 @@ def within(seconds: float, subject: Hashable, action: Callable[[], T]) -> T:
     if overdue := _overdue.get(subject):
         overdue.wait(seconds)
         _overdue.pop(subject, None)
-    call = _Call(action)
     try:
-        call.start()
+        call = TimedCall(action, "milepost-request")
     except RuntimeError:  # Python 3.12 starts no thread once the program is ending.
         return action()
     try:
@@ -39,22 +38,25 @@ def within(seconds: float, subject: Hashable, action: Callable[[], T]) -> T:
     except BaseException:
         _overdue[subject] = call
         raise
-    return call.take_result()
+    return call.result(seconds)
 
 
 def note_progress() -> None:
     """Gives the `within` that runs this thread its whole time anew."""
-    if isinstance(call := threading.current_thread(), _Call):
+    if isinstance(call := threading.current_thread(), TimedCall):
         call.progressed_at = time.monotonic()
 
 
-class _Call(threading.Thread, Generic[T]):
-    def __init__(self, action: Callable[[], T]) -> None:
-        super().__init__(name="milepost-request", daemon=True)
+class TimedCall(threading.Thread, Generic[T]):
+    """Starts `action` on a daemon thread of this `name`, which is left behind if it hangs."""
+
+    def __init__(self, action: Callable[[], T], name: str) -> None:
+        super().__init__(name=name, daemon=True)
         self._action = action
         self._results: list[T] = []
         self._errors: list[BaseException] = []
         self.progressed_at = 0.0
+        self.start()
 
     def run(self) -> None:
         try:
@@ -62,17 +64,24 @@ class _Call(threading.Thread, Generic[T]):
         except BaseException as error:
             self._errors.append(error)
 
-    def take_result(self) -> T:
+    def wait(self, seconds: float, heard_at: Callable[[], float] = lambda: 0.0) -> None:
+        """Waits for the action to end, and raises TimeoutError after `seconds` without progress.
+
+        Progress is a call of `note_progress` by the action, or whatever `heard_at` returns the
+        `time.monotonic` of.
+        """
+        self.progressed_at = time.monotonic()
+        while self.is_alive():
+            if (left := max(self.progressed_at, heard_at()) + seconds - time.monotonic()) <= 0:
+                raise TimeoutError(f"It gave no answer in {round(seconds, 2):g} s.")
+            self.join(left)
+
+    def result(self, seconds: float, heard_at: Callable[[], float] = lambda: 0.0) -> T:
+        """Waits as `wait` does, and then returns or raises what the action did. Call it once."""
+        self.wait(seconds, heard_at)
         if self._errors:  # Left here, it would form a cycle that keeps the callers alive.
             raise self._errors.pop()
         return self._results.pop()
 
-    def wait(self, seconds: float) -> None:
-        self.progressed_at = time.monotonic()
-        while self.is_alive():
-            if (left := self.progressed_at + seconds - time.monotonic()) <= 0:
-                raise TimeoutError(f"No answer in {seconds:.0f} s")
-            self.join(left)
 
-
-_overdue: dict[Hashable, _Call[Any]] = {}
+_overdue: dict[Hashable, TimedCall[Any]] = {}

@@ -5,23 +5,28 @@ from __future__ import annotations
 import errno
 import os
 import tempfile
+import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import fsspec
+from fsspec.asyn import sync
 
 from milepost.errors import MilepostError, UsageError
+from milepost.storage import deadlines
+from milepost.storage.disk import Disk
 from milepost.storage.failures import is_transient, raising_storage_errors
-from milepost.storage.location import BulkWriter
-from milepost.storage.remote import deadlines, diagnosis
+from milepost.storage.local_files import write_all
+from milepost.storage.location import CHUNK_SIZE, BulkWriter
+from milepost.storage.remote import diagnosis
 from milepost.storage.remote.diagnosis import Diagnosis
 from milepost.storage.remote.url import Endpoint
 from milepost.storage.retry import retrying
 
-CHUNK_SIZE = 8 << 20
 AZURE_PROTOCOLS = ("abfs", "abfss", "az")
 _WITHOUT_FOLDERS = (*AZURE_PROTOCOLS, "gcs", "gs")
+_POLL_SECONDS = 0.2
 
 
 class _Client(NamedTuple):
@@ -32,14 +37,14 @@ class _Client(NamedTuple):
 
 # A forked child keeps its parent's clients: dropping one would close the parent's sockets.
 _clients: dict[Hashable, _Client] = {}
-_admitted: set[Hashable] = set()
+_authenticated: set[Hashable] = set()
 """The stores that have accepted this program's credentials at least once."""
 
 
 class RequestError(MilepostError, OSError):
     """An object store failed or refused a request."""
 
-    may_pass = False
+    is_retryable = False
     """Whether it is worth another try, whatever its errno."""
 
     def __str__(self) -> str:
@@ -49,9 +54,9 @@ class RequestError(MilepostError, OSError):
 class Store:
     """Each request is timed and retried, and fails only with an `OSError` without credentials."""
 
-    def __init__(self, origin: Endpoint) -> None:
-        self.origin = origin
-        self.identity: Hashable = origin
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.identity: Hashable = endpoint
 
     def head(self, key: str) -> int:
         """The file's size."""
@@ -127,7 +132,7 @@ class Store:
         """Runs `action` on this process's file system, with time enough to move `size` bytes."""
 
         def attempt() -> Any:
-            client = _clients.get(self._slot())
+            client = _clients.get(self._client_key())
             try:
                 client = client or self._new_client()
                 result = self._run(key, action, client.file_system, deadlines.allowance(size))
@@ -136,49 +141,49 @@ class Store:
             except Exception as error:
                 found = self._diagnose(error)
             else:
-                _admitted.add(self.identity)
+                _authenticated.add(self.identity)
                 return result
             # Raising outside `except` leaves out the original error, which could quote credentials.
-            raise self._error(found, key, self._renews(client, found))
+            raise self._error(found, key, self._refresh_credentials(client, found))
 
-        return retrying(attempt, passes=_may_pass, seconds=deadlines.RETRY_SECONDS)
+        return retrying(attempt, is_retryable=_is_retryable, seconds=deadlines.RETRY_SECONDS)
 
     def send(self, key: str, action: Callable[[Any], Any], size: int = 0) -> None:
         """A request that creates `key`. Without real folders, only the bucket can be missing."""
         try:
             self.request(key, action, size)
         except FileNotFoundError:
-            if self.origin.protocol not in _WITHOUT_FOLDERS:
+            if self.endpoint.protocol not in _WITHOUT_FOLDERS:
                 raise
             raise self._error(diagnosis.NO_BUCKET, key) from None
 
     def path(self, key: str) -> str:
-        return str(fsspec.core.strip_protocol(self.origin.shown(key)))
+        return str(fsspec.core.strip_protocol(self.endpoint.shown(key)))
 
     def missing(self, key: str) -> FileNotFoundError:
-        return FileNotFoundError(errno.ENOENT, "No such file", self.origin.shown(key))
+        return FileNotFoundError(errno.ENOENT, "No such file", self.endpoint.shown(key))
 
-    def taken(self, key: str) -> FileExistsError:
-        return FileExistsError(errno.EEXIST, "File exists", self.origin.shown(key))
+    def already_exists(self, key: str) -> FileExistsError:
+        return FileExistsError(errno.EEXIST, "File exists", self.endpoint.shown(key))
 
     def too_large(self, key: str, limit: int) -> RequestError:
         return self.failure(errno.EFBIG, key, f"Larger than {limit:,} bytes")
 
     def failure(self, number: int, key: str, reason: str) -> RequestError:
-        return RequestError(number, f"{self.origin.shown(key)}: {reason}")
+        return RequestError(number, f"{self.endpoint.shown(key)}: {reason}")
 
     def _run(self, key: str, action: Callable[[Any], Any], fs: Any, seconds: float) -> Any:
         return deadlines.within(seconds, (self.identity, key), lambda: action(fs))
 
-    def _slot(self) -> Hashable:
+    def _client_key(self) -> Hashable:
         return os.getpid(), self.identity  # Clients don't survive a fork.
 
     def _new_client(self) -> _Client:
         files = _state_of(self._credential_files())
         file_system = deadlines.within(deadlines.allowance(0), self.identity, self._connect)
-        return _clients.setdefault(self._slot(), _Client(file_system, files))
+        return _clients.setdefault(self._client_key(), _Client(file_system, files))
 
-    def _renews(self, client: _Client | None, found: Diagnosis) -> bool:
+    def _refresh_credentials(self, client: _Client | None, found: Diagnosis) -> bool:
         """Drops a client whose credentials may be out of date. Returns whether to try a new one.
 
         Credentials that have never worked are more likely wrong than late.
@@ -188,38 +193,38 @@ class Store:
             is_outdated |= client.credential_files != _state_of(self._credential_files())
         if not is_outdated:
             return False
-        if _clients.get(self._slot()) is client:
-            _clients.pop(self._slot(), None)
-        return self.identity in _admitted
+        if _clients.get(self._client_key()) is client:
+            _clients.pop(self._client_key(), None)
+        return self.identity in _authenticated
 
     def _credential_files(self) -> list[str]:
         """Those that a client may have read, once."""
         return [
-            self.origin.options.get("token", ""),
+            self.endpoint.options.get("token", ""),
             os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", ""),
         ]
 
     def _connect(self) -> Any:
-        address = self.origin.address("").partition("?")[0]
-        options = self.origin.options | {"use_listings_cache": False, "skip_instance_cache": True}
+        address = self.endpoint.address("").partition("?")[0]
+        options = self.endpoint.options | {"use_listings_cache": False, "skip_instance_cache": True}
         return fsspec.core.url_to_fs(address, **options)[0]
 
     def _diagnose(self, error: Exception) -> Diagnosis:
         return diagnosis.diagnose(error)
 
-    def _error(self, found: Diagnosis, key: str, may_pass: bool = False) -> OSError:
+    def _error(self, found: Diagnosis, key: str, is_retryable: bool = False) -> OSError:
         if found.number == errno.ENOENT:
             return self.missing(key)
         if found.number == errno.EEXIST:
-            return self.taken(key)
-        reason = " ".join(self.origin.scrub(found.reason).split()).rstrip(".")
+            return self.already_exists(key)
+        reason = " ".join(self.endpoint.scrub(found.reason).split()).rstrip(".")
         error = self.failure(found.number, key, f"{reason}. {found.advice}".strip())
-        error.may_pass = may_pass
+        error.is_retryable = is_retryable
         return error
 
 
-def _may_pass(error: OSError) -> bool:
-    return is_transient(error) or (isinstance(error, RequestError) and error.may_pass)
+def _is_retryable(error: OSError) -> bool:
+    return is_transient(error) or (isinstance(error, RequestError) and error.is_retryable)
 
 
 def _state_of(paths: list[str]) -> Hashable:
@@ -231,16 +236,16 @@ def _state_of(paths: list[str]) -> Hashable:
     return tuple(states)
 
 
-def require_file_system(origin: Endpoint) -> None:
+def require_file_system(endpoint: Endpoint) -> None:
     try:
-        fsspec.get_filesystem_class(origin.protocol)
+        fsspec.get_filesystem_class(endpoint.protocol)
     except ValueError:
         raise UsageError(
-            f"{origin.protocol}:// isn't a kind of storage that fsspec knows. "
+            f"{endpoint.protocol}:// isn't a kind of storage that fsspec knows. "
             "Use a local path, or a URL like s3://BUCKET/FOLDER."
         ) from None
     except ImportError as error:
-        raise UsageError(f"{origin.protocol}:// needs another package: {error}") from None
+        raise UsageError(f"{endpoint.protocol}:// needs another package: {error}") from None
 
 
 @raising_storage_errors
@@ -257,10 +262,7 @@ class SpooledWriter:
         self._partly_sent = False
 
     def write(self, offset: int, data: memoryview) -> None:
-        data = data[: self._size - offset]
-        while data:
-            written = os.pwrite(self._spool.fileno(), data, offset)
-            data, offset = data[written:], offset + written
+        write_all(Disk(), self._spool.fileno(), data[: self._size - offset], offset)
 
     def finish(self) -> None:
         def send(fs: Any) -> None:
@@ -279,3 +281,29 @@ class SpooledWriter:
             self._spool.close()
             if self._partly_sent:
                 self._store.delete(self._key)
+
+
+class AzureStore(Store):
+    def copy(self, source: str, target: str) -> None:
+        """adlfs only starts a copy. Until it ends, the target is there but lacks its data."""
+        super().copy(source, target)
+        progress, deadline = None, time.monotonic() + deadlines.allowance(0)
+        while (state := self._copy_state(target)).status == "pending":
+            if state.progress != progress:
+                progress, deadline = state.progress, time.monotonic() + deadlines.allowance(0)
+            if time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        if state.status not in ("success", None):
+            with suppress(OSError):
+                self.delete(target)
+            reason = state.status_description or state.status
+            raise self.failure(errno.EIO, target, f"Copying to it didn't finish ({reason}).")
+
+    def _copy_state(self, key: str) -> Any:
+        async def ask(fs: Any) -> Any:
+            container, name, _ = fs.split_path(self.path(key))
+            async with fs.service_client.get_blob_client(container, name) as blob:
+                return (await blob.get_blob_properties()).copy
+
+        return self.request(key, lambda fs: sync(fs.loop, ask, fs))
