@@ -103,8 +103,8 @@ def test_the_command_passes_an_exact_experiment_through_real_kills(capsys, tmp_p
     assert "a sidecar and the exported weights give the trainer's own scores" in out
 
 
-def probe(experiment, folder, options):
-    run_probe(experiment, RunDirectory(folder), **options)
+def probe(experiment, folder, job, options):
+    run_probe(experiment, RunDirectory(folder), job, **options)
 
 
 class Forked:
@@ -112,9 +112,9 @@ class Forked:
 
     is_running = False
 
-    def __init__(self, run, origin, job, threads, options):
-        experiment = check.origin.load(origin.source, origin.overrides)
-        self._code = exit_code(fork(probe, experiment, run.root.path, options["probe"]))
+    def __init__(self, run, origin, job, threads, options, entry):
+        experiment = check.provenance.load(origin.source, origin.overrides)
+        self._code = exit_code(fork(probe, experiment, run.root.path, job, options))
         self.was_killed = self._code == -signal.SIGKILL
 
     def send(self, number):

@@ -122,7 +122,7 @@ def test_a_fork_made_from_elsewhere_prints_a_command_that_starts_it(tmp_path, ca
     monkeypatch.chdir(tmp_path)
     assert command("fork", "old", "new one", "--checkpoint", 8) == 0
     said, _, line = capsys.readouterr().out.splitlines()[-1].partition(" Start it with: ")
-    assert said == "new one goes on from step 8 of old."
+    assert said == "new one continues from step 8 of old."
     cd, there, _, program, verb, *arguments = shlex.split(line)
     assert (cd, program, verb) == ("cd", "milepost", "run")
     monkeypatch.chdir(there)

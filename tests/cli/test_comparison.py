@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.cli.views.report.overlays import drawable_limit
+from milepost.cli.views.report_charts import drawable_limit
 from milepost.integrations.hosting import MetricsFile
 from milepost.run.reading.run_comparison import short_names
 from tests.cli.pages import HOSTILE, Page

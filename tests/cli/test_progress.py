@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 import milepost as mp
-from milepost.cli.views.text import short_number
+from milepost.cli.views.formatting import short_number
 from tests.support import command, spawn
 from tests.tasks import Regress
 

@@ -11,7 +11,7 @@ import torch
 import milepost as mp
 from milepost.checkpoint.directory import leases
 from milepost.checkpoint.directory.owner import expect_writer
-from milepost.cli.views.text import size
+from milepost.cli.views.formatting import size
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobStatus
 from milepost.storage import locate
@@ -58,11 +58,11 @@ def test_a_killed_trainer_is_dead_a_crashed_one_failed_and_a_resumed_one_finishe
     run, line = tmp_path / "run", ["train", "tests.tasks:regress", tmp_path / "run"]
     assert exit_code(fork(command, *line, FATE=tmp_path)) == -signal.SIGKILL
     assert status(run, "--json")["state"] == "dead"
-    assert "A resume goes on from" in status(run)
+    assert "A resume starts from" in status(run)
     train_until_crash(regress, run, 10)
     assert status(run, "--json")["jobs"]["trainer"]["reason"].startswith("Crash")
     assert "failed, step 10 of 12" in status(run)
-    assert "goes on from step 8, and redoes 2 steps" in status(run)
+    assert "starts from step 8, and redoes 2 steps" in status(run)
     assert command(*line) == 0
     facts = status(run, "--json")
     assert (facts["state"], facts["restarts"], facts["seconds_left"]) == ("finished", 2, None)

@@ -46,7 +46,7 @@ def _nothing_leaves_this_machine(tmp_path_factory):
         "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": os.environ["WANDB_BASE_URL"],
         "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "0.1",
         **{f"WANDB_{kind}_DIR": str(home) for kind in ("CACHE", "CONFIG", "DATA")},
-        supervisor.PATIENCE_VARIABLE: str(PATIENCE),
+        supervisor.TIMEOUT_VARIABLE: str(PATIENCE),
     }
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
@@ -245,11 +245,11 @@ def test_a_run_that_starts_over_gets_a_new_tracker_run(tmp_path):
 def test_steps_redone_with_other_parameters_get_a_new_tracker_run(tmp_path, caplog, monkeypatch):
     train_until_crash(regress, tmp_path, 7)
     send(tmp_path, "mlflow")
-    monkeypatch.setenv(supervisor.PATIENCE_VARIABLE, "0")
+    monkeypatch.setenv(supervisor.TIMEOUT_VARIABLE, "0")
     changed = logging_to("wandb", task=replace(regress.task, lr=0.5))
     train(changed, tmp_path, allow_change=["task.lr"])
     assert "Steps 5 to 6 are redone" in caplog.text
-    monkeypatch.delenv(supervisor.PATIENCE_VARIABLE)
+    monkeypatch.delenv(supervisor.TIMEOUT_VARIABLE)
     send(tmp_path, "mlflow")
     assert_complete(tmp_path, "mlflow")
 
@@ -282,7 +282,7 @@ def test_a_tracker_that_fails_touches_nothing_and_catches_up_later(
         online = {"WANDB_MODE": "online", "WANDB_API_KEY": "0" * 40, "WANDB_BASE_URL": url}
         for name, value in (online | {"MLFLOW_TRACKING_URI": url}).items():
             patch.setenv(name, value)
-        patch.setenv(supervisor.PATIENCE_VARIABLE, "1")
+        patch.setenv(supervisor.TIMEOUT_VARIABLE, "1")
         with mp.Trainer(logging_to(*BOTH), run) as trainer:
             trainer.train(4)
             if behaviour == "hangs":
@@ -335,7 +335,7 @@ def test_wandb_online_goes_on_from_what_its_server_has_after_a_stall(tmp_path, m
         train(logging_to("wandb"), tmp_path, 4)
         server.is_taking = False
         with monkeypatch.context() as patch:
-            patch.setenv(supervisor.PATIENCE_VARIABLE, "2")
+            patch.setenv(supervisor.TIMEOUT_VARIABLE, "2")
             with mp.Trainer(logging_to("wandb"), tmp_path) as trainer:
                 trainer.train()
                 wait_until(lambda: caplog.text.count("Sending to wandb: ") == 2)

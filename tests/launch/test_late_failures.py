@@ -88,8 +88,8 @@ def test_a_study_trains_all_its_trials_and_then_reports_their_scorers(tmp_path, 
     assert [trial.state for trial in trials_of(tmp_path / "run")] == ["failed", "failed"]
 
 
-def test_a_controller_has_worked_once_it_has_described_the_model(tmp_path):
+def test_a_controller_has_given_a_result_once_it_has_described_the_model(tmp_path):
     failure = RunDirectory(tmp_path), frail, parse_job("controller"), MemoryError()
-    assert not job_processes.has_worked(*failure)
+    assert not job_processes.has_given_result(*failure)
     mp.RunnerManager(frail, tmp_path).run("controller")
-    assert job_processes.has_worked(*failure)
+    assert job_processes.has_given_result(*failure)

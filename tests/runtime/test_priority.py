@@ -28,7 +28,7 @@ def test_a_session_is_lowered_and_raised_again_within_what_anyone_may_set(
 ):
     monkeypatch.setattr(os, "nice", lambda _: own)
     for increment, niceness in zip([10, 0], expected, strict=True):
-        cores.set_for_session(leader, increment)
+        cores.set_session_niceness(leader, increment)
         assert niceness_of_session(leader) == niceness
 
 
@@ -38,5 +38,5 @@ def test_a_change_that_the_kernel_puts_off_is_tried_again(leader, monkeypatch):
         raise BlockingIOError
 
     monkeypatch.setattr(os, "write", refuse_once)
-    cores.set_for_session(leader, 30)
+    cores.set_session_niceness(leader, 30)
     assert niceness_of_session(leader) > 0

@@ -27,11 +27,46 @@ from milepost.tensors.weights import transfer
 from milepost.trainer.setup import numerics
 from milepost.trainer.trainer import train_with_probe
 
-RESCORED = "rescored.json"
+HASHES_FILE = "hashes.jsonl"
+"""A line for each step, with a hash of each part of the training."""
+RESCORED_FILE = "rescored.json"
+"""The scores that differ from the trainer's own, and why the export failed, if it did."""
 
 _TOLERANCE = 1e-5
 
 Metrics = Mapping[str, float]
+
+
+def run_probe(
+    experiment: Experiment,
+    run: RunDirectory,
+    job: Job,
+    *,
+    stage_steps: int,
+    until: int,
+    kill_at: int | None = None,
+    rescore: bool = False,
+) -> None:
+    """Dies by SIGKILL after step `kill_at`, once the save before it is durable.
+
+    With `rescore` it trains nothing, and scores what an earlier probe has left.
+    """
+    if len(experiment.stages) > 1:
+        short = [dataclasses.replace(stage, steps=stage_steps) for stage in experiment.stages]
+        experiment = dataclasses.replace(experiment, task=Progressive(short), steps=until)
+    if rescore:
+        _rescore(experiment, run, experiment.threads or torch.get_num_threads())
+    else:
+        _train(experiment, run, until, kill_at)
+
+
+def _train(experiment: Experiment, run: RunDirectory, until: int, kill_at: int | None) -> None:
+    log = (run.root / HASHES_FILE).open_log()
+
+    def record(step: int, hashes: dict[str, str]) -> None:
+        log.append(json.dumps({"step": step, "hashes": hashes}).encode() + b"\n")
+
+    train_with_probe(experiment, run.root, record, until=until, kill_at=kill_at)
 
 
 def _rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:
@@ -57,7 +92,7 @@ def _rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:
                 break
             differences += _compare_export(experiment, run, checkpoint, context)
     outcome = {"differences": differences, "unexported": unexported}
-    (run.root / RESCORED).write_text(json.dumps(outcome))
+    (run.root / RESCORED_FILE).write_text(json.dumps(outcome))
 
 
 def _compare_export(
@@ -87,39 +122,3 @@ def _compare(
 def _agree(first: float, second: float) -> bool:
     are_nan = math.isnan(first) and math.isnan(second)
     return are_nan or math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=1e-12)
-
-
-NOTES = "notes.jsonl"
-"""A line for each step, with a hash of each part of the training."""
-
-
-def run_probe(
-    experiment: Experiment,
-    run: RunDirectory,
-    job: Job,
-    *,
-    stage_steps: int,
-    until: int,
-    kill_at: int | None = None,
-    rescore: bool = False,
-) -> None:
-    """Dies by SIGKILL after step `kill_at`, once the save before it is durable.
-
-    With `rescore` it trains nothing, and scores what an earlier probe has left.
-    """
-    if len(experiment.stages) > 1:
-        short = [dataclasses.replace(stage, steps=stage_steps) for stage in experiment.stages]
-        experiment = dataclasses.replace(experiment, task=Progressive(short), steps=until)
-    if rescore:
-        _rescore(experiment, run, experiment.threads or torch.get_num_threads())
-    else:
-        _train(experiment, run, until, kill_at)
-
-
-def _train(experiment: Experiment, run: RunDirectory, until: int, kill_at: int | None) -> None:
-    log = (run.root / NOTES).open_log()
-
-    def record(step: int, hashes: dict[str, str]) -> None:
-        log.append(json.dumps({"step": step, "hashes": hashes}).encode() + b"\n")
-
-    train_with_probe(experiment, run.root, record, until=until, kill_at=kill_at)

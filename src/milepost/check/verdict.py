@@ -6,7 +6,7 @@ import json
 import tempfile
 from typing import Any, NamedTuple
 
-from milepost.check.probe_runs import NOTES, RESCORED
+from milepost.check.probe_runs import HASHES_FILE, RESCORED_FILE
 from milepost.errors import MilepostError, UsageError, require
 from milepost.experiment.config import epoch_length, provenance
 from milepost.experiment.experiment import Experiment
@@ -16,14 +16,14 @@ from milepost.launch.job_processes import JobProcess, importable_origin, stop_al
 from milepost.run.directory import Job, RunDirectory
 from milepost.trainer.stage.plateaus import NEEDS_EVALUATION
 
-Notes = dict[int, dict[str, str]]
+Hashes = dict[int, dict[str, str]]
 """For each step, the probe's hash of each part of the training, such as the data or weights."""
 
 _UNSEEDED = (
     "Two straight runs already differ. Something draws from a generator that Milepost doesn't "
     "seed, such as np.random.default_rng() or the clock, or iterates over a set of strings"
 )
-_KERNELS = f"{_UNSEEDED}; or a kernel isn't deterministic, which --deterministic true mends."
+_KERNELS = f"{_UNSEEDED}; or a kernel isn't deterministic, which --deterministic true fixes."
 _CAUSES_AFTER = {
     "data": (
         "The data keeps state or randomness of its own. Draw from Python's, NumPy's or torch's "
@@ -46,7 +46,7 @@ _EVALUATION_WRITES = (
     "Evaluating changes something that training uses, such as a counter on the model or the task, "
     "a part of extra_state(), or data that both share."
 )
-_PLACES = {
+_SCORE_CAUSES = {
     "sidecar": (
         "in a sidecar. The score depends on something that training has set and the checkpoint "
         "lacks. Make it a persistent buffer, or return it from extra_state()."
@@ -102,29 +102,29 @@ def check_experiment(experiment: Experiment, length: int = 8) -> Verdict:
 
 
 def _check_scoring(
-    given: Experiment, plain: Experiment, run: RunDirectory, span: dict[str, int], straight: Notes
+    given: Experiment, plain: Experiment, run: RunDirectory, span: dict[str, int], straight: Hashes
 ) -> Verdict:
     can_score = all(defines(t, "loss") or defines(t, "evaluate") for t in given.all_tasks)
     if not (can_score and given.eval.splits):
         return Verdict(True, "Scoring isn't checked, since the experiment has none.")
     scored = _scoring(given, plain, span, plain.eval.every_steps or span["stage_steps"] // 2)
     try:
-        notes = _train(scored, run, span)
+        hashes = _train(scored, run, span)
     except MilepostError as error:
         if given.eval.is_in_place:
             raise
         # An experiment that is only ever trained needs no data to be scored on.
         return Verdict(True, f"Scoring isn't checked, since it fails. {error}")
-    if found := _first_difference(straight, notes):
+    if found := _first_difference(straight, hashes):
         where = f"differs from one without at step {found[0]}, in the {found[1]}"
         return Verdict(False, f"A run with evaluation in place {where}. {_EVALUATION_WRITES}")
     if failure := _run_probe(scored, run, {**span, "rescore": True})[1]:
         raise failure
-    outcome = json.loads((run.root / RESCORED).read())
+    outcome = json.loads((run.root / RESCORED_FILE).read())
     if outcome["differences"]:
         step, metric, own, other, place = outcome["differences"][0]
         numbers = f"{own:.8g} in the trainer and {other:.8g}"
-        return Verdict(False, f"At step {step}, {metric} is {numbers} {_PLACES[place]}")
+        return Verdict(False, f"At step {step}, {metric} is {numbers} {_SCORE_CAUSES[place]}")
     others = "gives" if outcome["unexported"] else "and the exported weights give"
     effect = "changes nothing"
     if plain.eval.is_in_place:
@@ -155,11 +155,11 @@ def _explain(step: int, part: str, resumed_from: int | None) -> str:
 
 def _train(
     experiment: Experiment, run: RunDirectory, span: dict[str, int], kill_at: int | None = None
-) -> Notes:
+) -> Hashes:
     run.root.make_folder()
-    (run.root / NOTES).remove()
+    (run.root / HASHES_FILE).remove()
     was_killed, error = _run_probe(experiment, run, {**span, "kill_at": kill_at})
-    rows = map(json.loads, (run.root / NOTES).read_log().splitlines())
+    rows = map(json.loads, (run.root / HASHES_FILE).read_log().splitlines())
     found = {row["step"]: row["hashes"] for row in rows}
     if error and not (was_killed and kill_at in found):
         raise error
@@ -173,7 +173,7 @@ def _run_probe(
     source, job = importable_origin(experiment), Job("trainer", "trainer")
     threads = experiment.threads or cores.trainer_threads()
     entry = "milepost.check.probe_runs:run_probe"
-    process = JobProcess(run, source, job, threads, {"entry": entry, **options})
+    process = JobProcess(run, source, job, threads, options, entry)
     try:
         error = process.finish()
     finally:
@@ -181,7 +181,7 @@ def _run_probe(
     return process.was_killed, error
 
 
-def _first_difference(expected: Notes, found: Notes) -> tuple[int, str] | None:
+def _first_difference(expected: Hashes, found: Hashes) -> tuple[int, str] | None:
     """Parts come in the order in which a difference spreads, so the first one is the cause."""
     for step in sorted(found):
         ours, theirs = expected.get(step, {}), found[step]

@@ -16,6 +16,16 @@ from milepost.run.directory import RunDirectory
 logger = Logger(__name__)
 
 
+def is_rank_0() -> bool:
+    """Whether this process is alone or is rank 0. It is known before any process group is up."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def overridden_keys(options: argparse.Namespace) -> set[str]:
+    """Returns the parameters that flags set, with underscores where a flag had hyphens."""
+    return {key.replace("-", "_") for key in options.overrides}
+
+
 def check_spelling(options: argparse.Namespace) -> None:
     """Catches a misspelt option before anything slow is imported or waited for."""
     fields = [field.name for field in dataclasses.fields(Experiment)]
@@ -30,10 +40,10 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
     """EXPERIMENT, then the run's recorded overrides, then the file's, then the flags'."""
     check_spelling(options)
     record = run.read_record() if run else None
-    if record and options.command in ("run", "train") and os.environ.get("RANK", "0") == "0":
-        again = {key.replace("-", "_") for key in options.overrides}
-        standing = run_record.recorded_overrides(record)
-        run_record.log_overrides({k: v for k, v in standing.items() if k not in again})
+    if record and options.command in ("run", "train") and is_rank_0():
+        again = overridden_keys(options)
+        recorded = run_record.recorded_overrides(record)
+        run_record.log_overrides({k: v for k, v in recorded.items() if k not in again})
     if run:
         experiment = run_record.load_experiment(run, options.experiment)
     else:
@@ -44,7 +54,7 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
 def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Experiment:
     """Only the experiment says where its mirror is, which may have the run's recorded overrides."""
     experiment, here = named_experiment(options, run), os.getcwd()
-    _return_to_its_files(options, experiment, run)
+    _enter_recorded_directory(options, experiment, run)
     if experiment.mirror:
         from milepost.mirroring import leading
 
@@ -54,7 +64,7 @@ def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Exper
     return experiment
 
 
-def _return_to_its_files(
+def _enter_recorded_directory(
     options: argparse.Namespace, experiment: Experiment, run: RunDirectory
 ) -> None:
     """Goes to where the run was trained, if a parameter is a relative path that held only there.
@@ -62,11 +72,11 @@ def _return_to_its_files(
     A path in an override that isn't given again counts even where it leads somewhere from here too.
     """
     record, now = run.read_record() or {}, params.flatten(experiment)
-    standing = record.get("overrides", {}).keys() - {k.replace("-", "_") for k in options.overrides}
+    recorded = record.get("overrides", {}).keys() - overridden_keys(options)
     for key, value in record.get("params", {}).items():
         for path in value if isinstance(value, list) else [value]:
             there = run_record.from_recorded_cwd(path, record)
-            is_meant = key in standing and there != path and os.path.exists(there)
+            is_meant = key in recorded and there != path and os.path.exists(there)
             is_meant = is_meant or run_record.exists_only_from_recorded_cwd(path, record)
             if is_meant and now.get(key) == value:
                 logger.info("Working in %s, where %s is.", record["working_directory"], key)
@@ -74,7 +84,7 @@ def _return_to_its_files(
     return None
 
 
-def followed_experiment(options: argparse.Namespace, run: RunDirectory) -> Experiment:
+def experiment_of_run(options: argparse.Namespace, run: RunDirectory) -> Experiment:
     """The run's own experiment, loaded where it was trained, so that its relative paths hold.
 
     Resolve any path from the command line before this, since the working directory may change.

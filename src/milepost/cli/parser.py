@@ -58,6 +58,10 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
+_AddCommand = Callable[..., _Parser]
+"""Adds a command, given its name, its module in `cli.commands` and its help."""
+
+
 def build() -> tuple[_Parser, dict[str, _Parser]]:
     root = _Parser(
         prog="milepost",
@@ -81,11 +85,22 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
             )
         return parser
 
+    _add_training(command)
+    _add_scoring(command)
+    _add_export(command)
+    _add_show_and_check(command)
+    _add_tune(command)
+    _add_monitoring(command)
+    _add_checkpoint_tools(command)
+    return root, commands
+
+
+def _add_training(command: _AddCommand) -> None:
     for name, text in (
         ("run", "Train, and score the checkpoints as they appear. The same command resumes."),
         ("train", "Only train, with no process beside it to score. Use this under torchrun."),
     ):
-        parser = command(name, "train", text, overrides=True)
+        parser = command(name, "experiments", text, overrides=True)
         parser.add_argument("experiment", metavar="EXPERIMENT", help=_EXPERIMENT)
         parser.add_argument("run_dir", metavar="RUN_DIR", help=_RUN_DIR)
         parser.add_argument(
@@ -95,12 +110,17 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
             metavar="KEY",
             help="resume although this parameter, such as task.lr, has changed; may be repeated",
         )
-    commands["run"].add_argument(
+        if name == "run":
+            _add_job_options(parser)
+
+
+def _add_job_options(parser: _Parser) -> None:
+    parser.add_argument(
         "--jobs",
         help="which processes to start, with commas between: trainer, eval_SPLIT (scores), "
         "decoder_SPLIT (writes samples) and controller (describes the model); default: all",
     )
-    commands["run"].add_argument(
+    parser.add_argument(
         "--restarts",
         type=int,
         default=0,
@@ -108,11 +128,13 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
         help="start a crashed, killed or stalled job again, up to N times (default: 0)",
     )
 
+
+def _add_scoring(command: _AddCommand) -> None:
     for name, text in (
         ("eval", "Score a run's checkpoints as they appear."),
         ("decode", "Write the model's outputs for a run's checkpoints as they appear."),
     ):
-        parser = command(name, "follow", text, overrides=True)
+        parser = command(name, "runs", text, overrides=True)
         _add_run_and_experiment(parser)
         parser.add_argument("--split", default="dev", help="the data to use (default: dev)")
         parser.add_argument(
@@ -136,8 +158,10 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
             help="fail after this long without a checkpoint",
         )
 
+
+def _add_export(command: _AddCommand) -> None:
     parser = command(
-        "export", "export", "Write a checkpoint's model to files for inference.", overrides=True
+        "export", "runs", "Write a checkpoint's model to files for inference.", overrides=True
     )
     _add_run_and_experiment(parser)
     parser.add_argument(
@@ -157,9 +181,11 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
     parser.add_argument("--formats", help=formats)
     parser.add_argument("--output", metavar="FOLDER", help="default: RUN_DIR/inference_graphs")
 
+
+def _add_show_and_check(command: _AddCommand) -> None:
     parser = command(
         "show",
-        "describe",
+        "experiments",
         "Print an experiment's parameters, and the sizes of its model's weights.",
         overrides=True,
     )
@@ -167,7 +193,7 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
 
     parser = command(
         "check",
-        "describe",
+        "experiments",
         "Test in a short run that an experiment resumes and scores exactly.",
         overrides=True,
     )
@@ -176,118 +202,14 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
         "--length", type=int, default=8, help="how many steps to compare (default: 8)"
     )
 
-    _add_study(
-        command(
-            "tune",
-            "tune",
-            "Search for the best parameters, in a study of many runs. The same command resumes.",
-            overrides=True,
-        )
-    )
 
-    parser = command("status", "status", "Say how a run or a study is doing.")
-    parser.add_argument("path", metavar="RUN", help="a run, a study or a directory of checkpoints")
-    parser.add_argument("--json", action="store_true", help="print JSON, for programs to read")
-    parser.add_argument("--watch", action="store_true", help="keep updating until it has finished")
-
-    parser = command("report", "report", "Chart a run, several runs or a study in an HTML file.")
-    parser.add_argument(
-        "paths",
-        metavar="RUN",
-        nargs="+",
-        help="a run, a directory of checkpoints or a study; several runs share the same axes",
-    )
-    parser.add_argument(
-        "--output",
-        metavar="FILE",
-        help="default: RUN/report.html, or ./comparison.html for several runs",
-    )
-
+def _add_tune(command: _AddCommand) -> None:
     parser = command(
-        "verify", "store", "Check every byte of the checkpoints, and name each damaged file."
-    )
-    parser.add_argument("path", metavar="PATH", help="a checkpoint, a directory of them, or a run")
-
-    parser = command("diff", "store", "Say how two checkpoints' tensors and values differ.")
-    parser.add_argument("first", metavar="A", help=_CHECKPOINT)
-    parser.add_argument("second", metavar="B", help="the one to compare it with")
-
-    _add_chores(command)
-
-    parser = command(
-        "convert", "store", "Convert another tool's checkpoint into one that Milepost can resume."
-    )
-    parser.add_argument(
-        "source", metavar="SOURCE", help="that tool's file or folder: a path or a URL"
-    )
-    parser.add_argument(
-        "directory",
-        metavar="DIRECTORY",
-        help="where to put it: RUN_DIR/train for an experiment, or a Checkpointer's directory",
-    )
-    parser.add_argument(
-        "--step",
-        type=int,
-        metavar="N",
-        help="the step that it was saved at (default: what SOURCE says)",
-    )
-    parser.add_argument(
-        "--same-order",
-        action="store_true",
-        help="confirm that your optimizer lists its parameters in the same order as SOURCE's, "
-        "where their names aren't saved",
-    )
-    return root, commands
-
-
-def _add_run_and_experiment(parser: _Parser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help=_RUN_DIR)
-    parser.add_argument(
-        "--experiment",
-        help="the experiment to use, if its code has moved or RUN_DIR is new (default: the run's)",
-    )
-
-
-def _add_chores(command: Callable[..., _Parser]) -> None:
-    parser = command("inspect", "chores", "List the tensors and other values in a checkpoint.")
-    parser.add_argument("path", metavar="CHECKPOINT", help=_CHECKPOINT)
-
-    parser = command(
-        "fork",
-        "chores",
-        "Make a new run that goes on from one of this run's checkpoints.",
+        "tune",
+        "studies",
+        "Search for the best parameters, in a study of many runs. The same command resumes.",
         overrides=True,
     )
-    _add_run_and_experiment(parser)
-    parser.add_argument("new_run_dir", metavar="NEW_RUN_DIR", help="where to put the new run")
-    parser.add_argument(
-        "--checkpoint", default="newest", help="newest (the default), best or a step"
-    )
-
-    parser = command(
-        "average", "chores", "Average the weights of the newest checkpoints into a new one."
-    )
-    parser.add_argument("path", metavar="RUN", help="a run or a directory of checkpoints")
-    parser.add_argument("directory", metavar="DIRECTORY", help="a new directory, for the result")
-    parser.add_argument(
-        "--last", type=int, required=True, metavar="N", help="how many checkpoints to average"
-    )
-
-    parser = command(
-        "prune",
-        "chores",
-        "List the checkpoints that stricter rules wouldn't keep. --yes deletes them.",
-    )
-    parser.epilog = "A rule that you leave out stays as the run has it."
-    parser.add_argument("path", metavar="RUN", help="a run or a directory of checkpoints")
-    for name, (kind, metavar, text) in _KEEP_RULES.items():
-        parser.add_argument(f"--keep.{name}", type=kind, metavar=metavar, help=text)
-    parser.add_argument(
-        "--yes", action="store_true", help="delete them; without this, nothing is changed"
-    )
-
-
-def _add_study(parser: _Parser) -> None:
     parser.add_argument("experiment", metavar="EXPERIMENT", help=_EXPERIMENT)
     parser.add_argument(
         "study_dir",
@@ -328,7 +250,111 @@ def _add_study(parser: _Parser) -> None:
         "of the steps)",
     )
     parser.add_argument("--no-prune", action="store_true", help="run every trial to its end")
-    parser.add_argument("--skip-failed", action="store_true", help="go on when a trial crashes")
+    parser.add_argument("--skip-failed", action="store_true", help="continue when a trial crashes")
+
+
+def _add_monitoring(command: _AddCommand) -> None:
+    parser = command("status", "monitoring", "Say how a run or a study is doing.")
+    parser.add_argument("path", metavar="RUN", help="a run, a study or a directory of checkpoints")
+    parser.add_argument("--json", action="store_true", help="print JSON, for programs to read")
+    parser.add_argument("--watch", action="store_true", help="keep updating until it has finished")
+
+    parser = command(
+        "report", "monitoring", "Chart a run, several runs or a study in an HTML file."
+    )
+    parser.add_argument(
+        "paths",
+        metavar="RUN",
+        nargs="+",
+        help="a run, a directory of checkpoints or a study; several runs share the same axes",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="default: RUN/report.html, or ./comparison.html for several runs",
+    )
+
+
+def _add_checkpoint_tools(command: _AddCommand) -> None:
+    parser = command(
+        "verify", "checkpoints", "Check every byte of the checkpoints, and name each damaged file."
+    )
+    parser.add_argument("path", metavar="PATH", help="a checkpoint, a directory of them, or a run")
+
+    parser = command("diff", "checkpoints", "Say how two checkpoints' tensors and values differ.")
+    parser.add_argument("first", metavar="A", help=_CHECKPOINT)
+    parser.add_argument("second", metavar="B", help="the one to compare it with")
+
+    parser = command("inspect", "checkpoints", "List the tensors and other values in a checkpoint.")
+    parser.add_argument("path", metavar="CHECKPOINT", help=_CHECKPOINT)
+
+    parser = command(
+        "fork",
+        "runs",
+        "Make a new run that continues from one of this run's checkpoints.",
+        overrides=True,
+    )
+    _add_run_and_experiment(parser)
+    parser.add_argument("new_run_dir", metavar="NEW_RUN_DIR", help="where to put the new run")
+    parser.add_argument(
+        "--checkpoint", default="newest", help="newest (the default), best or a step"
+    )
+
+    parser = command(
+        "average", "checkpoints", "Average the weights of the newest checkpoints into a new one."
+    )
+    parser.add_argument("path", metavar="RUN", help="a run or a directory of checkpoints")
+    parser.add_argument("directory", metavar="DIRECTORY", help="a new directory, for the result")
+    parser.add_argument(
+        "--last", type=int, required=True, metavar="N", help="how many checkpoints to average"
+    )
+
+    parser = command(
+        "prune",
+        "checkpoints",
+        "List the checkpoints that stricter rules wouldn't keep. --yes deletes them.",
+    )
+    parser.epilog = "A rule that you leave out stays as the run has it."
+    parser.add_argument("path", metavar="RUN", help="a run or a directory of checkpoints")
+    for name, (kind, metavar, text) in _KEEP_RULES.items():
+        parser.add_argument(f"--keep.{name}", type=kind, metavar=metavar, help=text)
+    parser.add_argument(
+        "--yes", action="store_true", help="delete them; without this, nothing is changed"
+    )
+
+    parser = command(
+        "convert",
+        "checkpoints",
+        "Convert another tool's checkpoint into one that Milepost can resume.",
+    )
+    parser.add_argument(
+        "source", metavar="SOURCE", help="that tool's file or folder: a path or a URL"
+    )
+    parser.add_argument(
+        "directory",
+        metavar="DIRECTORY",
+        help="where to put it: RUN_DIR/train for an experiment, or a Checkpointer's directory",
+    )
+    parser.add_argument(
+        "--step",
+        type=int,
+        metavar="N",
+        help="the step that it was saved at (default: what SOURCE says)",
+    )
+    parser.add_argument(
+        "--same-order",
+        action="store_true",
+        help="confirm that your optimizer lists its parameters in the same order as SOURCE's, "
+        "where their names aren't saved",
+    )
+
+
+def _add_run_and_experiment(parser: _Parser) -> None:
+    parser.add_argument("run_dir", metavar="RUN_DIR", help=_RUN_DIR)
+    parser.add_argument(
+        "--experiment",
+        help="the experiment to use, if its code has moved or RUN_DIR is new (default: the run's)",
+    )
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

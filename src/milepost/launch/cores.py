@@ -24,13 +24,13 @@ def trainer_threads() -> int:
         return chosen
     import torch
 
-    return _most_of(min(_cores(), torch.get_num_threads()))  # torch counts physical cores.
+    return _less_spare(min(_cores(), torch.get_num_threads()))  # torch counts physical cores.
 
 
 def likely_trainer_threads(run: RunDirectory) -> int:
     """A guess that needs no torch. It is right for a restart, which keeps the recorded count."""
     recorded = number(run.record_file.read_record(), "threads")
-    return int(recorded) or _chosen_threads() or _most_of(_cores())
+    return int(recorded) or _chosen_threads() or _less_spare(_cores())
 
 
 def _chosen_threads() -> int:
@@ -38,7 +38,7 @@ def _chosen_threads() -> int:
     return int(chosen) if chosen.isdigit() else 0
 
 
-def _most_of(cores: int) -> int:
+def _less_spare(cores: int) -> int:
     return max(1, cores - max(1, cores // 8))
 
 
@@ -59,7 +59,7 @@ _TRIES = 100
 _RETRY_SECONDS = 0.05
 
 
-def set_for_session(pid: int, increment: int) -> None:
+def set_session_niceness(pid: int, increment: int) -> None:
     """Gives the session of process `pid` this process's niceness, plus `increment`.
 
     Linux may share the cores between sessions first (its "autogroups"). A process's own niceness

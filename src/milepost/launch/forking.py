@@ -53,7 +53,7 @@ def fork(
         if step:
             epoch_length.require_same_epoch(old, epoch_length.recorded_epoch(record), experiment)
         require(experiment.steps >= step, f"A fork at step {step} needs at least that many steps.")
-        with _filling(new):
+        with _marked_unfinished(new):
             new.train.make_folder()
             store.copy_checkpoints([source], new.train, experiment.retention, outcome="stopped")
             copied = store.checkpoint_at(new.train, step)
@@ -84,14 +84,14 @@ def _require_resumable(source: Checkpoint, old: RunDirectory) -> None:
     if not source.is_resumable:
         steps = [str(found.step) for found in store.checkpoints(old.train) if found.is_resumable]
         raise UsageError(
-            f"{source.location} is kept without its optimizer's state, so a fork can't go on from "
+            f"{source.location} is kept without its optimizer's state, so a fork can't resume from "
             f"it. Give --checkpoint one of the steps that have theirs ({', '.join(steps[-20:])}), "
             "or start from its weights with init_from."
         )
 
 
 @contextmanager
-def _filling(new: RunDirectory) -> Iterator[None]:
+def _marked_unfinished(new: RunDirectory) -> Iterator[None]:
     """Marks the run as unfinished during the block, and takes back what a failed one wrote."""
     new.root.make_folder()
     lock = (new.root / _LOCK).lock()

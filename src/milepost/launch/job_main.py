@@ -55,7 +55,7 @@ def _run(orders: dict[str, Any]) -> None:
         from milepost.experiment.config import provenance
         from milepost.lifecycle.watchdog.watch import use_board
 
-        entry = pkgutil.resolve_name(orders["options"].pop("entry", "milepost.launch.jobs:run_job"))
+        entry = pkgutil.resolve_name(orders["entry"])
     use_board(orders["board"])
     run, job = RunDirectory(orders["run"]), parse_job(orders["job"])
     experiment, options = provenance.load(orders["source"], orders["overrides"]), orders["options"]

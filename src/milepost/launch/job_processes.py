@@ -30,7 +30,134 @@ from milepost.runtime.signals import ECHO_SECONDS, Signals
 
 logger = Logger(__name__)
 
+_TICK_SECONDS = 0.05
+_SIDECAR_GRACE_SECONDS = 30.0
+_SECOND_SIGTERM_GRACE_SECONDS = 10.0
+_SIDECAR_NICENESS = 10
+_STOP_CODES = {128 + number for number in errors.STOP_SIGNALS}
 _CURSOR_UP = "\x1b[A"
+_MOST_FAILURES_AT_ONE_STEP = 3
+_PERMANENT_ERRORS = (
+    errors.UsageError,
+    errors.MismatchError,
+    errors.DivergedError,
+    errors.DamagedError,
+    errors.Interrupted,
+)
+"""The same command would only give these again, and a stop signal is meant."""
+
+
+def importable_origin(experiment: Experiment) -> Origin:
+    found = origin_of(experiment)
+    if not isinstance(found, Origin):
+        raise UsageError(not_importable_advice(found))
+    return found
+
+
+class JobProcess:
+    """One job in a child process. Its log records and its output are relayed to the manager's."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        origin: Origin,
+        job: Job,
+        threads: int,
+        options: dict[str, Any],
+        entry: str = "milepost.launch.jobs:run_job",
+    ) -> None:
+        self.job, self._run = job, run
+        self.start_again = partial(JobProcess, run, origin, job, threads, options, entry)
+        self._last_board = Board()
+        self._oom_kills = _count_oom_kills()
+        self._process, self._board, _ = spawn(job.name, threads)
+        self._has_low_priority = job.kind != "trainer"
+        self._process.send_orders(
+            run=run.root.address,
+            source=origin.source,
+            overrides=origin.overrides,
+            job=job.name,
+            entry=entry,
+            options=options,
+            argv=sys.argv,
+            board=self._board.fileno(),
+            nice=_SIDECAR_NICENESS if self._has_low_priority else 0,
+        )
+        stdout, stderr = self._process.stdout, self._process.stderr
+        assert stdout and stderr
+        self._relays = [
+            # Looked up at each line, since a progress bar swaps the streams while it shows.
+            relay(stdout, lambda line: sys.stdout.write(line)),
+            relay(stderr, lambda line: sys.stderr.write(line)),
+        ]
+        if (
+            self._has_low_priority
+        ):  # The child could be so slow to do this that it undid a later change.
+            cores.set_session_niceness(self._process.pid, _SIDECAR_NICENESS)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def is_infeasible(self) -> bool:
+        """Whether the job diverged or ran out of memory, which a trial reports as its outcome."""
+        return bool(self._process.report.get("infeasible")) or (
+            self.was_killed and self._oom_kills < _count_oom_kills()
+        )
+
+    @property
+    def was_killed(self) -> bool:
+        return self._process.returncode == -signal.SIGKILL
+
+    @property
+    def last_step(self) -> int | None:
+        """Once it has finished: the step that a trainer had begun, or that a sidecar had scored."""
+        if self.job.kind == "trainer":
+            return self._last_board.step or None
+        with suppress(OSError):
+            return last_scored_step(self._run.sidecar(self.job.name))
+        return None
+
+    def send(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    def restore_priority(self) -> None:
+        if self._has_low_priority and self.is_running:
+            self._has_low_priority = False
+            cores.set_session_niceness(self._process.pid, 0)
+
+    def finish(self) -> BaseException | None:
+        """Waits for the end, and returns why the job didn't finish its work, if it didn't."""
+        code = self._process.wait()
+        self._process.close()
+        for thread in self._relays:
+            thread.join(timeout=2)  # A data worker may hold a pipe for a moment longer.
+        if not self._board.closed:
+            with self._board:
+                self._last_board = read_board(self._board.fileno())
+        if self._last_board.exit_code in _STOP_CODES:  # Its watchdog may have had to kill it.
+            code = self._last_board.exit_code
+        if code == 0:
+            return None
+        if code in _STOP_CODES or 128 - code in _STOP_CODES:
+            return Interrupted(code - 128 if code > 0 else -code)
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        failure = self._process.report
+        kind = getattr(errors, failure.get("kind") or "", MilepostError)
+        message = failure.get("message") or self._reason() or f"it {how}."
+        error: MilepostError = kind(f"{self.job.name} failed: {message}")
+        if failure.get("traceback"):
+            error.add_note(failure["traceback"].rstrip())
+        return error
+
+    def _reason(self) -> str:
+        """What its status says, for a job that its watchdog has ended."""
+        with suppress(OSError):
+            status = read_status(self._run, self.job.name) or {}
+            if status.get("pid") == self._process.pid and status.get("reason"):
+                return f"{status['reason']}."
+        return ""
 
 
 def relay(pipe: IO[bytes], use: Callable[[str], object]) -> threading.Thread:
@@ -68,18 +195,7 @@ def _finished_lines(pieces: Iterable[str]) -> Iterator[str]:
         yield f"{line}\n"
 
 
-_MOST_AT_ONE_STEP = 3
-_LASTING = (
-    errors.UsageError,
-    errors.MismatchError,
-    errors.DivergedError,
-    errors.DamagedError,
-    errors.Interrupted,
-)
-"""The same command would only give these again, and a stop signal is meant."""
-
-
-class Restarts:
+class RestartPolicy:
     """Each job may be started again `limit` times."""
 
     def __init__(self, limit: int) -> None:
@@ -88,13 +204,13 @@ class Restarts:
 
     def allows(self, job: str, step: int | None, error: BaseException) -> bool:
         """`step` is how far the job had got. Where this gives up, it adds why to the error."""
-        if not self._limit or isinstance(error, _LASTING):
+        if not self._limit or isinstance(error, _PERMANENT_ERRORS):
             return False
         (steps := self._failed_at[job]).append(step)
-        if steps[-_MOST_AT_ONE_STEP:] == [step] * _MOST_AT_ONE_STEP:
+        if steps[-_MOST_FAILURES_AT_ONE_STEP:] == [step] * _MOST_FAILURES_AT_ONE_STEP:
             where = "before its first step" if step is None else f"at step {step}"
             error.add_note(
-                f"Giving up: {job} has failed {where} {_MOST_AT_ONE_STEP} times in a row."
+                f"Giving up: {job} has failed {where} {_MOST_FAILURES_AT_ONE_STEP} times in a row."
             )
             return False
         if len(steps) > self._limit:
@@ -105,122 +221,13 @@ class Restarts:
         return True
 
 
-_TICK_SECONDS = 0.05
-_SIDECAR_GRACE_SECONDS = 30.0
-_URGED_GRACE_SECONDS = 10.0
-_SIDECAR_NICENESS = 10
-_STOP_CODES = {128 + number for number in errors.STOP_SIGNALS}
-
-
-def importable_origin(experiment: Experiment) -> Origin:
-    found = origin_of(experiment)
-    if not isinstance(found, Origin):
-        raise UsageError(not_importable_advice(found))
-    return found
-
-
-class JobProcess:
-    """One job in a child process. Its log records and its output are relayed to the manager's."""
-
-    def __init__(
-        self, run: RunDirectory, origin: Origin, job: Job, threads: int, options: dict[str, Any]
-    ) -> None:
-        self.job, self._run = job, run
-        self.start_again = partial(JobProcess, run, origin, job, threads, options)
-        self._last_board = Board()
-        self._oom_kills = _count_oom_kills()
-        self._process, self._board, _ = spawn(job.name, threads)
-        self._gives_way = job.kind != "trainer"
-        self._process.send_orders(
-            run=run.root.address,
-            source=origin.source,
-            overrides=origin.overrides,
-            job=job.name,
-            options=options,
-            argv=sys.argv,
-            board=self._board.fileno(),
-            nice=_SIDECAR_NICENESS if self._gives_way else 0,
-        )
-        stdout, stderr = self._process.stdout, self._process.stderr
-        assert stdout and stderr
-        self._relays = [
-            # Looked up at each line, since a progress bar swaps the streams while it shows.
-            relay(stdout, lambda line: sys.stdout.write(line)),
-            relay(stderr, lambda line: sys.stderr.write(line)),
-        ]
-        if self._gives_way:  # The child could be so slow to do this that it undid a later change.
-            cores.set_for_session(self._process.pid, _SIDECAR_NICENESS)
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    @property
-    def is_infeasible(self) -> bool:
-        """Whether the job diverged or ran out of memory, which a trial reports as its outcome."""
-        return bool(self._process.report.get("infeasible")) or (
-            self.was_killed and self._oom_kills < _count_oom_kills()
-        )
-
-    @property
-    def was_killed(self) -> bool:
-        return self._process.returncode == -signal.SIGKILL
-
-    @property
-    def last_step(self) -> int | None:
-        """Once it has finished: the step that a trainer had begun, or that a sidecar had scored."""
-        if self.job.kind == "trainer":
-            return self._last_board.step or None
-        with suppress(OSError):
-            return last_scored_step(self._run.sidecar(self.job.name))
-        return None
-
-    def send(self, number: int) -> None:
-        self._process.send_signal(number)
-
-    def stop_giving_way(self) -> None:
-        if self._gives_way and self.is_running:
-            self._gives_way = False
-            cores.set_for_session(self._process.pid, 0)
-
-    def finish(self) -> BaseException | None:
-        """Waits for the end, and returns why the job didn't finish its work, if it didn't."""
-        code = self._process.wait()
-        self._process.close()
-        for thread in self._relays:
-            thread.join(timeout=2)  # A data worker may hold a pipe for a moment longer.
-        if not self._board.closed:
-            with self._board:
-                self._last_board = read_board(self._board.fileno())
-        if self._last_board.exit_code in _STOP_CODES:  # Its watchdog may have had to kill it.
-            code = self._last_board.exit_code
-        if code == 0:
-            return None
-        if code in _STOP_CODES or 128 - code in _STOP_CODES:
-            return Interrupted(code - 128 if code > 0 else -code)
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-        failure = self._process.report
-        kind = getattr(errors, failure.get("kind") or "", MilepostError)
-        message = failure.get("message") or self._reason() or f"it {how}."
-        error: MilepostError = kind(f"{self.job.name} failed: {message}")
-        if failure.get("traceback"):
-            error.add_note(failure["traceback"].rstrip())
-        return error
-
-    def _reason(self) -> str:
-        """What its status says, for a job that its watchdog has ended."""
-        with suppress(OSError):
-            status = read_status(self._run, self.job.name) or {}
-            if status.get("pid") == self._process.pid and status.get("reason"):
-                return f"{status['reason']}."
-        return ""
-
-
 class LateFailureError(MilepostError):
     """Jobs other than the trainer have failed after their first results. The rest have finished."""
 
 
-def has_worked(run: RunDirectory, experiment: Experiment, job: Job, error: BaseException) -> bool:
+def has_given_result(
+    run: RunDirectory, experiment: Experiment, job: Job, error: BaseException
+) -> bool:
     """Whether a job that has failed has given a result, in this start or in an earlier one."""
     if job.kind == "trainer":
         return False
@@ -250,10 +257,10 @@ def supervise(
 ) -> Failure | None:
     """Returns what went wrong for good, and in which job, once all have ended.
 
-    A failure stops the other jobs, unless `is_dispensable` says that they can go on without that
+    A failure stops the other jobs, unless `is_dispensable` says that they can continue without that
     one. A process that is started again is added to `processes`.
     """
-    policy = Restarts(restarts)
+    policy = RestartPolicy(restarts)
     running, has_trained = list(processes), False
     late: list[BaseException] = []
     while running:
@@ -279,14 +286,14 @@ def supervise(
                 if isinstance(error, Interrupted):
                     name = signal.Signals(error.exit_code - 128).name
                     error = MilepostError(f"{job.name} failed: it was stopped by {name}.")
-                logger.failure("%s\nThe other jobs go on without it.", error)
+                logger.failure("%s\nThe other jobs continue without it.", error)
                 late.append(error)
             else:
                 stop_all(running, signals)
                 return Failure(process, error)
         if has_trained:  # The user now waits for the other jobs alone.
             for process in running:
-                process.stop_giving_way()
+                process.restore_priority()
         if poll:
             poll()
         time.sleep(_TICK_SECONDS)
@@ -318,9 +325,11 @@ def stop_all(processes: list[JobProcess], signals: Signals | None = None) -> Non
                 passed_on = len(sigterms)
                 for other in processes:
                     other.send(signal.SIGTERM)
-            is_urged = passed_on > 1 and sigterms[-1] - sigterms[0] > ECHO_SECONDS
+            has_second_sigterm = passed_on > 1 and sigterms[-1] - sigterms[0] > ECHO_SECONDS
             is_late = process.job.kind != "trainer" and now > began + _SIDECAR_GRACE_SECONDS
-            if is_late or (is_urged and now > sigterms[-1] + _URGED_GRACE_SECONDS):
+            if is_late or (
+                has_second_sigterm and now > sigterms[-1] + _SECOND_SIGTERM_GRACE_SECONDS
+            ):
                 process.send(signal.SIGKILL)
             time.sleep(_TICK_SECONDS)
         process.finish()

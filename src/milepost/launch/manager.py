@@ -24,7 +24,7 @@ from milepost.launch import cores
 from milepost.launch.job_processes import (
     Failure,
     JobProcess,
-    has_worked,
+    has_given_result,
     importable_origin,
     stop_all,
     supervise,
@@ -42,7 +42,7 @@ from milepost.storage import Place
 from milepost.trackers import supervisor
 
 
-class TrialLink:
+class TrialReporter:
     """Reports new log rows and scores to the trial, and passes on its request to stop.
 
     After a restart it reports the whole history again, since the trial may have missed some.
@@ -116,7 +116,11 @@ class RunnerManager:
         """
         try:
             run_job(
-                *(self.experiment, self._run, parse_job(job), self._trial, self._allow_change),
+                self.experiment,
+                self._run,
+                parse_job(job),
+                self._trial,
+                self._allow_change,
                 once=once,
                 all_checkpoints=all_checkpoints,
                 checkpoint=checkpoint,
@@ -141,7 +145,7 @@ class RunnerManager:
         source, threads = importable_origin(self.experiment), self._prepare(chosen, trains)
         sidecars = sum(job.kind in ("eval", "decoder") for job in chosen)
         spare_threads = cores.sidecar_threads(threads if trains else 0, sidecars)
-        link = TrialLink(self._run, self.experiment, self._trial) if self._trial else None
+        reporter = TrialReporter(self._run, self.experiment, self._trial) if self._trial else None
         signals = Signals()
 
         def run_all(jobs: list[Job], once: bool = False) -> Failure | None:
@@ -153,8 +157,8 @@ class RunnerManager:
                         options = {"allow_change": list(self._allow_change)}
                     own_threads = threads if job.kind == "trainer" else spare_threads
                     processes.append(JobProcess(self._run, source, job, own_threads, options))
-                poll = link.poll_if_due if link else None
-                is_dispensable = partial(has_worked, self._run, self.experiment)
+                poll = reporter.poll_if_due if reporter else None
+                is_dispensable = partial(has_given_result, self._run, self.experiment)
                 return supervise(processes, signals, poll, restarts, is_dispensable)
             finally:
                 stop_all(processes)
@@ -166,8 +170,8 @@ class RunnerManager:
                 if self.experiment.stops_by_sidecar:
                     failure = self._complete_early_stop(chosen, failure, run_all)
             trackers.close(failure.error if failure else None)
-        if link:
-            link.poll()
+        if reporter:
+            reporter.poll()
         self._report_or_raise(failure, trains)
 
     def export(

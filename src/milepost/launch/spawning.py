@@ -20,7 +20,7 @@ _SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "CRC32C_SW_MODE")
 """Libraries set these as they are imported, and will do the same in the job's process."""
 
 
-class Spawned(NamedTuple):
+class IdleProcess(NamedTuple):
     """A job's process that has yet to get its orders."""
 
     process: ChildProcess
@@ -30,7 +30,7 @@ class Spawned(NamedTuple):
     """The working directory and the environment that it was started with."""
 
 
-_early: list[Spawned] = []
+_early: list[IdleProcess] = []
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def head_start(threads: int) -> Iterator[None]:
         _discard_early()
 
 
-def spawn(job: str, threads: int) -> Spawned:
+def spawn(job: str, threads: int) -> IdleProcess:
     """Returns a process for the job: the early one, if a new one would start just as it did."""
     if job == "trainer":
         if _early and _early[0].surroundings == _surroundings(threads):
@@ -60,7 +60,7 @@ def _surroundings(threads: int) -> tuple[str, dict[str, str]]:
     return os.getcwd(), variables | {"OMP_NUM_THREADS": str(threads)}
 
 
-def _spawn(job: str, threads: int, *arguments: str) -> Spawned:
+def _spawn(job: str, threads: int, *arguments: str) -> IdleProcess:
     board, surroundings = new_file(), _surroundings(threads)
     process = ChildProcess(
         "milepost.launch.job_main",
@@ -74,7 +74,7 @@ def _spawn(job: str, threads: int, *arguments: str) -> Spawned:
         # In its own session the child doesn't get Ctrl-C, so the manager can pass it on once.
         start_new_session=True,
     )
-    return Spawned(process, board, surroundings)
+    return IdleProcess(process, board, surroundings)
 
 
 def _discard_early() -> None:

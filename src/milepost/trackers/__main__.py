@@ -20,10 +20,10 @@ def main() -> None:
 
 
 def _end_after_job(job: Parent, ending: threading.Event) -> None:
-    """Once the job has released this process or has died, it has `patience` seconds left."""
+    """Once the job has released this process or has died, it has `timeout` seconds left."""
     job.wait_for_release()
     ending.set()
-    time.sleep(job.orders["patience"] + 1)  # A job that is still there gives up first, and says so.
+    time.sleep(job.orders["timeout"] + 1)  # A job that is still there gives up first, and says so.
     os._exit(1)
 
 

@@ -18,7 +18,7 @@ _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Its own take minutes, and the follower retries.
 }
-_ID, _HELD = "milepost.id", "milepost.rows"
+_ID_TAG, _ROW_COUNT_TAG = "milepost.id", "milepost.rows"
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 900, 50, 240, 6000
 
@@ -45,7 +45,7 @@ class MlflowRun:
         self._client.update_run(self._id, status="RUNNING")
         self._first_params: dict[str, str] = dict(run.data.params)
         self._tags = set(run.data.tags)
-        self.held = int(run.data.tags.get(_HELD, 0))
+        self.row_count = int(run.data.tags.get(_ROW_COUNT_TAG, 0))
         self.address = f"run {self._id} at {without_secrets(self._mlflow.get_tracking_uri())}"
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -76,8 +76,10 @@ class MlflowRun:
             ]
             for batch in _batches(metrics, _MOST_METRICS):
                 self._client.log_batch(self._id, metrics=batch, synchronous=True)
-            self._client.set_tag(self._id, _HELD, self.held + len(group), synchronous=True)
-            self.held += len(group)
+            self._client.set_tag(
+                self._id, _ROW_COUNT_TAG, self.row_count + len(group), synchronous=True
+            )
+            self.row_count += len(group)
 
     def close(self, state: str) -> None:
         if state != "running":
@@ -95,11 +97,11 @@ class MlflowRun:
     def _find_or_create(self, journal: Journal, name: str) -> Any:
         """It looks first, since a kill may have come between making a run and noting it."""
         experiment = self._experiment_id()
-        found = self._client.search_runs([experiment], f"tags.`{_ID}` = '{journal.id}'")
+        found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{journal.id}'")
         if found:
             return found[0]
         began = int(journal.rows[0].time * 1000)
-        return self._client.create_run(experiment, began, {_ID: journal.id}, name)
+        return self._client.create_run(experiment, began, {_ID_TAG: journal.id}, name)
 
     def _experiment_id(self) -> str:
         if not (name := os.environ.get("MLFLOW_EXPERIMENT_NAME")):

@@ -29,14 +29,14 @@ _READING_SHARE = 0.02
 class TrackerRun(Protocol):
     """A run at a tracker, opened to go on. Each call may fail, or never return."""
 
-    held: int
+    row_count: int
     """How many of the journal's rows it has."""
     address: str
 
     def set_params(self, params: dict[str, Any]) -> None: ...
 
     def send(self, rows: list[Row]) -> None:
-        """Adds the rows that come after the `held` ones."""
+        """Adds the rows that come after the first `row_count`."""
 
     def close(self, state: str) -> None:
         """Returns once the tracker has everything. `state` is the trainer's."""
@@ -61,7 +61,7 @@ def follow(run: RunDirectory, tracker: str, ending: threading.Event) -> None:
     while True:
         is_last = ending.is_set()
         try:
-            if _take_turn(run, tracker, ending, on_sent):
+            if _send_under_lock(run, tracker, ending, on_sent):
                 return
         except Exception as error:  # Each client has errors of its own.
             cause = f"{type(error).__name__}: {censor(' '.join(str(error).split()))}"
@@ -77,7 +77,7 @@ def follow(run: RunDirectory, tracker: str, ending: threading.Event) -> None:
         ending.wait(max(pause, 5 * run.root.poll_seconds))
 
 
-def _take_turn(
+def _send_under_lock(
     run: RunDirectory, tracker: str, ending: threading.Event, on_sent: Callable[[], None]
 ) -> bool:
     """Each job has a follower, and the one with the lock sends. Returns whether this one is done.
@@ -91,12 +91,12 @@ def _take_turn(
         return ending.is_set() and not read_news(run, Journal(run, tracker)).rows
     try:
         with closing(Journal(run, tracker)) as journal:
-            return _Session(run, tracker, journal, lock).follow(ending, on_sent)
+            return _Sender(run, tracker, journal, lock).follow(ending, on_sent)
     finally:
         lock.release()
 
 
-class _Session:
+class _Sender:
     """Opens the tracker's run only once there is something to tell it."""
 
     def __init__(self, run: RunDirectory, tracker: str, journal: Journal, lock: Lock) -> None:
@@ -118,13 +118,13 @@ class _Session:
                 return False
             self._lock.check()
             journal.add(news.rows)
-            told = {"rows": len(journal.rows), "state": news.state, "params": news.params}
-            if self._opened or (journal.rows and _is_news(told, journal.notes.get("closed"))):
+            summary = {"rows": len(journal.rows), "state": news.state, "params": news.params}
+            if self._opened or (journal.rows and _is_news(summary, journal.notes.get("closed"))):
                 opened = self._send(news.params)
                 on_sent()
                 if is_last:
                     opened.close(news.state)
-                    journal.note(closed=told)
+                    journal.note(closed=summary)
             if is_last:
                 return True
             ending.wait(max(_POLL_SECONDS, reading / _READING_SHARE))
@@ -138,12 +138,14 @@ class _Session:
         if not same(params, self._params):
             self._opened.set_params(params)
             self._params = params
-        self._opened.send(journal.rows[self._opened.held :])
+        self._opened.send(journal.rows[self._opened.row_count :])
         return self._opened
 
 
-def _is_news(told: dict[str, Any], closed: object) -> bool:
+def _is_news(summary: dict[str, Any], closed: object) -> bool:
     """Against what the tracker had when its run was last closed. A mere start is no news."""
     if not isinstance(closed, dict):
         return True
-    return not same(told, closed | {"state": "running"} if told["state"] == "running" else closed)
+    return not same(
+        summary, closed | {"state": "running"} if summary["state"] == "running" else closed
+    )

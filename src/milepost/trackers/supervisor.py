@@ -24,8 +24,8 @@ from milepost.storage import Location
 
 logger = Logger(__name__)
 
-PATIENCE_VARIABLE = "MILEPOST_TRACKER_SECONDS"
-_PATIENCE_SECONDS = 20.0
+TIMEOUT_VARIABLE = "MILEPOST_TRACKER_SECONDS"
+_TIMEOUT_SECONDS = 20.0
 _SHARE_AFTER_A_SIGNAL = 0.25
 
 _is_managed = False
@@ -47,14 +47,14 @@ def folder_of(run: RunDirectory) -> Location:
 
 
 def check_setup(names: Iterable[str]) -> None:
-    """Raises `UsageError` if a tracker's client isn't installed, or the patience is no number."""
+    """Raises `UsageError` if a tracker's client isn't installed, or the timeout is no number."""
     for name in names:
-        _patience()
+        _timeout()
         # wandb leaves a folder of its name where it runs, which passes for a namespace package.
         if not getattr(importlib.util.find_spec(name), "origin", None):
             raise UsageError(
                 f"log.to names {name}, which isn't installed. In your clone of Milepost, run: "
-                f'pip install ".[{name}]". Or go on without it, with --log.to "[]".'
+                f'pip install ".[{name}]". Or train without it, with --log.to "[]".'
             )
 
 
@@ -76,33 +76,33 @@ class Trackers:
     """
 
     def __init__(self) -> None:
-        self._senders: list[_Sender] = []
+        self._processes: list[_TrackerProcess] = []
 
     def start(self, run: RunDirectory, names: Iterable[str]) -> None:
         """Starts a process for each named tracker, unless a manager has done so for this job."""
         for name in () if _is_managed else names:
             try:
                 check_setup([name])
-                self._senders.append(_Sender(run, name, _patience()))
+                self._processes.append(_TrackerProcess(run, name, _timeout()))
             except (UsageError, OSError) as error:
                 logger.trouble("This job sends nothing to %s: %s", name, error)
 
     def release(self) -> None:
         """Tells them to send what is left and then end, without waiting for that."""
-        for sender in self._senders:
-            sender.release()
+        for process in self._processes:
+            process.release()
 
     def close(self, error: BaseException | None = None) -> None:
         """Waits a limited time for the last numbers to go; less where a signal ended the job."""
         self.release()
-        senders, self._senders, began = self._senders, [], time.monotonic()
+        processes, self._processes, began = self._processes, [], time.monotonic()
         share = _SHARE_AFTER_A_SIGNAL if isinstance(error, Interrupted | KeyboardInterrupt) else 1
         try:
-            for sender in senders:
-                sender.wait(began + share * sender.patience)
+            for process in processes:
+                process.wait(began + share * process.timeout)
         finally:
-            for sender in senders:
-                sender.kill()
+            for process in processes:
+                process.kill()
 
     def __enter__(self) -> Trackers:
         return self
@@ -111,11 +111,11 @@ class Trackers:
         self.close(error)
 
 
-class _Sender:
+class _TrackerProcess:
     """One tracker's process, with a thread that warns if it ends before its work is done."""
 
-    def __init__(self, run: RunDirectory, name: str, patience: float) -> None:
-        self._name, self.patience = name, patience
+    def __init__(self, run: RunDirectory, name: str, timeout: float) -> None:
+        self._name, self.timeout = name, timeout
         self._ended = threading.Event()
         self._process = ChildProcess(
             "milepost.trackers",
@@ -125,7 +125,7 @@ class _Sender:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
-        self._process.send_orders(run=run.root.address, tracker=name, patience=patience)
+        self._process.send_orders(run=run.root.address, tracker=name, timeout=timeout)
         threading.Thread(target=self._watch, name="milepost-tracker", daemon=True).start()
 
     def release(self) -> None:
@@ -155,13 +155,14 @@ class _Sender:
         logger.trouble(
             "The process that sends to %s %s. The run directory has every number, and the same "
             "command sends the rest, also once the run has finished.",
-            *(self._name, what),
+            self._name,
+            what,
         )
 
 
-def _patience() -> float:
-    text = os.environ.get(PATIENCE_VARIABLE) or str(_PATIENCE_SECONDS)
+def _timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or str(_TIMEOUT_SECONDS)
     with suppress(ValueError):
         if 0 <= (seconds := float(text)) < math.inf:
             return min(seconds, threading.TIMEOUT_MAX / 2)
-    raise UsageError(f"{PATIENCE_VARIABLE} must be a number of seconds, like 20. It is {text!r}.")
+    raise UsageError(f"{TIMEOUT_VARIABLE} must be a number of seconds, like 20. It is {text!r}.")

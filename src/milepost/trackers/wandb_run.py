@@ -56,16 +56,16 @@ class WandbRun:
             settings=wandb.Settings(**_SETTINGS),
         )
         if self._run.disabled:
-            self.held, self.address = 0, "nothing, since its mode is disabled"
+            self.row_count, self.address = 0, "nothing, since its mode is disabled"
             return
         if self._run.offline:
             # A kill loses what wandb had not yet written, so its files are asked.
             root = Path(self._run.settings.wandb_dir)
             files = root.glob(f"offline-run-*/run-{journal.id}.wandb")
-            self.held = max([journal.notes.get("held", 0), *map(_rows_in, files)])
+            self.row_count = max([journal.notes.get("held", 0), *map(_rows_in, files)])
             self.address = f"offline, in {Path(self._run.dir).parent}"
         else:
-            self.held, self.address = self._run.step, self._run.url
+            self.row_count, self.address = self._run.step, self._run.url
             journal.note(project=self._run.project, entity=self._run.entity)
         self._run.define_metric(STEP, hidden=True)
         self._run.define_metric("*", step_metric=STEP, step_sync=False)
@@ -76,14 +76,14 @@ class WandbRun:
     def send(self, rows: list[Row]) -> None:
         for row in rows:
             frame = {STEP: row.step, "_timestamp": row.time}
-            self._run.log(row.named | frame, step=self.held, commit=True)
-            self.held += 1
+            self._run.log(row.named | frame, step=self.row_count, commit=True)
+            self.row_count += 1
 
     def close(self, state: str) -> None:
         is_disabled = self._run.disabled
         self._run.finish(_EXIT_CODES.get(state, _INTERRUPTED))
         if not is_disabled:
-            self._journal.note(held=self.held)
+            self._journal.note(held=self.row_count)
 
 
 def _rows_in(file: Path) -> int:

@@ -6,13 +6,15 @@ Every use holds the study's lock, for a moment. Milepost's locks free themselves
 from __future__ import annotations
 
 import dataclasses
+import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import optuna
 from optuna.storages import BaseStorage
+from optuna.storages.journal import BaseJournalBackend
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
@@ -21,7 +23,7 @@ from milepost.data import rng
 from milepost.errors import MilepostError
 from milepost.log import Logger
 from milepost.run.scores import ScoreHistory
-from milepost.tuning.journal import Journal
+from milepost.storage import Location
 from milepost.tuning.sampler import sampler_for
 from milepost.tuning.space import Choice, Range
 from milepost.tuning.study_directory import ENDED, StudyDirectory, TrialRecord
@@ -51,7 +53,7 @@ class Study:
         kind = self._database.kind if self._database else "journal"
         plan_record(plan, directory, kind)  # Refuse before even the lock is written.
         self._lock = directory.lock("study")
-        self._journal: Journal | None = None
+        self._journal: _JournalFile | None = None
         with self._locked():
             record = plan_record(plan, directory, kind)
             self._name = record["name"]
@@ -62,13 +64,13 @@ class Study:
             if not self._database:
                 self._open_journal()
             self._study = self._load_or_create()
-        self.mend_trials()
+        self.repair_trial_files()
 
-    def mend_trials(self) -> None:
+    def repair_trial_files(self) -> None:
         """Rebuilds each ended trial's lost `trial.json`, without which it couldn't be the best."""
         with self._locked():
             folders = set(self.directory.trial_numbers())
-            for trial in self._study.get_trials(False):
+            for trial in self._trials():
                 is_due = trial.state.is_finished() and trial.number in folders
                 if is_due and self.directory.read_trial(trial.number).state == "unknown":
                     file = self.directory.trial_file(trial.number)
@@ -77,14 +79,14 @@ class Study:
 
     def unfinished(self) -> list[int]:
         with self._locked():
-            return [t.number for t in self._study.get_trials(False) if not t.state.is_finished()]
+            return [t.number for t in self._trials() if not t.state.is_finished()]
 
     def add_trial(self) -> bool:
         """False where the study has all its trials, by the `--trials` of the newest worker."""
         with self._locked():
             record = self.directory.read_record()
             wanted = record["trials"] if record else self.plan.trials
-            if len(self._study.get_trials(False)) >= wanted:
+            if len(self._trials()) >= wanted:
                 return False
             self._study.ask()
             return True
@@ -105,21 +107,21 @@ class Study:
     def report(self, number: int, step: int, value: float) -> bool:
         """Whether the trial should be pruned."""
         with self._locked():
-            if step not in self._study.get_trials(False)[number].intermediate_values:
+            if step not in self._trials()[number].intermediate_values:
                 self._trial(number).report(value, step)
             return self._trial(number).should_prune()
 
     def end(self, record: TrialRecord) -> None:
         with self._locked():
-            if not self._study.get_trials(False)[record.number].state.is_finished():
-                self._tell(record)  # Otherwise the journal has just been rebuilt with it.
+            if not self._trials()[record.number].state.is_finished():
+                self._tell_optuna(record)  # Otherwise the journal has just been rebuilt with it.
 
-    def _tell(self, record: TrialRecord) -> None:
+    def _tell_optuna(self, record: TrialRecord) -> None:
         trial = self._trial(record.number)
         # Later trials are pruned by these, and a journal that was cut short may lack some.
         job, metric = ScoreName.parse(self.plan.metric)
         scores = ScoreHistory(self.directory.run(record.number).sidecar(job)).of(metric)
-        known = self._study.get_trials(False)[record.number].intermediate_values
+        known = self._trials()[record.number].intermediate_values
         for step in sorted(scores.keys() - {0, *known}):
             trial.report(scores[step], step)
         trial.set_user_attr("outcome", record.state)
@@ -130,8 +132,11 @@ class Study:
     def _as_record(self, trial: FrozenTrial) -> TrialRecord:
         words, notes = {key: str(value) for key, value in trial.params.items()}, trial.user_attrs
         record = TrialRecord(trial.number, words, notes["outcome"], reason=notes["reason"])
-        record.note_best(trial.intermediate_values, self.plan.mode)
+        record.update_best(trial.intermediate_values, self.plan.mode)
         return record
+
+    def _trials(self) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False)
 
     def _trial(self, number: int) -> optuna.Trial:
         study_id = self._storage.get_study_id_from_name(self._study.study_name)
@@ -150,7 +155,9 @@ class Study:
 
     def _stored_trials(self) -> list[FrozenTrial]:
         is_known = self._name in optuna.get_all_study_names(self._storage)
-        return optuna.Study(self._name, self._storage).get_trials(False) if is_known else []
+        return (
+            optuna.Study(self._name, self._storage).get_trials(deepcopy=False) if is_known else []
+        )
 
     def _refuse_a_database_that_lost_trials(self) -> None:
         """New trials would reuse their folders. Most likely it is another database."""
@@ -163,7 +170,7 @@ class Study:
 
     def _open_journal(self) -> None:
         records = self.directory.read_trials()
-        journal = Journal(self.directory.journal, self._lock.check)
+        journal = _JournalFile(self.directory.journal, self._lock.check)
         try:
             self._storage = optuna.storages.JournalStorage(journal)
             drawn = [trial.params.keys() for trial in self._stored_trials()]
@@ -174,7 +181,7 @@ class Study:
             self._rebuild(journal, records)
         self._study, self._journal = self._load_or_create(), journal
 
-    def _rebuild(self, journal: Journal, records: list[TrialRecord]) -> None:
+    def _rebuild(self, journal: _JournalFile, records: list[TrialRecord]) -> None:
         """From the trials' folders. A trial that has none is drawn anew."""
         directory, by_number = self.directory, {record.number: record for record in records}
         for record in records:
@@ -184,7 +191,7 @@ class Study:
                     "damaged or missing. Put back a copy of either, or move that trial's folder "
                     "away to run it anew."
                 )
-        journal.begin_draft()
+        journal.start_draft()
         self._storage = optuna.storages.JournalStorage(journal)
         self._study = self._load_or_create()
         for number in range(max(by_number, default=-1) + 1):
@@ -195,7 +202,7 @@ class Study:
             for key in values:
                 _suggest(trial, key, space[key])
             if record.state in ENDED:
-                self._tell(record)
+                self._tell_optuna(record)
         journal.publish()
         logger.trouble(
             "%s is damaged or missing, and is rebuilt from the trials' folders.", directory.journal
@@ -209,7 +216,7 @@ class Study:
         try:
             optuna.logging.set_verbosity(optuna.logging.WARNING)
             with self._database.guarded() if self._database else nullcontext():
-                if self._journal and not self._journal.is_current():
+                if self._journal and not self._journal.refresh():
                     self._open_journal()
                 yield
         finally:
@@ -234,3 +241,44 @@ def _suggest(trial: optuna.Trial, key: str, values: Range | Choice) -> Any:
         low, high = int(values.low), int(values.high)
         return trial.suggest_int(key, low, high, step=values.step, log=values.log)
     return float(trial.suggest_float(key, values.low, values.high, log=values.log))
+
+
+class _JournalFile(BaseJournalBackend):
+    """Holds the file as it was when it was opened, or as `refresh` last saw it."""
+
+    def __init__(self, file: Location, check_lock: Callable[[], None]) -> None:
+        self._file, self._check_lock = file, check_lock
+        self._data = self._read()
+        self._is_draft = False
+
+    def refresh(self) -> bool:
+        """Takes in what other workers have added. False where the file has changed otherwise."""
+        data = self._read()
+        if is_extended := data.startswith(self._data):
+            self._data = data
+        return is_extended
+
+    def start_draft(self) -> None:
+        """Empties the journal, but leaves the file as it is until `publish`."""
+        self._data, self._is_draft = b"", True
+
+    def publish(self) -> None:
+        self._check_lock()
+        self._file.write(self._data)
+        self._is_draft = False
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        return list(map(json.loads, self._data.splitlines()[log_number_from:]))
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        added = [json.dumps(log, separators=(",", ":")).encode() + b"\n" for log in logs]
+        self._data = b"".join([self._data, *added])
+        if not self._is_draft:
+            self.publish()
+
+    def _read(self) -> bytes:
+        try:
+            data = self._file.read()
+        except FileNotFoundError:
+            return b""
+        return data[: data.rfind(b"\n") + 1]  # Another program may have left half a line.

@@ -67,7 +67,7 @@ class TrialRecord:
     """The step of that score."""
     reason: str = ""
 
-    def note_best(self, scores: Mapping[int, float], mode: Mode) -> None:
+    def update_best(self, scores: Mapping[int, float], mode: Mode) -> None:
         """Untrained weights say nothing of the trial's values, so step 0 doesn't count."""
         usable = {at: value for at, value in scores.items() if at and math.isfinite(value)}
         self.step = best_step(usable, mode)

@@ -8,39 +8,42 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
-from milepost.checkpoint import DirectoryView, writer_state
-from milepost.errors import MilepostError, UsageError
+from milepost.checkpoint import Checkpoint, DirectoryView, ScoreName, writer_state
+from milepost.errors import MilepostError, UsageError, suggest
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.trial import Trial
 from milepost.launch.job_processes import LateFailureError
 from milepost.launch.manager import RunnerManager
 from milepost.log import Logger
-from milepost.run.directory import RunDirectory
-from milepost.run.job_status import ending
+from milepost.run.directory import TRIAL_STOPPED, RunDirectory
+from milepost.run.job_status import ending, read_status
+from milepost.run.scores import ScoreHistory
 from milepost.storage import Lock
 from milepost.storage.heartbeat import Heartbeat, describe_process
+from milepost.tuning.space import with_values
 from milepost.tuning.study import Study
 from milepost.tuning.study_directory import ENDED, TrialRecord
 from milepost.tuning.study_plan import needed_jobs
-from milepost.tuning.study_trial import StudyTrial, UnknownMetricError
 
 logger = Logger(__name__)
 
 
 class StudyWorker:
-    """`watching` is entered while a trial's jobs run."""
+    """`while_running` is entered while a trial's jobs run."""
 
     def __init__(
         self,
         study: Study,
         *,
         skip_failed: bool = False,
-        watching: Callable[[RunDirectory], AbstractContextManager[object]] = nullcontext,
+        while_running: Callable[[RunDirectory], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self._study, self._directory = study, study.directory
-        self._skip_failed, self._watching = skip_failed, watching
-        self._put_off: dict[int, LateFailureError] = {}
+        self._skip_failed, self._while_running = skip_failed, while_running
+        self._deferred: dict[int, LateFailureError] = {}
         """The trials that are trained, but whose sidecars have failed."""
 
     def work(self) -> None:
@@ -51,7 +54,7 @@ class StudyWorker:
         """
         awaited: list[int] = []
         while True:
-            if any(map(self._take, self._unfinished())) or self._study.add_trial():
+            if any(map(self._try_trial, self._unfinished())) or self._study.add_trial():
                 continue
             if not (unfinished := self._unfinished()):
                 break
@@ -59,15 +62,15 @@ class StudyWorker:
                 awaited = unfinished
                 logger.info("Waiting for other workers: trial %s.", ", ".join(map(str, awaited)))
             time.sleep(5 * self._directory.root.poll_seconds)
-        self._study.mend_trials()
-        if left := [self._put_off[n] for n in self._study.unfinished() if n in self._put_off]:
+        self._study.repair_trial_files()
+        if left := [self._deferred[n] for n in self._study.unfinished() if n in self._deferred]:
             left[-1].args = ("\n".join(map(str, left)),)
             raise left[-1]
 
     def _unfinished(self) -> list[int]:
-        return [number for number in self._study.unfinished() if number not in self._put_off]
+        return [number for number in self._study.unfinished() if number not in self._deferred]
 
-    def _take(self, number: int) -> bool:
+    def _try_trial(self, number: int) -> bool:
         """Runs the trial to its end. False where another worker has it."""
         # This only saves time: on an object store, failing to get a lock takes seconds.
         if self._directory.read_trial(number).state == "running":
@@ -77,18 +80,18 @@ class StudyWorker:
             return False
         try:
             if number in self._study.unfinished():
-                self._finish(number, lock)
+                self._finish_trial(number, lock)
         except LateFailureError as error:
-            self._put_off[number] = error
+            self._deferred[number] = error
         finally:
             lock.release()
         return True
 
-    def _finish(self, number: int, lock: Lock) -> None:
+    def _finish_trial(self, number: int, lock: Lock) -> None:
         """Writes the outcome to its file before telling Optuna, so that a kill can't lose it."""
         record = self._directory.read_trial(number)
         if record.state not in ENDED:
-            verb = "begins" if record.state == "unknown" else "goes on"
+            verb = "begins" if record.state == "unknown" else "resumes"
             record = TrialRecord(number, self._study.draw(number))
             values = " ".join(f"{key}={word}" for key, word in record.params.items())
             logger.info("Trial %d %s: %s", number, verb, values)
@@ -114,7 +117,7 @@ class StudyWorker:
             if not self._skip_failed:
                 error.args = (
                     f"Trial {record.number}: {error}\nThe same command tries it again. With "
-                    "--skip-failed, the study goes on without the trials that fail.",
+                    "--skip-failed, the study continues without the trials that fail.",
                 )
                 raise
             record.state = "skipped"
@@ -131,9 +134,9 @@ class StudyWorker:
         except UsageError as error:  # Each value was checked, but not every combination.
             return "infeasible", str(error)
         _wait_for_old_trainer(run)
-        with self._watching(run):
+        with self._while_running(run):
             manager.start(needed_jobs(manager.experiment))
-        return trial.conclude(manager.experiment.steps)
+        return trial.outcome(manager.experiment.steps)
 
 
 def _wait_for_old_trainer(run: RunDirectory) -> None:
@@ -144,3 +147,55 @@ def _wait_for_old_trainer(run: RunDirectory) -> None:
             announced = True
             logger.info("Waiting for %s to leave %s.", describe_process(dict(status)), run)
         time.sleep(run.root.poll_seconds)
+
+
+class UnknownMetricError(UsageError):
+    """The reporting job doesn't give the study's metric, so no trial could be ranked."""
+
+
+class StudyTrial(Trial):
+    """Updates `record` in memory. The worker's heartbeat writes it to `trial.json`."""
+
+    def __init__(self, study: Study, record: TrialRecord) -> None:
+        self._study, self._record = study, record
+        self._run = study.directory.run(record.number)
+        self._job, self._metric = ScoreName.parse(study.plan.metric)
+        self._scores: dict[int, float] = {}
+        self._infeasible: str | None = None
+        self.name = self._run.root.name
+
+    def override(self, experiment: Experiment) -> Experiment:
+        return with_values(experiment, self._record.params)
+
+    def report_eval(
+        self, step: int, metrics: Mapping[str, float], checkpoint: Checkpoint | None
+    ) -> bool:
+        if self._metric not in metrics:
+            raise UnknownMetricError(
+                f"{self._job} has no score {self._metric}, only {', '.join(metrics)}."
+                f"{suggest(self._metric, metrics)} Name one with --metric, and the study continues."
+            )
+        if step == 0:  # Untrained weights say nothing of the trial's values.
+            return False
+        self._scores[step] = metrics[self._metric]
+        self._record.update_best(self._scores, self._study.plan.mode)
+        return self._study.report(self._record.number, step, metrics[self._metric])
+
+    def report_done(self, infeasible: bool, reason: str) -> None:
+        self._infeasible = reason if infeasible else None
+
+    def outcome(self, steps: int) -> tuple[str, str]:
+        """The state and the reason. They come from the run's files, which outlast a worker."""
+        self._scores = ScoreHistory(self._run.sidecar(self._job)).of(self._metric)
+        self._record.update_best(self._scores, self._study.plan.mode)
+        if self._infeasible is not None:
+            return "infeasible", self._infeasible
+        status = read_status(self._run, "trainer") or {}
+        reason = status.get("reason", self._run.stop_reason(steps) or "")
+        step = status.get("step", DirectoryView(self._run.train).newest_step() or 0)
+        # A trial that was asked to stop, but had taken all its steps by then, isn't pruned.
+        if step < steps and reason == TRIAL_STOPPED:
+            return "pruned", f"stopped at step {step}"
+        if self._record.value is None:
+            return "infeasible", f"{self._study.plan.metric} never had a finite value"
+        return "complete", reason if step < steps else ""

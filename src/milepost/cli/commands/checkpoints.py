@@ -1,18 +1,56 @@
-"""`milepost inspect`, `prune`, `average` and `fork`. Only the last imports the user's code."""
+"""`milepost verify`, `diff` and `convert`. None imports the user's code."""
 
 import argparse
 import dataclasses
-import os
 
 from milepost import checkpoint as store
-from milepost.cli.commands.export import parse_checkpoint
-from milepost.cli.loading import experiment_name, followed_experiment
-from milepost.cli.views.text import count, one_line, size, table
-from milepost.errors import command_line, require, require_count
-from milepost.experiment.config import secrets
-from milepost.run.directory import RunDirectory, find_checkpoints
-from milepost.runtime.signals import exiting_on_signals
+from milepost.cli.terminal import printable
+from milepost.cli.views.formatting import count, one_line, size, table
+from milepost.errors import MilepostError, VanishedError, require, require_count
+from milepost.run.directory import find_checkpoints
 from milepost.storage import locate
+
+
+def verify(options: argparse.Namespace) -> int:
+    intact = failed = 0
+    for checkpoint in find_checkpoints(options.path, with_exports=True):
+        try:
+            checkpoint.verify()
+        except VanishedError:  # A running trainer has deleted it since the listing.
+            continue
+        except MilepostError as error:
+            failed += 1
+            print(printable(str(error)))
+        else:
+            intact += 1
+            print(f"{checkpoint.location} is intact.")
+    print(f"{intact} intact, {failed} damaged.")
+    return 1 if failed else 0
+
+
+def diff(options: argparse.Namespace) -> int:
+    first, second = (find_checkpoints(path)[-1] for path in (options.first, options.second))
+    differences = store.compare(first, second)
+    for difference in differences:
+        print(printable(str(difference)))
+    verdict = f"differ in {len(differences):,} of their values" if differences else "are equal"
+    print(f"{first.location} and {second.location} {verdict}.")
+    return 1 if differences else 0
+
+
+def convert(options: argparse.Namespace) -> None:
+    source, directory = locate(options.source), locate(options.directory)
+    made = store.convert(source, directory, options.step, has_same_order=options.same_order)
+    origin = made.origin or {}
+    for label, key in (("Left out", "left_out"), ("Kept as plain data", "made_plain")):
+        for path, name in origin[key].items():
+            print(printable(f"{label}: {path} ({name})"))
+    parts = ", ".join(part for part in made.parts if part != "converted_from")
+    print(printable(f"{origin['path']} is now {made.location}, with the parts {parts}."))
+    if "optimizer" not in made.parts:
+        print("It has no part named optimizer, so an mp.Trainer can use it only as init_from.")
+    elif made.location.parent.name != "train":
+        print("A Checkpointer resumes from there. An mp.Trainer looks only in RUN/train.")
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -65,23 +103,3 @@ def average(options: argparse.Namespace) -> None:
 
     made = averaging.average(trained[-options.last :], locate(options.directory))
     print(one_line(f"{made.location} is the mean of the steps {steps}.", 2000))
-
-
-def fork(options: argparse.Namespace) -> None:
-    old, new = RunDirectory(options.run_dir), RunDirectory(options.new_run_dir)
-    which, here = parse_checkpoint(options.checkpoint), os.getcwd()
-    with exiting_on_signals():
-        experiment = followed_experiment(options, old)
-        from milepost.launch import forking
-
-        made = forking.fork(experiment, old, new, which)
-    command = command_line("milepost", "run", experiment_name(new), new.argument)
-    # The experiment's relative paths hold where it was trained.
-    if (there := os.getcwd()) != here:
-        command = f"{command_line('cd', there)} && {command}"
-        os.chdir(here)
-    overrides = (new.read_record() or {}).get("overrides", {})
-    lacking = [f"--{key}" for key in overrides if key not in secrets.usable(overrides)]
-    note = f" Secrets aren't recorded, so give it {' and '.join(lacking)} again." if lacking else ""
-    said = one_line(f"{new} goes on from step {made.step} of {old}.{note}", 3000)
-    print(f"{said} Start it with: {command}")

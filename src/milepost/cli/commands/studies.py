@@ -3,24 +3,24 @@
 import argparse
 import re
 
-from milepost.cli.loading import named_experiment
+from milepost.cli.loading import named_experiment, overridden_keys
 from milepost.cli.terminal import printable
-from milepost.cli.views.progress import showing_progress
-from milepost.cli.views.status_study import study_text
+from milepost.cli.views.status_text import study_text
+from milepost.cli.views.training_output import showing_progress
 from milepost.errors import MilepostError, command_line, import_extra, require
 from milepost.experiment.config import secrets
 from milepost.run.directory import RunDirectory
 from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import without_secrets
 from milepost.tuning.space import parse_space
-from milepost.tuning.status import describe_study
 from milepost.tuning.study_directory import StudyDirectory, TrialRecord, best_trial
+from milepost.tuning.study_status import describe_study
 
 
 def tune(options: argparse.Namespace) -> None:
     space, directory = parse_space(options.search), StudyDirectory(options.study_dir)
-    for key in options.overrides:
-        require(key.replace("-", "_") not in space, f"{key} is both set and searched. Drop one.")
+    for key in sorted(overridden_keys(options)):
+        require(key not in space, f"{key} is both set and searched. Drop one.")
     import_extra("optuna", "tune")
     with exiting_on_signals():
         experiment = named_experiment(options)
@@ -40,7 +40,7 @@ def tune(options: argparse.Namespace) -> None:
         StudyWorker(
             Study(plan, directory, options.storage),
             skip_failed=options.skip_failed,
-            watching=lambda run: showing_progress(run, plan.metric),
+            while_running=lambda run: showing_progress(run, plan.metric),
         ).work()
     if facts := describe_study(directory):
         print(study_text(facts))

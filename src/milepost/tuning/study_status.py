@@ -72,6 +72,11 @@ def describe_study(study: StudyDirectory) -> StudyFacts | None:
     }
 
 
+def best_of(facts: StudyFacts) -> TrialFacts | None:
+    """Returns the facts of the best complete trial, or None if there is none or it isn't known."""
+    return next((trial for trial in facts["trials"] if trial["number"] == facts["best"]), None)
+
+
 def _trial_facts(study: StudyDirectory, trial: TrialRecord) -> TrialFacts:
     run = study.run(trial.number)
     return {

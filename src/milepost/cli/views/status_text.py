@@ -1,10 +1,14 @@
 """A run's facts, as `milepost status` prints them."""
 
+from collections import Counter
+from contextlib import suppress
+
 from milepost.checkpoint import CheckpointFacts
-from milepost.cli.views.text import count, one_line, paint, scores_text, size, table
+from milepost.cli.views.formatting import count, one_line, paint, scores_text, size, table
 from milepost.run import goodput
 from milepost.run.reading.run_status import JobFacts, MirrorFacts, RunFacts
 from milepost.run.stall import duration
+from milepost.tuning.study_status import StudyFacts, best_of
 
 _MOST_CHECKPOINTS = 20
 
@@ -16,9 +20,13 @@ def run_text(facts: RunFacts, counted_again: int) -> str:
         table(["job", "state", "latest", "lag", "note"], _job_rows(facts)),
         _checkpoint_lines(facts["checkpoints"], counted_again),
         _goodput_lines(facts),
-        [f"{paint('warning:', 'warning')} {one_line(text, 500)}" for text in facts["problems"]],
+        [_warning(problem) for problem in facts["problems"]],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _warning(problem: str) -> str:
+    return f"{paint('warning:', 'warning')} {one_line(problem, 500)}"
 
 
 def _headline(facts: RunFacts) -> str:
@@ -43,7 +51,7 @@ def _progress_lines(facts: RunFacts) -> list[str]:
         return [f"A crash now would lose {amount}, back to {start}."]
     if state in ("dead", "failed", "stopped") or risk["steps"]:
         return [
-            f"A resume goes on from {start}" + (f", and redoes {amount}." if risk["steps"] else ".")
+            f"A resume starts from {start}" + (f", and redoes {amount}." if risk["steps"] else ".")
         ]
     return []
 
@@ -122,3 +130,39 @@ def _goodput_lines(facts: RunFacts) -> list[str]:
     ]
     restarts = f", {count(facts['restarts'], 'restart')}" if facts["restarts"] else ""
     return table(["wall time", duration(total) + restarts, "share"], rows)
+
+
+def study_text(facts: StudyFacts) -> str:
+    trials, state, keys = facts["trials"], facts["state"], list(facts["search"])
+    counts = Counter(trial["state"] for trial in trials)
+    if (unbegun := facts["planned_trials"] - len(trials)) > 0:
+        counts["to come"] = unbegun
+    tally = one_line(", ".join(f"{count} {name}" for name, count in counts.items()))
+    name = paint(one_line(facts["path"], 1000), "heading")
+    rows = [
+        [
+            f"{trial['number']}{' *' if trial['number'] == facts['best'] else ''}",
+            trial["state"],
+            "" if trial["value"] is None else f"{trial['value']:.5g}",
+            f"{trial['trained_steps']:,}",
+            *(rounded(trial["params"].get(key, ""), facts["search"][key]) for key in keys),
+            one_line(trial["reason"], 100),
+        ]
+        for trial in trials
+    ]
+    heading = ["trial", "state", f"{facts['mode']} {facts['metric']}", "steps", *keys, "note"]
+    lines = [f"{name}: {paint(state, state)}, {tally}", "", *table(heading, rows)]
+    if best := best_of(facts):
+        score = f"{facts['metric']} {best['value']:.6g} at step {best['step']}"
+        lines += ["", one_line(f"Best: {best['path']} ({score})", 1000)]
+    for problem in facts["problems"]:
+        lines += ["", _warning(problem)]
+    return "\n".join(lines).rstrip()
+
+
+def rounded(word: str, values: object) -> str:
+    """Shortens a value that was drawn from a range of real numbers."""
+    if str(values).startswith(("float:", "log:")):
+        with suppress(ValueError):
+            return f"{float(word):.4g}"
+    return word

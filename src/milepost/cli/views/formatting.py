@@ -11,6 +11,7 @@ BOOKKEEPING_SCORES = ("total_samples", "examples/sec", "num_samples_in_batch")
 """These describe the scoring and not the model, so the views leave them out."""
 
 _MOST_SCORES = 3
+_MOST_CHARACTERS = 2000
 _LINE_BREAK = re.compile(r"(?<! ) *+[\t\n\r]\s*")
 _ANSI_CODES = {
     **dict.fromkeys(("running", "starting"), "36"),
@@ -32,6 +33,12 @@ def one_line(text: object, limit: int = 200) -> str:
     """Spaces within a line stay as they are, since they may belong to a path."""
     line = printable(_LINE_BREAK.sub(" ", str(text)).strip())
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
+
+
+def as_text(value: object) -> str:
+    text = str(value)
+    cut = "…" if len(text) > _MOST_CHARACTERS else ""
+    return printable(text[:_MOST_CHARACTERS]) + cut
 
 
 def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

@@ -11,8 +11,8 @@ from milepost.run.reading.run_comparison import Series, read_compared
 from milepost.run.reading.run_history import Curve
 from milepost.scrubbing import without_secrets
 from milepost.storage import Location
-from milepost.tuning.status import StudyFacts, describe_study
 from milepost.tuning.study_directory import StudyDirectory
+from milepost.tuning.study_status import StudyFacts, describe_study
 
 
 @dataclass(frozen=True)

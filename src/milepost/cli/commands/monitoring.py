@@ -7,15 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from milepost.cli.views.status_run import run_text
-from milepost.cli.views.status_study import study_text
+from milepost.cli.terminal import printable
+from milepost.cli.views.status_text import run_text, study_text
+from milepost.errors import import_extra, require
 from milepost.run.directory import RunDirectory
 from milepost.run.reading.disk_use import bytes_counted_again
 from milepost.run.reading.plain_status import describe_plain, is_plain
 from milepost.run.reading.run_status import RunFacts, describe_run
 from milepost.storage import Location, locate
-from milepost.tuning.status import StudyFacts, describe_study
 from milepost.tuning.study_directory import StudyDirectory
+from milepost.tuning.study_status import StudyFacts, describe_study
 
 _LOG_SECONDS = 10.0
 """Off a terminal, how often a watch prints while no job's state changes."""
@@ -98,3 +99,19 @@ def _redrawing() -> Iterator[Callable[[_Facts], None]]:
             yield show
     finally:
         print(text)
+
+
+def report(options: argparse.Namespace) -> None:
+    places = [locate(path) for path in options.paths]
+    default = places[0] / "report.html" if len(places) == 1 else locate("comparison.html")
+    output = locate(options.output) if options.output else default
+    # The suffix is required so that a mistyped path can't replace one of the run's own files.
+    require(output.name.lower().endswith((".html", ".htm")), f"{output} must end in .html.")
+    import_extra("matplotlib", "report")
+    import_extra("jinja2", "report")
+    from milepost.cli.views.report_pages import page_of
+
+    page = page_of(places)
+    output.parent.make_folder()
+    output.write_text(page)
+    print(printable(f"Wrote {output}."))

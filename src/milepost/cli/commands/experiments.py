@@ -1,14 +1,18 @@
 """`milepost run` and `milepost train`."""
 
 import argparse
-import os
 import sys
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from milepost.checkpoint import ScoreName
-from milepost.cli.loading import experiment_to_train
-from milepost.cli.views.progress import showing_progress
-from milepost.cli.views.summary import ending_line, summary_text
+from milepost.cli.loading import experiment_to_train, is_rank_0, named_experiment
+from milepost.cli.views.training_output import (
+    ending_line,
+    showing_progress,
+    summary_text,
+    without_evaluation_lines,
+)
+from milepost.experiment.config import params
 from milepost.experiment.experiment import Experiment
 from milepost.launch import cores, spawning
 from milepost.run import job_status
@@ -45,14 +49,13 @@ def train(options: argparse.Namespace) -> None:
         from milepost.trainer.trainer import Trainer
 
         torch.set_num_threads(cores.trainer_threads())
-        is_first_rank = os.environ.get("RANK", "0") == "0"
-        progress = _progress(directory, experiment) if is_first_rank else nullcontext()
+        progress = _progress(directory, experiment) if is_rank_0() else nullcontext()
         with (
             progress,
             Trainer(experiment, directory.root, allow_change=options.allow_change) as trainer,
         ):
             trainer.train()
-        if is_first_rank:
+        if is_rank_0():
             _print_ending(directory)
 
 
@@ -64,3 +67,24 @@ def _progress(directory: RunDirectory, experiment: Experiment) -> AbstractContex
 def _print_ending(directory: RunDirectory) -> None:
     print(ending_line(directory, job_status.read_status(directory, "trainer") or {}))
     print(summary_text(summarise_run(directory)))
+
+
+def show(options: argparse.Namespace) -> None:
+    experiment = named_experiment(options)
+    from milepost.launch.jobs import analyse
+
+    listed = params.flatten(experiment)
+    if listed.get("early_stop.window_epochs"):  # The default in steps then has no effect.
+        del listed["early_stop.window"]
+    print(params.to_text(listed))
+    print(analyse(experiment)[0], end="")
+
+
+def check(options: argparse.Namespace) -> int:
+    with exiting_on_signals(), without_evaluation_lines():
+        experiment = named_experiment(options)
+        from milepost.check.verdict import check_experiment
+
+        verdict = check_experiment(experiment, options.length)
+    print(verdict.text)
+    return 0 if verdict.matches else 1

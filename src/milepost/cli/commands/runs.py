@@ -1,0 +1,140 @@
+"""`milepost eval` and `milepost decode`."""
+
+import argparse
+import os
+import re
+
+from milepost.checkpoint import DirectoryView
+from milepost.cli.loading import check_spelling, experiment_name, experiment_of_run
+from milepost.cli.views.formatting import one_line
+from milepost.errors import command_line, first_few, require, require_positive
+from milepost.experiment.config import changes, secrets
+from milepost.experiment.experiment import Experiment
+from milepost.log import Logger
+from milepost.run.directory import RunDirectory, parse_job
+from milepost.runtime.signals import exiting_on_signals
+from milepost.scrubbing import is_secret
+from milepost.storage import Location, locate
+
+logger = Logger(__name__)
+
+
+def eval(options: argparse.Namespace) -> None:
+    _follow(options, "eval")
+
+
+def decode(options: argparse.Namespace) -> None:
+    _follow(options, "decoder")
+
+
+def _follow(options: argparse.Namespace, kind: str) -> None:
+    require(not (options.all and options.checkpoint), "Give --all or --checkpoint, not both.")
+    require_positive("--timeout", options.timeout, optional=True)
+    check_spelling(options)
+    run, job = RunDirectory(options.run_dir), parse_job(f"{kind}_{options.split}")
+    require(
+        not DirectoryView(run.root).steps(),
+        f"{run} holds checkpoints, but isn't a run. Give the run directory, which has run.json.",
+    )
+    checkpoint = None if options.checkpoint is None else _parse_checkpoint(options.checkpoint)
+    with exiting_on_signals():
+        if not (options.experiment or options.once or checkpoint is not None):
+            run.wait_for_record(options.timeout)
+        experiment = experiment_of_run(options, run)
+        import torch
+
+        from milepost.evaluation import one_off
+        from milepost.evaluation.sidecar_job import run_sidecar
+        from milepost.launch import cores
+
+        torch.set_num_threads(cores.follower_threads(run))
+        is_one_off = options.once or checkpoint is not None
+        if is_one_off and (options.overrides or options.params):
+            keys = _newly_overridden(experiment, run)
+            if others := one_off.other_settings(experiment, run, job, keys):
+                logger.notice(
+                    "%s has scores that were made with another %s. These are only printed.",
+                    run.sidecar(job.name),
+                    first_few(others),
+                )
+                newest = None if options.all else "newest"
+                one_off.score_aside(
+                    experiment, run, job, newest if checkpoint is None else checkpoint
+                )
+                return
+        run_sidecar(
+            experiment,
+            run,
+            job,
+            all_checkpoints=options.all,
+            checkpoint=checkpoint,
+            once=options.once,
+            strict=options.strict,
+            timeout=options.timeout,
+        )
+
+
+def _newly_overridden(experiment: Experiment, run: RunDirectory) -> list[str]:
+    """Returns the keys of the overrides, other than secrets, that the run hasn't recorded alike."""
+    recorded = secrets.fill_from_environment((run.read_record() or {}).get("overrides", {}))
+    return [
+        key
+        for key, value in experiment.origin.overrides.items()
+        if not is_secret(key, value)
+        and (key not in recorded or changes.differ(key, recorded[key], value))
+    ]
+
+
+def export(options: argparse.Namespace) -> None:
+    require(options.output != "", "--output needs a folder.")
+    run, checkpoint = RunDirectory(options.run_dir), _parse_checkpoint(options.checkpoint)
+    output = options.output and locate(options.output)
+    with exiting_on_signals():
+        experiment = experiment_of_run(options, run)
+        from milepost.export.export_job import run_export
+        from milepost.mirroring import hand_over
+
+        paths = run_export(
+            experiment,
+            run,
+            checkpoint=checkpoint,
+            signatures=options.signatures,
+            formats=options.formats,
+            output=output,
+        )
+        hand_over(run, experiment)
+    print(*paths, sep="\n")
+
+
+def fork(options: argparse.Namespace) -> None:
+    old, new = RunDirectory(options.run_dir), RunDirectory(options.new_run_dir)
+    which, here = _parse_checkpoint(options.checkpoint), os.getcwd()
+    with exiting_on_signals():
+        experiment = experiment_of_run(options, old)
+        from milepost.launch import forking
+
+        made = forking.fork(experiment, old, new, which)
+    command = command_line("milepost", "run", experiment_name(new), new.argument)
+    # The experiment's relative paths hold where it was trained.
+    if (there := os.getcwd()) != here:
+        command = f"{command_line('cd', there)} && {command}"
+        os.chdir(here)
+    overrides = (new.read_record() or {}).get("overrides", {})
+    lacking = [f"--{key}" for key in overrides if key not in secrets.usable(overrides)]
+    note = f" Secrets aren't recorded, so give it {' and '.join(lacking)} again." if lacking else ""
+    said = one_line(f"{new} continues from step {made.step} of {old}.{note}", 3000)
+    print(f"{said} Start it with: {command}")
+
+
+def _parse_checkpoint(word: str) -> str | int | Location:
+    """What `--checkpoint` was given, for any command."""
+    if word in ("newest", "best"):
+        return word
+    if re.fullmatch(r"[0-9]+", word):
+        return int(word)
+    place = locate(word)
+    require(
+        word and (place.names() or place.exists()),
+        f"--checkpoint takes newest, best, a step or a checkpoint's path, and {place} isn't there.",
+    )
+    return place
