@@ -57,7 +57,7 @@ def build_model(
         return model
 
 
-def task_models(experiment: Experiment, stage: int, model: nn.Module) -> meta_device.Models:
+def task_models(experiment: Experiment, stage: int, model: nn.Module) -> meta_device.TaskModels:
     return [
         (name, task, model.get_submodule(name) if name else model)
         for name, task in tasks_of(experiment.stages[stage].task).items()

@@ -92,19 +92,21 @@ class EarlyStopping:
             for step, metrics in history.items()
             if step < gap and self._metric in metrics
         }
-        regular = {step: scores[step] for step in scores.keys() - self._pauses(measured, scores)}
-        unscorable = [s for s in (*failed, *self._passed_over(measured, history)) if s < gap]
+        regular = {
+            step: scores[step] for step in scores.keys() - self._saved_for_signals(measured, scores)
+        }
+        unscorable = [s for s in (*failed, *self._deleted_unscored(measured, history)) if s < gap]
         stop = find_stop(self._rule, regular, measured.epoch, unscorable)
         last_step = stop.step if stop and self._can_end_at(stop.step, scores) else None
         return Verdict(stop, last_step, gap)
 
-    def _pauses(self, measured: Experiment, steps: Collection[int]) -> set[int]:
+    def _saved_for_signals(self, measured: Experiment, steps: Collection[int]) -> set[int]:
         """Those that were saved only for a signal. An undisturbed run has no score there."""
         extra = {step for step in steps if not measured.is_on_save_interval(step)}
         attempts = read_attempts(self._run) if extra and self._is_late else []
         return extra & {one.get("step") for one in attempts if one.get("reason") == "by a signal"}
 
-    def _passed_over(self, measured: Experiment, scored: Collection[int]) -> list[int]:
+    def _deleted_unscored(self, measured: Experiment, scored: Collection[int]) -> list[int]:
         """The last regular save before each score, where that was deleted unscored."""
         pairs = itertools.pairwise(sorted(scored) if self._is_late else ())
         missing = [

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 from milepost.checkpoint import Every, Keep, Overlap, ScoreName
-from milepost.errors import require, require_choice, require_count, require_positive
+from milepost.errors import UsageError, require, require_choice, require_count, require_positive
 from milepost.experiment.multitask import MultiTask, tasks_of
 from milepost.experiment.options import (
     Decoding,
@@ -32,6 +32,14 @@ PrecisionName = Literal["float32", "bfloat16", "float16"]
 
 _FREE = {"changes_learning": False}
 """Marks a parameter that a resume may change unasked, such as where and how often to save."""
+
+STEP_COUNTERPARTS = {
+    "epochs": "steps",
+    "save.epochs": "save.steps",
+    "eval.every_epochs": "eval.every_steps",
+    "early_stop.window_epochs": "early_stop.window",
+}
+"""Each parameter that counts in epochs, and the one in steps that it replaces."""
 
 
 class SummedSteps(int):
@@ -96,8 +104,8 @@ class Experiment:
             )
             object.__setattr__(self, "steps", CountedSteps(0))
         elif not has_steps:
-            require(isinstance(self.task, Progressive), "An Experiment needs steps or epochs.")
-            assert isinstance(self.task, Progressive)
+            if not isinstance(self.task, Progressive):
+                raise UsageError("An Experiment needs steps or epochs.")
             total = SummedSteps(sum(stage.steps for stage in self.task.stages))
             object.__setattr__(self, "steps", total)
         if isinstance(self.init_from, str | os.PathLike):
@@ -129,14 +137,12 @@ class Experiment:
     @property
     def in_epochs(self) -> dict[str, str]:
         """The parameters that are given in epochs, each with its counterpart in steps."""
-        stop = self.early_stop
-        given = {
-            ("epochs", "steps"): self.epochs,
-            ("save.epochs", "save.steps"): self.save.epochs,
-            ("eval.every_epochs", "eval.every_steps"): self.eval.every_epochs,
-            ("early_stop.window_epochs", "early_stop.window"): stop and stop.window_epochs,
-        }
-        return dict(pair for pair, value in given.items() if value)
+        given = {}
+        for key, in_steps in STEP_COUNTERPARTS.items():
+            group, _, name = key.rpartition(".")
+            if getattr(getattr(self, group) if group else self, name, None):
+                given[key] = in_steps
+        return given
 
     @property
     def advice_on_steps(self) -> str:

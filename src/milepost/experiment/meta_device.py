@@ -1,8 +1,9 @@
-"""Gives its first values to a model that was built on the meta device, and may since be sharded.
+"""Initialises a model that was built on the meta device, and may since have been sharded.
 
-The task's `init_weights` gets a twin of the unsharded model, whose tensors are stand-ins. One is
-made whole while operations use it, and each rank then keeps its part. So any code can initialise
-the model, its values are the same however it is sharded, and a rank never holds all of it.
+The task's `init_weights` gets a copy of the unsharded model, whose tensors are proxies with no
+memory. A tensor is made whole only while operations use it, and each rank then keeps its shard. So
+any code can initialise the model, its values are the same however it is sharded, and a rank never
+holds all of it.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from milepost.tensors import wrappers
 from milepost.tensors.dtensors import box_of, is_dtensor, local_part, sharding_of
 from milepost.tensors.private import pytree
 
-Models = list[tuple[str | None, Task, nn.Module]]
+TaskModels = list[tuple[str | None, Task, nn.Module]]
 """Each task's name, the task and its model."""
 
 _BLANK_BYTE = 0x7F
@@ -35,23 +36,23 @@ def has_meta_tensors(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
 
 
-def prepare_init(model: nn.Module, models: Models, stage: int, job: Context) -> Callable[[], None]:
+def prepare_init(
+    model: nn.Module, models: TaskModels, stage: int, job: Context
+) -> Callable[[], None]:
     """Call this before the model is sharded, and the function that it returns afterwards."""
     _refuse_what_cannot_be_filled(model, models)
-    bench = _Bench(job.device)
+    cache = _WholeTensors(job.device)
     slots: dict[str, _Slot] = {}
-    stand_ins: dict[int, Any] = {}
+    proxies: dict[int, Any] = {}
     for key, tensor in _tensors(model):
-        if id(tensor) not in stand_ins:
-            slots[key] = _Slot(bench, is_set=not tensor.is_meta)
-            stand_in = _StandIn(
-                torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), slots[key]
-            )
+        if id(tensor) not in proxies:
+            slots[key] = _Slot(cache, is_set=not tensor.is_meta)
+            proxy = _Proxy(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), slots[key])
             is_parameter = isinstance(tensor, nn.Parameter)
-            stand_ins[id(tensor)] = (
-                nn.Parameter(stand_in, tensor.requires_grad) if is_parameter else stand_in
+            proxies[id(tensor)] = (
+                nn.Parameter(proxy, tensor.requires_grad) if is_parameter else proxy
             )
-    twin, parts = copy.deepcopy((model, [part for _, _, part in models]), stand_ins)
+    skeleton, parts = copy.deepcopy((model, [part for _, _, part in models]), proxies)
 
     @torch.no_grad()
     def fill() -> None:
@@ -63,11 +64,11 @@ def prepare_init(model: nn.Module, models: Models, stage: int, job: Context) -> 
         with rng.isolated(job.seed, "init", stage, device=job.device):
             for (_, task, _), part in zip(models, parts, strict=True):
                 task.init_weights(part)
-        for key, tensor in _tensors(twin):
+        for key, tensor in _tensors(skeleton):
             if key in slots and getattr(tensor, "slot", None) is not slots[key]:  # It was replaced.
                 whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-                _StandIn(whole, slots[key]).copy_(tensor)
-        bench.clear()
+                _Proxy(whole, slots[key]).copy_(tensor)
+        cache.clear()
         unset = [key for key, slot in slots.items() if not slot.is_set]
         require(
             not unset,
@@ -78,7 +79,7 @@ def prepare_init(model: nn.Module, models: Models, stage: int, job: Context) -> 
     return fill
 
 
-def _refuse_what_cannot_be_filled(model: nn.Module, models: Models) -> None:
+def _refuse_what_cannot_be_filled(model: nn.Module, models: TaskModels) -> None:
     for _, task, _ in models:
         require(
             defines(task, "init_weights"),
@@ -104,12 +105,12 @@ class _Slot:
 
     target: Any
 
-    def __init__(self, bench: _Bench, *, is_set: bool) -> None:
-        self.bench, self.is_set = bench, is_set
+    def __init__(self, cache: _WholeTensors, *, is_set: bool) -> None:
+        self.cache, self.is_set = cache, is_set
         self.has_been_whole = is_set
 
 
-class _Bench:
+class _WholeTensors:
     """Holds whole the tensors that the last operation has used."""
 
     def __init__(self, device: torch.device) -> None:
@@ -117,7 +118,7 @@ class _Bench:
         self._whole: dict[_Slot, torch.Tensor] = {}
 
     def take(self, slots: list[_Slot]) -> dict[_Slot, torch.Tensor]:
-        self.clear(sparing=slots)
+        self.clear(keep=slots)
         for slot in slots:
             if slot not in self._whole:
                 target = slot.target.detach()
@@ -128,14 +129,14 @@ class _Bench:
                     self._whole[slot] = whole.clone(memory_format=torch.contiguous_format)
         return self._whole
 
-    def clear(self, sparing: list[_Slot] | tuple[()] = ()) -> None:
-        for slot in [slot for slot in self._whole if slot not in sparing]:
+    def clear(self, keep: list[_Slot] | tuple[()] = ()) -> None:
+        for slot in [slot for slot in self._whole if slot not in keep]:
             whole = self._whole.pop(slot)
             slot.is_set, slot.has_been_whole = not _has_blanks(whole), True
             _copy_share(whole, slot.target.detach())
 
 
-class _StandIn(torch.Tensor):
+class _Proxy(torch.Tensor):
     """A slot's tensor, or a view of it. It has no memory, and doesn't pass for a meta tensor."""
 
     slot: _Slot
@@ -143,13 +144,13 @@ class _StandIn(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, form: torch.Tensor, slot: _Slot) -> Any:
-        stand_in = cls._make_wrapper_subclass(
+        proxy = cls._make_wrapper_subclass(
             *(cls, form.shape, form.stride(), form.storage_offset()),
             dtype=form.dtype,
-            device=slot.bench.device,
+            device=slot.cache.device,
         )
-        stand_in.slot, stand_in.form = slot, form
-        return stand_in
+        proxy.slot, proxy.form = slot, form
+        return proxy
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -158,9 +159,9 @@ class _StandIn(torch.Tensor):
         given = args, kwargs or {}
         if function.is_view:
             views = function(args[0].form, *args[1:], **given[1])
-            return pytree.tree_map(lambda form: _StandIn(form, args[0].slot), views)
-        used = [x for x in pytree.tree_leaves(given) if isinstance(x, _StandIn)]
-        whole = used[0].slot.bench.take([x.slot for x in used])
+            return pytree.tree_map(lambda form: _Proxy(form, args[0].slot), views)
+        used = [x for x in pytree.tree_leaves(given) if isinstance(x, _Proxy)]
+        whole = used[0].slot.cache.take([x.slot for x in used])
         real = {
             id(x): whole[x.slot]
             .view(-1)
@@ -168,7 +169,7 @@ class _StandIn(torch.Tensor):
             .as_strided(x.shape, x.stride(), x.storage_offset())
             for x in used
         }
-        arguments, options = pytree.tree_map_only(_StandIn, lambda x: real[id(x)], given)
+        arguments, options = pytree.tree_map_only(_Proxy, lambda x: real[id(x)], given)
         written = {id(real[id(x)]): x for x in used}
         return pytree.tree_map(lambda x: written.get(id(x), x), function(*arguments, **options))
 

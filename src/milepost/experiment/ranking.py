@@ -65,8 +65,8 @@ def check_metric(
         return
     # The same metric of another task is no slip, since a later stage may add that task.
     own_name, *others = (name.rpartition("/")[2] for name in (metric, *metrics))
-    is_slip = own_name not in others and any(_is_slip(own_name, name) for name in others)
-    if stage == len(experiment.stages) - 1 or is_slip:
+    is_typo = own_name not in others and any(_is_typo(own_name, name) for name in others)
+    if stage == len(experiment.stages) - 1 or is_typo:
         scored = [f"{job}/{name}" for name in metrics]
         raise UsageError(
             f"{_ranking_option(experiment)} is {job}/{metric}, which isn't scored."
@@ -89,13 +89,13 @@ def _check_job(experiment: Experiment, run: RunDirectory, option: str, job: str)
         return
     for known in declared:
         require(
-            job != parse_job(known).split and not _is_slip(job, known),
+            job != parse_job(known).split and not _is_typo(job, known),
             f"{option} names {job}, which isn't a job of this experiment. Did you mean {known}? "
             f"If not, start {job} first, or add its split to eval.splits or decode.splits.",
         )
 
 
-def _is_slip(given: str, known: str) -> bool:
+def _is_typo(given: str, known: str) -> bool:
     """Whether the two differ by a slip of the keys, unlike `top1` and `top5`."""
     given, known = given.lower(), known.lower()
     if abs(len(given) - len(known)) > 1 or re.findall(r"\d", given) != re.findall(r"\d", known):

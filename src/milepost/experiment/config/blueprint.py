@@ -37,21 +37,21 @@ def reference(module: ModuleType, name: str) -> dict[str, Any]:
     return {"module": module.__name__, "path": None if installed else folder, "name": name}
 
 
-class Resolver:
+class ObjectBuilder:
     """Follows references, and runs each file only once."""
 
     def __init__(self) -> None:
         self._files: dict[str, ModuleType] = {}
 
-    def module(self, found_at: dict[str, Any]) -> ModuleType:
+    def _module(self, found_at: dict[str, Any]) -> ModuleType:
         if path := found_at.get("file"):
             module = self._files[path] = self._files.get(path) or importing.import_file(path)
         else:
             module = importing.import_module(found_at["module"], found_at.get("path"))
         return module
 
-    def follow(self, found_at: dict[str, Any]) -> Any:
-        module = self.module(found_at)
+    def _import(self, found_at: dict[str, Any]) -> Any:
+        module = self._module(found_at)
         try:
             return functools.reduce(getattr, found_at["name"].split("."), module)
         except AttributeError:
@@ -67,10 +67,10 @@ class Resolver:
             return node
         if "call" in node:
             keywords = {name: self.build(item) for name, item in node["keywords"].items()}
-            return self.follow(node["call"])(*self.build(node["arguments"]), **keywords)
+            return self._import(node["call"])(*self.build(node["arguments"]), **keywords)
         ((kind, content),) = node.items()
         if kind == "code":
-            return self.follow(content)
+            return self._import(content)
         return {"tuple": tuple, "dict": dict, "path": Path}[kind](self.build(content))
 
 

@@ -22,9 +22,12 @@ def is_under(key: str, prefixes: Collection[str]) -> bool:
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def learning_params(all_params: dict[str, Any]) -> dict[str, Any]:
-    learning = [key for key in all_params if not is_under(key, FREE_PARAMETERS)]
-    return {key: params.listed(all_params[key], key) for key in learning}
+def affects_learning(key: str) -> bool:
+    return not is_under(key, FREE_PARAMETERS)
+
+
+def learning_params(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: params.listed(values[key], key) for key in filter(affects_learning, values)}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -79,6 +82,6 @@ def refuse_unallowed(
 def refusal(run: object, differences: list[str], keys: list[str]) -> UsageError:
     flags = " ".join(command_line("--allow-change", key) for key in keys[:5])
     return UsageError(
-        f"{run} was trained with other parameters: {first_few(differences, 5)}. To go on with the "
+        f"{run} was trained with other parameters: {first_few(differences, 5)}. To resume with the "
         f"new ones, pass {flags} (in Python, allow_change=[…]). Otherwise use a new run directory."
     )

@@ -44,7 +44,7 @@ def with_measured_epoch(experiment: Experiment, run: RunDirectory | None = None)
     record = (run.read_record() if run else None) or {}
     now = params.recorded(experiment)
     keys = changes.changed_keys(secrets.recorded_params(record, now), now)
-    is_same = changes.learning_params(dict.fromkeys(keys)).keys() <= {*changes.LENGTH}
+    is_same = set(filter(changes.affects_learning, keys)) <= {*changes.LENGTH}
     # One process can't build a rank's data. The trainer will, and refuses another length.
     if (is_same or number(record, "world_size") > 1) and (epoch := recorded_epoch(record)):
         return with_epoch(experiment, epoch.batches)

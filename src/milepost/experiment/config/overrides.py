@@ -81,7 +81,7 @@ def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> A
                 f"{key} was too long to list, and has another value in this experiment. "
                 "The run's run.json has all of it."
             )
-    if nested and type(None) not in alternatives(annotation):
+    if nested and type(None) not in _alternatives(annotation):
         if value == "":  # A heading in a file, with all its lines commented out.
             return current
         example = next((name for name in params.flatten(current, key) if name != key), None)
@@ -90,7 +90,7 @@ def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> A
             hint += " In YAML, a key needs an ordinary space after its colon."
         raise UsageError(f"{key} isn't a single value.{hint}")
     try:
-        new = coerce(value, annotation)
+        new = _coerce(value, annotation)
     except ValueError as error:
         raise UsageError(f"{key}: {error}.") from None
     before, after = params.plain(current), params.plain(new)
@@ -115,7 +115,7 @@ def _change_group(
         if name not in fields:
             raise _unknown(key, spelt, changes, known + [_join(key, field) for field in fields])
         old = getattr(current if is_group(current) else group_type, name, None)
-        kind = field_type(group_type, name, old)
+        kind = _field_type(group_type, name, old)
         kind = kind | None if name in either else kind
         values[name] = _change(old, kind, changes, _join(key, name), known)
     values |= _cleared(group_type, either, values)
@@ -152,7 +152,7 @@ def _change_items(
         if name not in places:
             raise _unknown(key, name, changes, known + [_join(key, place) for place in places])
         old = items[places[name]]
-        kind = int | float if type(old) is int else type_like(old)
+        kind = int | float if type(old) is int else _type_like(old)
         items[places[name]] = _change(old, kind, changes, _join(key, name), known)
     changed = items if isinstance(current, Mapping) else type(current)(items.values())
     if children(current) is not None:
@@ -161,7 +161,7 @@ def _change_items(
 
 
 def _group_type(annotation: Any) -> type | None:
-    groups = [kind for kind in alternatives(annotation) if dataclasses.is_dataclass(kind)]
+    groups = [kind for kind in _alternatives(annotation) if dataclasses.is_dataclass(kind)]
     return groups[0] if len(groups) == 1 and isinstance(groups[0], type) else None
 
 
@@ -180,15 +180,15 @@ def _join(key: str, name: str) -> str:
     return f"{key}.{name}" if key and name else key or name
 
 
-_NOTHING = {"", "~", "null", "none"}
-_TRUTHS = {"true": True, "false": False}
-_LOOSE_TRUTHS = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
+_NONES = {"", "~", "null", "none"}
+_BOOLS = {"true": True, "false": False}
+_LOOSE_BOOLS = {"yes": True, "on": True, "1": True, "no": False, "off": False, "0": False}
 _NUMBER = re.compile(
     r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(e[-+]?[0-9]+)?|\.?inf|infinity)"
 )
 
 
-def field_type(group_type: type, name: str, current: Any) -> Any:
+def _field_type(group_type: type, name: str, current: Any) -> Any:
     """Resolved one by one, so an annotation that only type checkers can see spoils no other."""
     for owner in group_type.__mro__:
         if name in (annotations := getattr(owner, "__annotations__", {})):
@@ -197,31 +197,31 @@ def field_type(group_type: type, name: str, current: Any) -> Any:
             with suppress(NameError, TypeError, AttributeError):
                 return typing.get_type_hints(holder, dict(scope), include_extras=True)[name]
             break
-    return type_like(current)
+    return _type_like(current)
 
 
-def type_like(value: Any) -> Any:
+def _type_like(value: Any) -> Any:
     return type(value) if type(value) in (bool, int, float, str, tuple, list, dict) else Any
 
 
-def alternatives(annotation: Any) -> tuple[Any, ...]:
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
-def coerce(value: Any, annotation: Any) -> Any:
+def _coerce(value: Any, annotation: Any) -> Any:
     """Raises ValueError with the cause. It is strict: `true` is no number, nor 1.5 a count."""
-    choices = [choice for choice in alternatives(annotation) if _is_data(choice)]
+    choices = [choice for choice in _alternatives(annotation) if _is_data(choice)]
     try:
         union: Any = typing.Union[tuple(choices)]  # noqa: UP007
         adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(union)
     except (pydantic.PydanticUserError, TypeError):
         raise ValueError("it is code, and can only be changed in the experiment's file") from None
     causes: list[str] = []
-    for reading in _readings(value):
+    for interpretation in _interpretations(value):
         try:
             return _absolute(
-                adapter.validate_json(json.dumps(reading, default=os.fspath), strict=True)
+                adapter.validate_json(json.dumps(interpretation, default=os.fspath), strict=True)
             )
         except pydantic.ValidationError as error:
             causes = causes or [problem["msg"].removeprefix("Input ") for problem in error.errors()]
@@ -244,10 +244,10 @@ def _absolute(value: Any) -> Any:
     return value
 
 
-def _readings(value: Any) -> Iterator[Any]:
+def _interpretations(value: Any) -> Iterator[Any]:
     """What the user may have meant, the likeliest first."""
     forms = [value]
-    if isinstance(value, Unquoted) and value.lower() not in _NOTHING:
+    if isinstance(value, Unquoted) and value.lower() not in _NONES:
         with suppress(ValueError):
             if value.startswith(("[", "{")):
                 forms.insert(0, parse(value))
@@ -256,7 +256,7 @@ def _readings(value: Any) -> Iterator[Any]:
             else:
                 forms.append(parse(f"[{value}]"))
     for form in forms:
-        for read in (_literal, str, _whole, _loose_truth):
+        for read in (_literal, str, _whole_number, _loose_bool):
             yield _with_words(form, read)
     yield _with_words(value, _quoted_number, str)
 
@@ -271,25 +271,25 @@ def _with_words(value: Any, read: Callable[[str], Any], kind: type[str] = Unquot
 
 def _literal(word: str) -> Any:
     lower = word.lower()
-    if lower in _NOTHING:
+    if lower in _NONES:
         return None
     if _NUMBER.fullmatch(lower):
         for kind in (int, float):
             with suppress(ValueError):
                 return kind(lower.replace(".inf", "inf"))
-    return _TRUTHS.get(lower, str(word))
+    return _BOOLS.get(lower, str(word))
 
 
-def _whole(word: str) -> Any:
+def _whole_number(word: str) -> Any:
     value = _literal(word)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _quoted_number(text: str) -> Any:
     """As spreadsheets and templates write them."""
-    value = _whole(text)
+    value = _whole_number(text)
     return text if value is None else value
 
 
-def _loose_truth(word: str) -> Any:
-    return _LOOSE_TRUTHS.get(word.lower(), _literal(word))
+def _loose_bool(word: str) -> Any:
+    return _LOOSE_BOOLS.get(word.lower(), _literal(word))

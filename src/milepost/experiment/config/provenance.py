@@ -14,7 +14,7 @@ import xxhash
 
 from milepost.errors import UsageError, require, suggest
 from milepost.experiment.config import blueprint, params, secrets
-from milepost.experiment.config.blueprint import NotImportableError, Resolver
+from milepost.experiment.config.blueprint import NotImportableError, ObjectBuilder
 from milepost.experiment.config.overrides import override
 from milepost.experiment.experiment import Experiment, SummedSteps
 from milepost.scrubbing import remember
@@ -59,7 +59,7 @@ def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> E
     if name := source.get("built_in"):
         require(name in BUILT_IN, f"This Milepost has no built-in experiment {name!r}.")
         node = {"code": dict(zip(("module", "name"), BUILT_IN[name], strict=True))}
-    experiment = Resolver().build(node)
+    experiment = ObjectBuilder().build(node)
     require(
         isinstance(experiment, Experiment),
         f"{node.get('code', {}).get('name')} must be an Experiment, not {experiment!r:.80}.",

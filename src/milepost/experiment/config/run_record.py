@@ -13,7 +13,7 @@ from milepost.checkpoint import DirectoryView, newest_first
 from milepost.errors import DamagedError, UsageError, require
 from milepost.experiment.config import changes, epoch_length, importing, params, provenance, secrets
 from milepost.experiment.config.provenance import Origin
-from milepost.experiment.experiment import Experiment
+from milepost.experiment.experiment import STEP_COUNTERPARTS, Experiment
 from milepost.experiment.options import WarmStart
 from milepost.experiment.trial import Trial
 from milepost.log import Logger
@@ -25,13 +25,8 @@ from milepost.storage import locate
 logger = Logger(__name__)
 
 _PLACES = ("mirror", "init_from.path")
-_LINKED = (
-    ("save",),
-    changes.LENGTH,
-    ("eval.every_steps", "eval.every_epochs"),
-    ("early_stop.window", "early_stop.window_epochs"),
-)
-"""The recorded overrides of fields that stand in for each other hold or lapse together."""
+_LINKED = (("save",), *STEP_COUNTERPARTS.items())
+"""The recorded overrides of fields that stand in for each other apply or expire together."""
 
 
 def plan_record(
@@ -110,9 +105,8 @@ def starts_over(run: RunDirectory, now: Mapping[str, Any]) -> bool:
     """Whether the run has saved only step 0, and these parameters would make that step differ."""
     then = secrets.recorded_params(run.read_record() or {}, now)
     keys = [key for key in changes.changed_keys(then, now) if key not in changes.LENGTH]
-    learns_otherwise = changes.learning_params(dict.fromkeys(keys))
-    begins_otherwise = any(changes.is_under(key, ["init_from"]) for key in keys)
-    return _newest_step(run) == 0 and bool(learns_otherwise or begins_otherwise)
+    differs = any(changes.affects_learning(k) or changes.is_under(k, ["init_from"]) for k in keys)
+    return _newest_step(run) == 0 and differs
 
 
 def write_record(run: RunDirectory, record: RunRecord) -> None:
@@ -152,21 +146,21 @@ def with_recorded_overrides(
         return experiment
     now = params.recorded(experiment)
     replaced = without_secrets(record.get("overridden", {}))
-    lapsed = [key for key in replaced if not params.same(now.get(key), replaced[key])]
-    lapsed += allow_change
+    expired = [key for key in replaced if not params.same(now.get(key), replaced[key])]
+    expired += allow_change
     for linked in _LINKED:
-        lapsed += linked if any(changes.is_under(key, linked) for key in lapsed) else ()
-    lapsed += record["overrides"].keys() - replaced.keys()
-    standing = {
+        expired += linked if any(changes.is_under(key, linked) for key in expired) else ()
+    expired += record["overrides"].keys() - replaced.keys()
+    applicable = {
         key: value
         for key, value in recorded_overrides(record).items()
-        if not changes.is_under(key, lapsed)
+        if not changes.is_under(key, expired)
     }
-    log_overrides(standing)
-    overridden = provenance.with_overrides(experiment, standing, "The run's recorded overrides")
+    log_overrides(applicable)
+    overridden = provenance.with_overrides(experiment, applicable, "The run's recorded overrides")
     if (mirror := _mirror_left_behind(overridden, record)) and "mirror" not in allow_change:
         overridden = provenance.with_overrides(overridden, {"mirror": mirror})
-    return secrets.require_secrets(overridden, record, lapsed)
+    return secrets.require_secrets(overridden, record, expired)
 
 
 def recorded_overrides(record: RunRecord) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from milepost.errors import UsageError, command_line
 from milepost.experiment.config import changes, params
-from milepost.experiment.experiment import FREE_PARAMETERS, Experiment
+from milepost.experiment.experiment import Experiment
 from milepost.scrubbing import has_mask, is_secret, map_leaves, without_secrets
 
 KEEPS_URLS = "keeps_urls"
@@ -50,7 +50,7 @@ def _masked(value: Any, key: str) -> Any:
     if isinstance(value, str) and _IN_VARIABLE.fullmatch(value):
         return value
     # A place such as `init_from` needs no mask, since without credentials it is the same place.
-    scrubbed = without_secrets(value, key, marked=not changes.is_under(key, FREE_PARAMETERS))
+    scrubbed = without_secrets(value, key, marked=changes.affects_learning(key))
     if scrubbed == value or not isinstance(value, str):
         return scrubbed
     names = [name for name, held in os.environ.items() if held == value and name.isidentifier()]
@@ -74,28 +74,29 @@ def usable(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in fill_from_environment(dict(overrides)).items()
-        if not _lacks(key, value)
+        if not _lacks_secret(key, value)
     }
 
 
 def require_secrets(
-    experiment: Experiment, record: Mapping[str, Any] | None = None, lapsed: Collection[str] = ()
+    experiment: Experiment, record: Mapping[str, Any] | None = None, expired: Collection[str] = ()
 ) -> Experiment:
     """Refuses an experiment that has a mask in place of a secret, or lacks one that its run had.
 
     An override of `record` that lacks its secret must have been given again, unless it is among
-    the `lapsed` or the code now has another value than the one which it replaced.
+    the `expired` or the code now has another value than the one which it replaced.
     """
     now, record = params.flatten(experiment), record or {}
     given = experiment.origin.overrides if experiment.origin else {}
-    lacking = {key: value for key, value in now.items() if _lacks(key, value)}
+    lacking = {key: value for key, value in now.items() if _lacks_secret(key, value)}
     for key, value in fill_from_environment(record.get("overrides", {})).items():
-        if _lacks(key, value) and key not in given and not changes.is_under(key, lapsed):
+        if _lacks_secret(key, value) and key not in given and not changes.is_under(key, expired):
             own = without_secrets(now.get(key), key)
             is_replaced = not params.same(own, record.get("overridden", {}).get(key))
             if not is_replaced or changes.differ(key, record["params"].get(key), own):
                 lacking[key] = value
-    for key, value in lacking.items():
+    if lacking:
+        key, value = next(iter(lacking.items()))
         raise UsageError(
             f"{key} is {params.show(value):.300}: what may be a secret isn't recorded. Give its "
             f"whole value again, with {command_line(f'--{key}')} or in the experiment."
@@ -103,7 +104,7 @@ def require_secrets(
     return experiment
 
 
-def _lacks(key: str, value: Any) -> bool:
+def _lacks_secret(key: str, value: Any) -> bool:
     """Only a new run reads `init_from`, and that says so itself where it can't."""
     return not changes.is_under(key, ["init_from"]) and has_mask(value, key)
 
@@ -112,15 +113,13 @@ def recorded_params(record: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
     """A run's or a study's parameters, in the form that `now` has where the record lost more."""
     then: dict[str, Any] = without_secrets(dict(record.get("params", now)))
     if not record.get(KEEPS_URLS):
-        then |= {k: v for k, v in now.items() if k in then and _stripped(v) == _stripped(then[k])}
+        for key in then.keys() & now.keys():
+            if map_leaves(now[key], key, _bare_url) == map_leaves(then[key], key, _bare_url):
+                then[key] = now[key]
     return then
 
 
-def _stripped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _stripped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_stripped, value))
+def _bare_url(value: Any, _: str) -> Any:
     if not isinstance(value, str) or "://" not in value:
         return value
     bare = _OLD_OPTION.sub("", _OLD_LOGIN.sub("", value))

@@ -15,7 +15,7 @@ from milepost.errors import UsageError
 from milepost.evaluation.aggregation import Mean, Tally, as_output, read_metrics, scalar_of
 from milepost.experiment.task import Output, Task, defines
 from milepost.trainer.setup import TrainerContext
-from milepost.trainer.stage import parallel
+from milepost.trainer.stage import gradients, parallel
 from milepost.trainer.stage.optimization import Optimization, Precision
 
 
@@ -51,7 +51,7 @@ class Learner:
         self._has_drawn = False
         self._is_replicated = context.parallel == "ddp" and not self._has_own_step
         if context.parallel == "ddp" and self._has_own_step:
-            parallel.average_gradients_at_each_step(self._optimizers, lambda: self._share())
+            gradients.average_at_each_step(self._optimizers, lambda: self._share())
         self.list_parameters()
         self._wrap()
 
@@ -169,12 +169,12 @@ class Learner:
                 per_example.append({k: _copied(v) for k, v in output.per_example.items()})
         total_weight, total_samples = self._over_ranks(sum(weights), samples)
         if ranks.size > 1:  # DDP and FSDP2 average only the model's own gradients.
-            parallel.add_up_gradients(self._outside_model, 1 / ranks.size)
+            gradients.all_reduce(self._outside_model, 1 / ranks.size)
             self.largest_weight = max(total_weight, self.largest_weight or 0) or None
         correction = expected / _or_one(total_weight)
         if isinstance(correction, torch.Tensor) or correction != 1:
             for parameter in self._trained:
-                parallel.scale_gradient(parameter, correction)
+                gradients.scale(parameter, correction)
         return StepOutcome(tally.combined(), per_example), int(total_samples) // ranks.peers
 
     def _over_ranks(self, weight: Any, examples: int) -> list[Any]:
@@ -185,7 +185,7 @@ class Learner:
     def _update(self, metrics: dict[str, Mean]) -> None:
         if self._measures_norm:
             self._precision.unscale(self._optimizers)
-            norm = parallel.total_norm(self._trained)
+            norm = gradients.total_norm(self._trained)
             value = scalar_of(norm)
             weight: Any = 1.0
             if self._precision.scaler:
@@ -195,7 +195,7 @@ class Learner:
                 norm = norm.nan_to_num(nan=torch.inf, posinf=torch.inf)
             metrics["grad_norm"] = Mean(value, weight)
             if limit := self._experiment.clip_norm:
-                parallel.clip(self._trained, limit, norm)
+                gradients.clip(self._trained, limit, norm)
         self._precision.step(self._optimizers)
 
 

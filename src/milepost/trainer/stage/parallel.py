@@ -5,60 +5,20 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from milepost.errors import first_few, require
 from milepost.experiment.builders import TENSOR_PARALLEL, MeshShape
-from milepost.experiment.meta_device import Models
+from milepost.experiment.meta_device import TaskModels
 from milepost.experiment.task import Task, defines
-from milepost.tensors.dtensors import is_dtensor, local_part
+from milepost.tensors.dtensors import is_dtensor
 from milepost.tensors.modes import reshard
-from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.weights import Weights, weights_of
 from milepost.trainer.setup import TrainerContext
-
-
-def total_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    norms = []
-    for group in _by_mesh(parameters) or [[]]:
-        gradients: list[Any] = [parameter.grad for parameter in group]
-        # A sparse gradient may list a row several times, and the parts must be added up first.
-        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        norm: Any = nn.utils.get_total_norm(dense)
-        norms.append(norm.full_tensor() if is_dtensor(norm) else norm)
-    return norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
-
-
-def clip(parameters: Sequence[torch.Tensor], limit: float, norm: torch.Tensor) -> None:
-    sparse = {p for p in parameters if p.grad is not None and p.grad.is_sparse}
-    for group in _by_mesh([p for p in parameters if p not in sparse]):
-        nn.utils.clip_grads_with_norm_(group, limit, norm)
-    for parameter in sparse:
-        scale_gradient(parameter, (limit / (norm + 1e-6)).clamp(max=1.0))  # Torch's formula.
-
-
-def _by_mesh(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Those with a gradient. One of torch's operations can't span several meshes."""
-    groups: dict[object, list[torch.Tensor]] = {}
-    for parameter in parameters:
-        if parameter.grad is not None:
-            groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return list(groups.values())
-
-
-def scale_gradient(parameter: torch.Tensor, factor: Any) -> None:
-    if parameter.grad is None:
-        return
-    if parameter.grad.is_sparse:  # Not in place, since its rows may share memory.
-        parameter.grad = parameter.grad * factor
-    else:
-        local_part(parameter.grad).mul_(factor)
-
 
 _sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -69,7 +29,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def shard(
     whole: nn.Module,
-    models: Models,
+    models: TaskModels,
     context: TrainerContext,
     fill: Callable[[], None] = lambda: None,
 ) -> None:
@@ -175,34 +135,3 @@ def replicate(model: nn.Module) -> nn.Module:
     # Looking for unused parameters also keeps DDP from reordering its buckets after a process's
     # first step, which would change the order of the sums, and so the bits, after a resume.
     return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-
-
-def add_up_gradients(parameters: Iterable[torch.Tensor], share: float) -> None:
-    """Each gradient becomes the ranks' sum, in which this rank's counts by `share`."""
-    for parameter in parameters:
-        if parameter.grad is not None and not is_dtensor(parameter):
-            scale_gradient(parameter, share)
-            dist.all_reduce(parameter.grad)
-
-
-def average_gradients_at_each_step(
-    optimizers: Iterable[torch.optim.Optimizer], share: Callable[[], float]
-) -> None:
-    """Does DDP's work for a `train_step`, which may call any submodule and step at any time."""
-
-    def average(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> Any:
-        closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
-
-        def averaged_closure() -> torch.Tensor:
-            # The loss is averaged too, so that the ranks' line searches agree.
-            loss: torch.Tensor = closure().detach() * share()
-            add_up_gradients(parameters_of(optimizer), share())
-            dist.all_reduce(loss)
-            return loss
-
-        if closure:
-            return arguments[:1], keywords | {"closure": averaged_closure}
-        return add_up_gradients(parameters_of(optimizer), share())
-
-    for optimizer in optimizers:
-        optimizer.register_step_pre_hook(average)

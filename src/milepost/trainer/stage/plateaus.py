@@ -8,7 +8,6 @@ from typing import Any
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from milepost.checkpoint import ScoreName
 from milepost.errors import first_few, require, suggest
 from milepost.experiment.config import changes
 from milepost.experiment.experiment import Experiment
@@ -108,11 +107,11 @@ def _metric(experiment: Experiment, stage: int, schedules: Sequence[ReduceLROnPl
         "It isn't clear which score ReduceLROnPlateau should follow, since several splits or tasks "
         'are scored. Name one, like Experiment(plateau_metric="eval_dev/loss").',
     )
-    jobs = [f"eval_{split}" for split in options.splits]
+    prefixes = " or ".join(f"eval_{split}/" for split in options.splits)
     require(
-        ScoreName.parse(metric).scorer in jobs,
+        experiment.is_scored_in_place(metric),
         f"ReduceLROnPlateau would follow {metric}, which evaluation in place doesn't give. Set "
-        f"plateau_metric to a score that starts with {' or '.join(f'{job}/' for job in jobs)}.",
+        f"plateau_metric to a score that starts with {prefixes}.",
     )
     better = keep.mode if metric == keep.metric else "min" if metric.endswith("/loss") else None
     for schedule in schedules:

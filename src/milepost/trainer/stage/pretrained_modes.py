@@ -1,8 +1,9 @@
 """Puts the pretrained parts of a model that are being fine-tuned into training mode.
 
 `from_pretrained` leaves a model in evaluation mode without the user asking for it, so it would
-train without dropout or gradient checkpointing. Such a part is *woken* if an optimizer trains it.
-A teacher stays as it is: it is frozen, or in no optimizer, or the user has called `eval()` on it.
+train without dropout or gradient checkpointing. Such a part is switched to training mode if an
+optimizer trains it. A teacher stays as it is: it is frozen, or in no optimizer, or the user has
+called `eval()` on it.
 """
 
 from __future__ import annotations
@@ -20,14 +21,14 @@ from milepost.tensors.optimizers import parameters_of
 
 
 class PretrainedModes:
-    """The woken parts, until a step has shown whether each of them is really trained.
+    """The switched parts, until a step has shown whether each of them is really trained.
 
     With `is_compiled` no hook may watch them, since it would change the compiled code.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer], *, is_compiled: bool) -> None:
         self._optimizers, self._is_compiled = optimizers, is_compiled
-        self._doubtful: dict[str, nn.Module] = {}
+        self._unverified: dict[str, nn.Module] = {}
 
     def enable_training(self, model: nn.Module) -> None:
         trained = {p for o in self._optimizers for p in parameters_of(o) if p.requires_grad}
@@ -35,26 +36,28 @@ class PretrainedModes:
         # What holds all the trained parameters is no teacher, whatever was called on it.
         asked = [m for m in explicit_eval.asked_for(model) if not trained <= {*m.parameters()}]
         left = {inner for module in asked for inner in module.modules()}
-        woken: set[nn.Module] = set()
+        switched: set[nn.Module] = set()
         for name, module in wrappers.named_modules(model):
-            is_candidate = module not in left and module not in woken and _is_asleep(module)
+            is_candidate = (
+                module not in left and module not in switched and _is_loaded_in_eval_mode(module)
+            )
             if is_candidate and not trained.isdisjoint(module.parameters()):
-                woken.update(set(module.modules()) - left)
+                switched.update(set(module.modules()) - left)
                 if not trained <= {*module.parameters()} and _depends_on_mode(module):
-                    self._doubtful[name] = module
-        if woken:
-            kept = modes.in_evaluation_mode(model) - woken
+                    self._unverified[name] = module
+        if switched:
+            kept = modes.in_evaluation_mode(model) - switched
             modes.train_except(model, kept | modes.frozen_norms(model))
 
     def __bool__(self) -> bool:
-        return bool(self._doubtful)
+        return bool(self._unverified)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Wraps a step, and refuses a woken part that has run in it and got no gradient."""
-        called = set(self._doubtful) if self._is_compiled else set()
+        """Wraps a step, and refuses a switched part that has run in it and got no gradient."""
+        called = set(self._unverified) if self._is_compiled else set()
         with ExitStack() as stack:
-            for name, part in self._doubtful.items() if not self._is_compiled else ():
+            for name, part in self._unverified.items() if not self._is_compiled else ():
                 for module in (part, *part.children()):  # Its other methods call its children.
                     hook = partial(lambda name, *_: called.add(name), name)
                     stack.enter_context(module.register_forward_pre_hook(hook))
@@ -62,9 +65,9 @@ class PretrainedModes:
         for optimizer in self._optimizers if called else ():
             held = set(parameters_of(optimizer))
             stepped = {p for p in held if p.grad is not None or optimizer.state.get(p)}
-            for name in sorted(called & self._doubtful.keys()) if stepped else ():
-                if not held.isdisjoint(self._doubtful[name].parameters()):
-                    part = self._doubtful.pop(name)
+            for name in sorted(called & self._unverified.keys()) if stepped else ():
+                if not held.isdisjoint(self._unverified[name].parameters()):
+                    part = self._unverified.pop(name)
                     require(
                         not part.training or not stepped.isdisjoint(part.parameters()),
                         f"{name} is pretrained and in an optimizer, so it was put into training "
@@ -73,7 +76,7 @@ class PretrainedModes:
                     )
 
 
-def _is_asleep(module: nn.Module) -> bool:
+def _is_loaded_in_eval_mode(module: nn.Module) -> bool:
     """Whether it comes from a loader, and is in evaluation mode."""
     if hasattr(type(module), "get_base_model"):  # peft's wrapper is new, and so in training mode.
         return not module.get_base_model().training  # type: ignore[operator]

@@ -144,13 +144,13 @@ class Resumption:
         pairs = list(zip(self.progress["optimizers"], self.stage.first_settings, strict=False))
         reset = [changes.changed_keys(then, now) for then, now in pairs]
         differences = [
-            changes.describe(f"the optimizer's {key}", then[key], now[key])
+            (key, then[key], now[key])
             for (then, now), keys in zip(pairs, reset, strict=True)
             for key in keys
             if key not in _KERNEL_SETTINGS
         ]
-        if differences and not explained and changes.OPTIMIZER not in context.allow_change:
-            raise changes.refusal(checkpoint.location, differences, [changes.OPTIMIZER])
+        if not explained:
+            _refuse_other_settings(context, checkpoint, differences)
         return reset
 
     def _prepare_for_changes(self, checkpoint: Checkpoint, reset: list[list[str]]) -> None:
@@ -192,7 +192,7 @@ class Takeover:
         self._context, self._checkpoint = context, checkpoint
         if "optimizer" not in checkpoint.parts:
             raise MismatchError(
-                f"{checkpoint.location} has no optimizer to go on with, only "
+                f"{checkpoint.location} has no optimizer to resume with, only "
                 f"{', '.join(checkpoint.parts)}. Use a new run directory, and give this checkpoint "
                 "to it as init_from."
             )
@@ -249,14 +249,21 @@ class Takeover:
         for group, own in zip(self.stage.groups, self._own_settings, strict=True):
             there, here = settings_of(group), settings_of(own)
             differences += [
-                changes.describe(f"the optimizer's {key}", there[key], here[key])
+                (key, there[key], here[key])
                 for key in here
                 if key in there and _differ(there[key], here[key])
             ]
             group.update(own)
-        if differences and changes.OPTIMIZER not in self._context.allow_change:
-            unique = list(dict.fromkeys(differences))
-            raise changes.refusal(self._checkpoint.location, unique, [changes.OPTIMIZER])
+        _refuse_other_settings(self._context, self._checkpoint, differences)
+
+
+def _refuse_other_settings(
+    context: TrainerContext, checkpoint: Checkpoint, differences: list[tuple[str, Any, Any]]
+) -> None:
+    """Refuses optimizer settings that differ, each given as (name, saved, now), unless allowed."""
+    if differences and changes.OPTIMIZER not in context.allow_change:
+        texts = [changes.describe(f"the optimizer's {key}", *pair) for key, *pair in differences]
+        raise changes.refusal(checkpoint.location, list(dict.fromkeys(texts)), [changes.OPTIMIZER])
 
 
 def _differ(there: Any, here: Any) -> bool:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -60,14 +60,8 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
             f"{', '.join(checkpoint.parts)}."
         )
 
-    def is_ignored(*texts: str) -> bool:
-        return any(re.search(pattern, text) for pattern in options.ignore for text in texts)
-
-    def targets(names: list[str]) -> dict[str, Any]:
-        plain_names = wrappers.without_wrapper_prefixes(names, live)
-        keys = (_renamed(plain, options) for plain in plain_names)
-        found = zip(names, plain_names, keys, strict=True)
-        return {name: live.get(key) for name, plain, key in found if not is_ignored(plain, key)}
+    def targets(saved: list[str]) -> dict[str, Any]:
+        return {n.saved: live.get(n.key) for n in _names(saved, live, options) if not n.is_ignored}
 
     if options.rename:
         require_fitting_adapter(model, checkpoint.origin or {}, checkpoint.location)
@@ -78,21 +72,10 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
     # Where the way isn't known, the point that the source trained at is as good a start.
     with suppress(MismatchError), checkpoint.reading():
         EvaluationPoint(checkpoint.manifest).move(MODEL, source.values)
-    name_of: dict[str, str] = {}
-    filled: dict[Any, tuple[str, str]] = {}
-    unused = []
-    plain_names = wrappers.without_wrapper_prefixes(source.values, live)
-    renamed = [_renamed(plain, options) for plain in plain_names]
-    for name, plain, key in zip(source.values, plain_names, renamed, strict=True):
-        if is_ignored(plain, key):
-            unused.append(f"{name} (ignored)")
-            continue
-        other, other_key = filled.setdefault(tie_of(live[key]) if key in live else key, (name, key))
-        if other != name and (other_key == key or not _is_alike(source, other, name)):
-            raise UsageError(
-                f"The warm start has two sources for {key}: {other} and {name}. Ignore one."
-            )
-        name_of[key] = name
+    names = _names(source.values, live, options)
+    plain_names = [name.plain for name in names]
+    unused = [f"{name.saved} (ignored)" for name in names if name.is_ignored]
+    name_of = _sources_by_key([name for name in names if not name.is_ignored], source, live)
     was_parallel = plain_names != list(map(wrappers.plain_name, source.values))
     moved = partial(_renamed_module, options=options, prefix="module." if was_parallel else "")
     chosen = Weights(
@@ -113,9 +96,42 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
             "Use WarmStart's rename to match them."
         )
     _require_matches("rename", options.rename, plain_names)
-    _require_matches("ignore", options.ignore, [*plain_names, *renamed, *live])
-    is_as_asked = not result.unused and all(map(is_ignored, result.fresh))
+    _require_matches("ignore", options.ignore, [*plain_names, *(name.key for name in names), *live])
+    is_as_asked = not result.unused and all(_is_ignored(options, key) for key in result.fresh)
     return WarmStartReport(checkpoint.location, taken, unused, result.fresh, is_as_asked)
+
+
+class _Name(NamedTuple):
+    """A weight's name in the source, then without wrappers' prefixes, and then after `rename`."""
+
+    saved: str
+    plain: str
+    key: str
+    is_ignored: bool
+
+
+def _names(saved: Collection[str], live: Collection[str], options: WarmStart) -> list[_Name]:
+    names = []
+    for name, plain in zip(saved, wrappers.without_wrapper_prefixes(saved, live), strict=True):
+        key = _renamed(plain, options)
+        names.append(_Name(name, plain, key, _is_ignored(options, plain, key)))
+    return names
+
+
+def _is_ignored(options: WarmStart, *names: str) -> bool:
+    return any(re.search(pattern, name) for pattern in options.ignore for name in names)
+
+
+def _sources_by_key(names: list[_Name], source: Weights, live: dict[str, Any]) -> dict[str, str]:
+    """Maps the model's keys to the source's names. Tied weights may have several equal sources."""
+    filled: dict[Any, tuple[str, str]] = {}
+    for name, _, key, _ in names:
+        other, other_key = filled.setdefault(tie_of(live[key]) if key in live else key, (name, key))
+        if other != name and (other_key == key or not _is_alike(source, other, name)):
+            raise UsageError(
+                f"The warm start has two sources for {key}: {other} and {name}. Ignore one."
+            )
+    return {name.key: name.saved for name in names}
 
 
 def _require_matches(option: str, patterns: Iterable[str], names: list[str]) -> None:
