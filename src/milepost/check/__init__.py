@@ -1,1 +1,4 @@
-"""Proves that a run resumes exactly, by comparing short runs."""
+"""`milepost check`, which proves that an experiment resumes and scores exactly.
+
+`verdict` starts several short runs and compares them. `probe_runs` is what runs in their processes.
+"""

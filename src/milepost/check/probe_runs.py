@@ -1,4 +1,8 @@
-"""Scores a run's checkpoints as a sidecar does, and from exported weights, for `check`."""
+"""What runs in each process that `check.verdict` starts.
+
+A probe either trains, and writes hashes of each step, or scores an earlier probe's checkpoints
+again: as a sidecar does, and from exported weights. It leaves its result in a file in its run.
+"""
 
 from __future__ import annotations
 
@@ -47,9 +51,10 @@ def run_probe(
     kill_at: int | None = None,
     rescore: bool = False,
 ) -> None:
-    """Dies by SIGKILL after step `kill_at`, once the save before it is durable.
+    """Trains until step `until`, with several stages cut to `stage_steps` each.
 
-    With `rescore` it trains nothing, and scores what an earlier probe has left.
+    With `kill_at`, the process dies by SIGKILL after that step, once the save before it is durable.
+    With `rescore`, it trains nothing, and scores the checkpoints that an earlier probe has left.
     """
     if len(experiment.stages) > 1:
         short = [dataclasses.replace(stage, steps=stage_steps) for stage in experiment.stages]
@@ -110,6 +115,7 @@ def _compare_export(
 def _compare(
     checkpoint: Checkpoint, split: str, score: Callable[[], Metrics], place: str
 ) -> list[tuple[int, str, float, float, str]]:
+    """Returns (step, metric, the trainer's score, this score, `place`) for each that differs."""
     own, found = checkpoint.scores, score()
     keys = {name: f"eval_{split}/{name}" for name in found}
     off = [name for name in found if not _agree(found[name], own.get(keys[name], math.nan))]

@@ -1,4 +1,8 @@
-"""`milepost check`: compares a short run with one that is killed and resumed, and a scored one."""
+"""Compares a short run with one that is killed and resumed, and with one that is scored.
+
+Each run is a probe in a new process, in a temporary directory. The first step and part in which
+their hashes differ point to a likely cause, which the verdict gives.
+"""
 
 from __future__ import annotations
 
@@ -60,12 +64,18 @@ _SCORED_BATCHES = 2
 
 
 class Verdict(NamedTuple):
+    """Whether the check passed, and the sentences that tell the user what it found."""
+
     matches: bool
     text: str
 
 
 def check_experiment(experiment: Experiment, length: int = 8) -> Verdict:
-    """Runs `length` steps of each stage: straight, with a kill in the middle, and with scoring."""
+    """Runs `length` steps of each stage: straight, with a kill in the middle, and with scoring.
+
+    It touches no run directory, mirror or tracker of the user's. If a run fails, its error is
+    raised.
+    """
     length = min(length, epoch_length.with_measured_epoch(experiment).steps)
     require(length >= 2, "A check needs at least 2 steps.")
     half, stages = length // 2, len(experiment.stages)
@@ -104,6 +114,7 @@ def check_experiment(experiment: Experiment, length: int = 8) -> Verdict:
 def _check_scoring(
     given: Experiment, plain: Experiment, run: RunDirectory, span: dict[str, int], straight: Hashes
 ) -> Verdict:
+    """`given` is the user's experiment, and `plain` the one that trained the `straight` run."""
     can_score = all(defines(t, "loss") or defines(t, "evaluate") for t in given.all_tasks)
     if not (can_score and given.eval.splits):
         return Verdict(True, "Scoring isn't checked, since the experiment has none.")
@@ -182,7 +193,10 @@ def _run_probe(
 
 
 def _first_difference(expected: Hashes, found: Hashes) -> tuple[int, str] | None:
-    """Parts come in the order in which a difference spreads, so the first one is the cause."""
+    """Returns the first step that differs and the part to blame, or None.
+
+    A step's parts come in the order in which a difference spreads, so the first one is the cause.
+    """
     for step in sorted(found):
         ours, theirs = expected.get(step, {}), found[step]
         differing = [part for part in theirs if ours.get(part) != theirs[part]]

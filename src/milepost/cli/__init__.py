@@ -1,4 +1,9 @@
-"""The `milepost` command. A command's module is imported only when it runs."""
+"""The `milepost` command.
+
+`parser` reads the command line, and names a module of `commands`, which is imported only then so
+that `--help` and `status` start quickly. `loading` gets a command's experiment, `views` draws its
+results, and `terminal` guards its output.
+"""
 
 import contextlib
 import importlib
@@ -14,11 +19,15 @@ from milepost.errors import Interrupted, MilepostError, StorageError
 from milepost.scrubbing import censor
 
 _PRINTERS = ("inspect", "show", "status")
-"""Any other command's result is in its files or its exit code, so what it prints is only a log."""
+"""The commands whose result is what they print. For all others, the output is only a log."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit codes: 0 done, 1 failed, 2 wrong usage or parameters, 128 + a signal."""
+    """Runs the command that `arguments` give, by default the process's own.
+
+    It returns the exit code: 0 when done, 1 after a failure, 2 for wrong usage or parameters, and
+    128 plus the number of a signal that stopped it.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     if arguments is None:  # It is the program, and not a part of someone else's.

@@ -1,4 +1,8 @@
-"""Gets the experiment that a command line describes."""
+"""Loads the experiment that a command line describes, with its overrides applied.
+
+A later source of parameters wins over an earlier one: the experiment's code, the overrides that the
+run has recorded, the file of `--params`, and then the flags.
+"""
 
 import argparse
 import contextlib
@@ -27,7 +31,7 @@ def overridden_keys(options: argparse.Namespace) -> set[str]:
 
 
 def check_spelling(options: argparse.Namespace) -> None:
-    """Catches a misspelt option before anything slow is imported or waited for."""
+    """Raises `UsageError` for a misspelt option, before anything slow is imported or waited for."""
     fields = [field.name for field in dataclasses.fields(Experiment)]
     flags = [flag.removeprefix("--") for flag in options.flags]
     for key in options.overrides:
@@ -37,7 +41,7 @@ def check_spelling(options: argparse.Namespace) -> None:
 
 
 def named_experiment(options: argparse.Namespace, run: RunDirectory | None = None) -> Experiment:
-    """EXPERIMENT, then the run's recorded overrides, then the file's, then the flags'."""
+    """Loads the experiment that the command line names, or else the one that `run` has recorded."""
     check_spelling(options)
     record = run.read_record() if run else None
     if record and options.command in ("run", "train") and is_rank_0():
@@ -52,7 +56,11 @@ def named_experiment(options: argparse.Namespace, run: RunDirectory | None = Non
 
 
 def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Experiment:
-    """Only the experiment says where its mirror is, which may have the run's recorded overrides."""
+    """Loads the experiment for `run` and `train`. The working directory may change.
+
+    Only the experiment says where its mirror is. If the mirror is ahead of `run`, the experiment is
+    loaded again, with the overrides that are recorded there.
+    """
     experiment, here = named_experiment(options, run), os.getcwd()
     _enter_recorded_directory(options, experiment, run)
     if experiment.mirror:
@@ -67,9 +75,9 @@ def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Exper
 def _enter_recorded_directory(
     options: argparse.Namespace, experiment: Experiment, run: RunDirectory
 ) -> None:
-    """Goes to where the run was trained, if a parameter is a relative path that held only there.
+    """Changes to where the run was trained, if a parameter is a path that is only valid there.
 
-    A path in an override that isn't given again counts even where it leads somewhere from here too.
+    A path in an override that isn't given again counts even if it leads somewhere from here too.
     """
     record, now = run.read_record() or {}, params.flatten(experiment)
     recorded = record.get("overrides", {}).keys() - overridden_keys(options)
@@ -85,7 +93,7 @@ def _enter_recorded_directory(
 
 
 def experiment_of_run(options: argparse.Namespace, run: RunDirectory) -> Experiment:
-    """The run's own experiment, loaded where it was trained, so that its relative paths hold.
+    """Loads a run's own experiment from where it was trained, so that its relative paths hold.
 
     Resolve any path from the command line before this, since the working directory may change.
     """
@@ -103,7 +111,7 @@ def experiment_of_run(options: argparse.Namespace, run: RunDirectory) -> Experim
 
 
 def experiment_name(run: RunDirectory) -> str:
-    """What to type for the run's experiment. One that a script has built has no such name."""
+    """Returns what to type for the run's experiment, or a placeholder if a script built it."""
     source = (run.read_record() or {}).get("source") or {}
     code = source["code"] if source.keys() == {"code"} else {}
     if place := code.get("file") or code.get("module"):

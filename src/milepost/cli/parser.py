@@ -1,4 +1,8 @@
-"""The commands and their options. Any other `--dotted.key VALUE` overrides a parameter."""
+"""Defines the commands and their options, and parses a command line.
+
+Where a command takes an experiment, any other `--dotted.key VALUE` overrides one of its parameters.
+This module imports nothing slow, so that `--help` is quick.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +45,8 @@ _REFUSED = re.compile(
 
 
 class _Parser(argparse.ArgumentParser):
+    """Lists its own flags, and raises `UsageError` where argparse would exit."""
+
     def __init__(self, **settings: Any) -> None:
         self.flags: list[str] = []
         super().__init__(allow_abbrev=False, **settings)
@@ -63,6 +69,7 @@ _AddCommand = Callable[..., _Parser]
 
 
 def build() -> tuple[_Parser, dict[str, _Parser]]:
+    """Returns the parser of the whole command line, and each command's own parser by name."""
     root = _Parser(
         prog="milepost",
         description="PyTorch training that is built around its checkpoints.",
@@ -358,6 +365,11 @@ def _add_run_and_experiment(parser: _Parser) -> None:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Returns a command line's options, or raises `UsageError`.
+
+    Beside the command's own options, the result has `command`, its `module` in `cli.commands`, its
+    `flags`, and the `overrides`, which map each other flag's key to its text or to None.
+    """
     root, commands = build()
     name = arguments[0] if arguments else "--help"
     if name not in commands:
@@ -373,7 +385,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _split(arguments: Sequence[str], flags: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The command's own arguments, and the overrides; None stands for a missing value."""
+    """Separates the command's own arguments from the overrides. A missing value is None."""
     known: list[str] = []
     overrides: dict[str, Any] = {}
     rest = list(arguments)

@@ -1,4 +1,8 @@
-"""How the command writes to people. The library itself only logs."""
+"""Shows Milepost's log on the terminal, and decides what a failure to print means.
+
+The library itself only logs. For most commands, output is just a log, so a full disk or a closed
+pipe mustn't end them. For those that exist to print, it must.
+"""
 
 import logging
 import os
@@ -11,6 +15,8 @@ from milepost.errors import WAITING_LOGGER, MilepostError
 
 
 class _Lines(logging.Handler):
+    """Prints each record on standard error, with its level if it is a warning or worse."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text, job = record.getMessage(), getattr(record, "job", None)
         is_routine = record.levelno < logging.WARNING
@@ -49,12 +55,12 @@ class _Guarded:
 
 
 def as_a_log(name: Literal["stdout", "stderr"]) -> AbstractContextManager[None]:
-    """A failure to write to this stream neither ends the command nor changes its exit code."""
+    """Within the block, a failure to write to this stream is ignored."""
     return _guarding(name, lambda _: None)
 
 
 def as_a_result() -> AbstractContextManager[None]:
-    """For a command that exists to print: a failure to do so is its failure."""
+    """Within the block, a failure to write to standard output fails the command."""
 
     def fail(error: OSError) -> None:
         if isinstance(error, BrokenPipeError):
@@ -82,12 +88,13 @@ def _guarding(name: str, on_failure: Callable[[OSError], None]) -> Iterator[None
 
 
 def discard(stream: TextIO) -> None:
-    """Python flushes once more at exit, and would exit with 120 if that failed."""
+    """Points a broken stream at /dev/null, or Python's last flush would make the exit code 120."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
 def logging_to_terminal() -> Iterator[None]:
+    """Within the block, Milepost's log from INFO up goes to standard error, and only there."""
     logger, handler = logging.getLogger("milepost"), _Lines()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
@@ -102,5 +109,5 @@ def logging_to_terminal() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it can't drive the terminal."""
+    """Spells out the control characters in users' text, so that it can't drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""Shares a machine's cores between the trainer and its sidecars."""
+"""Shares a machine's cores between the trainer and its sidecars, by threads and by priority."""
 
 import os
 import socket
@@ -15,10 +15,11 @@ def _cores() -> int:
 
 
 def trainer_threads() -> int:
-    """Results depend on the thread count, so it is the same whether or not sidecars run.
+    """Returns how many threads a trainer uses by default: `OMP_NUM_THREADS`, or most of the cores.
 
-    It leaves an eighth of the cores, and at least one: a thread that shares its core holds up all
-    the others at the end of each operation.
+    It leaves an eighth of the cores, and at least one, because a thread that shares its core holds
+    up all the others at the end of each operation. Results depend on the thread count, so it is the
+    same whether or not sidecars run.
     """
     if chosen := _chosen_threads():
         return chosen
@@ -28,7 +29,10 @@ def trainer_threads() -> int:
 
 
 def likely_trainer_threads(run: RunDirectory) -> int:
-    """A guess that needs no torch. It is right for a restart, which keeps the recorded count."""
+    """Guesses the trainer's threads without importing torch.
+
+    The guess is right for a resume, which keeps the recorded count.
+    """
     recorded = number(run.record_file.read_record(), "threads")
     return int(recorded) or _chosen_threads() or _less_spare(_cores())
 
@@ -43,11 +47,15 @@ def _less_spare(cores: int) -> int:
 
 
 def sidecar_threads(trainer: int, sidecars: int) -> int:
+    """Returns each sidecar's even share, at least 1, of the cores that `trainer` threads leave."""
     return max(1, (_cores() - trainer) // max(1, sidecars))
 
 
 def follower_threads(run: RunDirectory) -> int:
-    """For a sidecar started by hand: the cores that a trainer on this machine leaves free."""
+    """Returns the threads for a sidecar that was started by hand.
+
+    If the run's trainer is running on this machine, that is the cores that it leaves free.
+    """
     status, record = read_status(run, "trainer") or {}, run.read_record() or {}
     is_here = status.get("state") == "running" and status.get("host") == socket.gethostname()
     if not is_here or "OMP_NUM_THREADS" in os.environ:

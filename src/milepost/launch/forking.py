@@ -1,4 +1,4 @@
-"""Makes a new run that goes on from one of another run's checkpoints."""
+"""Makes a new run that continues from one of another run's checkpoints, for `milepost fork`."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -24,10 +24,14 @@ _LOCK = ".fork.lock"
 def fork(
     experiment: Experiment, old: RunDirectory, new: RunDirectory, which: WhichCheckpoint
 ) -> Checkpoint:
-    """`experiment` has the new run's parameters. It gets the log and the scores so far.
+    """Fills the empty directory `new` from a checkpoint of `old`, and returns its copy there.
 
-    The old run is only read. If this fails or is killed, `new` doesn't pass for a run, and the same
-    call starts afresh.
+    `experiment` has the new run's parameters, which may differ from the old one's. The new run also
+    gets the log and the scores up to that step. The old run is only read. If this fails or is
+    killed, `new` doesn't pass for a run, and the same call starts afresh.
+
+    It raises `UsageError` if `new` is in use or the checkpoint can't be resumed from, and
+    `LockedError` if another fork is writing there.
     """
     record = old.read_record()
     require(record, f"{old} isn't a run directory.")
@@ -130,7 +134,7 @@ def _remove(place: Location) -> None:
 
 
 def _scrub_parameters(parts: dict[str, Any]) -> None:
-    """An older checkpoint may hold a secret among its parameters, which mustn't spread."""
+    """Removes the secrets that an older checkpoint may hold among its parameters."""
     for tree in parts[PROGRESS]:
         tree["dict"]["params"] = without_secrets(tree["dict"]["params"])
 

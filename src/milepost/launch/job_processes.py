@@ -1,4 +1,9 @@
-"""Passes a job's output on as whole lines, since other jobs and a progress bar share the screen."""
+"""Runs jobs in child processes and supervises them, for the `RunnerManager` and for `check`.
+
+A `JobProcess` starts one job, relays its output and turns its end into an error or None.
+`supervise` waits for several, restarts those that the `RestartPolicy` allows, and calls `stop_all`
+at a signal or at a failure that the others can't do without.
+"""
 
 from __future__ import annotations
 
@@ -44,10 +49,11 @@ _PERMANENT_ERRORS = (
     errors.DamagedError,
     errors.Interrupted,
 )
-"""The same command would only give these again, and a stop signal is meant."""
+"""A restart would only give these errors again, or would defy a stop signal."""
 
 
 def importable_origin(experiment: Experiment) -> Origin:
+    """Returns how another process can load the experiment, or raises `UsageError` if none can."""
     found = origin_of(experiment)
     if not isinstance(found, Origin):
         raise UsageError(not_importable_advice(found))
@@ -55,7 +61,13 @@ def importable_origin(experiment: Experiment) -> Origin:
 
 
 class JobProcess:
-    """One job in a child process. Its log records and its output are relayed to the manager's."""
+    """Starts one job in a child process, whose log records and output are relayed to this one's.
+
+    The child loads the experiment from `origin`, and uses `threads` threads. It calls the function
+    that `entry` names with the experiment, the run, the job and the keywords in `options`, which
+    must be JSON values. Jobs other than the trainer run at a lower priority. `start_again()`
+    returns a new process for the same job.
+    """
 
     def __init__(
         self,
@@ -90,13 +102,13 @@ class JobProcess:
             relay(stdout, lambda line: sys.stdout.write(line)),
             relay(stderr, lambda line: sys.stderr.write(line)),
         ]
-        if (
-            self._has_low_priority
-        ):  # The child could be so slow to do this that it undid a later change.
+        # If the child did this itself, it could be so late that it undid `restore_priority`.
+        if self._has_low_priority:
             cores.set_session_niceness(self._process.pid, _SIDECAR_NICENESS)
 
     @property
     def is_running(self) -> bool:
+        """Whether the process has yet to end."""
         return self._process.poll() is None
 
     @property
@@ -108,11 +120,12 @@ class JobProcess:
 
     @property
     def was_killed(self) -> bool:
+        """Whether the process is known to have ended by SIGKILL."""
         return self._process.returncode == -signal.SIGKILL
 
     @property
     def last_step(self) -> int | None:
-        """Once it has finished: the step that a trainer had begun, or that a sidecar had scored."""
+        """After `finish`, the step that a trainer had begun or a sidecar had scored, if any."""
         if self.job.kind == "trainer":
             return self._last_board.step or None
         with suppress(OSError):
@@ -120,15 +133,21 @@ class JobProcess:
         return None
 
     def send(self, number: int) -> None:
+        """Sends the process a signal, unless it has ended."""
         self._process.send_signal(number)
 
     def restore_priority(self) -> None:
+        """Gives a lowered job its normal share of the cores back, where Linux allows it."""
         if self._has_low_priority and self.is_running:
             self._has_low_priority = False
             cores.set_session_niceness(self._process.pid, 0)
 
     def finish(self) -> BaseException | None:
-        """Waits for the end, and returns why the job didn't finish its work, if it didn't."""
+        """Waits for the end, and returns why the job didn't finish its work, or None if it did.
+
+        That is `Interrupted` after a stop signal, and otherwise a `MilepostError`, of the job's own
+        class if it raised one. This may be called more than once.
+        """
         code = self._process.wait()
         self._process.close()
         for thread in self._relays:
@@ -152,7 +171,7 @@ class JobProcess:
         return error
 
     def _reason(self) -> str:
-        """What its status says, for a job that its watchdog has ended."""
+        """Returns the reason in the job's status, which is all that its watchdog leaves."""
         with suppress(OSError):
             status = read_status(self._run, self.job.name) or {}
             if status.get("pid") == self._process.pid and status.get("reason"):
@@ -161,7 +180,10 @@ class JobProcess:
 
 
 def relay(pipe: IO[bytes], use: Callable[[str], object]) -> threading.Thread:
-    """Calls `use` with each whole line of a job's output, on a thread that ends with the pipe."""
+    """Calls `use` with each whole line of a job's output, on a thread that ends with the pipe.
+
+    Only whole lines are passed on, since other jobs and a progress bar share the screen.
+    """
     # By default a carriage return would become a newline.
     stream = io.TextIOWrapper(pipe, errors="replace", newline="")
 
@@ -196,14 +218,18 @@ def _finished_lines(pieces: Iterable[str]) -> Iterator[str]:
 
 
 class RestartPolicy:
-    """Each job may be started again `limit` times."""
+    """Decides whether a failed job is started again, which each job may be `limit` times."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._failed_at: dict[str, list[int | None]] = defaultdict(list)
 
     def allows(self, job: str, step: int | None, error: BaseException) -> bool:
-        """`step` is how far the job had got. Where this gives up, it adds why to the error."""
+        """Counts a failure of `job` at `step`, and returns whether to start the job again.
+
+        It refuses a permanent error, and a job that keeps failing at one step or has had all its
+        restarts. In the last two cases it adds a note to `error` that says so.
+        """
         if not self._limit or isinstance(error, _PERMANENT_ERRORS):
             return False
         (steps := self._failed_at[job]).append(step)
@@ -243,6 +269,8 @@ def has_given_result(
 
 
 class Failure(NamedTuple):
+    """The error that ended a set of jobs, with the process that it came from."""
+
     process: JobProcess | None
     """None where a signal to the manager ended the jobs, and for a `LateFailureError`."""
     error: BaseException
@@ -255,10 +283,12 @@ def supervise(
     restarts: int,
     is_dispensable: Callable[[Job, BaseException], bool],
 ) -> Failure | None:
-    """Returns what went wrong for good, and in which job, once all have ended.
+    """Waits until all the jobs have ended, and returns what went wrong for good, or None.
 
-    A failure stops the other jobs, unless `is_dispensable` says that they can continue without that
-    one. A process that is started again is added to `processes`.
+    A failed job is started again up to `restarts` times, and its new process is added to
+    `processes`. After that its failure stops the other jobs, unless `is_dispensable` says that they
+    can continue without it. A signal caught by `signals` stops them all. `poll` is called many
+    times a second.
     """
     policy = RestartPolicy(restarts)
     running, has_trained = list(processes), False
@@ -310,9 +340,10 @@ def _as_one_error(failures: list[BaseException]) -> LateFailureError:
 
 
 def stop_all(processes: list[JobProcess], signals: Signals | None = None) -> None:
-    """Waits as long as the trainer needs to save. Other jobs are killed after a grace period.
+    """Signals the jobs to stop, and waits until they have.
 
-    A second SIGTERM is passed on, and shortens that period for all.
+    The trainer gets as long as it needs to save. Other jobs are killed after a grace period. A
+    second SIGTERM is passed on, and then all jobs are killed after a shorter period.
     """
     for process in processes:
         process.send((signals and signals.received) or signal.SIGTERM)
@@ -336,7 +367,7 @@ def stop_all(processes: list[JobProcess], signals: Signals | None = None) -> Non
 
 
 def _count_oom_kills() -> int:
-    """How many processes the kernel has killed for lack of memory. It doesn't say which ones."""
+    """Counts the processes that the kernel has killed for lack of memory, on the whole machine."""
     with suppress(OSError), open("/proc/vmstat") as lines:
         return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
     return 0

@@ -1,4 +1,9 @@
-"""The controller job, which describes the experiment to people."""
+"""Runs one job in this process. The simplest job, the controller, is defined here too.
+
+The controller describes the experiment to people: it writes the parameters, a table of the model's
+weights and the model's graph. The trainer is in `milepost.trainer`, and the sidecars are in
+`milepost.evaluation`.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ from milepost.trainer.trainer import Trainer
 
 
 def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
-    """A table of each stage's parameters, and the last stage's model, built on the CPU."""
+    """Returns a table of each stage's weights, and the last stage's model, built on the CPU."""
     context, sections = _on_cpu(experiment), []
     for stage in range(len(experiment.stages)):
         model = nn.Module()  # Frees the last stage's model before the next is built.
@@ -35,6 +40,7 @@ def analyse(experiment: Experiment) -> tuple[str, nn.Module]:
 
 
 def run_controller(experiment: Experiment, run: RunDirectory) -> None:
+    """Writes the experiment's parameters, its table of weights and its graph to `run.control`."""
     with JobStatus(run, "controller"):
         run.control.make_folder()
         parameters = params.to_text(params.flatten(experiment))
@@ -75,6 +81,7 @@ def _parameter_table(model: nn.Module) -> str:
 
 
 def default_jobs(experiment: Experiment) -> list[str]:
+    """Returns the names of the jobs that `milepost run` starts when none are named."""
     return ["controller", "trainer", *sidecar_names(experiment)]
 
 
@@ -86,7 +93,11 @@ def run_job(
     allow_change: Collection[str] = (),
     **sidecar_options: Any,
 ) -> None:
-    """`experiment` has the trial's overrides already."""
+    """Runs a job to its end in this process.
+
+    `experiment` must have the trial's overrides already. `allow_change` is for the trainer, and
+    `sidecar_options` are those of `run_sidecar`.
+    """
     if job.kind == "controller":
         run_controller(experiment, run)
     elif job.kind == "trainer":

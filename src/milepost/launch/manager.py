@@ -1,4 +1,8 @@
-"""Connects a trial in the manager's process to jobs in others, through the run directory."""
+"""The `RunnerManager`, which runs an experiment's jobs. `milepost run` and `tune` stand on it.
+
+Jobs talk to each other only through the run directory. A trial stays in the manager's process, so a
+`TrialReporter` reads the directory on its behalf.
+"""
 
 from __future__ import annotations
 
@@ -64,6 +68,7 @@ class TrialReporter:
             self._next_poll = now + max(2 * self._run.root.poll_seconds, 20 * cost)
 
     def poll(self) -> None:
+        """Reports whatever is new, and asks the trainer to stop if the trial wants that."""
         wants_stop = [self._trial.should_stop()]
         for row in read_metrics(self._run.train):
             step, moment = row["step"], number(row, "time")
@@ -81,9 +86,18 @@ class TrialReporter:
 
 
 class RunnerManager:
-    """Jobs are `controller`, `trainer`, `eval_<split>` and `decoder_<split>`.
+    """Runs an experiment's jobs: one in this process, or several side by side in their own.
 
-    With a trial, divergence and running out of memory are reported to it rather than raised.
+    The jobs are `controller`, `trainer`, `eval_<split>` and `decoder_<split>`. The attribute
+    `experiment` has the run's recorded overrides, or the trial's.
+
+    Args:
+        experiment: What to run. For `start`, other processes must be able to import it.
+        run_dir: The run's directory, as a path or a URL. A run that is there is resumed.
+        trial: A tuner's `Trial`, which overrides parameters, hears of progress and may stop the
+            run. Divergence and running out of memory are then reported to it, and not raised.
+        allow_change: The parameters, such as "task.lr", that may differ from those that the run was
+            trained with.
     """
 
     def __init__(
@@ -109,10 +123,21 @@ class RunnerManager:
         strict: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """Runs one job in this process. The options are for sidecars.
+        """Runs one job to its end in this process. All the options are for sidecars.
 
-        A sidecar takes the newest checkpoint, or all, or the one named, until the run has ended;
-        with `once`, until it has done what is there. With `strict`, finding nothing is an error.
+        Args:
+            job: The job's name, such as "trainer" or "eval_dev".
+            once: Whether to return after the checkpoints that are there now, and not follow the run
+                until it has ended.
+            all_checkpoints: Whether to take every checkpoint, oldest first, and not only the
+                newest.
+            checkpoint: The only checkpoint to take: "newest", "best", a step or a path.
+            strict: Whether finding no new checkpoint is an error.
+            timeout: How many seconds to wait for a checkpoint before failing. None is no limit.
+
+        Raises:
+            UsageError: There is no such job, or the parameters don't fit the run.
+            MilepostError: The job failed. An error of the experiment's own code is raised as it is.
         """
         try:
             run_job(
@@ -132,12 +157,22 @@ class RunnerManager:
                 raise
 
     def start(self, jobs: Iterable[str] | str | None = None, *, restarts: int = 0) -> None:
-        """Runs jobs as processes, side by side; by default all. They never outlive this one.
+        """Runs jobs side by side, in processes that never outlive this one, and waits for them.
 
-        Evaluators score every checkpoint, and decoders the newest. A job that crashes, is killed
-        or stalls is started again, up to `restarts` times. When the trainer fails for good, or
-        another job before its first result, the rest are stopped in good order. After any other
-        failure they go on to their end. Either way, the error is then raised.
+        Evaluators score every checkpoint, and decoders the newest. When the trainer fails for good,
+        or another job before its first result, the rest are stopped in good order. After any other
+        failure they continue to their end. Either way, the error is then raised.
+
+        Args:
+            jobs: The jobs' names, as a list or with commas between. By default, the controller, the
+                trainer and each of the experiment's sidecars.
+            restarts: How many times to start each job again if it crashes, is killed or stalls.
+
+        Raises:
+            UsageError: A job is unknown, other processes can't import the experiment, the
+                parameters don't fit the run, or this process was started by torchrun.
+            MilepostError: A job failed. The message names it.
+            Interrupted: A signal stopped the jobs, after the trainer had saved.
         """
         require_count("restarts", restarts, least=0)
         chosen = self._choose_jobs(jobs)
@@ -182,11 +217,21 @@ class RunnerManager:
         formats: Iterable[str] | str | None = None,
         output: Place | None = None,
     ) -> list[Path | str]:
-        """Writes inference programs and plain weights, and returns their paths.
+        """Writes a checkpoint's model as inference programs and plain weights.
 
-        `checkpoint` is "newest", "best", a step or a path. `formats` are some of "weights",
-        "portable", "accel", "onnx" and "pretrained"; by default all but the last. `output` stands
-        in for the run's `inference_graphs/`.
+        Args:
+            checkpoint: "newest", "best", a step or a path.
+            signatures: Which of the task's signatures to export. By default, all.
+            formats: Some of "weights", "portable", "accel", "onnx" and "pretrained". By default,
+                all but the last.
+            output: The folder to write to, in place of the run's `inference_graphs/`.
+
+        Returns:
+            The path or URL of each file that was written.
+
+        Raises:
+            UsageError: A format or a signature is unknown.
+            MilepostError: The checkpoint can't be used, or the model can't be exported.
         """
         paths = run_export(
             self.experiment,
@@ -245,7 +290,7 @@ class RunnerManager:
     def _complete_early_stop(
         self, jobs: list[Job], failure: Failure | None, run_all: Callable[..., Failure | None]
     ) -> Failure | None:
-        """Runs those jobs again that would have fared otherwise, had the scores come sooner."""
+        """Reruns the jobs that would have ended differently if the scores had come sooner."""
         run, experiment = self._run, epoch_length.with_recorded_epoch(self.experiment, self._run)
         rule = EarlyStopping(run, experiment)
         scorer = [job for job in jobs if job.name == rule.job]

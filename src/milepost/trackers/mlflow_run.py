@@ -1,4 +1,4 @@
-"""A run in MLflow."""
+"""Sends a run's parameters and rows to MLflow, for `trackers.sending`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # Its own take minutes, and the follower retries.
+    # The client's own retries take minutes, and `sending` retries anyway.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }
 _ID_TAG, _ROW_COUNT_TAG = "milepost.id", "milepost.rows"
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
@@ -24,9 +25,9 @@ _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 900, 50, 240, 6000
 
 
 class MlflowRun:
-    """A tag counts the rows that it holds.
+    """A `TrackerRun` in MLflow, found again or created. A tag counts the rows that it holds.
 
-    The tag is stored after them, so a kill may have a batch sent again. MLflow's databases then
+    The tag is stored after the rows, so a kill may have a batch sent again. MLflow's databases then
     drop it, since its times and values are the same.
     """
 
@@ -49,7 +50,7 @@ class MlflowRun:
         self.address = f"run {self._id} at {without_secrets(self._mlflow.get_tracking_uri())}"
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """MLflow's parameters can't change, so a later value becomes the tag `changed.<key>`."""
+        """Logs new parameters. MLflow's can't change, so a change becomes a tag `changed.<key>`."""
         entities, new, changed = self._mlflow.entities, {}, {}
         for key, value in params.items():
             name, text = _name(key), (value if isinstance(value, str) else show(value))
@@ -66,6 +67,7 @@ class MlflowRun:
         self._tags.update(changed)
 
     def send(self, rows: list[Row]) -> None:
+        """Logs the rows in batches that MLflow accepts, and stores the count after each."""
         entities = self._mlflow.entities
         widest = max((len(row.metrics) for row in rows), default=0)
         for group in _batches(rows, max(1, _MOST_METRICS // (widest or 1))):
@@ -82,11 +84,12 @@ class MlflowRun:
             self.row_count += len(group)
 
     def close(self, state: str) -> None:
+        """Marks the MLflow run as ended, unless the trainer is still running."""
         if state != "running":
             self._client.set_terminated(self._id, _STATUS.get(state, "KILLED"))
 
     def _noted_run(self, journal: Journal) -> Any:
-        """None where there is none yet, or where the tracking URI now names another store."""
+        """Returns the run noted earlier, or None if there is none or the store doesn't have it."""
         try:
             return journal.notes.get("run_id") and self._client.get_run(journal.notes["run_id"])
         except self._mlflow.MlflowException as error:
@@ -95,7 +98,7 @@ class MlflowRun:
             return None
 
     def _find_or_create(self, journal: Journal, name: str) -> Any:
-        """It looks first, since a kill may have come between making a run and noting it."""
+        """Searches before it creates, since a kill may come between making a run and noting it."""
         experiment = self._experiment_id()
         found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{journal.id}'")
         if found:
@@ -111,7 +114,7 @@ class MlflowRun:
 
 
 def _name(name: str) -> str:
-    """One name that MLflow refuses would hold up every later row. It must pass as a plain path."""
+    """Returns a name that MLflow accepts, since a refused one would hold up every later row."""
     parts = re.sub(r"[^\w/.: -]", "_", name[:_LONGEST_NAME]).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 

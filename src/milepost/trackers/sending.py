@@ -1,4 +1,8 @@
-"""Follows a run directory, and keeps one tracker's run up to date with it."""
+"""Follows a run directory from a tracker's process, and keeps that tracker's run up to date.
+
+Every job of a run may have such a process, and the one that holds the tracker's lock sends. Each
+row goes into the outbox before it is sent, so a kill neither loses nor repeats one.
+"""
 
 from __future__ import annotations
 
@@ -23,23 +27,25 @@ logger = Logger(__name__)
 _POLL_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60.0
 _READING_SHARE = 0.02
-"""The most of its time that a follower spends on reading a long log again."""
+"""The largest share of its time that the process spends on reading a long log again."""
 
 
 class TrackerRun(Protocol):
-    """A run at a tracker, opened to go on. Each call may fail, or never return."""
+    """A run at a tracker, created or resumed. Each call may fail, or never return."""
 
     row_count: int
-    """How many of the journal's rows it has."""
+    """How many of the journal's rows the tracker has."""
     address: str
+    """Where a person can find the run, for the log."""
 
-    def set_params(self, params: dict[str, Any]) -> None: ...
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Records the run's parameters. It is called again whenever they change."""
 
     def send(self, rows: list[Row]) -> None:
-        """Adds the rows that come after the first `row_count`."""
+        """Adds the rows that follow the first `row_count`, and raises that count as it goes."""
 
     def close(self, state: str) -> None:
-        """Returns once the tracker has everything. `state` is the trainer's."""
+        """Returns once the tracker has everything. `state` is the trainer's, such as "failed"."""
 
 
 _TRACKERS: dict[str, Callable[[Journal, str], TrackerRun]] = {
@@ -49,7 +55,10 @@ _TRACKERS: dict[str, Callable[[Journal, str], TrackerRun]] = {
 
 
 def follow(run: RunDirectory, tracker: str, ending: threading.Event) -> None:
-    """Sends until `ending` is set, and once more after that. A failure is tried again."""
+    """Sends the run's numbers to the named tracker until `ending` is set, and once more after that.
+
+    A failure is logged and retried after a growing pause. It is never raised.
+    """
     pause, is_failing = _POLL_SECONDS, False
 
     def on_sent() -> None:
@@ -80,7 +89,7 @@ def follow(run: RunDirectory, tracker: str, ending: threading.Event) -> None:
 def _send_under_lock(
     run: RunDirectory, tracker: str, ending: threading.Event, on_sent: Callable[[], None]
 ) -> bool:
-    """Each job has a follower, and the one with the lock sends. Returns whether this one is done.
+    """Sends if this process gets the tracker's lock, and returns whether its work is done.
 
     A failure frees the lock, since a job on another machine may be able to reach the tracker.
     """
@@ -97,7 +106,7 @@ def _send_under_lock(
 
 
 class _Sender:
-    """Opens the tracker's run only once there is something to tell it."""
+    """Sends while the lock is held. It opens the tracker's run only once there is news for it."""
 
     def __init__(self, run: RunDirectory, tracker: str, journal: Journal, lock: Lock) -> None:
         self._run, self._tracker, self._journal, self._lock = run, tracker, journal, lock
@@ -105,7 +114,7 @@ class _Sender:
         self._params: dict[str, Any] | None = None
 
     def follow(self, ending: threading.Event, on_sent: Callable[[], None]) -> bool:
-        """Returns False where the run has started over, and so needs another journal."""
+        """Sends until `ending` is set. Returns False if the run has started over before that."""
         journal = self._journal
         while True:
             is_last, began = ending.is_set(), time.monotonic()
@@ -143,7 +152,7 @@ class _Sender:
 
 
 def _is_news(summary: dict[str, Any], closed: object) -> bool:
-    """Against what the tracker had when its run was last closed. A mere start is no news."""
+    """Whether `summary` differs from the one noted at the last close, by more than a restart."""
     if not isinstance(closed, dict):
         return True
     return not same(

@@ -1,4 +1,4 @@
-"""A run in Weights & Biases."""
+"""Sends a run's parameters and rows to Weights & Biases, for `trackers.sending`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ STEP = "step"
 
 _EXIT_CODES = {"running": 0, "finished": 0, "failed": 1}
 _INTERRUPTED = 255
-# All of this would describe the follower's process, and not the trainer's.
+# All of this would describe the tracker's process, and not the trainer's.
 _SETTINGS = {
     "console": "off",
     "disable_code": True,
@@ -35,15 +35,19 @@ _WHOLE, _LAST = 1, 4
 
 
 class WandbRun:
-    """wandb's own step can't go back, and scores come late. So it counts the journal's rows, and
-    the charts are drawn against the metric `step`."""
+    """A `TrackerRun` in Weights & Biases, online or offline.
+
+    wandb's own step can't go back, and scores come late. So that step counts the rows that were
+    sent, and the charts are drawn against a metric named `step`.
+    """
 
     def __init__(self, journal: Journal, name: str) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         wandb = import_extra("wandb", "wandb")
         with suppress(Exception, SystemExit):  # It raises where its helper process has died.
-            wandb.teardown(1)  # Whatever an earlier failure has left.
-        os.environ.pop("WANDB_SERVICE", None)  # That helper's address, or the user's program's.
+            wandb.teardown(1)  # This ends whatever an earlier failure has left.
+        # This would name the helper that has just ended, or one of the user's own program.
+        os.environ.pop("WANDB_SERVICE", None)
         self._journal, folder = journal, journal.folder.path
         self._run = wandb.init(
             id=journal.id,
@@ -71,15 +75,18 @@ class WandbRun:
         self._run.define_metric("*", step_metric=STEP, step_sync=False)
 
     def set_params(self, params: dict[str, Any]) -> None:
+        """Updates the wandb run's config."""
         self._run.config.update(params, allow_val_change=True)
 
     def send(self, rows: list[Row]) -> None:
+        """Logs each row as one of wandb's own steps."""
         for row in rows:
             frame = {STEP: row.step, "_timestamp": row.time}
             self._run.log(row.named | frame, step=self.row_count, commit=True)
             self.row_count += 1
 
     def close(self, state: str) -> None:
+        """Finishes the wandb run with an exit code for `state`, and notes how many rows it has."""
         is_disabled = self._run.disabled
         self._run.finish(_EXIT_CODES.get(state, _INTERRUPTED))
         if not is_disabled:
@@ -87,13 +94,13 @@ class WandbRun:
 
 
 def _rows_in(file: Path) -> int:
-    """One more than the place in the journal of this file's last row."""
+    """Returns how many rows had been sent when this offline file got its last one."""
     rows = (record.history for record in read_records(file) if record.HasField("history"))
     return max((row.step.num + 1 for row in rows), default=0)
 
 
 def read_records(file: Path) -> Iterator[Any]:
-    """The whole records of a `.wandb` file, which is a LevelDB log. The client has no reader."""
+    """Yields the intact records of a `.wandb` file, a LevelDB log that the client can't read."""
     record_type = import_extra("wandb.proto.wandb_internal_pb2", "wandb").Record
     data, at, pieces = file.read_bytes(), _FILE_HEADER_BYTES, b""
     while True:

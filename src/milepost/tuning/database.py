@@ -1,4 +1,8 @@
-"""A database that holds a study. Its URL may have credentials, so only its kind is ever shown."""
+"""A SQL database that holds a study in place of the journal file, for `--storage URL`.
+
+The URL may have credentials, so only the database's kind is ever shown or recorded. This module is
+imported only when it is needed, since SQLAlchemy is slow to import.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +17,8 @@ from milepost.scrubbing import censor
 
 
 class Database:
+    """The database at a SQLAlchemy URL. `kind` is its backend's name, such as "postgresql"."""
+
     def __init__(self, url: str) -> None:
         """Checks the URL, and that a server answers there. It writes nothing."""
         self._url = url
@@ -45,6 +51,7 @@ class Database:
         engine.dispose()
 
     def open(self) -> RDBStorage:
+        """Returns Optuna's storage in this database, creating its tables if they are missing."""
         # The server may drop a connection that sits idle for a whole trial, so test it before use.
         return RDBStorage(self._url, engine_kwargs={"pool_pre_ping": True})
 

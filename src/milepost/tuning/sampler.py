@@ -1,4 +1,4 @@
-"""Optuna's sampler, kept from repeating a trial, which would only give the same score again."""
+"""Optuna's TPE sampler, kept from repeating a trial, which would only give the same score again."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from milepost.tuning.space import Choice, Range, Space
 
 
 def sampler_for(space: Space, seed: int) -> optuna.samplers.BaseSampler:
-    """Only a finite space needs guarding against repeats. Real numbers never come up twice."""
+    """Returns a seeded sampler for the space.
+
+    Only a finite space is guarded against repeats, since real numbers never come up twice.
+    """
     sampler = optuna.samplers.TPESampler(seed=seed)
     is_finite = all(isinstance(values, Choice) or values.step for values in space.values())
     return _WithoutRepeats(sampler, space) if is_finite else sampler

@@ -1,4 +1,7 @@
-"""The values that a study searches: `--search KEY=KIND:…`."""
+"""Parses and checks the values that a study searches, as given by `--search KEY=KIND:…`.
+
+A trial's values are kept as words, just as they would be typed on the command line.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,8 @@ _COMBINATIONS = 200
 
 @dataclass(frozen=True)
 class Range:
+    """The numbers from `low` to `high`, both included, on a linear or a logarithmic scale."""
+
     low: float
     high: float
     log: bool
@@ -33,7 +38,7 @@ class Range:
     """None for real numbers."""
 
     def probes(self) -> list[str]:
-        """Values to check: both ends, and for reals a fraction, which an integer field refuses."""
+        """Returns values to check: both ends, and for reals a fraction, which an int refuses."""
         inside = [] if self.step else [self.low + (self.high - self.low) / math.pi]
         return [repr(value) for value in (self.low, self.high, *inside)]
 
@@ -45,9 +50,12 @@ class Range:
 
 @dataclass(frozen=True)
 class Choice:
+    """A list of values to choose from, each as it would be typed."""
+
     words: tuple[str, ...]
 
     def probes(self) -> list[str]:
+        """Returns the values to check, which are all of them."""
         return list(self.words)
 
     def __str__(self) -> str:
@@ -58,6 +66,10 @@ Space = Mapping[str, Range | Choice]
 
 
 def parse_space(specs: Iterable[str]) -> Space:
+    """Parses texts like `task.lr=log:1e-4:1e-2` into a space, with its keys in sorted order.
+
+    It raises `UsageError` for one that is malformed, repeats a key or holds a secret.
+    """
     space: dict[str, Range | Choice] = {}
     for spec in specs:
         key, equals, text = spec.partition("=")
@@ -79,14 +91,14 @@ def parse_space(specs: Iterable[str]) -> Space:
 
 
 def with_values(experiment: Experiment, words: Mapping[str, str]) -> Experiment:
-    """Reads each value just as the command line would, so that a printed command gives the same."""
+    """Returns the experiment with a trial's values, each read just as the command line would."""
     return provenance.with_overrides(
         experiment, {key: Unquoted(word) for key, word in words.items()}
     )
 
 
 def check_space(space: Space, experiment: Experiment) -> None:
-    """Refuses a choice, or an end of a range, that no trial could use."""
+    """Raises `UsageError` for a choice, or an end of a range, that no trial could use."""
     for key, values in space.items():
         for word in values.probes():
             errors: list[UsageError] = []
@@ -105,7 +117,7 @@ def check_space(space: Space, experiment: Experiment) -> None:
 
 
 def _other_values(space: Space, without: str) -> Iterator[dict[str, str]]:
-    """Values of the other keys to try a value with: first their defaults, then searched ones.
+    """Yields values of the other keys to try a value with: their defaults, then searched ones.
 
     A width, say, may be valid only with one of the searched head counts.
     """

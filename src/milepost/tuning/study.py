@@ -1,6 +1,7 @@
 """The Optuna study that workers share: it picks each trial's values, and says when to prune.
 
-Every use holds the study's lock, for a moment. Milepost's locks free themselves when a holder dies.
+It lies in a journal file in the study's directory, or in a database. Every use holds the study's
+lock for a moment, and that lock frees itself if its holder dies.
 """
 
 from __future__ import annotations
@@ -47,6 +48,12 @@ _STATES = {
 
 
 class Study:
+    """Creates or resumes the study of `plan` in `directory`, in the database at `url` if given.
+
+    It raises `UsageError` if the directory holds another study. A damaged journal is rebuilt from
+    the trials' folders.
+    """
+
     def __init__(self, plan: StudyPlan, directory: StudyDirectory, url: str | None = None) -> None:
         self.plan, self.directory = plan, directory
         self._database = _open_database(url) if url is not None else None
@@ -78,11 +85,12 @@ class Study:
                     file.write_record(dataclasses.asdict(self._as_record(trial)))
 
     def unfinished(self) -> list[int]:
+        """Returns the numbers of the trials that have been added and haven't ended."""
         with self._locked():
             return [t.number for t in self._trials() if not t.state.is_finished()]
 
     def add_trial(self) -> bool:
-        """False where the study has all its trials, by the `--trials` of the newest worker."""
+        """Adds a trial, or returns False if there are as many as the newest worker asked for."""
         with self._locked():
             record = self.directory.read_record()
             wanted = record["trials"] if record else self.plan.trials
@@ -92,7 +100,7 @@ class Study:
             return True
 
     def draw(self, number: int) -> dict[str, str]:
-        """A trial's values. Optuna keeps each one as it is drawn, so a restart gets the same."""
+        """Returns a trial's values. Optuna keeps each as it is drawn, so a resume gets the same."""
         with self._locked():
             # Loaded anew, as a study object remembers the trials as they were when it last sampled.
             self._study = self._load_or_create()
@@ -105,13 +113,14 @@ class Study:
             return words
 
     def report(self, number: int, step: int, value: float) -> bool:
-        """Whether the trial should be pruned."""
+        """Records a trial's score at a step, and returns whether the trial should be pruned."""
         with self._locked():
             if step not in self._trials()[number].intermediate_values:
                 self._trial(number).report(value, step)
             return self._trial(number).should_prune()
 
     def end(self, record: TrialRecord) -> None:
+        """Tells Optuna how a trial has ended, unless it knows already."""
         with self._locked():
             if not self._trials()[record.number].state.is_finished():
                 self._tell_optuna(record)  # Otherwise the journal has just been rebuilt with it.
@@ -160,7 +169,7 @@ class Study:
         )
 
     def _refuse_a_database_that_lost_trials(self) -> None:
-        """New trials would reuse their folders. Most likely it is another database."""
+        """Refuses what is most likely another database, since new trials would reuse folders."""
         known = len(self._stored_trials())
         if (found := max(self.directory.trial_numbers(), default=-1) + 1) > known:
             raise MilepostError(
@@ -182,7 +191,7 @@ class Study:
         self._study, self._journal = self._load_or_create(), journal
 
     def _rebuild(self, journal: _JournalFile, records: list[TrialRecord]) -> None:
-        """From the trials' folders. A trial that has none is drawn anew."""
+        """Rebuilds the journal from the trials' folders. A trial that has none is drawn anew."""
         directory, by_number = self.directory, {record.number: record for record in records}
         for record in records:
             if not record.params and directory.run(record.number).read_record():
@@ -244,7 +253,12 @@ def _suggest(trial: optuna.Trial, key: str, values: Range | Choice) -> Any:
 
 
 class _JournalFile(BaseJournalBackend):
-    """Holds the file as it was when it was opened, or as `refresh` last saw it."""
+    """Optuna's journal file, kept through Milepost's storage and cached in memory.
+
+    Optuna's own backend needs a local disk, waits out a dead worker's lock file, and can't continue
+    after a torn line. This one writes the same format, but replaces the file whole, under the
+    study's lock.
+    """
 
     def __init__(self, file: Location, check_lock: Callable[[], None]) -> None:
         self._file, self._check_lock = file, check_lock
@@ -252,7 +266,7 @@ class _JournalFile(BaseJournalBackend):
         self._is_draft = False
 
     def refresh(self) -> bool:
-        """Takes in what other workers have added. False where the file has changed otherwise."""
+        """Takes in what other workers have added. Returns False if the file changed otherwise."""
         data = self._read()
         if is_extended := data.startswith(self._data):
             self._data = data
@@ -263,6 +277,7 @@ class _JournalFile(BaseJournalBackend):
         self._data, self._is_draft = b"", True
 
     def publish(self) -> None:
+        """Writes the journal to its file, if the study's lock is still held."""
         self._check_lock()
         self._file.write(self._data)
         self._is_draft = False

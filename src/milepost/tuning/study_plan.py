@@ -1,4 +1,4 @@
-"""What a study is asked to do. All of it is checked before anything is written."""
+"""What a study is asked to do, all of which is checked here before anything is written."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SCORING = ("eval.steps", "eval.samples", "decode.steps", "decode.samples", "ini
 
 @dataclass(frozen=True)
 class StudyPlan:
+    """A checked request for a study: what to search, with how many trials, and how to rank them."""
+
     experiment: Experiment
     space: Space
     trials: int
@@ -41,6 +43,12 @@ def make_plan(
     prune: bool = True,
     prune_after: int | None = None,
 ) -> StudyPlan:
+    """Checks the options of `milepost tune`, fills in their defaults, and returns the plan.
+
+    By default, trials are ranked by the reporting job's `keep.metric` or loss, and may be pruned
+    after a quarter of their steps. It raises `UsageError` for anything that no trial could work
+    with.
+    """
     require_count("--trials", trials)
     require_count("--prune-after", prune_after, optional=True)
     require(prune or not prune_after, "Give --no-prune or --prune-after, not both.")
@@ -57,7 +65,7 @@ def make_plan(
 
 
 def needed_jobs(experiment: Experiment) -> list[str]:
-    """The trainer, and the sidecars whose scores the study, retention or early stopping use."""
+    """Returns the jobs of a trial: the trainer, and the sidecars whose scores decide something."""
     sidecars = [
         job
         for job in dict.fromkeys(
@@ -69,7 +77,10 @@ def needed_jobs(experiment: Experiment) -> list[str]:
 
 
 def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -> StudyRecord:
-    """`study.json` for starting or resuming. It refuses what would make trials incomparable."""
+    """Returns the `study.json` to start or resume with, and writes nothing.
+
+    It raises `UsageError` for a change that would make the trials' scores incomparable.
+    """
     require(
         not (directory.root / "run.json").exists(),
         f"{directory} is a run directory. A study needs one of its own.",
@@ -116,7 +127,7 @@ def plan_record(plan: StudyPlan, directory: StudyDirectory, storage_kind: str) -
 
 
 def _comparable_settings(record: StudyRecord, is_scored: bool) -> dict[str, Any]:
-    """What must stay the same throughout a study, for its trials' scores to be comparable."""
+    """Returns what must stay the same throughout a study, for its scores to be comparable."""
     values = record["params"]
     fixed = changes.learning_params(values) | {key: values.get(key) for key in _SCORING}
     options = ["search", "mode", "storage", *(["metric"] if is_scored else [])]
@@ -133,7 +144,7 @@ def _check_reporting_job(experiment: Experiment) -> None:
 
 
 def _objective(experiment: Experiment, metric: str | None, mode: Mode | None) -> tuple[str, Mode]:
-    """The full name of the score that ranks trials, and which way is better."""
+    """Returns the full name of the score that ranks trials, and which way is better."""
     prefix, keep = f"{experiment.reporting_job}/", experiment.retention
     if metric is None:
         ranked_by = ScoreName.parse(keep.metric or "").scorer

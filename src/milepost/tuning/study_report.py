@@ -1,4 +1,7 @@
-"""What the report of a study draws. It needs neither Optuna nor the study's database."""
+"""Reads what `milepost report` draws of a study. It needs neither Optuna nor the database.
+
+It is apart from `study_status` because reading the curves takes imports that `status` can't afford.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ from milepost.tuning.study_status import StudyFacts, describe_study
 
 @dataclass(frozen=True)
 class StudyReport:
+    """A study's status, with each trial's curves and the parameters that they all share."""
+
     name: str
     facts: StudyFacts
     curves: dict[int, dict[Series, Curve]]
@@ -28,12 +33,16 @@ class StudyReport:
 
 
 def is_study(place: Location) -> bool:
+    """Whether a study has started in this directory."""
     study = StudyDirectory(place)
     return (study.record_file.exists() or study.record_copy.exists()) and not is_plain(place)
 
 
 def read_study_report(study: StudyDirectory) -> StudyReport:
-    """Each trial's unreadable files are added to the problems in the facts."""
+    """Reads a study and all its trials' curves, or raises `UsageError` if there is no study.
+
+    Each trial's unreadable files are added to the problems in the facts.
+    """
     facts, record = describe_study(study), study.read_record()
     if facts is None or record is None:
         raise UsageError(f"{study} isn't a study.")
@@ -49,7 +58,7 @@ def read_study_report(study: StudyDirectory) -> StudyReport:
 
 
 def _once_trained(curves: dict[Series, Curve]) -> dict[Series, Curve]:
-    """A study doesn't count the scores of untrained weights."""
+    """Leaves out step 0, since a study doesn't count the scores of untrained weights."""
     return {
         series: trained
         for series, curve in curves.items()

@@ -1,4 +1,4 @@
-"""The facts of a study, as `status --json` gives them. Its database isn't asked."""
+"""Reads the facts of a study, as `status --json` gives them, from its directory alone."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ class TrialFacts(TypedDict):
 
 
 class StudyFacts(TypedDict):
+    """A study's state, what it searches, and all its trials."""
+
     kind: Literal["study"]
     path: str
     state: Literal["finished", "running", "idle"]
@@ -45,7 +47,7 @@ class StudyFacts(TypedDict):
 
 
 def describe_study(study: StudyDirectory) -> StudyFacts | None:
-    """None where no study has started in that directory."""
+    """Reads a study's facts. Returns None if no study has started in that directory."""
     if (record := study.read_record()) is None:
         return None
     trials = study.read_trials()

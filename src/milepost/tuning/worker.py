@@ -1,7 +1,8 @@
 """Runs a study's trials, one at a time, beside any number of other workers.
 
 A trial belongs to whoever holds its lock. One that is unfinished and unlocked has lost its worker,
-and is taken up before any new one is begun.
+and is resumed before any new one is begun. Each trial is a run under a `RunnerManager`, which a
+`StudyTrial` connects to the study.
 """
 
 from __future__ import annotations
@@ -32,7 +33,11 @@ logger = Logger(__name__)
 
 
 class StudyWorker:
-    """`while_running` is entered while a trial's jobs run."""
+    """One of the processes that work on a study.
+
+    With `skip_failed`, a trial that crashes is marked as skipped, and its error isn't raised.
+    `while_running` gives a context to enter while a trial's jobs run, such as a progress bar.
+    """
 
     def __init__(
         self,
@@ -47,7 +52,7 @@ class StudyWorker:
         """The trials that are trained, but whose sidecars have failed."""
 
     def work(self) -> None:
-        """Returns when every trial has ended, so that it can stand in for a worker that dies.
+        """Runs trials until all have ended. It waits for other workers' too, in case they die.
 
         A trial whose sidecar fails after its first score stays unfinished. Its error is raised at
         the end, so that it costs the other trials nothing.
@@ -71,7 +76,7 @@ class StudyWorker:
         return [number for number in self._study.unfinished() if number not in self._deferred]
 
     def _try_trial(self, number: int) -> bool:
-        """Runs the trial to its end. False where another worker has it."""
+        """Runs the trial to its end, or returns False if another worker has it."""
         # This only saves time: on an object store, failing to get a lock takes seconds.
         if self._directory.read_trial(number).state == "running":
             return False
@@ -140,7 +145,7 @@ class StudyWorker:
 
 
 def _wait_for_old_trainer(run: RunDirectory) -> None:
-    """A dead worker's trainer ends a moment later. Other machines take a minute to see that."""
+    """Waits for a dead worker's trainer to end, which other machines take a minute to see."""
     announced = False
     while writer_state(status := DirectoryView(run.train).writer()) == "running":
         if not announced:
@@ -154,7 +159,10 @@ class UnknownMetricError(UsageError):
 
 
 class StudyTrial(Trial):
-    """Updates `record` in memory. The worker's heartbeat writes it to `trial.json`."""
+    """The `Trial` through which a study sets one run's values, and hears its scores.
+
+    It updates `record` in memory, and the worker's heartbeat writes that to `trial.json`.
+    """
 
     def __init__(self, study: Study, record: TrialRecord) -> None:
         self._study, self._record = study, record
@@ -185,7 +193,10 @@ class StudyTrial(Trial):
         self._infeasible = reason if infeasible else None
 
     def outcome(self, steps: int) -> tuple[str, str]:
-        """The state and the reason. They come from the run's files, which outlast a worker."""
+        """Returns the ended trial's state and the reason. `steps` is the run's full length.
+
+        They come from the run's files, which outlast a worker.
+        """
         self._scores = ScoreHistory(self._run.sidecar(self._job)).of(self._metric)
         self._record.update_best(self._scores, self._study.plan.mode)
         if self._infeasible is not None:

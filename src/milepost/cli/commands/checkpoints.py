@@ -1,4 +1,7 @@
-"""`milepost verify`, `diff` and `convert`. None imports the user's code."""
+"""The commands that work on checkpoints alone, and never import the user's code.
+
+They are `verify`, `diff`, `convert`, `inspect`, `prune` and `average`.
+"""
 
 import argparse
 import dataclasses
@@ -12,6 +15,7 @@ from milepost.storage import locate
 
 
 def verify(options: argparse.Namespace) -> int:
+    """Checks every byte of the checkpoints at a path. Returns 1 if any is damaged."""
     intact = failed = 0
     for checkpoint in find_checkpoints(options.path, with_exports=True):
         try:
@@ -29,6 +33,7 @@ def verify(options: argparse.Namespace) -> int:
 
 
 def diff(options: argparse.Namespace) -> int:
+    """Prints how two checkpoints differ. Returns 1 if they do."""
     first, second = (find_checkpoints(path)[-1] for path in (options.first, options.second))
     differences = store.compare(first, second)
     for difference in differences:
@@ -39,6 +44,7 @@ def diff(options: argparse.Namespace) -> int:
 
 
 def convert(options: argparse.Namespace) -> None:
+    """Converts another tool's checkpoint into ours, and says what couldn't be carried over."""
     source, directory = locate(options.source), locate(options.directory)
     made = store.convert(source, directory, options.step, has_same_order=options.same_order)
     origin = made.origin or {}
@@ -54,6 +60,7 @@ def convert(options: argparse.Namespace) -> None:
 
 
 def inspect(options: argparse.Namespace) -> None:
+    """Prints a checkpoint's step and scores, and a table of each part's tensors and values."""
     checkpoint = store.resolve(locate(options.path), prefer_weights=False)
     step = f"step {checkpoint.step:,}, " if checkpoint.has_step else ""
     print(one_line(f"{checkpoint.location}: {step}{size(checkpoint.nbytes)}", 1000))
@@ -69,6 +76,7 @@ def inspect(options: argparse.Namespace) -> None:
 
 
 def prune(options: argparse.Namespace) -> None:
+    """Lists which checkpoints stricter rules would keep, and with `--yes` deletes the rest."""
     require(
         not store.is_one_checkpoint(place := locate(options.path), prefer_weights=False),
         f"{place} is one checkpoint. Give a run, or a directory of checkpoints.",
@@ -91,6 +99,7 @@ def prune(options: argparse.Namespace) -> None:
 
 
 def average(options: argparse.Namespace) -> None:
+    """Writes the mean of the newest checkpoints' weights, never step 0's, as a new checkpoint."""
     require_count("--last", options.last, least=2)
     trained = [found for found in store.resolve_all(locate(options.path)) if found.step]
     steps = ", ".join(str(found.step) for found in trained[-options.last :])

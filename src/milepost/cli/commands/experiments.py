@@ -1,4 +1,4 @@
-"""`milepost run` and `milepost train`."""
+"""The commands that start from an experiment: `run`, `train`, `show` and `check`."""
 
 import argparse
 import sys
@@ -22,6 +22,7 @@ from milepost.runtime.signals import exiting_on_signals
 
 
 def run(options: argparse.Namespace) -> None:
+    """Trains with the sidecars beside it, each job in its own process, and prints a summary."""
     with exiting_on_signals(), ExitStack() as stack:
         directory = RunDirectory(options.run_dir)
         if "torch" not in sys.modules:
@@ -40,6 +41,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def train(options: argparse.Namespace) -> None:
+    """Trains in this process, which may be one of torchrun's ranks. Rank 0 prints a summary."""
     job_status.note_process_start()
     with exiting_on_signals():
         directory = RunDirectory(options.run_dir)
@@ -70,6 +72,7 @@ def _print_ending(directory: RunDirectory) -> None:
 
 
 def show(options: argparse.Namespace) -> None:
+    """Prints the experiment's parameters, and a table of its model's weights."""
     experiment = named_experiment(options)
     from milepost.launch.jobs import analyse
 
@@ -81,6 +84,7 @@ def show(options: argparse.Namespace) -> None:
 
 
 def check(options: argparse.Namespace) -> int:
+    """Tests in short runs that the experiment resumes and scores exactly. Returns 1 if not."""
     with exiting_on_signals(), without_evaluation_lines():
         experiment = named_experiment(options)
         from milepost.check.verdict import check_experiment

@@ -1,4 +1,7 @@
-"""`milepost status`. It only reads, and imports neither torch nor the user's code."""
+"""The commands that show how runs and studies are doing: `status` and `report`.
+
+They change nothing in a run, and import neither torch nor the user's code.
+"""
 
 import argparse
 import json
@@ -25,6 +28,7 @@ _Facts = RunFacts | StudyFacts
 
 
 def status(options: argparse.Namespace) -> None:
+    """Prints the state of a run, a study or a directory of checkpoints, once or until its end."""
     place = locate(options.path)
     facts = _describe(place)
     if not options.watch:
@@ -61,13 +65,13 @@ def _states(facts: _Facts) -> list[str]:
 
 
 def _is_over(facts: _Facts) -> bool:
-    """A run that has died or stopped may be started again, so its watch goes on."""
+    """Whether to stop watching. A run that has died or stopped may yet be started again."""
     return facts["state"] == "finished" and "running" not in _states(facts)
 
 
 @contextmanager
 def _appending(as_json: bool) -> Iterator[Callable[[_Facts], None]]:
-    """For a pipe or a file: prints each picture after the one before."""
+    """Yields a function that prints each status after the one before, for a pipe or a file."""
     last_time, last_states = 0.0, list[str]()
 
     def show(facts: _Facts) -> None:
@@ -83,7 +87,7 @@ def _appending(as_json: bool) -> Iterator[Callable[[_Facts], None]]:
 
 @contextmanager
 def _redrawing() -> Iterator[Callable[[_Facts], None]]:
-    """Draws on the terminal's second screen, and leaves the last picture on the first."""
+    """Yields a function that redraws the terminal's second screen. The last status is kept."""
     from rich.live import Live
     from rich.text import Text
 
@@ -102,6 +106,7 @@ def _redrawing() -> Iterator[Callable[[_Facts], None]]:
 
 
 def report(options: argparse.Namespace) -> None:
+    """Writes an HTML page of charts for a run, several runs or a study."""
     places = [locate(path) for path in options.paths]
     default = places[0] / "report.html" if len(places) == 1 else locate("comparison.html")
     output = locate(options.output) if options.output else default

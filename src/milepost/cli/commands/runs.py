@@ -1,4 +1,7 @@
-"""`milepost eval` and `milepost decode`."""
+"""The commands that start from a run's checkpoints: `eval`, `decode`, `export` and `fork`.
+
+Each loads the experiment that the run has recorded, unless `--experiment` names another.
+"""
 
 import argparse
 import os
@@ -20,10 +23,12 @@ logger = Logger(__name__)
 
 
 def eval(options: argparse.Namespace) -> None:
+    """Scores the run's checkpoints as they appear, as the job `eval_<split>`."""
     _follow(options, "eval")
 
 
 def decode(options: argparse.Namespace) -> None:
+    """Writes the model's outputs for the run's checkpoints, as the job `decoder_<split>`."""
     _follow(options, "decoder")
 
 
@@ -86,6 +91,7 @@ def _newly_overridden(experiment: Experiment, run: RunDirectory) -> list[str]:
 
 
 def export(options: argparse.Namespace) -> None:
+    """Writes a checkpoint's model to files for inference, and prints their paths."""
     require(options.output != "", "--output needs a folder.")
     run, checkpoint = RunDirectory(options.run_dir), _parse_checkpoint(options.checkpoint)
     output = options.output and locate(options.output)
@@ -107,6 +113,7 @@ def export(options: argparse.Namespace) -> None:
 
 
 def fork(options: argparse.Namespace) -> None:
+    """Makes a new run from one of this run's checkpoints, and prints the command that starts it."""
     old, new = RunDirectory(options.run_dir), RunDirectory(options.new_run_dir)
     which, here = _parse_checkpoint(options.checkpoint), os.getcwd()
     with exiting_on_signals():
@@ -127,7 +134,7 @@ def fork(options: argparse.Namespace) -> None:
 
 
 def _parse_checkpoint(word: str) -> str | int | Location:
-    """What `--checkpoint` was given, for any command."""
+    """Reads the value of `--checkpoint`: "newest", "best", a step, or a path that exists."""
     if word in ("newest", "best"):
         return word
     if re.fullmatch(r"[0-9]+", word):

@@ -1,4 +1,4 @@
-"""`milepost tune`."""
+"""The command `tune`, which makes this process one of a study's workers."""
 
 import argparse
 import re
@@ -18,6 +18,7 @@ from milepost.tuning.study_status import describe_study
 
 
 def tune(options: argparse.Namespace) -> None:
+    """Runs trials until the study has all of its own, and prints them and how to rerun the best."""
     space, directory = parse_space(options.search), StudyDirectory(options.study_dir)
     for key in sorted(overridden_keys(options)):
         require(key not in space, f"{key} is both set and searched. Drop one.")

@@ -1,4 +1,8 @@
-"""What every chart shares: its style, its axes, and its form as inline SVG."""
+"""Draws the charts of `milepost report` with matplotlib, as inline SVG for `report_pages`.
+
+There are three kinds. `plot` draws one run's curves, with its stages and restarts. `overlay` has a
+line for each of several runs. `scatter_charts` sets a study's scores against the searched values.
+"""
 
 from __future__ import annotations
 
@@ -75,11 +79,14 @@ class Pen:
 
     @classmethod
     def numbered(cls, label: str, index: int) -> Pen:
+        """Returns the pen of the run at `index`. When the colours run out, the dashes change."""
         turn, place = divmod(index, len(COLOURS))
         return cls(label, COLOURS[place], _DASHES[turn % len(_DASHES)])
 
 
 class Chart(NamedTuple):
+    """A drawn chart, with what its card on the page needs: a heading, a note and a width."""
+
     name: str
     note: str
     svg: str
@@ -89,7 +96,7 @@ class Chart(NamedTuple):
 
 @contextmanager
 def _drawing(name: str, *, wide: bool) -> Iterator[tuple[Figure, Axes]]:
-    """`name` must be unique on the page, since the SVG's ids are derived from it."""
+    """Yields a figure in the report's style. `name` seeds its ids, so it must be unique."""
     # The defaults come first, or the user's own matplotlibrc would apply.
     with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]):
         figure = Figure((10.6, 3.1) if wide else (3.4, 2.1), layout="constrained")
@@ -97,7 +104,7 @@ def _drawing(name: str, *, wide: bool) -> Iterator[tuple[Figure, Axes]]:
 
 
 def _as_svg(figure: Figure, tooltips: Mapping[str, str] | None = None) -> str:
-    """Call it within `_drawing`. `tooltips` has the text to show over each artist, by its gid."""
+    """Renders a figure, within `_drawing`. `tooltips` has the text for each artist, by its gid."""
     text = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(text, format="svg", metadata=no_metadata, transparent=True)
@@ -114,7 +121,7 @@ def _as_svg(figure: Figure, tooltips: Mapping[str, str] | None = None) -> str:
 def _points(
     curve: Curve, most: int = _MOST_POINTS, limit: float = _LARGEST
 ) -> tuple[list[int], list[float]]:
-    """A long curve as the means of equal stretches. What isn't within `limit` leaves a gap."""
+    """Thins a long curve to the means of equal stretches. Values beyond `limit` leave a gap."""
     steps = sorted(curve)
     length = math.ceil(len(steps) / most) or 1
     stretches = [steps[start : start + length] for start in range(0, len(steps), length)]
@@ -154,6 +161,11 @@ def plot(
     wide: bool = False,
     best: tuple[int, float] | None = None,
 ) -> str:
+    """Returns the SVG of one metric of one run, with a line for each source in `curves`.
+
+    The run's stages, restarts and roll-backs are marked, and so is `best`, a step and its value.
+    `name` must be unique on the page.
+    """
     with _drawing(name, wide=wide) as (figure, axes):
         shown: list[float] = []
         for index, (label, curve) in enumerate(curves.items()):
@@ -188,7 +200,7 @@ def _mark_events(axes: Axes, history: History, *, labelled: bool) -> None:
 
 
 def series_in(runs: Iterable[Mapping[Series, Curve]], ranked_by: Iterable[str]) -> list[Series]:
-    """All that say something of the model: the ranking scores first, and then the loss."""
+    """Returns the series worth drawing: first the scores that rank the runs, and then the loss."""
     found = dict.fromkeys(series for curves in runs for series in curves)
     ranking = set(ranked_by)
     return sorted(
@@ -205,7 +217,10 @@ def series_in(runs: Iterable[Mapping[Series, Curve]], ranked_by: Iterable[str]) 
 def overlays(
     runs: Sequence[tuple[Pen, Mapping[Series, Curve]]], order: Sequence[Series]
 ) -> tuple[list[Chart], list[str]]:
-    """The charts, and the names that there was no room for. Later runs are drawn on top."""
+    """Returns a chart for each series in `order`, and the names that there was no room for.
+
+    Later runs are drawn on top.
+    """
     drawn = []
     for index, series in enumerate(order[:MOST_CHARTS]):
         lines = [(pen, curves[series]) for pen, curves in runs if series in curves]
@@ -214,7 +229,7 @@ def overlays(
 
 
 def drawable_limit(metric: str, curves: Iterable[Iterable[float]]) -> float:
-    """The size from which a value is left out, so that a diverged run doesn't hide the others."""
+    """Returns the size from which a value isn't drawn, so that a diverged run hides no others."""
     if not _DIVERGING.search(metric):  # Of another metric, the largest value may be the best.
         return _LARGEST
     sizes = [max((abs(v) for v in values if math.isfinite(v)), default=0.0) for values in curves]
@@ -223,6 +238,10 @@ def drawable_limit(metric: str, curves: Iterable[Iterable[float]]) -> float:
 
 
 def overlay(series: Series, lines: list[tuple[Pen, Curve]], name: str, *, wide: bool) -> Chart:
+    """Draws one series with a line for each run. `name` must be unique on the page.
+
+    A cross marks each run's first value that is too large to draw, or isn't finite.
+    """
     limit = drawable_limit(series.name, (curve.values() for _, curve in lines))
     most = min(_MOST_POINTS, max(50, _POINTS_IN_ALL // len(lines)))
     tooltips, shown, has_crosses = {}, list[float](), False
@@ -253,6 +272,7 @@ def _is_isolated(values: list[float]) -> list[bool]:
 
 
 def scatter_charts(facts: StudyFacts, pens: Mapping[int, Pen]) -> list[Chart]:
+    """Draws each trial's best score against its number, and against each searched value."""
     if all(trial["value"] is None for trial in facts["trials"]):
         return []
     keys = [None, *facts["search"]][:MOST_CHARTS]
@@ -260,7 +280,7 @@ def scatter_charts(facts: StudyFacts, pens: Mapping[int, Pen]) -> list[Chart]:
 
 
 def _scatter(facts: StudyFacts, pens: Mapping[int, Pen], key: str | None, name: str) -> Chart:
-    """Against the trials' numbers where `key` is None."""
+    """Draws the scores against the values of `key`, or against the trials' numbers for None."""
     scores = {t["number"]: t["value"] for t in facts["trials"] if t["value"] is not None}
     limit = drawable_limit(facts["metric"], ([score] for score in scores.values()))
     failed = [t["number"] for t in facts["trials"] if t["state"] == "infeasible"]

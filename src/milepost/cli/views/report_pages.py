@@ -1,4 +1,7 @@
-"""Fills in a template, so that users' text stays text and their credentials stay out."""
+"""Fills in the HTML templates of `milepost report`: for one run, for several, and for a study.
+
+A page is a single file with no scripts. Users' text is escaped, and their credentials stay out.
+"""
 
 from __future__ import annotations
 
@@ -54,6 +57,10 @@ _MOODS = {
 
 
 def page_of(places: list[Location]) -> str:
+    """Returns the HTML of the report on one run, several runs or one study.
+
+    It raises `UsageError` if a study is given together with anything else.
+    """
     for place in filter(is_study, places):
         require(
             len(places) == 1,
@@ -89,7 +96,7 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _show_value(value: object, key: str = "") -> str:
-    """A parameter's value. An older release may have left a secret in its record."""
+    """Formats a parameter's value, less any secret that an older release left in its record."""
     return params.show(without_secrets(value, key, marked=True))
 
 
@@ -133,7 +140,7 @@ def _run_page(report: RunReport) -> str:
 
 
 def _run_figures(facts: RunFacts, history: History) -> list[tuple[str, str, str]]:
-    """The label, value and note of each headline figure."""
+    """Returns the label, value and note of each headline figure."""
     stages = f", in {facts['stages']} stages" if (facts["stages"] or 1) > 1 else ""
     of = f"of {facts['steps']:,}{stages}" if facts["steps"] else ""
     figures = [("Step", f"{facts['step']:,}", of)]
@@ -151,7 +158,7 @@ def _run_figures(facts: RunFacts, history: History) -> list[tuple[str, str, str]
 
 
 def _run_charts(history: History) -> tuple[list[Chart], list[str]]:
-    """The plots, and the names of the metrics that there was no room to plot."""
+    """Returns the charts, and the names of the metrics that there was no room for."""
     best_name = history.best_curve
     leading = [name for name in dict.fromkeys(["loss", best_name]) if name in history.curves]
     others = [
@@ -217,7 +224,10 @@ def _comparison_page(runs: list[ComparedRun]) -> str:
 
 
 def _score_columns(series: Series, runs: list[ComparedRun]) -> dict[str, Any]:
-    """Each column has a point or None for each run. Where no way is better, both ends are given."""
+    """Returns a score's columns in the table, each with a point or None for each run.
+
+    If it isn't known which way is better, both the lowest and the highest are given.
+    """
     curves = [run.curves.get(series, {}) for run in runs]
     mode = run_comparison.mode_of(series, runs)
     ends: dict[str, Mode] = {"best": mode} if mode else {"lowest": "min", "highest": "max"}
@@ -261,7 +271,7 @@ def _study_page(report: StudyReport) -> str:
 
 
 def _close_up(report: StudyReport, pens: dict[int, Pen]) -> list[Chart]:
-    """The leading trials alone, since the poor ones stretch the axis until those look alike."""
+    """Draws the leading trials alone, since poor ones stretch the axis until those look alike."""
     series, leaders = Series(report.facts["metric"], "job"), report.ranking[: 1 + _RUNNERS_UP]
     curves = {n: report.curves.get(n, {}).get(series) for n in reversed(leaders)}
     lines = [(pens[number], curve) for number, curve in curves.items() if curve]
@@ -272,7 +282,7 @@ def _close_up(report: StudyReport, pens: dict[int, Pen]) -> list[Chart]:
 
 
 def _pens(report: StudyReport) -> tuple[dict[int, Pen], list[Pen]]:
-    """Each trial's pen, and the key to them. Only the leaders have a colour to themselves."""
+    """Returns each trial's pen, and the legend. Only the leaders have a colour to themselves."""
     leading = {}
     if (best := report.facts["best"]) is not None:
         leading[best] = Pen(f"trial {best}, the best", GREEN, width=2.6)
@@ -289,7 +299,7 @@ def _pens(report: StudyReport) -> tuple[dict[int, Pen], list[Pen]]:
 
 
 def _study_figures(report: StudyReport) -> list[tuple[str, str, str]]:
-    """The label, value and note of each headline figure."""
+    """Returns the label, value and note of each headline figure."""
     facts, trials = report.facts, report.facts["trials"]
     states = Counter(trial["state"] for trial in trials)
     tally = ", ".join(f"{count} {state}" for state, count in states.most_common())

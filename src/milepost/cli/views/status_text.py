@@ -1,4 +1,4 @@
-"""A run's facts, as `milepost status` prints them."""
+"""The text that `milepost status` prints for a run or a study, made from the facts of `--json`."""
 
 from collections import Counter
 from contextlib import suppress
@@ -14,7 +14,10 @@ _MOST_CHECKPOINTS = 20
 
 
 def run_text(facts: RunFacts, counted_again: int) -> str:
-    """`counted_again` is how many bytes of the checkpoints' sizes are repeats of shared files."""
+    """Returns a run's status: its progress, jobs, checkpoints, goodput and problems.
+
+    `counted_again` is how many bytes of the checkpoints' sizes are repeats of shared files.
+    """
     sections = [
         [_headline(facts), *_progress_lines(facts), *_mirror_lines(facts["mirror"])],
         table(["job", "state", "latest", "lag", "note"], _job_rows(facts)),
@@ -133,6 +136,7 @@ def _goodput_lines(facts: RunFacts) -> list[str]:
 
 
 def study_text(facts: StudyFacts) -> str:
+    """Returns a study's status: a table of its trials, the best one, and any problems."""
     trials, state, keys = facts["trials"], facts["state"], list(facts["search"])
     counts = Counter(trial["state"] for trial in trials)
     if (unbegun := facts["planned_trials"] - len(trials)) > 0:
@@ -161,7 +165,7 @@ def study_text(facts: StudyFacts) -> str:
 
 
 def rounded(word: str, values: object) -> str:
-    """Shortens a value that was drawn from a range of real numbers."""
+    """Shortens a trial's value, if `values`, its `--search` text, is a range of real numbers."""
     if str(values).startswith(("float:", "log:")):
         with suppress(ValueError):
             return f"{float(word):.4g}"

@@ -1,4 +1,8 @@
-"""Shows a run's progress from its directory: a bar on a terminal, else a line now and then."""
+"""What `run`, `train` and `tune` show of a training: its progress, and a summary at its end.
+
+Progress is read from the run directory, so the trainer may be in another process. It is a bar on a
+terminal, and otherwise a line now and then.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ def _running_jobs(run: RunDirectory) -> list[str]:
 
 @contextmanager
 def without_evaluation_lines() -> Iterator[None]:
-    """For a command that shows the scores in its own way, which these lines would break up."""
+    """Hides the log's "End of evaluation" lines, for a command that shows scores in its own way."""
     logger = logging.getLogger("milepost.run.results")
 
     def is_shown(record: logging.LogRecord) -> bool:
@@ -68,7 +72,10 @@ def without_evaluation_lines() -> Iterator[None]:
 
 @contextmanager
 def showing_progress(run: RunDirectory, metric: str) -> Iterator[None]:
-    """`metric` is the score to show, such as `eval_dev/loss`."""
+    """Shows the run's progress on standard error during the block, from a thread.
+
+    `metric` is the score to show, such as `eval_dev/loss`.
+    """
     # Until the new trainer writes its record, the file holds that of the start before.
     earlier = (read_status(run, "trainer") or {}).get("started")
     ended = threading.Event()
@@ -147,12 +154,14 @@ def _bar() -> Iterator[_Show]:
 
 
 def ending_line(run: RunDirectory, trainer: JobRecord) -> str:
+    """Returns the sentence that says at which step the trainer finished, and why."""
     verb = "has finished" if trainer.get("steps_taken") else "had already finished"
     reason = f": {trainer['reason']}" if trainer.get("reason") else ""
     return f"{run} {verb}, at step {trainer.get('step')}{reason}."
 
 
 def summary_text(summary: RunSummary) -> str:
+    """Returns the best checkpoint, the last scores, where the time went, and decoded samples."""
     sections = _checkpoint_lines, _score_lines, _time_lines, _sample_lines
     return printable("\n".join(line for section in sections for line in section(summary)))
 
