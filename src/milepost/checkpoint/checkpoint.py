@@ -1,19 +1,25 @@
-"""One checkpoint as readers see it, and the listing of a directory."""
+"""`Checkpoint`, which is one save as its readers see it, and the listing of a directory's saves.
+
+A `Checkpoint` leaves all that depends on its files to its layout (`layouts/`), and the making of
+values to `load/`. That needs torch, so it is imported only when something is loaded.
+"""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names
-from milepost.checkpoint.format.chunks import Files
-from milepost.checkpoint.format.manifest import MALFORMED, Manifest
+from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.format.notes import within as notes_within
-from milepost.checkpoint.layouts import finding
+from milepost.checkpoint.layouts.discovery import open_layout
+from milepost.checkpoint.layouts.native import PLAIN_MARK as PLAIN_MARK
+from milepost.checkpoint.layouts.native import MilepostLayout, find_manifest
+from milepost.checkpoint.layouts.native import describe_lost_note as describe_lost_note
+from milepost.checkpoint.layouts.native import read_scores as read_scores
+from milepost.checkpoint.layouts.protocol import CheckpointLayout
 from milepost.errors import DamagedError, MismatchError, UsageError, VanishedError, require
 from milepost.runtime.distributed import Ranks
 from milepost.storage import Location, Place, locate
@@ -21,94 +27,100 @@ from milepost.storage import Location, Place, locate
 if TYPE_CHECKING:
     from torch import nn
 
-    from milepost.checkpoint.layouts.source import ForeignManifest
     from milepost.checkpoint.load.matching import Targets
+    from milepost.checkpoint.load.read_cache import ReadHistory
     from milepost.tensors.weights import Weights
 
-PLAIN_MARK = b"{}\n"
-"""The mark of a follower that has finished with a checkpoint, and has recorded no scores."""
+inspect = find_manifest
 
 
 class Checkpoint:
-    """One save of one step. `Checkpoint(path)` opens a `ckpt-…` folder, or a copy of one.
+    """One save of one step, opened for reading.
 
-    It also opens, for reading, one of the checkpoints of other tools that Milepost knows.
+    Args:
+        path: A path or a URL. It names a `ckpt-…` folder or a copy of one, or another tool's
+            checkpoint: a Hugging Face folder, a `torch.distributed.checkpoint` folder, or a file of
+            `torch.save` or safetensors.
+
+    Raises:
+        UsageError: There is no checkpoint at `path`, or it is in a format that isn't supported.
+        DamagedError: Another tool's file is cut short or malformed. One of Milepost's own opens
+            even if it is damaged, and raises when it is read.
     """
 
-    remembered: dict[str, tuple[bytes, bytes]] | None = None
-    """What a follower knows from its earlier restores. `load.holdings` keeps it."""
+    read_history: ReadHistory | None = None
+    """What a follower has read from earlier checkpoints, so that a restore can skip it."""
 
     def __init__(self, path: Place) -> None:
-        self.location = locate(path)
-        found = inspect(self.location)
-        if found is None:
-            listing = self.location.names()
-            # A trainer's output folder may have the final weights beside its checkpoints.
-            if (steps := names.steps_in(listing)) and not finding.weights_among(listing):
-                raise UsageError(
-                    f"{self.location} isn't a checkpoint. Name one in it, such as "
-                    f"{names.folder_name(steps[-1])}."
-                )
-            require(finding.is_foreign(self.location), f"{self.location} isn't a checkpoint.")
-            from milepost.checkpoint.layouts.source import ForeignManifest
-
-            found = ForeignManifest(self.location)
-        self._found = found
+        self.location = location = locate(path)
+        if (layout := open_layout(location)) is None:
+            steps = names.steps_in(location.names())
+            hint = f" Name one in it, such as {names.folder_name(steps[-1])}." if steps else ""
+            raise UsageError(f"{location} isn't a checkpoint.{hint}")
+        self.layout = layout
 
     @classmethod
     def of(cls, folder: Location, found: Manifest | DamagedError) -> Checkpoint:
+        """The checkpoint in one of Milepost's folders, whose manifest the caller has read."""
+        return cls.over(MilepostLayout(folder, found))
+
+    @classmethod
+    def over(cls, layout: CheckpointLayout) -> Checkpoint:
+        """The checkpoint whose files the caller has opened already."""
         checkpoint = cls.__new__(cls)
-        checkpoint.location, checkpoint._found = folder, found
+        checkpoint.location, checkpoint.layout = layout.location, layout
         return checkpoint
 
     @property
     def manifest(self) -> Manifest:
-        if isinstance(self._found, DamagedError):
-            raise DamagedError(*self._found.args)
-        return self._found
+        """The description of its parts and tensors. Raises DamagedError if that is damaged."""
+        return self.layout.manifest
 
     @property
     def save_id(self) -> str | None:
-        """Tells two saves of one step apart. None where the manifest is damaged."""
-        return self._found.save_id if isinstance(self._found, Manifest) else None
+        """What tells two saves of one step apart. None if the manifest is damaged."""
+        return self.layout.save_id
 
     @property
     def is_foreign(self) -> bool:
         """Whether it lies in another tool's files."""
-        return self._foreign is not None
+        return self.layout.is_foreign
 
     @property
     def origin(self) -> dict[str, Any] | None:
         """What is known of the source, if the state is another tool's, converted or not."""
         from milepost.checkpoint.load.tree import Tree
 
-        return Tree(self.manifest).origin
+        return Tree(self.manifest).origin or None
 
     @property
     def has_step(self) -> bool:
-        """A file of weights may not tell its step."""
-        return not self._foreign or self._foreign.known_step is not None
-
-    @property
-    def _foreign(self) -> ForeignManifest | None:
-        return cast("ForeignManifest", self._found) if hasattr(self._found, "sources") else None
+        """Whether `step` is known. Another tool's file of weights may not tell it."""
+        return self.layout.step is not None
 
     @property
     def step(self) -> int:
-        require(self.has_step, f"{self.location} doesn't tell its step.")
-        step = names.step_of(self.location.name)
-        return self.manifest.step if step is None else step
+        """The training step at which it was saved.
+
+        Raises:
+            UsageError: It is another tool's file, and neither its contents nor its name tell that.
+        """
+        if (step := self.layout.step) is None:
+            raise UsageError(f"{self.location} doesn't tell its step.")
+        return step
 
     @property
     def path(self) -> Path | str:
+        """Its folder or file: a `Path`, or a URL without credentials."""
         return self.location.path
 
     @property
     def nbytes(self) -> int:
-        """The size of the tensor files."""
+        """The size of its tensor files, in bytes."""
         return self.manifest.nbytes
 
     def nbytes_of(self, part: str) -> int:
+        """The size of one part's tensor files. It is 0 for another tool's checkpoint."""
         files, name = self.manifest.files, names.escape(part)
         return sum(file.size for label, file in files.items() if names.part_of(label) == name)
 
@@ -119,50 +131,55 @@ class Checkpoint:
 
     @property
     def parts(self) -> list[str]:
+        """The names of what it holds, which are the keys of the state that was saved."""
         return list(self.manifest.parts)
 
     @property
     def scores(self) -> dict[str, float]:
         """The metrics given to `save`, and each recorded one as `name/metric`, as of now."""
-        if self.save_id is None:
-            return {}
-        notes = names.members(self.location.names())
-        return self.manifest.scores | read_scores(self.location, self.save_id, notes)
+        return self.layout.read_scores()
 
     @property
     def is_resumable(self) -> bool:
         """False once retention has dropped its optimizers' state. It can still be scored."""
-        return not (isinstance(self._found, Manifest) and self._found.dropped)
-
-    @property
-    def is_at_training_point(self) -> bool:
-        """Whether a schedule-free optimizer in it was in training mode."""
-        trees = [trees[0] for trees in self.manifest.parts.values()]
-        return any(noted.note.get("training") for noted in notes_within(trees))
+        return not self.layout.dropped
 
     def record(self, name: str, metrics: Mapping[str, Any]) -> None:
-        """Attaches scores, from any process. They replace earlier ones under the same name."""
+        """Attaches scores to the checkpoint. Any process may call it.
+
+        Args:
+            name: Who scored it, in up to 100 letters, digits, `_`, `-` and `.`. Earlier scores
+                under this name are replaced.
+            metrics: One number for each metric. `scores` has them as `name/metric`.
+
+        Raises:
+            UsageError: The name or a metric isn't valid, or the checkpoint is another tool's.
+            VanishedError: The checkpoint has been deleted or saved again.
+        """
         names.check_follower_name(name)
-        require(not self.is_foreign, f"{self.location} is another tool's, and can't hold scores.")
-        note = self.location / names.note_file("scores", self.manifest.save_id, name)
-        mark = self.location / names.note_file("done", self.manifest.save_id, name)
-        sealed = manifests.seal({"scores": manifests.encode_scores(metrics)})
-        if not self.is_current():
-            raise self._vanished()
-        try:
-            note.write(sealed)
-            if mark.exists():  # It holds a copy.
-                mark.write(sealed)
-        except FileNotFoundError:
-            raise self._vanished() from None
+        self.layout.write_scores(name, metrics)
 
     def load(self, *parts: str) -> dict[str, Any]:
-        """The named parts, or all, as new values on the CPU. Objects come as their state dicts."""
+        """Reads parts as new values on the CPU.
+
+        Args:
+            *parts: The names of the parts. Without any, all are read.
+
+        Returns:
+            Each part by its name. An object, such as a model, comes as its state dict.
+
+        Raises:
+            MismatchError: It has no such part.
+            DamagedError: A file that is needed is damaged.
+            VanishedError: The checkpoint was deleted while it was being read.
+        """
         from milepost.checkpoint.load.matching import load
 
         self.require_parts(parts)
         with self.reading():
-            if self.is_at_training_point:
+            trees = [trees[0] for trees in self.manifest.parts.values()]
+            # This note marks a schedule-free optimizer that was saved in training mode.
+            if any(noted.note.get("training") for noted in notes_within(trees)):
                 from milepost.checkpoint.schedule_free import EvaluationPoint
 
                 EvaluationPoint(self.manifest).note_load(parts)
@@ -171,7 +188,10 @@ class Checkpoint:
     def load_weights(
         self, part: str, model: nn.Module | None = None, targets: Targets | None = None
     ) -> Weights:
-        """A part that is a module or a state dict, for a model that it may fit only in part."""
+        """Reads a part that is a module or a state dict, for a model that it may fit only in part.
+
+        `load.matching.load_weights` explains `model` and `targets`.
+        """
         from milepost.checkpoint.load.matching import load_weights
 
         with self.reading():
@@ -182,7 +202,17 @@ class Checkpoint:
 
         The exception is a model that is restored without its schedule-free optimizer: it gets the
         weights that `optimizer.eval()` would give it, for which some of that state is read.
-        With `collective`, every rank makes this call, and each may hold only a part of a model.
+
+        Args:
+            state: The live objects, under the names that they were saved with.
+            collective: Whether every rank makes this call. Each may then hold only a part of a
+                model, as pipeline stages do.
+
+        Raises:
+            MismatchError: The checkpoint doesn't fit `state`. Nothing has been changed, unless a
+                note on the error says so.
+            DamagedError: A file that is needed is damaged. A large state may be partly overwritten.
+            VanishedError: The checkpoint was deleted while it was being read.
         """
         from milepost.checkpoint.schedule_free import EvaluationPoint
 
@@ -193,89 +223,57 @@ class Checkpoint:
             ranks.together(lambda: EvaluationPoint(self.manifest).restore(state, load))
 
     def restore_among(self, ranks: Ranks, get_state: Callable[[], Mapping[str, Any]]) -> None:
-        """A restore in which all of `ranks` take part."""
+        """Restores the state that `get_state` returns, exactly as it was saved, on all `ranks`."""
         from milepost.checkpoint.load.matching import restore
         from milepost.checkpoint.load.pipeline_stages import held_by_all
 
         state, held = held_by_all(get_state, ranks)
         self.require_parts(state)
         with self.reading():
-            restore(self.manifest, state, self.remembered, held)
+            restore(self.manifest, state, self.read_history, held)
 
     def require_parts(self, parts: Iterable[str]) -> None:
-        """Raises MismatchError if retention has dropped any of these."""
+        """Raises MismatchError if retention has dropped any of these parts."""
         if dropped := [part for part in self.manifest.dropped if part in parts]:
             raise MismatchError(
                 f"{self.location} is kept for scoring only, without its {' and '.join(dropped)}. "
-                "To go on training, take a newer checkpoint, or warm-start from this one's weights."
+                "To resume training, take a newer checkpoint, or warm-start from this one's "
+                "weights."
             )
 
     def verify(self) -> None:
-        """Reads every byte. Raises DamagedError with a line for each damaged file."""
+        """Checks every byte against its checksum, as far as the files have checksums.
+
+        Raises:
+            DamagedError: With a line for each damaged file.
+            VanishedError: The checkpoint was deleted or saved again meanwhile.
+        """
         with self.reading():
-            if self._foreign:
-                self._foreign.verify()
-                return
-            manifest = Checkpoint.of(self.location, inspect(self.location) or self._found).manifest
-            if manifest.save_id != self.manifest.save_id:
-                raise self._vanished()
-            files = Files(self.location, manifest.files)
-            if problems := files.problems() + self._damaged_scores():
-                raise DamagedError("\n".join(problems))
-            for tensor in manifest.all_tensors():
-                for piece in tensor.pieces:
-                    files.find(piece.file, tensor.key, tensor.dtype, piece.shape)
+            self.layout.verify()
 
     def is_current(self) -> bool:
         """Whether this save is still the one at its path."""
-        if self._foreign:
-            return self._foreign.has_same_weights()
-        found = inspect(self.location)
-        if isinstance(found, Manifest):
-            return found.save_id == self.save_id
-        return found is not None
+        return self.layout.is_current()
 
     def refresh(self) -> bool:
-        """As `is_current`, but it also takes note if the checkpoint has been slimmed."""
-        found = None if self._foreign else inspect(self.location)
-        if isinstance(found, Manifest) and found.save_id == self.save_id:
-            if found.dropped and self.is_resumable:
-                self._found = found
-            return True
-        return self.is_current()
+        """Returns what `is_current` does, and takes note if retention has dropped parts."""
+        return self.layout.refresh()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Raises VanishedError, not DamagedError, if retention takes files during the block."""
+        """Turns a DamagedError into a VanishedError if the files were deleted during the block."""
         was_resumable = self.is_resumable
         try:
             yield
         except DamagedError:
             if not self.refresh():
-                raise self._vanished() from None
+                raise self.layout.vanished() from None
             if self.is_resumable != was_resumable:
                 raise VanishedError(
                     f"{self.location} lost its optimizers' state while it was being read. Read "
                     "the other parts again."
                 ) from None
             raise
-
-    def _damaged_scores(self) -> list[str]:
-        problems: list[str] = []
-        read_scores(
-            self.location,
-            self.manifest.save_id,
-            names.members(self.location.names()),
-            lambda error: problems.append(str(error)),
-            lambda note, _: problems.append(describe_lost_note(note)),
-        )
-        return problems
-
-    def _vanished(self) -> VanishedError:
-        return VanishedError(
-            f"{self.location} has been deleted or saved again. List the checkpoints anew, or "
-            "follow them with watch(), which keeps each one while it is in use."
-        )
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Checkpoint):
@@ -290,11 +288,12 @@ class Checkpoint:
 
 
 def read_weights(file: Location) -> Weights:
+    """The model's weights in a checkpoint or a file of weights."""
     return Checkpoint(file).load_weights("model")
 
 
 def checkpoints(directory: Place) -> list[Checkpoint]:
-    """The published checkpoints, oldest first. A damaged one is listed, and raises when read."""
+    """Milepost's checkpoints directly in `directory`, oldest first, damaged ones included."""
     root = locate(directory)
     require(
         not (root / names.MANIFEST).exists() or names.step_of(root.name) is None,
@@ -305,93 +304,14 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
 
 
 def checkpoint_at(root: Location, step: int) -> Checkpoint | None:
+    """The checkpoint of one step in a directory. None if that step has no published save."""
     folder = root / names.folder_name(step)
-    found = inspect(folder)
+    found = find_manifest(folder)
     return None if found is None else Checkpoint.of(folder, found)
 
 
 def newest_first(root: Location) -> Iterator[Checkpoint]:
-    """The checkpoints, newest first. Each manifest is read only when the caller gets to it."""
+    """A directory's checkpoints, newest first. Each manifest is read only when it is reached."""
     for step in reversed(names.steps_in(root.names())):
         if checkpoint := checkpoint_at(root, step):
             yield checkpoint
-
-
-def inspect(folder: Location) -> Manifest | DamagedError | None:
-    """A folder's manifest, or its damage, or None where no save was published there."""
-    orphans: list[str] = []
-    # A save or a deletion may be under way, so a manifest counts as lost only if a second listing
-    # shows the same files.
-    while True:
-        try:
-            manifest = manifests.read(folder)
-        except DamagedError as error:
-            return error
-        except FileNotFoundError:
-            listing = folder.names()
-            before, orphans = orphans, _unexplained_tensors(listing)
-            if not orphans:
-                return None
-            if orphans == before:
-                return DamagedError(f"{folder / names.MANIFEST} is damaged: it is missing.")
-        else:
-            if names.step_of(folder.name) not in (None, manifest.step):
-                return manifest.damaged(f"it is of step {manifest.step}, unlike its folder's name")
-            return manifest
-
-
-def _unexplained_tensors(listing: list[str]) -> list[str]:
-    members = names.members(listing)
-    marked = {member.save_id for member in members if member.kind == "unfinished"}
-    return [m.name for m in members if m.kind == "tensors" and m.save_id not in marked]
-
-
-def read_scores(
-    folder: Location,
-    save_id: str,
-    notes: list[names.Member],
-    on_damage: Callable[[DamagedError], object] = lambda _: None,
-    on_copy: Callable[[Location, bytes], object] = lambda *_: None,
-) -> dict[str, float]:
-    """For a lost note, the copy in its follower's mark stands in, and `on_copy` is given both."""
-    listed = {(note.kind, note.owner) for note in notes if note.save_id == save_id}
-    scores = {}
-    for owner in sorted({owner for kind, owner in listed if kind in ("scores", "done")}):
-        note, mark = (folder / names.note_file(kind, save_id, owner) for kind in ("scores", "done"))
-        data = _read_note(note) if ("scores", owner) in listed else None
-        found = _scores_in(data)
-        if found is None and ("done", owner) in listed:
-            copy = _read_note(mark)
-            found = _scores_in(copy)
-            if copy and found is not None:
-                # A listing during a follower's two writes may show the second alone.
-                if _scores_in(_read_note(note)) is None and mark.exists():
-                    on_copy(note, copy)
-            elif data is None and copy not in (None, PLAIN_MARK):
-                on_damage(_damaged_note(mark))
-        if found is None and data is not None:
-            on_damage(_damaged_note(note))
-        scores.update({f"{owner}/{name}": value for name, value in (found or {}).items()})
-    return scores
-
-
-def describe_lost_note(note: Location) -> str:
-    state = "damaged" if note.exists() else "missing"
-    return f"{note} is {state}. The copy in its follower's mark stands in for it."
-
-
-def _read_note(file: Location) -> bytes | None:
-    with suppress(FileNotFoundError):
-        return file.read(manifests.MAX_BYTES)
-    return None
-
-
-def _scores_in(data: bytes | None) -> dict[str, float] | None:
-    with suppress(*MALFORMED):
-        if data and manifests.is_sealed(data):
-            return manifests.decode_scores(json.loads(data)["scores"])
-    return None
-
-
-def _damaged_note(file: Location) -> DamagedError:
-    return DamagedError(f"{file} is damaged: it doesn't match its checksum.")

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
-from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import StoredTensor
 from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.load.matching import tree_of
+from milepost.checkpoint.layouts.native import MilepostLayout
+from milepost.checkpoint.load.tensor_reader import empty_for
 from milepost.checkpoint.load.tree import ORIGIN, Tree
 from milepost.checkpoint.policy import Keep
 from milepost.checkpoint.resolver import in_a_run, resolve
@@ -66,7 +66,7 @@ def convert(
     )
     step, directory = found.step if step is None else step, in_a_run(directory)
     require(
-        not (directory / names.MANIFEST).exists() and names.step_of(directory.name) is None,
+        not MilepostLayout.recognizes(directory, directory.names()),
         f"{directory} is named as one checkpoint is. Give the directory that is to hold it.",
     )
     newest = next((earlier.step for earlier in newest_first(directory)), -1)
@@ -102,7 +102,7 @@ def _read(found: Checkpoint, directory: Location) -> dict[str, Any]:
         tree = Tree(found.manifest)
         if found.nbytes > _HELD_BYTES:
             _allocate_in_a_file(tree, directory)
-        state = {name: tree.value(tree_of(tree, name)) for name in found.parts}
+        state = tree.part_values(found.parts)
         tree.reader.read()
         return state
 
@@ -125,11 +125,10 @@ def _allocate_in_a_file(tree: Tree, directory: Location) -> None:
 
     def allocate(stored: StoredTensor) -> torch.Tensor:
         nonlocal used
-        dtype, length = getattr(torch, stored.dtype), byte_count(stored.dtype, stored.shape)
-        if not length:
-            return torch.empty(stored.shape, dtype=dtype)
+        if not (length := byte_count(stored.dtype, stored.shape)):
+            return empty_for(stored)
         flat = torch.frombuffer(memory, dtype=torch.uint8, count=length, offset=used)
         used += length + -length % _ALIGNMENT
-        return flat.view(dtype).view(stored.shape)
+        return flat.view(getattr(torch, stored.dtype)).view(stored.shape)
 
     tree.reader.allocate = allocate

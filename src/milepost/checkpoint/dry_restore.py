@@ -20,10 +20,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import Manifest, StoredTensor
+from milepost.checkpoint.format.manifest import StoredTensor
 from milepost.checkpoint.load.matching import Matcher
 from milepost.checkpoint.load.modules import ModuleRestore
-from milepost.checkpoint.load.tensor_reader import TensorReader
+from milepost.checkpoint.load.tensor_reader import InMemoryManifest, TensorReader
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.state import parts
@@ -109,7 +109,7 @@ class Rehearsal:
             for model in self._modules:
                 now.module(model, values=bool(self._holders & state.keys()))
             self._as_built.put_back()
-            _Rehearsing(_tree_over(saved), copies).restore()
+            _Rehearsing(Tree(_Unwritten(saved)), copies).restore()
         changed = _changed_parts(saved, Capture(copies, "none"))
         for blank in self._blanks.values():
             vars(blank).update(vars(optimizers.blank_copy(blank)))
@@ -121,12 +121,16 @@ class _Rehearsing(Matcher):
         module.rehearse(_TRIED_BYTES)
 
 
-class _Unwritten(Manifest):
-    """A manifest that exists only in memory. `_LiveReader` finds its tensors by their ids."""
+class _Unwritten(InMemoryManifest):
+    """The manifest that a capture would get. `_LiveReader` finds its tensors by their ids."""
 
-    def tensor(self, tensor_id: Any) -> StoredTensor:
-        spec = self._tensors[tensor_id]
-        return StoredTensor(tensor_id, spec.dtype, spec.shape, [])
+    def __init__(self, saved: Capture) -> None:
+        tensors = {s.id: StoredTensor(s.id, s.dtype, s.shape, []) for s in saved.specs}
+        super().__init__(locate("checkpoint"), saved.trees, tensors)
+        self._reader = _LiveReader(dict(zip(tensors, saved.sources, strict=True)))
+
+    def open_reader(self) -> TensorReader:
+        return self._reader
 
     def mismatch(self, reason: str) -> MismatchError:
         return MismatchError(reason)
@@ -154,15 +158,6 @@ class _LiveReader(TensorReader):
 
     def read(self) -> None:
         pass
-
-
-def _tree_over(saved: Capture) -> Tree:
-    specs = {spec.id: spec for spec in saved.specs}
-    trees = {name: [tree] for name, tree in saved.trees.items()}
-    location = locate("checkpoint") / names.MANIFEST
-    manifest = _Unwritten(location, "", 0, 0.0, 1, {}, {}, trees, 0, specs, [])
-    reader = _LiveReader(dict(zip(specs, saved.sources, strict=True)))
-    return Tree(manifest, lambda _: reader)
 
 
 def _changed_parts(saved: Capture, restored: Capture) -> list[str]:

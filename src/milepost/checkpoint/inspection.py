@@ -14,7 +14,7 @@ import xxhash
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node
 from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.load.matching import tree_of
+from milepost.checkpoint.load.tensor_reader import META, empty_for
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.state.parts import join
@@ -34,10 +34,8 @@ def outline(checkpoint: Checkpoint) -> dict[str, list[Item]]:
     """By part. Where ranks saved values of their own, these are the first rank's."""
     with checkpoint.reading():
         tree = Tree(checkpoint.manifest)
-        tree.reader.allocate = lambda stored: torch.empty(
-            stored.shape, dtype=getattr(torch, stored.dtype), device="meta"
-        )
-        values = {name: tree.value(tree_of(tree, name)) for name in checkpoint.parts}
+        tree.reader.allocate = lambda stored: empty_for(stored, META)
+        values = tree.part_values(checkpoint.parts)
     paths: dict[int, str] = {}
     return {name: list(_items(name, value, paths)) for name, value in values.items()}
 
@@ -59,10 +57,8 @@ def _items(path: str, value: Any, paths: dict[int, str]) -> Iterator[Item]:
     elif isinstance(value, list | tuple) and _has_structure(value):
         for index, item in enumerate(value):
             yield from _items(join(path, index), item, paths)
-    elif isinstance(value, int) and value.bit_length() > 256:  # Python won't print a huge one.
-        yield Item(path, hex(value))
     else:
-        yield Item(path, repr(without_secrets(value, path)))
+        yield Item(path, _text(without_secrets(value, path)))
 
 
 def _has_structure(value: Any) -> bool:
@@ -142,7 +138,7 @@ def _leaves(tree: Tree, node: Node, path: str, depth: int) -> Iterator[tuple[str
     if depth > MAX_NESTING + 4:
         raise tree.manifest.damaged(f"it nests deeper than {MAX_NESTING} levels")
     tag, content = tree.split(node)
-    children = tree.items(node) or dict(enumerate(tree.elements(node) or ()))
+    children = tree.children(node)
     if tag == "optimizer":
         with tree.checked():
             names = dict(enumerate(content["names"]))
@@ -171,8 +167,7 @@ def _batches(tree: Tree, leaves: dict[_Key, Node]) -> Iterator[dict[_Key, Node]]
 
 
 def _read(checkpoint: Checkpoint, nodes: dict[_Key, Node], rank: int | None) -> dict[_Key, Any]:
-    tree = Tree(checkpoint.manifest)
-    tree.rank = rank
+    tree = Tree(checkpoint.manifest, rank)
     values = {key: tree.value(node) for key, node in nodes.items()}
     tree.reader.read()
     return values
@@ -197,6 +192,7 @@ def _describe(first: Any, second: Any, path: str) -> str | None:
 
 
 def _text(value: Any) -> str:
+    """As `repr`, which refuses a huge integer."""
     return hex(value) if type(value) is int and value.bit_length() > 256 else repr(value)
 
 

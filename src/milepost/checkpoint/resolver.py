@@ -6,8 +6,7 @@ from milepost.checkpoint import checkpoint as listing
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.directory.writer_status import status_file
 from milepost.checkpoint.format import names
-from milepost.checkpoint.layouts import finding
-from milepost.checkpoint.layouts.following import OutputFolder
+from milepost.checkpoint.layouts import discovery
 from milepost.errors import UsageError, first_few, require
 from milepost.log import Logger
 from milepost.storage import Location, Place, locate
@@ -34,7 +33,7 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
     if names.STORE not in present:
         if (inner := directory_of(location)) is not location:
             logger.notice("%s holds no checkpoint itself. They are in %s.", location, inner)
-        elif saves := finding.saves_in(location):
+        elif saves := discovery.foreign_saves_under(location):
             logger.notice(
                 "%s holds no checkpoint of Milepost's, but another tool's: %s. Checkpoint(path) "
                 "opens one, and watch() gives them all.",
@@ -48,23 +47,25 @@ def is_one_checkpoint(location: Location, *, prefer_weights: bool) -> bool:
 
     A trainer's output folder may also have the final weights at its top, and then it is both.
     """
-    is_ours = (location / names.MANIFEST).exists() or location.name == names.MANIFEST
-    if is_ours or names.step_of(location.name) is not None:
-        return True
-    if not finding.is_foreign(location) or in_a_run(location) is not location:
+    layout = discovery.layout_of(location)
+    if layout is None or not layout.is_foreign:
+        return layout is not None
+    if in_a_run(location) is not location:
         return False
-    return prefer_weights or not (_is_a_store(location) or finding.saves_in(location))
+    return prefer_weights or not (
+        _is_own_directory(location) or discovery.foreign_saves_under(location)
+    )
 
 
 def directory_of(location: Location) -> Location:
     """Where Milepost's checkpoints are. A run and Lightning keep them in a folder further down."""
     inner = in_a_run(location)
-    if inner is not location or finding.is_foreign(location):
+    if inner is not location or discovery.foreign_layout_of(location, location.names()):
         return inner
-    for folder in finding.output_folders(location):
-        if _is_a_store(folder):
+    for folder in discovery.output_folders(location):
+        if _is_own_directory(folder):
             return folder
-        if finding.saves_at_top(folder):
+        if discovery.foreign_saves_at(folder):
             break
     return location
 
@@ -72,8 +73,8 @@ def directory_of(location: Location) -> Location:
 def in_a_run(location: Location) -> Location:
     """A run's folder of checkpoints. Anything else comes back as it is."""
     inner = location / _RUNS_CHECKPOINTS
-    is_run = (location / _RUN_RECORD).exists() or not _is_a_store(location)
-    return inner if is_run and _is_a_store(inner) else location
+    is_run = (location / _RUN_RECORD).exists() or not _is_own_directory(location)
+    return inner if is_run and _is_own_directory(inner) else location
 
 
 def resolve(location: Location, *, prefer_weights: bool = True) -> Checkpoint:
@@ -85,7 +86,7 @@ def resolve(location: Location, *, prefer_weights: bool = True) -> Checkpoint:
         return checkpoint
     if saves := _foreign_saves(location):
         return saves[-1]
-    if finding.is_foreign(location):
+    if discovery.layout_of(location):
         return Checkpoint(location)
     raise UsageError(
         f"{location} isn't a checkpoint, and holds neither checkpoints nor what save_pretrained "
@@ -102,8 +103,9 @@ def resolve_all(location: Location) -> list[Checkpoint]:
 
 
 def _foreign_saves(location: Location) -> list[Checkpoint]:
-    latest = {save.step: save for save in OutputFolder(location).whole_saves(is_last_look=True)}
-    return [Checkpoint.of(save.location.parent, save) for save in latest.values()]
+    """Another trainer's whole saves. Of several for one step, the last is taken."""
+    saves = discovery.OutputFolder(location).whole_saves(is_last_look=True)
+    return [Checkpoint.over(save) for save in {save.step: save for save in saves}.values()]
 
 
 def places_below(location: Location) -> list[Location]:
@@ -114,7 +116,9 @@ def places_below(location: Location) -> list[Location]:
             break
         present = folder.names()
         if depth and (
-            _RUN_RECORD in present or _is_a_store(folder) or finding.saves_at_top(folder)
+            _RUN_RECORD in present
+            or _is_own_directory(folder)
+            or discovery.foreign_saves_at(folder)
         ):
             found.append(folder)
         elif depth < 2:
@@ -122,5 +126,5 @@ def places_below(location: Location) -> list[Location]:
     return found
 
 
-def _is_a_store(folder: Location) -> bool:
+def _is_own_directory(folder: Location) -> bool:
     return bool(names.steps_in(folder.names())) or status_file(folder).exists()

@@ -19,7 +19,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from milepost.checkpoint.format.manifest import Manifest, Node, StoredTensor
-from milepost.checkpoint.load.matching import tree_of
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import parts
 from milepost.errors import DamagedError, MismatchError, require
@@ -69,7 +68,7 @@ class EvaluationPoint:
             if any(self._in_training_mode(node)):
                 self._holders.add(part)
                 with self._tree.checked():
-                    for optimizer in self._in_training_mode(tree_of(self._tree, part)):
+                    for optimizer in self._in_training_mode(self._tree.part(part)):
                         self._note_moves(optimizer)
 
     def restore(self, state: Mapping[str, Any], load: Callable[[Mapping[str, Any]], None]) -> None:
@@ -145,7 +144,7 @@ class EvaluationPoint:
 
     def _refusal(self, reason: str) -> MismatchError:
         return MismatchError(
-            f"{self._manifest.location.parent} was saved with a schedule-free optimizer in "
+            f"{self._tree.source} was saved with a schedule-free optimizer in "
             f"training mode, so its weights aren't those to use, and {reason}. Restore the model "
             "with the optimizer and call its eval(), or save between its eval() and train()."
         )
@@ -169,7 +168,7 @@ class EvaluationPoint:
                 yield part, trees[0]
 
     def _children(self, node: Node) -> dict[Any, Node]:
-        items = self._tree.items(node) or dict(enumerate(self._tree.elements(node) or ()))
+        items = self._tree.children(node)
         return {key: item for key, item in items.items() if not isinstance(item, int | float | str)}
 
     @functools.cached_property

@@ -14,9 +14,7 @@ from milepost.checkpoint.directory import leases, owner, writer_status
 from milepost.checkpoint.directory.leases import Lease
 from milepost.checkpoint.directory.writer_status import WriterStatus
 from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import encode_scores
-from milepost.checkpoint.layouts import finding
-from milepost.checkpoint.layouts.following import OutputFolder
+from milepost.checkpoint.layouts.discovery import OutputFolder, foreign_saves_at
 from milepost.errors import (
     WAITING_LOGGER,
     MilepostError,
@@ -96,7 +94,7 @@ class Watcher:
         self._seen: dict[int, tuple[list[str], Checkpoint | None]] = {}
         self._settled: dict[int, list[str]] = {}
         """The listing of each checkpoint that needs no more work, the longest unvisited first."""
-        self._remembered: dict[str, tuple[bytes, bytes]] = {}
+        self._read_history: dict[str, tuple[bytes, bytes]] = {}
         self._has_foreign = False
         self._read_only = False
         self._unwritten: deque[Callable[[], None]] = deque()
@@ -148,28 +146,31 @@ class Watcher:
                     )
                 time.sleep(min(pause, timeout or pause))
 
-    def is_done(self, checkpoint: Checkpoint) -> bool:
-        return self._is_done(checkpoint, checkpoint.location.names())
+    def is_done(self, checkpoint: Checkpoint, listing: list[str] | None = None) -> bool:
+        """Whether this follower has finished with a checkpoint, now or before a restart.
+
+        `listing` is the checkpoint's folder, where the caller has just listed that.
+        """
+        if (checkpoint.step, checkpoint.save_id) in self._done:
+            return True
+        if not self._name or not checkpoint.save_id:
+            return False
+        is_marked = checkpoint.layout.is_done(self._name, self._root, listing)
+        return is_marked and self._has_results(checkpoint)
 
     def mark_done(self, checkpoint: Checkpoint) -> None:
+        """Notes that a checkpoint needs no more work: on disk too, if the follower has a name."""
         if (checkpoint.step, checkpoint.save_id) in self._done:
             return
-        if self._name and checkpoint.is_foreign:
-            if not self._foreign_note(checkpoint).exists():
-                self.write_scores(checkpoint, {})
-        elif (name := self._name) and checkpoint.save_id:
+        if (name := self._name) and checkpoint.save_id:
             with suppress(FileNotFoundError):
-                self._write(lambda: leases.mark_done(checkpoint, name))
+                self._write(lambda: checkpoint.layout.mark_done(name, self._root))
         self._done.add((checkpoint.step, checkpoint.save_id))
 
     def write_scores(self, checkpoint: Checkpoint, scores: dict[str, float]) -> None:
-        if self._name and checkpoint.is_foreign:
-            note = self._foreign_note(checkpoint)
-            record = {"path": str(checkpoint.location), "scores": encode_scores(scores)}
-            self._write(note.parent.make_folder)
-            self._write(lambda: note.write_record(record))
-        elif name := self._name:
-            self._write(lambda: checkpoint.record(name, scores))
+        """Stores a checkpoint's scores under the follower's name, if it has one."""
+        if name := self._name:
+            self._write(lambda: checkpoint.layout.write_scores(name, scores, self._root))
 
     def _turn_to(self, root: Location) -> None:
         self._root, self._output = root, OutputFolder(root)
@@ -192,11 +193,14 @@ class Watcher:
             pending = self._pending(thorough=once or state == "finished")
         return state, status, pending
 
+    def _is_wanted(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.step >= self._first_step and not self.is_done(checkpoint)
+
     def _lend_the_one(self) -> Generator[Checkpoint, None, None]:
         checkpoint = resolver.resolve(self._place)
         if checkpoint.is_foreign:
             yield checkpoint
-        elif checkpoint.step >= self._first_step and not self.is_done(checkpoint):
+        elif self._is_wanted(checkpoint):
             yield from self._lend(checkpoint)
 
     def _lend(self, checkpoint: Checkpoint) -> Generator[Checkpoint, None, None]:
@@ -213,7 +217,7 @@ class Watcher:
         if not retrying((lease := Lease(checkpoint)).acquire):
             self._seen.pop(checkpoint.step, None)
             return
-        checkpoint.remembered = self._remembered
+        checkpoint.read_history = self._read_history
         try:
             yield checkpoint
             self.mark_done(checkpoint)
@@ -237,7 +241,7 @@ class Watcher:
                 self._settled[step], may_skip = listing, not thorough
             elif (checkpoint := self._checkpoint_at(step, listing)) is None:
                 continue
-            elif self._is_done(checkpoint, listing):
+            elif self.is_done(checkpoint, listing):
                 self._settled[step] = self._seen.pop(step)[0]
             else:
                 pending.append(checkpoint)
@@ -254,35 +258,16 @@ class Watcher:
         """Also where a writer of ours has come and gone without a save."""
         if state in ("running", "expected") or names.steps_in(self._root.names()):
             return False
-        return state == "absent" or bool(finding.saves_at_top(self._root))
+        return state == "absent" or bool(foreign_saves_at(self._root))
 
     def _foreign_pending(self, once: bool) -> tuple[str, list[Checkpoint]]:
         """Also gives the trainer's state, as far as its folder shows that."""
         has_finished = self._output.has_finished()
         saves = self._output.whole_saves(is_last_look=once or has_finished)
         self._has_foreign |= bool(saves) or has_finished
-        found = [Checkpoint.of(save.location.parent, save) for save in saves]
-        pending = [
-            checkpoint
-            for checkpoint in (found if self._all else found[-1:])
-            if checkpoint.step >= self._first_step
-            and (checkpoint.step, checkpoint.save_id) not in self._done
-            and not (self._name and self._foreign_note(checkpoint).exists())
-        ]
+        found = map(Checkpoint.over, saves if self._all else saves[-1:])
+        pending = list(filter(self._is_wanted, found))
         return "finished" if has_finished else "foreign" if self._has_foreign else "absent", pending
-
-    def _foreign_note(self, checkpoint: Checkpoint) -> Location:
-        """It lies outside the checkpoint, which its trainer deletes whole."""
-        folder = self._root / names.STORE / "scores" / str(self._name)
-        return folder / f"{checkpoint.step:08d}.{checkpoint.save_id}.json"
-
-    def _is_done(self, checkpoint: Checkpoint, listing: list[str]) -> bool:
-        if (checkpoint.step, checkpoint.save_id) in self._done:
-            return True
-        if not self._name or not checkpoint.save_id:
-            return False
-        mark = names.note_file("done", checkpoint.save_id, self._name)
-        return mark in listing and self._has_results(checkpoint)
 
     def _sweep(self) -> None:
         """Deletes what a finished writer kept only for its followers, since nobody else will."""

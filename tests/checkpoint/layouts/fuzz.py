@@ -8,6 +8,7 @@ any error that isn't Milepost's own, or a second of CPU time, which other load d
 
 import argparse
 import gc
+import importlib
 import io
 import json
 import pickle
@@ -33,7 +34,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 with atheris.instrument_imports(include=["milepost"], enable_loader_override=False):
     import milepost as mp
     from milepost.checkpoint import outline
-    from milepost.checkpoint.layouts import source  # noqa: F401
+
+    for reader in ("dcp", "huggingface", "foreign_manifest"):
+        importlib.import_module(f"milepost.checkpoint.layouts.readers.{reader}")
 
 MODEL = torch.nn.BatchNorm1d(2)
 

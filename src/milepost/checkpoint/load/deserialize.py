@@ -15,7 +15,7 @@ from milepost.log import Logger
 logger = Logger(__name__)
 
 
-class Reviver:
+class Deserializer:
     """A user's class is never imported or looked up by its name. It must be in the live state."""
 
     def __init__(self, restoration: Restoration, state: Mapping[str, Any]) -> None:
@@ -69,5 +69,5 @@ class Reviver:
             logger.inexact(
                 "%s holds a %s, which comes back as plain data since the live state has none. To "
                 "get it back as it was, have one anywhere in the state before restoring.",
-                *(self._tree.manifest.location.parent, name),
+                *(self._tree.source, name),
             )

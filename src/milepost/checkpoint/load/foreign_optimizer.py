@@ -29,13 +29,13 @@ _TELLING_SETTINGS = {"amsgrad", "nesterov", "centered", "momentum_decay", "ns_st
 """Each is particular to one kind of optimizer."""
 
 
-def in_the_stores_form(
+def as_native_node(
     tree: Tree, node: Node, optimizer: Optimizer, path: str, objects: StateIndex
 ) -> Node:
     """The node that a save of the same optimizer would have made. Raises where there is doubt."""
 
     def refusal(reason: str) -> MismatchError:
-        return MismatchError(f"{tree.manifest.location.parent}'s {path} {reason}.")
+        return MismatchError(f"{tree.source}'s {path} {reason}.")
 
     items = tree.items(node) or {}
     if "param_groups" not in items:
@@ -127,7 +127,7 @@ def _live_names(saved: list[Any], optimizer: Optimizer, objects: StateIndex) -> 
 
 def _doubtful_order(tree: Tree, optimizer: Optimizer, objects: StateIndex) -> str | None:
     """Shapes can't tell alike parameters apart, so those must come in the model's order."""
-    if (tree.origin or {}).get("has_same_order"):
+    if tree.origin.get("has_same_order"):
         return None
     places = _places(tree, objects)
     alike: dict[Any, list[torch.Tensor]] = defaultdict(list)
@@ -151,7 +151,7 @@ def _places(tree: Tree, objects: StateIndex) -> dict[str, int]:
     order: list[str] = []
     for path, module in objects.modules.items():
         keys = list(wrappers.named_parameters(module))
-        if (tree.origin or {}).get("is_ordered") and path in tree.manifest.parts:
+        if tree.origin.get("is_ordered") and path in tree.manifest.parts:
             saved = list(map(str, tree.items(tree.manifest.parts[path][0]) or ()))
             keys = wrappers.without_wrapper_prefixes(saved, set(keys)) + keys
         order += [f"{path}.{key}" for key in keys]

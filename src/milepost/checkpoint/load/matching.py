@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
@@ -19,24 +19,22 @@ from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import Manifest, Node
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load import foreign_optimizer, translation
-from milepost.checkpoint.load.deserialize import Reviver
+from milepost.checkpoint.load.deserialize import Deserializer
 from milepost.checkpoint.load.modules import ModuleRestore, described, overwrite_subclass
 from milepost.checkpoint.load.optimizer_state import restore_optimizer
-from milepost.checkpoint.load.read_cache import Remembered
+from milepost.checkpoint.load.read_cache import ReadHistory
 from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
+from milepost.checkpoint.load.tensor_reader import META, empty_for
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import objects, parts, values
 from milepost.device import accelerator
 from milepost.device.accelerator import CPU
-from milepost.errors import DamagedError, MismatchError, suggest
-from milepost.log import Logger
+from milepost.errors import MismatchError
 from milepost.runtime import distributed, memory
 from milepost.tensors import private, subclasses
 from milepost.tensors.backup import Backup
 from milepost.tensors.dtensors import can_be_sharded, is_dtensor
 from milepost.tensors.weights import UNKNOWN, Receiver, Weights
-
-logger = Logger(__name__)
 
 Targets = Callable[[list[str]], Mapping[str, Any]]
 """Says, for the saved keys, which live tensor each is meant for."""
@@ -44,8 +42,7 @@ Targets = Callable[[list[str]], Mapping[str, Any]]
 
 def load(manifest: Manifest, names: Iterable[str]) -> dict[str, Any]:
     tree = _for_this_rank(manifest)
-    with memory.gc_paused():
-        loaded = {name: tree.value(tree_of(tree, name)) for name in names}
+    loaded = tree.part_values(names)
     tree.reader.read()
     return loaded
 
@@ -59,12 +56,12 @@ def load_weights(
     read, and comes on the meta device.
     """
     tree = _for_this_rank(manifest)
-    node = tree_of(tree, name)
+    node = tree.part(name)
     metadata, mode = described(tree, node)
     if (items := tree.items(node)) is None:
-        raise MismatchError(f"Nothing to load: {manifest.location.parent}'s {name} isn't weights.")
+        raise MismatchError(f"Nothing to load: {tree.source}'s {name} isn't weights.")
     entries = {str(key): item for key, item in items.items()}
-    if model is not None and tree.origin and tree.origin.get("names"):
+    if model is not None and tree.origin.get("names"):
         entries = translation.translate(tree, entries, Receiver(model)).entries
     live = targets(list(entries)) if targets else {}
 
@@ -74,7 +71,7 @@ def load_weights(
             if is_dtensor(target) and live[key].shape == stored.shape:
                 return tree.reader.like(live[key], stored)
             if target is None or is_dtensor(target):
-                return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device="meta")
+                return empty_for(stored, META)
         return tree.value(item)
 
     with memory.gc_paused():
@@ -86,14 +83,14 @@ def load_weights(
 def restore(
     manifest: Manifest,
     state: Mapping[str, Any],
-    remembered: Remembered | None = None,
+    history: ReadHistory | None = None,
     held: set[str] | None = None,
 ) -> None:
     """`held` is from `stages.held_by_all`, where the ranks restore together."""
     parts.check_state(state)
     tree = _for_this_rank(manifest)
     try:
-        Matcher(tree, state, remembered, held).restore()
+        Matcher(tree, state, history, held).restore()
     except MismatchError as error:
         if held is None and distributed.world_size() > 1 and UNKNOWN in str(error):
             error.add_note("If other ranks hold those keys, have all pass collective=True.")
@@ -101,45 +98,8 @@ def restore(
 
 
 def _for_this_rank(manifest: Manifest) -> Tree:
-    tree = Tree(manifest)
-    if manifest.world_size == distributed.world_size() > 1:
-        tree.rank = distributed.rank()
-    return tree
-
-
-def tree_of(tree: Tree, name: str) -> Node:
-    """A part's tree for this rank."""
-    manifest = tree.manifest
-    if name not in manifest.parts:
-        raise MismatchError(
-            f"{manifest.location.parent} has no part {name!r}, only {', '.join(manifest.parts)}."
-            f"{suggest(str(name), manifest.parts)}"
-        )
-    trees = manifest.parts[name]
-    own = trees[distributed.rank() % len(trees)]
-    if isinstance(own, DamagedError):  # One of another tool's files, which only this part needs.
-        raise own
-    if len(trees) > 1 and any(_divided_optimizers(own)):
-        with tree.checked():
-            return _with_all_shares(own, trees)
-    if len(trees) > 1 and len(trees) != distributed.world_size():
-        logger.info("%s was saved for each of %d ranks, and is dealt out anew.", name, len(trees))
-    return own
-
-
-def _divided_optimizers(node: Node) -> Iterator[dict[str, Any]]:
-    for noted in notes.within(node):
-        if noted.note.get("divided"):
-            yield noted.node["optimizer"]
-
-
-def _with_all_shares(own: Node, trees: list[Node]) -> Node:
-    """Each rank saved the state of its own parameters, and may now be given others."""
-    whole = copy.deepcopy(own)
-    for content, *shares in zip(*map(_divided_optimizers, [whole, *trees]), strict=True):
-        slots = [slot for share in (*shares, content) for slot in share["state"]["dict"]]
-        content["state"] = {"dict": sorted(slots, key=lambda slot: slot[0])}
-    return whole
+    is_same_world = manifest.world_size == distributed.world_size() > 1
+    return Tree(manifest, distributed.rank() if is_same_world else None)
 
 
 class Matcher:
@@ -149,15 +109,15 @@ class Matcher:
         self,
         tree: Tree,
         state: Mapping[str, Any],
-        remembered: Remembered | None = None,
+        history: ReadHistory | None = None,
         held: set[str] | None = None,
     ) -> None:
         self._tree, self._state = tree, state
         self._part = ""
         """The one that is being matched."""
-        self._restoration = Restoration(tree, remembered, held)
+        self._restoration = Restoration(tree, history, held)
         self._objects = parts.StateIndex(state)
-        tree.revive = self._revive = Reviver(self._restoration, state)
+        tree.deserialize = self._deserialize = Deserializer(self._restoration, state)
         tree.place = self._place
 
     def restore(self) -> None:
@@ -165,7 +125,7 @@ class Matcher:
             with memory.gc_paused():
                 for name, part in self._state.items():
                     self._part = name
-                    if self._match(tree_of(self._tree, name), part, name) is not part:
+                    if self._match(self._tree.part(name), part, name) is not part:
                         kind = type(part).__name__
                         self._restoration.misfit(f"{name} can't be restored into this {kind}")
             self._restoration.run()
@@ -195,13 +155,13 @@ class Matcher:
     def _from_another_tool(self, node: Node, live: Any, path: str) -> Node:
         if isinstance(live, nn.Module):
             return node
-        origin = self._tree.origin or {}
+        origin = self._tree.origin
         for where, name in (origin["left_out"] | origin["made_plain"]).items():
             if where.startswith(f"{path}."):
                 self._restoration.misfit(f"{where} was a {name}, which can't be rebuilt")
         if not isinstance(live, torch.optim.Optimizer):
             return node
-        return foreign_optimizer.in_the_stores_form(self._tree, node, live, path, self._objects)
+        return foreign_optimizer.as_native_node(self._tree, node, live, path, self._objects)
 
     def _module(self, module: ModuleRestore) -> None:
         module.plan()
@@ -243,8 +203,7 @@ class Matcher:
             return self._tree.reader.like(example, found[1])
         if found and _shows_the_device(example):
             return self._tree.tensor_on(node, example.device)
-        if self._tree.note(node, "tensor_subclass") and subclasses.is_wrapper(example):
-            overwrite_subclass(self._restoration, node, example, type(example).__name__)
+        if overwrite_subclass(self._restoration, node, example, type(example).__name__):
             return example
         return self._tree.build(
             self._restoration.stages.own_items(node, example, path),
@@ -260,8 +219,7 @@ class Matcher:
         return accelerator.current(kind) if (kind := accelerator.available()) else CPU
 
     def _tensor(self, node: Node, live: torch.Tensor, path: str) -> Any:
-        if subclasses.is_wrapper(live) and self._tree.note(node, "tensor_subclass"):
-            overwrite_subclass(self._restoration, node, live, path)
+        if overwrite_subclass(self._restoration, node, live, path):
             return live
         if live.is_sparse and self._tree.note(node, "sparse"):
             value = self._tree.value(node)
@@ -308,7 +266,7 @@ class Matcher:
         # A frozen dataclass may be shared, so it is replaced wherever its holder allows that.
         is_frozen = kind == "dataclass" and live.__dataclass_params__.frozen
         if kind not in objects.MUTABLE or (is_frozen and path not in self._state):
-            return self._revive(node, lambda: before | data if is_frozen else data, live)
+            return self._deserialize(node, lambda: before | data if is_frozen else data, live)
         self._restoration.then(
             path,
             lambda: objects.fill(live, kind, data),

@@ -42,7 +42,7 @@ class ModuleRestore:
         self._saved, base = self._saved_entries(node), frozenset[str]()
         if self._tree.origin:
             entries, base = translation.translate(self._tree, self._saved, receiver)
-            self._saved = translation.as_the_store_keeps(self._tree, entries, receiver)
+            self._saved = translation.as_native_entries(self._tree, entries, receiver)
         if not getattr(module, "per_rank", False):
             elsewhere = restoration.stages.keys_elsewhere(node, self._saved, path)
             for key in elsewhere - receiver.live.keys() - receiver.wrapped.keys():
@@ -129,11 +129,9 @@ class ModuleRestore:
             return Receiver(module)
 
     def _saved_entries(self, node: Node) -> dict[str, Node]:
-        live = self._receiver.live
         saved = {str(key): item for key, item in (self._tree.items(node) or {}).items()}
-        if saved.keys() != live.keys():
-            keys = wrappers.without_wrapper_prefixes(saved, live)
-            saved = dict(zip(keys, saved.values(), strict=True))
+        if saved.keys() != self._receiver.live.keys():
+            saved = translation.with_live_prefixes(saved, self._receiver)
         for key, wrapper in self._receiver.wrapped.items():
             if self._tree.note(saved.get(key), "tensor_subclass"):
                 saved |= inner_nodes(self._restoration, saved.pop(key), wrapper, key, self._path)
@@ -157,7 +155,7 @@ class ModuleRestore:
         if refused and live and all(refused.get(key) == UNKNOWN for key in self._saved):
             held, wanted = (", ".join(list(keys)[:3]) for keys in (self._saved, live))
             raise MismatchError(
-                f"Nothing to load: {self._tree.manifest.location.parent} has no weights for this "
+                f"Nothing to load: {self._tree.source} has no weights for this "
                 f"model. Its part {self._path} holds {held or 'nothing'}, and the model wants "
                 f"{wanted}."
             )
@@ -210,8 +208,13 @@ def inner_nodes(
     }
 
 
-def overwrite_subclass(restoration: Restoration, node: Node, live: torch.Tensor, path: str) -> None:
-    """Restores a tensor subclass that isn't part of a module."""
+def overwrite_subclass(restoration: Restoration, node: Node, live: Any, path: str) -> bool:
+    """Plans the restore of a tensor subclass outside a module, into its inner tensors.
+
+    Returns False, and does nothing, unless both `node` and `live` are such a subclass.
+    """
+    if not (restoration.tree.note(node, "tensor_subclass") and subclasses.is_wrapper(live)):
+        return False
     parent, _, name = path.rpartition(".")
     saved = inner_nodes(restoration, node, live, name, parent)
     for key, tensor in subclasses.flattened(name, live).items():
@@ -219,6 +222,7 @@ def overwrite_subclass(restoration: Restoration, node: Node, live: torch.Tensor,
             restoration.overwrite(tensor, found, f"{parent}.{key}")
         else:
             restoration.misfit(f"{parent}.{key} is {ABSENT}")
+    return True
 
 
 def _switch(

@@ -145,8 +145,7 @@ def _slots(
 
     def slot(child: Node, key: Any) -> Any:
         current: Any = live.get(key)
-        if tree.note(child, "tensor_subclass") and subclasses.is_wrapper(current):
-            overwrite_subclass(restoration, child, current, f"{path}.{key}")
+        if overwrite_subclass(restoration, child, current, f"{path}.{key}"):
             return current
         found = tree.stored(child)
         if not found or key == "step" or nn.parameter.is_lazy(parameter):

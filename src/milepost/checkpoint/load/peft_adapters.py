@@ -31,7 +31,7 @@ _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 """The other values of `init_lora_weights`, such as PiSSA, rewrite the base's weights too."""
 
 
-def telling(config: Mapping[str, Any]) -> dict[str, Any]:
+def significant_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Those of an adapter's settings that may change what its weights compute."""
     settings = {k: v for k, v in config.items() if k not in _HARMLESS and "dropout" not in k}
     if settings.get("init_lora_weights") in _LEAVE_THE_BASE:
@@ -39,7 +39,7 @@ def telling(config: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def receiving(model: Any, origin: Mapping[str, Any], source: object) -> str:
+def receiving_adapter(model: Any, origin: Mapping[str, Any], source: object) -> str:
     """The name of the model's adapter that takes the weights of `source`, whose facts are `origin`.
 
     Raises MismatchError if they wouldn't compute there what they do under peft's own loader.
@@ -87,7 +87,7 @@ def _obstacle(model: Any, name: str, origin: Mapping[str, Any]) -> str | None:
 
 def _as_saved(config: Mapping[str, Any]) -> dict[str, Any]:
     """The telling settings as JSON gives them back: with lists for tuples, and text for enums."""
-    settings = telling(config)
+    settings = significant_settings(config)
     for key, value in settings.items():
         if key.endswith("modules") and isinstance(value, set | list):
             settings[key] = sorted(map(str, value))  # peft saves a set in any order.

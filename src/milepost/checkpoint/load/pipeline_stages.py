@@ -73,7 +73,7 @@ def _keys_beside_shards(value: Any, path: str, depth: int) -> list[str] | None:
     return [*items, *(key for keys in inner for key in keys or ())]
 
 
-class Stages:
+class PipelineStages:
     """`held` is from `held_by_all`. Without it, the ranks are taken to hold what they saved."""
 
     def __init__(self, tree: Tree, held: set[str] | None = None) -> None:

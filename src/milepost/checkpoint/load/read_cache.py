@@ -11,22 +11,22 @@ from milepost.tensors.fingerprints import fingerprints
 
 Pair = tuple[StoredTensor, torch.Tensor]
 """A stored tensor, and the live one that is to take its values."""
-Remembered = dict[str, tuple[bytes, bytes]]
+ReadHistory = dict[str, tuple[bytes, bytes]]
 
 
-class Holdings:
-    """One restore's use of `remembered`, which a follower carries from checkpoint to checkpoint.
+class ReadCache:
+    """One restore's use of `history`, which a follower carries from checkpoint to checkpoint.
 
     That maps a tensor's key to a digest of the stored bytes that were last read for it, and to the
     fingerprint that they had in memory. It says nothing about any live tensor, whose fingerprint
     is taken anew each time, since an evaluation may write to the weights.
     """
 
-    def __init__(self, manifest: Manifest, remembered: Remembered | None) -> None:
-        self._remembered = {} if remembered is None else remembered
+    def __init__(self, manifest: Manifest, history: ReadHistory | None) -> None:
+        self._history = {} if history is None else history
         self._steady = {
             label: _digest(file.header_checksum, file.chunk_size, file.checksums)
-            for label, file in (manifest.files.items() if remembered is not None else ())
+            for label, file in (manifest.files.items() if history is not None else ())
             if file.sharing
         }
 
@@ -35,7 +35,7 @@ class Holdings:
         expected = {
             place: known[1]
             for place, (name, source) in self._sources(pairs).items()
-            if (known := self._remembered.get(name)) and known[0] == source
+            if (known := self._history.get(name)) and known[0] == source
         }
         found = _fingerprints(pairs, list(expected))
         held = {place for place, fingerprint in found.items() if fingerprint == expected[place]}
@@ -46,7 +46,7 @@ class Holdings:
         sources = self._sources(pairs)
         for place, fingerprint in _fingerprints(pairs, list(sources)).items():
             name, source = sources[place]
-            self._remembered[name] = source, fingerprint
+            self._history[name] = source, fingerprint
 
     def _sources(self, pairs: list[Pair]) -> dict[int, tuple[str, bytes]]:
         """By place, a name for each tensor that lies in steady files, and which bytes it gets."""

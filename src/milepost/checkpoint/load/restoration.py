@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.format.manifest import MALFORMED, StoredTensor
-from milepost.checkpoint.load.pipeline_stages import Stages
-from milepost.checkpoint.load.read_cache import Holdings, Pair, Remembered
+from milepost.checkpoint.load.pipeline_stages import PipelineStages
+from milepost.checkpoint.load.read_cache import Pair, ReadCache, ReadHistory
 from milepost.checkpoint.load.tree import Tree
 from milepost.device import accelerator
 from milepost.errors import MilepostError, MismatchError, first_few
@@ -35,11 +35,11 @@ class _Step(NamedTuple):
 
 class Restoration:
     def __init__(
-        self, tree: Tree, remembered: Remembered | None = None, held: set[str] | None = None
+        self, tree: Tree, history: ReadHistory | None = None, held: set[str] | None = None
     ) -> None:
         self.tree = tree
-        self.stages = Stages(tree, held)
-        self._holdings = Holdings(tree.manifest, remembered)
+        self.stages = PipelineStages(tree, held)
+        self._cache = ReadCache(tree.manifest, history)
         self._misfits: list[str] = []
         self._live: dict[Any, tuple[str, StoredTensor, torch.Tensor, str]] = {}
         self._checks: list[tuple[str, Callable[[], object]]] = []
@@ -91,7 +91,7 @@ class Restoration:
             is_small = sum(local_part(live).nbytes for _, live in pairs) <= _ALL_OR_NOTHING_BYTES
             if is_small:
                 # A preparation may yet change a tensor that is equal now.
-                pairs = pairs if self._preparations else self._holdings.lacking(pairs)
+                pairs = pairs if self._preparations else self._cache.lacking(pairs)
                 copies = [(live, self.tree.reader.like(live, stored)) for stored, live in pairs]
         if is_small:
             self.tree.reader.read()
@@ -101,9 +101,9 @@ class Restoration:
         for live, values in copies:
             local_part(live).copy_(local_part(values))
         if not is_small:
-            pairs = self._holdings.lacking(pairs)
+            pairs = self._cache.lacking(pairs)
             self._read_into_place(pairs)
-        self._holdings.note(pairs)
+        self._cache.note(pairs)
         self._take_steps(backup)
 
     def _backup(self) -> Backup:

@@ -5,22 +5,30 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from milepost.checkpoint.format import names
 from milepost.checkpoint.format.chunks import Files, Scratch, address_of
-from milepost.checkpoint.format.manifest import Manifest, Piece, StoredTensor
-from milepost.checkpoint.format.tensor_file import item_size
+from milepost.checkpoint.format.manifest import Manifest, Node, Piece, StoredTensor
+from milepost.checkpoint.format.tensor_file import Shape
 from milepost.device import cuda
 from milepost.device.accelerator import CPU, synchronize
 from milepost.errors import UsageError
 from milepost.runtime import distributed
+from milepost.storage import Location
 from milepost.tensors import raw
 from milepost.tensors.dtensors import Box, box_of, is_dtensor, local_part, sharding_of
+
+META = torch.device("meta")
+_STAGING_BYTES = 64 << 20
+_LEAST_PINNED_BYTES = 64 << 20
+"""A restore of less into GPUs would pin about as much memory as it copies."""
 
 
 class PinnedScratch(Scratch):
@@ -43,11 +51,6 @@ class PinnedScratch(Scratch):
             cuda.unpin(address, self._device)
 
 
-_STAGING_BYTES = 64 << 20
-_LEAST_PINNED_BYTES = 64 << 20
-"""A restore of less into GPUs would pin about as much memory as it copies."""
-
-
 class _Span(NamedTuple):
     """Bytes of a file that go, as they are, into a contiguous tensor."""
 
@@ -56,26 +59,29 @@ class _Span(NamedTuple):
     target: torch.Tensor
 
 
-class _Detour(NamedTuple):
-    """Whole rows of a piece that are read aside, since only some columns, or a stride, apply."""
+class _StagedRead(NamedTuple):
+    """Elements of a file that can't be copied as bytes, since strides or a cast apply.
+
+    The range that they span is read into a staging tensor, and a view of that is copied.
+    """
 
     label: str
     start: int
-    shape: tuple[int, ...]
-    columns: tuple[slice, ...]
+    dtype: torch.dtype
+    strides: Shape
     target: torch.Tensor
 
 
-class Given(StoredTensor):
+class InMemoryTensor(StoredTensor):
     """A tensor that is in memory already, for a tree whose others lie in files."""
 
     values: torch.Tensor
 
     @classmethod
-    def of(cls, key: str, values: torch.Tensor) -> Given:
-        given = cls(key, str(values.dtype).removeprefix("torch."), tuple(values.shape), [])
-        given.values = values
-        return given
+    def of(cls, key: str, values: torch.Tensor) -> InMemoryTensor:
+        tensor = cls(key, str(values.dtype).removeprefix("torch."), tuple(values.shape), [])
+        tensor.values = values
+        return tensor
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -103,17 +109,17 @@ class TensorReader:
     """Whether `request` takes a tensor of another dtype than the stored one."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.allocate: Callable[[StoredTensor], torch.Tensor] = _empty
-        self._given: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.allocate: Callable[[StoredTensor], torch.Tensor] = empty_for
+        self._in_memory: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._manifest = manifest
         self._files = Files(manifest.location.parent, manifest.files)
         self._spans: list[_Span] = []
-        self._detours: list[_Detour] = []
+        self._staged: list[_StagedRead] = []
 
     def check(self, stored: StoredTensor) -> None:
         """Checks a tensor's size against its files, so that a forged size is never allocated."""
         for piece in stored.pieces:
-            self._start(stored, piece)
+            self._locate(stored, piece)
 
     def new(self, stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
         """A whole tensor, which `read` fills. It is on the CPU if the device can't hold it."""
@@ -121,7 +127,7 @@ class TensorReader:
         tensor = None
         if device != CPU:
             with suppress(RuntimeError, TypeError):  # It may lack the room, or float64.
-                tensor = _empty(stored, device)
+                tensor = empty_for(stored, device)
         if tensor is None:
             tensor = self.allocate(stored)
         self.request(stored, tensor)
@@ -139,62 +145,62 @@ class TensorReader:
         if box is None:
             return
         local = local_part(tensor).detach()
-        if isinstance(stored, Given):
+        if isinstance(stored, InMemoryTensor):
             if local.numel():
                 cuts = [slice(at, at + size) for at, size in zip(*box, strict=True)]
-                self._given.append((local, stored.values[tuple(cuts)]))
+                self._in_memory.append((local, stored.values[tuple(cuts)]))
             return
-        if len(stored.pieces) == 1 and box.shape == stored.shape and _takes_raw_bytes(local):
-            (piece,) = stored.pieces  # Most tensors, which need no geometry.
-            if local.numel():
-                start = self._start(stored, piece)
-                self._spans.append(_Span(piece.file, start, local))
-            return
-        for piece, bounds in overlaps(stored, box):
-            start = self._start(stored, piece)
-            whole = piece.shape == box.shape and piece.offsets == box.offsets
-            target = local if whole else local[slices_of(bounds, box.offsets)]
-            row_bytes = item_size(stored.dtype) * math.prod(piece.shape[1:])
-            start += (bounds[0][0] - piece.offsets[0]) * row_bytes if bounds else 0
-            if target.shape[1:] == piece.shape[1:] and _takes_raw_bytes(target):
+        dtype = getattr(torch, stored.dtype)
+        for piece, target, skipped in _needed(stored, box, local):
+            start, strides = self._locate(stored, piece)
+            is_raw = not strides and target.dtype == dtype and _takes_raw_bytes(target)
+            if is_raw and not skipped:
                 self._spans.append(_Span(piece.file, start, target))
                 continue
-            target = torch.atleast_1d(target)
-            columns = (slice(None), *slices_of(bounds, piece.offsets)[1:])
-            for rows in target.split(max(1, _STAGING_BYTES // row_bytes)):
-                shape = (len(rows), *piece.shape[1:])
-                self._detours.append(_Detour(piece.file, start, shape, columns, rows))
+            strides = strides or dense_strides(piece.shape)
+            start += dtype.itemsize * sum(map(operator.mul, skipped, strides))
+            if is_raw and target.shape[1:] == piece.shape[1:]:
+                self._spans.append(_Span(piece.file, start, target))
+                continue
+            target, strides = torch.atleast_1d(target), strides or (1,)
+            row_bytes = dtype.itemsize * strides[0]
+            for rows in target.split(max(1, _STAGING_BYTES // max(1, row_bytes))):
+                self._staged.append(_StagedRead(piece.file, start, dtype, strides, rows))
                 start += len(rows) * row_bytes
 
     def read(self) -> None:
-        while self._given:
-            torch.Tensor.copy_(*self._given.pop())
+        """Fills every tensor that has been requested since the last call. Raises DamagedError."""
+        while self._in_memory:
+            torch.Tensor.copy_(*self._in_memory.pop())
         spans, self._spans = self._spans, []
-        detours, self._detours = sorted(self._detours, key=lambda detour: detour[:2]), []
-        staged: list[tuple[_Detour, torch.Tensor]] = []
+        staged, self._staged = sorted(self._staged, key=lambda read: read[:2]), []
+        copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         room = _STAGING_BYTES
-        targets = [span.target for span in spans] + [detour.target for detour in detours]
+        targets = [span.target for span in spans] + [read.target for read in staged]
         with closing(_scratch_for(targets)) as scratch:
-            for detour in detours:
-                # On a GPU the rows are set aside there, so that they too come from pinned memory.
-                device = detour.target.device if detour.target.is_cuda else "cpu"
-                rows = torch.empty(detour.shape, dtype=detour.target.dtype, device=device)
-                spans.append(_Span(detour.label, detour.start, rows))
-                staged.append((detour, rows))
-                room -= rows.nbytes
+            for label, start, dtype, strides, target in staged:
+                size = span_of(target.shape, strides)
+                # Staging on the GPU lets these bytes come from pinned memory too. A transposed
+                # tensor can't be split by rows, and may be too large for that.
+                is_on_gpu = target.is_cuda and size * dtype.itemsize <= _STAGING_BYTES
+                flat = torch.empty(size, dtype=dtype, device=target.device if is_on_gpu else "cpu")
+                spans.append(_Span(label, start, flat))
+                copies.append((target, flat.as_strided(target.shape, strides)))
+                room -= flat.nbytes
                 if room <= 0:
-                    self._flush(spans, staged, scratch)
-                    spans, staged, room = [], [], _STAGING_BYTES
-            self._flush(spans, staged, scratch)
+                    self._flush(spans, copies, scratch)
+                    spans, copies, room = [], [], _STAGING_BYTES
+            self._flush(spans, copies, scratch)
 
-    def _start(self, stored: StoredTensor, piece: Piece) -> int:
-        return self._files.find(piece.file, stored.key, stored.dtype, piece.shape)
+    def _locate(self, stored: StoredTensor, piece: Piece) -> tuple[int, Shape | None]:
+        """Where a piece starts in its file, and its strides there unless it is dense."""
+        return self._files.find(piece.file, stored.key, stored.dtype, piece.shape), None
 
     def _chunk_size(self, label: str) -> int:
         return self._manifest.files[label].chunk_size
 
     def _flush(
-        self, spans: list[_Span], staged: list[tuple[_Detour, torch.Tensor]], scratch: Scratch
+        self, spans: list[_Span], copies: list[tuple[torch.Tensor, torch.Tensor]], scratch: Scratch
     ) -> None:
         wanted: dict[str, dict[int, list[_Span]]] = defaultdict(lambda: defaultdict(list))
         for span in spans:
@@ -218,17 +224,46 @@ class TensorReader:
         # The readers' threads don't use the caller's stream, so its queued work must be over.
         synchronize(span.target.device for span in spans if span.target.is_cuda)
         self._files.read_chunks(wanted, scatter, scratch)
-        for detour, rows in staged:
-            detour.target.copy_(rows[detour.columns])
+        for target, view in copies:
+            target.copy_(view)
+
+
+class InMemoryManifest(Manifest):
+    """A manifest that was never written, for tensors that lie elsewhere than in Milepost's files.
+
+    It is made of one tree for each part, and the tensors that those name by id. A subclass gives
+    the reader that finds their values.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        trees: dict[str, Node],
+        tensors: dict[str, StoredTensor],
+        save_id: str = "",
+        step: int = 0,
+    ) -> None:
+        parts = {name: [tree] for name, tree in trees.items()}
+        file = location / names.MANIFEST
+        super().__init__(file, save_id, step, 0.0, 1, {}, {}, parts, 0, tensors, [])
+
+    def tensor(self, tensor_id: Any) -> StoredTensor:
+        stored: StoredTensor = self._tensors[tensor_id]
+        return stored
+
+    def open_reader(self) -> TensorReader:
+        """A reader for this manifest's tensors."""
+        raise NotImplementedError
 
 
 def reader_of(manifest: Manifest) -> TensorReader:
-    """The manifest of another tool's files brings a reader of its own."""
-    own: Callable[[], TensorReader] | None = getattr(manifest, "open_reader", None)
-    return own() if own else TensorReader(manifest)
+    """A reader for a manifest's tensors, wherever those lie."""
+    if isinstance(manifest, InMemoryManifest):
+        return manifest.open_reader()
+    return TensorReader(manifest)
 
 
-def _empty(stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
+def empty_for(stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
     return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device=device)
 
 
@@ -254,5 +289,33 @@ def _takes_raw_bytes(tensor: torch.Tensor) -> bool:
     return raw.is_dense(tensor) and (tensor.is_cpu or tensor.is_cuda)
 
 
-def slices_of(bounds: list[tuple[int, int]], origin: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(low - at, high - at) for (low, high), at in zip(bounds, origin, strict=True))
+def _needed(
+    stored: StoredTensor, box: Box, local: torch.Tensor
+) -> Iterator[tuple[Piece, torch.Tensor, Shape]]:
+    """Each piece that `local`, which holds `box`, needs, with the view of `local` that it fills.
+
+    The third item is the index within the piece of the first element that is wanted. It is empty
+    where the whole piece is.
+    """
+    if len(stored.pieces) == 1 and box.shape == stored.shape:  # Most tensors need no geometry.
+        if local.numel():
+            yield stored.pieces[0], local, ()
+        return
+    for piece, bounds in overlaps(stored, box):
+        if piece.shape == box.shape and piece.offsets == box.offsets:
+            yield piece, local, ()
+            continue
+        spans = list(zip(bounds, box.offsets, piece.offsets, strict=True))
+        target = local[tuple(slice(low - at, high - at) for (low, high), at, _ in spans)]
+        yield piece, target, tuple(low - at for (low, _), _, at in spans)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """The strides, in elements, of a tensor in row-major order."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def span_of(shape: Shape, strides: Shape) -> int:
+    """How many elements of its storage a view reaches over."""
+    steps = zip(shape, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0

@@ -12,7 +12,7 @@ import torch
 
 from milepost.checkpoint.format.manifest import Node
 from milepost.checkpoint.load import peft_adapters
-from milepost.checkpoint.load.tensor_reader import Given
+from milepost.checkpoint.load.tensor_reader import InMemoryTensor
 from milepost.checkpoint.load.tree import Tree
 from milepost.tensors import wrappers
 from milepost.tensors.dtensors import local_part
@@ -27,11 +27,16 @@ class Translation(NamedTuple):
     """The model's keys that an adapter isn't meant to have."""
 
 
+def with_live_prefixes(entries: Entries, receiver: Receiver) -> Entries:
+    """The entries without the prefixes that wrappers such as DDP and `torch.compile` add."""
+    keys = wrappers.without_wrapper_prefixes(entries, receiver.live)
+    return dict(zip(keys, entries.values(), strict=True))
+
+
 def translate(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
     model: Any = receiver.module
-    names = (tree.origin or {}).get("names")
-    keys = wrappers.without_wrapper_prefixes(entries, receiver.live)
-    entries = dict(zip(keys, entries.values(), strict=True))
+    names = tree.origin.get("names")
+    entries = with_live_prefixes(entries, receiver)
     if names == "peft" and hasattr(model, "peft_config"):
         return _adapter(tree, entries, receiver)
     is_transformer = names == "transformers" and hasattr(type(model), "base_model_prefix")
@@ -40,7 +45,7 @@ def translate(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
     return Translation(entries)
 
 
-def as_the_store_keeps(tree: Tree, entries: Entries, receiver: Receiver) -> Entries:
+def as_native_entries(tree: Tree, entries: Entries, receiver: Receiver) -> Entries:
     """With a subclass's inner tensors under their own keys, and one copy of each tied weight."""
     flat: Entries = {}
     first: dict[Any, Node] = {}
@@ -66,7 +71,7 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _adapter(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
     model: Any = receiver.module
-    name = peft_adapters.receiving(model, tree.origin or {}, tree.manifest.location.parent)
+    name = peft_adapters.receiving_adapter(model, tree.origin, tree.source)
     # Only the keys are wanted, and peft would gather a DTensor into a new tensor.
     state = {key: local_part(value) for key, value in model.state_dict().items()}
     stored = sys.modules["peft"].get_peft_model_state_dict(
@@ -101,7 +106,7 @@ def _transformer(tree: Tree, entries: Entries, model: Any) -> Entries:
     unfit = {entry[0] for entry in report["mismatched_keys"]}
     state = twin.state_dict()
     made_up = {tie_of(state[key]) for key in unfit.union(report["missing_keys"]) if key in state}
-    given = {tie_of(value): Given.of(key, value) for key, value in state.items()}
+    given = {tie_of(value): InMemoryTensor.of(key, value) for key, value in state.items()}
     taken = {
         key: {"tensor": given[tie_of(value)]}
         for key, value in state.items()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,13 +13,20 @@ import numpy as np
 import torch
 from torch import nn
 
+from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import MALFORMED, MAX_NESTING, Manifest, Node, StoredTensor
 from milepost.checkpoint.format.notes import Note, Noted
 from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
-from milepost.checkpoint.load.tensor_reader import Given, TensorReader, reader_of
+from milepost.checkpoint.load.tensor_reader import InMemoryTensor, reader_of
 from milepost.checkpoint.state import values
 from milepost.device.accelerator import CPU
+from milepost.errors import DamagedError, MismatchError, suggest
+from milepost.log import Logger
+from milepost.runtime import distributed, memory
+from milepost.storage import Location
 from milepost.tensors import private
+
+logger = Logger(__name__)
 
 ORIGIN = "converted_from"
 """The part that marks another tool's state, and stays with it through `milepost convert`.
@@ -31,29 +39,57 @@ and an `adapter_config`; and what is known of the parameters' order.
 class Tree:
     """Makes new values of nodes. Their tensors hold data once `reader.read()` has run.
 
-    What was an everyday object comes as plain data, unless `revive` is set to make it one again.
+    What was an everyday object comes as plain data, unless `deserialize` is set to rebuild it.
     """
 
-    def __init__(
-        self, manifest: Manifest, open_reader: Callable[[Manifest], TensorReader] = reader_of
-    ) -> None:
+    def __init__(self, manifest: Manifest, rank: int | None = None) -> None:
         self.manifest = manifest
-        self.reader = open_reader(manifest)
-        self.revive: Callable[[Noted, Callable[[], Any]], Any] = lambda _, plain: plain()
+        self.reader = reader_of(manifest)
+        self.deserialize: Callable[[Noted, Callable[[], Any]], Any] = lambda _, plain: plain()
         self.place: Callable[[str], torch.device] = lambda _: CPU
         """Where a new tensor goes, by the accelerator that it was saved from."""
-        self.rank: int | None = None
+        self.rank = rank
         """Set where as many ranks restore as saved. Each then gets its own buffers back."""
-        self._open_reader = open_reader
         self._made: dict[tuple[str, str], Any] = {}
         self._depth = 0
 
     @functools.cached_property
-    def origin(self) -> dict[str, Any] | None:
-        """The `ORIGIN` part. None for a state that was saved from live objects."""
+    def origin(self) -> dict[str, Any]:
+        """The `ORIGIN` part. It is empty for a state that was saved from live objects."""
         trees = self.manifest.parts.get(ORIGIN)
         facts = self.value_now(trees[0]) if trees else None
-        return facts if isinstance(facts, dict) and "left_out" in facts else None
+        return facts if isinstance(facts, dict) and "left_out" in facts else {}
+
+    @property
+    def source(self) -> Location:
+        """The checkpoint's folder or file, for messages."""
+        return self.manifest.location.parent
+
+    def part(self, name: str) -> Node:
+        """A part's tree for this rank. Raises MismatchError if the checkpoint has no such part."""
+        parts = self.manifest.parts
+        if name not in parts:
+            raise MismatchError(
+                f"{self.source} has no part {name!r}, only {', '.join(parts)}."
+                f"{suggest(str(name), parts)}"
+            )
+        trees = parts[name]
+        own = trees[distributed.rank() % len(trees)]
+        if isinstance(own, DamagedError):  # Another tool's file, which only this part needs.
+            raise own
+        if len(trees) > 1 and any(_divided_optimizers(own)):
+            with self.checked():
+                return _with_all_shares(own, trees)
+        if len(trees) not in (1, distributed.world_size()):
+            logger.info(
+                "%s was saved for each of %d ranks, and is dealt out anew.", name, len(trees)
+            )
+        return own
+
+    def part_values(self, names: Iterable[str]) -> dict[str, Any]:
+        """New values of these parts, whose tensors `reader.read()` has yet to fill."""
+        with memory.gc_paused():
+            return {name: self.value(self.part(name)) for name in names}
 
     @contextmanager
     def checked(self, *, also: type[Exception] = ValueError) -> Iterator[None]:
@@ -103,6 +139,10 @@ class Tree:
                 return _listed(content[0])
             return _listed(content) if tag == "list" or tag in values.COLLECTIONS else None
 
+    def children(self, node: Node) -> dict[Any, Node]:
+        """The nodes within any container, by key or index. It is empty for a leaf."""
+        return self.items(node) or dict(enumerate(self.elements(node) or ()))
+
     def stored(self, node: Node) -> tuple[str, StoredTensor] | None:
         """A tensor's id and entry; None for any other node."""
         tag, content = self.split(node)
@@ -122,9 +162,8 @@ class Tree:
 
     def value_now(self, node: Node) -> Any:
         """A new value whose tensors hold their data already. Nothing else is read."""
-        apart = Tree(self.manifest, self._open_reader)
-        apart.revive, apart.rank, apart._depth = self.revive, self.rank, self._depth
-        apart.place = self.place
+        apart = Tree(self.manifest, self.rank)
+        apart.deserialize, apart.place, apart._depth = self.deserialize, self.place, self._depth
         value = apart.value(node)
         apart.reader.read()
         return value
@@ -148,7 +187,7 @@ class Tree:
             self._depth -= 1
 
     def _entry(self, tensor_id: Any) -> StoredTensor:
-        if isinstance(tensor_id, Given):
+        if isinstance(tensor_id, InMemoryTensor):
             return tensor_id
         if self.rank is None:
             return self.manifest.tensor(tensor_id)
@@ -170,7 +209,7 @@ class Tree:
             state = plain()
             with self.checked():
                 return _with_metadata(state, note)
-        return self.revive(node, plain)
+        return self.deserialize(node, plain)
 
     def _container(self, tag: str, node: Node, make_child: Callable[[Node, Any], Any]) -> Any:
         if (items := self.items(node)) is not None:
@@ -216,6 +255,21 @@ class Tree:
         if byte_count(stored.dtype, stored.shape):
             self.reader.request(stored, values.tensor_over(array))
         return array
+
+
+def _divided_optimizers(node: Node) -> Iterator[dict[str, Any]]:
+    for noted in notes.within(node):
+        if noted.note.get("divided"):
+            yield noted.node["optimizer"]
+
+
+def _with_all_shares(own: Node, trees: list[Node]) -> Node:
+    """Each rank saved the state of its own parameters, and may now be given others."""
+    whole = copy.deepcopy(own)
+    for content, *shares in zip(*map(_divided_optimizers, [whole, *trees]), strict=True):
+        slots = [slot for share in (*shares, content) for slot in share["state"]["dict"]]
+        content["state"] = {"dict": sorted(slots, key=lambda slot: slot[0])}
+    return whole
 
 
 def _with_metadata(state: Any, note: Note) -> Any:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from milepost.checkpoint.format import names
-from milepost.checkpoint.layouts import dcp, finding, pickles, torch_files, weight_files
-from milepost.checkpoint.layouts.contents import FileTensor, InnerTensors, LeftOut, SparseTensor
-from milepost.checkpoint.layouts.files import (
-    AbsentError,
-    ForeignFiles,
+from milepost.checkpoint.layouts.readers.file_contents import (
+    FileTensor,
+    InnerTensors,
+    LeftOut,
+    SparseTensor,
+)
+from milepost.checkpoint.layouts.readers.foreign_files import (
     UnreadableError,
     UnsupportedError,
 )
-from milepost.checkpoint.load import peft_adapters
 from milepost.checkpoint.load.tree import ORIGIN
-from milepost.errors import require
 from milepost.storage import Location
 
 _TENSORS = (FileTensor, SparseTensor, InnerTensors)
@@ -39,20 +39,14 @@ _ALIASES = {
 }
 _STEPS = ("global_step", "step", "iteration", "iter_num")
 """Not `epoch`, which counts something else."""
-_BESIDE_WEIGHTS = {
-    "optimizer": ("optimizer.pt", "optimizer.bin"),
-    "scheduler": ("scheduler.pt", "scheduler.bin"),
-    "scaler": ("scaler.pt",),
-    "rng": ("rng_state.pth", "rng_state_0.pth"),
-}
-_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass
-class Layout:
-    files: ForeignFiles
+class SavedState:
+    """What a reader has found in another tool's checkpoint, sorted into parts."""
+
     parts: dict[str, Any]
-    """One that can't be read is its error, since few readers need more than the weights."""
+    """A part that can't be read is its error, since few readers need more than the weights."""
     step: int | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     """What `load/` needs to know of the source. See `tree.ORIGIN`."""
@@ -60,119 +54,7 @@ class Layout:
     """By file, the weights of a folder that has them in several formats. They must be the same."""
 
 
-def read(location: Location) -> Layout:
-    """Reads the headers of a file or a folder. Raises a UsageError where that can't be done."""
-    require(location.exists(), f"{location} doesn't exist.")
-    listing = location.names()
-    files = ForeignFiles(location if listing else location.parent)
-    if finding.DCP_METADATA in listing:
-        content = dcp.read(files)
-        if "meta.pt" in listing:  # Lightning's sharded checkpoints keep their plain values apart.
-            content = _joined(content, _saved_dict(files, "meta.pt"), "meta")
-        layout = _sort(files, content, location)
-    elif listing:
-        layout = _pretrained_folder(files, listing, location)
-        _add_trainers_files(layout, listing)
-    elif location.name in finding.PRETRAINED:
-        layout = _pretrained(files, location.name, location)
-    else:
-        layout = _sort(files, weight_files.read(files, location.name), location)
-        layout.facts["is_ordered"] = not location.name.endswith((".safetensors", finding.INDEX))
-    _name_other_files(files, listing)
-    if layout.step is None:
-        layout.step = finding.step_in_name(location)
-    return layout
-
-
-def _pretrained_folder(files: ForeignFiles, listing: list[str], location: Location) -> Layout:
-    found: dict[str, Layout] = {}
-    error = UnreadableError(f"{location} has no file of weights that Milepost knows.")
-    for name in reversed(finding.weights_among(listing)):
-        try:
-            found = {name: _pretrained(files, name, location)} | found
-        except AbsentError as absent:
-            error = absent
-    if not found:
-        raise error
-    name, layout = next(iter(found.items()))
-    if name.startswith("adapter_model") and _ADAPTER_CONFIG not in listing:
-        raise UnreadableError(
-            f"{location} has no {_ADAPTER_CONFIG}, which says what its weights mean. Put that "
-            f"back, or name {name} itself if your model has the adapter's settings."
-        )
-    layout.weight_sets = {name: other.parts.get("model") for name, other in found.items()}
-    return layout
-
-
-def _name_other_files(files: ForeignFiles, listing: list[str]) -> None:
-    """Notes the tensors that lie beside those that were read, such as a second model's."""
-    for name in listing:
-        if name in files.sizes or name == "training_args.bin" or finding.NUMBERED.fullmatch(name):
-            continue
-        inner = [] if "." in name else (files.folder / name).names()
-        if any(file.endswith(finding.SUFFIXES) for file in (name, *inner)):
-            files.left_out[f"what is in {files.folder / name}"] = "not part of this checkpoint"
-
-
-def _pretrained(files: ForeignFiles, name: str, location: Location) -> Layout:
-    layout, beside = _sort(files, weight_files.read(files, name), location), files.folder.names()
-    if name.startswith("adapter_model"):
-        layout.facts["names"] = "peft"
-        if _ADAPTER_CONFIG in beside:
-            layout.facts["adapter_config"] = peft_adapters.telling(_json(files, _ADAPTER_CONFIG))
-    elif "config.json" in beside:
-        layout.facts["names"] = "transformers"
-    return layout
-
-
-def _add_trainers_files(layout: Layout, listing: list[str]) -> None:
-    files = layout.files
-
-    def add(part: str, name: str, read: Callable[[ForeignFiles, str], Any]) -> None:
-        try:
-            layout.parts[part] = read(files, name)
-        except (UnreadableError, UnsupportedError) as error:
-            layout.parts[part] = UnreadableError(*error.args)
-
-    for part, candidates in _BESIDE_WEIGHTS.items():
-        present = [name for name in candidates if name in listing]
-        if len(present) > 1:
-            layout.parts[part] = UnreadableError(
-                f"{files.folder} has both {' and '.join(present)}. Move the stale one away."
-            )
-        elif present:
-            add(part, present[0], _generators if part == "rng" else _saved_dict)
-    if finding.TRAINER_STATE in listing:
-        add("trainer_state", finding.TRAINER_STATE, _json)
-        layout.step = _step_among(layout.parts["trainer_state"])
-
-
-def _saved_dict(files: ForeignFiles, name: str) -> dict[Any, Any]:
-    return _as_dict(torch_files.read(files, name), files.folder / name)
-
-
-def _json(files: ForeignFiles, name: str) -> dict[str, Any]:
-    with files.parsing(name, "a JSON object"):
-        content: dict[str, Any] = pickles.Interpreter(files.budget).value(files.read_json(name))
-        return content
-
-
-def _generators(files: ForeignFiles, name: str) -> dict[str, Any]:
-    """Transformers' record of the generators, in the form that `RNG` loads."""
-    saved = torch_files.read(files, name)
-    with files.parsing(name, "a record of random generators"):
-        version, words, gauss = saved["python"]
-        cuda = saved.get("cuda", [])
-        return {
-            "rank": 0,
-            "python": {"version": version, "words": np.array(words, np.uint32), "gauss": gauss},
-            "numpy": saved["numpy"],
-            "torch": saved["cpu"],
-            "cuda": cuda if isinstance(cuda, list) else [cuda],
-        }
-
-
-def _as_dict(content: Any, location: Location) -> dict[Any, Any]:
+def as_dict(content: Any, location: Location) -> dict[Any, Any]:
     if isinstance(content, dict) and not isinstance(content, InnerTensors):
         return content
     what = content.name if isinstance(content, LeftOut) else type(content).__name__
@@ -182,9 +64,9 @@ def _as_dict(content: Any, location: Location) -> dict[Any, Any]:
     )
 
 
-def _sort(files: ForeignFiles, saved: Any, location: Location) -> Layout:
+def sort(saved: Any, location: Location) -> SavedState:
     """For a dict that is a state dict, or holds one among other things."""
-    content = _as_dict(saved, location)
+    content = as_dict(saved, location)
     # As in {"app": {"model": …, "optim": …}}, which torch's tutorial saves.
     if len(content) == 1 and _model_keys(only := next(iter(content.values()))):
         content = only
@@ -192,7 +74,7 @@ def _sort(files: ForeignFiles, saved: Any, location: Location) -> Layout:
     weights, rest = _take_weights(content, location)
     if weights is not None:
         parts["model"] = weights
-    step = _step_among(rest)
+    step = step_among(rest)
     numbered = sorted(k for k in rest if re.fullmatch(r"optimizer_[0-9]", str(k)))
     if numbered and not _aliases_in(rest, "optimizer"):  # As in Lightning's sharded checkpoints.
         rest["optimizer"] = [rest.pop(k) for k in numbered]
@@ -207,7 +89,7 @@ def _sort(files: ForeignFiles, saved: Any, location: Location) -> Layout:
         is_free = key not in (*parts, "model", "values", ORIGIN)
         if is_name and is_free and isinstance(value, dict | list) and value:
             parts[key] = rest.pop(key)
-    return Layout(files, parts | ({"values": rest} if rest else {}), step)
+    return SavedState(parts | ({"values": rest} if rest else {}), step)
 
 
 def _take_weights(content: dict[Any, Any], location: Location) -> tuple[Any, dict[Any, Any]]:
@@ -222,7 +104,7 @@ def _take_weights(content: dict[Any, Any], location: Location) -> tuple[Any, dic
         inner, rest = content[keys[0]], {k: v for k, v in content.items() if k != keys[0]}
         if _model_keys(inner):
             weights, beside = _take_weights(inner, location)
-            return weights, _joined(rest, beside, keys[0])
+            return weights, joined(rest, beside, keys[0])
         weights = copy.copy(inner)  # A copy keeps the modules' versions.
         for key in [key for key in inner if not _is_weight(key, inner[key])]:
             weights[key] = LeftOut(f"a {type(inner[key]).__name__} among the weights")
@@ -239,14 +121,14 @@ def _take_weights(content: dict[Any, Any], location: Location) -> tuple[Any, dic
     return weights, {k: weights.pop(k) for k, item in content.items() if not _is_weight(k, item)}
 
 
-def _joined(outer: dict[Any, Any], inner: dict[Any, Any], prefix: str) -> dict[Any, Any]:
+def joined(outer: dict[Any, Any], inner: dict[Any, Any], prefix: str) -> dict[Any, Any]:
     """All the items of both. Where a key is taken, the inner one gets the prefix."""
-    joined = dict(outer)
+    both = dict(outer)
     for key, value in inner.items():
-        while key in joined:
+        while key in both:
             key = f"{prefix}_{key}"
-        joined[key] = value
-    return joined
+        both[key] = value
+    return both
 
 
 def _model_keys(content: Any) -> list[str]:
@@ -296,7 +178,7 @@ def _is_weight(key: Any, value: Any) -> bool:
     return isinstance(value, (*_TENSORS, LeftOut)) or str(key).endswith("_extra_state")
 
 
-def _step_among(content: Any) -> int | None:
+def step_among(content: Any) -> int | None:
     holders = [content, content.get("train_state")] if isinstance(content, dict) else []
     for step in (h.get(key) for h in holders if isinstance(h, dict) for key in _STEPS):
         if (type(step) is int or isinstance(step, np.integer)) and 0 <= step < 1 << 63:

@@ -1,7 +1,28 @@
-"""Names the formats that Milepost doesn't read, so that an intact file isn't called damaged."""
+"""The names that other tools give their files, and the first bytes of formats that aren't read.
+
+An intact file in such a format gets an error that names the format, and isn't called damaged. The
+layouts recognize checkpoints by these names, so this module doesn't import torch.
+"""
 
 import re
 from collections.abc import Iterable
+
+INDEX = ".index.json"
+DCP_METADATA = ".metadata"
+TRAINER_STATE = "trainer_state.json"
+"""The last file that Transformers' Trainer writes of a checkpoint."""
+
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", INDEX)
+_PRETRAINED = [
+    f"{stem}{index}"
+    for stem in (
+        *("model.safetensors", "diffusion_pytorch_model.safetensors", "adapter_model.safetensors"),
+        *("pytorch_model.bin", "diffusion_pytorch_model.bin", "adapter_model.bin"),
+    )
+    for index in ("", INDEX)
+]
+NUMBERED = re.compile(r"checkpoint-[0-9]{1,18}")
+"""The name of a folder that Transformers' Trainer saves."""
 
 HEAD_BYTES = 512
 
@@ -29,6 +50,11 @@ _BY_ENTRY = {
     r"model\.weights\.(h5|npz)": "a Keras model",
     r".*\.npy": "a NumPy .npz archive",
 }
+
+
+def weights_among(listing: list[str]) -> list[str]:
+    """Of these names, those that `save_pretrained` gives to weights or to an index of shards."""
+    return [name for name in _PRETRAINED if name in listing]
 
 
 def of_file(name: str, head: bytes) -> str | None:

@@ -7,10 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
-from milepost.checkpoint.layouts import formats, limits, torch_files
-from milepost.checkpoint.layouts.contents import Extent, FileTensor, LeftOut, check, shape_from
-from milepost.checkpoint.layouts.files import AbsentError, ForeignFiles, UnreadableError
-from milepost.checkpoint.layouts.finding import INDEX, SUFFIXES
+from milepost.checkpoint.layouts.readers import file_types, limits, part_sorting, torch_files
+from milepost.checkpoint.layouts.readers.file_contents import (
+    Extent,
+    FileTensor,
+    LeftOut,
+    check,
+    shape_from,
+)
+from milepost.checkpoint.layouts.readers.file_types import INDEX, SUFFIXES
+from milepost.checkpoint.layouts.readers.foreign_files import (
+    AbsentError,
+    ForeignFiles,
+    UnreadableError,
+)
+from milepost.checkpoint.layouts.readers.part_sorting import SavedState
+from milepost.storage import Location
 
 _LFS_POINTER = b"version https://git-lfs"
 _DTYPES = {label: dtype for dtype, (_, label) in DTYPES.items() if label} | {
@@ -18,9 +30,22 @@ _DTYPES = {label: dtype for dtype, (_, label) in DTYPES.items() if label} | {
 }
 
 
-def read(files: ForeignFiles, name: str) -> Any:
+def read(files: ForeignFiles, file: Location) -> SavedState:
+    """Reads the headers of a file that stands alone, and sorts what it holds into parts."""
+    saved = part_sorting.sort(content_of(files, file.name), file)
+    # Only a pickle keeps the order of the model's keys.
+    saved.facts["is_ordered"] = not file.name.endswith((".safetensors", INDEX))
+    return saved
+
+
+def saved_dict(files: ForeignFiles, name: str) -> dict[Any, Any]:
+    """The dict in a file that `torch.save` wrote. Raises UsageError if it holds anything else."""
+    return part_sorting.as_dict(torch_files.read(files, name), files.folder / name)
+
+
+def content_of(files: ForeignFiles, name: str) -> Any:
     """What a file holds. Its first bytes tell its format, and its name only where they don't."""
-    head = files.read(name, 0, min(files.size(name), formats.HEAD_BYTES))
+    head = files.read(name, 0, min(files.size(name), file_types.HEAD_BYTES))
     if head.startswith(_LFS_POINTER):
         raise AbsentError(
             f"{files.folder / name} is only a Git LFS pointer. Fetch the file with git lfs pull."
@@ -31,7 +56,7 @@ def read(files: ForeignFiles, name: str) -> Any:
         return read_safetensors(files, name)
     if head.startswith(torch_files.ZIP_MAGIC) or torch_files.OLD_MAGIC in head[:32]:
         return torch_files.read(files, name)
-    if (kind := formats.of_file(name, head)) or (head and not name.endswith(SUFFIXES)):
+    if (kind := file_types.of_file(name, head)) or (head and not name.endswith(SUFFIXES)):
         raise files.unsupported(name, kind or "neither torch's nor safetensors")
     return (read_safetensors if name.endswith(".safetensors") else torch_files.read)(files, name)
 
@@ -65,10 +90,10 @@ def _shards(files: ForeignFiles, name: str) -> dict[str, Any]:
         wanted = sorted(set(shard_of.values()))
         check(all(type(shard) is str and not shard.endswith(INDEX) for shard in wanted))
         if missing := sorted(set(wanted) - set(files.folder.names())):
-            check(is_plain_name(missing[0]))
+            check(Path(missing[0]).name == missing[0] and missing[0] not in ("", ".."))
             error = AbsentError if missing == wanted else UnreadableError
             raise error(f"{index} names {missing[0]:.200}, which isn't there.")
-    shards = {shard: read(files, shard) for shard in wanted}
+    shards = {shard: content_of(files, shard) for shard in wanted}
     for key, shard in shard_of.items():
         if not isinstance(shards[shard], dict) or key not in shards[shard]:
             raise UnreadableError(f"{index} says that {key:.200} is in {shard}, but it isn't.")
@@ -76,7 +101,3 @@ def _shards(files: ForeignFiles, name: str) -> dict[str, Any]:
         for key in (key for key in content if shard_of.get(key) != shard):
             files.left_out[f"the key {key} in {files.folder / shard}"] = "not in the index"
     return {key: shards[shard][key] for key, shard in shard_of.items()}
-
-
-def is_plain_name(name: Any) -> bool:
-    return isinstance(name, str) and Path(name).name == name and name not in ("", "..")

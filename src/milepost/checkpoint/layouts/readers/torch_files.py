@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import math
 import struct
 import zipfile
 import zlib
@@ -12,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from milepost.checkpoint.format.tensor_file import DTYPES, Shape, item_size
-from milepost.checkpoint.layouts import formats, limits, opcodes, pickles
-from milepost.checkpoint.layouts.contents import (
+from milepost.checkpoint.layouts.readers import file_types, limits, opcodes, pickles
+from milepost.checkpoint.layouts.readers.file_contents import (
     Extent,
     FileTensor,
     InnerTensors,
@@ -22,10 +21,10 @@ from milepost.checkpoint.layouts.contents import (
     check,
     shape_from,
     sizes_from,
-    span_of,
 )
-from milepost.checkpoint.layouts.files import ForeignFiles, Window
-from milepost.checkpoint.layouts.opcodes import Call, name_of
+from milepost.checkpoint.layouts.readers.foreign_files import ForeignFiles, Window
+from milepost.checkpoint.layouts.readers.opcodes import Call, name_of
+from milepost.checkpoint.load.tensor_reader import dense_strides, span_of
 
 ZIP_MAGIC = b"PK\x03\x04"
 _KIND = "a file that torch.save wrote"
@@ -81,7 +80,7 @@ def _zipped(
         limits.at_most, limit=limits.ZIP_DIRECTORY_BYTES, what="bytes in its zip directory"
     )
     listed = zipfile.ZipFile(window).infolist()
-    if kind := formats.of_archive(entry.filename for entry in listed):
+    if kind := file_types.of_archive(entry.filename for entry in listed):
         raise files.unsupported(name, kind)
     entries = {entry.filename.partition("/")[2]: entry for entry in listed}
     check(len(entries) == len(listed))  # Or one entry would hide another.
@@ -206,6 +205,6 @@ class _Tensors(pickles.Interpreter):
 
 def _is_dense(shape: Shape, strides: Shape) -> bool:
     return not all(shape) or all(
-        size == 1 or stride == math.prod(shape[axis + 1 :])
-        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
+        size == 1 or stride == dense
+        for size, stride, dense in zip(shape, strides, dense_strides(shape), strict=True)
     )

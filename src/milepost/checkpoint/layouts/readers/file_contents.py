@@ -88,12 +88,6 @@ def shape_from(sizes: Any) -> Shape:
     return shape
 
 
-def span_of(shape: Shape, strides: Shape) -> int:
-    """How many elements of its storage a view reaches over."""
-    steps = zip(shape, strides, strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
-
-
 def check(condition: object) -> None:
     if not condition:
         raise ValueError

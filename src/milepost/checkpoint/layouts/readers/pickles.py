@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from milepost.checkpoint.format.manifest import MALFORMED
-from milepost.checkpoint.layouts import limits
-from milepost.checkpoint.layouts.contents import Attributes, LeftOut, check, shape_from
-from milepost.checkpoint.layouts.opcodes import Call, Key, name_of
+from milepost.checkpoint.layouts.readers import limits
+from milepost.checkpoint.layouts.readers.file_contents import Attributes, LeftOut, check, shape_from
+from milepost.checkpoint.layouts.readers.opcodes import Call, Key, name_of
 from milepost.checkpoint.state import values
 from milepost.tensors import private
 

@@ -2,79 +2,71 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from typing import Any
 
 import numpy as np
 import torch
 
-from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import MAX_NESTING, Manifest, Node, StoredTensor, checksum
+from milepost.checkpoint.format.manifest import MAX_NESTING, Node, StoredTensor, checksum
 from milepost.checkpoint.format.notes import Noted
-from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.layouts import limits, tool_parts
-from milepost.checkpoint.layouts.contents import (
+from milepost.checkpoint.format.tensor_file import Shape, byte_count
+from milepost.checkpoint.layouts.readers import limits, part_sorting
+from milepost.checkpoint.layouts.readers.file_contents import (
     Attributes,
-    Extent,
     FileTensor,
     LeftOut,
     SparseTensor,
-    span_of,
 )
-from milepost.checkpoint.layouts.files import CHUNK_BYTES, UnreadableError
+from milepost.checkpoint.layouts.readers.foreign_files import (
+    CHUNK_BYTES,
+    ForeignFiles,
+    UnreadableError,
+)
+from milepost.checkpoint.layouts.readers.part_sorting import SavedState
 from milepost.checkpoint.load.tensor_reader import (
-    Given,
+    InMemoryManifest,
+    InMemoryTensor,
     TensorReader,
-    local_box,
-    overlaps,
-    slices_of,
 )
 from milepost.checkpoint.load.tree import ORIGIN
 from milepost.checkpoint.state import parts, values
 from milepost.errors import DamagedError, MismatchError, UsageError
-from milepost.runtime import memory
 from milepost.storage import Location
 from milepost.tensors import private, raw
-from milepost.tensors.dtensors import local_part
 
-_ASIDE_BYTES = 64 << 20
+_COMPARED_BYTES = 64 << 20
 
 
-class ForeignManifest(Manifest):
-    """The manifest that another tool's checkpoint would have. It exists only in memory.
+class ForeignManifest(InMemoryManifest):
+    """The manifest that another tool's checkpoint would have. Making one reads no file."""
 
-    Making one reads the files' headers. It reads tensors only to compare the weights of a folder
-    that has them in several formats.
-    """
-
-    def __init__(self, location: Location) -> None:
-        with memory.gc_paused():
-            layout, trees = tool_parts.read(location), _Trees()
-            nodes = {name: [trees.node(part, name)] for name, part in layout.parts.items()}
-        self.sources, self.known_step = layout.files, layout.step
-        self.left_out, self.made_plain = trees.left_out | layout.files.left_out, trees.made_plain
-        facts = {"path": str(location), "left_out": self.left_out, "made_plain": self.made_plain}
-        nodes[ORIGIN] = [_Trees().node(facts | layout.facts, ORIGIN)]
+    def __init__(
+        self, location: Location, files: ForeignFiles, saved: SavedState, step: int | None
+    ) -> None:
+        trees = _Trees()
+        nodes = {name: trees.node(part, name) for name, part in saved.parts.items()}
+        self.sources, self._left_out = files, trees.left_out | files.left_out
+        facts = {"path": str(location), "left_out": self._left_out, "made_plain": trees.made_plain}
+        nodes[ORIGIN] = _Trees().node(facts | saved.facts, ORIGIN)
         # Lightning writes the same weights again as last.ckpt, and those count as the same save.
-        model = layout.parts.get("model")
+        model = saved.parts.get("model")
         weights = list(model.values()) if isinstance(model, dict) else []
         sums = [getattr(value, "checksum", 0) for value in weights]
-        save_id = checksum(
-            repr([layout.step, sums if any(sums) else self.sources.revisions]).encode()
-        )
+        save_id = checksum(repr([step, sums if any(sums) else files.revisions]).encode())
         self._weight_files = {p.file for t in weights if type(t) is FileTensor for p in t.pieces}
-        super().__init__(
-            *(location / names.MANIFEST, save_id, layout.step or 0, 0.0, 1, {}, {}),
-            *(nodes, 0, trees.tensors, []),
-        )
+        super().__init__(location, nodes, trees.tensors, save_id, step or 0)
         self._check_size(self.nbytes)
-        for name, other in list(layout.weight_sets.items())[1:]:
-            if difference := self._difference(model, other):
+
+    def require_same_weights(self, weight_sets: dict[str, Any]) -> None:
+        """Reads a folder's weights in each of its formats, and raises UsageError if they differ."""
+        for name in list(weight_sets)[1:]:
+            first = next(iter(weight_sets))
+            if difference := self._difference(weight_sets[first], weight_sets[name]):
                 raise UsageError(
-                    f"{location} has weights in both {next(iter(layout.weight_sets))} and {name}, "
-                    f"and they differ in {difference:.200}. Name the file that you mean, or move "
-                    "the other away."
+                    f"{self.location.parent} has weights in both {first} and {name}, and they "
+                    f"differ in {difference:.200}. Name the file that you mean, or move the other "
+                    "away."
                 )
 
     def _check_size(self, nbytes: int) -> None:
@@ -94,7 +86,7 @@ class ForeignManifest(Manifest):
             # Only safetensors drops a tied weight's other names, and older files have constants.
             compared = {side[key] for key in shared}
             for key, tensor in side.items():
-                if tensor not in compared and (tool_parts.is_learned(tensor) or not shared):
+                if tensor not in compared and (part_sorting.is_learned(tensor) or not shared):
                     return str(key)
         self._check_size(sum(byte_count(second[key].dtype, second[key].shape) for key in shared))
         reader, size = self.open_reader(), 0
@@ -103,7 +95,7 @@ class ForeignManifest(Manifest):
             pair = first[key], second[key]
             batch[key] = [reader.new(StoredTensor(key, t.dtype, t.shape, t.pieces)) for t in pair]
             size += batch[key][0].nbytes
-            if size > _ASIDE_BYTES or key is shared[-1]:
+            if size > _COMPARED_BYTES or key is shared[-1]:
                 reader.read()
                 if differing := [name for name in batch if not _are_equal(*batch[name])]:
                     return str(differing[0])
@@ -114,15 +106,11 @@ class ForeignManifest(Manifest):
     def nbytes(self) -> int:
         return sum(byte_count(tensor.dtype, tensor.shape) for tensor in self._tensors.values())
 
-    def tensor(self, tensor_id: Any) -> StoredTensor:
-        stored: StoredTensor = self._tensors[tensor_id]
-        return stored
-
     def damaged(self, reason: str) -> DamagedError:
         return UnreadableError(f"{self.location.parent} can't be read: {reason}.")
 
     def mismatch(self, reason: str) -> MismatchError:
-        left = f" Left out of it: {', '.join(list(self.left_out)[:3])}." if self.left_out else ""
+        left = f" Left out of it: {', '.join(list(self._left_out)[:3])}." if self._left_out else ""
         return MismatchError(f"{self.location.parent} doesn't fit this state: {reason}.{left}")
 
     def has_same_weights(self) -> bool:
@@ -195,7 +183,9 @@ class _Trees:
     def _tensor(self, value: Any, path: str) -> Node:
         tensor_id = f"{len(self.tensors)}/{path}"
         if isinstance(value, np.ndarray):
-            self.tensors[tensor_id] = Given.of(path, values.tensor_over(values.packed(value)))
+            self.tensors[tensor_id] = InMemoryTensor.of(
+                path, values.tensor_over(values.packed(value))
+            )
             return {"array": [tensor_id, value.dtype.str]}
         if self._ids.setdefault(value, tensor_id) == tensor_id:
             self.tensors[tensor_id] = StoredTensor(path, value.dtype, value.shape, value.pieces)
@@ -219,64 +209,17 @@ def _simple(entries: dict[Any, Any]) -> dict[str, Any]:
 
 
 class _ForeignReader(TensorReader):
-    """Also takes tensors that lie in their files with strides, or that are to be cast.
-
-    Those are read aside, a few at a time.
-    """
+    """Finds each piece where the parsers said that it lies, and casts to the live dtype."""
 
     casts = True
 
     def __init__(self, manifest: ForeignManifest) -> None:
         super().__init__(manifest)
         self._files: Any = manifest.sources
-        self._aside: list[tuple[str, Any, torch.Tensor, tuple[slice, ...]]] = []
 
-    def check(self, stored: StoredTensor) -> None:
-        for piece in stored.pieces:
-            self._start(stored, piece)
-
-    def request(self, stored: StoredTensor, tensor: torch.Tensor) -> None:
-        box = local_box(stored, tensor)
-        needed: Any = list(overlaps(stored, box)) if box else []
-        is_cast = tensor.dtype != getattr(torch, stored.dtype)
-        if not box or not needed or not (is_cast or any(p.extent().strides for p, _ in needed)):
-            return super().request(stored, tensor)
-        for piece, bounds in needed:
-            target = local_part(tensor).detach()[slices_of(bounds, box.offsets)]
-            self._aside.append((stored.dtype, piece, target, slices_of(bounds, piece.offsets)))
-        return None
-
-    def read(self) -> None:
-        aside, self._aside = self._aside, []
-        copies, room = [], _ASIDE_BYTES
-        for dtype, piece, target, wanted in aside:
-            view = self._view(dtype, piece, wanted)
-            copies.append((target, view))
-            room -= view.untyped_storage().nbytes()
-            if room <= 0:
-                self._read_and_copy(copies)
-                copies, room = [], _ASIDE_BYTES
-        self._read_and_copy(copies)
-
-    def _view(self, dtype: str, piece: Any, wanted: tuple[slice, ...]) -> torch.Tensor:
-        """The wanted box of a piece, over only as much of its storage as that reaches."""
+    def _locate(self, stored: StoredTensor, piece: Any) -> tuple[int, Shape | None]:
         start, strides, _ = piece.extent()
-        strides = strides or tuple(math.prod(piece.shape[n + 1 :]) for n in range(len(wanted)))
-        shape = tuple(cut.stop - cut.start for cut in wanted)
-        skipped = sum(cut.start * stride for cut, stride in zip(wanted, strides, strict=True))
-        extent = Extent(start + byte_count(dtype, [skipped]))
-        flat: Any = FileTensor.whole(piece.file, dtype, (span_of(shape, strides),), lambda: extent)
-        storage = torch.empty(flat.shape, dtype=getattr(torch, dtype), device="cpu")
-        super().request(StoredTensor("", dtype, flat.shape, flat.pieces), storage)
-        return storage.as_strided(shape, strides)
-
-    def _read_and_copy(self, copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        super().read()
-        for target, view in copies:
-            target.copy_(view)
-
-    def _start(self, stored: StoredTensor, piece: Any) -> int:
-        return int(piece.extent().start)
+        return start, strides
 
     def _chunk_size(self, label: str) -> int:
         return CHUNK_BYTES

@@ -14,8 +14,8 @@ from typing import Any
 from milepost.checkpoint.format.chunks import Scratch, allocate
 from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.layouts import limits
-from milepost.checkpoint.layouts.contents import check
+from milepost.checkpoint.layouts.readers import file_types, limits
+from milepost.checkpoint.layouts.readers.file_contents import check
 from milepost.errors import DamagedError, MilepostError, UsageError
 from milepost.runtime.threads import for_each
 from milepost.storage import ALIGNMENT, BulkReader, Location
@@ -141,6 +141,16 @@ class ForeignFiles:
             for name in batch:
                 with suppress(FileNotFoundError):  # One that is deleted while open stays whole.
                     self._note_revision(name)
+
+    def note_unread(self, listing: list[str]) -> None:
+        """Adds to `left_out` the folder's other files of tensors, such as a second model's."""
+        for name in listing:
+            is_known = name in self.sizes or name == "training_args.bin"
+            if is_known or file_types.NUMBERED.fullmatch(name):
+                continue
+            inner = [] if "." in name else (self.folder / name).names()
+            if any(file.endswith(file_types.SUFFIXES) for file in (name, *inner)):
+                self.left_out[f"what is in {self.folder / name}"] = "not part of this checkpoint"
 
     def are_unchanged(self, names: Iterable[str]) -> bool:
         try:

@@ -14,8 +14,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from milepost.checkpoint.layouts import limits
-from milepost.checkpoint.layouts.contents import check
+from milepost.checkpoint.layouts.readers import limits
+from milepost.checkpoint.layouts.readers.file_contents import check
 
 _LENGTH_WIDTHS = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,

@@ -14,8 +14,14 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from milepost.checkpoint.format.tensor_file import DTYPES, Shape
-from milepost.checkpoint.layouts import limits, opcodes, torch_files, weight_files
-from milepost.checkpoint.layouts.contents import (
+from milepost.checkpoint.layouts.readers import (
+    limits,
+    opcodes,
+    part_sorting,
+    torch_files,
+    weight_files,
+)
+from milepost.checkpoint.layouts.readers.file_contents import (
     Extent,
     FilePiece,
     FileTensor,
@@ -24,16 +30,20 @@ from milepost.checkpoint.layouts.contents import (
     shape_from,
     sizes_from,
 )
-from milepost.checkpoint.layouts.files import ForeignFiles
-from milepost.checkpoint.layouts.finding import DCP_METADATA
+from milepost.checkpoint.layouts.readers.file_types import DCP_METADATA
+from milepost.checkpoint.layouts.readers.foreign_files import ForeignFiles
+from milepost.checkpoint.layouts.readers.part_sorting import SavedState
 
 _KIND = "a part of a distributed checkpoint"
 _Range = tuple[str, int, int]
 
 
-def read(files: ForeignFiles) -> dict[Any, Any]:
-    """The state dict that was saved, nested as it was."""
-    return _Directory(files).content()
+def read(files: ForeignFiles, listing: list[str]) -> SavedState:
+    """Reads the metadata of a folder whose entries are `listing`, and sorts it into parts."""
+    content = _Directory(files).content(set(listing))
+    if "meta.pt" in listing:  # Lightning's sharded checkpoints keep their plain values apart.
+        content = part_sorting.joined(content, weight_files.saved_dict(files, "meta.pt"), "meta")
+    return part_sorting.sort(content, files.folder)
 
 
 class _Directory:
@@ -44,10 +54,10 @@ class _Directory:
         self._claimed: Counter[str] = Counter()
         self._safetensors = functools.cache(functools.partial(weight_files.read_safetensors, files))
 
-    def content(self) -> dict[Any, Any]:
+    def content(self, present: set[str]) -> dict[Any, Any]:
+        """The state dict that was saved, nested as it was. `present` names the folder's files."""
         files = self._files
         with files.parsing(DCP_METADATA, _KIND):
-            present = set(files.folder.names())
             # It lists every rank's pieces, so it grows with the number of their files.
             most = limits.VALUES * max(1, sum(name.endswith(".distcp") for name in present))
             with files.opened(DCP_METADATA) as window:
