@@ -226,3 +226,18 @@ def test_a_sidecar_whose_events_cannot_be_written_says_so_at_its_end(run, monkey
     assert "The same command adds them" in capsys.readouterr().err
     assert command("eval", run, "--all") == 0
     assert [step for step, _ in scalars(run / "eval_dev")["log_pplx"]] == scored(run / "eval_dev")
+
+
+def test_a_checkpoint_whose_notes_are_lost_is_kept_and_gets_its_exact_score_back(tmp_path):
+    experiment = replace(SIX, steps=3, keep=mp.Keep(last=1, best=1, metric="eval_dev/loss"))
+    train(experiment, tmp_path)
+    mp.RunnerManager(experiment, tmp_path).run("eval_dev")
+    best = min(saved(tmp_path), key=lambda checkpoint: checkpoint.scores["eval_dev/loss"])
+    scores = best.scores
+    for note in best.path.glob("*.eval_dev.json"):
+        note.write_text("{")
+    train(experiment := replace(experiment, steps=4), tmp_path)
+    assert best.step in saved_steps(tmp_path) and best.scores == {}
+    CALLS.clear()
+    mp.RunnerManager(experiment, tmp_path).run("eval_dev", checkpoint=best.step)
+    assert (best.scores, CALLS) == (scores, [])

@@ -6,7 +6,7 @@ import pytest
 
 from milepost.run.directory import RunDirectory
 from milepost.run.events import EventLog, write_events
-from milepost.run.results import Results, withdraw_results
+from milepost.run.score_writer import ScoreWriter, withdraw_scores
 from milepost.storage import locate
 from tests.boards import live_board
 from tests.support import scalars
@@ -25,17 +25,17 @@ def shown(board, run):
 
 
 def test_withdrawn_replaced_and_late_scores_show_as_the_run_has_them(run):
-    with live_board(run) as board, closing(Results(locate(run / "eval_dev"))) as results:
+    with live_board(run) as board, closing(ScoreWriter(locate(run / "eval_dev"))) as results:
         for step in (2, 4, 6):
             results.publish(step, {"loss": step} | ({"new\nname": 1} if step > 2 else {}))
         assert board.curves()["eval_dev", "new\nname"] == [(4, 1), (6, 1)]
-        withdraw_results(RunDirectory(run), 2)
+        withdraw_scores(RunDirectory(run), 2)
         assert shown(board, run) == {("eval_dev", "loss"): [(2, 2)]}
         for step, loss in (8, 80), (1, 10), (2, 20):
             results.catch_up()
             results.publish(step, {"loss": loss})
         assert shown(board, run) == {("eval_dev", "loss"): [(1, 10), (2, 20), (8, 80)]}
-        withdraw_results(RunDirectory(run), -1)
+        withdraw_scores(RunDirectory(run), -1)
         assert shown(board, run) == {}
 
 
@@ -61,7 +61,7 @@ def test_the_first_releases_file_for_each_score_becomes_a_few_under_a_running_bo
     with live_board(run) as board:
         board.curves()
         for step in range(40, 50):
-            with closing(Results(locate(folder))) as results:
+            with closing(ScoreWriter(locate(folder))) as results:
                 results.publish(step, {"loss": step})
             assert board.curves() == {("eval_dev", "loss"): [(at, at) for at in range(step + 1)]}
         assert shown(board, run)["eval_dev", "loss"] == scalars(folder)["loss"]

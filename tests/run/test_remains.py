@@ -10,7 +10,7 @@ import pytest
 
 import milepost as mp
 from milepost.run.metrics_log import MetricsLog, line_of, metrics_of, read_metrics
-from milepost.run.scores import read_score
+from milepost.run.scores import ScoreHistory
 from milepost.storage import locate
 from milepost.trainer.duties.reporting import LogWriter
 from tests.checkpoint.disks import WatchedDisk, error
@@ -84,7 +84,7 @@ def test_metrics_keep_their_names_and_those_stay_text(tmp_path, capsys):
     assert command("eval", tmp_path) == command("status", tmp_path) == 0
     assert "\x1b" not in "".join(capsys.readouterr())
     (row,) = read_metrics(locate(tmp_path / "train"))
-    score = read_score(locate(tmp_path / "eval_dev"), 2)
+    score = ScoreHistory(locate(tmp_path / "eval_dev")).read()[2]
     assert row["step"] == 2 and score["loss"] > 0
     for found in (
         metrics_of(row),

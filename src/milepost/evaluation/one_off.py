@@ -1,6 +1,6 @@
 """Scores checkpoints with other settings than a job's own, and records nothing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 
 from milepost.checkpoint import checkpoints
@@ -10,8 +10,9 @@ from milepost.experiment.config import params
 from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.run.directory import Job, RunDirectory
-from milepost.run.results import log_end_of_evaluation
-from milepost.run.scores import intact_text, scored_steps
+from milepost.run.score_writer import log_end_of_evaluation
+from milepost.run.scores import scored_steps
+from milepost.scrubbing import escape_surrogates
 
 _HARMLESS = ("device", "threads", "mirror", "stall_timeout", "first_step", "splits", "to")
 
@@ -23,13 +24,17 @@ def other_settings(
     folder = run.sidecar(job.name)
     if not scored_steps(folder):
         return []
-    then = params.to_text((run.read_record() or {}).get("params", {}))
+    then = _as_written((run.read_record() or {}).get("params", {}))
     with suppress(FileNotFoundError):  # Only a sidecar writes it.
-        then = intact_text((folder / "params.txt").read())
+        then = (folder / "params.txt").read()
     now = params.flatten(experiment)
     keys = [key for key in overridden if key in now and key.rpartition(".")[2] not in _HARMLESS]
     keys = [key for key in keys if not key.startswith(("keep.", "export.", "early_stop."))]
-    return [key for key in keys if f"\n{params.to_text({key: now[key]})}" not in f"\n{then}"]
+    return [key for key in keys if b"\n" + _as_written({key: now[key]}) not in b"\n" + then]
+
+
+def _as_written(values: Mapping[str, object]) -> bytes:
+    return escape_surrogates(params.to_text(values)).encode()
 
 
 def score_aside(

@@ -34,8 +34,8 @@ from milepost.evaluation.scorer import TOTAL_SAMPLES, Scorer
 from milepost.experiment.builders import weights_part
 from milepost.experiment.context import Context
 from milepost.run.events import Curves, Point
-from milepost.run.results import log_end_of_evaluation
 from milepost.run.score_journal import Withdrawals
+from milepost.run.score_writer import log_end_of_evaluation
 from milepost.storage import Location, Place, locate
 from milepost.storage.retry import retrying
 from milepost.tensors import modes
@@ -193,7 +193,7 @@ class _Evaluation:
             self.close()
             with closing(Curves(self._events, self.name)) as curves:
                 points = curves.points.values()
-                curves.update((), [p.step for p in points if withdrawals.undo(p.step, p.time)])
+                curves.update((), [p.step for p in points if withdrawals.withdraws(p.step, p.time)])
             self._withdrawals = withdrawals
 
     def has_results(self, checkpoint: Checkpoint) -> bool:

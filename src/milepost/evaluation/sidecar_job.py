@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -50,11 +50,11 @@ from milepost.export.choosing import WhichCheckpoint, holding, is_own
 from milepost.export.graph import graph_text
 from milepost.export.withdrawing import withdraw_best
 from milepost.log import Logger
+from milepost.run.consistency import repair_writer_status
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import JobStatus, read_status
 from milepost.run.records import write_report
-from milepost.run.repair_records import mend_writer_status
-from milepost.run.results import Results, log_end_of_evaluation
+from milepost.run.score_writer import ScoreWriter, log_end_of_evaluation, restore_note
 from milepost.run.scores import ScoreHistory
 from milepost.scrubbing import escape_surrogates
 from milepost.storage.retry import retrying
@@ -128,7 +128,7 @@ def run_sidecar(
         if checkpoint is not None:
             chosen = stack.enter_context(holding(run, experiment.retention, checkpoint))
             _check_choice(run, chosen)
-        mend_writer_status(run)
+        repair_writer_status(run)
         count = _score(
             experiment,
             run,
@@ -222,7 +222,7 @@ def _score_chosen(
     if chosen.location.parent.path == run.train.path and work.counts(chosen.step):
         metrics = None if follower.is_done(chosen) else follower.score_one(chosen)
     else:  # The checkpoint gets no note of its scores, so they don't rank it.
-        metrics = None if work.has_results(chosen) else score_checkpoint(work, chosen)
+        metrics = None if work.results.has_processed(chosen) else score_checkpoint(work, chosen)
     if work.ending:
         work.ending.finish(follower)
     return metrics
@@ -251,10 +251,10 @@ class JobWork:
     def __init__(
         self, experiment: Experiment, run: RunDirectory, job: Job, card: Card | None = None
     ) -> None:
-        self.results = Results(run.sidecar(job.name))
+        self.results = ScoreWriter(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job
         self._best_pretrained = BestPretrained(run, experiment)
-        ranks = ranks_checkpoints(experiment, job)
+        self._ranks = ranks = ranks_checkpoints(experiment, job)
         self._exports_best = experiment.export.best and ranks
         self.ending = Ending(run, experiment) if ranks and experiment.stops_by_sidecar else None
         self._is_best_unsettled = False
@@ -297,7 +297,12 @@ class JobWork:
             self._is_best_unsettled = False
 
     def has_results(self, checkpoint: Checkpoint) -> bool:
-        return self.results.is_processed(checkpoint)
+        if not self.results.has_processed(checkpoint):
+            return False
+        if self._ranks:  # Without its note, retention would keep the checkpoint for ever.
+            with suppress(VanishedError, OSError):
+                restore_note(checkpoint, self._job.name, self.results.entries[checkpoint.step])
+        return True
 
     def counts(self, step: int) -> bool:
         """False for a step that early stopping has cut off, or may yet cut off."""
@@ -308,7 +313,7 @@ class JobWork:
         self._falling_back(lambda: self._publish(checkpoint, metrics))
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
-        self.results.mark_processed(checkpoint, str(error))
+        self.results.publish_failure(checkpoint, error)
 
     def close(self) -> None:
         """The process may go on to other work, which mustn't inherit the limit on the GPU."""
@@ -381,4 +386,3 @@ class JobWork:
             graph = graph_text(experiment, self._stage, self._model, self._job.split, self._context)
             write_report(folder / f"{name}.graph.txt", graph)
             self._described_stage = self._stage
-        self.results.mark_processed(checkpoint)

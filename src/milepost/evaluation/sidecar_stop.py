@@ -32,7 +32,7 @@ from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status, status_file
 from milepost.run.logs import TrainingLogs
-from milepost.run.scores import read_score
+from milepost.run.scores import scored_steps
 
 logger, waiting_logger = Logger(__name__), Logger(WAITING_LOGGER)
 
@@ -133,7 +133,7 @@ class Ending:
         at = experiment.regular_save_before(step)
         if at is None or at < self._rule.first_step or checkpoint_at(run.train, at):
             return None
-        return None if read_score(run.sidecar(self._rule.job), at) else at
+        return None if at in scored_steps(run.sidecar(self._rule.job)) else at
 
     def _go_back(self, stop: Stop) -> None:
         """Leaves the run as a trainer does that learns of the stop in time."""

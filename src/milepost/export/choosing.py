@@ -19,7 +19,8 @@ from milepost.checkpoint import (
 )
 from milepost.errors import MilepostError, UsageError, command_line, require
 from milepost.run.directory import RunDirectory
-from milepost.run.scores import ScoreHistory, spelt
+from milepost.run.score_journal import quote_metric
+from milepost.run.scores import ScoreHistory
 from milepost.storage import Location, Place, locate
 
 WhichCheckpoint = int | Place | Checkpoint
@@ -107,7 +108,7 @@ def _best(run: RunDirectory, keep: Keep) -> Checkpoint:
     )
     best = best_of(scores_by_step(run, keep.metric or "", _all(run)), keep)
     if best is None:
-        known = {spelt(name) for found in _all(run) for name in found.scores}
+        known = {quote_metric(name) for found in _all(run) for name in found.scores}
         advice = f"They have: {', '.join(sorted(known))}."
         command = command_line("milepost", "eval", run, "--all", "--once")
         raise MilepostError(

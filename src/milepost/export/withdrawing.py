@@ -11,8 +11,8 @@ from milepost.errors import LockedError
 from milepost.export import publishing
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
-from milepost.run.results import withdraw_results
-from milepost.run.scores import last_scored_step
+from milepost.run.score_writer import withdraw_scores
+from milepost.run.scores import has_scores_after
 from milepost.storage import Location
 
 logger = Logger(__name__)
@@ -32,8 +32,9 @@ def has_later_results(run: RunDirectory, last_step: int) -> bool:
     """Whether `set_aside_after` has anything to do, as it may after a kill in the middle of it."""
     folders = run.train, run.exported, run.exported / "best"
     steps = [DirectoryView(folder).newest_step() for folder in folders]
-    steps += [last_scored_step(run.sidecar(job)) for job in run.sidecar_names()]
-    return any(step is not None and step > last_step for step in steps)
+    if any(step is not None and step > last_step for step in steps):
+        return True
+    return any(has_scores_after(run.sidecar(job), last_step) for job in run.sidecar_names())
 
 
 def withdraw_after(run: RunDirectory, last_step: int) -> None:
@@ -41,7 +42,7 @@ def withdraw_after(run: RunDirectory, last_step: int) -> None:
 
     It can be repeated after a kill, and never waits for a sidecar.
     """
-    withdraw_results(run, last_step)
+    withdraw_scores(run, last_step)
     _retire(run.exported, lambda step: step > last_step)
     withdraw_best(run, lambda step: step > last_step, waits=False)
     if (step := publishing.standing_step(run.inference)) is not None and step > last_step:

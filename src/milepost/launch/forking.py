@@ -13,8 +13,8 @@ from milepost.experiment.experiment import Experiment
 from milepost.export.choosing import WhichCheckpoint, holding
 from milepost.mirroring.logs import copy_logs
 from milepost.run.directory import RunDirectory
-from milepost.run.results import Results
-from milepost.run.score_survey import Survey
+from milepost.run.score_journal import Journal
+from milepost.run.score_writer import ScoreWriter
 from milepost.scrubbing import without_secrets
 from milepost.storage import Location, locate
 
@@ -144,10 +144,11 @@ def _copy_history(
 ) -> None:
     copy_logs(old.train, new.train, step, experiment)
     for job in old.sidecar_names():
-        entries = Survey(old.sidecar(job), {}, checked=1).entries
-        with closing(Results(new.sidecar(job))) as results:
-            for scored in sorted(at for at in entries if at <= step):
-                results.take(entries[scored], old.sidecar(job))
+        journal = Journal(old.sidecar(job))
+        journal.read()
+        with closing(ScoreWriter(new.sidecar(job))) as results:
+            for scored in sorted(at for at in journal.entries if at <= step):
+                results.copy(journal.entries[scored], journal.folder)
     if rollbacks:
         done = [
             one | {"reason": "before the fork", "retire": [], "done": True} for one in rollbacks

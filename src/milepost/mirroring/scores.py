@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from contextlib import closing
 
 from milepost.checkpoint import checkpoints
 from milepost.run.directory import RunDirectory
-from milepost.run.results import Results
-from milepost.run.score_journal import Entry, Journal, Withdrawals
-from milepost.run.scores import parse_score, scored_steps
+from milepost.run.score_journal import Entry, Journal
+from milepost.run.score_writer import ScoreWriter, restore_note
 from milepost.storage import Location
 
 
@@ -17,25 +15,15 @@ class _Side:
     """One job's folder, on one side."""
 
     def __init__(self, folder: Location) -> None:
-        self.results, self._journal = Results(folder), Journal(folder)
-        self._withdrawals = Withdrawals()
+        self.results, self._journal = ScoreWriter(folder), Journal(folder)
         self.entries: dict[int, Entry] = {}
         self.replaced: set[int] = set()
         """The steps that a sidecar has scored again since they were first seen."""
-        if not self._journal.read() and scored_steps(folder):  # The first release has no journal.
-            with closing(Results(folder)) as results:
-                results.catch_up()
-        self.read(is_first=True)
+        self.read()
 
-    def read(self, *, is_first: bool = False) -> None:
-        has_changed, withdrawals = (
-            self._journal.read(),
-            Withdrawals.read(self.results.folder.parent),
-        )
-        if is_first or has_changed or withdrawals != self._withdrawals:
-            before, self._withdrawals = self.entries, withdrawals
-            entries = self._journal.entries.items()
-            self.entries = {at: e for at, e in entries if not withdrawals.undo(at, e.since)}
+    def read(self) -> None:
+        if self._journal.read():
+            before, self.entries = self.entries, dict(self._journal.entries)
             self.replaced |= {at for at, e in self.entries.items() if before.get(at, e) != e}
 
     def give(self, other: _Side, last_step: int, check: Callable[[], None]) -> int | None:
@@ -46,7 +34,7 @@ class _Side:
             is_news = theirs and entry.text not in ("", theirs.text)
             if not theirs or (is_news and (step in self.replaced or not theirs.text)):
                 check()
-                other.results.take(entry, self.results.folder)
+                other.results.copy(entry, self.results.folder)
                 other.entries[step], given = entry, step
             self.replaced.discard(step)
         return given
@@ -77,10 +65,7 @@ class ScoreExchange:
         """One side's copy of one that the other has already deleted would wait on for its score."""
         for checkpoint in checkpoints(run.train):
             for job, (ours, _) in self._sides.items():
-                entry = ours.entries.get(checkpoint.step)
-                is_noted = any(name.startswith(f"{job}/") for name in checkpoint.scores)
-                if entry and entry.text and entry.save_id == checkpoint.save_id and not is_noted:
-                    checkpoint.record(job, parse_score(entry.text))
+                restore_note(checkpoint, job, ours.entries.get(checkpoint.step))
 
     def has_sent_after(self, step: int) -> bool:
         return any(max(far.entries, default=0) > step for _, far in self._jobs_of(self._far))

@@ -1,22 +1,23 @@
-"""A sidecar's score files, which outlive the checkpoints that they describe."""
+"""Reads the scores of an evaluator or decoder, which outlive the checkpoints that they describe.
+
+Everything here takes a job's folder, such as `run.sidecar("eval_dev")`, answers from its journal,
+and writes nothing. Withdrawn scores are left out.
+"""
 
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from milepost.run.score_journal import Entry, Journal, Withdrawals
+from milepost.errors import first_few
+from milepost.run.score_journal import PROCESSED, Journal, decoder_file, score_file
 from milepost.storage import Location
-
-PROCESSED = "processed_ckpts.txt"
-
-_SCORE_FILE = re.compile(r"score-([0-9]{8,})\.txt")
 
 
 class Scores(NamedTuple):
+    """The metrics that one job gave one step."""
+
     step: int
     metrics: dict[str, float]
 
@@ -28,132 +29,143 @@ class Samples(NamedTuple):
     rows: list[dict[str, Any]]
 
 
-def score_file(folder: Location, step: int) -> Location:
-    return folder / f"score-{step:08d}.txt"
+class ScoreHistory:
+    """One job's scores by step. Keep it if you poll, since it parses only what is new."""
 
+    def __init__(self, folder: Location) -> None:
+        self._journal = Journal(folder)
 
-def decoder_file(folder: Location, step: int) -> Location:
-    return folder / f"decoder_out_{step:08d}.jsonl"
+    def read(self) -> dict[int, dict[str, float]]:
+        """Returns each scored step's metrics, in order. Unchanged ones stay the same objects."""
+        self._journal.read()
+        entries = sorted(self._journal.entries.items())
+        return {step: entry.metrics for step, entry in entries if entry.text}
 
+    def of(self, metric: str) -> dict[int, float]:
+        """Reads again, and returns one metric's values by step."""
+        return {step: found[metric] for step, found in self.read().items() if metric in found}
 
-def spelt(name: str) -> str:
-    """A metric's name for a line of text: in JSON's quotes, if it could pass for something else."""
-    is_plain = name.isprintable() and name == name.strip() and name[:1] not in ('"', "")
-    return name if is_plain else json.dumps(name)
-
-
-def score_text(metrics: Mapping[str, float]) -> str:
-    return "".join(f"{spelt(name)}: {metrics[name]:.8g}\n" for name in sorted(metrics))
-
-
-def parse_score(text: str) -> dict[str, float]:
-    """A damaged line is left out."""
-    metrics = {}
-    for line in text.split("\n"):
-        name, colon, value = line.rpartition(": ")
-        with suppress(ValueError):
-            metrics.update({_unspelt(name): float(value)} if colon else {})
-    return metrics
-
-
-def _unspelt(text: str) -> str:
-    with suppress(ValueError):
-        if text.startswith('"') and spelt(name := json.loads(text)) == text:
-            return str(name)
-    return text
-
-
-def intact_text(data: bytes) -> str:
-    """The whole lines that are UTF-8, so that a damaged byte costs one line and not the file."""
-    lines = []
-    for line in data.split(b"\n")[:-1]:
-        with suppress(UnicodeDecodeError):
-            lines.append(f"{line.decode()}\n")
-    return "".join(lines)
-
-
-def read_score(folder: Location, step: int) -> dict[str, float] | None:
-    """None where there is none. The journal stands in for a file that is lost or looks damaged."""
-    data = None
-    with suppress(FileNotFoundError):
-        data = score_file(folder, step).read()
-    metrics = parse_score(intact_text(data or b""))
-    if metrics and score_text(metrics).encode() == data:
-        return metrics
-    (journal := Journal(folder)).read()
-    entry = journal.entries.get(step)
-    if entry and entry.text and not Withdrawals.read(folder.parent).undo(step, entry.since):
-        return parse_score(entry.text)
-    return None if data is None else metrics
-
-
-def read_decoded(folder: Location, step: int, limit: int) -> list[dict[str, Any]]:
-    """The first rows of a decoder's output, as far as they can be read."""
-    rows = []
-    with suppress(FileNotFoundError, ValueError):
-        for line in decoder_file(folder, step).read().splitlines()[:limit]:
-            rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict)]
+    def failed_steps(self) -> set[int]:
+        """Returns the steps that the job has given up on, as of the last `read`."""
+        entries = self._journal.entries.values()
+        return {entry.step for entry in entries if entry.failure and not entry.text}
 
 
 def scored_steps(folder: Location) -> list[int]:
-    return steps_among(folder.names())
-
-
-def steps_among(names: Iterable[str]) -> list[int]:
-    return sorted(int(match[1]) for match in map(_SCORE_FILE.fullmatch, names) if match)
+    """Returns the steps that have a score, in order."""
+    return _scored_steps(_read(folder))
 
 
 def last_scored_step(folder: Location) -> int | None:
+    """Returns the highest step that has a score, if any has."""
     return max(scored_steps(folder), default=None)
 
 
 def latest_scores(folder: Location) -> Scores | None:
-    step = last_scored_step(folder)
-    return None if step is None else Scores(step, read_score(folder, step) or {})
+    """Returns the scores of the highest step that has any."""
+    steps = _scored_steps(journal := _read(folder))
+    return Scores(steps[-1], journal.entries[steps[-1]].metrics) if steps else None
 
 
 def latest_samples(folder: Location, limit: int) -> Samples | None:
-    """An evaluator has scored steps too, but no rows."""
-    step = last_scored_step(folder)
-    return None if step is None else Samples(step, read_decoded(folder, step, limit))
+    """Returns up to `limit` outputs of the last scored step, as far as they can be read.
+
+    An evaluator's folder gives a step too, but no rows.
+    """
+    if (step := last_scored_step(folder)) is None:
+        return None
+    rows = []
+    with suppress(FileNotFoundError, ValueError):
+        for line in decoder_file(folder, step).read().splitlines()[:limit]:
+            rows.append(json.loads(line))
+    return Samples(step, [row for row in rows if isinstance(row, dict)])
 
 
-class ScoreHistory:
-    """One job's scores by step, less those that are withdrawn.
+def has_scores_after(folder: Location, last_step: int) -> bool:
+    """Returns whether a later step has a score, or files that a withdrawal has yet to remove."""
+    journal = _read(folder)
+    uncleared = [step for step in journal.withdrawn if score_file(folder, step).exists()]
+    return any(step > last_step for step in (*_scored_steps(journal), *uncleared))
 
-    They come from its journal, which has checksums. A score that it lacks is read from its file
-    once, unless that has gone and come back.
+
+class OutdatedFiles:
+    """Finds where a job's folder differs from what its journal, which has been read, calls for.
+
+    Unless it is `thorough`, it takes the files of all but the newest steps on trust if they exist.
     """
 
-    def __init__(self, folder: Location) -> None:
-        self._folder, self._journal = folder, Journal(folder)
-        self._known: dict[int, tuple[Entry | None, dict[str, float]]] = {}
-        self._withdrawals = Withdrawals()
+    _NEWEST = 20
 
-    def read(self) -> dict[int, dict[str, float]]:
-        listed = scored_steps(self._folder)  # First, since a score's entry is older than its file.
-        self._journal.read()
-        entries, self._withdrawals = self._journal.entries, Withdrawals.read(self._folder.parent)
-        before, self._known = self._known, {}
-        for step in sorted({*listed, *entries}):
-            entry, known = entries.get(step), before.get(step)
-            if entry and self._withdrawals.undo(step, entry.since):
-                continue
-            if not known or known[0] != entry:
-                found = parse_score(entry.text) if entry else read_score(self._folder, step)
-                known = entry, found or {}
-            if known[1]:
-                self._known[step] = known
-        return {step: metrics for step, (_, metrics) in self._known.items()}
+    def __init__(self, journal: Journal, *, thorough: bool) -> None:
+        folder, names = journal.folder, set(journal.folder.names())
+        steps = _scored_steps(journal)
+        trusted = set() if thorough else set(steps[: -self._NEWEST])
 
-    def failed_steps(self) -> set[int]:
-        """Those that the job has given up on, as of the last `read`."""
-        return {
-            step
-            for step, entry in self._journal.entries.items()
-            if entry.failure and not (entry.text or self._withdrawals.undo(step, entry.since))
-        }
+        def is_trusted(file: Location, step: int) -> bool:
+            return step in trusted and file.name in names
 
-    def of(self, metric: str) -> dict[int, float]:
-        return {step: found[metric] for step, found in self.read().items() if metric in found}
+        self.scores: list[int] = []
+        """The steps whose score file is missing or wrong."""
+        self.outputs: list[int] = []
+        """The steps whose decoder's file is missing or has another size."""
+        for step in steps:
+            entry, file = journal.entries[step], score_file(folder, step)
+            if not is_trusted(file, step) and _contents(file) != entry.score_text.encode():
+                self.scores.append(step)
+            file, size = decoder_file(folder, step), entry.output_bytes
+            if size is not None and not is_trusted(file, step) and _size(file) != size:
+                self.outputs.append(step)
+
+        kinds = score_file, decoder_file
+        withdrawn = [kind(folder, step) for step in journal.withdrawn for kind in kinds]
+        self.leftovers = [file for file in withdrawn if file.name in names]
+        """The files of withdrawn steps."""
+
+        lines = (folder / PROCESSED).read_log().splitlines(keepends=True)
+        wanted = {e.processed_line: e.step for e in journal.entries.values() if e.save_id}
+        self.unlisted = [wanted[line] for line in wanted.keys() - set(lines)]
+        """The steps that the list of processed checkpoints lacks."""
+        self.is_list_wrong = sorted(lines) != sorted(wanted)
+
+
+def problems_in(folder: Location) -> list[str]:
+    """Returns a sentence for each kind of file in a job's folder that is damaged or missing."""
+    journal = _read(folder)
+    outdated = OutdatedFiles(journal, thorough=False)
+    if journal.read():  # The job is at work, so its files may differ for a moment.
+        return []
+    # The newest entry's files may still be on their way.
+    newest = next(reversed(journal.entries), None)
+    files = [*journal.damaged, *journal.withdrawals.damaged_copies(folder.parent)]
+    files += [score_file(folder, step) for step in outdated.scores if step != newest]
+    files += [folder / PROCESSED] if set(outdated.unlisted) - {newest} else []
+    outputs = [decoder_file(folder, step) for step in outdated.outputs]
+    remedy = f"The next start of {folder.name} rebuilds what it can."
+    return [f"{describe_loss(lost)} {remedy}" for lost in (files, outputs) if lost]
+
+
+def describe_loss(files: list[Location]) -> str:
+    """Returns a sentence that names the first few of these damaged or missing files."""
+    return f"Damaged or missing: {first_few([str(file) for file in files])}."
+
+
+def _read(folder: Location) -> Journal:
+    journal = Journal(folder)
+    journal.read()
+    return journal
+
+
+def _scored_steps(journal: Journal) -> list[int]:
+    return sorted(step for step, entry in journal.entries.items() if entry.text)
+
+
+def _contents(file: Location) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return file.read()
+    return None
+
+
+def _size(file: Location) -> int | None:
+    with suppress(FileNotFoundError), closing(file.open_reader()) as reader:
+        return reader.size
+    return None

@@ -13,11 +13,11 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from milepost.run import scores
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
 from milepost.run.metrics_log import numbers_of, read_metrics
 from milepost.run.records import number, read_rollbacks
+from milepost.run.scores import ScoreHistory
 from milepost.scrubbing import without_secrets
 from milepost.storage import Log
 from milepost.trackers import supervisor
@@ -105,10 +105,9 @@ def read_news(run: RunDirectory, journal: Journal) -> News:
     logged = read_metrics(run.train, after=last_sent)
     rows = [Row(TRAINING, row["step"], number(row, "time"), numbers_of(row)) for row in logged]
     for job in run.sidecar_names():
-        folder = run.sidecar(job)
-        for step in sorted({*scores.scored_steps(folder)} - journal.steps_of(job)):
-            if found := scores.read_score(folder, step):
-                rows.append(Row(job, step, time.time(), found))
+        history = ScoreHistory(run.sidecar(job)).read()
+        for step in sorted(history.keys() - journal.steps_of(job)):
+            rows.append(Row(job, step, time.time(), history[step]))
     # Last, since a trainer records its parameters before it logs anything with them.
     params = without_secrets((run.read_record() or {}).get("params", {}))
     settled = _last_settled_step(run, params, state, logged[-1]["step"] if logged else last_sent)

@@ -5,7 +5,7 @@ from milepost.experiment.config import changes, params, run_record, secrets
 from milepost.experiment.experiment import Experiment
 from milepost.export.withdrawing import withdraw_after
 from milepost.log import Logger
-from milepost.run import repair_records
+from milepost.run import consistency
 from milepost.run.directory import RunDirectory, RunRecord, steps_of
 from milepost.run.metrics_log import MetricsLog, read_metrics
 from milepost.run.records import write_report
@@ -18,8 +18,8 @@ _EVALUATING = ("eval.every_steps", "eval.every_epochs")
 
 def check_remains(run: RunDirectory) -> None:
     """Call it before the new attempt replaces the last trainer's status, which it reads."""
-    repair_records.refuse_to_start_over_remains(run)
-    repair_records.mend_stop_request(run)
+    consistency.refuse_lost_checkpoints(run)
+    consistency.repair_stop_request(run)
 
 
 def before_resuming(

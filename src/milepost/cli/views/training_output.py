@@ -58,7 +58,7 @@ def _running_jobs(run: RunDirectory) -> list[str]:
 @contextmanager
 def without_evaluation_lines() -> Iterator[None]:
     """Hides the log's "End of evaluation" lines, for a command that shows scores in its own way."""
-    logger = logging.getLogger("milepost.run.results")
+    logger = logging.getLogger("milepost.run.score_writer")
 
     def is_shown(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("End of evaluation")

@@ -13,7 +13,6 @@ from milepost.run import goodput, job_status, scores, stall
 from milepost.run.directory import RunDirectory, steps_of
 from milepost.run.job_status import JobRecord
 from milepost.run.records import number
-from milepost.run.score_survey import problems_in
 from milepost.scrubbing import censor
 from milepost.storage import Location
 
@@ -104,7 +103,8 @@ def describe_run(run: RunDirectory) -> RunFacts:
         attempts = job_status.read_attempts(run, problems)
     with collecting_errors(problems):
         sidecars = _sidecars(run, saved)
-        problems += [text for job in run.sidecar_names() for text in problems_in(run.sidecar(job))]
+        for job in run.sidecar_names():
+            problems += scores.problems_in(run.sidecar(job))
     mirror = None
     with collecting_errors(problems):
         mirror = mirror_facts(run.train, saved)

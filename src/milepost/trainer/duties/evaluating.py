@@ -14,7 +14,7 @@ from milepost.experiment.ranking import check_metric
 from milepost.export.best import export_if_best, mend_best
 from milepost.export.best_pretrained import BestPretrained
 from milepost.run.directory import RunDirectory
-from milepost.run.results import Results, log_end_of_evaluation
+from milepost.run.score_writer import ScoreWriter, log_end_of_evaluation
 from milepost.trainer.duties.duty import Progress, Step
 from milepost.trainer.duties.saving import Saving
 from milepost.trainer.duties.stopping import Stopper
@@ -39,7 +39,8 @@ class InlineEvaluation:
         self._saving_on_failure = saving_on_failure
         self._scorers: dict[str, SplitScorer] = {}
         self._results = {
-            split: Results(run.sidecar(f"eval_{split}")) for split in self._experiment.eval.splits
+            split: ScoreWriter(run.sidecar(f"eval_{split}"))
+            for split in self._experiment.eval.splits
         }
         self._passes: Counter[tuple[int, str, int | None]] = Counter()
         """The watchdog gives the first pass of each kind more time."""

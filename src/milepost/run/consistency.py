@@ -1,4 +1,8 @@
-"""Notices what a run has lost, and rebuilds a record from the others where they tell enough."""
+"""Checks that a job makes as it starts, for a run directory that may have lost some of its files.
+
+A run whose checkpoints are gone is refused. Two small records, which only coordinate the jobs, are
+rebuilt from the last trainer's status.
+"""
 
 from contextlib import suppress
 
@@ -14,7 +18,11 @@ from milepost.run.scores import last_scored_step
 logger = Logger(__name__)
 
 
-def refuse_to_start_over_remains(run: RunDirectory) -> None:
+def refuse_lost_checkpoints(run: RunDirectory) -> None:
+    """Raises DamagedError if the run has been trained, but its checkpoints are gone.
+
+    Starting it again would erase its log, and mix its old scores with the new ones.
+    """
     """Where its checkpoints are gone, starting would erase its log and mix in its old scores."""
     view = DirectoryView(run.train)
     newest = view.newest_step()
@@ -42,8 +50,11 @@ def _shows_progress(run: RunDirectory) -> bool:
     )
 
 
-def mend_stop_request(run: RunDirectory) -> None:
-    """From the last trainer's status, so call it before the next replaces that."""
+def repair_stop_request(run: RunDirectory) -> None:
+    """Rebuilds a trial's lost request to stop, or removes a damaged one that can't be rebuilt.
+
+    It reads the last trainer's status, so call it before a new trainer replaces that.
+    """
     if run.steps_to_stop_under() is not None:
         return
     status = read_status(run, "trainer") or {}
@@ -57,8 +68,11 @@ def mend_stop_request(run: RunDirectory) -> None:
         run.stop_request.remove()
 
 
-def mend_writer_status(run: RunDirectory) -> None:
-    """Without it, a sidecar of a finished run would wait for ever for another checkpoint."""
+def repair_writer_status(run: RunDirectory) -> None:
+    """Marks a finished run's checkpoints as complete again, if the writer's status is lost.
+
+    Otherwise a sidecar would wait for ever for another checkpoint.
+    """
     is_lost = DirectoryView(run.train).writer().get("state", "unknown") == "unknown"
     if is_lost and (read_status(run, "trainer") or {}).get("state") == "finished":
         with suppress(OSError):  # The sidecar then says why it waits.
