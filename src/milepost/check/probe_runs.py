@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint import Checkpoint, checkpoints, read_weights
+from milepost.checkpoint import Checkpoint, checkpoints
 from milepost.device import accelerator
 from milepost.errors import MilepostError
 from milepost.evaluation.sidecar_job import JobWork
@@ -105,7 +105,7 @@ def _compare_export(
 ) -> Iterator[Any]:
     stage = builders.stage_of(checkpoint, experiment)
     model = builders.build_model(experiment, stage, context)
-    transfer(read_weights(run.inference / "model.safetensors"), model)
+    transfer(Checkpoint(run.inference / "model.safetensors").load_weights("model"), model)
     restore_extra_state(experiment, stage, model, context, checkpoint)
     for split in experiment.eval.splits:
         score = partial(SplitScorer(experiment, split, context).score, stage, model)

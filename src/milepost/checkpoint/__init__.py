@@ -11,7 +11,6 @@ from milepost.checkpoint.checkpoint import (
     checkpoint_at,
     inspect,
     newest_first,
-    read_weights,
 )
 from milepost.checkpoint.directory.leases import Lease, leasing, register_follower
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
@@ -22,6 +21,7 @@ from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
 from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
+from milepost.checkpoint.layouts.foreign import HuggingFaceLayout, TorchSaveLayout
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.history import real_path
 from milepost.checkpoint.mirror.readonly import hand_over, is_mirror_ahead
@@ -67,6 +67,7 @@ __all__ = [
     "DirectoryView",
     "EvaluationPoint",
     "Every",
+    "HuggingFaceLayout",
     "Keep",
     "Lease",
     "MirrorTarget",
@@ -77,6 +78,7 @@ __all__ = [
     "ScoreName",
     "StateIndex",
     "Tenancy",
+    "TorchSaveLayout",
     "Watcher",
     "amend_values",
     "best_step",
@@ -107,7 +109,6 @@ __all__ = [
     "outline",
     "plan_pruning",
     "prune",
-    "read_weights",
     "real_path",
     "register_follower",
     "repair",

@@ -287,11 +287,6 @@ class Checkpoint:
         return f"Checkpoint({str(self.location)!r})"
 
 
-def read_weights(file: Location) -> Weights:
-    """The model's weights in a checkpoint or a file of weights."""
-    return Checkpoint(file).load_weights("model")
-
-
 def checkpoints(directory: Place) -> list[Checkpoint]:
     """Milepost's checkpoints directly in `directory`, oldest first, damaged ones included."""
     root = locate(directory)

@@ -63,8 +63,7 @@ def _weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.is_foreign:
         lost = [at for at in (checkpoint.origin or {})["left_out"] if at.startswith(f"{part}.")]
         require(not lost, f"{checkpoint.location} has unreadable weights: {first_few(lost)}.")
-        manifest: Any = checkpoint.manifest
-        manifest.verify(part)  # Or damage would get new checksums.
+    checkpoint.layout.verify_unchecked(part)
     with nullcontext() if checkpoint.is_foreign else leasing(checkpoint):
         weights: dict[str, Any] = checkpoint.load(part)[part]
         if isinstance(weights, dict):

@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import pickletools
-import re
 import sys
 import zipfile
 from collections import Counter
@@ -20,6 +19,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import milepost as mp
+from milepost.checkpoint import TorchSaveLayout
 from milepost.integrations.lightning import names
 from milepost.integrations.lightning.state import contents, hyperparameters, position
 from milepost.log import Logger
@@ -156,7 +156,7 @@ def newest_stock_file(trainer: pl.Trainer) -> str | None:
 
 
 def has_several_stock_runs(folder: str) -> bool:
-    return any(re.search(r"-v[0-9]+\.ckpt$", name) for name in _listing(folder))
+    return any(map(TorchSaveLayout.version_of, _listing(folder)))
 
 
 def _listing(folder: str) -> list[str]:

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import milepost as mp
+from milepost.checkpoint import HuggingFaceLayout
 from milepost.log import Logger
 from milepost.scrubbing import comparable, without_secrets
-from milepost.storage import locate
+from milepost.storage import Location, locate
 
 logger = Logger(__name__)
 
-_STATE = "trainer_state.json"
-"""The stock trainer writes this last."""
-
 
 def is_stock_checkpoint(path: str | Path) -> bool:
-    return Path(path, _STATE).is_file()
+    """Whether the stock trainer saved this folder. It reads only local ones."""
+    return "://" not in str(path) and HuggingFaceLayout.has_trainer_state(locate(path))
 
 
 def has_gone(checkpoint: str) -> bool:
@@ -37,13 +35,13 @@ class Origin:
             self.named = os.fspath(request) if "://" in str(request) else os.path.realpath(request)
         self.stock_folder: str | None = None
         own = mp.checkpoints(directory)
-        stock = _stock_folders(directory)
-        if own and stock and _step_of(stock[0].name) > own[-1].step:
-            logger.notice("%s is passed over, since Milepost's checkpoints come first.", stock[0])
+        stock = HuggingFaceLayout.resumable_saves(locate(directory))
+        if own and (n := max(stock, default=0)) > own[-1].step:
+            logger.notice("%s is passed over, since Milepost's checkpoints come first.", stock[n])
         elif not own and self.named:
             self.stock_folder = self.named if is_stock_checkpoint(self.named) else None
         elif not own:
-            self.stock_folder = next(map(str, filter(_is_intact, stock)), None)
+            self.stock_folder = next(map(str, filter(_is_intact, reversed(stock.values()))), None)
         if request is False and (own or stock):
             raise mp.UsageError(
                 f"{directory} has checkpoints, and resume_from_checkpoint is False. Use a new "
@@ -64,22 +62,7 @@ class Origin:
         return is_own and named.name >= Path(checkpoint.path).name
 
 
-def _step_of(name: str) -> int:
-    return int(name.removeprefix("checkpoint-"))
-
-
-def _stock_folders(directory: Path) -> list[Path]:
-    """Those that the stock trainer finished writing, newest first."""
-    names = [name for name in os.listdir(directory) if re.fullmatch(r"checkpoint-[0-9]+", name)]
-    folders = [directory / name for name in sorted(names, key=_step_of, reverse=True)]
-    return [
-        folder
-        for folder in folders
-        if is_stock_checkpoint(folder) and not (folder / "checkpoint-is-incomplete.txt").exists()
-    ]
-
-
-def _is_intact(folder: Path) -> bool:
+def _is_intact(folder: Location) -> bool:
     try:
         mp.Checkpoint(folder).verify()
     except mp.DamagedError as error:
