@@ -1,4 +1,9 @@
-"""Turns indices into a batch, in the training's process or in a worker."""
+"""Turns indices into a batch, in the training process or in a worker.
+
+`Loader` and the adapter both decide in the training process which indices make a batch and which
+seed goes with them. They send that to a `Fetcher` as a `Request`. A batch's randomness is thus the
+same in any worker, and whether or not the batches before it were loaded.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,46 +11,74 @@ from typing import Any, NamedTuple
 import xxhash
 
 from milepost.data import rng, set_epoch
+from milepost.tensors.sketches import sketch
 
 
 class Request(NamedTuple):
-    indices: list[Any]
-    epoch: int
-    epoch_seed: int
+    """Asks a `Fetcher` for one batch."""
+
+    indices: Any
+    batch_seed: str | None = None
+    """The seed under which the whole batch is loaded. The adapter sets it."""
+    epoch: int | None = None
+    """The epoch to tell a dataset that has `set_epoch`. `Loader` sets it, and `epoch_seed`."""
+    epoch_seed: int = 0
+    twice: bool = False
+    """Loads the batch twice. The answer is then a sketch of the first result, and the second."""
 
 
 class Fetcher:
+    """Wraps a dataset and its collate function as a dataset whose keys are requests.
+
+    With `seed_samples`, each sample is loaded under a seed made of its index and the epoch's seed.
+    Without `is_batched`, a request's `indices` is one key, as in a DataLoader with no batch size.
+    """
+
     def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Any], seed_samples: bool
+        self,
+        dataset: Any,
+        collate: Callable[[Any], Any],
+        *,
+        seed_samples: bool = False,
+        is_batched: bool = True,
     ) -> None:
-        self._dataset = dataset
-        self._collate = collate
-        self._seed_samples = seed_samples
+        self.dataset, self._collate = dataset, collate
+        self._seed_samples, self._is_batched = seed_samples, is_batched
         self.listeners = set_epoch.listeners(dataset)
 
     def tell_epoch(self, epoch: int, seed: int) -> None:
-        """A worker tells its own copy of the dataset, when it gets to that epoch."""
-        if set_epoch.has_news(self.listeners, epoch):
+        """Calls `set_epoch` on this process's copy of the dataset, unless it has that epoch."""
+        if set_epoch.is_outdated(self.listeners, epoch):
             with rng.isolated(seed):
                 set_epoch.tell(self.listeners, epoch)
 
     def __getitem__(self, request: Request) -> Any:
-        dataset, indices = self._dataset, request.indices
-        if self.listeners:
+        if request.twice:
+            once = request._replace(twice=False)
+            return sketch(self[once]), self[once]
+        if self.listeners and request.epoch is not None:
             self.tell_epoch(request.epoch, request.epoch_seed)
+        if request.batch_seed is not None:
+            with rng.preserved():
+                rng.seed_host_from_text(request.batch_seed)
+                return self._load(request.indices)
         if not self._seed_samples:
-            many = getattr(dataset, "__getitems__", None)
-            return self._collate(many(indices) if many else [dataset[index] for index in indices])
-        before = rng.host_state()
-        try:
+            return self._load(request.indices)
+        with rng.preserved():
             samples = []
-            for index in indices:
+            for index in request.indices:
                 rng.seed_host(xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed))
-                samples.append(dataset[index])
+                samples.append(self.dataset[index])
             return self._collate(samples)
-        finally:
-            rng.set_host_state(before)
+
+    def _load(self, indices: Any) -> Any:
+        dataset = self.dataset
+        if not self._is_batched:
+            return self._collate(dataset[indices])
+        many = getattr(dataset, "__getitems__", None)
+        return self._collate(many(indices) if many else [dataset[index] for index in indices])
 
 
 def unchanged(batch: Any) -> Any:
+    """Returns its argument. Unlike a lambda, it can be sent to a spawned worker."""
     return batch

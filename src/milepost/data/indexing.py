@@ -113,7 +113,7 @@ class IndexedBatches:
                 mark = Mark(epoch + 1, 0, high - low)
                 if after < end:
                     mark = Mark(epoch, after, high - low, order=digest)
-                yield mark, Request(indices, epoch, epoch_seed)
+                yield mark, Request(indices, epoch=epoch, epoch_seed=epoch_seed)
             epoch, start = epoch + 1, 0
 
     @property

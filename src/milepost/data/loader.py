@@ -126,7 +126,7 @@ class Loader:
                 dataset, collate, buffer, workers, drop_last, seed_samples, divided
             )
             return
-        fetcher = Fetcher(dataset, collate, seed_samples)
+        fetcher = Fetcher(dataset, collate, seed_samples=seed_samples)
         if fetcher.listeners:  # A dataset that is told the epoch may change its length with it.
             self._first_length = len(dataset)
         self._source = IndexedBatches(

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from milepost.data import set_epoch
-from milepost.data.adapters import checked_source, is_plain_data_loader, iterate, own_generators
+from milepost.data.adapter import has_stock_samplers, iterate, torch_generators
 from milepost.data.batches import count_examples, first_examples
+from milepost.data.endless import checked_source
 from milepost.data.loader import Loader
 
 
@@ -26,13 +27,14 @@ class Passes:
         `together` says that all the ranks make this pass.
         """
         source = checked_source(self._build()) if self._kept is None else self._kept
-        if isinstance(source, Loader) or is_plain_data_loader(source):
+        is_rewindable = has_stock_samplers(source) and not source.persistent_workers
+        if is_rewindable or isinstance(source, Loader):
             self._kept = source
         if isinstance(source, Loader):
             loader = source.restarted(samples, together=together)
             return ((batch, loader.examples) for batch in itertools.islice(loader, steps))
         set_epoch.rewind(source)
-        for generator in own_generators(source):
+        for generator in torch_generators(source):
             generator.manual_seed(generator.initial_seed())
         return itertools.islice(_counted(iterate(source), samples), steps)
 

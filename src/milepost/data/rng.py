@@ -1,4 +1,11 @@
-"""The global random generators: seeding them, lending them to a piece of work, and saving them."""
+"""Seeds, lends and saves the global random generators of Python, NumPy and torch.
+
+Data is loaded under seeds of its own, inside `isolated` or `preserved`. The model's random numbers
+then don't depend on which batches were loaded in this process, and a resume may skip batches or
+load them again. `RNG` is the part of a checkpoint that holds the generators themselves.
+
+The *host* generators are those three on the CPU, as opposed to an accelerator's.
+"""
 
 import random
 from collections.abc import Callable, Iterator
@@ -16,13 +23,16 @@ from milepost.runtime import distributed
 default_seed: ContextVar[int] = ContextVar("default_seed", default=0)
 """The seed of a Loader that is given none."""
 
+HostState = tuple[Any, Any, torch.Tensor]
+"""The states of Python's, NumPy's and torch's CPU generator."""
+
 _WORD = 0xFFFFFFFF
 _FRESH = 624
-"""Where a Mersenne Twister stands in its state once it is seeded."""
+"""The index at which a Mersenne Twister stands in its state once it is seeded."""
 
 
 def derive(*keys: object) -> int:
-    """A 64-bit seed that depends on the keys alone."""
+    """Returns a 64-bit seed that depends on the `repr` of the keys alone."""
     return xxhash.xxh3_64_intdigest(repr(keys).encode())
 
 
@@ -34,57 +44,88 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed >> 32)
 
 
+def seed_host_from_text(text: str) -> None:
+    """Seeds the same generators as `seed_host`, with the numbers that the adapter's batches get.
+
+    The two can't be one, since saved runs depend on the numbers of each.
+    """
+    random.seed(text)
+    np.random.seed(random.getrandbits(32))
+    torch.default_generator.manual_seed(random.getrandbits(63))
+
+
 def seed_all(seed: int) -> None:
-    torch.manual_seed(seed)  # This reaches every kind of accelerator.
+    """Seeds the host's generators and those of every accelerator."""
+    torch.manual_seed(seed)
     seed_host(seed)
 
 
-def host_state() -> tuple[Any, Any, torch.Tensor]:
-    numpy_state: Any = np.random.get_state(legacy=False)
-    if "key" in numpy_state["state"]:  # NumPy takes a list back five times as fast as an array.
-        numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
-    return random.getstate(), numpy_state, torch.default_generator.get_state()
+def host_state() -> HostState:
+    """Returns a copy of the host generators' state, which a checkpoint can hold."""
+    return random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state()
 
 
-def watch_host() -> Callable[[], str]:
-    """Call it after `seed_host`. Its result gives a digest of the draws since, or "" for none."""
-    torch_state = torch.default_generator.get_state().numpy().tobytes()
-
-    def draws() -> str:
-        numpy_state: Any = np.random.get_state(legacy=False)
-        words, now = random.getstate()[1], torch.default_generator.get_state().numpy().tobytes()
-        place = numpy_state["state"].get("pos", _FRESH)
-        if words[-1] == place == _FRESH and now == torch_state:
-            return ""
-        # A twister's first word changes with each round, and its place within one.
-        marks = words[0], words[-1], int(numpy_state["state"].get("key", [0])[0]), place
-        return xxhash.xxh3_64_hexdigest(now, derive(*marks))
-
-    return draws
-
-
-def set_host_state(state: tuple[Any, Any, torch.Tensor]) -> None:
+def set_host_state(state: HostState) -> None:
+    """Puts the host generators into a state that `host_state` returned."""
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.default_generator.set_state(state[2])
 
 
 @contextmanager
+def preserved() -> Iterator[None]:
+    """Lends the host generators to a block, and undoes whatever it seeds or draws."""
+    before = host_state()
+    if "key" in (numpy_state := before[1]["state"]):
+        numpy_state["key"] = numpy_state["key"].tolist()  # NumPy loads a list five times as fast.
+    try:
+        yield
+    finally:
+        set_host_state(before)
+
+
+@contextmanager
 def isolated(*keys: object, device: torch.device | None = None) -> Iterator[None]:
-    """Seeds the host's generators, and a device's, from the keys for the length of a block."""
-    seed, before = derive(*keys), host_state()
-    with accelerator.seeded(device or accelerator.CPU, seed):
+    """Seeds the host generators, and the device's, from the keys for the length of a block."""
+    seed = derive(*keys)
+    with preserved(), accelerator.seeded(device or accelerator.CPU, seed):
         seed_host(seed)
-        try:
-            yield
-        finally:
-            set_host_state(before)
+        yield
+
+
+def watch_host() -> Callable[[], str]:
+    """Starts to watch the host generators, which must just have been seeded by `seed_host`.
+
+    The function that it returns gives a digest of what was drawn since, or "" if nothing was.
+    """
+    torch_state = torch.default_generator.get_state().numpy().tobytes()
+
+    def draws() -> str:
+        numpy_state: Any = np.random.get_state(legacy=False)
+        words, now = random.getstate()[1], torch.default_generator.get_state().numpy().tobytes()
+        index = numpy_state["state"].get("pos", _FRESH)
+        if words[-1] == index == _FRESH and now == torch_state:
+            return ""
+        # A twister's first word changes with each round, and its index within a round.
+        marks = words[0], words[-1], int(numpy_state["state"].get("key", [0])[0]), index
+        return xxhash.xxh3_64_hexdigest(now, derive(*marks))
+
+    return draws
 
 
 class RNG:
-    """Saves and restores Python's, NumPy's and torch's generators, an accelerator's among them."""
+    """A part of a state that stands for the global random generators.
+
+    It saves and restores Python's, NumPy's and torch's, with those of the accelerator in use. It
+    holds nothing itself, so any instance will do. Each rank saves its own.
+    """
 
     def state_dict(self) -> dict[str, Any]:
+        """Reads the generators, without drawing from them.
+
+        Returns:
+            A copy of each generator's state, and the number of this rank.
+        """
         version, words, gauss = random.getstate()
         return {
             "rank": distributed.rank(),
@@ -95,12 +136,17 @@ class RNG:
         } | accelerator.generator_states()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Sets the generators.
+
+        Args:
+            state: What `state_dict` returned. Another rank's state, which a rank gets when there
+                are more ranks than were saved, only seeds the generators, together with this
+                rank's number. No two ranks then draw the same numbers.
+        """
         if state["rank"] != distributed.rank():
-            # There are more ranks than were saved, and no two may draw the same numbers.
             seed_all(derive(state["torch"].tolist(), distributed.rank()))
             return
         python = state["python"]
-        random.setstate((python["version"], tuple(python["words"].tolist()), python["gauss"]))
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"])
+        python_state = python["version"], tuple(python["words"].tolist()), python["gauss"]
+        set_host_state((python_state, state["numpy"], state["torch"]))
         accelerator.set_generator_states(state)

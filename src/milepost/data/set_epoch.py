@@ -32,7 +32,7 @@ def listeners(*sources: Any) -> list[Any]:
     return found[::-1]
 
 
-def has_news(found: Iterable[Any], epoch: int) -> bool:
+def is_outdated(found: Iterable[Any], epoch: int) -> bool:
     return any(_told.get(id(listener)) != epoch for listener in found)
 
 

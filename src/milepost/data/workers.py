@@ -16,10 +16,10 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from milepost.data.batches import Pinnable
-from milepost.data.fetching import unchanged
+from milepost.data.fetching import Fetcher, unchanged
 from milepost.errors import STOP_SIGNALS, MilepostError
 
 is_in_a_job: ContextVar[bool] = ContextVar("is_in_a_job", default=False)
@@ -29,14 +29,17 @@ _shielded_process = 0
 _DYING_SECONDS = 5.0
 
 
-class Shielding:
-    """A `worker_init_fn` that also calls the user's own. It reaches spawned workers too."""
+class WorkerInit:
+    """A `worker_init_fn` that shields its worker, forked or spawned, and calls the user's own."""
 
     def __init__(self, users_own: Callable[[int], object] | None = None) -> None:
         self._users_own = users_own
 
     def __call__(self, worker_id: int) -> None:
         _shield()
+        worker = get_worker_info()
+        if worker and isinstance(worker.dataset, Fetcher):  # Users look for their dataset there.
+            object.__setattr__(worker, "dataset", worker.dataset.dataset)
         if self._users_own:
             self._users_own(worker_id)
 
@@ -53,7 +56,7 @@ def in_workers(
             num_workers=workers,
             collate_fn=Pinnable if pins else unchanged,
             pin_memory=pins,
-            worker_init_fn=Shielding(),
+            worker_init_fn=WorkerInit(),
             generator=torch.Generator().manual_seed(seed),  # Or it draws from the model's.
             **options,
         )
@@ -89,10 +92,12 @@ def _is_cut_off(error: Exception) -> bool:
     return is_reading and isinstance(error, EOFError | ConnectionError | FileNotFoundError)
 
 
-def shield_workers_of(source: Any) -> None:
-    loader = getattr(source, "base_dataloader", source) if isinstance(source, DataLoader) else None
-    if loader is not None and loader.num_workers and type(loader.worker_init_fn) is not Shielding:
-        loader.worker_init_fn = Shielding(loader.worker_init_fn)
+def shield_workers(loader: Any) -> None:
+    """Shields the workers that a user's DataLoader starts from now on. Ignores other iterables."""
+    if isinstance(loader, DataLoader):
+        loader = getattr(loader, "base_dataloader", loader)  # Accelerate's loaders wrap torch's.
+        if loader.num_workers and not isinstance(loader.worker_init_fn, WorkerInit):
+            loader.worker_init_fn = WorkerInit(loader.worker_init_fn)
 
 
 def _shield() -> None:

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from milepost.checkpoint import Checkpoint
 from milepost.data import rng
-from milepost.data.adapters import checked_source
 from milepost.data.batches import to_device
+from milepost.data.endless import checked_source
 from milepost.data.loader import Loader
 from milepost.data.passes import Passes
 from milepost.errors import MismatchError, UsageError, require, require_count

@@ -14,12 +14,12 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import milepost as mp
-from milepost.data.exact_loader import shield_workers
+from milepost.data.workers import shield_workers
 from milepost.integrations.hosting import changes
 from milepost.integrations.lightning import names, origin, private
 from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, position
-from milepost.integrations.lightning.state.feeds import Unopened
+from milepost.integrations.lightning.state.loaders import Unopened
 from milepost.log import Logger
 from milepost.tensors.sketches import is_other_data
 
@@ -65,7 +65,7 @@ class Fitting:
             trainer.fit_loop.epoch_progress.increment_completed()
             private.forget_restart(trainer)
         with self._stack:
-            self._stack.callback(self._position.feeds.close)
+            self._stack.callback(self._position.loaders.close)
             stock()
             has_data = trainer.train_dataloader is not None and trainer.num_training_batches
             if self._saved and has_data and not self._has_started:
@@ -131,7 +131,7 @@ class Fitting:
         self._undo("on_train_epoch_start", rates)
 
     def open_epoch(self, stock: Any, fetcher: Any) -> None:
-        trainer, feeds = self._trainer, self._position.feeds
+        trainer, tracked = self._trainer, self._position.loaders
         combined = private.training_loaders(trainer)
         progress = trainer.fit_loop.epoch_loop.batch_progress
         fetcher.setup(CombinedLoader(range(0)))
@@ -139,9 +139,9 @@ class Fitting:
         if self._saved:
             self._arrive()
         elif not private.has_used_all_batches(trainer):
-            for feed in feeds.of(combined):
-                feed.skip(progress.current.ready)
-        feeds.open(combined, fetcher, progress.current.ready)
+            for loader in tracked.of(combined):
+                loader.skip(progress.current.ready)
+        tracked.open(combined, fetcher, progress.current.ready)
 
     def end_batch(self, stock: Any, fetcher: Any) -> None:
         trainer = self._trainer
@@ -224,10 +224,10 @@ class Fitting:
     def _check_setup(self) -> dict[str, Any]:
         """Refuses to take another run for this one, by what is known only once all is set up."""
         trainer, record = self._trainer, self._record
-        feeds = self._position.feeds.of(private.training_loaders(trainer))
+        tracked = self._position.loaders.of(private.training_loaders(trainer))
         has_state = is_overridden("load_state_dict", trainer.datamodule)
         may_change = position.reloads(trainer) or has_state
-        data = [] if may_change else [feed.sketch_data() for feed in feeds]
+        data = [] if may_change else [loader.sketch_data() for loader in tracked]
         optimizers = origin.optimizers_of(trainer)
         # Batches of another size would make the saved position another place in the data.
         batches = None if may_change or origin.has_finder(trainer) else trainer.num_training_batches

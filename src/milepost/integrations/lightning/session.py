@@ -16,7 +16,7 @@ import milepost as mp
 from milepost.integrations.hosting import Options
 from milepost.integrations.lightning import directory, fitting, names, origin, private, refusals
 from milepost.integrations.lightning.saving import Saving
-from milepost.integrations.lightning.state import contents, feeds, position
+from milepost.integrations.lightning.state import contents, loaders, position
 from milepost.log import Logger
 from milepost.scrubbing import without_secrets
 from milepost.tensors.sketches import sketch_weights
@@ -82,15 +82,15 @@ class Session(pl.Callback):
             self.saving.note_validation_start()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        feeds.rewind(trainer.val_dataloaders)
+        loaders.rewind(trainer.val_dataloaders)
         if self.saving and not trainer.sanity_checking:
             self.saving.note_validation_end()
 
     def on_test_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        feeds.rewind(trainer.test_dataloaders)
+        loaders.rewind(trainer.test_dataloaders)
 
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        feeds.rewind(trainer.predict_dataloaders)
+        loaders.rewind(trainer.predict_dataloaders)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.saving and not self._memory.earlier_fits and not position.is_paused(trainer):

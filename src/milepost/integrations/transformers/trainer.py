@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 
 import milepost as mp
-from milepost.data.exact_loader import shield_workers
+from milepost.data.workers import shield_workers
 from milepost.integrations.hosting import Options, require_methods
 from milepost.integrations.transformers import support
 from milepost.integrations.transformers.origin import has_gone, is_stock_checkpoint

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 import milepost as mp
-from milepost.data.exact_loader import ExactLoader
+from milepost.data.adapter import Method, ResumableLoader
 from milepost.device import cuda
 from milepost.errors import OvertakenError
 from milepost.integrations.hosting import MetricsFile, Options, StopSignals, numbers_in
@@ -26,6 +26,11 @@ from milepost.integrations.transformers.resumption import Resumption, live_parts
 
 class CtrlC(mp.Interrupted, KeyboardInterrupt):
     """So that a script's `except KeyboardInterrupt` still runs."""
+
+
+def _resumable(loader: Any) -> ResumableLoader:
+    """Accelerate reads a batch ahead, so a loader's own state would be past the saved step."""
+    return ResumableLoader(loader, [Method.SKIP])
 
 
 class Training(TrainerCallback):
@@ -58,10 +63,11 @@ class Training(TrainerCallback):
         """Accelerate's loaders divide the batches and move them, around a torch DataLoader."""
         inner: Any = getattr(loader, "base_dataloader", None)
         if inner is not None:
-            inner = ExactLoader(inner.loader if isinstance(inner, ExactLoader) else inner)
+            inner = inner.loader if isinstance(inner, ResumableLoader) else inner
+            inner = _resumable(inner)
             loader.base_dataloader = inner
         # Only in a shard is each batch of the inner loader one of the outer.
-        self.loader = loader if type(loader) is DataLoaderShard else ExactLoader(loader)
+        self.loader = loader if type(loader) is DataLoaderShard else _resumable(loader)
         self._batches: Any = inner if self.loader is loader else self.loader
         self._data_sketch = (self._batches if inner is None else inner).sketch_data()
 
@@ -213,6 +219,6 @@ class Training(TrainerCallback):
                 **self._identity,
             },
             "history": {"json": self._history.encode(trainer.state.log_history)},
-            "data": self._batches.opening,
+            "data": self._batches.position(),
             "rng": mp.RNG(),
         }

@@ -21,7 +21,7 @@ class EpochCheck:
         drawn = draws * epoch.accumulate
         # Some data moves on to the next epoch with its last batch, and some only after it.
         expected = (drawn - 1) // epoch.batches, drawn // epoch.batches
-        found = step.stage.learners[None].feed.state_dict().get("epoch", expected[0])
+        found = step.stage.learners[None].data.state_dict().get("epoch", expected[0])
         if found not in expected and not self._is_silent:
             self._is_silent = True
             logger.notice(

@@ -35,7 +35,7 @@ class Probe:
 
     def watch_data(self, stage: ActiveStage) -> None:
         for learner in stage.learners.values():
-            self._context.batch_observers[learner.feed] = self._note_batch
+            self._context.batch_observers[learner.data] = self._note_batch
 
     def after_step(self, step: Step) -> None:
         self._record(step.number, {"data": " ".join(self._batches), **dict(_hashes(step.stage))})

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from milepost.checkpoint import StateIndex
-from milepost.data.adapters import Feed, LoaderFeed, open_feed
+from milepost.data.endless import TrainingData, open_training_data
+from milepost.data.loader import Loader
 from milepost.device import accelerator, cuda
 from milepost.errors import require
 from milepost.experiment import builders, meta_device
@@ -82,9 +83,9 @@ class ActiveStage:
                 parallel.shard(model, models, context)
             self._rnn_hooks = cuda.resumable_rnn_dropout(model)
             for name, task, part in models:
-                feed = self._feed(name, index, before)
+                data = self._open_data(name, index, before)
                 self.learners[name] = Learner(
-                    task, part, feed, self._stage.steps, context, self._precision
+                    task, part, data, self._stage.steps, context, self._precision
                 )
         optimizations = [learner.optimization for learner in self.learners.values()]
         self.optimizers = [optimizer for built in optimizations for optimizer in built.optimizers]
@@ -177,7 +178,7 @@ class ActiveStage:
         """What a resume restores."""
         return {
             **self._built_parts(),
-            "data": self.by_task({name: learner.feed for name, learner in self.learners.items()}),
+            "data": self.by_task({name: learner.data for name, learner in self.learners.items()}),
             **(self.averaged.parts if self.averaged else {}),
             **(self._other_stand_ins(self.averaged.weights) if self.averaged else {}),
             **self._precision.parts,
@@ -271,26 +272,26 @@ class ActiveStage:
 
     def close(self, successor: ActiveStage | None = None) -> None:
         self._rnn_hooks.close()
-        inherited = [learner.feed for learner in successor.learners.values()] if successor else []
+        inherited = [learner.data for learner in successor.learners.values()] if successor else []
         for learner in self.learners.values():
-            if learner.feed not in inherited:
-                learner.feed.close()
+            if learner.data not in inherited:
+                learner.data.close()
 
-    def _feed(self, name: str | None, index: int, before: ActiveStage | None) -> Feed:
+    def _open_data(self, name: str | None, index: int, before: ActiveStage | None) -> TrainingData:
         """With `keep_data`, a new Loader takes the old one's position, and other data is reused."""
         stages, job = self._context.experiment.stages, self._context.job
         task = tasks_of(stages[index].task)[name]
-        feed = open_feed(builders.data_builder(task, "train", job), job.seed)
+        data = open_training_data(builders.data_builder(task, "train", job), job.seed)
         if not (index and stages[index].keep_data and name in tasks_of(stages[index - 1].task)):
-            return feed
-        old = before.learners[name].feed if before else self._feed(name, index - 1, None)
-        if not (isinstance(old, LoaderFeed) and isinstance(feed, LoaderFeed)):
+            return data
+        old = before.learners[name].data if before else self._open_data(name, index - 1, None)
+        if not (isinstance(old, Loader) and isinstance(data, Loader)):
             return old
-        lengths = [loader.state_dict()["length"] for loader in (old, feed)]
+        lengths = [loader.state_dict()["length"] for loader in (old, data)]
         require(
             lengths[0] == lengths[1],
             f"Stage {index} has keep_data, but {lengths[1]} samples where the stage before has "
             f"{lengths[0]}. Leave keep_data out, and its data starts afresh.",
         )
-        feed.load_state_dict(old.state_dict())
-        return feed
+        data.load_state_dict(old.state_dict())
+        return data

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from milepost.data.adapters import Feed
 from milepost.data.batches import require_same_for_peers, to_device
+from milepost.data.endless import TrainingData
 from milepost.errors import UsageError
 from milepost.evaluation.aggregation import Mean, Tally, as_output, read_metrics, scalar_of
 from milepost.experiment.task import Output, Task, defines
@@ -30,12 +31,13 @@ class Learner:
         self,
         task: Task,
         model: nn.Module,
-        feed: Feed,
+        data: TrainingData,
         steps: int,
         context: TrainerContext,
         precision: Precision,
     ) -> None:
-        self.task, self.model, self.feed = task, model, feed
+        self.task, self.model, self.data = task, model, data
+        self.feed = SimpleNamespace(view=data.copy)
         self.optimization = Optimization(task, model, steps)
         self._optimizers = self.optimization.optimizers
         self._context, self._precision = context, precision
@@ -98,10 +100,10 @@ class Learner:
         return outcome
 
     def _next_batch(self) -> tuple[Any, int]:
-        batch, examples = self.feed.draw()
-        if observer := self._context.batch_observers.get(self.feed):
+        batch = next(self.data)
+        if observer := self._context.batch_observers.get(self.data):
             observer(batch)
-        return batch, examples
+        return batch, self.data.examples
 
     def _draw(self) -> tuple[Any, int]:
         stopwatch = self._context.stopwatch

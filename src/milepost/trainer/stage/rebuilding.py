@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from milepost.checkpoint import Checkpoint
-from milepost.data.adapters import Feed, LoaderFeed
+from milepost.data.endless import TrainingData
+from milepost.data.loader import Loader
 from milepost.errors import MismatchError, first_few, require
 from milepost.experiment import builders
 from milepost.experiment.builders import AVERAGED, MODEL, PROGRESS, STAND_INS
@@ -229,7 +230,7 @@ class Takeover:
         self._apply_own_settings()
         turns = list(map(stage.task_at, range(stage.first_step + 1, checkpoint.step + 1)))
         for name, learner in stage.learners.items():
-            _skip(learner.feed, turns.count(name) * self._context.experiment.accumulate)
+            _skip(learner.data, turns.count(name) * self._context.experiment.accumulate)
         generators, saved = self._generators
         fits = isinstance(saved, dict) and saved.keys() == generators.state_dict().keys()
         if fits and not stage.peers:
@@ -272,17 +273,17 @@ def _differ(there: Any, here: Any) -> bool:
     return not params.same(there, here)
 
 
-def _skip(feed: Feed, batches: int) -> None:
+def _skip(data: TrainingData, batches: int) -> None:
     """A Loader's position is worked out. Any other data has to be read."""
-    if isinstance(feed, LoaderFeed):
+    if isinstance(data, Loader):
         try:
-            place = feed.view().position_after(batches)
+            place = data.position_after(batches)
         except TypeError:  # It is a stream, or its sampler has no length.
             pass
         else:
-            return feed.load_state_dict(feed.state_dict() | place)
+            return data.load_state_dict(data.state_dict() | place)
     for _ in range(batches):
-        feed.draw()
+        next(data)
     return None
 
 

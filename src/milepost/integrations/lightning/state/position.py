@@ -12,7 +12,7 @@ from torchmetrics import Metric
 
 import milepost as mp
 from milepost.integrations.lightning import private
-from milepost.integrations.lightning.state.feeds import Feeds
+from milepost.integrations.lightning.state.loaders import TrackedLoaders
 from milepost.log import Logger
 
 logger = Logger(__name__)
@@ -23,7 +23,7 @@ class Position:
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
-        self.feeds = Feeds()
+        self.loaders = TrackedLoaders()
         self.generators: dict[str, Any] = {}
         """As they were when the epoch started, and when its loaders were made."""
         self._first_flags: dict[str, bool] = {}
@@ -35,7 +35,7 @@ class Position:
         trainer = self._trainer
         loop = trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)
-        feeds = self.feeds.of(private.training_loaders(trainer))
+        tracked = self.loaders.of(private.training_loaders(trainer))
         metrics = {
             name: private.metric_state(module)
             for name, module in trainer.lightning_module.named_modules()
@@ -47,7 +47,7 @@ class Position:
             "size": (trainer.world_size, trainer.num_training_batches),
             "accumulation": trainer.accumulate_grad_batches,
             "generators": self.generators | {"now": mp.RNG().state_dict()},
-            "feeds": [feed.position(mid_epoch=mid_epoch) for feed in feeds],
+            "feeds": [loader.position(mid_epoch=mid_epoch) for loader in tracked],
             "loaders_epochs": private.loaders_epochs(trainer) if reloads(trainer) else (0, 0),
             "validation_workers": [
                 private.has_staying_workers(loader)
@@ -97,11 +97,11 @@ class Position:
         for loader, had_workers in staying:
             if had_workers and not private.has_staying_workers(loader):
                 iter(loader)
-        feeds = self.feeds.of(private.training_loaders(trainer))
-        kinds = [feed.is_stateful for feed in feeds]
+        tracked = self.loaders.of(private.training_loaders(trainer))
+        kinds = [loader.is_stateful for loader in tracked]
         if is_alike := kinds == [position["is_stateful"] for position in saved["feeds"]]:
-            for feed, position in zip(feeds, saved["feeds"], strict=True):
-                feed.resume(position, mid_epoch=saved["mid_epoch"])
+            for loader, position in zip(tracked, saved["feeds"], strict=True):
+                loader.resume(position, mid_epoch=saved["mid_epoch"])
         size = (trainer.world_size, trainer.num_training_batches)
         if saved["mid_epoch"] and not (is_alike and size == saved["size"]):
             logger.inexact(

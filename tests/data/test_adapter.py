@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 
 import milepost as mp
-from milepost.data import exact_loader
-from milepost.data.exact_loader import ExactLoader
+from milepost.data import adapter
+from milepost.data.adapter import ResumableLoader
 
 
 class Noisy(Dataset):
@@ -68,18 +68,18 @@ def epoch_of(loader):
 
 @pytest.mark.parametrize("done", [0, 1, 5])
 @pytest.mark.parametrize("kind", LOADERS)
-def test_it_goes_on_with_the_same_batches_and_generators(kind, done, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(exact_loader, "_INDEX_BATCHES", 2)
-    loader = ExactLoader(LOADERS[kind]())
+def test_it_resumes_with_the_same_batches_and_generators(kind, done, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(adapter, "_INDEX_BATCHES", 2)
+    loader = ResumableLoader(LOADERS[kind]())
     epoch_of(loader)
     second = iter(loader)
     for _ in range(done):
         next(second)
     with mp.Checkpointer(tmp_path) as saver:
-        checkpoint = saver.save(1, {"data": loader.opening, "rng": mp.RNG()}).result()
+        checkpoint = saver.save(1, {"data": loader.position(), "rng": mp.RNG()}).result()
     expected = epoch_of(second) + epoch_of(loader)
 
-    resumed = ExactLoader(LOADERS[kind]())
+    resumed = ResumableLoader(LOADERS[kind]())
     checkpoint.restore({"rng": mp.RNG()})
     resumed.resume_at(checkpoint.load("data")["data"], done)
     assert epoch_of(resumed) + epoch_of(resumed) == expected
@@ -92,19 +92,19 @@ def shift_the_workers_dataset(_):
 
 def test_a_workers_init_function_finds_the_users_dataset():
     loader = DataLoader(Noisy(), 20, num_workers=1, worker_init_fn=shift_the_workers_dataset)
-    assert next(iter(ExactLoader(loader))).min() >= 100
+    assert next(iter(ResumableLoader(loader))).min() >= 100
 
 
 def test_randomness_that_no_seed_controls_is_warned_of_at_the_first_batch(caplog):
     own = np.random.default_rng(0)
-    next(iter(ExactLoader(DataLoader(Noisy(), 3, collate_fn=lambda b: own.random(3) + b))))
+    next(iter(ResumableLoader(DataLoader(Noisy(), 3, collate_fn=lambda b: own.random(3) + b))))
     assert "a resume won't be exact" in caplog.text
 
 
 def test_another_order_at_a_resume_is_warned_of(caplog):
-    loader = ExactLoader(DataLoader(Noisy(), 3))
+    loader = ResumableLoader(DataLoader(Noisy(), 3))
     next(iter(loader))
-    reversed_ = ExactLoader(DataLoader(Noisy(), 3, sampler=range(19, -1, -1)))
-    reversed_.resume_at(loader.opening, 1)
+    reversed_ = ResumableLoader(DataLoader(Noisy(), 3, sampler=range(19, -1, -1)))
+    reversed_.resume_at(loader.position(), 1)
     next(iter(reversed_))
     assert "the resume isn't exact" in caplog.text

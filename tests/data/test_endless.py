@@ -1,16 +1,20 @@
 import itertools
+import json
 import random
 from collections import namedtuple
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 import milepost as mp
-from milepost.data.adapters import open_feed
 from milepost.data.batches import count_examples, first_examples, to_device
+from milepost.data.endless import open_training_data
+from tests.data import released
+from tests.data.released import ShuffledInPlace
 from tests.tasks import Counting, Points
 
 POINTS = Points(10, augment=True)
@@ -37,10 +41,40 @@ class StatefulStream(IterableDataset):
         self.next = state["next"]
 
 
+class OwnNoise:
+    """Its noise is rare, so that the last batch before a resume seldom shows it."""
+
+    def __init__(self):
+        self.chance = random.Random(0)
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return {"x": index + 100 * (self.chance.random() < 0.3)}
+
+
+def with_own_noise():
+    chance = random.Random(0)
+    return lambda samples: {"x": samples[0]["x"] + chance.random()}
+
+
+def seeded():
+    return BatchSampler(RandomSampler(POINTS, generator=torch.Generator()), 4, drop_last=False)
+
+
 SOURCES = {
-    "data loader": (lambda: DataLoader(POINTS, 5, shuffle=True), True),
-    "own generator": (lambda: DataLoader(POINTS, 4, True, generator=torch.Generator()), True),
-    "workers": (lambda: DataLoader(POINTS, 4, shuffle=True, num_workers=2), True),
+    "data loader": (lambda: DataLoader(POINTS, 5, shuffle=True), False),
+    "own generator": (lambda: DataLoader(POINTS, 4, True, generator=torch.Generator()), False),
+    "workers": (lambda: DataLoader(POINTS, 4, shuffle=True, num_workers=2), False),
+    "persistent workers": (
+        lambda: DataLoader(POINTS, 4, True, num_workers=1, persistent_workers=True),
+        False,
+    ),
+    "a generator in the batch sampler": (lambda: DataLoader(POINTS, batch_sampler=seeded()), False),
+    "a sampler's own order": (lambda: DataLoader(POINTS, 4, sampler=ShuffledInPlace()), False),
+    "a dataset's own generator": (lambda: DataLoader(OwnNoise(), 1, shuffle=True), True),
+    "a hidden generator": (lambda: DataLoader(POINTS, 1, collate_fn=with_own_noise()), True),
     "generator": (lambda _=0: (b for b in DataLoader(POINTS, 4, shuffle=True)), True),
     "iterable dataset": (lambda: DataLoader(Stream(), 4), True),
     "stateful dataset": (lambda: DataLoader(StatefulStream(), 5), False),
@@ -48,15 +82,15 @@ SOURCES = {
 }
 
 
-def drawn(feed, count):
-    return [feed.draw()[0]["x"].tolist() for _ in range(count)]
+def drawn(data, count):
+    return [next(data)["x"].tolist() for _ in range(count)]
 
 
 @pytest.mark.parametrize("stop", [4, 6])
 @pytest.mark.parametrize("kind", SOURCES)
 def test_any_data_resumes_exactly_and_a_replay_warns_once(kind, stop, caplog):
     build, is_replayed = SOURCES[kind]
-    first, second = open_feed(build, 0), open_feed(build, 0)
+    first, second = open_training_data(build, 0), open_training_data(build, 0)
     drawn(first, stop)
     second.load_state_dict(first.state_dict())
     torch.rand(3)
@@ -64,12 +98,67 @@ def test_any_data_resumes_exactly_and_a_replay_warns_once(kind, stop, caplog):
     assert ["drawn again" in message for message in caplog.messages] == [True] * is_replayed
 
 
-def test_a_plain_data_loader_replays_only_its_current_epoch(caplog):
-    first, second = (open_feed(SOURCES["data loader"][0], 0) for _ in "ab")
+class Watched(released.Augmented):
+    def __init__(self):
+        self.loaded = 0
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("sampler", [lambda: RandomSampler(range(10)), ShuffledInPlace])
+def test_a_data_loader_skips_all_but_the_last_batch_that_was_drawn(sampler, caplog):
+    datasets = []
+
+    def build():
+        datasets.append(Watched())
+        return DataLoader(datasets[-1], 2, sampler=sampler())
+
+    first, second = resumed_at(24, build)
+    assert torch.equal(next(second), next(first))
+    assert (sum(dataset.loaded for dataset in datasets[1:]), caplog.text) == (4, "")
+
+
+def test_a_users_sampler_is_asked_only_when_a_batch_is_needed():
+    wanted = [0]
+    sampler = iter(lambda: wanted[0], None)
+    data = open_training_data(lambda: DataLoader(range(9), sampler=sampler), 0)
+    for wanted[0] in (3, 5, 2):
+        assert next(data).tolist() == wanted
+
+
+def test_a_plain_data_loader_that_has_changed_replays_only_its_current_epoch(caplog):
+    first = open_training_data(SOURCES["data loader"][0], 0)
+    second = open_training_data(lambda: DataLoader(POINTS, 5), 0)
     drawn(first, 21)
     second.load_state_dict(first.state_dict())
-    second.draw()
-    assert "so 1 batches" in caplog.text
+    next(second)
+    assert "so 1 batches" in caplog.text and "not exact" in caplog.text
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize("stop", [0, 4])
+def test_data_that_has_moved_on_goes_back_to_an_earlier_position(kind, stop):
+    data = open_training_data(SOURCES[kind][0], 0)
+    drawn(data, stop)
+    position = data.state_dict()
+    expected = drawn(data, 4)
+    data.load_state_dict(position)
+    assert drawn(data, 4) == expected
+
+
+@pytest.mark.parametrize("kind", released.DATA)
+def test_a_run_of_the_released_trainer_ends_with_the_batches_it_would_have(kind, caplog):
+    fixture = Path(__file__).parents[1] / "fixtures" / "data_positions_1"
+    expected = json.loads((fixture / "batches.json").read_text())[kind]
+    position = mp.Checkpoint(fixture / "ckpt-00000007").load(kind)[kind]
+    for batches in (expected[:4], expected[4:]):  # The second resume is from our own position.
+        data = open_training_data(lambda _=0: released.DATA[kind](), 0)
+        data.load_state_dict(position)
+        assert [next(data).tolist() for _ in batches] == batches
+        position = data.state_dict()
+    assert "exact" not in caplog.text
 
 
 def test_a_replay_that_is_not_exact_says_so(caplog):
@@ -77,19 +166,19 @@ def test_a_replay_that_is_not_exact_says_so(caplog):
         unseeded = np.random.default_rng()
         return (torch.tensor([unseeded.random()]) for _ in itertools.count())
 
-    first, second = open_feed(build, 0), open_feed(build, 0)
-    first.draw()
+    first, second = open_training_data(build, 0), open_training_data(build, 0)
+    next(first)
     second.load_state_dict(first.state_dict())
-    second.draw()
+    next(second)
     assert "not exact" in caplog.text
 
 
 def test_data_that_runs_dry_is_an_error_rather_than_a_hang():
     once = iter([1])
-    feed = open_feed(lambda _=0: once, 0)
-    feed.draw()
+    data = open_training_data(lambda _=0: once, 0)
+    next(data)
     with pytest.raises(mp.UsageError, match="gave no batch"):
-        feed.draw()
+        next(data)
 
 
 @dataclass(frozen=True)
@@ -142,10 +231,10 @@ class SeasonalBatches:
     ids=["itself", "dataset", "nested", "persistent workers", "batch sampler"],
 )
 def test_whatever_has_set_epoch_is_told(build):
-    first, second = open_feed(build, 0), open_feed(build, 0)
-    assert [int(first.draw()[0]) for _ in range(3)] == [0, 0, 1]
+    first, second = open_training_data(build, 0), open_training_data(build, 0)
+    assert [int(next(first)) for _ in range(3)] == [0, 0, 1]
     second.load_state_dict(first.state_dict())
-    assert [int(second.draw()[0]) for _ in range(3)] == [1, 2, 2]
+    assert [int(next(second)) for _ in range(3)] == [1, 2, 2]
 
 
 class Buffered:
@@ -172,9 +261,9 @@ class Buffered:
 
 
 def resumed_at(stop, build):
-    first, second = open_feed(build, 0), open_feed(build, 0)
+    first, second = open_training_data(build, 0), open_training_data(build, 0)
     for _ in range(stop):
-        first.draw()
+        next(first)
     second.load_state_dict(first.state_dict())
     return first, second
 
@@ -184,7 +273,7 @@ def resumed_at(stop, build):
 def test_a_state_that_leaves_something_out_still_resumes_exactly(stop, options, caplog):
     first, second = resumed_at(stop, lambda: Buffered(*options))
     for _ in range(45):
-        assert torch.equal(first.draw()[0], second.draw()[0])
+        assert torch.equal(next(first), next(second))
     assert first.state_dict() == second.state_dict()
     assert "may not be exact" not in caplog.text
 
@@ -192,16 +281,16 @@ def test_a_state_that_leaves_something_out_still_resumes_exactly(stop, options, 
 def test_a_whole_state_is_trusted_after_a_few_batches(caplog):
     sources = []
     _, second = resumed_at(230, lambda: sources.append(Buffered(1)) or sources[-1])
-    assert second.draw()[0][0] == 30
+    assert next(second)[0] == 30
     assert (sum(source.reads for source in sources[1:]), caplog.text) == (6, "")
 
 
-def test_data_that_cannot_be_replayed_goes_on_from_its_own_state_and_says_so(caplog):
+def test_data_that_cannot_be_replayed_resumes_from_its_own_state_and_says_so(caplog):
     seeds, sources = itertools.count(), []
     _, second = resumed_at(
         230, lambda: sources.append(Buffered(1, seed=next(seeds))) or sources[-1]
     )
-    assert second.draw()[0][0] == 30
+    assert next(second)[0] == 30
     assert sum(source.reads for source in sources[1:]) < 10
     assert "may not be exact" in caplog.text
 
@@ -224,10 +313,13 @@ class Curriculum:
 
 def test_what_was_changed_from_outside_since_the_last_batch_is_resumed(caplog):
     source = Curriculum()
-    first, second = open_feed(lambda *_: source, 0), open_feed(lambda *_: Curriculum(), 0)
+    first, second = (
+        open_training_data(lambda *_: source, 0),
+        open_training_data(lambda *_: Curriculum(), 0),
+    )
     for _ in range(4):
-        first.draw()
+        next(first)
     source.level = 1
     second.load_state_dict(first.state_dict())
-    assert second.draw()[0].tolist() == [105]
+    assert next(second).tolist() == [105]
     assert not caplog.text

@@ -1,4 +1,9 @@
-"""Stands between Lightning's loop and the user's training loaders, to know where each one is."""
+"""Stands between Lightning's loop and the user's training loaders, to know where each one is.
+
+The adapter, `data.adapter`, resumes one pass over one loader. This adds what is particular to
+Lightning: it combines several loaders, starts a short one again within an epoch, and reads a batch
+ahead where the data has no length.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 
 import milepost as mp
-from milepost.data.exact_loader import ExactLoader, shield_workers
+from milepost.data.adapter import ResumableLoader
 
 
 class Unopened:
@@ -29,25 +34,22 @@ class Unopened:
         return iter(())
 
 
-class Feed(Unopened):
-    """One loader. A *pass* is one iteration of it, and a short one has several in an epoch."""
+class TrackedLoader(Unopened):
+    """Counts the batches and passes that Lightning takes from one loader, for its adapter."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        self._exact = None if self.is_stateful else ExactLoader(loader)
-        if self.is_stateful:
-            shield_workers(loader)
+        self._adapter = ResumableLoader(loader)
+        self.is_stateful = self._adapter.loads_state
+        self.sketch_data = self._adapter.sketch_data
         self._passes = self._given = 0
         self._is_exhausted = self._reads_ahead = False
         self._earlier: dict[str, Any] = {}
-        """The state before the last read. Lightning reads ahead where it has no length."""
+        """The state before the last read, which may have been a read ahead."""
         self._resumed: dict[str, Any] = {}
 
-    def sketch_data(self) -> list[float] | None:
-        return ExactLoader(self.loader).sketch_data()
-
     def start_epoch(self, *, reads_ahead: bool) -> None:
+        """Notes that an epoch begins, and whether Lightning will stay one batch ahead in it."""
         self._passes, self._reads_ahead = 0, reads_ahead
 
     def __iter__(self) -> Iterator[Any]:
@@ -67,8 +69,9 @@ class Feed(Unopened):
         self._is_exhausted = True
 
     def position(self, *, mid_epoch: bool) -> dict[str, Any]:
+        """Returns the position after the last batch that was trained on, for `resume`."""
         is_ahead = mid_epoch and self._reads_ahead and not self._is_exhausted
-        # An exhausted loader would open its next pass by itself, with numbers of its own.
+        # An exhausted loader would open its next pass by itself, with random numbers of its own.
         is_earlier = is_ahead or (self._is_exhausted and self._is_at_its_end())
         return (self._earlier if is_earlier else {"state": self._state()}) | {
             "is_stateful": self.is_stateful,
@@ -78,52 +81,44 @@ class Feed(Unopened):
         }
 
     def resume(self, saved: dict[str, Any], *, mid_epoch: bool) -> None:
+        """Has the next iteration continue from a saved `position`, or begin the next epoch."""
         self._resumed = dict(saved) if mid_epoch else {}
         self._given, self._is_exhausted = saved["done"], saved["is_exhausted"]
-        is_in_a_pass = mid_epoch and not self._is_exhausted
-        if self._exact is not None:
-            self._exact.resume_at(saved["state"], self._given if is_in_a_pass else 0)
-            return
-        self.loader.load_state_dict(saved["state"])
         self._earlier = {"state": saved["state"]}
-        if not is_in_a_pass:
-            # The loader would go on with the pass that Lightning left, so that is left again.
-            batches = iter(self.loader)
-            if self._is_at_its_end():
-                getattr(self.loader, "epoch", None)  # Our own Loader warns if nobody has asked.
-                next(batches, None)
+        position = {"position": saved["state"]} if self.is_stateful else saved["state"]
+        if mid_epoch and not self._is_exhausted:
+            self._adapter.resume_at(position, self._given)
+        else:
+            self._adapter.resume_after(position, was_complete=self._is_at_its_end())
 
     def skip(self, done: int) -> None:
-        """For an epoch that the stock trainer began, whose order nobody has saved."""
-        if self._exact is not None and done:
+        """Leaves out `done` batches of an epoch that the stock trainer began, in unknown order."""
+        if done and not self.is_stateful:
             self._resumed = {"done": done % (sized_len(self.loader) or done + 1)}
-            self._exact.resume_at(None, self._resumed["done"])
+            self._adapter.resume_at(None, self._resumed["done"])
 
     def _is_at_its_end(self) -> bool:
         return self.is_stateful and self._given == sized_len(self.loader)
 
     def _state(self) -> Any:
-        return self.loader.state_dict() if self._exact is None else self._exact.opening
+        position = self._adapter.position()
+        return position["position"] if self.is_stateful else position
 
     def _open(self, resumed: dict[str, Any]) -> Iterator[Any]:
-        """Opening draws random numbers, and a resumed pass has had its draw."""
-        if isinstance(self.loader, mp.Loader):
-            getattr(self.loader, "epoch", None)  # It warns of an empty pass if nobody has asked.
-            if not resumed and (state := self._state()).pop("in_last_batch", False):
-                self.loader.load_state_dict(state)  # Lightning has left that pass for good.
+        """Opens a pass. That draws random numbers, and a resumed pass has had its draw."""
         with isolate_rng() if resumed else nullcontext():
             if "generators" in resumed:
                 mp.RNG().load_state_dict(resumed["generators"])
             if self._reads_ahead and self._passes > 1:
                 state, generators = copy.deepcopy(self._state()), mp.RNG().state_dict()
                 self._earlier = {"state": state, "generators": generators}
-            batches = iter(self.loader if self._exact is None else self._exact)
+            batches = iter(self._adapter)
             first = list(itertools.islice(batches, int("generators" in resumed)))
         return itertools.chain(first, batches)
 
 
 def rewind(loaders: Any) -> None:
-    """A Loader would go on from where a pass stopped early, as the sanity check's does."""
+    """Puts each evaluation `Loader` at its beginning, since a pass may have stopped early in it."""
     combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
     for loader in combined.flattened:
         if isinstance(loader, mp.Loader):
@@ -132,31 +127,32 @@ def rewind(loaders: Any) -> None:
             loader.load_state_dict(same | {"epoch": 0, "position": 0})
 
 
-class Feeds:
-    """A feed for each of the trainer's loaders, which users still find where they were."""
+class TrackedLoaders:
+    """Tracks each of the trainer's loaders, and leaves the loaders where users find them."""
 
     def __init__(self) -> None:
-        self._feeds: list[Feed] = []
+        self._tracked: list[TrackedLoader] = []
 
-    def of(self, combined: CombinedLoader) -> list[Feed]:
-        known = {(place, id(feed.loader)): feed for place, feed in enumerate(self._feeds)}
-        self._feeds = [
-            known[place, id(loader)] if (place, id(loader)) in known else Feed(loader)
-            for place, loader in enumerate(combined.flattened)
+    def of(self, combined: CombinedLoader) -> list[TrackedLoader]:
+        """Returns a tracker for each loader, which is a new one if Lightning has reloaded that."""
+        known = {(index, id(each.loader)): each for index, each in enumerate(self._tracked)}
+        self._tracked = [
+            known[index, id(loader)] if (index, id(loader)) in known else TrackedLoader(loader)
+            for index, loader in enumerate(combined.flattened)
         ]
-        return self._feeds
+        return self._tracked
 
     def open(self, combined: CombinedLoader, fetcher: Any, done: int) -> None:
-        """Has Lightning's fetcher read the epoch from the feeds, with `done` batches behind it."""
+        """Has Lightning's fetcher read the epoch through the trackers, after `done` batches."""
         twin = copy.copy(combined)
         twin.flattened = list(self.of(combined))
         reads_ahead = sized_len(combined) is None and hasattr(fetcher, "prefetch_batches")
-        for feed in self._feeds:
-            feed.start_epoch(reads_ahead=reads_ahead)
+        for tracked in self._tracked:
+            tracked.start_epoch(reads_ahead=reads_ahead)
         fetcher.setup(twin)
         iter(fetcher)
         fetcher.fetched += done
 
     def close(self) -> None:
-        """Lets go of the workers that stay between epochs."""
-        self._feeds = []
+        """Lets go of the adapters, and with them of their persistent workers."""
+        self._tracked = []

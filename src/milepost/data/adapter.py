@@ -1,0 +1,465 @@
+"""The adapter that lets any loader resume in mid-epoch: a torch DataLoader, or another iterable.
+
+`ResumableLoader` goes back to a batch within one *pass*, which is one iteration of the loader, by
+the cheapest of three methods:
+
+- It *loads* the loader's own state, where there is one.
+- It *skips* indices, for a DataLoader over a dataset with indices. Each batch is loaded under a
+  seed of its own, so leaving some out doesn't change the others.
+- It *replays* anything else: it reads the pass again under the same seeds, and drops what is done.
+
+The plug-ins for Transformers and Lightning iterate over it in place of the user's loader.
+`mp.Trainer` reads it through `endless`, which strings passes together.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from milepost.data import rng, set_epoch
+from milepost.data.fetching import Fetcher, Request, unchanged
+from milepost.data.loader import Loader
+from milepost.data.streams.datasets_library import resume_one_pass_only
+from milepost.data.workers import WorkerInit, shield_workers
+from milepost.log import Logger
+from milepost.runtime import distributed
+from milepost.tensors.sketches import are_alike, sketch
+
+logger = Logger(__name__)
+
+_END: Any = object()
+_INDEX_BATCHES = 1024
+"""A sampler is read this far ahead, under one seed, which makes skipping cheap."""
+_SKETCHED_SAMPLES = 16
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_WORKER_SETTINGS = (
+    *("num_workers", "prefetch_factor", "pin_memory"),
+    *("timeout", "multiprocessing_context"),
+)
+
+
+class Method(Enum):
+    """How a `ResumableLoader` goes back to a batch."""
+
+    LOAD = auto()
+    """It loads the loader's `state_dict`."""
+    LOAD_DATASET = auto()
+    """It loads the `state_dict` of the stream in a DataLoader that has no workers."""
+    SKIP = auto()
+    REPLAY = auto()
+
+
+class ResumableLoader:
+    """Wraps a DataLoader, or any iterable of batches, so that a pass over it can be resumed.
+
+    Iterate over it in place of the loader, whose other attributes it passes on. Save `position()`
+    and the number of this pass's batches that were used, and give both to `resume_at`. The caller
+    does the counting, since only it knows how far it has read ahead.
+
+    `methods` are those that it may choose from, besides replaying. A `Loader` is always loaded.
+
+    It has no `state_dict` of its own, since Accelerate would take it for one of torchdata's.
+    """
+
+    def __init__(
+        self, loader: Any, methods: Collection[Method] = (Method.LOAD, Method.SKIP)
+    ) -> None:
+        self.loader = loader
+        self.method = _choose_method(loader, methods)
+        self._stateful = loader.dataset if self.method is Method.LOAD_DATASET else loader
+        self._own = _OwnRandomness(loader, with_dataset=self.method is not Method.SKIP)
+        self._requests = _Requests()
+        self._persistent_twin: DataLoader[Any] | None = None
+        self._start: dict[str, Any] | None = None
+        """The generators as they were when this pass was opened, and its first batch's sketch."""
+        self._done = 0
+        """How many batches the next pass leaves out."""
+        self._is_checked = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader":  # A copy is asked for attributes before it has any.
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    @property
+    def loads_state(self) -> bool:
+        """Whether it resumes by the loader's or the dataset's own `state_dict`."""
+        return self.method in (Method.LOAD, Method.LOAD_DATASET)
+
+    def position(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs to open the current pass again, or the next one.
+
+        With `loads_state`, that is the loader's own state, under the key "position".
+        """
+        if self.loads_state:
+            return {"position": self._stateful.state_dict()}
+        return {"start": self._start and dict(self._start), "own": self._own.state()}
+
+    def resume_at(self, position: dict[str, Any] | None, batches_done: int) -> None:
+        """Has the next iteration continue the saved pass, after that many batches.
+
+        At 0 it begins a new pass. `position` is None for a run that Milepost didn't begin, whose
+        order nobody has saved. The pass is then opened afresh, and shortened by as many batches.
+        """
+        self._done = batches_done
+        if position is None or ("position" in position) != self.loads_state:
+            self._start = None
+            if self.loads_state:
+                deque(itertools.islice(self.loader, batches_done), maxlen=0)
+        elif self.loads_state:
+            if not isinstance(self.loader, Loader):
+                resume_one_pass_only(self.loader)
+            self._stateful.load_state_dict(position["position"])
+        else:
+            self._start = position["start"]
+            self._own.restore(position["own"])
+
+    def resume_after(self, position: dict[str, Any], *, was_complete: bool) -> None:
+        """Has the next iteration begin a new pass, since the caller had left the saved one.
+
+        `was_complete` says that all of its batches had been read, but not yet its end.
+        """
+        self.resume_at(position, 0)
+        if self.loads_state and not isinstance(self.loader, Loader):
+            # The loader would continue the pass that its state is in, so that pass is left again.
+            batches = iter(self.loader)
+            if was_complete:
+                next(batches, None)
+
+    def sketch_data(self) -> list[float] | None:
+        """Returns sketches of a few samples, which tell this dataset from another.
+
+        The result is None for data without indices, or whose samples can't be read alike twice.
+        """
+        loader = self.loader
+        if not _has_indices(loader):
+            return None
+        # A dataset may take other keys than numbers. If it is broken, the first step says so.
+        with suppress(Exception):
+            indices = np.linspace(0, len(loader.dataset) - 1, _SKETCHED_SAMPLES, dtype=int).tolist()
+            reader: DataLoader[Any] = DataLoader(
+                Fetcher(loader.dataset, sketch, is_batched=False),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=[Request(index, "sketch", twice=True) for index in indices],
+                collate_fn=unchanged,
+                # A file that was opened here would be shared by the workers that are forked later.
+                num_workers=min(1, loader.num_workers),
+                multiprocessing_context=loader.multiprocessing_context,
+                worker_init_fn=WorkerInit(loader.worker_init_fn),
+                generator=torch.Generator(),
+            )
+            sketches = []
+            for earlier, sample in reader:
+                if not are_alike(sketch(sample), earlier):
+                    return None  # Stop at once, since reading may use such a dataset up.
+                sketches.append(float(sample))
+            return sketches
+        return None
+
+    def __iter__(self) -> Iterator[Any]:
+        """Opens a pass, which draws from the global generators just what a DataLoader would.
+
+        It thus has the loader's usual order. A pass that is resumed draws nothing.
+        """
+        return self._open_stateful() if self.loads_state else self._checked_pass()
+
+    def seeded_pass(self, seed: int, epoch: int, done: int) -> Iterator[Any]:
+        """Opens a pass whose randomness depends on `seed` and `epoch`, and on no global generator.
+
+        Its first batch is the one after `done`. With `loads_state`, call `resume_at` first. Unlike
+        an iteration, this doesn't check that the data is as it was.
+        """
+        with rng.isolated(seed, epoch):
+            if self.method is Method.SKIP:
+                self._draw_seed()
+                # A user's sampler may follow the training, so it isn't read far ahead.
+                read = _read_ahead if has_stock_samplers(self.loader) else _read_singly
+                order = enumerate(read(_index_sampler(self.loader), f"{seed} {epoch}"))
+                requests = (Request(x, f"{seed} {epoch} {n}") for n, x in order if n >= done)
+                return self._fetch(requests, rng.derive(seed, epoch))
+            set_epoch.restart_workers(self.loader)
+            batches = iterate(self.loader)
+        first = done if self.loads_state else 0
+        seeded = _Seeded(batches, lambda n: rng.seed_host(rng.derive(seed, epoch, n)), first)
+        return itertools.islice(seeded, done, None) if done > first else seeded
+
+    def _open_stateful(self) -> Iterator[Any]:
+        done, self._done = self._done, 0
+        if isinstance(loader := self.loader, Loader):
+            _ = loader.epoch  # It warns of an empty pass unless its epoch has been read.
+            if not done and (state := loader.state_dict()).pop("in_last_batch", False):
+                loader.load_state_dict(state)  # The caller has left that pass for good.
+        with rng.preserved() if done else nullcontext():
+            return iterate(loader)
+
+    def _checked_pass(self) -> Iterator[Any]:
+        """Skips or replays. A resume also loads the first batch, to see that it is as it was."""
+        done, self._done = self._done, 0
+        saved = self._start if done else None
+        if saved:
+            self._own.restore(saved["own"])
+        start = saved or {"global": rng.host_state(), "own": self._own.state(), "first": None}
+        with rng.preserved() if done else nullcontext():
+            rng.set_host_state(start["global"])
+            batches = (self._skip if self.method is Method.SKIP else self._replay)(done)
+        self._start = start
+        if (first := next(batches, _END)) is _END:
+            return
+        if self.method is Method.SKIP and not self._is_checked:
+            self._is_checked, (earlier, first) = True, first
+            if not are_alike(earlier, sketch(first)):
+                logger.inexact(
+                    "Loading a batch twice from one seed gave two results, so a resume won't be "
+                    "exact. Have the dataset and the collate function draw from the global "
+                    "generators of torch, NumPy or random, and not from their own."
+                )
+        before, start["first"] = start["first"], sketch(first)
+        if before is not None and not are_alike(before, start["first"]):
+            logger.inexact(
+                "This epoch's first batch isn't what it was before the resume, so the resume isn't "
+                "exact. The data, its sampler, its batch size or the number of ranks has changed."
+            )
+        if not done:
+            yield first
+        del first
+        yield from batches
+
+    def _skip(self, done: int) -> Iterator[Any]:
+        """Gives the pass's first batch and those after `done`. The first ever is loaded twice."""
+        seed, rank, twice = self._draw_seed(), distributed.share()[0], not self._is_checked
+        # The order's seed has no rank in it, for ranks that draw one order and then divide it.
+        order = _read_ahead(_index_sampler(self.loader), str(seed))
+        requests = (
+            Request(indices, f"{seed} {rank} {number}", twice=twice and not number)
+            for number, indices in enumerate(order)
+            if number >= done or not number
+        )
+        return self._fetch(requests, seed)
+
+    def _replay(self, done: int) -> Iterator[Any]:
+        """Gives the pass's first batch and those after `done`, and reads those in between."""
+        seed, loader = self._draw_seed(), self.loader
+        if done:
+            logger.notice(
+                "The training data has no indices to skip, so %d batches are read again.", done
+            )
+        if _iterates_as_torch_does(loader):  # Each pass gets new workers, whose seeds are known.
+            loader = self._twin(
+                loader.dataset,
+                batch_size=loader.batch_size,
+                drop_last=loader.drop_last,
+                collate_fn=loader.collate_fn,
+                generator=torch.Generator().manual_seed(seed),
+            )
+        text = f"{seed} {distributed.share()[0]}"
+        with rng.preserved():
+            rng.seed_host_from_text(text)
+            batches = iterate(loader)
+        seeded = _Seeded(batches, lambda number: rng.seed_host_from_text(f"{text} {number}"))
+        return (batch for number, batch in enumerate(seeded) if number >= done or not number)
+
+    def _draw_seed(self) -> int:
+        """Draws the one number that opening a DataLoader draws."""
+        generator = getattr(self.loader, "generator", None)
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+    def _fetch(self, requests: Iterator[Request], seed: int) -> Iterator[Any]:
+        """Loads the requested batches, in workers like the loader's own."""
+        loader, twin = self.loader, self._persistent_twin
+        if twin is None:
+            is_batched = loader.batch_sampler is not None
+            fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=is_batched)
+            twin = self._twin(
+                fetcher,
+                batch_size=None,
+                sampler=self._requests,
+                collate_fn=unchanged,
+                # Persistent workers would keep the epoch that the dataset had at their start.
+                persistent_workers=loader.persistent_workers and not fetcher.listeners,
+            )
+            self._persistent_twin = twin if twin.persistent_workers else None
+        self._requests.current, twin.generator = requests, torch.Generator().manual_seed(seed)
+        return iter(twin)
+
+    def _twin(self, dataset: Any, **settings: Any) -> DataLoader[Any]:
+        """Copies the worker settings, but for `in_order=False`, under which timing would decide."""
+        return DataLoader(
+            dataset,
+            **{name: getattr(self.loader, name) for name in _WORKER_SETTINGS},
+            worker_init_fn=WorkerInit(self.loader.worker_init_fn),
+            **settings,
+        )
+
+
+def iterate(loader: Any) -> Iterator[Any]:
+    """Opens a user's loader with its workers shielded. One with only `__next__` is returned."""
+    shield_workers(loader)
+    batches: Iterator[Any] = iter(loader) if isinstance(loader, Iterable) else loader
+    return batches
+
+
+def has_stock_samplers(loader: Any) -> bool:
+    """Says whether it is a DataLoader whose order follows from generators and the epoch alone."""
+    if not _has_indices(loader):
+        return False
+    return all(type(holder).__module__.startswith("torch.") for holder in _holders(loader)[1:])
+
+
+def torch_generators(loader: Any) -> list[torch.Generator]:
+    """Lists the generators that a DataLoader and its samplers hold. Other iterables have none."""
+    holders = _holders(loader) if isinstance(loader, DataLoader) else []
+    found = [getattr(holder, "generator", None) for holder in holders]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def dataset_has_generator(loader: Any) -> bool:
+    """Says whether a DataLoader's dataset holds a generator, which skipping would leave behind."""
+    datasets = _holders(loader.dataset, with_dataset=True) if _has_indices(loader) else []
+    held = (value for dataset in datasets for value in getattr(dataset, "__dict__", {}).values())
+    return any(isinstance(value, _GENERATORS) for value in held)
+
+
+def _choose_method(loader: Any, allowed: Collection[Method]) -> Method:
+    if isinstance(loader, Loader) or (Method.LOAD in allowed and _has_state(loader)):
+        return Method.LOAD
+    # Workers iterate over copies of the dataset, so its state in this process would never move.
+    dataset = loader.dataset if isinstance(loader, DataLoader) and not loader.num_workers else None
+    is_stateful_stream = isinstance(dataset, IterableDataset) and _has_state(dataset)
+    if Method.LOAD_DATASET in allowed and is_stateful_stream:
+        return Method.LOAD_DATASET
+    return Method.SKIP if Method.SKIP in allowed and _has_indices(loader) else Method.REPLAY
+
+
+def _has_state(source: Any) -> bool:
+    # Accelerate's loaders have the methods even where the loader in them has no state.
+    source = getattr(source, "base_dataloader", source)
+    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+
+
+def _iterates_as_torch_does(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+def _has_indices(loader: Any) -> bool:
+    return _iterates_as_torch_does(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def _index_sampler(loader: Any) -> Iterator[Any]:
+    order: Iterable[Any] = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return iter(order)
+
+
+def _read_ahead(order: Iterator[Any], seed: str) -> Iterator[Any]:
+    """Reads a sampler in chunks: the first at once, and each later one under a seed of its own."""
+
+    def chunks(chunk: list[Any]) -> Iterator[Any]:
+        for first in itertools.count(0, _INDEX_BATCHES):
+            with rng.preserved():
+                rng.seed_host_from_text(f"{seed} order {first}")
+                following = list(itertools.islice(order, _INDEX_BATCHES))
+            yield from chunk
+            if not (chunk := following):
+                return
+
+    return chunks(list(itertools.islice(order, _INDEX_BATCHES)))
+
+
+def _read_singly(order: Iterator[Any], seed: str) -> Iterator[Any]:
+    """Reads a sampler only when a batch is needed, each time under a seed of its own."""
+    return _Seeded(order, lambda number: rng.seed_host(rng.derive(seed, number)))
+
+
+class _Seeded:
+    """Takes each item of an iterator under its own seed, which `seed_for` sets from its number."""
+
+    def __init__(
+        self, items: Iterator[Any], seed_for: Callable[[int], None], first: int = 0
+    ) -> None:
+        self._items, self._seed_for, self._numbers = items, seed_for, itertools.count(first)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        with rng.preserved():
+            self._seed_for(next(self._numbers))
+            return next(self._items)
+
+
+class _Requests:
+    """A sampler that gives the current pass's requests. Persistent workers need one for all."""
+
+    current: Iterator[Request]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.current
+
+
+def _holders(loader: Any, *, with_dataset: bool = False) -> list[Any]:
+    """Lists a loader, and the samplers and loaders in it. Checkpoints depend on the order."""
+    names = ["batch_sampler", "sampler", "base_dataloader", "loader", *["dataset"] * with_dataset]
+    holders = [loader]
+    for holder in holders:
+        for held in map(getattr(holder, "__dict__", {}).get, names):
+            if held is not None and not any(held is known for known in holders):
+                holders.append(held)
+    return holders
+
+
+class _OwnRandomness:
+    """Saves and restores the generators in a loader and its samplers, and their epoch counters."""
+
+    def __init__(self, loader: Any, *, with_dataset: bool) -> None:
+        self._holders = _holders(loader, with_dataset=with_dataset)
+        # Whatever has set_epoch is told its epoch by the trainer. A generator that is made later
+        # wouldn't be there at a resume.
+        self._as_built = {
+            (number, name): value
+            for number, holder in enumerate(self._holders)
+            for name, value in getattr(holder, "__dict__", {}).items()
+            if isinstance(value, _GENERATORS)
+            or (type(value) is int and not hasattr(holder, "set_epoch"))
+        }
+
+    def state(self) -> dict[tuple[int, str], Any]:
+        state: dict[tuple[int, str], Any] = {}
+        for key, value in self._values():
+            if isinstance(value, torch.Generator | np.random.RandomState):
+                state[key] = value.get_state()
+            elif isinstance(value, np.random.Generator):
+                state[key] = value.bit_generator.state
+            elif isinstance(value, random.Random):
+                state[key] = value.getstate()
+            elif value != self._as_built[key]:
+                state[key] = value
+        return state
+
+    def restore(self, state: dict[tuple[int, str], Any]) -> None:
+        for key, value in self._values():
+            if not isinstance(value, _GENERATORS):
+                if value != (count := state.get(key, self._as_built[key])):
+                    setattr(self._holders[key[0]], key[1], count)
+            elif key not in state:
+                continue
+            elif isinstance(value, np.random.Generator):
+                value.bit_generator.state = state[key]
+            elif isinstance(value, random.Random):
+                value.setstate(state[key])
+            else:
+                value.set_state(state[key])
+
+    def _values(self) -> list[tuple[tuple[int, str], Any]]:
+        return [(key, getattr(self._holders[key[0]], key[1], None)) for key in self._as_built]
