@@ -19,9 +19,11 @@ class Logger:
         self._logger = logging.getLogger(name)
 
     def debug(self, message: str, *arguments: object) -> None:
+        """Logs a detail that only helps to track down a fault."""
         self._write(logging.DEBUG, None, message, arguments)
 
     def info(self, message: str, *arguments: object) -> None:
+        """Logs ordinary progress, such as a save or a resume."""
         self._write(logging.INFO, None, message, arguments)
 
     def notice(self, message: str, *arguments: object) -> None:

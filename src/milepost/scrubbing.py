@@ -129,9 +129,10 @@ def without_secrets(value: Any, name: str = "", *, marked: bool = False) -> Any:
 
 
 def mask_credentials(value: Any, name: str) -> Any:
-    """Puts `LEFT_OUT` for each text that surely holds a credential, and changes no other.
+    """Returns a value with `LEFT_OUT` for each text that surely holds a credential.
 
-    It is for state that must come back exactly, where a mask on a mere setting would do harm.
+    It changes no other text, and is for state that must come back exactly, where a mask on a mere
+    setting would do harm. `name` is the field or key that holds the value.
     """
     known = _known(_SHORTEST_IN_A_RECORD)
 
@@ -147,7 +148,10 @@ def mask_credentials(value: Any, name: str) -> Any:
 
 
 def censor(message: str, secrets: Iterable[str | None] = ()) -> str:
-    """Returns a message or a traceback as it may be shown: also without these further values."""
+    """Returns a message or a traceback as it may be shown: without secrets, and valid in UTF-8.
+
+    `secrets` are further values to hide, plain or %-escaped.
+    """
     forms = {form for text in secrets if text for form in (text, quote(text, safe=""))}
     for form in sorted(forms, key=len, reverse=True):
         # A short one, such as the user "a", also occurs inside ordinary words.
@@ -167,8 +171,10 @@ def escape_surrogates(text: str) -> str:
 
 
 def quoted(value: Any) -> str:
-    """The `repr` of a value that was refused. It may be a password given to the wrong flag, so
-    only numbers and plain words are shown."""
+    """Returns the `repr` of a refused value for a message, cut to 80 characters.
+
+    It may be a password given to the wrong flag, so only numbers and plain words are shown.
+    """
 
     def shown(leaf: Any, name: str) -> Any:
         is_harmless = not isinstance(leaf, str) or _SHOWN.fullmatch(leaf)
@@ -198,7 +204,7 @@ def remember(value: Any) -> None:
 
 
 def comparable(value: Any, name: str = "") -> Any:
-    """A form of the value that is equal for two values which differ only in their credentials.
+    """Returns a form of the value that is equal for two that differ only in their credentials.
 
     That holds whether either was scrubbed or not, and also if one has no credentials at all.
     """
@@ -220,9 +226,10 @@ def has_mask(value: Any, name: str = "") -> bool:
 
 
 def unset_credential(value: Any, name: str) -> Any:
-    """None for the mask of what is surely a credential, so that a constructor can be given it.
+    """Returns None for the mask of what is surely a credential, and any other value as it is.
 
-    Any other mask stays, since it may stand for a setting that the result depends on.
+    A constructor can then be given the result. Any other mask stays, since it may stand for a
+    setting that the result depends on.
     """
     is_mask = isinstance(value, str) and value == MASK
     return None if is_mask and _kind_of(name) == "secret" else value
@@ -246,7 +253,7 @@ def is_secret(name: str, value: object) -> bool:
 
 
 def login_of(protocol: str, rest: str) -> str:
-    """The part of a URL from `://` up to and with its "@", if that is a login."""
+    """Returns the login with which `rest`, a URL after its `://`, begins, with its "@"; or ""."""
     match = _LOGIN.match(rest)
     if not match or (_PORT.match(rest) and protocol != "s3"):
         return ""
@@ -387,7 +394,7 @@ class _Scrubber:
 
 
 class _Comparer(_Scrubber):
-    """Digests even the harmless options, since an older record may have done so."""
+    """The scrubber of `comparable`. It digests even harmless options, as older records may."""
 
     def _leaf(self, value: Any, name: str) -> Any:
         scrubbed = super()._leaf(value, name)

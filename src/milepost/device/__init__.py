@@ -1,1 +1,4 @@
-"""Every call to an accelerator: `accelerator` for any kind, and `cuda` for what only CUDA has."""
+"""Every call to an accelerator: `accelerator` for any kind, and `cuda` for what only CUDA has.
+
+Keeping them here lets the layers above run alike on a CPU, on CUDA and on other devices.
+"""

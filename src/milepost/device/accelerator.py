@@ -21,19 +21,22 @@ job_device: ContextVar[torch.device | None] = ContextVar("job_device", default=N
 
 
 def built_for() -> str | None:
-    """The kind of accelerator that this build of torch can use, such as `"cuda"`."""
+    """Returns the kind of accelerator that this build of torch can use, such as "cuda", or None."""
     found = torch.accelerator.current_accelerator()
     return found.type if found else None
 
 
 def available() -> str | None:
-    """As `built_for`, if this machine has one."""
+    """Returns the kind of accelerator that torch can use and this machine has, or None."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return found.type if found else None
 
 
 def in_use() -> str | None:
-    """As `available`, if this process has started it. Asking doesn't, which would break a fork."""
+    """Returns the kind of accelerator that this process has initialised, or None.
+
+    Asking doesn't initialise it, which would break a later fork.
+    """
     if not (kind := built_for()):
         return None
     module = torch.get_device_module(kind)
@@ -42,17 +45,19 @@ def in_use() -> str | None:
 
 
 def current(kind: str) -> torch.device:
+    """Returns this thread's current device, which is an accelerator of this `kind`."""
     return torch.device(kind, torch.accelerator.current_device_index())
 
 
 def make_current(device: torch.device) -> None:
+    """Makes an accelerator this thread's current device. For the CPU it does nothing."""
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
 
 
 @contextmanager
 def as_job_device(device: torch.device) -> Iterator[None]:
-    """Within the block it is `job_device`, and also what a bare `.cuda()` means."""
+    """Makes the device `job_device` within the block, and also what a bare `.cuda()` means."""
     token = job_device.set(device)
     try:
         with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
@@ -62,7 +67,10 @@ def as_job_device(device: torch.device) -> Iterator[None]:
 
 
 def for_trainer(chosen: str | None, local_rank: int = 0) -> torch.device:
-    """The chosen device, or else this rank's accelerator. Raises UsageError if it is absent."""
+    """Returns the `chosen` device, or else this rank's accelerator, or else the CPU.
+
+    An accelerator without an index gets `local_rank`. Raises UsageError if the device is absent.
+    """
     device = torch.device(chosen or _default_kind())
     if device.type != "cpu" and device.index is None:
         device = torch.device(device.type, local_rank)
@@ -70,7 +78,11 @@ def for_trainer(chosen: str | None, local_rank: int = 0) -> torch.device:
 
 
 def for_sidecar(chosen: str | None, trainer: str | None, trainer_ranks: int = 1) -> torch.device:
-    """The chosen device; else the last accelerator that the trainer leaves free; else the CPU."""
+    """Returns the `chosen` device, or else the last accelerator that is free, or else the CPU.
+
+    `trainer` is the device that was chosen for the trainer, if any. Unless that names an index or
+    the CPU, the first `trainer_ranks` accelerators count as busy.
+    """
     if chosen:
         return for_trainer(chosen)
     busy = set(range(trainer_ranks))
@@ -86,7 +98,7 @@ def for_sidecar(chosen: str | None, trainer: str | None, trainer_ranks: int = 1)
 
 
 def if_present(name: str) -> torch.device | None:
-    """The accelerator with a name such as `"cuda:1"`, if this machine has it."""
+    """Returns the accelerator with a name such as "cuda:1", or None if this machine lacks it."""
     kind = available()
     count = torch.get_device_module(kind).device_count() if kind else 0
     return torch.device(name) if name in {f"{kind}:{index}" for index in range(count)} else None
@@ -109,7 +121,10 @@ def _present(device: torch.device) -> torch.device:
 
 
 def pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that CUDA can fetch without the host. One that can't be pinned is returned as is."""
+    """Returns the tensor in pinned memory, from which CUDA copies without holding up the host.
+
+    One that can't be pinned, or is pinned already, is returned as it is.
+    """
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
         return tensor
     # Pinning keeps the strides, so it fails for an expanded tensor, and fills a view's gaps.
@@ -118,7 +133,10 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The tensor on the device. Only one that was pinned already may still be being read."""
+    """Returns the tensor on the device. To CUDA, the copy is only queued.
+
+    A source that was pinned already may still be being read, so it must not be changed yet.
+    """
     if device.type != "cuda":
         return tensor.to(device)
     # From pageable memory, CUDA may make the host wait for the stream all the same.
@@ -126,7 +144,7 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
-    """Returns once all the work that is queued on these is over."""
+    """Returns once all the work that is queued on these devices is over."""
     for device in set(devices) - {CPU}:
         torch.accelerator.synchronize(device)
 
@@ -142,7 +160,10 @@ def finish_transfers(tensors: Iterable[torch.Tensor]) -> None:
 
 @contextmanager
 def seeded(device: torch.device, seed: int | None = None) -> Iterator[None]:
-    """Puts an accelerator's generator back after the block. With a seed, it starts from that."""
+    """Puts an accelerator's generator back after the block, which starts from `seed` if given.
+
+    For the CPU it does nothing.
+    """
     if device.type == "cpu":
         yield
         return
@@ -158,7 +179,10 @@ def seeded(device: torch.device, seed: int | None = None) -> Iterator[None]:
 
 
 def generator_states() -> dict[str, Any]:
-    """Each device's under the accelerator's kind, and which device is this rank's own."""
+    """Returns the state of each accelerator's generator, or nothing if none is in use.
+
+    The states are listed under the accelerator's kind, and "own_device" is this rank's index.
+    """
     if not (kind := in_use()):
         return {}
     module = torch.get_device_module(kind)
@@ -167,7 +191,10 @@ def generator_states() -> dict[str, Any]:
 
 
 def set_generator_states(saved: Mapping[str, Any]) -> None:
-    """The reverse of `generator_states`. A rank's own state follows it to another device."""
+    """Restores what `generator_states` returned, as far as this machine has those devices.
+
+    A rank's own state follows it to another device.
+    """
     if not (saved.get(built_for() or "") and (kind := available())):
         return
     module, states = torch.get_device_module(kind), dict(enumerate(saved[kind]))

@@ -1,4 +1,8 @@
-"""What `torch.accelerator` lacks: pinning in place, sleeping waits, graphs and a card's memory."""
+"""What only CUDA has, and `torch.accelerator` lacks.
+
+Saves and restores pin memory in place, and copy on a `CopyStream`, with waits that sleep. A sidecar
+limits its share of a GPU through `Card`. CUDA graphs and cuDNN's dropout need care too.
+"""
 
 import os
 import subprocess
@@ -22,11 +26,11 @@ Wait = Callable[[], object]
 
 
 def pin(address: int, size: int, device: torch.device) -> bool:
-    """Lets CUDA copy to and from this host memory by itself. False where it refuses.
+    """Pins host memory in place, so that CUDA copies it by itself. Returns False if CUDA refuses.
 
     torch's own pinned memory wouldn't do, since it needn't be aligned for direct I/O.
     """
-    with torch.cuda.device(device):  # Or another thread would open a context on GPU 0.
+    with torch.cuda.device(device):  # Without this, a new thread would open a context on GPU 0.
         if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
             return True
         # CUDA reports the refusal again at the next kernel, which mustn't be the training's.
@@ -36,6 +40,7 @@ def pin(address: int, size: int, device: torch.device) -> bool:
 
 
 def unpin(address: int, device: torch.device) -> None:
+    """Undoes `pin`. Call it before the memory is freed, once no copy is using it."""
     with torch.cuda.device(device):
         torch.cuda.cudart().cudaHostUnregister(address)
 
@@ -53,7 +58,7 @@ def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 
 def _wait_for(stream: torch.cuda.Stream) -> Wait:
-    """For the work that is in the stream now."""
+    """Returns a function that waits for the work that is in the stream now."""
     done = torch.cuda.Event(blocking=True)  # A waiting thread sleeps rather than spins.
     done.record(stream)
 
@@ -99,11 +104,11 @@ class CopyStream:
         self._block: Callable[[], object] = lambda: None
 
     def follow_training(self) -> None:
-        """Later copies wait for what the training has queued so far."""
+        """Makes later copies wait for what the training has queued so far, but not the host."""
         self._side.wait_stream(torch.cuda.current_stream(self.device))
 
     def queue(self, copies: Iterable[Callable[[], None]]) -> Wait:
-        """Calls each with this stream current."""
+        """Calls each function with this stream current, and returns a wait for what they queued."""
         # The device is set too, or another thread would open a context on GPU 0.
         with torch.cuda.device(self.device), torch.cuda.stream(self._side):
             for copy in copies:
@@ -111,7 +116,7 @@ class CopyStream:
             return _wait_for(self._side)
 
     def hold_training(self) -> None:
-        """What the training queues next waits for the copies so far. The host doesn't wait."""
+        """Makes what the training queues next wait for the copies so far, but not the host."""
         torch.cuda.current_stream(self.device).wait_stream(self._side)
 
     def drain(self) -> None:
@@ -120,7 +125,10 @@ class CopyStream:
             self._side.synchronize()
 
     def spare_bytes(self) -> int:
-        """How much memory a save may take, with no risk to the training."""
+        """Returns how much of the GPU's memory a save may take, with no risk to the training.
+
+        That is none, unless `MILEPOST_GPU_SNAPSHOT` is 1.
+        """
         if os.environ.get(SPARE_MEMORY_VARIABLE) != "1":
             return 0
         statistics = torch.cuda.memory_stats(self.device)
@@ -137,7 +145,10 @@ class CopyStream:
         )
 
     def spare_block(self, size: int) -> torch.Tensor:
-        """Bytes for the training to fill. May raise `torch.OutOfMemoryError`."""
+        """Allocates `size` bytes, which the training's stream fills with a snapshot.
+
+        It may raise `torch.OutOfMemoryError`.
+        """
         # torch's cache is by stream, so the training's own tensors never split this block.
         with torch.cuda.stream(self._side):
             block = torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -150,21 +161,26 @@ class CopyStream:
 def room_beside_training(
     *, free: int, allowed: int, reserved: int, peak: int, cached: int = 0
 ) -> int:
-    """What is left once the training is back at its peak, less a margin.
+    """Returns the bytes that are left once the training is back at its peak, less a margin.
 
-    `free` is the driver's figure, and `allowed` the most that this process may reserve. `cached`
-    is an earlier save's block, which `reserved` and `peak` include, and which is reused only whole.
+    `free` is the driver's figure, and `allowed` the most that this process may reserve. `cached` is
+    an earlier save's block, which `reserved` and `peak` include, and which is reused only whole.
     """
     capacity = min(free + reserved, allowed) - margin_of(allowed)
     return max(0, capacity - peak, cached if reserved <= capacity else 0)
 
 
 def margin_of(capacity: int) -> int:
-    """What is left free for needs that the training hasn't shown yet, such as its longest batch."""
+    """Returns the bytes to leave free for needs that the training hasn't shown yet.
+
+    Its longest batch, for one, may still be to come.
+    """
     return max(_LEAST_MARGIN, capacity // 10)
 
 
 class Memory(NamedTuple):
+    """A GPU's free and total memory, in bytes."""
+
     free: int
     total: int
 
@@ -178,11 +194,17 @@ class Card:
         self._earlier_limit: float | None = None
 
     def is_candidate(self) -> bool:
-        """A limit is for the whole process, so nothing else in it may be using the GPU."""
+        """Whether there is exactly one GPU, and nothing in this process is using its memory.
+
+        A limit is for the whole process, so it would also bind any such user.
+        """
         return torch.cuda.device_count() == 1 and not torch.cuda.memory_reserved(0)
 
     def memory(self) -> Memory | None:
-        """Asking CUDA would open a context, which takes memory that the trainer may need."""
+        """Returns the GPU's memory as nvidia-smi shows it, or None if it can't tell.
+
+        Asking CUDA would open a context, which takes memory that the trainer may need.
+        """
         command = ["nvidia-smi", _QUERY, "--format=csv,noheader,nounits"]
         with suppress(OSError, ValueError, subprocess.SubprocessError):
             table = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
@@ -190,10 +212,12 @@ class Card:
         return None
 
     def take(self, fraction: float) -> None:
+        """Limits this process to a fraction of the GPU's memory. A lower limit stays in force."""
         self._earlier_limit = torch.cuda.get_per_process_memory_fraction(0)
         torch.cuda.set_per_process_memory_fraction(min(fraction, self._earlier_limit), 0)
 
     def give_back(self) -> None:
+        """Undoes `take`, and returns torch's cached memory to the driver."""
         limit, self._earlier_limit = self._earlier_limit, None
         if limit is not None:
             with suppress(RuntimeError):  # After some errors, every CUDA call fails.
@@ -202,7 +226,10 @@ class Card:
 
 
 def memory_in(table: str, visible: str) -> Memory | None:
-    """None where it isn't certain which card is meant, or that takes one process only."""
+    """Finds a GPU's memory in nvidia-smi's `table`. `visible` is `CUDA_VISIBLE_DEVICES`.
+
+    Returns None if it isn't certain which GPU is meant, or if that takes one process only.
+    """
     rows = [[cell.strip() for cell in line.split(",")] for line in table.splitlines()]
     # CUDA numbers cards as nvidia-smi does only if they are all of one kind.
     are_alike = len({name for _, _, name, *_ in rows}) == 1

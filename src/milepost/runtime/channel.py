@@ -32,7 +32,10 @@ _channels: weakref.WeakValueDictionary[int, Channel] = weakref.WeakValueDictiona
 
 
 def open_channel() -> Channel:
-    """Between the ranks of the default process group, all of which must call this."""
+    """Connects the ranks of the default process group, all of which must call this.
+
+    Raises MilepostError if they don't all arrive in time, or can't reach each other.
+    """
     world: Any = dist.group.WORLD
     rank, size, timeout = world.rank(), world.size(), _timeout_of(world)
     if world not in _rendezvous:
@@ -51,12 +54,12 @@ def open_channel() -> Channel:
 
 
 def collectives_begun() -> dict[str, int]:
-    """On each of this rank's channels. Any thread may ask."""
+    """Returns how many collectives each of this rank's channels has begun. Any thread may ask."""
     return {f"milepost/{number}": channel.begun for number, channel in _channels.copy().items()}
 
 
 def _timeout_of(world: Any) -> timedelta:
-    """NCCL's default is shorter than gloo's, and is no choice of the user's."""
+    """Returns the time-out that the user set. NCCL's short default isn't taken for a choice."""
     for device in world._device_types:
         with suppress(AttributeError):  # Not every backend has options.
             timeout: timedelta = world._get_backend(device).options._timeout
@@ -66,7 +69,11 @@ def _timeout_of(world: Any) -> timedelta:
 
 
 class Channel:
-    """Its methods raise RuntimeError once another rank has gone, or after the time-out."""
+    """One rank's end of a gloo group, which `distributed.Ranks` wraps.
+
+    It listens on `GLOO_SOCKET_IFNAME` if that is set, and otherwise on `address`. Its methods raise
+    RuntimeError once another rank has gone, or after the time-out.
+    """
 
     def __init__(
         self, store: Store, rank: int, size: int, timeout: timedelta, address: str | None
@@ -95,19 +102,26 @@ class Channel:
         self._disconnect.atexit = False  # Other exit handlers may still save.
 
     def start_reducing(self, numbers: Sequence[float], operation: str) -> torch.Tensor:
-        """Returns a ticket for `finish_reducing`."""
+        """Starts an all-reduce, and returns a ticket for `finish_reducing`.
+
+        `operation` names a member of `dist.ReduceOp`, such as "SUM".
+        """
         self.begun += 1
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         self._reductions[values] = self._group.allreduce(values, getattr(dist.ReduceOp, operation))
         return values
 
     def finish_reducing(self, ticket: torch.Tensor) -> list[float]:
+        """Waits for the all-reduce of this ticket, and returns its result."""
         if ticket in self._reductions:
             self._reductions.pop(ticket).wait()
         return ticket.tolist()
 
     def collect(self, value: Any) -> list[bytes]:
-        """Every rank's value, pickled, on rank 0. They travel up a binomial tree."""
+        """Returns every rank's pickled value on rank 0, and an empty list on the others.
+
+        The values travel up a binomial tree.
+        """
         self.begun += 1
         rank, held, distance = self._rank, [pickle.dumps(value)], 1
         while distance < self._size:
@@ -126,6 +140,7 @@ class Channel:
         return held
 
     def broadcast(self, value: Any, source: int) -> Any:
+        """Returns the `value` of rank `source`, which must be picklable, on every rank."""
         self.begun += 1
         is_source = self._rank == source
         data = bytearray(pickle.dumps(value) if is_source else b"")
@@ -136,15 +151,21 @@ class Channel:
         return value if is_source else pickle.loads(data)
 
     def send(self, data: memoryview, to: int) -> None:
+        """Sends the bytes to rank `to`, and returns once that rank has received them."""
         self._group.send([_tensor_over(data)], to, 0).wait()
         self._peers.add(to)
 
     def receive(self, into: memoryview, source: int) -> None:
+        """Fills the buffer with what rank `source` sends."""
         self._group.recv([_tensor_over(into)], source, 0).wait()
         self._peers.add(source)
 
     def close(self) -> None:
-        """A slow rank may still need the last reductions, but a hung one may never join them."""
+        """Disconnects, once the reductions under way have ended.
+
+        A slow rank may still need those, but a hung one may never join them. So this waits a second
+        at most, and leaves the rest to a daemon thread.
+        """
         unfinished = [work for work in self._reductions.values() if not work.is_completed()]
         self._reductions.clear()
         self._group = None
@@ -165,7 +186,7 @@ class Channel:
 def _disconnect(group: Any, peers: set[int], process: int) -> None:
     """Closes a group's sockets before it is dropped, which gloo does only after a time-out.
 
-    While it drops a group, gloo closes a socket whose peer has left, but goes on polling it. If a
+    While it drops a group, gloo closes a socket whose peer has left, but keeps polling it. If a
     forked data worker has inherited that socket, its next event aborts this process.
     """
     if os.getpid() != process:

@@ -1,4 +1,8 @@
-"""Ranks, and agreement between them, on PyTorch's own collectives."""
+"""This process's rank, and `Ranks`, through which all ranks exchange values and fail together.
+
+Without a process group everything here acts as for one rank, so callers need no second path.
+Importing this module doesn't import torch.
+"""
 
 from __future__ import annotations
 
@@ -35,26 +39,32 @@ def _torch_distributed() -> Any:
 
 
 def rank() -> int:
+    """Returns this process's rank in the default process group, or 0 without one."""
     dist = _torch_distributed()
     return int(dist.get_rank()) if dist else 0
 
 
 def world_size() -> int:
+    """Returns the number of ranks in the default process group, or 1 without one."""
     dist = _torch_distributed()
     return int(dist.get_world_size()) if dist else 1
 
 
 def share() -> tuple[int, int]:
-    """The `job_share`. Outside a job, each rank has its own."""
+    """Returns which share of each batch this rank takes, and how many shares there are.
+
+    Within a job that is `job_share`. Outside one, each rank has a share of its own.
+    """
     return job_share.get() or (rank(), world_size())
 
 
 def launched_by_torchrun() -> bool:
+    """Whether the environment describes a process group, as under torchrun."""
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def data_ranks() -> Ranks:
-    """The channel that all of a process's Loaders share. Every rank must ask for it."""
+    """Returns the `Ranks` that all of a process's Loaders share. Every rank must ask for it."""
     if world_size() == 1:
         return Ranks(alone=True)
     by_shares = _data_ranks.setdefault(_torch_distributed().group.WORLD, {})
@@ -65,9 +75,12 @@ def data_ranks() -> Ranks:
 
 
 class Ranks:
-    """A channel between all ranks, apart from the training's process group, for one thread.
+    """Collectives between all ranks, apart from the training's process group, for one thread.
 
-    Every rank must create it, and call its methods, in the same order. With one rank it is free.
+    Every rank must create it, and call its methods, in the same order. Values must be picklable. If
+    a rank dies or doesn't answer in time, a method sets `lost_touch` and raises MilepostError. With
+    one rank nothing is sent, and `alone` makes it act so in any job. `shares` is the number of
+    data-parallel groups, by default one for each rank.
     """
 
     def __init__(self, *, alone: bool = False, shares: int | None = None) -> None:
@@ -83,29 +96,30 @@ class Ranks:
 
     @property
     def is_first(self) -> bool:
+        """Whether this is rank 0, which does the work that is needed only once."""
         return self.rank == 0
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, in the order of the ranks, on every rank."""
         if self.size == 1:
             return [value]
         with self._connected() as channel:
             return list(map(pickle.loads, channel.broadcast(channel.collect(value), 0)))
 
     def exchange_by_share(self, value: T) -> list[T]:
-        """One value for each share of the batch, so that peers count once."""
+        """Returns one value for each share of the batch, from the lowest rank that takes it."""
         values: list[Any] = self.exchange(None if self.rank % self.peers else value)
         return values[:: self.peers]
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, on the first rank; nothing on the others."""
+        """Returns every rank's value on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         with self._connected() as channel:
             return list(map(pickle.loads, channel.collect(value)))
 
     def broadcast(self, value: T, source: int) -> T:
-        """The value of rank `source`, on every rank."""
+        """Returns the value of rank `source`, on every rank."""
         if self.size == 1:
             return value
         with self._connected() as channel:
@@ -113,22 +127,25 @@ class Ranks:
             return received
 
     def send(self, data: memoryview, to: int) -> None:
-        """Returns once that rank has taken it. The buffer must be writable, and not empty."""
+        """Sends a writable buffer, which mustn't be empty, to rank `to`, and waits for that."""
         with self._connected() as channel:
             channel.send(data, to)
 
     def receive(self, into: memoryview, source: int) -> None:
+        """Fills the buffer with what rank `source` sends."""
         with self._connected() as channel:
             channel.receive(into, source)
 
     def total(self, numbers: Sequence[float]) -> list[float]:
+        """Returns the sum of each number over all ranks."""
         return self.start_reducing(numbers, "SUM")()
 
     def largest(self, numbers: Sequence[float]) -> list[float]:
+        """Returns the maximum of each number over all ranks."""
         return self.start_reducing(numbers, "MAX")()
 
     def start_reducing(self, numbers: Sequence[float], operation: str) -> Callable[[], list[float]]:
-        """An all-reduce in the background. The function that it returns waits for the result."""
+        """Starts an all-reduce by "SUM" or "MAX", and returns a function that waits for it."""
         if self.size == 1:
             return lambda: list(numbers)
         with self._connected() as channel:
@@ -141,11 +158,17 @@ class Ranks:
         return result
 
     def together(self, action: Callable[[], T]) -> T:
-        """Runs `action` on every rank. If it fails on one, it fails on all."""
+        """Runs `action` on every rank, and returns this rank's result.
+
+        If it raises on one rank, all the others raise too, with that rank's number and message.
+        """
         return self.comparing(action, lambda _: None)[0]
 
     def comparing(self, action: Callable[[], T], summary: Callable[[T], object]) -> tuple[T, bool]:
-        """As `together`, and says at no extra cost whether all the results have one summary."""
+        """Runs `action` as `together` does, and also says whether the ranks' results agree.
+
+        They agree if `summary` gives equal values for them, which costs no further exchange.
+        """
         if self.size == 1:
             return action(), True
         try:
@@ -160,18 +183,19 @@ class Ranks:
         return result, all(outcome == outcomes[0] for outcome in outcomes)
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Runs `action` on the first rank, and gives its result or its failure to all."""
+        """Runs `action` on rank 0 alone, and gives its result or its failure to all ranks."""
         result: Any = self.together(action if self.is_first else lambda: None)
         shared: T = self.broadcast(result, 0)
         return shared
 
     def fail(self, error: Exception) -> None:
-        """Takes this rank's turn in a `together`, to make it fail on the others."""
+        """Reports an error to the other ranks, which must be in `together`, so that they raise."""
         ours = isinstance(error, MilepostError)
         kind, text = (type(error), str(error)) if ours else (MilepostError, repr(error))
         self.exchange((kind, f"On rank {self.rank}: {text}"))
 
     def close(self) -> None:
+        """Disconnects from the other ranks. It may be called more than once."""
         channel, self._channel = self._channel, None
         if channel:
             channel.close()

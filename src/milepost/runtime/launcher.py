@@ -29,7 +29,7 @@ _TORCHRUN_VARIABLE = "TORCHELASTIC_ERROR_FILE"
 _ACCELERATE = re.compile(rb"accelerate(\0|-|\.commands\.|\.commands\.accelerate_cli\0)launch\0")
 
 _lineages: dict[int, Lineage] = {}
-"""By process id, since a forked child has no copy of the thread."""
+"""The watched lineage by process id, since a forked child needs a thread of its own."""
 
 
 def end_with_launcher() -> Lineage:
@@ -54,7 +54,7 @@ def is_broken(lineage: Lineage) -> bool:
 
 
 def grace_seconds() -> float:
-    """How long torchrun lets its ranks take after SIGTERM."""
+    """Returns how long torchrun lets its ranks take after SIGTERM, before it kills them."""
     with suppress(KeyError, ValueError):
         return int(os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"])
     return 30
@@ -74,7 +74,7 @@ def _watch() -> None:
 def _find_lineage() -> Lineage:
     lineage, pid = Lineage(), os.getpid()
     if multiprocessing.parent_process() and _TORCHRUN_VARIABLE in os.environ:
-        return {pid: os.getppid()}  # As under `torchrun --run-path`.
+        return {pid: os.getppid()}  # `torchrun --run-path` starts ranks in this way.
     with suppress(OSError):
         while parent := _parent_of(pid):
             lineage[pid] = parent
@@ -115,7 +115,7 @@ def _parent_of(pid: int) -> int | None:
 
 
 def _read(pid: int, name: str) -> bytes:
-    """Empty where the process has gone or is another user's, and where there is no /proc."""
+    """Returns a process's file in /proc, or nothing if it has gone, is hidden, or there is none."""
     with suppress(OSError), open(f"/proc/{pid}/{name}", "rb") as file:
         return file.read()
     return b""

@@ -1,4 +1,4 @@
-"""How much more memory this process can take before it is refused any, or is killed."""
+"""This process's host memory: how much more it can take, and pausing the garbage collector."""
 
 import gc
 import os
@@ -16,7 +16,11 @@ _CONTROLLERS = {
 
 
 def available_bytes(root: Path = Path("/")) -> int | None:
-    """The least that the machine, the cgroups and `ulimit -v` allow. None where not on Linux."""
+    """Returns how much more memory this process can take before it is refused any, or is killed.
+
+    That is the least that the machine, the cgroups and `ulimit -v` allow, and None where not on
+    Linux. `root` is the folder that holds `proc` and `sys`.
+    """
     try:
         bounds = [_field((root / "proc/meminfo").read_text(), "MemAvailable") << 10]
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
@@ -57,7 +61,10 @@ _is_paused = False
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """This affects every thread, so keep slow work, such as reading tensors, out of the block."""
+    """Turns the cyclic garbage collector off within the block, which makes many small objects.
+
+    This affects every thread, so keep slow work, such as reading tensors, out of the block.
+    """
     global _is_paused
     if not gc.isenabled():
         yield

@@ -1,7 +1,7 @@
-"""How the ranks that are alive now find each other, in a store that dead ones have used too.
+"""How the ranks that are alive now find each other, in a key-value store that dead ones used too.
 
 torchrun keeps one store through its restarts, and each of its agents counts those differently. So
-the first rank numbers the meetings itself, and keys go under that number.
+rank 0 numbers the rounds itself, and each round's keys go under its number.
 """
 
 import os
@@ -21,7 +21,10 @@ _ROLL_CALLS = ("arrived", "alive")
 
 
 def meet(store: Store, purpose: str, rank: int, size: int, timeout: timedelta) -> Store:
-    """Waits for all ranks, and returns a part of the store that nobody has used yet."""
+    """Waits for all `size` ranks, and returns a part of the store that nobody has used yet.
+
+    Only ranks that give the same `purpose` find each other. Raises MilepostError after `timeout`.
+    """
     rounds = _prefixed(store, f"milepost/{purpose}/{size}")
     deadline = time.monotonic() + timeout.total_seconds()
 
@@ -48,7 +51,7 @@ def meet(store: Store, purpose: str, rank: int, size: int, timeout: timedelta) -
 
     def answer_roll_calls() -> bool:
         nonlocal joined
-        # A meeting that was complete before this process came to it was that of dead ranks.
+        # A round that was complete before this process came to it was that of dead ranks.
         if joined and _prefixed(rounds, str(joined)).check(["complete"]):
             return True
         number = rounds.add("meetings", 0)
@@ -67,9 +70,10 @@ def meet(store: Store, purpose: str, rank: int, size: int, timeout: timedelta) -
 def meet_with_address(
     store: Store, purpose: str, rank: int, size: int, timeout: timedelta
 ) -> tuple[Store, str | None]:
-    """As `meet`, with the address that this machine reaches the job's first machine from.
+    """Returns what `meet` does, and the address at which other machines can reach this one.
 
-    Gloo would take what the host's name resolves to, which is often a loopback address.
+    That is the address from which it reaches `MASTER_ADDR`, or None if there is no route. Gloo
+    would take what the host's name resolves to, which is often a loopback address.
     """
     address = _address_towards(os.environ.get("MASTER_ADDR"))
     is_local = address is not None and ip_address(address).is_loopback
@@ -82,7 +86,7 @@ def meet_with_address(
 
 
 def _address_towards(host: str | None) -> str | None:
-    """Connecting a datagram socket looks up the route, and sends nothing."""
+    """Returns this machine's address on the route to `host`. Connecting over UDP sends nothing."""
     for family in (socket.AF_INET, socket.AF_INET6) if host else ():
         with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((host, 9))

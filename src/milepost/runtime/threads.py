@@ -1,4 +1,4 @@
-"""Work on threads. Unlike an executor, this still works while the interpreter exits."""
+"""Threads for saves and restores. Unlike an executor's, they work while the interpreter exits."""
 
 import threading
 from collections import deque
@@ -21,14 +21,16 @@ class WaitableThread:
 
     @property
     def is_current(self) -> bool:
+        """Whether the caller is running on this thread."""
         return self._thread is threading.current_thread()
 
     @property
     def has_ended(self) -> bool:
+        """Whether the work is over, or was never started."""
         return self._ended.is_set() or self._thread.ident is None
 
     def start(self) -> bool:
-        """Returns False if no thread can be started, as while the interpreter exits."""
+        """Starts the work. Returns False if no thread can be started, as at the program's exit."""
         try:
             self._thread.start()
         except RuntimeError:
@@ -38,13 +40,15 @@ class WaitableThread:
         return True
 
     def wait(self) -> None:
+        """Returns once the work is over, or at once if it was never started."""
         if self._thread.ident is not None:
             self._ended.wait()
             self._thread.join()
 
     def _run(self, work: Callable[[], object]) -> None:
         try:
-            # Or the work would take the GIL from `start`, which a signal's handler may hold up.
+            # Let `start` return before the work takes the GIL. The wait is bounded, since a
+            # signal's handler may hold `start` up.
             self._released.wait(0.05)
             work()
         finally:

@@ -1,4 +1,10 @@
-"""Every file operation, on local disks and on object stores."""
+"""Files and folders, on local disks and on object stores, behind one interface.
+
+`locate` turns a path or a URL into a `Location`, which `location` defines. `local` implements it
+for file systems, and `remote/` for S3 and whatever else fsspec reaches. `failures` sorts their
+errors, `retry` and `deadlines` bound the attempts and the waits, and `heartbeat` tells whether
+another process is alive. Nothing here imports torch.
+"""
 
 import os
 import re
@@ -37,7 +43,11 @@ _MANGLED_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(:/(?!/)|::)")
 
 
 def locate(place: Place) -> Location:
-    """The location of a path or an fsspec URL."""
+    """Returns the location of a path or an fsspec URL, without touching the storage.
+
+    A path is made absolute, with `~` expanded. A malformed URL, or one whose package isn't
+    installed, raises UsageError.
+    """
     if isinstance(place, Location):
         return place
     text = os.fspath(place).removeprefix("file://")

@@ -1,4 +1,7 @@
-"""How long a request may take, and a way to stop waiting for a client that has no time-out."""
+"""Time-outs for storage that may hang, such as a client without one, or a network file system.
+
+A hung call can't be interrupted, so it runs on a daemon thread, and the caller stops waiting.
+"""
 
 import os
 import threading
@@ -15,15 +18,15 @@ RETRY_SECONDS = 120.0
 
 
 def allowance(size: int) -> float:
-    """The seconds for one attempt that moves this many bytes."""
+    """Returns the seconds that one attempt at a request may take, if it moves `size` bytes."""
     return REQUEST_SECONDS + size / LEAST_BYTES_PER_SECOND
 
 
 def within(seconds: float, subject: Hashable, action: Callable[[], T]) -> T:
-    """Runs `action` on a thread, and raises TimeoutError if it makes no progress for that long.
+    """Returns what `action` does, or raises TimeoutError after `seconds` without progress.
 
-    A thread can't be cancelled. So the next call about the same subject first waits for it, or an
-    overdue write could land on top of a later one.
+    It runs on a thread, which can't be cancelled. So the next call about the same `subject` first
+    waits for that thread, since an overdue write could otherwise land on top of a later one.
     """
     subject = os.getpid(), subject
     if overdue := _overdue.get(subject):
@@ -42,7 +45,7 @@ def within(seconds: float, subject: Hashable, action: Callable[[], T]) -> T:
 
 
 def note_progress() -> None:
-    """Gives the `within` that runs this thread its whole time anew."""
+    """Restarts the time-out of the `TimedCall` that is running this thread, if one is."""
     if isinstance(call := threading.current_thread(), TimedCall):
         call.progressed_at = time.monotonic()
 

@@ -92,7 +92,11 @@ def _has_errno(error: BaseException, numbers: Collection[int]) -> bool:
 
 @contextmanager
 def refusing_without_renames(folder: str, what: str) -> Iterator[None]:
-    """For renaming something of our own within `folder`, which nothing else would forbid."""
+    """Turns a refused rename within the block into a StorageError that says what to do.
+
+    It is for renaming something of our own within `folder`, which only a file system without
+    renames would refuse. `what` is "files" or "folders", for the message.
+    """
     try:
         yield
     except OSError as error:
@@ -106,7 +110,7 @@ def refusing_without_renames(folder: str, what: str) -> Iterator[None]:
 
 
 def raising_storage_errors(cls: Class) -> Class:
-    """Makes each `OSError` that leaves the class's public methods a `StorageError`."""
+    """Decorates a class, so that each `OSError` from a public method is also a `StorageError`."""
     for name, method in inspect.getmembers(cls, inspect.isfunction):
         if not name.startswith("_"):
             setattr(cls, name, _translating(method))

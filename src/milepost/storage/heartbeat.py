@@ -1,4 +1,9 @@
-"""Records that say what a process is doing, and from which others can tell that it has died."""
+"""Heartbeats: records that a process keeps rewriting, so that others can tell when it has died.
+
+Status files and readers' leases are `Heartbeat`s. The two locks keep their records in their own
+ways, on the same `HeartbeatLoop`. On this machine a dead process shows at once, by its process id,
+and on another only when its record expires.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,11 @@ TIMING_VARIABLE = "MILEPOST_HEARTBEAT_SECONDS"
 
 
 def timing() -> tuple[float, float]:
-    """The period and the expiry, which the environment may set as `PERIOD` or `PERIOD,EXPIRY`."""
+    """Returns the heartbeats' period and expiry, in seconds.
+
+    `MILEPOST_HEARTBEAT_SECONDS` may set them, as `PERIOD` or `PERIOD,EXPIRY`. An unusable value
+    raises UsageError.
+    """
     text = os.environ.get(TIMING_VARIABLE)
     if not text:
         return PERIOD_SECONDS, EXPIRY_SECONDS
@@ -118,6 +127,7 @@ class Heartbeat:
 
 
 def stamp() -> dict[str, Any]:
+    """Returns a heartbeat's fields: this process's identity, the time and the expiry."""
     now = time.time()
     return {
         "host": socket.gethostname(),
@@ -141,7 +151,7 @@ def is_alive(record: dict[str, Any] | None) -> bool:
 
 
 def is_from_another_machine(record: Mapping[str, Any]) -> bool:
-    """Containers on one kernel count as one machine here, since they share its locks."""
+    """Whether a record is from another kernel. Containers on one kernel share its locks."""
     ours, theirs = _machine(), record.get("machine")
     if ours and isinstance(theirs, str):
         return theirs.partition("/")[0] != ours.partition("/")[0]
@@ -149,10 +159,12 @@ def is_from_another_machine(record: Mapping[str, Any]) -> bool:
 
 
 def describe_process(record: dict[str, Any] | None) -> str:
+    """Names a record's writer for a message, as in "process 12 on node7"."""
     return f"process {record.get('pid')} on {record.get('host')}" if record else "another process"
 
 
 def warn_of_silence(lock: str, holder: dict[str, Any], seconds_left: float) -> None:
+    """Logs why this process is waiting for a lock whose holder has stopped its heartbeat."""
     logger.trouble(
         "%s is held by %s, which has fallen silent. Waiting %.0f s for it to expire.",
         *(lock, describe_process(holder), max(0, seconds_left)),

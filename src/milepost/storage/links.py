@@ -27,7 +27,7 @@ def make_link(link: Path, target: str) -> None:
 
 
 def target_of(link: str) -> str | None:
-    """As `os.readlink`, but None for anything that isn't a link."""
+    """Returns a link's target, as `os.readlink` does, or None for anything that isn't a link."""
     with suppress(OSError):
         if os.path.islink(link):
             return os.readlink(link)
@@ -37,6 +37,6 @@ def target_of(link: str) -> str | None:
 
 
 def resolve(path: str) -> str:
-    """As `os.path.realpath`, which also follows a text file that stands for a link."""
+    """Returns the real path, also where `path` leads to a text file that stands for a link."""
     real = os.path.realpath(path)
     return os.path.realpath(os.path.join(os.path.dirname(real), target_of(real) or real))

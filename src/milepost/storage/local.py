@@ -1,4 +1,9 @@
-"""Locations on a local or network file system."""
+"""`Location` for a local or network file system.
+
+A file is replaced by writing a temporary one beside it and renaming that. Operations that start
+from a path are retried when a network file system stumbles. Open files are in `local_files`, and
+the lock is in `local_lock`.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +42,8 @@ _DISK = Disk()
 
 @raising_storage_errors
 class LocalLocation(Location):
+    """A file or a folder at an absolute `path`, whose system calls go through `disk`."""
+
     parallelism = 4
     poll_seconds = 0.1
 
@@ -116,7 +123,7 @@ class LocalLocation(Location):
         self._replace_once([data], durable)
 
     def _replace_once(self, pieces: Iterable[bytes], durable: bool) -> int:
-        """Returns the new size."""
+        """Writes the pieces to a temporary file, renames that into place, and returns its size."""
         size = 0
         partial = (self.parent / f".milepost-{os.urandom(8).hex()}.partial")._path
         descriptor = self._disk.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
@@ -147,7 +154,7 @@ class LocalLocation(Location):
         except FileNotFoundError:
             self.parent.make_folder()
             self._create()
-        # Even for a folder that was there: whoever made it may have been killed before this.
+        # Sync even if the folder was there, since its maker may have been killed before its sync.
         with suppress(PermissionError):
             self.parent.sync()
 
@@ -165,7 +172,7 @@ class LocalLocation(Location):
         try:
             self._disk.fsync(descriptor)
         except OSError as error:
-            if not is_unsupported(error):  # Some network file systems.
+            if not is_unsupported(error):  # Some file systems can't sync a folder.
                 raise
         finally:
             self._disk.close(descriptor)

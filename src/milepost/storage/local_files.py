@@ -1,4 +1,7 @@
-"""Open local files: large ones with direct I/O where the file system takes it, and logs."""
+"""The open files of a `LocalLocation`: writers and readers of large files, and logs.
+
+Large files use direct I/O where the file system accepts it, and the page cache elsewhere.
+"""
 
 import errno
 import os
@@ -17,12 +20,17 @@ _DIRECT = getattr(os, "O_DIRECT", 0)
 
 
 def write_all(disk: Disk, descriptor: int, data: memoryview, offset: int) -> None:
+    """Writes all of `data` at `offset`, however many system calls that takes."""
     while data:
         written = disk.write(descriptor, data, offset)
         data, offset = data[written:], offset + written
 
 
 def read_all(disk: Disk, descriptor: int, buffer: memoryview, offset: int, wanted: int) -> int:
+    """Reads into `buffer` until it has `wanted` bytes or the file ends, and returns the count.
+
+    `buffer` may be longer than that, since direct I/O needs a length that is aligned.
+    """
     done = 0
     while done < wanted and (count := disk.read(descriptor, buffer[done:], offset + done)):
         done += count
@@ -30,7 +38,7 @@ def read_all(disk: Disk, descriptor: int, buffer: memoryview, offset: int, wante
 
 
 def reserve(descriptor: int, size: int, disk: Disk | None = None) -> bool:
-    """Allocates a file's room. False where the file system can't do that without writing it."""
+    """Allocates `size` bytes for a file. Returns False if the system can't without writing them."""
     try:
         (disk or Disk()).allocate(descriptor, size)
     except OSError as error:
@@ -41,7 +49,10 @@ def reserve(descriptor: int, size: int, disk: Disk | None = None) -> bool:
 
 
 def open_for_reading(disk: Disk, path: str) -> tuple[int, int]:
-    """A descriptor and the size. A pipe or a device in a file's place is refused, not waited on."""
+    """Opens a regular file, and returns its descriptor and its size.
+
+    A folder, a pipe or a device in its place raises FileNotFoundError, and is never waited on.
+    """
     descriptor = disk.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = disk.stat(descriptor)
@@ -91,6 +102,8 @@ class _DirectFile:
 
 @raising_storage_errors
 class LocalWriter(_DirectFile):
+    """A `BulkWriter` that creates a local file of `size` bytes, and reserves its room at once."""
+
     chunk_size = CHUNK_SIZE
 
     def __init__(self, disk: Disk, path: str, size: int) -> None:
@@ -119,6 +132,8 @@ class LocalWriter(_DirectFile):
 
 @raising_storage_errors
 class LocalReader(_DirectFile):
+    """A `BulkReader` of a local file, which opens it again if NFS says that its handle is stale."""
+
     def __init__(self, disk: Disk, path: str) -> None:
         descriptor, self.size = open_for_reading(disk, path)
         super().__init__(disk, path, descriptor)
@@ -150,6 +165,8 @@ class LocalReader(_DirectFile):
 
 @raising_storage_errors
 class LocalLog:
+    """A `Log` that appends to an existing local file of `size` bytes."""
+
     def __init__(self, disk: Disk, path: str, size: int) -> None:
         self._disk = disk
         self._path = path

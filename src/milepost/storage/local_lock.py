@@ -36,9 +36,10 @@ _jitter = random.SystemRandom()  # The global generator belongs to the training.
 
 @contextmanager
 def taking_turns(folder: Path) -> Iterator[None]:
-    """Keeps short changes to a folder apart, where its file system has `flock`.
+    """Holds a folder's `flock` within the block, so that short changes to its files don't overlap.
 
-    A paused holder delays another only briefly, so the files must be able to survive an overlap.
+    The block runs without it where the file system has no `flock`, and after ten seconds of waiting
+    for a holder that may be paused. So the files must be able to survive an overlap.
     """
     with ExitStack() as stack:
         with suppress(OSError):
@@ -56,6 +57,8 @@ def taking_turns(folder: Path) -> Iterator[None]:
 
 @raising_storage_errors
 class LocalLock:
+    """A `Lock` at a path. Its holder has a claim, and the `flock` if there is one."""
+
     def __init__(self, path: str) -> None:
         import filelock  # Slow to import, and readers never lock.
 
@@ -102,6 +105,8 @@ class LocalLock:
 
 
 class _Claim:
+    """One process's folder in `NAME.held`, which it renames at each heartbeat."""
+
     def __init__(self, lock: str, device: int | None) -> None:
         """`device` is that of the lock's file, if this process has its `flock`."""
         self._lock, self._folder, self._device = lock, f"{lock}.held", str(device or "")
@@ -113,7 +118,7 @@ class _Claim:
         self._loop: heartbeat.HeartbeatLoop | None = None
 
     def acquire(self) -> bool:
-        """False where another holder shows a sign of life."""
+        """Makes the claim and starts its heartbeat. Returns False if another holder is alive."""
         while True:
             for name, record in self._others().items():
                 if not self._wait_for_expiry(name, record):

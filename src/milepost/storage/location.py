@@ -1,4 +1,8 @@
-"""What the layers above may ask of storage. Nothing here needs a rename or an append."""
+"""The interface of storage: `Location`, and the writers, readers, logs and locks that it opens.
+
+It asks only for what a disk and an object store can both do. A file is replaced whole, a folder may
+have to be copied in order to be moved, and a log may lie in several objects.
+"""
 
 from __future__ import annotations
 
@@ -35,10 +39,10 @@ class BulkWriter(Protocol):
         """
 
     def finish(self) -> None:
-        """Makes the contents durable."""
+        """Makes the contents durable, once every chunk has been written."""
 
     def close(self) -> None:
-        """Frees what is held, after `finish` or in its stead. Never raises."""
+        """Frees what is held, after `finish` or instead of it. It never raises."""
 
 
 class BulkReader(Protocol):
@@ -47,13 +51,17 @@ class BulkReader(Protocol):
     size: int
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        """Fills the aligned `buffer` from the aligned `offset`; fewer bytes only at the end."""
+        """Fills `buffer` from `offset`, and returns the count, which is short only at the end.
 
-    def close(self) -> None: ...
+        The offset, and the buffer's address and length, must be multiples of `ALIGNMENT`.
+        """
+
+    def close(self) -> None:
+        """Frees what is held, once no thread is reading."""
 
 
 class Log(Protocol):
-    """A file that grows. Object stores keep it in segments."""
+    """A file that is open for appending. Object stores keep it in segments."""
 
     def append(self, data: bytes) -> None:
         """Adds whole records. Readers see them within a few seconds."""
@@ -61,27 +69,37 @@ class Log(Protocol):
     def flush(self) -> None:
         """Makes what was appended visible and durable. Any thread may call it."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees what is held. Readers see all that was appended, but only `flush` syncs it."""
 
 
 class LapsedLockError(LockedError):
-    """A lock couldn't be renewed, which doesn't yet show that another writer has it."""
+    """A lock couldn't be renewed in time, which doesn't yet show that another writer has it."""
 
 
 class Lock(Protocol):
-    """Excludes other processes, and frees itself when its holder dies."""
+    """A lock that excludes other processes, and frees itself when its holder dies."""
 
     def acquire(self) -> bool:
-        """Takes the lock, or returns False where a live process holds it."""
+        """Takes the lock and returns True, or returns False if a live process holds it.
+
+        Telling a live holder from a dead one may take until its next heartbeat, or until it
+        expires.
+        """
 
     def check(self) -> None:
-        """Raises LockedError where the lock has been lost."""
+        """Raises LockedError if the lock has been lost. Call it before a commit or a deletion."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Frees the lock, if this process holds it."""
 
 
 class Location(ABC):
-    """A file or a folder. Failures are `OSError`s; `str()` gives a form without credentials."""
+    """A file or a folder, on a disk or in an object store, which needn't exist yet.
+
+    `location / name` is an entry of a folder, and `str()` gives a form without credentials.
+    Failures are `OSError`s, and those that tend to pass have been retried already.
+    """
 
     parallelism: int
     """How many chunks are worth moving at once."""
@@ -94,16 +112,18 @@ class Location(ABC):
 
     @property
     @abstractmethod
-    def parent(self) -> Self: ...
+    def parent(self) -> Self:
+        """The folder that holds this location."""
 
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The last part of the path."""
 
     @property
     @abstractmethod
     def path(self) -> Path | str:
-        """What users get: a `Path`, or a URL without credentials."""
+        """The form that users get: a `Path`, or a URL without credentials."""
 
     @property
     @abstractmethod
@@ -111,23 +131,27 @@ class Location(ABC):
         """What another process passes to `locate`. It may hold credentials: never log it."""
 
     @abstractmethod
-    def exists(self) -> bool: ...
+    def exists(self) -> bool:
+        """Whether there is a file, a folder or a log here now."""
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The folder's entries now, sorted; none where it is missing or is a file."""
+        """Lists the folder's entries, sorted. A missing folder and a file have none."""
 
     @abstractmethod
     def read(self, limit: int | None = None) -> bytes:
-        """The whole file. One larger than `limit` raises `OSError(EFBIG)` unread."""
+        """Returns the whole file, or raises `OSError(EFBIG)` if it has over `limit` bytes."""
 
     @abstractmethod
     def write(self, data: bytes, *, durable: bool = True) -> None:
-        """Replaces the file atomically, in a folder that `make_folder` has made."""
+        """Replaces the file atomically, in a folder that `make_folder` has made.
+
+        Without `durable` it isn't synced, so a power loss may undo the write or tear the file.
+        """
 
     @abstractmethod
     def touch(self) -> None:
-        """Creates an empty file, which is durable after its folder's `sync`."""
+        """Creates an empty file if there is none. It is durable after its folder's `sync`."""
 
     @abstractmethod
     def make_folder(self) -> None:
@@ -147,17 +171,24 @@ class Location(ABC):
 
     @abstractmethod
     def move_to(self, target: Self) -> None:
-        """Moves a folder. Where it can't be renamed, all of it is copied before any is deleted, so
-        a kill leaves it whole in at least one of the two places."""
+        """Moves a folder to `target`, in the same file system or store.
+
+        Where it can't be renamed, all of it is copied before any is deleted, so a kill leaves it
+        whole in at least one of the two places.
+        """
 
     @abstractmethod
     def share_as(self, target: Self) -> None:
-        """Gives a new file this one's contents without sending them: a hard link, or a copy within
-        the store. Either file can then be deleted alone. Raises where there are no hard links."""
+        """Gives the new file `target` this one's contents, without sending them.
+
+        That is a hard link on a disk, and a copy within the store elsewhere. Either file can then
+        be deleted alone. On a disk without hard links, the error is one of
+        `failures.lacks_hard_links`.
+        """
 
     @abstractmethod
     def revision(self) -> str:
-        """Changes when the file is written to. It costs one request, and reads no data."""
+        """Returns a text that changes when the file is written to, for one request and no data."""
 
     @abstractmethod
     def clear_partial_writes(self) -> None:
@@ -165,17 +196,19 @@ class Location(ABC):
 
     @abstractmethod
     def free_bytes(self) -> int | None:
-        """The room that is left, where there is a limit."""
+        """Returns the room that is left on this folder's disk, or None for an object store."""
 
     @abstractmethod
     def chunk_size(self, size: int) -> int:
-        """That of the writer for a file of this size."""
+        """Returns the `chunk_size` that `open_writer` would use for a file of `size` bytes."""
 
     @abstractmethod
-    def open_writer(self, size: int) -> BulkWriter: ...
+    def open_writer(self, size: int) -> BulkWriter:
+        """Starts a new file of exactly `size` bytes. The name must not be in use."""
 
     @abstractmethod
-    def open_reader(self) -> BulkReader: ...
+    def open_reader(self) -> BulkReader:
+        """Opens the file for reading in ranges. Raises FileNotFoundError if it is missing."""
 
     @abstractmethod
     def open_log(self, start: bytes | Iterable[bytes] = b"") -> Log:
@@ -186,14 +219,15 @@ class Location(ABC):
 
     @abstractmethod
     def log_pieces(self) -> Iterator[bytes]:
-        """What `read_log` gives, a little at a time. A log that is replaced meanwhile may fail."""
+        """Yields what `read_log` returns, in pieces. A log that is replaced meanwhile may fail."""
 
     @abstractmethod
     def read_log(self) -> bytes:
-        """All of a log, perhaps with a torn last record; empty where there is none."""
+        """Returns all of a log, whose last record may be torn. A missing log is empty."""
 
     @abstractmethod
-    def lock(self) -> Lock: ...
+    def lock(self) -> Lock:
+        """Returns the lock of this name, which has yet to be acquired."""
 
     def is_link(self) -> bool:
         """Whether this is a symbolic link, which `remove` removes without touching its target."""
@@ -210,9 +244,11 @@ class Location(ABC):
         return f"{type(self).__name__}({str(self)!r})"
 
     def write_text(self, text: str) -> None:
+        """Replaces the file with UTF-8 text, atomically and durably."""
         self.write(escape_surrogates(text).encode())
 
     def write_record(self, record: dict[str, Any], *, durable: bool = True) -> None:
+        """Replaces the file with a JSON object. One too large to read back is a UsageError."""
         data = json.dumps(record, indent=1).encode() + b"\n"
         require(
             len(data) <= _RECORD_LIMIT,
@@ -222,7 +258,7 @@ class Location(ABC):
         self.write(data, durable=durable)
 
     def read_record(self) -> dict[str, Any] | None:
-        """A small JSON object; None where the file is missing or torn."""
+        """Returns the file's JSON object, or None if the file is missing or holds anything else."""
         try:
             record = json.loads(self.read(_RECORD_LIMIT))
         except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):

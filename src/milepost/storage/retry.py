@@ -1,4 +1,4 @@
-"""Tries again after storage errors that tend to pass."""
+"""Retries operations after storage errors that tend to pass, which `failures` tells apart."""
 
 import functools
 import math
@@ -30,9 +30,11 @@ def retrying(
     is_retryable: Callable[[OSError], bool] = is_transient,
     seconds: float = math.inf,
 ) -> T:
-    """Runs `action`, which must be safe to repeat, with capped and jittered back-off.
+    """Returns what `action` does, and calls it again after each `OSError` that `is_retryable`.
 
-    No attempt begins more than `seconds` after the first failure.
+    The action must be safe to repeat. The pauses grow, with jitter and a cap. The last error is
+    raised after `ATTEMPTS`, or when the next would begin more than `seconds` after the first
+    failure. An outer `retrying` doesn't try that error again.
     """
     deadline, attempts = math.inf, 0
     while True:
@@ -52,7 +54,10 @@ def retrying(
 
 
 def retrying_on_disk(action: Callable[[], T]) -> T:
-    """A disk's `EIO` is left to the caller, since the kernel has tried again already."""
+    """Runs `action` as `retrying` does, but retries only a network file system's trouble.
+
+    A disk's `EIO` is raised at once, since the kernel has tried again already.
+    """
     try:
         return action()
     except OSError as error:
@@ -63,7 +68,7 @@ def retrying_on_disk(action: Callable[[], T]) -> T:
 
 
 def repeatable(method: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Marks an operation on a disk that starts from a path, and so is safe to try again."""
+    """Decorates a disk operation that is safe to repeat, so that it runs in `retrying_on_disk`."""
 
     @functools.wraps(method)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> T:

@@ -1,4 +1,7 @@
-"""Remembers tensors, modules and containers, to put them back exactly as they were."""
+"""Remembers tensors, modules and containers, to put them back exactly as they were.
+
+This undoes a trial load, a restore that fails half-way, or what an evaluation does to a model.
+"""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
@@ -16,22 +19,26 @@ _ON_DEVICE_BYTES = 1 << 20
 
 
 class Backup:
-    """As a context manager, it puts everything back on leaving."""
+    """A list of things to undo. As a context manager, it puts everything back on leaving."""
 
     def __init__(self) -> None:
         self._undoing: list[Callable[[], object]] = []
         self._copied: dict[int, torch.Tensor] = {}
 
     def call(self, undo: Callable[[], object]) -> None:
+        """Adds a function for `put_back` to call."""
         self._undoing.append(undo)
 
     def contents(self, container: Any) -> None:
-        """Which items a dict, a set or a list holds."""
+        """Remembers which items a dict, a set, a list or a deque holds, but not their state."""
         items = list(container.items() if isinstance(container, dict) else container)
         self.call(partial(_refill, container, items))
 
     def tensor(self, tensor: torch.Tensor, *, values: bool = True) -> None:
-        """A tensor's shape and memory, and with `values` what that memory holds."""
+        """Remembers a tensor's shape, memory and `requires_grad`, and with `values` its values.
+
+        Lazy and inference tensors are left out.
+        """
         if id(tensor) in self._copied or nn.parameter.is_lazy(tensor) or tensor.is_inference():
             return
         if values:
@@ -52,7 +59,7 @@ class Backup:
                     self.contents(vars(attribute))
 
     def module(self, model: nn.Module, *, values: bool = True) -> None:
-        """The attributes, parameters and buffers of a module and of all that it holds."""
+        """Remembers the attributes, parameters and buffers of a module and its submodules."""
         for module in model.modules():
             self._nested(vars(module), values, set())
             if isinstance(module, torch.jit.ScriptModule):  # Its members aren't in dicts.
@@ -71,6 +78,7 @@ class Backup:
                 self._nested(item, values, seen)
 
     def put_back(self) -> None:
+        """Undoes all changes to what was remembered, starting with the last thing added."""
         for undo in reversed(self._undoing):
             undo()
 
@@ -82,7 +90,7 @@ class Backup:
 
 
 def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether its elements share memory, so that it can't be written to."""
+    """Whether a tensor's elements share memory, so that it can't be written to."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return any(size > 1 and stride == 0 for size, stride in pairs)
 

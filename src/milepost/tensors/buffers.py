@@ -48,7 +48,11 @@ def note_as_built(model: nn.Module) -> None:
 
 
 def changed_buffers(model: nn.Module) -> Changes:
-    """The persistent buffers that have come, gone, or changed shape or dtype since it was built."""
+    """Returns the persistent buffers that came, went, or changed form since `note_as_built`.
+
+    A buffer's *form* is its shape and dtype. Changes that a restore can't make, or that the
+    module's own loader makes, are left out.
+    """
     record, found = _record_of(model), {}
     for prefix, buffers, unsaved, built, resizes_itself in record.owners:
         if (buffers or built) and (now := _forms(buffers, unsaved)) != built:
@@ -62,7 +66,10 @@ def changed_buffers(model: nn.Module) -> Changes:
 
 
 def to_restore(model: nn.Module, saved: Changes) -> Changes:
-    """A checkpoint's changes, with those that the model has from a later step or another run."""
+    """Returns the buffers whose form a restore must set, given a checkpoint's `saved` changes.
+
+    These include the changes that the model has from a later step or another run, to be undone.
+    """
     record = _record_of(model)
     record.changed.update(saved)
     owners = record.owners if record.changed else ()

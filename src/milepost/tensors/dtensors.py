@@ -1,4 +1,8 @@
-"""Where a tensor's elements lie: in which memory, and for a DTensor on which rank."""
+"""Where a tensor's elements lie: in which memory, and for a DTensor on which rank.
+
+A `Sharding` describes a DTensor's layout in plain numbers, so a save can record it and any rank can
+work out every other's part.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,15 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor, with its start and its length along each axis."""
+
     offsets: Shape
     shape: Shape
 
 
 class Sharding(NamedTuple):
+    """How a tensor is split or replicated over a device mesh."""
+
     mesh_shape: Shape
     ranks: tuple[int, ...]
     """The mesh's ranks, in row-major order."""
@@ -30,16 +38,18 @@ class Sharding(NamedTuple):
 
     @classmethod
     def whole_on(cls, ranks: tuple[int, ...]) -> Sharding:
+        """Returns the sharding of a tensor of which each of these ranks holds a whole copy."""
         return cls((len(ranks),), ranks, (None,))
 
     def repeated(self, meshes: Sequence[tuple[int, ...]]) -> Sharding:
-        """That of a tensor which lies in this way on each of several meshes."""
+        """Returns the sharding of a tensor that lies in this way on each of several meshes."""
         ranks = tuple(itertools.chain.from_iterable(meshes))
         order = tuple(dimension + 1 for dimension in self.order)
         return Sharding((len(meshes), *self.mesh_shape), ranks, (None, *self.axes), order)
 
 
 def is_dtensor(tensor: Any) -> bool:
+    """Whether a value is a DTensor. Asking doesn't import `torch.distributed.tensor`."""
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and rarely in use.
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -50,12 +60,13 @@ def can_be_sharded() -> bool:
 
 
 def local_part(tensor: Any) -> torch.Tensor:
+    """Returns this rank's shard of a DTensor, without a copy, or any other tensor as it is."""
     local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
     return local
 
 
 def identity(tensor: torch.Tensor) -> Any:
-    """Equal for tied tensors, which are the same elements seen the same way."""
+    """Returns a key that is equal for tied tensors: the same elements, seen the same way."""
     local = local_part(tensor)
     # An empty shard has no address, yet its rank must see the same ties as the others.
     address = local.data_ptr() or (local.untyped_storage()._cdata, local.storage_offset())
@@ -64,7 +75,10 @@ def identity(tensor: torch.Tensor) -> Any:
 
 
 def sharding_of(tensor: Any) -> Sharding:
-    """Raises ValueError unless each rank holds one box of the tensor's final values."""
+    """Returns a DTensor's sharding.
+
+    Raises ValueError, with a reason for a message, unless each rank holds one box of final values.
+    """
     return _sharding(tensor.device_mesh, tuple(tensor.placements), tensor.ndim)
 
 
@@ -104,7 +118,10 @@ def _order_of_splits(mesh_shape: Shape, axes: list[int | None], factors: list[in
 
 
 def boxes(shape: Shape, sharding: Sharding) -> dict[int, Box]:
-    """Each rank's box. DTensor splits as `torch.chunk` does, so the last ones may be empty."""
+    """Returns the box of a tensor of this shape that each rank of the mesh holds.
+
+    DTensor splits as `torch.chunk` does, so the last boxes may be empty.
+    """
     found = {}
     coordinates = itertools.product(*map(range, sharding.mesh_shape))
     for rank, coordinate in zip(sharding.ranks, coordinates, strict=True):
@@ -121,4 +138,5 @@ def boxes(shape: Shape, sharding: Sharding) -> dict[int, Box]:
 
 @functools.lru_cache(maxsize=256)
 def box_of(shape: Shape, sharding: Sharding, rank: int) -> Box | None:
+    """Returns the box that one rank holds, or None if that rank isn't in the mesh."""
     return boxes(shape, sharding).get(rank)

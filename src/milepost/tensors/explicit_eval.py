@@ -46,7 +46,10 @@ def recording() -> Iterator[None]:
 
 
 def asked_for(model: nn.Module) -> list[nn.Module]:
-    """The submodules on which the user has called `eval()`. The model itself doesn't count."""
+    """Returns the submodules on which the user called `eval()` during a `recording`.
+
+    The model itself doesn't count.
+    """
     return [module for module in model.modules() if module in _asked and module is not model]
 
 

@@ -1,4 +1,9 @@
-"""Tells whether tensors have changed, by reading each once where it lies."""
+"""Tells whether tensors have changed, by reading each once where it lies.
+
+A save uses this to find frozen weights, to compare the ranks' copies, and to check a copy made
+beside the training. On a CUDA device a fingerprint comes from arithmetic, so that little travels to
+the host. Elsewhere it is a hash.
+"""
 
 import functools
 import hashlib
@@ -13,20 +18,21 @@ from milepost.tensors import raw
 
 _HOST_PIECE = 8 << 20
 _DEVICE_PIECE = 32 << 20
-"""Its products take twice as much of the device's memory, for a moment."""
+"""The bytes that a GPU fingerprints at once. Their products briefly take twice that memory."""
 _ROW = 64 << 10
 _MOST_THREADS = 16
 
 
 class Fingerprints:
-    """One for each tensor as it is now, and equal for equal bytes on the same kind of device.
+    """A fingerprint of each tensor as it is now, equal for equal bytes on the same kind of device.
 
-    A GPU only queues the work. Creating this may raise `torch.OutOfMemoryError`.
+    On a GPU the work is only queued, and `result` waits for it. Creating this may raise
+    `torch.OutOfMemoryError`.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self.of_host_tensors = [b""] * len(tensors)
-        """These need no wait. In the place of a GPU's tensor it is empty."""
+        """The fingerprints that need no wait. That of a GPU's tensor is empty here."""
         self._queued: list[tuple[list[int], list[int], Callable[[], torch.Tensor]]] = []
         for device in {tensor.device for tensor in tensors}:
             indices = [index for index, tensor in enumerate(tensors) if tensor.device == device]
@@ -40,10 +46,11 @@ class Fingerprints:
 
     @property
     def are_queued(self) -> bool:
+        """Whether any tensor is on a GPU, so that `result` may have to wait."""
         return bool(self._queued)
 
     def result(self) -> list[bytes]:
-        """Waits for the GPUs. Any thread may ask."""
+        """Waits for the GPUs, and returns the fingerprints in order. Any thread may ask."""
         found = list(self.of_host_tensors)
         for indices, lengths, fetched in self._queued:
             for index, sums in zip(indices, fetched().split(lengths), strict=True):
@@ -52,29 +59,34 @@ class Fingerprints:
 
 
 def fingerprints(tensors: Sequence[torch.Tensor]) -> list[bytes]:
+    """Returns each tensor's fingerprint, and waits for any GPU to do so."""
     return Fingerprints(tensors).result()
 
 
 def checked_copy(tensor: torch.Tensor, fingerprint: bytes) -> torch.Tensor | None:
-    """A copy on the host, or None if that doesn't have the fingerprint which the tensor had."""
+    """Returns a copy of the tensor on the host, or None if the copy lacks this fingerprint."""
     copy = tensor.detach().to("cpu", copy=True)
     found = by_arithmetic(copy) if tensor.is_cuda else _by_hashing([copy])[0]
     return copy if found == fingerprint else None
 
 
 def threads_for(nbytes: int, pieces: int) -> int:
-    """How many threads should read this much memory. With small pieces they fight for the GIL."""
+    """Returns how many threads should read `nbytes` of memory that lie in this many pieces.
+
+    Small pieces get one thread, since several would fight for the GIL.
+    """
     if nbytes < pieces << 16:
         return 1
     return max(1, min(torch.get_num_threads(), _MOST_THREADS, nbytes // _HOST_PIECE))
 
 
 def hash_of_memory(address: int, size: int) -> bytes:
+    """Returns the 128-bit hash of `size` bytes of host memory."""
     return xxhash.xxh3_128_digest(raw.memory_at(address, size))
 
 
 def hash_of_range(tensor: torch.Tensor, start: int, size: int) -> bytes:
-    """What `hash_of_memory` would give for a copy of these bytes of the tensor."""
+    """Returns what `hash_of_memory` would for a copy of the tensor's `size` bytes from `start`."""
     if tensor.is_cpu and raw.is_dense(tensor):
         return hash_of_memory(raw.address_in(tensor, start, size), size)
     copy = torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -93,17 +105,18 @@ def _by_hashing(tensors: Sequence[torch.Tensor]) -> list[bytes]:
 
     pieces = [(index, number) for index, own in enumerate(digests) for number in range(len(own))]
     threads = threads_for(sum(tensor.nbytes for tensor in tensors), len(pieces))
-    # Memory sets the pace, so the other half would add much more CPU time than speed.
+    # Memory sets the pace, so more than half the threads would add CPU time and little speed.
     for_each(pieces, digest, max(1, threads // 2))
     return [xxhash.xxh3_128_digest(b"".join(own)) for own in digests]
 
 
 def by_arithmetic(tensor: torch.Tensor) -> bytes:
-    """The fingerprint that a GPU takes, for which it sends only 8 bytes for each row of 64 KiB.
+    """Returns the fingerprint that a GPU takes, for a tensor on any device.
 
-    Each 32-bit word of a row is multiplied by a 64-bit key for its position, and the products are
-    summed modulo 2^64. So unlike a plain sum it sees moved and negated elements. It always sees a
-    change of one word, and misses any other with a chance of at most 2^-32.
+    Each 32-bit word of a 64 KiB row is multiplied by a 64-bit key for its position, and the
+    products are summed modulo 2^64, so a GPU sends only 8 bytes a row. Unlike a plain sum, this
+    sees moved and negated elements. It always sees a change of one word, and misses any other with
+    a chance of at most 2^-32.
     """
     return _digest_of(_row_sums(tensor).cpu())
 
@@ -122,7 +135,10 @@ class CheckedReader:
         self._tensor, self._flag, self._sums = tensor, flag, _row_sums(tensor)
 
     def read(self, start: int, size: int) -> torch.Tensor:
-        """A copy of these bytes. The copy is what is checked, since the tensor may yet change."""
+        """Returns a copy of `size` bytes from `start`, on the tensor's device.
+
+        The copy is what is checked, since the tensor may yet change.
+        """
         first, end = start - start % _ROW, start + size
         length = min(end + -end % _ROW, self._tensor.nbytes) - first
         rows = torch.empty(length, dtype=torch.uint8, device=self._tensor.device)
@@ -155,6 +171,6 @@ def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 @functools.cache
 def _keys(device: torch.device) -> torch.Tensor:
-    """Odd, and the same in every process. They leave torch's generators alone."""
+    """Returns odd keys that are the same in every process, without using torch's generators."""
     stream = bytearray(hashlib.shake_128(b"milepost").digest(2 * _ROW))
     return (torch.frombuffer(stream, dtype=torch.int64) | 1).to(device)

@@ -18,10 +18,11 @@ from milepost.tensors.backup import Backup
 from milepost.tensors.optimizers import parameters_of, state_tensors
 
 _FLAG_SETTERS = ("torch.", "transformers.modeling_utils")
-"""Where `train` and `eval` are known to leave the weights alone."""
+"""The packages whose `train` and `eval` are known to leave the weights alone."""
 
 
 def in_evaluation_mode(model: nn.Module) -> set[nn.Module]:
+    """Returns the model's modules that are in evaluation mode now, itself included."""
     return {module for module in model.modules() if not module.training}
 
 
@@ -36,14 +37,17 @@ def switch(model: nn.Module, evaluating: Collection[nn.Module]) -> None:
 
 
 def train_except(model: nn.Module, kept: Collection[nn.Module]) -> None:
-    """Calls `train`. What that leaves in evaluation mode stays so, and so do these modules."""
+    """Calls the model's `train`, but leaves the `kept` modules in evaluation mode.
+
+    Any module that the model's own `train` leaves in evaluation mode stays so too.
+    """
     with suppress(NotImplementedError):  # A program from `torch.export` has one mode only.
         model.train()
     switch(model, {*kept, *in_evaluation_mode(model)})
 
 
 def frozen_norms(model: nn.Module) -> set[nn.Module]:
-    """The BatchNorms that someone has frozen, which would learn statistics in training mode."""
+    """Returns the BatchNorms that are frozen, and would learn statistics in training mode."""
     return {
         module
         for module in in_evaluation_mode(model)
@@ -64,7 +68,11 @@ def _overrides_modes(kind: type[nn.Module]) -> bool:
 
 
 def mode_of_weights(model: nn.Module) -> list[str] | None:
-    """The modules in evaluation mode, of those that react to it. None where no module does."""
+    """Names the modules that react to their mode and are in evaluation mode.
+
+    Weights have to be loaded in the mode in which they were saved, so a save records this. It is
+    None where no module reacts to its mode.
+    """
     if not any(map(reacts_to_mode, private.one_of_each_class(model))):
         return None
     named = wrappers.named_modules(model)
@@ -72,7 +80,10 @@ def mode_of_weights(model: nn.Module) -> list[str] | None:
 
 
 def modes_for_weights(model: nn.Module, mode: Collection[str] | None) -> set[nn.Module]:
-    """What to `switch` to, before a model takes or gives weights of that `mode_of_weights`."""
+    """Returns the modules to `switch` to evaluation mode, for weights of this `mode_of_weights`.
+
+    Modules that don't react to their mode keep the one that they have, as all do if `mode` is None.
+    """
     return {
         module
         for name, module in wrappers.named_modules(model)
@@ -82,6 +93,7 @@ def modes_for_weights(model: nn.Module, mode: Collection[str] | None) -> set[nn.
 
 @contextmanager
 def switched(model: nn.Module, evaluating: Collection[nn.Module]) -> Iterator[None]:
+    """Applies `switch` within the block, and puts each module's mode back afterwards."""
     before = in_evaluation_mode(model)
     try:
         switch(model, evaluating)
@@ -92,7 +104,11 @@ def switched(model: nn.Module, evaluating: Collection[nn.Module]) -> Iterator[No
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Afterwards the model is as it was, bit for bit."""
+    """Runs the block in evaluation mode, without gradients, and leaves the model as it was.
+
+    Its modes, its persistent buffers and any weights that evaluation rewrites are put back bit for
+    bit.
+    """
     reshard(model)
     before = in_evaluation_mode(model)
     with _backup_for_evaluation(model):
@@ -106,13 +122,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """A module's own buffers, without the caches that it leaves out of its state dict."""
+    """Returns a module's own buffers, without the caches that it leaves out of its state dict."""
     buffers = module.named_buffers(recurse=False)
     return {name: b for name, b in buffers if name not in module._non_persistent_buffers_set}
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 still holds gathered parameters."""
+    """Frees the gathered parameters that FSDP2 keeps after a forward pass with no backward."""
     for module in model.modules():
         if hasattr(type(module), "reshard"):
             module.reshard()  # type: ignore[operator]
@@ -134,17 +150,23 @@ def _backup_for_evaluation(model: nn.Module) -> Backup:
 
 
 def has_modes(optimizer: Any) -> bool:
+    """Whether an optimizer has `train` and `eval` methods, as a schedule-free one does."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 def train_optimizers(optimizers: Iterable[Any]) -> None:
+    """Puts those of the optimizers that have modes into training mode."""
     for optimizer in filter(has_modes, optimizers):
         optimizer.train()
 
 
 @contextmanager
 def optimizers_evaluating(optimizers: Iterable[Any]) -> Iterator[None]:
-    """Within the block, the parameters are those that the optimizers want to be scored at."""
+    """Puts the optimizers that have modes into evaluation mode, within the block.
+
+    The parameters are then those that they want scored. Afterwards the optimizers are in training
+    mode, with their state and parameters as they were, bit for bit.
+    """
     switching = list(filter(has_modes, optimizers))
     with Backup() as backup:
         for optimizer in switching:

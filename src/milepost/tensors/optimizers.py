@@ -1,4 +1,8 @@
-"""What Milepost needs to know of an optimizer's insides."""
+"""Reads, loads and copies optimizers, including those that wrap others or shard their state.
+
+`load_state_dict` alone doesn't resume exactly: it casts the state, and replaces tensors that others
+still refer to. The functions here make up for that.
+"""
 
 import copy
 from collections import defaultdict, deque
@@ -14,13 +18,17 @@ from milepost.device import accelerator
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    """Returns the optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def add_group(
     optimizer: Optimizer, parameters: list[torch.Tensor], names: list[str], **settings: Any
 ) -> None:
-    """torch wants names for a new group if, and only if, the first one has them."""
+    """Adds a parameter group with these settings.
+
+    The `names` are passed on only if the first group has names, since torch wants all or none.
+    """
     named = {"param_names": names} if "param_names" in optimizer.param_groups[0] else {}
     optimizer.add_param_group({"params": parameters} | named | settings)
 
@@ -31,18 +39,19 @@ def is_divided(optimizer: Any) -> bool:
 
 
 def local_optimizer(optimizer: Any) -> Optimizer:
-    """The one that holds this rank's state."""
+    """Returns the optimizer that holds this rank's state: ZeRO's inner one, or the one given."""
     local: Optimizer = optimizer.optim if is_divided(optimizer) else optimizer
     return local
 
 
 def state_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
+    """Returns the tensors in this rank's per-parameter state, such as Adam's moments."""
     slots = [s for s in local_optimizer(optimizer).state.values() if isinstance(s, dict)]
     return [value for slot in slots for value in slot.values() if isinstance(value, torch.Tensor)]
 
 
 def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """As `state_dict`; for a divided optimizer, with this rank's share and no communication."""
+    """Returns `state_dict()`. Under ZeRO it has this rank's state alone, and sends nothing."""
     if not is_divided(optimizer):
         return optimizer.state_dict()
     local = local_optimizer(optimizer)
@@ -53,7 +62,7 @@ def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def load_local_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """The reverse of `local_state_dict`, which also leaves each tensor its dtype."""
+    """Loads what `local_state_dict` returned, and keeps the dtype of each of its tensors."""
     numbers = [number for group in state["param_groups"] for number in group["params"]]
     number_of = dict(zip(parameters_of(optimizer), numbers, strict=True))
     local = local_optimizer(optimizer)
@@ -81,7 +90,7 @@ def load_local_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 def scalar_tensors(optimizer: Optimizer) -> dict[Any, torch.Tensor]:
-    """Its step counts, and the settings that are tensors, each by its place."""
+    """Returns the step counts and settings that are one-element tensors, each by where it lies."""
     found: dict[Any, torch.Tensor] = {}
     _replace_scalars(optimizer, found.setdefault)
     return found
@@ -89,8 +98,11 @@ def scalar_tensors(optimizer: Optimizer) -> dict[Any, torch.Tensor]:
 
 @contextmanager
 def keeping_scalar_tensors(optimizer: Optimizer) -> Iterator[None]:
-    """Around a load, which replaces them. A CUDA graph, or a loop that fills the rate in place,
-    would keep using the old ones, so those take the loaded values and are put back."""
+    """Keeps the `scalar_tensors` the same objects across a load within the block.
+
+    A load replaces them, but a CUDA graph, or a loop that fills the rate in place, would keep using
+    the old ones. So those take the loaded values and are put back.
+    """
     before, filled = scalar_tensors(optimizer), set[int]()
 
     def refilled(path: Any, loaded: torch.Tensor) -> torch.Tensor:
@@ -114,7 +126,7 @@ def _replace_scalars(
     optimizer: Optimizer, replace: Callable[[Any, torch.Tensor], torch.Tensor]
 ) -> None:
     def visit(path: tuple[Any, ...], value: Any) -> Any:
-        if type(value) is tuple:  # As Adam's betas are.
+        if type(value) is tuple:  # Adam's betas are a tuple, for one.
             return tuple(visit((*path, index), item) for index, item in enumerate(value))
         is_scalar = type(value) is torch.Tensor and value.numel() == 1
         return replace(path, value) if is_scalar else value
@@ -127,7 +139,7 @@ def _replace_scalars(
 
 
 def blank_copy(optimizer: Optimizer) -> Optimizer:
-    """An optimizer of the same parameters and settings, with no state and no step hooks."""
+    """Returns an optimizer of the same parameters and settings, with no state and no step hooks."""
     clone = object.__new__(type(optimizer))
     attributes = vars(clone)
     for name, value in vars(optimizer).items():
@@ -143,11 +155,12 @@ def blank_copy(optimizer: Optimizer) -> Optimizer:
 
 
 def first_state(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]:
-    """A parameter's state as the optimizer creates it, found by a step on a copy of both.
+    """Returns a parameter's state as the optimizer creates it, found by a step on a copy of both.
 
     A checkpoint names no class to build, so this is where a tensor subclass has to come from.
     """
-    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):  # As Accelerate wraps.
+    # Accelerate keeps the real optimizer in this attribute of its wrapper.
+    while isinstance(inner := vars(optimizer).get("optimizer"), Optimizer):
         optimizer = inner
     clone = blank_copy(local_optimizer(optimizer))
     stand_in = nn.Parameter(parameter.detach().clone())
@@ -161,7 +174,7 @@ def first_state(optimizer: Optimizer, parameter: torch.Tensor) -> dict[str, Any]
 
 
 def _copy_of_group(group: dict[str, Any]) -> dict[str, Any]:
-    """A rate may be a tensor, which is changed in place."""
+    """Copies a parameter group. Tensors are cloned, since a rate may be changed in place."""
     return {
         key: value.clone() if isinstance(value, torch.Tensor) else _with_blank_copies(value)
         for key, value in group.items()
@@ -169,7 +182,7 @@ def _copy_of_group(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_blank_copies(value: Any) -> Any:
-    """For the attributes of an optimizer that wraps others."""
+    """Copies an attribute of an optimizer, with a `blank_copy` of each optimizer that it wraps."""
     if isinstance(value, Optimizer):
         return blank_copy(value)
     if type(value) in (list, tuple):

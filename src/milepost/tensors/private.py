@@ -1,4 +1,7 @@
-"""What the layers above need of torch's private attributes. Check these when torch is upgraded."""
+"""What the layers above need of torch's private attributes, behind plain names.
+
+Check each of these when torch is upgraded.
+"""
 
 import operator
 from collections import OrderedDict
@@ -14,25 +17,29 @@ pytree = _pytree
 """Flattens and rebuilds nested containers, including those that libraries have registered."""
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-"""Goes up with each write in place that autograd knows of."""
+"""Returns a tensor's counter, which goes up with each write in place that autograd knows of."""
 
 
 def sparse_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The public accessors refuse a tensor that isn't coalesced."""
+    """Returns a COO tensor's indices and values. The public accessors need it to be coalesced."""
     return {"indices": tensor._indices(), "values": tensor._values().detach()}
 
 
 def metadata_in(state: object) -> Any:
-    """The modules' versions that a state dict carries, or None."""
+    """Returns the modules' versions that a state dict carries, or None."""
     return getattr(state, "_metadata", None)
 
 
 def set_metadata(state: Any, metadata: Mapping[str, Any]) -> None:
+    """Attaches the modules' versions to a state dict, where `load_state_dict` looks for them."""
     vars(state)["_metadata"] = OrderedDict(metadata)
 
 
 def one_of_each_class(model: torch.nn.Module) -> Iterable[torch.nn.Module]:
-    """Of `model.modules()`, which takes several times as long, since it builds every name."""
+    """Returns one module of each class in the model.
+
+    `model.modules()` takes several times as long, since it builds every name.
+    """
     found, seen = [model], {id(model)}
     for module in found:
         for child in module._modules.values():
@@ -48,7 +55,7 @@ def drop_iterator(loader: Any) -> None:
 
 
 def pose_as_worker(worker: tuple[int, int] | None, base_seed: int, dataset: Any) -> None:
-    """Sets what `get_worker_info` gives: a worker's id and their number, or None."""
+    """Makes `get_worker_info` describe a worker, given as its id and the count, or return None."""
     _worker._worker_info = worker and _worker.WorkerInfo(
         id=worker[0], num_workers=worker[1], seed=base_seed + worker[0], dataset=dataset
     )
@@ -56,6 +63,7 @@ def pose_as_worker(worker: tuple[int, int] | None, base_seed: int, dataset: Any)
 
 @contextmanager
 def keeping_worker_info() -> Iterator[None]:
+    """Undoes any `pose_as_worker` at the end of the block."""
     before = _worker._worker_info
     try:
         yield
@@ -64,13 +72,13 @@ def keeping_worker_info() -> Iterator[None]:
 
 
 def is_marked_as_parameter(tensor: torch.Tensor) -> bool:
-    """`nn.Parameter` sets this mark on a tensor subclass, which keeps its own class."""
+    """Whether `nn.Parameter` has marked this tensor subclass, which keeps its own class."""
     return hasattr(tensor, "_is_param")
 
 
 @torch.no_grad()
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """With one kernel for many tensors, where they are of a common floating type."""
+    """Copies each source, all of one dtype, into its target: with one kernel for common floats."""
     if sources[0].dtype in (torch.float32, torch.bfloat16, torch.float16):
         torch._foreach_copy_(targets, sources)
     else:
@@ -79,7 +87,7 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def lerp_each(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
-    """In place, and with one kernel for many tensors."""
+    """Moves each tensor towards its end by the fraction `weight`, in place and with one kernel."""
     torch._foreach_lerp_(tensors, ends, weight)
 
 
@@ -89,17 +97,17 @@ def mark_as_stepped(optimizer: Any) -> None:
 
 
 def inner_schedulers(scheduler: object) -> Iterable[Any]:
-    """Those that `SequentialLR` or `ChainedScheduler` holds."""
+    """Returns the schedulers that a `SequentialLR` or a `ChainedScheduler` holds, or none."""
     return getattr(scheduler, "_schedulers", ())
 
 
 def default_store() -> Any:
-    """The key-value store by which the ranks found each other."""
+    """Returns the key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def collectives_begun() -> dict[str, int]:
-    """By the name of each process group that this rank is in. Any thread may ask."""
+    """Returns how many collectives this rank has begun, by process group. Any thread may ask."""
     counts: dict[str, int] = {}
     for group, name in list(torch.distributed.distributed_c10d._world.pg_names.items()):
         with suppress(RuntimeError):  # Only some backends count.

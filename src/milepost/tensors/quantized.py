@@ -1,8 +1,8 @@
-"""bitsandbytes' layers, whose state dicts hold more than their own loaders take back.
+"""Loads bitsandbytes' layers, whose state dicts hold more than their own loaders take back.
 
 A 4-bit weight is saved with its scales, under keys like `weight.absmax`, and is loaded without
 them. An 8-bit layer refuses its scales, `SCB`, once it has run. Both cast their bias to the dtype
-of their first input.
+of their first input. `weights` calls this module to make up for all three.
 """
 
 import sys
@@ -15,10 +15,11 @@ from milepost.errors import MismatchError
 from milepost.tensors import wrappers
 
 Layers = Mapping[str, Any]
-"""By what their keys begin with."""
+"""Quantized layers, by the prefix that their keys have in the state dict."""
 
 
 def layers(model: nn.Module) -> Layers:
+    """Returns the model's quantized layers, without importing bitsandbytes."""
     library = sys.modules.get("bitsandbytes.nn")
     if library is None:
         return {}
@@ -28,6 +29,7 @@ def layers(model: nn.Module) -> Layers:
 
 
 def is_scale(found: Layers, key: str) -> bool:
+    """Whether a state dict's key is that of a scale of one of the layers `found`."""
     prefix, scale, _ = key.rpartition("weight.")
     return prefix in found if scale else key.removesuffix("SCB") in found
 

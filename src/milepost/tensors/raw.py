@@ -1,4 +1,7 @@
-"""Reads any range of a tensor's bytes, in row-major order, however it lies in memory."""
+"""Reads any range of a tensor's bytes, in row-major order, however it lies in memory.
+
+Saves and fingerprints work in chunks with this, so no tensor has to be made contiguous whole.
+"""
 
 import ctypes
 import threading
@@ -11,16 +14,18 @@ _other_devices = threading.Lock()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its memory holds just its values, in row-major order."""
+    """Whether a tensor's memory holds just its values, in row-major order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def flat_bytes(dense: torch.Tensor) -> torch.Tensor:
-    # Not `view(-1)`, which leaves a single element whatever stride it had.
+    """Returns a flat `uint8` view of a tensor that `is_dense`."""
+    # `view(-1)` would leave a single element whatever stride it had.
     return dense.detach().as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 def memory_at(address: int, size: int) -> memoryview:
+    """Returns a writable view of host memory, which the caller must keep alive."""
     return memoryview((ctypes.c_char * size).from_address(address))
 
 
@@ -39,7 +44,10 @@ def copy_range(
 
 
 def copy_to_host(address: int, source: torch.Tensor, start: int, size: int) -> None:
-    """As `copy_range`, into plain memory. For a dense CPU tensor it uses this one core."""
+    """Copies `size` of the source's bytes, from `start`, to the host memory at `address`.
+
+    For a dense CPU tensor it uses only the caller's core.
+    """
     if source.is_cpu and is_dense(source):
         # `copy_` would start a second OpenMP team, which fights the training's for the cores.
         ctypes.memmove(address, address_in(source, start, size), size)
@@ -53,6 +61,10 @@ def copy_to_host(address: int, source: torch.Tensor, start: int, size: int) -> N
 
 
 def address_in(dense: torch.Tensor, start: int, size: int) -> int:
+    """Returns the address of a dense tensor's byte `start`.
+
+    Raises RuntimeError if it no longer has `size` bytes from there, since reading them could crash.
+    """
     address = dense.data_ptr()
     if not address or start + size > dense.nbytes:
         raise RuntimeError("A tensor was resized or freed while it was being read.")

@@ -1,4 +1,7 @@
-"""A *sketch* is a number that tells one run's data or weights from another's."""
+"""A *sketch* is a number that tells one run's data or weights from another's.
+
+Unlike a hash, it barely changes with another CPU's rounding, so sketches are compared loosely.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import torch
 
 
 def sketch(data: Any) -> float:
-    """Unlike a hash, it outlasts another CPU's rounding."""
+    """Returns the sketch of nested tensors, arrays and numbers. Text counts by its length alone."""
     if isinstance(data, Mapping):
         data = [data[key] for key in sorted(data, key=str)]
     if isinstance(data, list | tuple):
@@ -31,15 +34,17 @@ def sketch(data: Any) -> float:
 
 
 def are_alike(first: float, second: float) -> bool:
+    """Whether two sketches differ by no more than rounding would explain."""
     return math.isclose(first, second, rel_tol=1e-6)
 
 
 def is_other_data(before: list[float] | None, now: list[float] | None) -> bool:
+    """Whether two lists of samples' sketches differ. It is False if either is empty or None."""
     return bool(before and now and not all(map(are_alike, before, now)))
 
 
 def sketch_weights(model: torch.nn.Module) -> float:
-    """Of the first few values of each trained parameter, on this rank."""
+    """Returns the sketch of the first few values of each trained parameter, on this rank."""
     trained = [p.detach() for p in model.parameters() if p.requires_grad and _has_values(p)]
     local = [p.to_local() if hasattr(p, "to_local") else p for p in trained]
     return sketch([tensor.reshape(-1)[:16] for tensor in local])

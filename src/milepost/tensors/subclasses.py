@@ -1,4 +1,8 @@
-"""Tensor subclasses that keep their data in other tensors, as torchao's quantized ones do."""
+"""Tensor subclasses that keep their data in other tensors, as torchao's quantized ones do.
+
+Such a *wrapper* is saved as its inner tensors and a `description`, and is restored into a live one,
+so a checkpoint never names a class to import.
+"""
 
 import dataclasses
 import enum
@@ -10,7 +14,10 @@ from milepost.tensors.dtensors import is_dtensor, local_part
 
 
 def is_wrapper(value: Any) -> bool:
-    """DTensors are left out, since the store divides those between the ranks itself."""
+    """Whether a value is a tensor subclass with inner tensors.
+
+    DTensors don't count, since checkpoints handle their shards, and neither do nested tensors.
+    """
     return (
         type(value) is not torch.Tensor
         and isinstance(value, torch.Tensor)
@@ -21,11 +28,12 @@ def is_wrapper(value: Any) -> bool:
 
 
 def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
+    """Returns the tensors that a wrapper holds, by attribute. They may be wrappers too."""
     return {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
 
 
 def flattened(key: str, value: Any) -> dict[str, Any]:
-    """A wrapper's plain tensors under dotted keys, or any other value under its own."""
+    """Returns a wrapper's plain tensors under dotted keys, or any other value under `key`."""
     if not is_wrapper(value):
         return {key: value}
     return {
@@ -36,13 +44,13 @@ def flattened(key: str, value: Any) -> dict[str, Any]:
 
 
 def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold this rank's data."""
+    """Returns the plain tensors that hold this rank's data, through any wrappers and DTensors."""
     inner = [local_part(part) for part in flattened("", tensor).values()]
     return [plain for part in inner for plain in flattened("", part).values()]
 
 
 def description(wrapper: Any) -> dict[str, Any]:
-    """All that two wrappers must share for the inner tensors of one to fit the other."""
+    """Returns all that two wrappers must share for the inner tensors of one to fit the other."""
     return {
         "class": type(wrapper).__name__,
         "shape": list(wrapper.shape),

@@ -1,7 +1,9 @@
 """The one way in which weights enter a module: on a resume, in a sidecar, and from other models.
 
-Keys and shapes only raise doubts. Where a module has a loader of its own, that decides: it may
-rename an old key, or resize a buffer. It is asked in a trial, which is then undone.
+`transfer` does it all for weights in memory, and a restore takes the same steps through `Receiver`.
+A key or a shape that differs isn't yet a misfit. Where a module has a loader of its own, that
+decides, since it may rename an old key or resize a buffer. It is asked in a trial load, which is
+then undone.
 """
 
 from __future__ import annotations
@@ -25,6 +27,7 @@ Metadata = Mapping[str, Mapping[str, Any]]
 """A state dict's `_metadata`, by the modules' names. A module that isn't in it had version 1."""
 
 UNKNOWN, ABSENT = "there but not here", "here but not there"
+"""Why a key is refused, where "there" is the source and "here" is the live model."""
 
 _FIRST_VERSION = {"version": 1}
 _LOAD_HOOKS = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
@@ -39,11 +42,13 @@ class Weights:
     values: dict[str, Any]
     metadata: Metadata | None = None
     mode: Collection[str] | None = ()
-    """As `modes.mode_of_weights` gives it. A file's weights are taken to be of training mode."""
+    """Their `modes.mode_of_weights`. A file's weights are taken to be of training mode."""
 
 
 @dataclass
 class TransferReport:
+    """What `transfer` didn't load."""
+
     unused: dict[str, str] = field(default_factory=dict)
     """The source's keys that were left, each with the reason."""
     fresh: list[str] = field(default_factory=list)
@@ -51,7 +56,11 @@ class TransferReport:
 
 
 class Variant(nn.Module):
-    """A model as it is saved, but with other tensors in the place of some of its parameters."""
+    """A model as it is saved, but with other tensors in the place of some of its parameters.
+
+    Averaged weights are saved and restored in this way. `stand_ins` maps each such parameter to the
+    tensor that replaces it.
+    """
 
     def __init__(self, model: nn.Module, stand_ins: dict[torch.Tensor, torch.Tensor]) -> None:
         super().__init__()
@@ -60,28 +69,31 @@ class Variant(nn.Module):
 
     @property
     def model(self) -> nn.Module:
+        """The unwrapped model that this is a variant of."""
         return self._held[0]
 
     def replaced(self, state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """The stand-ins, by their keys in the model's state dict."""
+        """Returns the stand-ins, by their keys in `state`, which is the model's state dict."""
         by_identity = {identity(parameter): other for parameter, other in self.stand_ins.items()}
         ties = {key: tie_of(value) for key, value in state.items()}
         return {key: by_identity[tie] for key, tie in ties.items() if tie in by_identity}
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        """Returns the model's state dict with the stand-ins in it. Any arguments are ignored."""
         state = self.model.state_dict()
         state.update(self.replaced(state))
         return state
 
 
 def metadata_of(module: nn.Module, state: Mapping[str, Any]) -> Metadata:
-    """Without the modules that have the usual version, which are most."""
+    """Returns a state dict's metadata by plain names, without the many modules of version 1."""
     entries = private.metadata_in(state) or {}
     unusual = {name: entry for name, entry in entries.items() if entry != _FIRST_VERSION}
     return dict(zip(wrappers.plain_keys(module, unusual), unusual.values(), strict=True))
 
 
 def weights_of(model: nn.Module) -> Weights:
+    """Returns a model's weights under plain keys. They share the model's memory."""
     module = wrappers.unwrap(model)
     state = module.state_dict()
     values = dict(zip(wrappers.plain_keys(module, state), state.values(), strict=True))
@@ -89,9 +101,11 @@ def weights_of(model: nn.Module) -> Weights:
 
 
 def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -> TransferReport:
-    """Loads what fits, and says what didn't. Other dtypes are cast.
+    """Loads the weights that fit the model, casting other dtypes, and reports the rest.
 
-    With `strict_for`, which names the source, any misfit raises and changes nothing.
+    With `strict_for`, which names the source for the message, any misfit raises MismatchError. One
+    that keys, shapes or a trial load show is raised before anything changes. A loader of the
+    model's own that fails raises MismatchError either way.
     """
     receiver = Receiver(model)
     values = receiver.flattened(weights.values)
@@ -126,7 +140,12 @@ class _IncompatibleKeys(NamedTuple):
 
 
 class Receiver:
-    """A live module. Its keys are plain, and a tensor subclass stands as its inner tensors."""
+    """Checks weights against a live module, and loads them.
+
+    `live` is the module's state dict under plain keys, in which a tensor subclass stands as its
+    inner tensors. A caller finds the `doubts`, has `ask` settle them, and passes the rest to
+    `load`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.module = module = wrappers.unwrap(model)
@@ -142,7 +161,11 @@ class Receiver:
         self._quantized = quantized.layers(module)
 
     def flattened(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """A subclass's inner tensors may come in it, or in the dict that `load` gives for it."""
+        """Returns the values with each of the module's tensor subclasses as its inner tensors.
+
+        Those may be given within a subclass, or in a dict, as a checkpoint that was loaded has
+        them.
+        """
         flat = dict(values)
         for key in self.wrapped.keys() & values.keys():
             flat |= _inner_values(key, flat.pop(key))
@@ -163,7 +186,7 @@ class Receiver:
         )
 
     def with_foreign_loaders(self) -> list[str]:
-        """The modules whose loaders aren't torch's, and so may refuse anything."""
+        """Names the modules whose loaders or hooks aren't torch's, and so may refuse anything."""
         return [
             name
             for name, module in self._modules
@@ -172,7 +195,10 @@ class Receiver:
         ]
 
     def doubts(self, shapes: Mapping[str, tuple[int, ...] | None]) -> dict[str, str]:
-        """The keys that are on one side only or differ in shape, each with the difference."""
+        """Returns the keys that are on one side only or differ in shape, each with the difference.
+
+        `shapes` has the source's keys, with None for a value that isn't a tensor.
+        """
         doubts = {}
         absent = [key for key in self.live if key not in shapes]
         filled = {tie_of(self.live[key]) for key in shapes if absent and key in self.live}
@@ -187,7 +213,7 @@ class Receiver:
         return doubts | {key: UNKNOWN for key in shapes if key not in self.live}
 
     def rivals(self, values: Mapping[str, Any]) -> dict[str, str]:
-        """The keys that would give a tied weight other values than an earlier key does."""
+        """Returns the keys that would give a tied weight other values than an earlier key does."""
         first: dict[Any, str] = {}
         return {
             key: f"separate from {other} there and tied to it here"
@@ -198,15 +224,16 @@ class Receiver:
         }
 
     def keys_within(self, names: set[str], keys: Iterable[str]) -> set[str]:
-        """Those of `keys` that lie in one of the named modules."""
+        """Returns those of `keys` that lie in one of the modules with these `names`."""
         return {key for key in keys if names.intersection(_parents(key))} if names else set()
 
     def ask(
         self, doubts: Mapping[str, str], values: Mapping[str, Any], metadata: Metadata | None
     ) -> dict[str, str]:
-        """The doubtful keys that the module's own loaders refuse in a trial load, which is undone.
+        """Returns the keys that can't be loaded, each with the reason.
 
-        `values` needs only the keys that are within the `deciders`.
+        Each of the `doubts` is refused unless a module's own loader takes it in a trial load, which
+        is undone. `values` needs only the keys that are within the `deciders`.
         """
         deciders = self.deciders(doubts)
         undecided = self.keys_within(deciders, doubts)
@@ -235,7 +262,11 @@ class Receiver:
     def rehearse(
         self, values: Mapping[str, Any], metadata: Metadata | None, within: Collection[str]
     ) -> tuple[_IncompatibleKeys | Exception, dict[str, Any]]:
-        """Loads values of the named modules, and undoes it. Also gives the shapes in between."""
+        """Loads values that lie `within` the named modules, and undoes that.
+
+        Returns the keys that the loader reported or the error that it raised, and the shapes that
+        the module's tensors had in between.
+        """
         # A loader may write to what it is given.
         copies = {
             key: value if shape_of(value) is None else value.clone()
@@ -320,7 +351,7 @@ class Receiver:
         return {key: reason for key, reason in more.items() if key not in refused}
 
     def deciders(self, doubts: Iterable[str]) -> set[str]:
-        """The modules that have a loader of their own, and a say in one of these keys."""
+        """Names the modules that have a loader of their own, and a say in one of these keys."""
         doubts = list(doubts)
         involved = {name for key in doubts for name in _parents(key)}
         if not involved:
@@ -352,13 +383,13 @@ class Receiver:
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
-    """None for what isn't a tensor, or is one that has no shape yet."""
+    """Returns a tensor's shape, or None for a lazy tensor and for any other value."""
     is_built = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
     return tuple(value.shape) if is_built else None
 
 
 def tie_of(value: Any) -> Any:
-    """Equal for tied weights."""
+    """Returns a key for any value of a state dict, which is equal for tied weights."""
     is_plain = shape_of(value) is not None and not subclasses.is_wrapper(value)
     return identity(value) if is_plain and value.layout is torch.strided else id(value)
 

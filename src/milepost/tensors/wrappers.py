@@ -1,4 +1,8 @@
-"""Sees through `torch.compile`, DDP and activation checkpointing, which change a model's names."""
+"""Sees through `torch.compile`, DDP and activation checkpointing, which change a model's names.
+
+Checkpoints use *plain* names, as the model has without any wrapper, so that a run can be resumed or
+scored with other wrappers.
+"""
 
 import re
 from collections.abc import Collection
@@ -6,13 +10,14 @@ from collections.abc import Collection
 from torch import nn
 
 RECOMPUTED = "_checkpoint_wrapped_module"
-"""In the names of modules and parameters, though the wrapper keeps it out of a state dict."""
+"""What activation checkpointing adds to modules' and parameters' names, but not to a state dict."""
 
 _ADDED = re.compile(rf"(?<![^.])(_orig_mod|{RECOMPUTED})(\.|$)")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """Returns the module inside any `torch.compile`, DDP or `DataParallel` that is around it."""
     while True:
         name = "module" if isinstance(module, _PARALLEL) else "_orig_mod"
         if name not in module._modules:  # TorchScript's isn't a dict, and has no `get`.
@@ -21,14 +26,17 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def plain_name(name: str) -> str:
-    """A name without the parts that are a wrapper's whatever the model."""
+    """Returns a name without the parts that `torch.compile` and activation checkpointing add.
+
+    DDP's "module" stays, since a model may have a submodule of that name. See `plain_keys`.
+    """
     if "_orig_mod" not in name and RECOMPUTED not in name:
         return name
     return _ADDED.sub("", name).removesuffix(".")
 
 
 def plain_keys(module: nn.Module, keys: Collection[str]) -> list[str]:
-    """The keys of an unwrapped module, without what wrappers inside it have added."""
+    """Returns the keys of an unwrapped module, without what any wrapper inside it has added."""
     plain = list(map(plain_name, keys))
     if any("module" in key for key in plain):
         wrappers = {
@@ -46,7 +54,10 @@ def plain_keys(module: nn.Module, keys: Collection[str]) -> list[str]:
 
 
 def without_wrapper_prefixes(saved: Collection[str], live: Collection[str]) -> list[str]:
-    """The keys of a state dict that someone took from a wrapped model."""
+    """Returns the plain keys of a `saved` state dict that may come from a wrapped model.
+
+    "module." is removed only if every key begins with it, and none is among the `live` keys.
+    """
     keys = list(map(plain_name, saved))
     if all(key.startswith("module.") for key in keys) and not any(key in live for key in keys):
         return [key.removeprefix("module.") for key in keys]
@@ -54,13 +65,17 @@ def without_wrapper_prefixes(saved: Collection[str], live: Collection[str]) -> l
 
 
 def named_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Returns the parameters by their plain names. A tied one is listed once."""
     module = unwrap(module)
     parameters = dict(module.named_parameters())
     return dict(zip(plain_keys(module, parameters), parameters.values(), strict=True))
 
 
 def named_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Parents first. A wrapper has the name of the module in it."""
+    """Returns the modules with their plain names, parents first, and shared ones under each name.
+
+    A wrapper within the model has the name of the module in it.
+    """
     module = unwrap(module)
     modules = dict(module.named_modules(remove_duplicate=False))
     return list(zip(plain_keys(module, modules), modules.values(), strict=True))

@@ -1,4 +1,7 @@
-"""Finds the errno in what fsspec's file systems raise. Few of their errors carry one."""
+"""Gives an errno to what fsspec's file systems raise, since few of their errors carry one.
+
+With that, callers treat a store's failure as they do a disk's, by the predicates of `failures`.
+"""
 
 import errno
 import traceback
@@ -28,6 +31,8 @@ CHECK_CREDENTIALS = "Check the credentials, and what the bucket lets them do."
 
 
 class Diagnosis(NamedTuple):
+    """What a failed request means, with a reason and any advice for the error's message."""
+
     number: int
     """An errno. `EIO` marks what is worth another try."""
 
@@ -38,11 +43,12 @@ class Diagnosis(NamedTuple):
     """Whether looking the credentials up again may help."""
 
 
-# Not ENOENT, which callers take for an empty folder.
+# This avoids ENOENT, which callers would take for an empty folder.
 NO_BUCKET = Diagnosis(errno.ENXIO, "The bucket doesn't exist", "Create it, or check its name.")
 
 
 def diagnose(error: Exception) -> Diagnosis:
+    """Sorts any client's exception, by where it was raised, its class or its HTTP status."""
     reason = str(error) or type(error).__name__
     if _is_from_a_provider(error):
         return Diagnosis(errno.EIO, f"Getting credentials failed: {reason}", needs_credentials=True)
@@ -61,6 +67,7 @@ def diagnose(error: Exception) -> Diagnosis:
 
 
 def diagnose_status(status: int, reason: str) -> Diagnosis:
+    """Sorts a failed request by its HTTP status."""
     if status in (401, 403):
         return Diagnosis(errno.EACCES, reason, CHECK_CREDENTIALS, needs_credentials=status == 401)
     if status != 501 and (status >= 500 or status in (408, 429)):

@@ -1,4 +1,8 @@
-"""The few requests that remote locations are made of, for any fsspec file system."""
+"""The few requests that remote locations are made of, for any fsspec file system.
+
+`Store` keeps one client in each process, and times, retries and diagnoses each request.
+`AzureStore` corrects one request for Azure, and `s3` replaces most of them for S3.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ _POLL_SECONDS = 0.2
 class _Client(NamedTuple):
     file_system: Any
     credential_files: Hashable
-    """Their state when the client was made."""
+    """The state that those files had when the client was made."""
 
 
 # A forked child keeps its parent's clients: dropping one would close the parent's sockets.
@@ -42,7 +46,7 @@ _authenticated: set[Hashable] = set()
 
 
 class RequestError(MilepostError, OSError):
-    """An object store failed or refused a request."""
+    """An object store failed or refused a request. Its message holds no credentials."""
 
     is_retryable = False
     """Whether it is worth another try, whatever its errno."""
@@ -52,54 +56,65 @@ class RequestError(MilepostError, OSError):
 
 
 class Store:
-    """Each request is timed and retried, and fails only with an `OSError` without credentials."""
+    """One bucket or server. A *key* is a path within it, with no slash at either end.
+
+    Each request is timed and retried, and fails only with an `OSError` without credentials. A
+    missing key raises FileNotFoundError, unless a method says otherwise.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.identity: Hashable = endpoint
 
     def head(self, key: str) -> int:
-        """The file's size."""
+        """Returns the file's size. A folder counts as missing."""
         info = self.request(key, lambda fs: fs.info(self.path(key)))
         if info["type"] == "directory":
             raise self.missing(key)
         return int(info["size"])
 
     def revision(self, key: str) -> str:
+        """Returns a text that changes when the file is written to."""
         return str(self.request(key, lambda fs: fs.ukey(self.path(key))))
 
     def get(self, key: str, limit: int | None = None) -> bytes:
+        """Returns the whole file, or raises `OSError(EFBIG)` if it has over `limit` bytes."""
         size = self.head(key)
         if limit is not None and size > limit:
             raise self.too_large(key, limit)
         return bytes(self.request(key, lambda fs: fs.cat_file(self.path(key)), size))
 
     def get_range(self, key: str, offset: int, buffer: memoryview) -> int:
+        """Fills `buffer` with the file's bytes from `offset`, and returns how many there were."""
         span = {"start": offset, "end": offset + len(buffer)}
         data = self.request(key, lambda fs: fs.cat_file(self.path(key), **span), len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
     def put(self, key: str, data: bytes) -> None:
+        """Creates or replaces the file."""
         self.send(key, lambda fs: fs.pipe_file(self.path(key), data), len(data))
 
     def create(self, key: str, data: bytes) -> None:
-        """Like `put`, but raises FileExistsError rather than replace a file."""
+        """Creates the file with a conditional write, and raises FileExistsError if there is one."""
         self.send(key, lambda fs: fs.pipe_file(self.path(key), data, mode="create"), len(data))
 
     def copy(self, source: str, target: str) -> None:
+        """Copies a file within the store, and returns once the copy is whole."""
         paths = self.path(source), self.path(target)
         self.request(target, lambda fs: fs.cp_file(*paths), self.head(source))
 
     def delete(self, key: str) -> None:
+        """Deletes the file, if it is there."""
         with suppress(FileNotFoundError):
             self.request(key, lambda fs: fs.rm_file(self.path(key)))
 
     def has_entries(self, folder: str) -> bool:
+        """Whether the folder holds anything."""
         return bool(self.entries(folder))
 
     def entries(self, folder: str) -> dict[str, bool]:
-        """Whether it is a folder, for each name in `folder`."""
+        """Lists a folder, with whether each name is itself a folder. A missing folder is empty."""
         try:
             listing = self.request(folder, lambda fs: fs.ls(self.path(folder), detail=True))
         except FileNotFoundError:
@@ -109,9 +124,11 @@ class Store:
         return {name.rpartition("/")[2]: is_folder for name, is_folder in found.items()}
 
     def make_folder(self, folder: str) -> None:
+        """Creates the folder and its parents, as far as the store has folders."""
         self.send(folder, lambda fs: fs.makedirs(self.path(folder), exist_ok=True))
 
     def delete_empty_folder(self, folder: str) -> None:
+        """Deletes the folder, unless it is missing or has been filled meanwhile."""
         try:
             self.request(folder, lambda fs: fs.rmdir(self.path(folder)))
         except OSError as error:
@@ -120,16 +137,22 @@ class Store:
                 raise
 
     def abort_uploads(self, folder: str) -> None:
-        """fsspec has no common way to see unfinished uploads."""
+        """Drops the folder's unfinished uploads. fsspec can't see them, so only S3's store does."""
 
     def chunk_size(self, size: int) -> int:
+        """Returns the size of the chunks in which a file of `size` bytes is written."""
         return CHUNK_SIZE
 
     def open_writer(self, key: str, size: int) -> BulkWriter:
+        """Starts a file of `size` bytes, which is whole once the writer has finished."""
         return SpooledWriter(self, key, size)
 
     def request(self, key: str, action: Callable[[Any], Any], size: int = 0) -> Any:
-        """Runs `action` on this process's file system, with time enough to move `size` bytes."""
+        """Returns what `action` does with this process's fsspec file system.
+
+        Each attempt has time enough to move `size` bytes, and an error names `key`. The action must
+        be safe to repeat.
+        """
 
         def attempt() -> Any:
             client = _clients.get(self._client_key())
@@ -149,7 +172,10 @@ class Store:
         return retrying(attempt, is_retryable=_is_retryable, seconds=deadlines.RETRY_SECONDS)
 
     def send(self, key: str, action: Callable[[Any], Any], size: int = 0) -> None:
-        """A request that creates `key`. Without real folders, only the bucket can be missing."""
+        """Makes a `request` that creates `key`.
+
+        In a store without real folders only the bucket can be missing, so the error then says that.
+        """
         try:
             self.request(key, action, size)
         except FileNotFoundError:
@@ -158,18 +184,23 @@ class Store:
             raise self._error(diagnosis.NO_BUCKET, key) from None
 
     def path(self, key: str) -> str:
+        """Returns the key as fsspec's file system wants it: with the bucket, and no protocol."""
         return str(fsspec.core.strip_protocol(self.endpoint.shown(key)))
 
     def missing(self, key: str) -> FileNotFoundError:
+        """Returns the error for a key that doesn't exist."""
         return FileNotFoundError(errno.ENOENT, "No such file", self.endpoint.shown(key))
 
     def already_exists(self, key: str) -> FileExistsError:
+        """Returns the error for a key that a conditional write has found in use."""
         return FileExistsError(errno.EEXIST, "File exists", self.endpoint.shown(key))
 
     def too_large(self, key: str, limit: int) -> RequestError:
+        """Returns the error for a file of more than `limit` bytes."""
         return self.failure(errno.EFBIG, key, f"Larger than {limit:,} bytes")
 
     def failure(self, number: int, key: str, reason: str) -> RequestError:
+        """Returns an error with the errno `number`, whose message names the key's URL."""
         return RequestError(number, f"{self.endpoint.shown(key)}: {reason}")
 
     def _run(self, key: str, action: Callable[[Any], Any], fs: Any, seconds: float) -> Any:
@@ -198,7 +229,7 @@ class Store:
         return self.identity in _authenticated
 
     def _credential_files(self) -> list[str]:
-        """Those that a client may have read, once."""
+        """Returns the files of credentials that a client may read, which it does only when new."""
         return [
             self.endpoint.options.get("token", ""),
             os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", ""),
@@ -237,6 +268,7 @@ def _state_of(paths: list[str]) -> Hashable:
 
 
 def require_file_system(endpoint: Endpoint) -> None:
+    """Raises UsageError unless fsspec knows the URL's protocol, and its package is installed."""
     try:
         fsspec.get_filesystem_class(endpoint.protocol)
     except ValueError:
@@ -250,7 +282,7 @@ def require_file_system(endpoint: Endpoint) -> None:
 
 @raising_storage_errors
 class SpooledWriter:
-    """fsspec writes only in order, so the chunks meet in a temporary file first."""
+    """A `BulkWriter` that gathers the chunks in a temporary file, since fsspec writes in order."""
 
     chunk_size = CHUNK_SIZE
 
@@ -284,8 +316,10 @@ class SpooledWriter:
 
 
 class AzureStore(Store):
+    """Azure's Blob Storage, through adlfs."""
+
     def copy(self, source: str, target: str) -> None:
-        """adlfs only starts a copy. Until it ends, the target is there but lacks its data."""
+        """Also waits for the copy, which adlfs only starts. Until then the target lacks data."""
         super().copy(source, target)
         progress, deadline = None, time.monotonic() + deadlines.allowance(0)
         while (state := self._copy_state(target)).status == "pending":

@@ -1,4 +1,7 @@
-"""Locations in object stores, and in whatever else fsspec reaches."""
+"""`Location` for object stores, and for whatever else fsspec reaches.
+
+Every write is durable once it is acknowledged, so there is nothing to sync. Nothing is renamed.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from milepost.storage.remote.url import parse_url
 
 
 def open_url(url: str) -> Location:
-    """Checks the URL's form. The store is first contacted when the location is used."""
+    """Returns the location of a URL, or raises UsageError. The store isn't contacted yet."""
     endpoint, key = parse_url(url)
     if endpoint.protocol in ("s3", "s3a"):
         return RemoteLocation(S3Store(endpoint), key)
@@ -39,6 +42,8 @@ def open_url(url: str) -> Location:
 
 @raising_storage_errors
 class RemoteLocation(Location):
+    """A file or a folder, at `key` within a store."""
+
     parallelism = 8
     poll_seconds = 1.0
 
@@ -152,7 +157,10 @@ class RemoteLocation(Location):
 
 @raising_storage_errors
 class RemoteReader:
-    """Unlike an open local file, this fails with FileNotFoundError once the file is deleted."""
+    """A `BulkReader` that makes one request for each range.
+
+    Unlike an open local file, it fails with FileNotFoundError once the file is deleted.
+    """
 
     def __init__(self, store: Store, key: str) -> None:
         self._store = store

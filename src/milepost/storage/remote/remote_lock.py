@@ -38,6 +38,8 @@ def _now() -> float:
 
 
 class RemoteLock:
+    """A `Lock` whose records lie in the folder `key`, each numbered by its *generation*."""
+
     def __init__(self, store: Store, key: str) -> None:
         self._store = store
         self._folder = key
@@ -173,7 +175,7 @@ class RemoteLock:
             self._confirm()
 
     def _confirm(self) -> int:
-        """The generation that this holds, or LockedError."""
+        """Returns the generation that this process holds, or raises LockedError."""
         if self._lost_to is None:
             generation, record = self._latest()
             if record.get("owner") == self._owner:
@@ -192,7 +194,7 @@ class RemoteLock:
         )
 
     def _is_fresh(self) -> bool:
-        """Half the expiry is left for a commit that follows `check` to arrive."""
+        """Whether half the expiry is left, for a commit that follows `check` to arrive in."""
         return _now() - self._renewed_at < self._expiry / 2
 
     def _latest(self) -> tuple[int, dict[str, Any]]:

@@ -1,4 +1,8 @@
-"""S3, as single requests on the botocore client that s3fs sets up, so no cache is in the way."""
+"""S3 and the stores that imitate it: their requests, their uploads and their errors.
+
+Each request goes straight to the botocore client that s3fs sets up, so no cache is in the way. In
+an upload, each chunk is sent by the thread that writes it, and is copied only for that long.
+"""
 
 from __future__ import annotations
 
@@ -62,6 +66,8 @@ _SET_CREDENTIALS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROF
 
 
 class S3Store(Store):
+    """One S3 bucket. Raises UsageError for a wrong URL, or a missing or outdated library."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         if not _BUCKET.fullmatch(endpoint.host):
             raise malformed(endpoint.protocol)
@@ -75,7 +81,7 @@ class S3Store(Store):
         self.identity = endpoint.login, endpoint.query, settings
 
     def call(self, method: str, key: str, **arguments: Any) -> Any:
-        """One request about one object."""
+        """Calls the botocore client's `method` for one object, and returns the response."""
         # A bucket with Object Lock refuses an upload without a digest. S3 Express takes no MD5.
         if "Body" in arguments and not self.endpoint.host.endswith(_DIRECTORY_BUCKETS):
             digest = hashlib.md5(arguments["Body"], usedforsecurity=False).digest()
@@ -83,7 +89,7 @@ class S3Store(Store):
         return self._call_bucket(method, key, Key=key, **arguments)
 
     def call_each(self, method: str, key: str, each: list[dict[str, Any]]) -> list[Any]:
-        """Several requests about one object, at the same time."""
+        """Calls `method` for one object with `each` set of arguments, all at the same time."""
 
         async def send(fs: Any) -> list[Any]:
             return await asyncio.gather(*(self._send(fs, method, Key=key, **one) for one in each))
@@ -131,7 +137,7 @@ class S3Store(Store):
         self.call("put_object", key, Body=data, IfNoneMatch="*")
 
     def copy(self, source: str, target: str) -> None:
-        """s3fs would copy a large file's parts one by one, which is slower than an upload."""
+        """Copies a large file's parts side by side, since one by one is slower than an upload."""
         size, original = self.head(source), {"Bucket": self.endpoint.host, "Key": source}
         if size <= COPIED_PART:
             self.call("copy_object", target, CopySource=original)
@@ -285,11 +291,12 @@ def _prefix_of(folder: str) -> str:
 
 
 def part_size(size: int) -> int:
+    """Returns an aligned part size at which a file of `size` bytes needs few enough parts."""
     return max(CHUNK_SIZE, -(-size // (_MOST_PARTS * ALIGNMENT)) * ALIGNMENT)
 
 
 class SingleWriter:
-    """A file of at most one chunk, in one request."""
+    """A `BulkWriter` for a file of at most one chunk, which takes one request."""
 
     chunk_size = CHUNK_SIZE
 
@@ -316,7 +323,7 @@ class SingleWriter:
 
 
 class MultipartWriter:
-    """One part for each chunk. The file appears, whole, on `finish`."""
+    """A `BulkWriter` that uploads each chunk as a part. The file appears, whole, on `finish`."""
 
     def __init__(self, store: S3Store, key: str, size: int, least_part: int = 0) -> None:
         self.chunk_size = max(part_size(size), least_part)
@@ -336,7 +343,7 @@ class MultipartWriter:
         self._tags[number] = answer["ETag"]
 
     def copy_from(self, original: dict[str, str]) -> None:
-        """Takes every part from an object of the same size, within the store."""
+        """Takes every part from an object of the same size, given by `Bucket` and `Key`."""
         parts = [
             {
                 "UploadId": self._upload,
@@ -378,6 +385,7 @@ class MultipartWriter:
 
 
 def _diagnose_botocore(error: Exception) -> Diagnosis:
+    """Sorts S3's failures into those that pass and those that the user has to put right."""
     from botocore import exceptions, parsers
 
     # A credentials file gives each of these while it is being rewritten.

@@ -29,11 +29,13 @@ _READ_ATTEMPTS = 10
 
 
 def is_segment_of(log_name: str, name: str) -> bool:
+    """Whether a folder's entry `name` is one of the segments of the log `log_name`."""
     match = _SEGMENT.fullmatch(name)
     return match is not None and match[1] == log_name
 
 
 def read_segments(store: Store, key: str) -> bytes:
+    """Returns the whole log, and starts again if it is replaced meanwhile."""
     for _ in range(_READ_ATTEMPTS):
         segments = _current_segments(store, key)
         try:
@@ -44,7 +46,7 @@ def read_segments(store: Store, key: str) -> bytes:
 
 
 def read_pieces(store: Store, key: str) -> Iterator[bytes]:
-    """In ranges, since a log that was copied from a disk is one large segment."""
+    """Yields the log in ranges, since one that was copied from a disk is one large segment."""
     for segment in _current_segments(store, key):
         try:
             size = store.head(segment)
@@ -76,6 +78,11 @@ def _generations(store: Store, key: str) -> dict[int, list[str]]:
 
 
 class SegmentedLog:
+    """A `Log` that begins a new generation with `start`, and deletes the older ones.
+
+    Appended records wait in memory, and a thread uploads them every `FLUSH_SECONDS`.
+    """
+
     def __init__(self, store: Store, key: str, start: Iterable[bytes]) -> None:
         replaced = _generations(store, key)
         self._store = store

@@ -1,4 +1,4 @@
-"""Takes a URL apart, and keeps its credentials out of everything that is shown."""
+"""Splits a storage URL into its `Endpoint` and its key, and keeps its credentials from showing."""
 
 from __future__ import annotations
 
@@ -23,32 +23,39 @@ class Endpoint:
     query: str = field(repr=False)
 
     def shown(self, key: str) -> str:
+        """Returns the key's URL without credentials or options, for messages and for users."""
         return f"{self.protocol}://{self.host}{'/' if key else ''}{key}"
 
     def address(self, key: str) -> str:
+        """Returns the key's whole URL, from which another process can open it. Never log it."""
         login = f"{self.login}@" if self.login else ""
         query = f"?{self.query}" if self.query else ""
         return self.shown(key).replace("://", f"://{login}", 1) + query
 
     @property
     def credentials(self) -> tuple[str, str]:
+        """The login's user and password, unescaped. Both are empty without a login."""
         user, _, password = self.login.partition(":")
         return unquote(user), unquote(password)
 
     @property
     def options(self) -> dict[str, str]:
-        # Not parse_qs, which would read the "+" in a token as a space.
+        """The query's options, with their values unescaped."""
+        # parse_qs would read the "+" in a token as a space.
         pairs = (item.partition("=") for item in self.query.split("&") if item)
         return {name: unquote(value) for name, _, value in pairs}
 
     def scrub(self, text: str) -> str:
-        """Another library's message, without this URL's credentials."""
+        """Returns another library's message without this URL's credentials."""
         hidden = [value for name, value in self.options.items() if name not in _PUBLIC_OPTIONS]
         return censor(text, [*hidden, *self.credentials, self.login, self.query])
 
 
 def parse_url(url: str) -> tuple[Endpoint, str]:
-    """The store and the key in it. Errors don't quote the URL: its secrets could be anywhere."""
+    """Returns a URL's endpoint and key, or raises UsageError.
+
+    The error doesn't quote the URL, since the secrets in a malformed one could be anywhere.
+    """
     protocol, _, rest = url.partition("://")
     login = login_of(protocol.lower(), rest)
     if ":" not in login:  # A user without a password stays with the host, where fsspec reads it.
@@ -64,6 +71,7 @@ def parse_url(url: str) -> tuple[Endpoint, str]:
 
 
 def malformed(protocol: str) -> UsageError:
+    """Returns the error for a URL that can't be parsed, which shows how to write one."""
     return UsageError(
         f"This {protocol}:// URL is malformed. Write {protocol}://BUCKET/FOLDER, or "
         f"{protocol}://KEY:SECRET@BUCKET/FOLDER?OPTION=VALUE with special characters %-escaped."
