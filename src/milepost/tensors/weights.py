@@ -1,9 +1,9 @@
 """The one way in which weights enter a module: on a resume, in a sidecar, and from other models.
 
-`transfer` does it all for weights in memory, and a restore takes the same steps through `Receiver`.
-A key or a shape that differs isn't yet a misfit. Where a module has a loader of its own, that
-decides, since it may rename an old key or resize a buffer. It is asked in a trial load, which is
-then undone.
+`transfer` does it all for weights in memory, and a restore takes the same steps through
+`WeightReceiver`. A key or a shape that differs isn't yet a misfit. Where a module has a loader of
+its own, that decides, since it may rename an old key or resize a buffer. It is asked in a trial
+load, which is then undone.
 """
 
 from __future__ import annotations
@@ -107,11 +107,11 @@ def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -
     that keys, shapes or a trial load show is raised before anything changes. A loader of the
     model's own that fails raises MismatchError either way.
     """
-    receiver = Receiver(model)
+    receiver = WeightReceiver(model)
     values = receiver.flattened(weights.values)
-    doubts = receiver.doubts({key: shape_of(value) for key, value in values.items()})
-    refused = receiver.ask(doubts, values, weights.metadata)
-    refused |= receiver.rivals({key: values[key] for key in values if key not in refused})
+    mismatches = receiver.mismatches({key: shape_of(value) for key, value in values.items()})
+    refused = receiver.refused_keys(mismatches, values, weights.metadata)
+    refused |= receiver.tie_conflicts({key: values[key] for key in values if key not in refused})
     if refused and strict_for:
         if all(refused.get(key) == UNKNOWN for key in values):
             raise MismatchError(f"Nothing to load: {strict_for} has no weights for this model.")
@@ -120,7 +120,7 @@ def transfer(weights: Weights, model: nn.Module, *, strict_for: object = None) -
     fitting = {key: value for key, value in values.items() if key not in refused}
     with modes.switched(receiver.module, modes.modes_for_weights(receiver.module, weights.mode)):
         try:
-            refused |= Receiver(model).load(fitting, weights.metadata)
+            refused |= WeightReceiver(model).load(fitting, weights.metadata)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, LookupError) as error:
@@ -139,12 +139,12 @@ class _IncompatibleKeys(NamedTuple):
     unexpected: list[str]
 
 
-class Receiver:
+class WeightReceiver:
     """Checks weights against a live module, and loads them.
 
     `live` is the module's state dict under plain keys, in which a tensor subclass stands as its
-    inner tensors. A caller finds the `doubts`, has `ask` settle them, and passes the rest to
-    `load`.
+    inner tensors. A caller finds the `mismatches`, has `refused_keys` settle them, and passes the
+    rest to `load`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -194,25 +194,25 @@ class Receiver:
             if any(not (getattr(f, "__module__", "") or "").startswith("torch.") for f in loaders)
         ]
 
-    def doubts(self, shapes: Mapping[str, tuple[int, ...] | None]) -> dict[str, str]:
+    def mismatches(self, shapes: Mapping[str, tuple[int, ...] | None]) -> dict[str, str]:
         """Returns the keys that are on one side only or differ in shape, each with the difference.
 
         `shapes` has the source's keys, with None for a value that isn't a tensor.
         """
-        doubts = {}
+        mismatches = {}
         absent = [key for key in self.live if key not in shapes]
         filled = {tie_of(self.live[key]) for key in shapes if absent and key in self.live}
         for key, live in self.live.items():
             if key not in shapes:
                 if tie_of(live) not in filled:  # A file holds a tied weight under one name.
-                    doubts[key] = ABSENT
+                    mismatches[key] = ABSENT
             elif not key.endswith("_extra_state") and not self.is_loaded_as_given(key):
                 there, here = shapes[key], shape_of(live)
                 if there is not None and here is not None and there != here:
-                    doubts[key] = f"{list(there)} there and {list(here)} here"
-        return doubts | {key: UNKNOWN for key in shapes if key not in self.live}
+                    mismatches[key] = f"{list(there)} there and {list(here)} here"
+        return mismatches | {key: UNKNOWN for key in shapes if key not in self.live}
 
-    def rivals(self, values: Mapping[str, Any]) -> dict[str, str]:
+    def tie_conflicts(self, values: Mapping[str, Any]) -> dict[str, str]:
         """Returns the keys that would give a tied weight other values than an earlier key does."""
         first: dict[Any, str] = {}
         return {
@@ -227,39 +227,39 @@ class Receiver:
         """Returns those of `keys` that lie in one of the modules with these `names`."""
         return {key for key in keys if names.intersection(_parents(key))} if names else set()
 
-    def ask(
-        self, doubts: Mapping[str, str], values: Mapping[str, Any], metadata: Metadata | None
+    def refused_keys(
+        self, mismatches: Mapping[str, str], values: Mapping[str, Any], metadata: Metadata | None
     ) -> dict[str, str]:
         """Returns the keys that can't be loaded, each with the reason.
 
-        Each of the `doubts` is refused unless a module's own loader takes it in a trial load, which
-        is undone. `values` needs only the keys that are within the `deciders`.
+        Each of the `mismatches` is refused unless a module's own loader takes it in a trial load,
+        which is undone. `values` needs only the keys that are within the `deciding_modules`.
         """
-        deciders = self.deciders(doubts)
-        undecided = self.keys_within(deciders, doubts)
-        refused = {key: reason for key, reason in doubts.items() if key not in undecided}
+        deciders = self.deciding_modules(mismatches)
+        undecided = self.keys_within(deciders, mismatches)
+        refused = {key: reason for key, reason in mismatches.items() if key not in undecided}
         while True:
-            refused |= self._dependent_keys(refused, doubts)
+            refused |= self._dependent_keys(refused, mismatches)
             if not undecided - refused.keys():
                 return refused
             asked = self.keys_within(deciders, values) - refused.keys()
             offer = {key: value for key, value in values.items() if key in asked}
-            outcome, shapes = self.rehearse(offer, metadata, deciders)
+            outcome, shapes = self.trial_load(offer, metadata, deciders)
             if isinstance(outcome, _IncompatibleKeys):
                 break
             # The loader raised. Try again without the values whose shapes it didn't adopt.
             pending = undecided - refused.keys()
             unresized = {k for k in pending & asked & {*shapes} if shapes[k] != shape_of(offer[k])}
-            refused |= {key: doubts[key] for key in unresized or pending}
+            refused |= {key: mismatches[key] for key in unresized or pending}
         whole = tuple(f"{key}." for key in self.wrapped if key in asked)
         for key in undecided:
             is_inner = key in self.live and key not in self._keys and not key.startswith(whole)
             if key in outcome.missing or key in outcome.unexpected or is_inner:
-                refused[key] = doubts[key]
+                refused[key] = mismatches[key]
         refused |= {key: UNKNOWN for key in outcome.unexpected if key not in self.live}
-        return refused | self._dependent_keys(refused, doubts)
+        return refused | self._dependent_keys(refused, mismatches)
 
-    def rehearse(
+    def trial_load(
         self, values: Mapping[str, Any], metadata: Metadata | None, within: Collection[str]
     ) -> tuple[_IncompatibleKeys | Exception, dict[str, Any]]:
         """Loads values that lie `within` the named modules, and undoes that.
@@ -283,11 +283,12 @@ class Receiver:
                 raise
             except Exception as error:
                 outcome = error
-            return outcome, {key: shape_of(v) for key, v in Receiver(self.module).live.items()}
+            live = WeightReceiver(self.module).live
+            return outcome, {key: shape_of(value) for key, value in live.items()}
 
     @torch.no_grad()
     def load(self, values: Mapping[str, Any], metadata: Metadata | None) -> dict[str, str]:
-        """Loads values that `ask` hasn't refused. Returns any that turn out not to be taken."""
+        """Loads values that aren't among the `refused_keys`, and returns any that weren't taken."""
         scales = set(quantized.load(self._quantized, values))
         values = {key: value for key, value in values.items() if key not in scales}
         outcome = self._call_loader(values, metadata)
@@ -297,7 +298,7 @@ class Receiver:
             live = self.live[key]
             if live is not values[key] and shape_of(live) == shape_of(values[key]) is not None:
                 live.copy_(values[key])
-        now = Receiver(self.module).live if own else {}
+        now = WeightReceiver(self.module).live if own else {}
         lost = [key for key in own if not _is_equal(now.get(key), values[key])]
         lost += [key for key in outcome.unexpected if key not in self.live]
         lost += [key for key in outcome.missing if key in values]
@@ -330,7 +331,7 @@ class Receiver:
         return _IncompatibleKeys(absent, [key for key in values if key not in self.live])
 
     def _dependent_keys(
-        self, refused: Mapping[str, str], doubts: Mapping[str, str]
+        self, refused: Mapping[str, str], mismatches: Mapping[str, str]
     ) -> dict[str, str]:
         """The keys to leave out along with a refused weight, since they only describe it."""
         if not refused:
@@ -344,20 +345,20 @@ class Receiver:
             if unfit.intersection((key, *_parents(key)))
         }
         # An observer would resize itself to the channels that its layer no longer has.
-        resized = {key for key, reason in doubts.items() if reason not in (ABSENT, UNKNOWN)}
+        resized = {key for key, reason in mismatches.items() if reason not in (ABSENT, UNKNOWN)}
         parameters = wrappers.named_parameters(self.module).keys()
         layers = {key.rpartition(".")[0] for key in resized & refused.keys() & parameters} - {""}
-        more |= {key: doubts[key] for key in resized if layers.intersection(_parents(key))}
+        more |= {key: mismatches[key] for key in resized if layers.intersection(_parents(key))}
         return {key: reason for key, reason in more.items() if key not in refused}
 
-    def deciders(self, doubts: Iterable[str]) -> set[str]:
+    def deciding_modules(self, mismatches: Iterable[str]) -> set[str]:
         """Names the modules that have a loader of their own, and a say in one of these keys."""
-        doubts = list(doubts)
-        involved = {name for key in doubts for name in _parents(key)}
+        mismatches = list(mismatches)
+        involved = {name for key in mismatches for name in _parents(key)}
         if not involved:
             return set()
         # torch itself takes one element for a scalar, and a subclass may take a plain tensor.
-        special = [k for k in doubts if k in self.wrapped or shape_of(self.live.get(k)) == ()]
+        special = [k for k in mismatches if k in self.wrapped or shape_of(self.live.get(k)) == ()]
         return {key.rpartition(".")[0] for key in special} | {
             name
             for name, module in self._modules

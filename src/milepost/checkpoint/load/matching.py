@@ -34,7 +34,7 @@ from milepost.runtime import distributed, memory
 from milepost.tensors import private, subclasses
 from milepost.tensors.backup import Backup
 from milepost.tensors.dtensors import can_be_sharded, is_dtensor
-from milepost.tensors.weights import UNKNOWN, Receiver, Weights
+from milepost.tensors.weights import UNKNOWN, WeightReceiver, Weights
 
 Targets = Callable[[list[str]], Mapping[str, Any]]
 """Says, for the saved keys, which live tensor each is meant for."""
@@ -62,7 +62,7 @@ def load_weights(
         raise MismatchError(f"Nothing to load: {tree.source}'s {name} isn't weights.")
     entries = {str(key): item for key, item in items.items()}
     if model is not None and tree.origin.get("names"):
-        entries = translation.translate(tree, entries, Receiver(model)).entries
+        entries = translation.translate(tree, entries, WeightReceiver(model)).entries
     live = targets(list(entries)) if targets else {}
 
     def value(key: str, item: Node) -> Any:

@@ -19,7 +19,7 @@ from milepost.checkpoint.load.tree import Tree
 from milepost.errors import MismatchError, first_few
 from milepost.tensors import buffers, modes, subclasses, wrappers
 from milepost.tensors.backup import Backup
-from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Receiver, Variant, shape_of
+from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Variant, WeightReceiver, shape_of
 
 
 def described(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] | None]:
@@ -37,7 +37,7 @@ class ModuleRestore:
         self._restoration, self._tree, self._path = restoration, restoration.tree, path
         self._variant = module if isinstance(module, Variant) else None
         self._receiver = receiver = (
-            Receiver(self._variant.model) if self._variant else self._refitted(module, node)
+            WeightReceiver(self._variant.model) if self._variant else self._refitted(module, node)
         )
         self._saved, base = self._saved_entries(node), frozenset[str]()
         if self._tree.origin:
@@ -51,9 +51,11 @@ class ModuleRestore:
         self._metadata = receiver.metadata if metadata is None else metadata
         self._stored = {key: self._tree.stored(item) for key, item in self._saved.items()}
         shapes = {key: found[1].shape if found else None for key, found in self._stored.items()}
-        doubts = {} if self._variant else receiver.doubts(shapes)
+        doubts = {} if self._variant else receiver.mismatches(shapes)
         self._doubts = {k: why for k, why in doubts.items() if k in shapes or k not in base}
-        self._asked = receiver.keys_within(receiver.deciders(self._doubts), self._doubts | shapes)
+        self._asked = receiver.keys_within(
+            receiver.deciding_modules(self._doubts), self._doubts | shapes
+        )
 
     def check(self) -> None:
         """Notes each misfit. A module's own loader is asked where keys or shapes differ."""
@@ -111,7 +113,7 @@ class ModuleRestore:
             else:
                 self._note_misfits({key: ABSENT})
 
-    def _refitted(self, module: nn.Module, node: Node) -> Receiver:
+    def _refitted(self, module: nn.Module, node: Node) -> WeightReceiver:
         """The module as it will be once it has the buffers that the saved one gained or lost."""
         tree, note = self._tree, self._tree.note(node, "module")
         with tree.checked():
@@ -126,7 +128,7 @@ class ModuleRestore:
             if refit := buffers.Refit(module, wanted, forms):
                 refit.apply(backup)
                 self._restoration.first(refit.apply)
-            return Receiver(module)
+            return WeightReceiver(module)
 
     def _saved_entries(self, node: Node) -> dict[str, Node]:
         saved = {str(key): item for key, item in (self._tree.items(node) or {}).items()}
@@ -142,11 +144,11 @@ class ModuleRestore:
 
     def _ask(self) -> None:
         values = self._read_now(self._asked)
-        self._note_misfits(self._receiver.ask(self._doubts, values, self._metadata))
+        self._note_misfits(self._receiver.refused_keys(self._doubts, values, self._metadata))
 
     def _try(self, names: set[str]) -> None:
         values = self._read_now(self._receiver.keys_within(names, self._saved))
-        outcome, _ = self._receiver.rehearse(values, self._metadata, names)
+        outcome, _ = self._receiver.trial_load(values, self._metadata, names)
         if isinstance(outcome, Exception):
             raise outcome
 

@@ -16,7 +16,7 @@ from milepost.checkpoint.load.tensor_reader import InMemoryTensor
 from milepost.checkpoint.load.tree import Tree
 from milepost.tensors import wrappers
 from milepost.tensors.dtensors import local_part
-from milepost.tensors.weights import Receiver, shape_of, tie_of
+from milepost.tensors.weights import WeightReceiver, shape_of, tie_of
 
 Entries = dict[str, Node]
 
@@ -27,13 +27,13 @@ class Translation(NamedTuple):
     """The model's keys that an adapter isn't meant to have."""
 
 
-def with_live_prefixes(entries: Entries, receiver: Receiver) -> Entries:
+def with_live_prefixes(entries: Entries, receiver: WeightReceiver) -> Entries:
     """The entries without the prefixes that wrappers such as DDP and `torch.compile` add."""
     keys = wrappers.without_wrapper_prefixes(entries, receiver.live)
     return dict(zip(keys, entries.values(), strict=True))
 
 
-def translate(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
+def translate(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Translation:
     model: Any = receiver.module
     names = tree.origin.get("names")
     entries = with_live_prefixes(entries, receiver)
@@ -45,7 +45,7 @@ def translate(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
     return Translation(entries)
 
 
-def as_native_entries(tree: Tree, entries: Entries, receiver: Receiver) -> Entries:
+def as_native_entries(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Entries:
     """With a subclass's inner tensors under their own keys, and one copy of each tied weight."""
     flat: Entries = {}
     first: dict[Any, Node] = {}
@@ -69,7 +69,7 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.dtype == second.dtype and torch.equal(first, second)
 
 
-def _adapter(tree: Tree, entries: Entries, receiver: Receiver) -> Translation:
+def _adapter(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Translation:
     model: Any = receiver.module
     name = peft_adapters.receiving_adapter(model, tree.origin, tree.source)
     # Only the keys are wanted, and peft would gather a DTensor into a new tensor.

@@ -21,7 +21,7 @@ from milepost.run.records import write_report
 from milepost.storage import Location, locate
 from milepost.tensors import wrappers
 from milepost.tensors.dtensors import is_dtensor
-from milepost.tensors.weights import UNKNOWN, Receiver, Weights, tie_of, transfer
+from milepost.tensors.weights import UNKNOWN, WeightReceiver, Weights, tie_of, transfer
 
 logger = Logger(__name__)
 
@@ -52,7 +52,7 @@ class WarmStartReport:
 
 
 def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
-    location, live = locate(options.path), Receiver(model).live
+    location, live = locate(options.path), WeightReceiver(model).live
     checkpoint = resolve(location)
     if MODEL not in checkpoint.parts:
         raise MismatchError(
