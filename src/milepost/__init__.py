@@ -1,6 +1,11 @@
 """Milepost: a PyTorch training runtime built around its checkpoints.
 
-The names here are the whole public API. Each is imported on first use, since torch is slow to load.
+To save and resume your own loop, start at `Checkpointer`. To let Milepost run the loop, describe a
+`Task` and an `Experiment`, and give them to a `Trainer`. The plug-ins for other libraries' trainers
+are in `milepost.integrations`.
+
+The names here and the plug-ins are the whole public API. Each name is imported on first use, since
+torch is slow to load.
 """
 
 import importlib

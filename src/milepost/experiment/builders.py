@@ -1,4 +1,8 @@
-"""Builds a stage's model and data the same way in every job."""
+"""Calls a task's builders, so that every job of a run gets the same model and data.
+
+The trainer, the sidecars and the exports all build through this module. It also says which stage
+and which weights a checkpoint holds for them, and checks the mesh that a task asks for.
+"""
 
 from __future__ import annotations
 
@@ -27,12 +31,16 @@ from milepost.tensors import buffers, explicit_eval, modes
 MODEL, AVERAGED, PROGRESS = "model", "averaged", "progress"
 """The parts of a trainer's checkpoint that other jobs read."""
 STAND_INS = "averaged_others"
-"""The part with the values to score for parameters that `AVERAGED` can't hold, by their names."""
+"""The part that holds the averages of parameters which the model's state dict doesn't show."""
 
 
 @contextmanager
 def building(job: Context, *purpose: object) -> Iterator[None]:
-    """Builders draw from the seed alone: the same on every rank, and whenever they run."""
+    """Enters the job's context, with generators that are seeded by the job and `purpose` alone.
+
+    So a builder draws the same numbers on every rank, and whenever it runs. The training's own
+    generators are left as they were.
+    """
     with entered(job), rng.isolated(job.seed, *purpose, device=job.device):
         yield
 
@@ -40,7 +48,7 @@ def building(job: Context, *purpose: object) -> Iterator[None]:
 def build_model(
     experiment: Experiment, stage: int, job: Context, *, to_be_sharded: bool = False
 ) -> nn.Module:
-    """A MultiTask's model is a ModuleDict of its tasks' models.
+    """Builds a stage's model on the job's device. A `MultiTask` gives a `ModuleDict`.
 
     One that is `to_be_sharded` stays where it was built, even on the meta device, since the job's
     device may not hold all of it.
@@ -58,6 +66,7 @@ def build_model(
 
 
 def task_models(experiment: Experiment, stage: int, model: nn.Module) -> meta_device.TaskModels:
+    """Returns each task of a stage, with its name and its part of the stage's `model`."""
     return [
         (name, task, model.get_submodule(name) if name else model)
         for name, task in tasks_of(experiment.stages[stage].task).items()
@@ -65,7 +74,10 @@ def task_models(experiment: Experiment, stage: int, model: nn.Module) -> meta_de
 
 
 def data_builder(task: Task, split: str, job: Context) -> Callable[..., Any]:
-    """All splits get the same randomness, so that a random division of one set is one division."""
+    """Returns a function that builds the task's data for `split`, and may be given an epoch.
+
+    All splits get the same random numbers, so that they agree on a random division of one set.
+    """
 
     def build(epoch: int = 0) -> Any:
         """An iterator is built again for each epoch, and a Loader inside it then shuffles anew."""
@@ -78,6 +90,7 @@ def data_builder(task: Task, split: str, job: Context) -> Callable[..., Any]:
 
 
 def first_batch(task: Task, split: str, job: Context) -> Any:
+    """Returns a split's first batch, on the job's device. Raises UsageError if it has none."""
     with building(job, "first batch"):
         for batch, _ in Passes(data_builder(task, split, job)).start(steps=1):
             return to_device(batch, job.device)
@@ -96,7 +109,11 @@ def init_lazy_modules(experiment: Experiment, stage: int, model: nn.Module, job:
 
 
 def stage_of(checkpoint: Checkpoint, experiment: Experiment) -> int:
-    """A plain checkpoint names no stage, so its step decides."""
+    """Returns the index of the stage that a checkpoint was saved in.
+
+    One that no trainer wrote names no stage, so its step decides. Raises MismatchError if the
+    experiment has no such stage.
+    """
     if PROGRESS not in checkpoint.parts:
         return experiment.stage_after(checkpoint.step - 1)
     stage: int = checkpoint.load(PROGRESS)[PROGRESS]["stage"]
@@ -109,7 +126,7 @@ def stage_of(checkpoint: Checkpoint, experiment: Experiment) -> int:
 
 
 def weights_part(checkpoint: Checkpoint) -> str:
-    """The averaged weights, where they are kept."""
+    """Returns the name of the part to score: the averaged weights if it has any, else the model."""
     return AVERAGED if AVERAGED in checkpoint.parts else MODEL
 
 
@@ -150,7 +167,10 @@ def _build_many(multi: MultiTask) -> nn.Module:
 
 
 def batches_in_epoch(experiment: Experiment, job: Context) -> int:
-    """Builds the training data, and draws nothing from it."""
+    """Returns the length of the training data, which it builds but doesn't read.
+
+    Raises UsageError if the data is empty, is a stream, or has no length.
+    """
     (task,) = experiment.all_tasks
     source = checked_source(data_builder(task, "train", job)())
     with building(job, "length"):
@@ -183,6 +203,7 @@ _ORDER = ("replicate", "shard", TENSOR_PARALLEL)
 
 
 def mesh_shape(experiment: Experiment, world_size: int) -> MeshShape:
+    """Returns the mesh that the tasks ask for. Raises UsageError if the ranks can't form it."""
     if world_size == 1 or experiment.parallel == "ddp":
         return ()
     first, *others = (task.mesh_shape(world_size) for task in experiment.all_tasks)

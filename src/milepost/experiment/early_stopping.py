@@ -1,9 +1,9 @@
 """Works out, from a run's files alone, where `EarlyStop` ends it.
 
 A sidecar's scores come late, so the trainer may be far beyond that step by the time it is known.
-The run then goes back to it: `training/loop` does that while the trainer runs, and
-`sidecar/ending` once it has finished. Nothing records the decision. It follows from the scores,
-so whoever starts next after a kill comes to the same one, and completes the work.
+The run then goes back to it: the trainer does that while it runs, and the sidecar once training has
+finished. Nothing records the decision. It follows from the scores, so whoever starts next after a
+kill comes to the same one, and completes the work.
 """
 
 import itertools
@@ -21,6 +21,8 @@ from milepost.run.scores import ScoreHistory
 
 
 class Stop(NamedTuple):
+    """The step at which the rule is met, and the reason in words."""
+
     step: int
     reason: str
 
@@ -31,10 +33,10 @@ def find_stop(
     epoch: Epoch | None = None,
     unscorable: Collection[int] = (),
 ) -> Stop | None:
-    """The first step at which the rule is met.
+    """Returns the first step at which `scores`, given by step, meet the rule, or None.
 
     An `unscorable` step, whose checkpoint is damaged or gone, may have been an improvement. So the
-    window begins again there.
+    window begins again there. `epoch` is needed for a window in epochs.
     """
     sign = 1 if rule.mode == "min" else -1
     best, since = math.inf, min(scores, default=0)
@@ -70,7 +72,11 @@ class Verdict(NamedTuple):
 
 
 class EarlyStopping:
-    """Applies the rule of an experiment that has one. Reading again parses only the new scores."""
+    """Applies an experiment's `early_stop`, which must be set, to the scores of its run.
+
+    `job` is the job that gives those scores, and `first_step` is the first step that it scores.
+    Keep one object, since each call then parses only the new scores.
+    """
 
     def __init__(self, run: RunDirectory, experiment: Experiment) -> None:
         assert experiment.early_stop
@@ -81,7 +87,10 @@ class EarlyStopping:
         self._history = ScoreHistory(run.sidecar(self.job))
 
     def verdict(self, measured: Experiment) -> Verdict:
-        """`measured` is the experiment with its epoch's length, if it counts in epochs."""
+        """Reads the scores so far, and returns whether and where they end the run.
+
+        `measured` is the experiment with its epoch's length, if it counts in epochs.
+        """
         # Listed first, so that one which is scored and deleted meanwhile is in the history.
         saved = DirectoryView(self._run.train).steps() if self._is_late else []
         history, failed = self._history.read(), self._history.failed_steps()
@@ -101,13 +110,13 @@ class EarlyStopping:
         return Verdict(stop, last_step, gap)
 
     def _saved_for_signals(self, measured: Experiment, steps: Collection[int]) -> set[int]:
-        """Those that were saved only for a signal. An undisturbed run has no score there."""
+        """Returns the steps that only a signal saved. An undisturbed run has no score there."""
         extra = {step for step in steps if not measured.is_on_save_interval(step)}
         attempts = read_attempts(self._run) if extra and self._is_late else []
         return extra & {one.get("step") for one in attempts if one.get("reason") == "by a signal"}
 
     def _deleted_unscored(self, measured: Experiment, scored: Collection[int]) -> list[int]:
-        """The last regular save before each score, where that was deleted unscored."""
+        """Returns the last regular save before each score, where that was deleted unscored."""
         pairs = itertools.pairwise(sorted(scored) if self._is_late else ())
         missing = [
             at for one, other in pairs if (at := measured.regular_save_before(other) or 0) > one

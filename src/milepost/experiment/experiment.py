@@ -1,4 +1,8 @@
-"""An experiment: a task, and how to run it."""
+"""The `Experiment` class: a task, and the settings for running it.
+
+It checks its fields when it is made, and answers what follows from them, such as which stage a step
+belongs to. Its groups of options are in `options`.
+"""
 
 from __future__ import annotations
 
@@ -43,35 +47,72 @@ STEP_COUNTERPARTS = {
 
 
 class SummedSteps(int):
-    """A length that nobody set, so it follows the stages when they change."""
+    """The sum of the stages' steps. Nobody has set it, so it follows when they change."""
 
 
 @dataclass(frozen=True)
 class Experiment:
+    """A task, and the settings for running it. Give it to a `Trainer` or to `milepost run`.
+
+    Its fields and the task's are the run's parameters, which flags such as `--task.lr` override. A
+    resume refuses a change to one that affects learning, unless `allow_change` names it.
+
+    Args:
+        task: What to learn: one task, several, or stages.
+        steps: The number of optimizer steps. For stages it is their sum by default.
+        epochs: The length in epochs, in place of `steps`, for one task whose data has a length.
+        seed: Seeds the weights, the data and the training.
+        save: When to save. Step 0 and the last step are saved too.
+        keep: Which checkpoints to keep.
+        overlap: How much of a save's copying runs in the background.
+        save_memory: The most host bytes that a save may hold.
+        mirror: A second run directory, such as a bucket, that the run is copied to and resumed
+            from.
+        stall_timeout: Seconds without progress after which the trainer ends itself.
+        accumulate: The number of batches in one step.
+        clip_norm: The limit of the gradients' norm.
+        plateau_metric: The score that a `ReduceLROnPlateau` follows. By default it is the one that
+            ranks checkpoints, or else the loss of the only split.
+        precision: The dtype for autocast.
+        loss_scale: "dynamic" or a number. For float16, None means dynamic.
+        ema_decay: Keeps a moving average of the weights, which scoring and export use.
+        compile: True, or the name of a `torch.compile` backend.
+        deterministic: Turns on torch's deterministic kernels.
+        parallel: How several ranks share the model. By default it is "ddp", or "fsdp" if the task
+            has a `mesh_shape`.
+        device: Such as "cpu" or "cuda:1". By default it is the accelerator, if there is one.
+        threads: The number of torch's CPU threads. By default a run keeps the number it began with.
+        init_from: The weights that a new run starts from.
+        early_stop: Ends the run once a score has stopped improving.
+        divergence: What counts as divergence, and how often to roll back.
+        log: How often to log, and to which trackers.
+        eval: What is evaluated, and whether by a sidecar or by the trainer.
+        decode: What the task's `decode` is run on.
+        export: Which weights are exported during the run.
+        reporting_job: The job whose scores a trial gets.
+
+    Raises:
+        UsageError: A field has a wrong value, or two fields contradict each other.
+    """
+
     task: Task | MultiTask | Progressive
     steps: int = SummedSteps(0)
     _: dataclasses.KW_ONLY
     epochs: int | None = None
-    """In place of `steps`, for one task whose training data has a length."""
     seed: int = 0
     save: Every = field(default_factory=lambda: Every(steps=500), metadata=_FREE)
     keep: Keep = field(default_factory=Keep, metadata=_FREE)
     overlap: Overlap = field(default="auto", metadata=_FREE)
     save_memory: int | None = field(default=None, metadata=_FREE)
-    """The most host bytes that a save may hold."""
     mirror: str | Path | None = field(default=None, metadata=_FREE)
-    """A second run directory, such as a bucket, that the run is copied to and resumed from."""
     stall_timeout: float | None = field(default=None, metadata=_FREE)
-    """Seconds without progress after which the trainer ends itself."""
     accumulate: int = 1
     clip_norm: float | None = None
     plateau_metric: str | None = None
-    """The score that a `ReduceLROnPlateau` follows. By default, the one that ranks checkpoints."""
     precision: PrecisionName = "float32"
     loss_scale: float | Literal["dynamic"] | None = None
     ema_decay: float | None = None
     compile: bool | str = field(default=False, metadata=_FREE)
-    """True, or the name of a `torch.compile` backend."""
     deterministic: bool = field(default=False, metadata=_FREE)
     parallel: Literal["ddp", "fsdp"] | None = field(default=None, metadata=_FREE)
     device: str | None = field(default=None, metadata=_FREE)
@@ -84,11 +125,10 @@ class Experiment:
     decode: Decoding = field(default_factory=Decoding, metadata=_FREE)
     export: Exporting = field(default_factory=Exporting, metadata=_FREE)
     reporting_job: str = field(default="eval_dev", metadata=_FREE)
-    """The job whose scores a trial gets."""
     origin: Any = field(default=None, init=False, repr=False, compare=False)
     """How another process gets this experiment, where it was loaded by name."""
     epoch: Epoch | None = field(default=None, init=False, repr=False, compare=False)
-    """Set by a job that has measured the data, where anything is given in epochs."""
+    """An epoch's length, once a job has measured it. It stays None if nothing counts in epochs."""
 
     either_field: ClassVar[tuple[str, str]] = ("steps", "epochs")
     """Overriding one of these resets the other."""
@@ -115,7 +155,7 @@ class Experiment:
 
     @functools.cached_property
     def stages(self) -> tuple[Stage, ...]:
-        """A plain run is one stage. The last one stretches to the experiment's `steps`."""
+        """The run's stages, of which a plain run has one. The last one stretches to `steps`."""
         if not isinstance(self.task, Progressive):
             return (Stage(self.task, self.steps or 1),)  # Only a trainer reads a stage's length.
         *earlier, last = self.task.stages
@@ -124,13 +164,15 @@ class Experiment:
 
     @property
     def all_tasks(self) -> list[Task]:
+        """Every task of every stage, in order."""
         return [task for stage in self.stages for task in tasks_of(stage.task).values()]
 
     def stage_start(self, index: int) -> int:
+        """Returns how many steps come before the stage with this index."""
         return sum(stage.steps for stage in self.stages[:index])
 
     def stage_after(self, step: int) -> int:
-        """The stage that takes the next step."""
+        """Returns the index of the stage that takes the step after this one."""
         ends = itertools.accumulate(stage.steps for stage in self.stages[:-1])
         return sum(end <= step for end in ends)
 
@@ -146,6 +188,7 @@ class Experiment:
 
     @property
     def advice_on_steps(self) -> str:
+        """The end of an error message, which tells the user how to count in steps instead."""
         return f"give {', '.join(self.in_epochs.values())} in place of {', '.join(self.in_epochs)}"
 
     def is_on_save_interval(self, step: int) -> bool:
@@ -153,12 +196,13 @@ class Experiment:
         return self._is_on_interval(step, self.save.steps, self.save.epochs)
 
     def regular_save_before(self, step: int) -> int | None:
-        """The last earlier step on the save interval. None where saves go by the clock."""
+        """Returns the last earlier step on the save interval, or None if saves go by the clock."""
         if step and (epochs := self.save.epochs) and self.epoch:
             return self.epoch.end_of(self.epoch.count_at(step - 1) // epochs * epochs)
         return (step - 1) // self.save.steps * self.save.steps if step and self.save.steps else None
 
     def is_on_eval_interval(self, step: int) -> bool:
+        """Whether this step is on the interval of evaluation in place, and not too early."""
         steps, epochs = self.eval.every_steps, self.eval.every_epochs
         return step >= self.eval.first_step and self._is_on_interval(step, steps, epochs)
 
@@ -168,6 +212,7 @@ class Experiment:
         return steps is not None and step % steps == 0
 
     def options_of(self, job: Job) -> Decoding:
+        """Returns `eval` for an evaluator, and `decode` for any other job."""
         return self.eval if job.kind == "eval" else self.decode
 
     def is_scored_in_place(self, score: str) -> bool:
@@ -182,7 +227,7 @@ class Experiment:
 
     @property
     def retention(self) -> Keep:
-        """`keep`, with what the other options imply."""
+        """The `Keep` rules that apply, which are `keep` plus what the other options imply."""
         keep, stop = self.keep, self.early_stop
         if stop and not keep.best:
             keep = dataclasses.replace(keep, best=1, metric=stop.metric, mode=stop.mode)

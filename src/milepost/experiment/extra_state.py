@@ -1,4 +1,8 @@
-"""The parts that tasks add to a checkpoint, and how the jobs that score or export get them back."""
+"""The parts that a task's `extra_state` adds to a checkpoint.
+
+The trainer saves and restores them with the rest of its state. A job that scores or exports has
+built only the model, and gets them back through `restore_extra_state`.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,10 @@ _completed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def extra_parts(task: Task | MultiTask) -> dict[str, Any]:
+    """Returns the tasks' extra parts by their names in a checkpoint, such as `task.name`.
+
+    Raises UsageError if one has a name that the trainer uses itself.
+    """
     parts = {}
     for name, one in tasks_of(task).items():
         extra = one.extra_state()
@@ -39,7 +47,10 @@ def extra_parts(task: Task | MultiTask) -> dict[str, Any]:
 
 
 def check_restorable(task: Task | MultiTask) -> None:
-    """A restore into a container that is made anew at each call would reach nobody."""
+    """Raises UsageError if `extra_state` puts plain values into a new container at each call.
+
+    A restore would fill that container, and the task would never see the values.
+    """
     first, second = extra_parts(task), extra_parts(task)
     for name, part in first.items():
         if (is_record(part) or isinstance(part, dict | list)) and part is not second.get(name):
@@ -57,7 +68,10 @@ def _holds_only_objects(value: Any) -> bool:
 
 
 def scored_parts(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """Scores may depend on extra parts, as on a learnt temperature. They don't on optimizers."""
+    """Returns the extra parts that a score may depend on, such as a learnt temperature.
+
+    Those are all but optimizers, schedulers and None.
+    """
     for_training = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | None
     return {name: part for name, part in parts.items() if not isinstance(part, for_training)}
 
@@ -94,7 +108,7 @@ def _outside_trainer(
     checkpoint: Checkpoint,
     saved: set[str],
 ) -> dict[str, Any]:
-    """The extra parts. Some may be made by builders that only a trainer needs, so those run too.
+    """Returns the extra parts, after running any of the trainer's builders that they need.
 
     The training data is built last, since it may be slow to open, or not be on this machine.
     """

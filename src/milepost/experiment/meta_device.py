@@ -33,13 +33,18 @@ _BLANK_BYTE = 0x7F
 
 
 def has_meta_tensors(model: nn.Module) -> bool:
+    """Whether any of the model's parameters or buffers is on the meta device."""
     return any(tensor.is_meta for tensor in itertools.chain(model.parameters(), model.buffers()))
 
 
 def prepare_init(
     model: nn.Module, models: TaskModels, stage: int, job: Context
 ) -> Callable[[], None]:
-    """Call this before the model is sharded, and the function that it returns afterwards."""
+    """Returns the function that allocates the model and runs each task's `init_weights`.
+
+    Call this before the model is sharded, and that function afterwards. Either raises UsageError if
+    a tensor would be left without values.
+    """
     _refuse_what_cannot_be_filled(model, models)
     cache = _WholeTensors(job.device)
     slots: dict[str, _Slot] = {}
@@ -101,7 +106,7 @@ def _refuse_what_cannot_be_filled(model: nn.Module, models: TaskModels) -> None:
 
 
 class _Slot:
-    """One of the model's tensors."""
+    """The link from a proxy to `target`, the model's real tensor, which may be sharded."""
 
     target: Any
 
@@ -111,13 +116,14 @@ class _Slot:
 
 
 class _WholeTensors:
-    """Holds whole the tensors that the last operation has used."""
+    """Holds unsharded copies of the tensors that the last operation has used."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._whole: dict[_Slot, torch.Tensor] = {}
 
     def take(self, slots: list[_Slot]) -> dict[_Slot, torch.Tensor]:
+        """Makes these slots' tensors whole, after writing all others back to the model."""
         self.clear(keep=slots)
         for slot in slots:
             if slot not in self._whole:
@@ -130,6 +136,7 @@ class _WholeTensors:
         return self._whole
 
     def clear(self, keep: list[_Slot] | tuple[()] = ()) -> None:
+        """Writes this rank's shard of each tensor back, and frees it, except those in `keep`."""
         for slot in [slot for slot in self._whole if slot not in keep]:
             whole = self._whole.pop(slot)
             slot.is_set, slot.has_been_whole = not _has_blanks(whole), True
@@ -137,7 +144,10 @@ class _WholeTensors:
 
 
 class _Proxy(torch.Tensor):
-    """A slot's tensor, or a view of it. It has no memory, and doesn't pass for a meta tensor."""
+    """Stands for a slot's tensor, or a view of it, and runs each operation on the whole one.
+
+    It has no memory. It reports the job's device, since some initialisers skip meta tensors.
+    """
 
     slot: _Slot
     form: torch.Tensor
@@ -175,7 +185,7 @@ class _Proxy(torch.Tensor):
 
 
 def _blank_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Filled with a value that no initialiser gives."""
+    """Returns a tensor that is filled with a value which no initialiser gives."""
     blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     if blank.is_floating_point() or blank.is_complex():
         return blank.fill_(torch.nan)
@@ -220,7 +230,7 @@ def _copy_share(whole: torch.Tensor, target: torch.Tensor) -> None:
 
 
 def _tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tied ones come under each of their names."""
+    """Yields the parameters and buffers with their names. A tied one comes under each name."""
     for path, module in wrappers.named_modules(model):
         for own in (module.named_parameters, module.named_buffers):
             for name, tensor in own(recurse=False, remove_duplicate=False):

@@ -1,4 +1,4 @@
-"""Several named tasks on one run."""
+"""Several named tasks in one run, and the helpers that treat a plain task in the same way."""
 
 from __future__ import annotations
 
@@ -18,10 +18,17 @@ TaskWeights = Mapping[str, float]
 
 @dataclass(frozen=True)
 class MultiTask:
-    """Each step trains one task, with that task's own optimizer and data.
+    """Several tasks that take turns. Each step trains one, with its own optimizer and data.
 
-    `schedule` is "round_robin", constant weights, or a function from the step (1, 2, …) to weights.
-    `share` names submodules, such as "encoder", that all tasks which have them use as one.
+    Args:
+        tasks: The tasks by name. Their metrics are named `name/metric`, and the model is a
+            `ModuleDict` of theirs.
+        schedule: How a step's task is chosen: "round_robin", constant weights by name, or a
+            function from the step (1, 2, …) to such weights.
+        share: The submodules, such as "encoder", that all tasks which have them use as one.
+
+    Raises:
+        UsageError: A name, a task or the weights can't be used.
     """
 
     tasks: Mapping[str, Task]
@@ -41,7 +48,11 @@ class MultiTask:
             self._check_weights(self.schedule)
 
     def choose(self, step: int, seed: int) -> str:
-        """A function of the step, so the choice needs no state and is the same on every rank."""
+        """Returns the name of the task that takes this step.
+
+        The choice is a function of the step and the seed, so it needs no state to resume, and is
+        the same on every rank.
+        """
         names = list(self.tasks)
         if self.schedule == "round_robin":
             return names[(step - 1) % len(names)]
@@ -69,9 +80,10 @@ class MultiTask:
 
 
 def tasks_of(task: Task | MultiTask) -> Mapping[str | None, Task]:
-    """A plain task is one task without a name."""
+    """Returns the tasks by name. A plain task's name is None."""
     return dict(task.tasks.items()) if isinstance(task, MultiTask) else {None: task}
 
 
 def qualified(task_name: str | None, metric: str) -> str:
+    """Returns a metric's name with its task's in front, if the task has one."""
     return f"{task_name}/{metric}" if task_name else metric

@@ -1,4 +1,8 @@
-"""An experiment's groups of options."""
+"""The groups of options that an `Experiment` holds, such as `eval` and `early_stop`.
+
+Each is a frozen dataclass that checks its own fields. Where a class names two fields in
+`either_field`, an override of one resets the other. Importing this module mustn't import torch.
+"""
 
 import re
 from collections.abc import Mapping
@@ -15,6 +19,7 @@ _DEVICE = re.compile(r"([a-z]+)(:[0-9]+)?")
 
 
 def check_device(device: str | None) -> None:
+    """Raises UsageError unless this is None or names a device. The device needn't be present."""
     from milepost.device.accelerator import built_for  # Commands read this module before torch.
 
     name = isinstance(device, str) and _DEVICE.fullmatch(device)
@@ -26,9 +31,16 @@ def check_device(device: str | None) -> None:
 
 @dataclass(frozen=True)
 class Logging:
+    """How the training's metrics are logged.
+
+    Args:
+        every_steps: The interval at which their means go to TensorBoard, `metrics.jsonl` and a
+            trial.
+        to: The trackers that get the run's numbers too: "wandb", "mlflow" or both.
+    """
+
     every_steps: int = 20
     to: tuple[str, ...] = ()
-    """The trackers that get the run's numbers too: "wandb", "mlflow" or both."""
 
     def __post_init__(self) -> None:
         require_count("every_steps", self.every_steps)
@@ -43,14 +55,22 @@ class Logging:
 
 @dataclass(frozen=True)
 class Decoding:
-    """How a sidecar goes over its data. `steps` limits the batches, and `samples` the examples."""
+    """What a decoder, the sidecar that runs the task's `decode`, goes over.
+
+    Args:
+        splits: The splits of the data. Each gets a job of its own.
+        steps: The most batches to take. None takes all.
+        samples: The most examples to take. None takes all.
+        first_step: Earlier checkpoints are skipped.
+        device: Where the job runs. By default that is a spare GPU, else the trainer's if there is
+            room on it, else the CPU.
+    """
 
     splits: tuple[str, ...] = ("dev",)
     steps: int | None = None
     samples: int | None = None
     first_step: int = 0
     device: str | None = None
-    """By default a spare GPU, else the trainer's if there is room on it, else the CPU."""
 
     def __post_init__(self) -> None:
         require(
@@ -65,15 +85,24 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Evaluation(Decoding):
+    """What is evaluated, and by whom. It has the fields of `Decoding`, and two more.
+
+    By default a sidecar scores the checkpoints. With an interval, the trainer pauses to evaluate
+    instead, which is called evaluating in place.
+
+    Args:
+        every_steps: The interval at which the trainer evaluates.
+        every_epochs: The same in epochs, in place of `every_steps`.
+    """
+
     every_steps: int | None = None
-    """Has the trainer itself evaluate at this interval, in a sidecar's stead."""
     every_epochs: int | None = None
-    """The same, in epochs."""
 
     either_field: ClassVar[tuple[str, str]] = ("every_steps", "every_epochs")
 
     @property
     def is_in_place(self) -> bool:
+        """Whether the trainer evaluates, and not a sidecar."""
         return bool(self.every_steps or self.every_epochs)
 
     def __post_init__(self) -> None:
@@ -88,19 +117,23 @@ class Evaluation(Decoding):
 
 @dataclass(frozen=True)
 class Exporting:
-    """Which plain checkpoints, with the weights alone, go to `exported_ckpts/`."""
+    """Which checkpoints of the weights alone are written to `exported_ckpts/` during the run.
+
+    Args:
+        every_steps: Exports at this interval, and at the last step.
+        stages: Whether that happens in the last stage only, or in all.
+        keep: How many of the newest such exports to keep. None keeps all.
+        best: Writes the best weights so far to `exported_ckpts/best/`, each time that they improve.
+        pretrained: Whether the best also go to `exported_ckpts/best_pretrained/`, for
+            `from_pretrained`. None does that where the model can. With True, a model that can't is
+            refused at the start.
+    """
 
     every_steps: int | None = None
-    """At this interval, and at the last step."""
     stages: Literal["last", "all"] = "last"
     keep: int | None = 5
     best: bool = False
-    """The best so far goes to `exported_ckpts/best/`, each time that it improves."""
     pretrained: bool | None = None
-    """Whether the best also goes to `exported_ckpts/best_pretrained/`, for `from_pretrained`.
-
-    None does that where the model can. With True, a model that can't is refused at the start.
-    """
 
     def __post_init__(self) -> None:
         require_choice("pretrained", self.pretrained, (None, True, False))
@@ -112,7 +145,18 @@ class Exporting:
 
 @dataclass(frozen=True)
 class EarlyStop:
-    """Ends the run once `metric` hasn't improved by more than `tolerance` for `window` steps."""
+    """Ends a run once a score has stopped improving, and keeps the best checkpoint.
+
+    The run ends at the same step however late a sidecar's scores come, by going back if need be.
+
+    Args:
+        metric: The score to follow, named by its job and its metric.
+        window: How many steps may pass without an improvement.
+        tolerance: A score must beat the best by more than this to count as an improvement.
+        min_steps: The run doesn't end before this step.
+        mode: "min" if a lower score is better, and "max" if a higher one is.
+        window_epochs: The window in epochs, in place of `window`.
+    """
 
     metric: str = "eval_dev/loss"
     window: int = 1000
@@ -120,7 +164,6 @@ class EarlyStop:
     min_steps: int = 0
     mode: Mode = "min"
     window_epochs: int | None = None
-    """In place of `window`."""
 
     either_field: ClassVar[tuple[str, str]] = ("window", "window_epochs")
 
@@ -142,16 +185,25 @@ class EarlyStop:
 
 @dataclass(frozen=True)
 class Divergence:
-    """What counts as divergence beside a non-finite loss, and how often to recover from it."""
+    """What counts as divergence beside a non-finite loss, and how often to recover from it.
+
+    A roll-back returns to the last checkpoint on the save interval, and leaves out the offending
+    data. With none left, the trainer raises `DivergedError`.
+
+    Args:
+        rollbacks: How many times to roll back. Above 0, non-finite gradients and weights count as
+            divergence too.
+        max_loss: A loss above this counts as divergence.
+        spike: So does a loss above this many times its running mean.
+        skip_steps: How many steps' data to leave out, ending with the step that diverged.
+        check_weights: Refuses to save or export non-finite weights.
+    """
 
     rollbacks: int = 0
     max_loss: float | None = None
     spike: float | None = None
-    """A loss above this many times its running mean."""
     skip_steps: int = 1
-    """How many steps' data to leave out after a roll-back, ending with the offending step's."""
     check_weights: bool = False
-    """Refuses to publish a checkpoint with non-finite weights."""
 
     def __post_init__(self) -> None:
         require_count("rollbacks", self.rollbacks, least=0)
@@ -162,10 +214,17 @@ class Divergence:
 
 @dataclass(frozen=True)
 class WarmStart:
-    """First weights, from a checkpoint, a run, a file of weights or a `save_pretrained` folder.
+    """The weights that a new run starts from. A run that has a checkpoint ignores them.
 
-    `rename` maps regular expressions to replacements, on the source's names. Names that match an
-    `ignore` expression, before or after renaming, are left out.
+    Args:
+        path: A checkpoint, a run, a file of weights or a `save_pretrained` folder.
+        rename: Maps regular expressions to replacements in the source's names. Only the first that
+            matches a name applies.
+        ignore: Regular expressions. A weight whose name matches one, before or after renaming, is
+            left out.
+
+    Raises:
+        UsageError: A pattern or a replacement isn't valid.
     """
 
     path: str | Path

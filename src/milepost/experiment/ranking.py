@@ -17,18 +17,22 @@ from milepost.run.scores import ScoreHistory
 
 
 def can_decode(experiment: Experiment) -> bool:
+    """Whether any of the experiment's tasks has a `decode` method."""
     return any(defines(task, "decode") for task in experiment.all_tasks)
 
 
 def scoring_jobs(experiment: Experiment) -> list[str]:
-    """Those that the experiment declares, whether sidecars or the trainer do their work."""
+    """Returns the names of the declared evaluators and decoders, also of those run in place."""
     decoded = experiment.decode.splits if can_decode(experiment) else ()
     evaluators = [f"eval_{split}" for split in experiment.eval.splits]
     return evaluators + [f"decoder_{split}" for split in decoded]
 
 
 def ranking_score(experiment: Experiment) -> ScoreName:
-    """What retention, early stopping and the best export go by. Both parts are empty if none do."""
+    """Returns the score that retention, early stopping and the best export go by.
+
+    Its job and its metric are both empty if nothing ranks the checkpoints.
+    """
     keep = experiment.retention
     return ScoreName.parse((keep.metric or "") if keep.best or experiment.export.best else "")
 
@@ -79,7 +83,7 @@ def _ranking_option(experiment: Experiment) -> str:
 
 
 def _check_job(experiment: Experiment, run: RunDirectory, option: str, job: str) -> None:
-    """A scorer of any name may be started by hand, even after the run, so few names are refused."""
+    """Refuses a likely typo. Other names pass, since a scorer may be started by hand later."""
     require(
         can_decode(experiment) or not job.startswith("decoder_"),
         f"{option} names {job}, which needs a task with a decode method.",
@@ -96,7 +100,7 @@ def _check_job(experiment: Experiment, run: RunDirectory, option: str, job: str)
 
 
 def _is_typo(given: str, known: str) -> bool:
-    """Whether the two differ by a slip of the keys, unlike `top1` and `top5`."""
+    """Whether the two differ as by a typing error, unlike `top1` and `top5`."""
     given, known = given.lower(), known.lower()
     if abs(len(given) - len(known)) > 1 or re.findall(r"\d", given) != re.findall(r"\d", known):
         return False

@@ -1,4 +1,7 @@
-"""Training in stages, between which everything may change."""
+"""How a run's steps divide up: into stages, which users declare, and into epochs.
+
+This module only describes them. `trainer/stage/` builds a stage and trains it.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,10 @@ class CountedSteps(int):
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass over the training data.
+    """The length of one pass over the training data, which converts between epochs and steps.
 
-    Steps run on across epochs, so with `accumulate` one may hold batches of two. An epoch ends at
-    the step that takes its last batch.
+    `batches` is the data's length, and each step takes `accumulate` of them. Steps run on across
+    epochs, so one may hold batches of two. An epoch ends at the step that takes its last batch.
     """
 
     batches: int
@@ -30,13 +33,15 @@ class Epoch:
 
     @property
     def steps(self) -> Fraction:
+        """The exact number of steps in an epoch, which needn't be whole."""
         return Fraction(self.batches, self.accumulate)
 
     def end_of(self, epochs: int) -> int:
+        """Returns the step at which this many epochs are over."""
         return math.ceil(epochs * self.steps)
 
     def count_at(self, step: int) -> int:
-        """How many epochs are over after this step."""
+        """Returns how many epochs are over after this step."""
         return step * self.accumulate // self.batches
 
     def is_due(self, step: int, every: int) -> bool:
@@ -44,15 +49,21 @@ class Epoch:
         return self.count_at(step) // every > self.count_at(step - 1) // every
 
     def have_passed(self, epochs: int, since: int, step: int) -> bool:
+        """Whether the steps from `since` to `step` span this many epochs, in ends and in length."""
         has_ended = self.count_at(step) - self.count_at(since) >= epochs
         return has_ended and step - since >= math.floor(epochs * self.steps)
 
 
 @dataclass(frozen=True)
 class Stage:
-    """`grow(old_model, new_model)` carries weights over; by default those that fit.
+    """A stretch of a run with its own model, optimizer, schedule and data.
 
-    With `keep_data` the data goes on from where the stage before left it.
+    Args:
+        task: What this stage learns.
+        steps: Its length. The last stage stretches or shrinks to the experiment's `steps`.
+        grow: A function of the old model and the new one, which fills the new one in place. By
+            default the weights that fit are copied. A resume doesn't call it again.
+        keep_data: Continues the data where the stage before left it, instead of starting afresh.
     """
 
     task: Task | MultiTask
@@ -69,7 +80,11 @@ class Stage:
 
 @dataclass(frozen=True)
 class Progressive:
-    """Stages in order. It stands where a task does."""
+    """Stages that are trained one after another. Give it to an `Experiment` as its task.
+
+    Args:
+        stages: The stages in order. There must be at least one.
+    """
 
     stages: Sequence[Stage]
 

@@ -1,4 +1,8 @@
-"""A task: a model, how it learns, and its data."""
+"""The `Task` class that users subclass, and the values that its methods take and return.
+
+A task says what to learn: the model, its optimizer, its data and its loss. `builders` and the
+trainer call these methods.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +19,26 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sum:
-    """A metric that adds up over batches and ranks, where others are averaged."""
+    """A metric that adds up over batches and ranks, where others are averaged.
+
+    Args:
+        value: This batch's number, or a tensor whose elements are added up.
+    """
 
     value: Any
 
 
 @dataclass(frozen=True)
 class Output:
-    """What `loss`, `train_step`, `evaluate` and `decode` may return.
+    """What a task's `loss`, `train_step`, `evaluate` and `decode` may return.
 
-    A metric is a number, a `(value, weight)` pair, a `Sum`, a tensor with a value per example, or a
-    dict of these. `loss` may be a pair too, such as (mean over tokens, number of tokens).
+    Args:
+        loss: The batch's mean loss, or a `(mean, weight)` pair, such as the mean over tokens and
+            their number.
+        metrics: The metrics by name. Each is a number, a `(value, weight)` pair, a `Sum`, a tensor
+            with a value for each example, or a dict of these.
+        per_example: Columns by name, with a value for each example. Hooks get them, and a decoder
+            writes them out.
     """
 
     loss: Any = None
@@ -35,23 +48,38 @@ class Output:
 
 @dataclass(frozen=True)
 class StepResult:
-    """One training step on this rank. On a GPU the values are tensors: reading one waits for it."""
+    """What hooks get of one training step on this rank.
+
+    On a GPU the values are tensors, and reading one waits for the GPU.
+
+    Attributes:
+        step: The step that has just been taken, counted from 1.
+        stage: The index of its stage, counted from 0.
+        metrics: Each metric as `(value, weight)`.
+        per_example: The `per_example` columns of the step's `Output`.
+        task: Which task of a `MultiTask` took the step, or None for a plain task.
+    """
 
     step: int
     stage: int
     metrics: Mapping[str, tuple[Any, Any]]
-    """Each metric as (value, weight)."""
     per_example: Mapping[str, Any]
     task: str | None = None
-    """Which task of a MultiTask took the step."""
 
 
 @dataclass(frozen=True)
 class Signature:
-    """One way into an exported model: a module or a function, and example inputs.
+    """One entry point of an exported model.
 
-    The first dimension of each input is the batch, unless `dynamic_shapes` (as `torch.export`
-    takes them) says otherwise. `files` are written beside the program, by name: a vocabulary, say.
+    Args:
+        function: The module or function to export.
+        inputs: A tuple of example arguments. The first dimension of each is the batch.
+        dynamic_shapes: The dimensions that may vary, as `torch.export` takes them, if that isn't
+            the batch alone.
+        files: Contents by file name, such as a vocabulary, to write beside the program.
+
+    Raises:
+        UsageError: An argument has the wrong type, or a file's name isn't a plain one.
     """
 
     function: Callable[..., Any]
@@ -75,76 +103,157 @@ class Signature:
 
 
 class Task:
-    """Subclass it as a frozen dataclass, whose fields are then the task's parameters.
+    """Says what to learn. Subclass it as a frozen dataclass, whose fields are its parameters.
 
-    It needs `build_model`, `build_optimizer`, `build_data`, and `loss` or `train_step`.
+    It needs `build_model`, `build_optimizer`, `build_data`, and `loss` or `train_step`. Each job
+    that needs a model or data calls the builders itself, with the generators seeded alike.
     """
 
     def build_model(self) -> nn.Module:
+        """Returns a new model, which Milepost moves to the device and puts into training mode."""
         raise self._missing("build_model")
 
     def build_optimizer(self, model: Any) -> Any:
-        """One optimizer, or a list or dict of them."""
+        """Builds what trains the model.
+
+        Args:
+            model: What `build_model` returned, already sharded if the run uses FSDP2.
+
+        Returns:
+            One optimizer, or a list or dict of them.
+        """
         raise self._missing("build_optimizer")
 
     def build_data(self, split: str) -> Any:
-        """A `Loader`, or any iterable of batches. `split` is "train" or one to evaluate."""
+        """Builds the batches of one split.
+
+        Args:
+            split: "train", or the name of a split to score, such as "dev".
+
+        Returns:
+            A `Loader`, or any iterable of batches.
+        """
         raise self._missing("build_data")
 
     def loss(self, model: Any, batch: Any) -> Any:
-        """The batch's mean loss, or an `Output`. `model` may be wrapped by DDP or compiled."""
+        """Computes one batch's loss.
+
+        Args:
+            model: The model, which may be wrapped by DDP or compiled.
+            batch: One batch, already on the model's device.
+
+        Returns:
+            The batch's mean loss, or an `Output` that has it.
+        """
         raise self._missing("loss")
 
     def build_schedule(self, optimizer: Any, steps: int) -> Any:
-        """A scheduler, or several, stepped after each of this stage's `steps`.
+        """Builds the learning-rate schedule. By default there is none.
 
-        A `ReduceLROnPlateau` is stepped after each evaluation in place instead, with its score.
+        Args:
+            optimizer: What `build_optimizer` returned.
+            steps: The length of this stage.
+
+        Returns:
+            A scheduler, a list or dict of them, or None. Each is stepped after every step. A
+            `ReduceLROnPlateau` is stepped after each evaluation in place instead, with its score.
         """
         return None
 
     def build_metrics(self) -> Mapping[str, Any]:
-        """New objects with `update` and `compute`, for metrics that need the whole set.
+        """Builds the metrics that need the whole set, such as an AUC. By default there are none.
 
-        What `evaluate` or `decode` returns under such a name is passed to its `update`.
+        Returns:
+            New objects with `update` and `compute`, by name. What `evaluate` or `decode` returns
+            under such a name is passed to its `update`.
         """
         return {}
 
     def evaluate(self, model: Any, batch: Any) -> Any:
-        """A mapping of metrics, or an `Output`. By default, what `loss` gives."""
+        """Scores one batch. By default it gives what `loss` does.
+
+        Args:
+            model: The model in evaluation mode, with its averaged weights if the run keeps any.
+            batch: One batch of the split that is being scored.
+
+        Returns:
+            A mapping of metrics, or an `Output`.
+        """
         return self.loss(model, batch)
 
     def decode(self, model: Any, batch: Any) -> Any:
-        """An `Output` whose `per_example` columns are written out, a line for each example."""
+        """Makes predictions for one batch. Only a task that defines this has decoder jobs.
+
+        Args:
+            model: The model, as `evaluate` gets it.
+            batch: One batch of the split that is being decoded.
+
+        Returns:
+            An `Output` whose `per_example` columns are written out, a line for each example.
+        """
         raise self._missing("decode")
 
     def signatures(self, model: Any) -> Mapping[str, Signature] | None:
-        """What to export. By default the model itself, called as `loss` calls it."""
+        """Says what to export of `model`.
+
+        Returns:
+            A `Signature` for each entry point, by name. None, the default, exports the model
+            itself, called as `loss` calls it.
+        """
         return None
 
     def on_step(self, result: StepResult) -> None:
-        """Called after each training step."""
+        """Is called after each training step, with that step's `StepResult`."""
 
     def train_step(self, model: Any, optimizer: Any, batch: Any) -> Any:
-        """Takes over the whole step, from zeroing gradients to stepping the optimizers."""
+        """Takes over the whole step, from zeroing gradients to stepping the optimizers.
+
+        It can't be combined with `accumulate`, `clip_norm`, `loss_scale` or float16.
+
+        Args:
+            model: The model, which may be compiled.
+            optimizer: What `build_optimizer` returned.
+            batch: One batch, already on the model's device.
+
+        Returns:
+            An `Output` with the step's loss and metrics.
+        """
         raise self._missing("train_step")
 
     def extra_state(self) -> Mapping[str, Any]:
-        """More parts to save and to restore in place."""
+        """Names more objects to save, and to restore in place, also for scoring and export.
+
+        Returns:
+            The objects by name. They must be the same ones throughout a stage.
+        """
         return {}
 
     def parallelize(self, model: Any, mesh: Any) -> Any:
-        """Shards the model in place, for `parallel="fsdp"`. By default, block by block."""
+        """Shards the model in place, for `parallel="fsdp"`. By default that goes block by block.
+
+        Args:
+            model: What `build_model` returned.
+            mesh: The `DeviceMesh` of all ranks, arranged as `mesh_shape` says.
+        """
         raise self._missing("parallelize")
 
     def mesh_shape(self, world_size: int) -> Mapping[str, int] | None:
-        """The sizes of the mesh for `parallelize`: some of "replicate", "shard" and "tp".
+        """Arranges the ranks for `parallelize`.
 
-        The ranks along "tp" take the same batches. By default the mesh has one dimension.
+        Args:
+            world_size: The number of ranks.
+
+        Returns:
+            The sizes of some of "replicate", "shard" and "tp", whose product is `world_size`. The
+            ranks along "tp" take the same batches. None, the default, is one dimension.
         """
         return None
 
     def init_weights(self, model: Any) -> None:
-        """Sets all parameters and buffers of a model that was built on the meta device."""
+        """Sets all parameters and buffers of `model`, if that was built on the meta device.
+
+        It sees the model unsharded, so ordinary initialisation code works.
+        """
         raise self._missing("init_weights")
 
     def _missing(self, method: str) -> UsageError:
@@ -152,10 +261,12 @@ class Task:
 
 
 def defines(task: Task, method: str) -> bool:
+    """Whether the task's class overrides this method of `Task`."""
     return getattr(type(task), method) is not getattr(Task, method)
 
 
 def check_task(task: object) -> None:
+    """Raises UsageError unless this is an instance of `Task` that has the required methods."""
     if not isinstance(task, Task):
         hint = f" Pass {task.__name__}(), not the class." if isinstance(task, type) else ""
         raise UsageError(f"A task must be a milepost.Task, not {task!r:.80}.{hint}")

@@ -1,4 +1,12 @@
-"""A blueprint describes a Python object as JSON, from which another process builds it again."""
+"""Describes a Python object as JSON, a "blueprint", from which another process builds it again.
+
+This is how an experiment that a script has built reaches the run's other jobs, without a pickle. A
+blueprint is a plain value, a list, or one of these dicts:
+
+- `{"code": reference}` for something at a module's top level.
+- `{"call": reference, "arguments": …, "keywords": …}` for a dataclass, an enum or a partial.
+- `{"tuple": …}`, `{"dict": pairs}` or `{"path": …}`.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +33,10 @@ class NotImportableError(Exception):
 
 
 def reference(module: ModuleType, name: str) -> dict[str, Any]:
-    """How to find a module's attribute."""
+    """Returns how another process finds a module's attribute: by file, or by module and folder.
+
+    Raises NotImportableError if the module has no file, as in a notebook.
+    """
     path = getattr(module, "__file__", None)
     if module.__name__ == "__main__" or not getattr(module, "__spec__", None):
         if not path or not os.path.isfile(path):
@@ -38,7 +49,7 @@ def reference(module: ModuleType, name: str) -> dict[str, Any]:
 
 
 class ObjectBuilder:
-    """Follows references, and runs each file only once."""
+    """Builds objects from blueprints. It runs each file that they refer to only once."""
 
     def __init__(self) -> None:
         self._files: dict[str, ModuleType] = {}
@@ -61,6 +72,7 @@ class ObjectBuilder:
             ) from None
 
     def build(self, node: Any) -> Any:
+        """Returns the object that `node` describes. Raises UsageError if its code is gone."""
         if isinstance(node, list):
             return [self.build(item) for item in node]
         if not isinstance(node, dict):
@@ -75,6 +87,7 @@ class ObjectBuilder:
 
 
 def describe(value: Any) -> Any:
+    """Returns the blueprint of a value. Raises NotImportableError if it can't have one."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -102,7 +115,10 @@ def describe(value: Any) -> Any:
 
 
 def _is_default_secret(field: dataclasses.Field[Any], group: Any) -> bool:
-    """A record can't hold a secret, but another process can take it from the code as this did."""
+    """Whether a field holds a secret that is its default.
+
+    A record can't hold a secret, but another process can take this one from the code.
+    """
     value = params.plain(getattr(group, field.name))
     if params.same(without_secrets(value, field.name), value):
         return False

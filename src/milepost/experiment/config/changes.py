@@ -1,4 +1,8 @@
-"""How a resume's parameters differ from the run's, and which differences it may have."""
+"""Finds how a resume's parameters differ from the run's, and refuses what it may not change.
+
+A resume may change parameters that don't affect learning, and may make the run longer. Any other
+change must be named in `allow_change`. The parameters here are flat, as `params.flatten` gives.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +23,25 @@ LENGTH = ("steps", "epochs")
 
 
 def is_under(key: str, prefixes: Collection[str]) -> bool:
+    """Whether a dotted key is one of `prefixes`, or lies within one of those groups."""
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
 def affects_learning(key: str) -> bool:
+    """Whether a change of this parameter changes what is learnt, unlike one of `save` or `log`."""
     return not is_under(key, FREE_PARAMETERS)
 
 
 def learning_params(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns the parameters that affect learning, in the form in which a checkpoint holds them."""
     return {key: params.listed(values[key], key) for key in filter(affects_learning, values)}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A field that the code has gained or lost has no other value to differ from, and is left out.
+    """Returns the keys whose values differ.
 
-    A stage that has come or gone counts, and so does a group that was None.
+    A field that the code has gained or lost has no other value to differ from, and is left out. A
+    stage that has come or gone counts, and so does a group that was None.
     """
 
     def counts(key: str) -> bool:
@@ -48,16 +56,21 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def differ(key: str, old: Any, new: Any) -> bool:
-    """Credentials don't count, so they may be rotated. Either value may have been scrubbed."""
+    """Whether two values of a parameter differ. Either may have been scrubbed.
+
+    Credentials don't count, so that they can be rotated.
+    """
     return not (params.same(old, new) or params.same(comparable(old, key), comparable(new, key)))
 
 
 def describe(key: str, old: Any, new: Any) -> str:
+    """Words one change for a message, without its secrets."""
     before, now = (params.show(params.listed(value, key)) for value in (old, new))
     return f"{key} was {before} and is now {now}"
 
 
 def check_allowances(allowed: Collection[str], known: Collection[str]) -> None:
+    """Raises UsageError for a name in `allowed` that is no `known` key or group."""
     require(not isinstance(allowed, str), f"allow_change must be like [{allowed!r}].")
     for key in allowed:
         require(
@@ -69,6 +82,7 @@ def check_allowances(allowed: Collection[str], known: Collection[str]) -> None:
 def refuse_unallowed(
     run: object, old: Mapping[str, Any], new: Mapping[str, Any], allowed: Collection[str]
 ) -> None:
+    """Raises UsageError, which names `run`, for changes that are neither free nor `allowed`."""
     refused = [
         key
         for key in changed_keys(old, new)
@@ -80,6 +94,7 @@ def refuse_unallowed(
 
 
 def refusal(run: object, differences: list[str], keys: list[str]) -> UsageError:
+    """Returns the error that lists the `differences`, and the flags that would allow the `keys`."""
     flags = " ".join(command_line("--allow-change", key) for key in keys[:5])
     return UsageError(
         f"{run} was trained with other parameters: {first_few(differences, 5)}. To resume with the "

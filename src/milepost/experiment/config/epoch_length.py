@@ -1,4 +1,8 @@
-"""Tells an experiment that counts in epochs how long one is, from its data or from its run."""
+"""Tells an experiment that counts in epochs how long one is, from its data or from its run.
+
+Until then its `epoch` is None, and if it is given `epochs`, its `steps` is 0. The trainer measures
+the data and records the length in `run.json`, where the other jobs read it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ from milepost.run.records import number
 
 
 def with_epoch(experiment: Experiment, batches: int) -> Experiment:
-    """A copy that knows its `epoch`, and so its `steps`. Any override makes it forget both."""
+    """Returns a copy whose epoch has this many batches, and whose `steps` follows from that.
+
+    Any later override makes it forget both.
+    """
     measured, epoch = dataclasses.replace(experiment), Epoch(batches, experiment.accumulate)
     found = provenance.origin_of(experiment)
     # An experiment may be importable only as a module's attribute, which the copy isn't.
@@ -27,18 +34,25 @@ def with_epoch(experiment: Experiment, batches: int) -> Experiment:
 
 
 def recorded_epoch(record: RunRecord) -> Epoch | None:
+    """Returns the epoch's length that `run.json` holds, or None."""
     sizes = [int(number(record.get("epoch"), name)) for name in ("batches", "accumulate")]
     return Epoch(*sizes) if all(sizes) else None
 
 
 def with_recorded_epoch(experiment: Experiment, run: RunDirectory) -> Experiment:
-    """For a job that follows the run, and may have no training data."""
+    """Returns the experiment with its run's epoch, if it counts in epochs and one is recorded.
+
+    This serves jobs that follow the run, which may have no training data.
+    """
     epoch = recorded_epoch(run.read_record() or {}) if experiment.in_epochs else None
     return with_epoch(experiment, epoch.batches) if epoch else experiment
 
 
 def with_measured_epoch(experiment: Experiment, run: RunDirectory | None = None) -> Experiment:
-    """For one process. It builds the data, unless `run` has been trained with the same."""
+    """Returns the experiment with its epoch, if it counts in epochs. For use in a single process.
+
+    It builds the training data, unless the length that `run` has recorded will do.
+    """
     if not experiment.in_epochs:
         return experiment
     record = (run.read_record() if run else None) or {}
@@ -58,7 +72,10 @@ def with_measured_epoch(experiment: Experiment, run: RunDirectory | None = None)
 
 
 def require_same_epoch(where: object, then: Epoch | None, experiment: Experiment) -> None:
-    """Epochs are counted from step 0, so with another length they would end at the wrong steps."""
+    """Raises UsageError if an epoch has another number of steps than it had `then`, in `where`.
+
+    Epochs are counted from step 0, so with another length they would end at the wrong steps.
+    """
     if then and (now := experiment.epoch) and now.steps != then.steps:
         raise UsageError(
             f"An epoch of {where} was {float(then.steps):.10g} steps and is now "

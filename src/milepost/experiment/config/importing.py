@@ -1,4 +1,7 @@
-"""Imports the user's code, by file or by module name, from any working directory."""
+"""Imports the user's code, by file or by module name, from any working directory.
+
+Every job imports the experiment anew. While it does, that code mustn't start a run.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ _importing: ContextVar[str | None] = ContextVar("importing", default=None)
 
 
 def refuse_while_importing() -> None:
-    """A script that starts a run at its top level would start it again in every job."""
+    """Raises UsageError if a job is importing the user's code just now.
+
+    A script that starts a run at its top level would start it again in every job.
+    """
     require(
         _importing.get() is None,
         f"{_importing.get()} starts a run when it is imported. Put that part under "
@@ -26,7 +32,10 @@ def refuse_while_importing() -> None:
 
 
 def import_file(path: str) -> ModuleType:
-    """Runs a file as a module, which may import its neighbours."""
+    """Runs a file or a URL as a new module, which may import its neighbours.
+
+    Raises UsageError if it can't be read. The file's own errors pass through.
+    """
     try:
         source = locate(path).read()
     except OSError as error:
@@ -47,6 +56,7 @@ def import_file(path: str) -> ModuleType:
 
 
 def import_module(name: str, search_path: str | None) -> ModuleType:
+    """Imports a module, with `search_path` on `sys.path`. Raises UsageError if it is absent."""
     if search_path and name not in sys.modules:
         _search_first(search_path)
     try:
@@ -59,7 +69,7 @@ def import_module(name: str, search_path: str | None) -> ModuleType:
 
 
 def search_path_of(module: ModuleType) -> str | None:
-    """The folder from which `import` finds this module."""
+    """Returns the folder from which `import` finds this module, or None if it has no file."""
     path = getattr(module, "__file__", None)
     if not path:
         return None

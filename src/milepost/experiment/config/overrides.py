@@ -1,4 +1,9 @@
-"""Applies dotted overrides to nested frozen dataclasses."""
+"""Applies overrides, such as `task.lr=1e-3`, to an experiment's nested frozen dataclasses.
+
+Flags, parameter files, recorded overrides and studies all come through `override`, so they share
+its checks and messages. The first half of this module finds a key's field. The second converts the
+value to that field's type, with pydantic.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,11 @@ T = TypeVar("T")
 
 
 def override(root: T, changes: Mapping[str, Any], origin: str = "") -> T:
-    """`root` with the changes, which may be dotted, nested or both. `origin` leads any error."""
+    """Returns a copy of `root` with the changes, whose keys may be dotted, nested or both.
+
+    Raises UsageError for an unknown key or a wrong value. Its message begins with `origin`, which
+    says where the changes come from.
+    """
     try:
         changed: T = _change(root, Any, list(changes.items()), "", list(params.flatten(root)))
     except UsageError as error:
@@ -41,6 +50,10 @@ _Changes = list[tuple[str, Any]]
 
 
 def _change(current: Any, annotation: Any, changes: _Changes, key: str, known: list[str]) -> Any:
+    """Returns `current`, the value at `key`, with the changes to it and below it.
+
+    `known` has the keys to suggest for a misspelt one.
+    """
     group_type = type(current) if is_group(current) else _group_type(annotation)
     nested = group_type is not None or children(current) is not None
     own, below = _divide(changes, nested)
@@ -56,6 +69,7 @@ def _change(current: Any, annotation: Any, changes: _Changes, key: str, known: l
 
 
 def _divide(changes: _Changes, nested: bool) -> tuple[list[Any], dict[str, _Changes]]:
+    """Splits changes into new values for the key itself, and changes for each of its children."""
     own: list[Any] = []
     below: dict[str, _Changes] = {}
     for key, value in changes:
@@ -73,6 +87,7 @@ def _divide(changes: _Changes, nested: bool) -> tuple[list[Any], dict[str, _Chan
 
 
 def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> Any:
+    """Returns the value that replaces `current`, which is `current` itself if they are the same."""
     if isinstance(value, str) and value.startswith("<"):
         if params.listed(params.flatten(current, key).get(key), key) == value:
             return current  # Code or a huge value, as `params.txt` names it.
@@ -105,6 +120,7 @@ def _set(current: Any, annotation: Any, value: Any, key: str, nested: bool) -> A
 def _change_group(
     current: Any, group_type: type, below: dict[str, _Changes], key: str, known: list[str]
 ) -> Any:
+    """Returns a dataclass with these fields changed. It makes one where there was none."""
     fields = [field.name for field in dataclasses.fields(group_type) if field.init]
     either: tuple[str, ...] = getattr(group_type, "either_field", ())
     values = {}
@@ -135,7 +151,7 @@ def _change_group(
 
 
 def _cleared(group_type: type, either: tuple[str, ...], values: dict[str, Any]) -> dict[str, Any]:
-    """Of two fields that stand in for each other, one that is set gives the other its default."""
+    """Returns the default for one of two alternative fields, where the other is being set."""
     unset = [name for name in either if params.plain(values.get(name)) is None]
     is_one_set = len(unset) < len(either)
     return {name: getattr(group_type, name) for name in unset if is_one_set or name in values}
@@ -144,6 +160,7 @@ def _cleared(group_type: type, either: tuple[str, ...], values: dict[str, Any]) 
 def _change_items(
     current: Any, annotation: Any, below: dict[str, _Changes], key: str, known: list[str]
 ) -> Any:
+    """Returns a list, tuple or dict with these of its existing items changed."""
     items = dict(current) if isinstance(current, Mapping) else {}
     if isinstance(current, list | tuple):
         items = dict(enumerate(current))
@@ -189,7 +206,10 @@ _NUMBER = re.compile(
 
 
 def _field_type(group_type: type, name: str, current: Any) -> Any:
-    """Resolved one by one, so an annotation that only type checkers can see spoils no other."""
+    """Returns a field's annotation, or else the type of its current value.
+
+    Each is resolved alone, so an annotation that only type checkers can see spoils no other.
+    """
     for owner in group_type.__mro__:
         if name in (annotations := getattr(owner, "__annotations__", {})):
             holder = type("Holder", (), {"__annotations__": {name: annotations[name]}})
@@ -210,7 +230,10 @@ def _alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 def _coerce(value: Any, annotation: Any) -> Any:
-    """Raises ValueError with the cause. It is strict: `true` is no number, nor 1.5 a count."""
+    """Converts a value to this type, strictly: `true` is no number, and 1.5 is no count.
+
+    Raises ValueError with the cause.
+    """
     choices = [choice for choice in _alternatives(annotation) if _is_data(choice)]
     try:
         union: Any = typing.Union[tuple(choices)]  # noqa: UP007
@@ -236,7 +259,7 @@ def _is_data(choice: Any) -> bool:
 
 
 def _absolute(value: Any) -> Any:
-    """A path means the same to every job, wherever that starts."""
+    """Makes each `Path` absolute, so that it means the same to every job, wherever that starts."""
     if isinstance(value, Path):
         return Path(os.path.abspath(value.expanduser()))
     if type(value) in (list, tuple):
@@ -245,7 +268,7 @@ def _absolute(value: Any) -> Any:
 
 
 def _interpretations(value: Any) -> Iterator[Any]:
-    """What the user may have meant, the likeliest first."""
+    """Yields what the user may have meant by a value, the likeliest first."""
     forms = [value]
     if isinstance(value, Unquoted) and value.lower() not in _NONES:
         with suppress(ValueError):
@@ -286,7 +309,7 @@ def _whole_number(word: str) -> Any:
 
 
 def _quoted_number(text: str) -> Any:
-    """As spreadsheets and templates write them."""
+    """Reads a number or a bool in spite of its quotes, which spreadsheets and templates add."""
     value = _whole_number(text)
     return text if value is None else value
 

@@ -1,4 +1,8 @@
-"""An experiment's parameters as dotted keys with plain values."""
+"""Flattens an experiment into its parameters: dotted keys, such as `task.lr`, with JSON values.
+
+This form is what a run records, lists in `params.txt`, and compares at a resume. A "group" is a
+dataclass, whose fields become keys.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,20 @@ from milepost.scrubbing import remember, without_secrets
 Params = dict[str, Any]
 
 ABRIDGED = "<too long to list: "
+"""Begins the digest that a listing has in place of a huge value."""
 _LONGEST_LISTED = 1 << 18
 
 
 def is_group(value: Any) -> bool:
+    """Whether this is an instance of a dataclass."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def children(value: Any) -> dict[str, Any] | None:
-    """What lies under a key: a dataclass's fields, or the items of a collection of those."""
+    """Returns what lies under a value by name, or None if it is a single parameter.
+
+    That is a group's fields, or the items of a collection that holds groups or tasks.
+    """
     if is_group(value):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
     if isinstance(value, Task):
@@ -40,6 +49,10 @@ def children(value: Any) -> dict[str, Any] | None:
 
 
 def flatten(value: Any, key: str = "") -> Params:
+    """Returns every parameter in `value`, under `key`, with its secrets still in it.
+
+    A task also has an entry of its own, which names its class.
+    """
     below = children(value)
     if below is None:
         return {key: plain(value)}
@@ -50,7 +63,7 @@ def flatten(value: Any, key: str = "") -> Params:
 
 
 def plain(value: Any) -> Any:
-    """A value as JSON holds it. Code stands as its name in angle brackets, and can't be set."""
+    """Returns a value as JSON holds it. Code stands as its name in angle brackets."""
     if isinstance(value, enum.Enum):
         return plain(value.value)
     if isinstance(value, CountedSteps):  # It follows from the data, and is no parameter.
@@ -82,7 +95,10 @@ def plain(value: Any) -> Any:
 
 
 def recorded(experiment: Any) -> Params:
-    """An experiment's parameters as they may be written down. Its secrets are remembered."""
+    """Returns an experiment's parameters without their secrets, fit to be written down.
+
+    The secrets are remembered, so that later messages hide them too.
+    """
     values = flatten(experiment)
     remember(values)
     scrubbed: Params = without_secrets(values)
@@ -90,7 +106,7 @@ def recorded(experiment: Any) -> Params:
 
 
 def listed(value: Any, key: str) -> Any:
-    """A parameter as a listing or a checkpoint holds it. A huge one is cut to its digest."""
+    """Returns a parameter as a listing or a checkpoint holds it: scrubbed, or a digest if huge."""
     value = without_secrets(value, key)
     if len(text := json.dumps(value, sort_keys=True)) <= _LONGEST_LISTED:
         return value
@@ -98,11 +114,12 @@ def listed(value: Any, key: str) -> Any:
 
 
 def same(first: Any, second: Any) -> bool:
+    """Whether two plain values are equal, where NaN equals NaN."""
     return bool(first == second) or show(first) == show(second)  # NaN is a parameter like any.
 
 
 def show(value: Any) -> str:
-    """JSON, which YAML reads too."""
+    """Returns a plain value as one printable line of JSON, which YAML reads too."""
     text = json.dumps(value, ensure_ascii=False)
     if text.isprintable():
         return text
@@ -110,6 +127,7 @@ def show(value: Any) -> str:
 
 
 def to_text(params: Mapping[str, Any]) -> str:
+    """Returns the sorted `key : value` lines of `params.txt`, which `--params` can read back."""
     return "".join(f"{key} : {show(listed(params[key], key))}\n" for key in sorted(params))
 
 

@@ -1,4 +1,8 @@
-"""Where an experiment comes from, so that every job can load the same one."""
+"""Tracks where an experiment comes from, so that every job can load the same one.
+
+An experiment's `Origin` is a source that can be imported, plus the overrides applied since. Change
+an experiment through `with_overrides`, which keeps that up to date.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ BUILT_IN = {
 
 @dataclass(frozen=True)
 class Origin:
+    """All that another process needs to load an experiment."""
+
     source: dict[str, Any]
     """A built-in name, a reference to a module's attribute, or a blueprint."""
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -37,7 +43,10 @@ class Origin:
 
 
 def parse_name(name: str) -> dict[str, Any]:
-    """The source for a built-in name, `file.py`, `file.py:name` or `module:name`."""
+    """Returns the source for a built-in name, `file.py`, `file.py:name` or `module:name`.
+
+    It imports nothing. Raises UsageError if the name has none of these forms.
+    """
     if name in BUILT_IN:
         return {"built_in": name}
     place, colon, attribute = name.rpartition(":")
@@ -73,6 +82,10 @@ def load(source: dict[str, Any], recorded: Mapping[str, Any] | None = None) -> E
 def with_overrides(
     experiment: Experiment, changes: Mapping[str, Any], where: str = ""
 ) -> Experiment:
+    """Returns the experiment with the changes, which its origin then includes.
+
+    Raises UsageError for a wrong one. The message begins with `where`.
+    """
     if not changes:
         return experiment
     remember(dict(changes))
@@ -80,7 +93,11 @@ def with_overrides(
 
 
 def derived(before: Experiment, after: Experiment, explicit: Iterable[str] = ()) -> Experiment:
-    """`after`, with `before`'s origin and the overrides that lead from the one to the other."""
+    """Returns `after`, with `before`'s origin and the overrides that lead from one to the other.
+
+    `explicit` names keys that count as overridden even if their values are unchanged. If `before`
+    can't be imported, or overrides can't express the difference, `after` is returned as it is.
+    """
     require(
         isinstance(after, Experiment), f"An override must give an Experiment, not {after!r:.80}."
     )
@@ -104,7 +121,10 @@ def derived(before: Experiment, after: Experiment, explicit: Iterable[str] = ())
 
 
 def origin_of(experiment: Experiment) -> Origin | NotImportableError:
-    """Its origin, a blueprint, or a module attribute that holds it. Failing those, why not."""
+    """Returns how another process gets this experiment, or else the error that says why none can.
+
+    That is the origin which it was loaded with, a blueprint, or a module attribute that holds it.
+    """
     if isinstance(experiment.origin, Origin):
         return experiment.origin
     try:
@@ -119,7 +139,7 @@ def origin_of(experiment: Experiment) -> Origin | NotImportableError:
 
 
 def source_hash(experiment: Experiment) -> str:
-    """A hash of the files that define the experiment and its tasks."""
+    """Returns a hash of the files that define the experiment and its tasks."""
     tasks = experiment.all_tasks
     paths = {getattr(sys.modules.get(type(task).__module__), "__file__", None) for task in tasks}
     if experiment.origin:

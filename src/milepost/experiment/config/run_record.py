@@ -1,4 +1,9 @@
-"""Writes `run.json` from an experiment, and loads the experiment that it describes."""
+"""Writes `run.json` from an experiment, and loads the experiment that it describes.
+
+A start calls `plan_record`, which makes every check before anything is written, and then
+`write_record`. Other jobs call `load_experiment`. A run remembers its overrides, and
+`experiment_to_run` applies them to an experiment that comes from Python.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +43,12 @@ def plan_record(
     allow_change: Collection[str] = (),
     forked_from: RunRecord | None = None,
 ) -> RunRecord:
-    """The record for starting or resuming. It writes nothing, and refuses unallowed changes.
+    """Returns the record for starting or resuming a run, and writes nothing.
 
     `threads` applies to a new run. A resume keeps its count, since results depend on it.
     `forked_from` stands in for the run's own record, which a fork doesn't have yet.
+
+    Raises UsageError for a change that isn't allowed, or a warm start that doesn't exist.
     """
     now = params.recorded(experiment)
     old = forked_from or run.read_record() or {}
@@ -90,13 +97,14 @@ def plan_record(
 
 
 def _scrubbed(change: ParameterChange) -> ParameterChange:
-    """An older record may hold a secret."""
+    """Returns a recorded change without its secrets, which an older record may hold."""
     key = change["key"]
     old, new = without_secrets(change["old"], key), without_secrets(change["new"], key)
     return ParameterChange(key=key, old=old, new=new, time=change["time"])
 
 
 def require_warm_start(experiment: Experiment) -> None:
+    """Raises UsageError if the experiment's `init_from` names something that doesn't exist."""
     if isinstance(start := experiment.init_from, WarmStart):
         require(locate(start.path).exists(), f"init_from: {locate(start.path)} doesn't exist.")
 
@@ -110,7 +118,7 @@ def starts_over(run: RunDirectory, now: Mapping[str, Any]) -> bool:
 
 
 def write_record(run: RunDirectory, record: RunRecord) -> None:
-    """Logs each new change of a parameter. The caller must hold the trainer's lock."""
+    """Writes `run.json`, and logs each new change. The caller must hold the trainer's lock."""
     old = run.read_record() or {}
     for change in record["changes"][len(old.get("changes", ())) :]:
         text = changes.describe(change["key"], change["old"], change["new"])
@@ -121,7 +129,10 @@ def write_record(run: RunDirectory, record: RunRecord) -> None:
 def experiment_to_run(
     experiment: Experiment, run: RunDirectory, trial: Trial | None, allow_change: Collection[str]
 ) -> Experiment:
-    """With its overrides, and with its `steps` even where it counts in epochs."""
+    """Returns the experiment with its trial's or its run's overrides, and its epoch's length.
+
+    With several ranks, that length is known here only if the run has recorded it.
+    """
     experiment = with_recorded_overrides(experiment, run, trial, allow_change)
     # A rank's data may need the process group, so there the trainer alone measures it.
     if distributed.launched_by_torchrun() or distributed.world_size() > 1:
@@ -132,9 +143,10 @@ def experiment_to_run(
 def with_recorded_overrides(
     experiment: Experiment, run: RunDirectory, trial: Trial | None, allow_change: Collection[str]
 ) -> Experiment:
-    """An experiment from Python, with its trial's overrides or else the run's recorded ones.
+    """Returns an experiment from Python with its trial's overrides, or else with its run's.
 
-    A recorded override holds wherever the experiment still has the value that it replaced.
+    A recorded override applies as long as the experiment still has the value that it replaced, and
+    `allow_change` doesn't name it. An experiment that was loaded by name has them already.
     """
     importing.refuse_while_importing()
     require(isinstance(experiment, Experiment), f"{experiment!r:.80} isn't an Experiment.")
@@ -164,7 +176,7 @@ def with_recorded_overrides(
 
 
 def recorded_overrides(record: RunRecord) -> dict[str, Any]:
-    """The recorded overrides that can be applied, with each place where it was last time."""
+    """Returns the recorded overrides that can be applied, with paths that lead where they did."""
     return {
         key: from_recorded_cwd(value, record) if key in _PLACES else value
         for key, value in secrets.usable(record["overrides"]).items()
@@ -172,9 +184,10 @@ def recorded_overrides(record: RunRecord) -> dict[str, Any]:
 
 
 def from_recorded_cwd(place: Any, record: RunRecord) -> Any:
-    """A relative path, from the run's last working directory. Any other value stays as it is.
+    """Resolves a relative path from the run's last working directory, if that is another one.
 
-    So does a path whose working directory is gone, since it has most likely moved with the run.
+    Any other value stays as it is. So does a path whose working directory is gone, since it has
+    most likely moved with the run.
     """
     folder = record.get("working_directory", "")
     is_relative = isinstance(place, str) and place[:1] not in "/~" and "://" not in place
@@ -190,6 +203,7 @@ def exists_only_from_recorded_cwd(place: Any, record: RunRecord) -> bool:
 
 
 def _mirror_left_behind(experiment: Experiment, record: RunRecord) -> str | None:
+    """Returns the mirror's full path, if its relative one holds only where the run last was."""
     mirror = params.plain(experiment.mirror)
     is_same = mirror == record["params"].get("mirror")
     return (
@@ -200,13 +214,17 @@ def _mirror_left_behind(experiment: Experiment, record: RunRecord) -> str | None
 
 
 def log_overrides(overrides: Mapping[str, Any]) -> None:
+    """Tells the user which recorded overrides apply, without their secrets."""
     if shown := without_secrets(dict(overrides), marked=True):
         listed = ", ".join(f"{key}={params.show(value):.200}" for key, value in shown.items())
         logger.info("The run's recorded overrides hold: %s.", listed)
 
 
 def load_experiment(run: RunDirectory, name: str | None = None) -> Experiment:
-    """The named experiment, or else the run's own, with the run's recorded overrides."""
+    """Imports the named experiment, or else the run's own, and applies the run's overrides.
+
+    Raises UsageError if it can't be imported, or if there is neither a name nor a run.
+    """
     run.refuse_unfinished_fork()
     record = run.read_record()
     if name is not None:
@@ -229,6 +247,7 @@ def load_experiment(run: RunDirectory, name: str | None = None) -> Experiment:
 
 
 def not_importable_advice(reason: object) -> str:
+    """Returns the message for an experiment that exists in one process alone."""
     return (
         f"Other processes can't import this experiment: {reason}. Move it into a file, or run its "
         "jobs in this process with RunnerManager.run(job)."
@@ -238,7 +257,7 @@ def not_importable_advice(reason: object) -> str:
 def _refuse_other_than_checkpoint(
     run: RunDirectory, experiment: Experiment, allow_change: Collection[str]
 ) -> None:
-    """Where `run.json` and its copy are lost, a checkpoint still knows what it was trained with."""
+    """Compares the parameters with the newest checkpoint's, for a run that has lost `run.json`."""
     for checkpoint in newest_first(run.train):
         with suppress(DamagedError):
             if "progress" in checkpoint.parts and not checkpoint.origin:
@@ -257,7 +276,7 @@ def _newest_step(run: RunDirectory) -> int | None:
 
 
 def _inherited_origin(old: RunRecord, now: Mapping[str, Any], changed: list[str]) -> Origin:
-    """For an experiment that can't be imported: what still holds of the earlier record's origin."""
+    """Returns what still holds of the recorded origin, for an experiment that can't be imported."""
     given = secrets.fill_from_environment(old.get("overrides", {})).items()
     overrides = {k: v for k, v in given if not changes.differ(k, now.get(k), v)}
     source = {} if changed else old.get("source") or {}

@@ -25,12 +25,12 @@ _OLD_OPTION = re.compile(r"[?&][^=&?]*(key|secret|token|password|sig|credential)
 
 
 def masked(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Values that a later start builds on, with a mask or a variable's name for each secret."""
+    """Returns overrides as they are recorded, with a mask or a variable's name for each secret."""
     return {key: _masked(value, key) for key, value in values.items()}
 
 
 def masked_source(node: Any, key: str = "") -> Any:
-    """The same for an experiment's source, which may be a blueprint."""
+    """Does what `masked` does for an experiment's source, which may be a blueprint."""
     match node:
         case {"call": _, "arguments": arguments, "keywords": dict(keywords)}:
             named = {k: masked_source(v, f"{key}.{k}".lstrip(".")) for k, v in keywords.items()}
@@ -60,7 +60,7 @@ def _masked(value: Any, key: str) -> Any:
 
 
 def fill_from_environment(recorded: Any) -> Any:
-    """Recorded values, with each secret that an environment variable holds read from there."""
+    """Returns recorded values, with each secret that names a variable read from the environment."""
 
     def fill(value: Any, _: str) -> Any:
         found = _IN_VARIABLE.fullmatch(value) if isinstance(value, str) else None
@@ -70,7 +70,7 @@ def fill_from_environment(recorded: Any) -> Any:
 
 
 def usable(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's recorded overrides, but for those that lack their secret."""
+    """Returns a run's recorded overrides with their secrets, and leaves out those that lack one."""
     return {
         key: value
         for key, value in fill_from_environment(dict(overrides)).items()
@@ -81,10 +81,11 @@ def usable(overrides: Mapping[str, Any]) -> dict[str, Any]:
 def require_secrets(
     experiment: Experiment, record: Mapping[str, Any] | None = None, expired: Collection[str] = ()
 ) -> Experiment:
-    """Refuses an experiment that has a mask in place of a secret, or lacks one that its run had.
+    """Returns the experiment, unless it has a mask for a secret or lacks one that its run had.
 
-    An override of `record` that lacks its secret must have been given again, unless it is among
-    the `expired` or the code now has another value than the one which it replaced.
+    Then it raises UsageError. An override of `record` that lacks its secret must have been given
+    again, unless it is among the `expired`, or the code now has another value than the one which it
+    replaced.
     """
     now, record = params.flatten(experiment), record or {}
     given = experiment.origin.overrides if experiment.origin else {}
@@ -105,12 +106,16 @@ def require_secrets(
 
 
 def _lacks_secret(key: str, value: Any) -> bool:
-    """Only a new run reads `init_from`, and that says so itself where it can't."""
+    """Whether a value still has a mask. `init_from` may, since only a new run reads it."""
     return not changes.is_under(key, ["init_from"]) and has_mask(value, key)
 
 
 def recorded_params(record: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's or a study's parameters, in the form that `now` has where the record lost more."""
+    """Returns a run's or a study's recorded parameters, ready to be compared with `now`.
+
+    An older record has lost more of each URL than `now` has. A value that differs in that alone is
+    taken from `now`. Without a record, the result is `now`.
+    """
     then: dict[str, Any] = without_secrets(dict(record.get("params", now)))
     if not record.get(KEEPS_URLS):
         for key in then.keys() & now.keys():
@@ -120,6 +125,7 @@ def recorded_params(record: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
 
 
 def _bare_url(value: Any, _: str) -> Any:
+    """Strips a URL as a record without `KEEPS_URLS` did. Other values stay as they are."""
     if not isinstance(value, str) or "://" not in value:
         return value
     bare = _OLD_OPTION.sub("", _OLD_LOGIN.sub("", value))

@@ -1,7 +1,7 @@
-"""Parameters that the user's code gives to an optimizer while it trains.
+"""Follows parameters that the user's code gives to an optimizer while it trains.
 
-That code doesn't run again on a resume, so each addition is noted, and is made again from the note.
-A change that can't be made again, such as a removal, stops the run.
+That code doesn't run again on a resume, so each addition is recorded, and is made again from its
+record. A change that can't be made again, such as a removal, stops the run.
 """
 
 from __future__ import annotations
@@ -29,9 +29,11 @@ _LISTS = ("base_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums"
 
 
 class AddedParameters:
-    """`state` returns the stage's parts. A note names each parameter by its place in them.
+    """Records additions to a stage's optimizers in `records`, and replays them on a resume.
 
-    `steps` is the length of the stage.
+    `state` returns the stage's parts, and a record names each parameter by its place in them.
+    `first_rates` has each optimizer's learning rate as it was built, and `steps` is the length of
+    the stage.
     """
 
     def __init__(
@@ -49,7 +51,11 @@ class AddedParameters:
         self._remember(self._built)
 
     def detect(self, step: int) -> bool:
-        """Whether any optimizer has gained parameters since the last call. It is cheap if not."""
+        """Records any parameters added since the last call, and returns whether there are some.
+
+        It is cheap if nothing has changed. `step` counts within the stage. Raises UsageError for a
+        change that a resume couldn't repeat.
+        """
         if self._sizes == self._measure():
             return False
         objects = StateIndex(self._state())
@@ -72,7 +78,7 @@ class AddedParameters:
             self._remember(objects)
 
     def _require_none_lost(self, objects: StateIndex) -> None:
-        """A resume pairs a group's parameters by name, so their order doesn't matter."""
+        """Refuses a removal. Another order is fine, since a resume pairs parameters by name."""
         for before, now in zip(self._names, self._list(objects.name_of), strict=True):
             pairs = zip(before, now, strict=False)
             if len(now) < len(before) or any(Counter(a) != Counter(b[: len(a)]) for a, b in pairs):
@@ -82,6 +88,7 @@ class AddedParameters:
                 )
 
     def replay(self, addition: Addition) -> None:
+        """Repeats a recorded addition. Raises MismatchError if the stage lacks its parameters."""
         objects, optimizer = StateIndex(self._state()), self._optimizers[addition["optimizer"]]
         names = addition["names"]
         parameters = [p for p in map(objects.named, names) if p is not None]
@@ -144,7 +151,7 @@ class AddedParameters:
         self._names = self._list(objects.name_of)
 
     def _list(self, describe: Callable[[Any], Any]) -> list[list[list[Any]]]:
-        """Something of each parameter, by optimizer and group."""
+        """Returns `describe` of each parameter, by optimizer and group."""
         return [[[*map(describe, g["params"])] for g in o.param_groups] for o in self._optimizers]
 
     def _measure(self) -> list[list[int]]:
@@ -152,6 +159,7 @@ class AddedParameters:
 
 
 def with_inner(schedules: Iterable[Any]) -> Iterator[Any]:
+    """Yields each scheduler, and those inside it, as in a `SequentialLR`."""
     for schedule in schedules:
         yield schedule
         yield from with_inner(private.inner_schedulers(schedule))

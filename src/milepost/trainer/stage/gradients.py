@@ -14,6 +14,7 @@ from milepost.tensors.optimizers import parameters_of
 
 
 def total_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Returns the 2-norm of all these parameters' gradients, over all shards."""
     norms = []
     for group in _by_mesh(parameters) or [[]]:
         gradients: list[Any] = [parameter.grad for parameter in group]
@@ -25,6 +26,7 @@ def total_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def clip(parameters: Sequence[torch.Tensor], limit: float, norm: torch.Tensor) -> None:
+    """Scales the gradients, whose `total_norm` is `norm`, so that it is at most `limit`."""
     sparse = {p for p in parameters if p.grad is not None and p.grad.is_sparse}
     for group in _by_mesh([p for p in parameters if p not in sparse]):
         nn.utils.clip_grads_with_norm_(group, limit, norm)
@@ -33,7 +35,7 @@ def clip(parameters: Sequence[torch.Tensor], limit: float, norm: torch.Tensor) -
 
 
 def _by_mesh(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Those with a gradient. One of torch's operations can't span several meshes."""
+    """Groups the parameters that have a gradient by mesh, since no operation can span several."""
     groups: dict[object, list[torch.Tensor]] = {}
     for parameter in parameters:
         if parameter.grad is not None:
@@ -42,6 +44,7 @@ def _by_mesh(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def scale(parameter: torch.Tensor, factor: Any) -> None:
+    """Multiplies a parameter's gradient by `factor`, if it has one."""
     if parameter.grad is None:
         return
     if parameter.grad.is_sparse:  # Not in place, since its rows may share memory.
@@ -51,7 +54,7 @@ def scale(parameter: torch.Tensor, factor: Any) -> None:
 
 
 def all_reduce(parameters: Iterable[torch.Tensor], share: float) -> None:
-    """Each gradient becomes the ranks' sum, in which this rank's counts by `share`."""
+    """Replaces each unsharded gradient by the ranks' sum, with this rank's weighted by `share`."""
     for parameter in parameters:
         if parameter.grad is not None and not is_dtensor(parameter):
             scale(parameter, share)
@@ -61,7 +64,11 @@ def all_reduce(parameters: Iterable[torch.Tensor], share: float) -> None:
 def average_at_each_step(
     optimizers: Iterable[torch.optim.Optimizer], share: Callable[[], float]
 ) -> None:
-    """Does DDP's work for a `train_step`, which may call any submodule and step at any time."""
+    """Makes each optimizer average its gradients over the ranks just before it steps.
+
+    This does DDP's work for a `train_step`, which may call any submodule and step at any time.
+    `share` returns this rank's share of the step's examples.
+    """
 
     def average(optimizer: torch.optim.Optimizer, arguments: Any, keywords: Any) -> Any:
         closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)

@@ -1,4 +1,8 @@
-"""One task's optimizers, schedules and data, and the step that it takes with them."""
+"""One task's optimizers, schedules and data, and the training step that it takes with them.
+
+This is where the forward pass, the backward pass and the optimizers run. `ActiveStage` chooses the
+learner for each step, and advances the schedules afterwards.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +25,19 @@ from milepost.trainer.stage.optimization import Optimization, Precision
 
 
 class StepOutcome(NamedTuple):
+    """What one step gives to the loop on this rank: its metrics and its per-example columns."""
+
     metrics: dict[str, Mean]
     per_example: list[Mapping[str, Any]]
-    """One for each micro-batch."""
+    """The columns of each micro-batch."""
 
 
 class Learner:
+    """Trains one task's model. It builds the optimizers, and wraps the model for DDP or compiling.
+
+    `steps` is the length of the stage, which the task's schedule is built for.
+    """
+
     def __init__(
         self,
         task: Task,
@@ -49,7 +60,7 @@ class Learner:
         self._share: Callable[[], float] = lambda: 1.0
         """This rank's share of the step's examples, for averaging a `train_step`'s gradients."""
         self.largest_weight: float | None = None
-        """The most that a step has weighed over several ranks. Losses are scaled by it."""
+        """The largest total loss weight of any step on several ranks. Losses are scaled by it."""
         self._has_drawn = False
         self._is_replicated = context.parallel == "ddp" and not self._has_own_step
         if context.parallel == "ddp" and self._has_own_step:
@@ -58,7 +69,7 @@ class Learner:
         self._wrap()
 
     def list_parameters(self) -> None:
-        """Call this again whenever an optimizer has been given more parameters."""
+        """Notes which parameters are trained. Call it whenever an optimizer has been given more."""
         self._trained = self.optimization.trained
         inside = dict.fromkeys(self.model.parameters())
         self._outside_model = [p for p in self._trained if p not in inside]
@@ -77,10 +88,15 @@ class Learner:
             self._wrapped = torch.compile(self._wrapped, backend=backend, dynamic=False)
 
     def skip_step(self) -> None:
+        """Draws one step's batches and doesn't train on them, as after a roll-back."""
         for _ in range(self._experiment.accumulate):
             self._next_batch()
 
     def take_step(self) -> StepOutcome:
+        """Draws one step's batches, and updates the weights.
+
+        Raises UsageError if the task's `loss` gives nothing that has a gradient.
+        """
         # DDP averages only the gradients of what was trainable when it was made.
         if self._is_replicated and self._trainable != [p.requires_grad for p in self._parameters]:
             self._wrap()
@@ -180,7 +196,7 @@ class Learner:
         return StepOutcome(tally.combined(), per_example), int(total_samples) // ranks.peers
 
     def _over_ranks(self, weight: Any, examples: int) -> list[Any]:
-        """One rank leaves a tensor where it is, so that it never waits for its GPU."""
+        """Adds both up over the ranks. A single rank keeps its tensor, to spare a GPU sync."""
         ranks = self._context.ranks
         return [weight, examples] if ranks.size == 1 else ranks.total([float(weight), examples])
 
@@ -202,10 +218,10 @@ class Learner:
 
 
 def _copied(value: Any) -> Any:
-    """The next micro-batch may reuse a tensor's memory, as a CUDA graph does."""
+    """Copies a tensor, whose memory the next micro-batch may reuse, as a CUDA graph does."""
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 def _or_one(weight: Any) -> Any:
-    """1 in place of 0. It has no branch, which for a tensor would wait for the GPU."""
+    """Returns 1 in place of 0. It has no branch, which for a tensor would wait for the GPU."""
     return weight + (weight == 0)

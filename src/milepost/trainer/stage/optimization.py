@@ -1,4 +1,7 @@
-"""Mixed precision and loss scaling, around the task's own optimizers."""
+"""Builds a task's optimizers and schedules, and applies mixed precision around them.
+
+The optimizers stay the task's own objects, and are never wrapped. `Learner` uses both classes.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,8 @@ _NO_AUTOCAST = nullcontext()
 
 
 class Precision:
+    """Applies the experiment's `precision` and `loss_scale`. A stage's learners share one."""
+
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
         self._device_type = device.type
         self._dtype = getattr(torch, experiment.precision)
@@ -35,24 +40,31 @@ class Precision:
 
     @property
     def parts(self) -> dict[str, Any]:
+        """The state to save, which only a dynamic loss scale has."""
         return {"loss_scale": self.scaler} if self.scaler and not self._fixed else {}
 
     def autocast(self, *, cache: bool = True) -> AbstractContextManager[Any]:
-        """Turn `cache` off if the weights change inside the block, or its casts would go stale."""
+        """Returns the context for a forward pass.
+
+        Turn `cache` off if the weights change inside the block, since their cached casts would go
+        stale.
+        """
         if self._dtype is torch.float32:
             return _NO_AUTOCAST
         return torch.autocast(self._device_type, self._dtype, cache_enabled=cache)
 
     def backward(self, loss: torch.Tensor) -> None:
+        """Runs the backward pass, with the loss scale if there is one."""
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
     def unscale(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Divides the gradients by the loss scale, so that they can be measured and clipped."""
         if self.scaler:
             for optimizer in filter(_has_gradients, optimizers):
                 self.scaler.unscale_(optimizer)
 
     def step(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        """With a scale, an optimizer whose gradients overflowed skips its step."""
+        """Steps the optimizers. With a loss scale, it skips one whose gradients overflowed."""
         if not self.scaler:
             for optimizer in optimizers:
                 optimizer.step()
@@ -68,7 +80,11 @@ def _has_gradients(optimizer: torch.optim.Optimizer) -> bool:
 
 
 class Optimization:
-    """`built` is what `build_optimizer` returned: one optimizer, or a collection of them."""
+    """Builds and checks one task's optimizers and its schedules, for a stage of `steps` steps.
+
+    `built` is what `build_optimizer` returned: one optimizer, or a collection of them. `optimizers`
+    and `schedules` are always lists.
+    """
 
     def __init__(self, task: Task, model: nn.Module, steps: int) -> None:
         with explicit_eval.recording():
@@ -102,6 +118,7 @@ class Optimization:
 
     @property
     def trained(self) -> list[torch.Tensor]:
+        """Every parameter that the optimizers hold now, each once."""
         return list(dict.fromkeys(p for o in self.optimizers for p in parameters_of(o)))
 
     @property
@@ -113,6 +130,7 @@ class Optimization:
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a parameter group's settings, such as `lr`, as plain values that can be compared."""
     return {
         key: params.plain(value.tolist() if hasattr(value, "tolist") else value)
         for key, value in group.items()

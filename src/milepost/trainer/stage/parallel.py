@@ -1,4 +1,7 @@
-"""Measures and scales gradients, whether they are dense, sparse or sharded."""
+"""Spreads a stage's model over the ranks: as replicas with DDP, or as shards with FSDP2.
+
+A task may shard its model itself, in `parallelize`, which is also how it gets tensor parallelism.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ _sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Whether `shard` has been applied to this stage's model."""
     return model in _sharded
 
 
@@ -35,7 +39,8 @@ def shard(
 ) -> None:
     """Shards each task's model in place, by the task's `parallelize` or else block by block.
 
-    `fill` gives values to a model that is on the meta device.
+    `whole` is the stage's model, and `models` are its tasks' parts of it. `fill` gives values to a
+    model that is on the meta device.
     """
     from torch.distributed.fsdp import FSDPModule, fully_shard
 
@@ -69,7 +74,7 @@ def shard(
 
 
 def _require_averaging(task: Task, model: nn.Module, names: list[str]) -> None:
-    """Ranks with different batches would each train a copy of their own, with no error."""
+    """Refuses weights outside FSDP2, of which each rank would silently train a copy of its own."""
 
     def is_averaged(parameter: Any) -> bool:
         spans = parameter.device_mesh.mesh_dim_names or () if is_dtensor(parameter) else ()
@@ -122,7 +127,10 @@ def _units(model: nn.Module, owners: Counter[int], called_apart: bool) -> Iterat
 
 
 def gathered_weights(model: nn.Module) -> Weights:
-    """On the host. The device holds only one whole tensor at a time."""
+    """Returns a sharded model's whole weights, on the host. All ranks must call it.
+
+    The device holds only one whole tensor at a time.
+    """
     weights = weights_of(model)
     for key, value in weights.values.items():
         if is_dtensor(value):
@@ -132,6 +140,7 @@ def gathered_weights(model: nn.Module) -> Weights:
 
 
 def replicate(model: nn.Module) -> nn.Module:
+    """Wraps a model in DDP, in a way that resumes bit for bit."""
     # Looking for unused parameters also keeps DDP from reordering its buckets after a process's
     # first step, which would change the order of the sums, and so the bits, after a resume.
     return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)

@@ -1,4 +1,8 @@
-"""Schedules that follow a score, as `ReduceLROnPlateau` does, and not the steps."""
+"""Drives `ReduceLROnPlateau`, which follows a score where other schedulers follow the steps.
+
+The scores must come from evaluation in place, since only those arrive at steps that a resume can
+repeat.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from milepost.experiment.multitask import MultiTask
 from milepost.trainer.stage.added_parameters import with_inner
 
 NEEDS_EVALUATION = "ReduceLROnPlateau needs scores from evaluation in place"
+"""Begins the error by which `milepost check` knows that a run can't do without evaluating."""
 
 _SCORING = ("every_steps", "every_epochs", "first_step", "steps", "samples")
 """A resume may change these freely, except where the learning rate depends on them."""
@@ -26,7 +31,12 @@ _OVERWRITING = (
 
 
 class PlateauSchedulers:
-    """A stage's. It keeps their scores, so that a resume with changes can run new ones forward."""
+    """The `ReduceLROnPlateau` schedulers among a stage's schedules. It is false if there are none.
+
+    `metric` is the score that they follow. `scores` keeps its values by step, so that a resume with
+    changed parameters can run new schedulers forward. Raises UsageError if the experiment gives no
+    such score, or if another scheduler would undo their work.
+    """
 
     def __init__(self, experiment: Experiment, stage: int, schedules: Sequence[Any]) -> None:
         self.schedules = [s for s in schedules if isinstance(s, ReduceLROnPlateau)]
@@ -41,6 +51,7 @@ class PlateauSchedulers:
         return bool(self.schedules)
 
     def score_in(self, scores: Mapping[str, float]) -> float:
+        """Returns the followed score among an evaluation's. Raises UsageError if it isn't there."""
         require(
             self.metric in scores,
             f"ReduceLROnPlateau follows {self.metric}, which isn't scored."
@@ -50,22 +61,30 @@ class PlateauSchedulers:
         return scores[self.metric]
 
     def step(self, step: int, score: float) -> None:
+        """Records a step's score, and steps the schedulers with it."""
         self.scores[step] = score
         self.replay(step)
 
     def replay(self, step: int) -> None:
+        """Steps the schedulers with the recorded score of this step, if it has one."""
         for schedule in self.schedules if step in self.scores else ():
             schedule.step(self.scores[step])
 
     def governs(self, group: Mapping[str, Any]) -> bool:
+        """Whether one of the schedulers sets this parameter group's learning rate."""
         return any(group is own for s in self.schedules for own in s.optimizer.param_groups)
 
     def notes(self) -> dict[str, Any]:
+        """Returns what a checkpoint must hold for `restore`: the scores, and how they were made."""
         history = {"steps": list(self.scores), "scores": list(self.scores.values())}
         return {"settings": self._settings(), **history}
 
     def restore(self, notes: Mapping[str, Any], where: object, allowed: Collection[str]) -> bool:
-        """Returns whether the scores were dropped, as those of another metric."""
+        """Takes back the scores in `notes`. Returns True if it drops them, as another metric's.
+
+        Raises UsageError, which names `where`, if the evaluation's settings have changed and aren't
+        among the `allowed`.
+        """
         then, now = notes["settings"], self._settings()
         keys = changes.changed_keys(then, now) if notes["steps"] else []
         if refused := [key for key in keys if not changes.is_under(key, allowed)]:
@@ -91,7 +110,7 @@ class PlateauSchedulers:
 
 
 def _metric(experiment: Experiment, stage: int, schedules: Sequence[ReduceLROnPlateau]) -> str:
-    """`plateau_metric`; else what ranks the checkpoints; else the loss of the one split."""
+    """Returns `plateau_metric`, else what ranks the checkpoints, else the only split's loss."""
     options, keep = experiment.eval, experiment.retention
     require(
         options.is_in_place and options.splits,

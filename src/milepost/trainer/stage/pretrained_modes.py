@@ -21,9 +21,10 @@ from milepost.tensors.optimizers import parameters_of
 
 
 class PretrainedModes:
-    """The switched parts, until a step has shown whether each of them is really trained.
+    """Switches pretrained parts to training mode, and checks that they are really trained.
 
-    With `is_compiled` no hook may watch them, since it would change the compiled code.
+    It is true while a part is left to check. With `is_compiled` no hook may watch the parts, since
+    it would change the compiled code, so each is taken to run in every step.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer], *, is_compiled: bool) -> None:
@@ -31,6 +32,7 @@ class PretrainedModes:
         self._unverified: dict[str, nn.Module] = {}
 
     def enable_training(self, model: nn.Module) -> None:
+        """Switches each pretrained part of `model` that an optimizer trains, but for teachers."""
         trained = {p for o in self._optimizers for p in parameters_of(o) if p.requires_grad}
         trained.intersection_update(model.parameters())
         # What holds all the trained parameters is no teacher, whatever was called on it.
@@ -54,7 +56,7 @@ class PretrainedModes:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Wraps a step, and refuses a switched part that has run in it and got no gradient."""
+        """Wraps a step, and raises UsageError if a switched part runs and gets no gradient."""
         called = set(self._unverified) if self._is_compiled else set()
         with ExitStack() as stack:
             for name, part in self._unverified.items() if not self._is_compiled else ():
@@ -77,7 +79,7 @@ class PretrainedModes:
 
 
 def _is_loaded_in_eval_mode(module: nn.Module) -> bool:
-    """Whether it comes from a loader, and is in evaluation mode."""
+    """Whether it is a model that `from_pretrained` loads, and is in evaluation mode."""
     if hasattr(type(module), "get_base_model"):  # peft's wrapper is new, and so in training mode.
         return not module.get_base_model().training  # type: ignore[operator]
     return hasattr(type(module), "from_pretrained") and not module.training

@@ -1,4 +1,9 @@
-"""Builds the stage that a checkpoint was saved in, with any settings that have changed since."""
+"""Builds the stage that a checkpoint was saved in, with any settings that have changed since.
+
+A checkpoint is restored in place, so its stage must first exist in the same form: with the same
+frozen parameters, modes and parameter groups. `Resumption` does that for the trainer's own
+checkpoints, and `Takeover` for converted ones. `Resumer` chooses between them.
+"""
 
 from __future__ import annotations
 
@@ -47,6 +52,7 @@ class Resumer:
         self._context, self._loop_parts = context, loop_parts
 
     def state_for(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Builds the checkpoint's stage, and returns the parts to restore into."""
         if self.latest:  # That checkpoint was damaged. Free its model before building another.
             self.latest = None
             gc.collect()
@@ -56,7 +62,12 @@ class Resumer:
 
 
 class Resumption:
-    """A stage that is built to fit one checkpoint. Restore into `parts`, and then call `finish`."""
+    """A stage that is built to fit one checkpoint. Restore into `parts`, and then call `finish`.
+
+    `progress` is the trainer's own record in that checkpoint. `loop_parts` are the parts of the
+    state that outlive a stage, such as the generators. Raises MismatchError if the checkpoint
+    doesn't fit, and UsageError for a change of settings that isn't allowed.
+    """
 
     def __init__(
         self, context: TrainerContext, checkpoint: Checkpoint, loop_parts: dict[str, Any]
@@ -226,6 +237,10 @@ class Takeover:
         self._generators = loop_parts["rng"], saved
 
     def finish(self) -> None:
+        """Applies the experiment's own settings after the restore, and runs its data forward.
+
+        Raises UsageError if the other trainer's optimizer settings differ, unless that is allowed.
+        """
         stage, checkpoint = self.stage, self._checkpoint
         self._apply_own_settings()
         turns = list(map(stage.task_at, range(stage.first_step + 1, checkpoint.step + 1)))
@@ -245,7 +260,7 @@ class Takeover:
             )
 
     def _apply_own_settings(self) -> None:
-        """The restore has given the groups the other trainer's."""
+        """Replaces the other trainer's settings, which the restore has put into the groups."""
         differences = []
         for group, own in zip(self.stage.groups, self._own_settings, strict=True):
             there, here = settings_of(group), settings_of(own)
@@ -274,7 +289,7 @@ def _differ(there: Any, here: Any) -> bool:
 
 
 def _skip(data: TrainingData, batches: int) -> None:
-    """A Loader's position is worked out. Any other data has to be read."""
+    """Moves the data on by this many batches. Only a `Loader` can do that without reading them."""
     if isinstance(data, Loader):
         try:
             place = data.position_after(batches)
@@ -288,7 +303,7 @@ def _skip(data: TrainingData, batches: int) -> None:
 
 
 def _plain(names: list[str]) -> list[str]:
-    """The first release saved these names with the prefixes that wrappers add."""
+    """Removes the prefixes that wrappers add, with which the first release saved these names."""
     return list(map(wrappers.plain_name, names))
 
 

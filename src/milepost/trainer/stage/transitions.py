@@ -1,4 +1,7 @@
-"""Begins a new stage, afresh or from the stage before."""
+"""Begins a stage at its first step: afresh, by a warm start, or from the stage before.
+
+A stage that resumes from a checkpoint is built by `rebuilding` instead.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ logger = Logger(__name__)
 
 
 def start_first_stage(context: TrainerContext, folder: Location) -> ActiveStage:
+    """Builds stage 0 of a new run. With `init_from`, it writes `warm_start.txt` into `folder`."""
     model, source = new_model(context, 0), context.experiment.init_from
     if isinstance(source, WarmStart):
         report = context.ranks.together(lambda: warm_start(model, source))
@@ -35,6 +39,7 @@ def start_first_stage(context: TrainerContext, folder: Location) -> ActiveStage:
 
 
 def start_next_stage(context: TrainerContext, old: ActiveStage, index: int) -> ActiveStage:
+    """Builds the stage at `index`, gives it the weights of `old`, and closes `old`."""
     model, grow = new_model(context, index), context.experiment.stages[index].grow
     old_model = old.model
     if context.parallel == "fsdp" and not parallel.is_sharded(model):
@@ -53,6 +58,7 @@ def start_next_stage(context: TrainerContext, old: ActiveStage, index: int) -> A
 def begin(
     context: TrainerContext, index: int, model: nn.Module, old: ActiveStage | None
 ) -> ActiveStage:
+    """Makes a stage of a model that has its first weights. `old` may hand its data on."""
     stage = ActiveStage(context, index, model, old)
     stage.pretrained_modes.enable_training(model)
     return stage

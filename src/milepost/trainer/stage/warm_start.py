@@ -1,4 +1,7 @@
-"""Gives a new run its first weights from somewhere else."""
+"""Gives a new run its first weights from somewhere else, as `init_from` asks.
+
+Unlike a resume, it takes weights alone, may rename them, and reports those that don't fit.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +31,8 @@ logger = Logger(__name__)
 
 @dataclass
 class WarmStartReport:
+    """What a warm start took from its source, and what it left on either side."""
+
     source: Location
     taken: list[str]
     unused: list[str]
@@ -38,6 +43,7 @@ class WarmStartReport:
     """Whether all that was left on either side matches an `ignore` pattern."""
 
     def publish(self, file: Location) -> None:
+        """Writes the lists to `file`, and logs a summary, as a warning unless all is as asked."""
         lists = {"taken": self.taken, "left in the source": self.unused, "left fresh": self.fresh}
         lines = [f"{label}: {name}\n" for label, items in lists.items() for name in items]
         write_report(file, f"source: {self.source}\n{''.join(lines)}")
@@ -52,6 +58,11 @@ class WarmStartReport:
 
 
 def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
+    """Loads the source's weights that fit into `model`, and returns what it took and left.
+
+    Raises MismatchError if none fits. Raises UsageError if a pattern matches no name, or if two of
+    the source's weights map to one.
+    """
     location, live = locate(options.path), WeightReceiver(model).live
     checkpoint = resolve(location)
     if MODEL not in checkpoint.parts:
@@ -135,7 +146,7 @@ def _sources_by_key(names: list[_Name], source: Weights, live: dict[str, Any]) -
 
 
 def _require_matches(option: str, patterns: Iterable[str], names: list[str]) -> None:
-    """A misspelt pattern would leave weights fresh, or load those that were to be left out."""
+    """Refuses a pattern that matches nothing, since a typo would load or skip the wrong weights."""
     for pattern in patterns:
         require(
             any(re.search(pattern, name) for name in names),
@@ -151,12 +162,12 @@ def _is_alike(source: Weights, first: str, second: str) -> bool:
 
 
 def _renamed_module(module: str, options: WarmStart, prefix: str) -> str:
-    """A module's name, renamed in the same way as its weights' keys."""
+    """Renames a module in the same way as its weights' keys."""
     return _renamed(f"{wrappers.plain_name(module)}.".removeprefix(prefix), options).strip(".")
 
 
 def _renamed(name: str, options: WarmStart) -> str:
-    """The first pattern that matches applies."""
+    """Applies the first pattern of `rename` that matches."""
     for pattern, replacement in options.rename.items():
         if re.search(pattern, name):
             return re.sub(pattern, replacement, name, count=1)

@@ -1,6 +1,7 @@
-"""Weights that are scored instead of the trained ones, such as moving averages.
+"""Weights that are scored and exported instead of the trained ones.
 
-A "stand-in" is the tensor that takes one parameter's place.
+Those are the moving averages of `ema_decay`, or the point to which a schedule-free optimizer's
+`eval()` moves. A "stand-in" is the tensor that takes one parameter's place.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -35,6 +36,7 @@ class ScoredWeights(Variant):
         self._hidden = hidden
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        """Returns the model's state dict as it would be if the stand-ins were its parameters."""
         state = super().state_dict()
         if not self._hidden.isdisjoint(self.stand_ins):
             live = set(map(tie_of, (*self.model.parameters(), *self.model.buffers())))
@@ -46,13 +48,16 @@ class ScoredWeights(Variant):
 
 
 def hidden_parameters(model: nn.Module) -> set[torch.Tensor]:
-    """Those that the model's `state_dict` leaves out, or gives only as a copy or another view."""
+    """Returns the parameters that `state_dict` leaves out, or gives only as a copy or a view."""
     shown = {tie_of(value) for value in model.state_dict().values()}
     return {parameter for parameter in model.parameters() if tie_of(parameter) not in shown}
 
 
 class MovingAverage:
-    """A moving average of each parameter, from the first step at which it is trainable."""
+    """Keeps a moving average of each parameter, from the first step at which it is trainable.
+
+    `weights` is the model with those averages. `hidden` is what `hidden_parameters` gives.
+    """
 
     def __init__(self, model: nn.Module, decay: float, hidden: set[torch.Tensor]) -> None:
         self.weights = ScoredWeights(model, {}, hidden)
@@ -62,15 +67,18 @@ class MovingAverage:
 
     @property
     def parts(self) -> dict[str, Any]:
+        """The state to save: the averages, and float32 copies of those in half precision."""
         wide = {"averaged_float32": [total for _, total in self._narrow]} if self._narrow else {}
         return {AVERAGED: self.weights, **wide}
 
     @property
     def names(self) -> list[str]:
+        """The names of the parameters that are being averaged."""
         named = wrappers.named_parameters(self.weights.model)
         return [name for name, parameter in named.items() if parameter in self._sums]
 
     def follow_changes(self) -> None:
+        """Begins to average any parameter that has been unfrozen since the last call."""
         if any(parameter.requires_grad for parameter in self._frozen):
             self.include()
 
@@ -91,7 +99,10 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        """The decay ramps up, so that the first weights are soon forgotten."""
+        """Moves the averages towards the weights, after this step of the stage.
+
+        The decay ramps up with the step, so that the first weights are soon forgotten.
+        """
         decay = min(self._decay, (1 + step) / (10 + step))
         sums, weights = _locals(self._totals), _locals(self._trained)
         if self._narrow:
@@ -114,7 +125,10 @@ class MovingAverage:
 def at_evaluation_point(
     optimizers: Sequence[Any], left_out: Collection[torch.Tensor]
 ) -> dict[torch.Tensor, torch.Tensor]:
-    """Copies of the parameters as `optimizer.eval()` sets them. The training's stay as they are."""
+    """Returns copies of the parameters, but for those `left_out`, as `optimizer.eval()` sets them.
+
+    The training's own values stay as they are.
+    """
     moved = [p for optimizer in optimizers for p in parameters_of(optimizer) if p not in left_out]
     with modes.optimizers_evaluating(optimizers if moved else ()):
         return {parameter: parameter.detach().clone() for parameter in moved}
@@ -124,7 +138,7 @@ def at_evaluation_point(
 def swapped_weights(model: nn.Module, weights: nn.Module, world_size: int) -> Iterator[None]:
     """Within the block, the model has the weights and buffers that a checkpoint would be scored on.
 
-    Those are `weights`, and the first rank's buffers. Afterwards the model is as it was.
+    Those are `weights`, and rank 0's buffers. Afterwards the model is as it was.
     """
     with ExitStack() as stack:
         if isinstance(weights, Variant):
