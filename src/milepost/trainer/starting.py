@@ -54,7 +54,7 @@ def _redoes_otherwise(run: RunDirectory, record: RunRecord, *also: str) -> bool:
     before = secrets.recorded_params(run.read_record() or {}, record["params"])
     keys = changes.changed_keys(before, record["params"])
     others = {"divergence.skip_steps", *also}
-    return bool(changes.learning_params(dict.fromkeys(keys)) or others.intersection(keys))
+    return any(changes.affects_learning(key) or key in others for key in keys)
 
 
 def _leave_outdated_trackers(run: RunDirectory, record: RunRecord) -> None:

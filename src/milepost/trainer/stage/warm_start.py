@@ -80,7 +80,8 @@ def warm_start(model: nn.Module, options: WarmStart) -> WarmStartReport:
     source = checkpoint.load_weights(
         MODEL, None if options.rename else model, targets if is_sharded else None
     )
-    # Where the way isn't known, the point that the source trained at is as good a start.
+    # Prefer the weights after a schedule-free optimizer's `eval()`. Where those can't be worked
+    # out, the weights that the source trained with are as good a start.
     with suppress(MismatchError), checkpoint.reading():
         EvaluationPoint(checkpoint.manifest).move(MODEL, source.values)
     names = _names(source.values, live, options)
