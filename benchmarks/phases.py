@@ -23,7 +23,7 @@ def measure(settings: Settings, samples: Samples) -> None:
     pipeline.warm(workload.parts)()
     if pipeline.buffer.size < workload.nbytes:
         raise MemoryError("With no disk to drain it, the ring must hold the whole state.")
-    earlier = Capture(workload.parts, "all", earlier={}).recollection
+    earlier = Capture(workload.parts, "all", earlier={}).cached
 
     @contextmanager
     def phase(name: str) -> Iterator[None]:

@@ -104,8 +104,8 @@ def test_deterministic_modes_filling_of_new_memory_never_lands_on_the_snapshot(t
             saver.save(number, state).result()
             step(state)
         expected = copy_of(state)
-        [device] = saver._pipeline._devices.of([state["model"][0].weight])
-        with torch.cuda.stream(device._side):
+        [stream] = saver._pipeline._streams.of([state["model"][0].weight])
+        with torch.cuda.stream(stream._side):
             keep_the_gpu_busy()
         torch.use_deterministic_algorithms(True)
         try:

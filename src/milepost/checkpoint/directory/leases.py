@@ -77,7 +77,7 @@ def leasing(checkpoint: Checkpoint) -> Iterator[None]:
         lease.release()
 
 
-def leased_saves(folder: Location, members: list[names.Member], *, mend: bool = True) -> set[str]:
+def leased_saves(folder: Location, members: list[names.Member], *, repair: bool = True) -> set[str]:
     """The save ids that a live reader holds, or may hold: a damaged lease counts as a fresh one."""
     leased = set()
     for member in (member for member in members if member.kind == "lease"):
@@ -85,7 +85,7 @@ def leased_saves(folder: Location, members: list[names.Member], *, mend: bool = 
         record = file.read_record() or {}
         if not isinstance(record.get("expires"), int | float) and file.exists():
             record = {"expires": time.time() + timing()[1]}
-            if mend:  # So that it expires, unless its reader renews it.
+            if repair:  # So that it expires, unless its reader renews it.
                 logger.trouble("%s is damaged, and holds its checkpoint for now.", file)
                 file.write_record(record, durable=False)
         if is_alive(record):

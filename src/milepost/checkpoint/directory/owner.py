@@ -12,7 +12,7 @@ from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.directory import missing_checkpoints
 from milepost.checkpoint.directory.preservation import Donors, KnownSave
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
-from milepost.checkpoint.directory.repair import Scrubber
+from milepost.checkpoint.directory.repair import SharedFileChecker
 from milepost.checkpoint.directory.retention import Retention, entry_of
 from milepost.checkpoint.directory.writer_status import (
     MirrorStatus,
@@ -70,13 +70,13 @@ class DirectoryOwner:
         """Makes durable whatever must be so before a checkpoint is, such as a log."""
         self.on_heartbeat: Callable[[], None] = lambda: None
         self._size_checked = 0
-        self._objection: str | None = None
+        self._refusal: str | None = None
         root.make_folder()
         root.sync_ancestors()
         (root / names.STORE).make_folder()
         self._lock = wait_for_lock(root)
         self._retention = Retention(root, keep, self._lock.check)
-        self._scrubber = Scrubber(root)
+        self._checker = SharedFileChecker(root)
         try:
             (root / names.STORE).clear_partial_writes()
             earlier = read_status(root)
@@ -116,13 +116,13 @@ class DirectoryOwner:
         self._retention.on_deletion = call
 
     def check_lock(self) -> None:
-        if self._objection:
-            raise LockedError(self._objection)
+        if self._refusal:
+            raise LockedError(self._refusal)
         self._lock.check()
 
     def forbid_saving(self, reason: str) -> None:
         """Later saves fail as if the lock were lost."""
-        self._objection = reason
+        self._refusal = reason
 
     def take_stock(self) -> None:
         """For a writer that will save. It also clears what earlier ones have left unfinished."""
@@ -173,12 +173,12 @@ class DirectoryOwner:
     def prune(self, *, thorough: bool = False) -> None:
         if self._last_step is not None and not self._is_metric_refuted:
             self._retention.apply(self._last_step, self.pinned, thorough=thorough)
-            self._scrubber.check(self._retention.best_and_pinned(self.pinned))
+            self._checker.check(self._retention.best_and_pinned(self.pinned))
 
     def check_last_saves(self) -> None:
         """Repairs what the last checkpoints have shared unread, or else raises DamagedError."""
         if self._first_step is not None:
-            self._scrubber.finish(self.saves()[-2:])
+            self._checker.finish(self.saves()[-2:])
 
     def check_metric(self, *, is_final: bool = False) -> None:
         """Raises UsageError if the scores of this writer's saves refute `Keep.metric`.

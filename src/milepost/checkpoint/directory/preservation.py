@@ -83,7 +83,7 @@ def reasons_to_keep(
 
     `entries` come oldest first, and `followers` gives each registered follower's first step.
     """
-    reasons = plain_reasons(entries, keep)
+    reasons = _plain_reasons(entries, keep)
     reasons[BEST] = best_steps(entries, keep)
     reasons["pinned"] = set(pinned)
     kept = set[int]().union(*reasons.values())
@@ -114,9 +114,9 @@ def reasons_to_wait(
     # Only `save` can give a name without a slash, so once the loop has given that to a later step,
     # it has passed the earlier ones over for good.
     passed = 0 if ScoreName.parse(keep.metric or "").scorer else scored or 0
-    for place, (step, awaited) in enumerate(waiting[: keep.unscored]):
+    for position, (step, awaited) in enumerate(waiting[: keep.unscored]):
         is_in_vain = step < passed and awaited == [keep.metric]
-        if not (is_in_vain and place >= (keep.unscored or BACKLOG)):
+        if not (is_in_vain and position >= (keep.unscored or BACKLOG)):
             reasons.setdefault(f"awaits {' and '.join(awaited)}", set()).add(step)
     return reasons
 
@@ -131,7 +131,7 @@ def steps_to_slim(steps: Sequence[int], waiting: Collection[int], keep: Keep) ->
     return sorted(waiting)[:-BACKLOG] if keep.unscored is None else []
 
 
-def plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int]]:
+def _plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int]]:
     """Those of `reasons_to_keep` that depend on no score."""
     if keep.last is None:
         return {"all are kept": {entry.step for entry in entries}}
@@ -168,14 +168,14 @@ def awaited_by(
         scorer = ScoreName.parse(keep.metric).scorer
         # Until the metric has been seen, its scorer may be recording it under another name.
         gave_up = scored is not None and scorer in entry.done
-        gave_up = gave_up and not has_scores_from(entry, scorer)
+        gave_up = gave_up and not _has_scores_from(entry, scorer)
         too_early = entry.step < followers.get(scorer, 0)
         if not (gave_up or too_early or scorer in awaited):
             awaited.append(keep.metric)
     return awaited
 
 
-def has_scores_from(entry: KnownSave, scorer: str) -> bool:
+def _has_scores_from(entry: KnownSave, scorer: str) -> bool:
     return any(ScoreName.parse(name).scorer == scorer for name in entry.scores)
 
 
@@ -190,10 +190,10 @@ def check_metric(
     metric = keep.metric or ""
     scorer = ScoreName.parse(metric).scorer
     for entry in entries:
-        has_twin = any(_is_misspelling(metric, name) for name in entry.scores)
-        kin = {name for name in entry.scores if name.startswith(f"{scorer}/") or not scorer}
-        has_scored = kin if is_final else scorer and kin - entry.given
-        if has_scored or (has_twin and scorer not in followers):
+        has_near_match = any(_is_misspelling(metric, name) for name in entry.scores)
+        related = {name for name in entry.scores if name.startswith(f"{scorer}/") or not scorer}
+        has_scored = related if is_final else scorer and related - entry.given
+        if has_scored or (has_near_match and scorer not in followers):
             raise UsageError(
                 f"Keep ranks by {metric}, but step {entry.step} has only "
                 f"{first_few(sorted(entry.scores), 10)}.{suggest(metric, entry.scores)} Correct "

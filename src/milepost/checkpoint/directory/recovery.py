@@ -34,7 +34,7 @@ class Spares(Protocol):
         """Puts that step in the directory, if it has an intact one."""
 
 
-class Showing(Protocol):
+class NodeDisks(Protocol):
     """Gives the first rank's checkpoints to ranks that have another disk."""
 
     is_apart: bool
@@ -54,7 +54,7 @@ def restore_newest(
     restore: Callable[[Checkpoint], None],
     on_set_aside: Callable[[int], None],
     spares: Spares | None,
-    nodes: Showing,
+    nodes: NodeDisks,
     only: int | None = None,
 ) -> Checkpoint | None:
     """None only where there has never been a checkpoint. Only the first rank has `spares`.
@@ -138,7 +138,7 @@ def restore_newest(
         lines.append(f"These steps are kept without the optimizers' state, for scoring: {held}.")
         advice = "Put back a copy of a whole one, or warm-start from these in another directory."
         if later := [name for name in listing if name.startswith(ABANDONED_PREFIX)]:
-            advice += f" To go on from {max(later)}, rename it to its ckpt-… part."
+            advice += f" To resume from {max(later)}, rename it to its ckpt-… part."
     if lines:
         verdict = f"No checkpoint in {root} {'can be resumed' if slim else 'is intact'}."
         raise DamagedError("\n".join([verdict, *lines, advice]))

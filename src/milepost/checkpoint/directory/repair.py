@@ -156,7 +156,7 @@ def repair_file(suspect: StoredFile, spares: Iterable[StoredFile] = ()) -> bool:
     return True
 
 
-class Scrubber:
+class SharedFileChecker:
     """Checks the files that a save shared without reading them, once that save comes to matter."""
 
     def __init__(self, root: Location) -> None:

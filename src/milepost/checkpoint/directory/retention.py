@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from milepost.checkpoint.checkpoint import inspect, read_scores
 from milepost.checkpoint.directory import leases, preservation
-from milepost.checkpoint.directory.index import Index
 from milepost.checkpoint.directory.preservation import BACKLOG, KnownSave
 from milepost.checkpoint.directory.removal import (
     drop_optimizers,
@@ -19,6 +18,7 @@ from milepost.checkpoint.directory.removal import (
     tidy,
     unpublish,
 )
+from milepost.checkpoint.directory.retention_index import RetentionIndex
 from milepost.checkpoint.format import names, slim
 from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.policy import Keep
@@ -73,7 +73,7 @@ class Retention:
         self._keep = keep
         self._check_lock = check_lock
         self.on_deletion: Callable[[KnownSave], None] = lambda _: None
-        self._index = Index(keep)
+        self._index = RetentionIndex(keep)
         self._entries = self._index.entries
         self._untidy: set[int] = set()
         self._followers: dict[str, int] = {}
@@ -81,11 +81,11 @@ class Retention:
         """The newest step that has been seen with `Keep.metric`."""
         self._just_read: set[int] = set()
         """The steps whose scores `check_metric` has read, so that `apply` needn't right after."""
-        self._asked = 0
+        self._backlog_cursor = 0
         """How far the older part of a long backlog has been asked for scores, in turn."""
         self._has_noted_backlog = False
         self._warned_of_damage: set[str] = set()
-        self._troubles = self._earlier_troubles = 0
+        self._failures = self._earlier_failures = 0
         """How many deletions have failed since the last save, and before it."""
 
     def take_stock(self) -> None:
@@ -100,7 +100,7 @@ class Retention:
             if not found or is_marked or litter_among(members, manifest):
                 self._untidy.add(step)
             if manifest and not self._folder(step).is_link():
-                with self._despite_trouble():
+                with self._tolerating_failure():
                     self._folder(step).clear_partial_writes()
         self._note_scores(list(self._entries.values()))
         self._tidy()
@@ -158,12 +158,12 @@ class Retention:
         Other processes add scores and marks, and reading those costs a request for each checkpoint.
         So they are read only where they could change the outcome, or with `thorough` for all.
         """
-        self._earlier_troubles, self._troubles = self._troubles, 0
+        self._earlier_failures, self._failures = self._failures, 0
         safe, fresh, self._just_read = {just_saved, *pinned}, self._just_read, set()
-        with self._despite_trouble():
+        with self._tolerating_failure():
             doomed, waiting = self._choose(safe, thorough, fresh)
             for entry in doomed:
-                with self._despite_trouble():
+                with self._tolerating_failure():
                     if self._delete(entry) and self._keep.unscored and self._awaited(entry):
                         logger.notice(
                             "Step %d is passed over, unscored by %s: more than %d checkpoints were "
@@ -177,7 +177,7 @@ class Retention:
                 self._note_backlog(waiting[0])
             for entry in map(self._entries.__getitem__, steps):
                 if entry.optimizer_bytes and entry.step not in safe:
-                    with self._despite_trouble():
+                    with self._tolerating_failure():
                         self._slim(entry)
         self._tidy()
 
@@ -199,7 +199,7 @@ class Retention:
             ((entry, False) for entry in waiting),
         )
         for entry, is_slimming in sacrifices:
-            with self._despite_trouble():
+            with self._tolerating_failure():
                 if is_slimming:
                     room += self._slim(entry)
                 elif self._delete(entry):
@@ -221,7 +221,7 @@ class Retention:
             return
         steps = [step for step in self._index.steps if step >= first_step]
         steps = sorted({*steps[:1], *steps[-_RECENT:]})  # A scorer begins at either end.
-        with self._despite_trouble():
+        with self._tolerating_failure():
             self._just_read = self._refresh_with_best(set(steps))
             if self._scored is None:
                 entries = [self._entries[step] for step in steps]
@@ -246,7 +246,7 @@ class Retention:
 
     def _choose(self, safe: set[int], thorough: bool, fresh: Collection[int] = ()) -> _Choice:
         keep, index = self._keep, self._index
-        steps = [step for step in index.in_doubt() if step not in safe]
+        steps = [step for step in index.candidates() if step not in safe]
         if not steps:
             return _Choice([], [])
         self._followers = leases.registered(self._root, self._warn_once)
@@ -277,9 +277,9 @@ class Retention:
             return set()
         backlog = [step for step in steps if self._awaited(self._entries[step])]
         older = [step for step in backlog[:-BACKLOG] if step not in fresh]
-        start = self._asked if self._asked < len(older) else 0
-        self._asked = start + _RECENT
-        return {*older[:start], *older[self._asked :]}
+        start = self._backlog_cursor if self._backlog_cursor < len(older) else 0
+        self._backlog_cursor = start + _RECENT
+        return {*older[:start], *older[self._backlog_cursor :]}
 
     def _awaited(self, entry: KnownSave) -> str:
         return " and ".join(
@@ -294,21 +294,21 @@ class Retention:
             self._refresh_with_best(recent)
         rivals = [self._entries[step] for step in index.best() | recent if step != new.step]
         kept = {*pinned, *preservation.best_steps([*rivals, new], keep)}
-        rest = [self._entries[s] for s in index.in_doubt(int(is_newest)) if s != new.step]
+        rest = [self._entries[s] for s in index.candidates(int(is_newest)) if s != new.step]
         waiting = preservation.reasons_to_wait(rest, keep, followers, kept, self._scored)
         return (recent & {entry.step for entry in rest}).difference(kept, *waiting.values())
 
     @contextmanager
-    def _despite_trouble(self) -> Iterator[None]:
+    def _tolerating_failure(self) -> Iterator[None]:
         """Keeping too much is no reason to end a run. It warns once for a spell of failures."""
         try:
             yield
         except OSError as error:
-            if not (self._troubles or self._earlier_troubles):
+            if not (self._failures or self._earlier_failures):
                 logger.trouble(
                     "Older checkpoints in %s can't be deleted for now: %s", self._root, error
                 )
-            self._troubles += 1
+            self._failures += 1
 
     def _warn_once(self, problem: str) -> None:
         if problem not in self._warned_of_damage:
@@ -377,7 +377,7 @@ class Retention:
 
     def _tidy(self) -> None:
         for step in sorted(self._untidy):
-            with self._despite_trouble():
+            with self._tolerating_failure():
                 self._check_lock()  # A successor's save in flight looks like litter.
                 if tidy(self._folder(step)):
                     self._untidy.discard(step)

@@ -133,7 +133,7 @@ class DirectoryView:
                     on_damage(problem)
                 facts["bytes"], facts["age_seconds"] = checkpoint.nbytes, max(0.0, now - entry.time)
                 facts["scores"] = encode_scores(entry.scores)
-                leased = leases.leased_saves(checkpoint.location, members, mend=False)
+                leased = leases.leased_saves(checkpoint.location, members, repair=False)
                 if checkpoint.save_id in leased:
                     facts["kept"] = ["being read"]
             described.append(facts)

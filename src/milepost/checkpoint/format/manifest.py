@@ -112,6 +112,12 @@ def is_sealed(data: bytes) -> bool:
     return line is not None and checksum(memoryview(data)[line.end() :]) == line[1].decode()
 
 
+def unseal(data: bytes) -> dict[str, Any]:
+    fields: dict[str, Any] = json.loads(data)
+    del fields["checksum"]
+    return fields
+
+
 def encode(fields: Mapping[str, Any]) -> bytes:
     data = seal({"format_version": FORMAT_VERSION, **fields})
     if len(data) > MAX_BYTES:
@@ -241,8 +247,7 @@ def read(folder: Location) -> Manifest:
 def amend_values(folder: Location, change: Callable[[dict[str, Any]], None]) -> None:
     """Has `change` edit the parts' trees, of a checkpoint that nobody else is using."""
     file = folder / names.MANIFEST
-    fields = json.loads(file.read(MAX_BYTES))
-    del fields["checksum"]
+    fields = unseal(file.read(MAX_BYTES))
     change(fields["parts"])
     file.write(seal(fields))
 

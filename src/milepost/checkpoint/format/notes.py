@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 Note = dict[str, Any]
-Placed = list[Any]
+RoutedNote = list[Any]
 """The JSON keys and indices that lead to a node, and its note."""
 
 
@@ -20,39 +20,39 @@ class Noted(NamedTuple):
 _NESTING = frozenset([dict, list, Noted])
 
 
-def detach(tree: Any) -> tuple[Any, list[Placed]]:
+def detach(tree: Any) -> tuple[Any, list[RoutedNote]]:
     """The tree as plain JSON, and its notes, inner ones first. What holds none isn't copied."""
-    placed: list[Placed] = []
-    place: list[Any] = []
+    routed: list[RoutedNote] = []
+    route: list[Any] = []
 
     def visit(node: Any) -> Any:
         if type(node) is Noted:
             plain = visit(node.node)
-            placed.append([place.copy(), node.note])
+            routed.append([route.copy(), node.note])
             return plain
         if type(node) not in _NESTING:
             return node
         plain = node
         for key, item in node.items() if type(node) is dict else enumerate(node):
             if type(item) in _NESTING:
-                place.append(key)
+                route.append(key)
                 if (bare := visit(item)) is not item:
                     plain = node.copy() if plain is node else plain
                     plain[key] = bare
-                place.pop()
+                route.pop()
         return plain
 
-    return visit(tree), placed
+    return visit(tree), routed
 
 
-def attach(tree: Any, placed: list[Placed]) -> Any:
+def attach(tree: Any, routed: list[RoutedNote]) -> Any:
     """Raises a LookupError, TypeError or ValueError for a note that doesn't belong."""
     root = [tree]
-    for place, note in placed:
+    for route, note in routed:
         parent, key = root, 0
-        for step in place:
+        for step in route:
             if type(parent[key]) not in (list, dict):
-                raise ValueError(place)
+                raise ValueError(route)
             parent, key = parent[key], step
         if type(note["type"]) is not str or type(parent[key]) is Noted:
             raise ValueError(note)

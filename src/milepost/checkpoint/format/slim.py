@@ -4,12 +4,11 @@ Each part has files of its own, so a part that holds nothing but optimizers can 
 the bytes of any other. What stays is enough to score, export and average, but not to resume.
 """
 
-import json
 from collections.abc import Collection
 from typing import Any
 
 from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import Manifest, Node, seal
+from milepost.checkpoint.format.manifest import Manifest, Node, seal, unseal
 from milepost.checkpoint.format.notes import Noted
 
 
@@ -26,8 +25,7 @@ def optimizer_parts(manifest: Manifest) -> list[str]:
 
 def without_parts(data: bytes, parts: Collection[str]) -> bytes | None:
     """An intact manifest without these parts. None if another part refers to their tensors."""
-    fields = json.loads(data)
-    del fields["checksum"]
+    fields = unseal(data)
     escaped = set(map(names.escape, parts))
     labels = {label for label in fields["files"] if names.part_of(label) in escaped}
     ids = {name for name in fields["tensors"] if names.part_of_tensor(name) in escaped}

@@ -1,7 +1,6 @@
 """Copies one checkpoint into another directory, in the order of a save: the manifest comes last."""
 
 import errno
-import json
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
@@ -79,8 +78,7 @@ class Receiver:
         self._before_publishing(manifest.step)
         for name, data in notes.items():
             (folder / name).write(data)
-        fields = json.loads(original)
-        del fields["checksum"]
+        fields = manifests.unseal(original)
         for label, file in files.items():  # Which files are shared differs from place to place.
             fields["files"][label] |= file.entry()
         data = manifests.seal(fields)

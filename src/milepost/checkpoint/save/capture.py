@@ -18,7 +18,7 @@ from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.format.tensor_file import DTYPES
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.plan import Role, TensorSpec
-from milepost.checkpoint.save.plan_cache import Inventory, Place, Recall, Recollection
+from milepost.checkpoint.save.plan_cache import CacheEntries, FoundTensors, PlanCache, TreePosition
 from milepost.checkpoint.state import objects, optimizer_form, parts, values
 from milepost.device import accelerator
 from milepost.errors import UsageError
@@ -37,7 +37,7 @@ class Capture:
     """The trees are copies. The tensors are the live ones, for a snapshot to copy.
 
     `may_defer` says whether an optimizer's next step is sure to wait for the copy. `earlier` is the
-    `recollection` of the last capture, which makes this one faster. `apart` has the ids of the
+    `cached` of the last capture, which makes this one faster. `diverged` has the ids of the
     tensors that ranks should have in common, but in which they were found to differ.
     """
 
@@ -48,28 +48,28 @@ class Capture:
         rank: int = 0,
         world_size: int = 1,
         may_defer: Callable[[torch.optim.Optimizer], bool] = lambda _: True,
-        earlier: Recollection | None = None,
-        apart: frozenset[str] = frozenset(),
+        earlier: CacheEntries | None = None,
+        diverged: frozenset[str] = frozenset(),
     ) -> None:
         parts.check_state(state)
-        self._found = found = Inventory()
+        self._found = found = FoundTensors()
         self.specs, self.sources, self.deferred = found.specs, found.sources, found.deferred
         self.in_optimizers: list[range] = []
         """Which specs are the state of an optimizer."""
-        self.objects = parts.StateIndex(state)
-        self._recall = Recall(earlier, found, self.objects)
-        self.recollection = self._recall.recollection
-        candidates = dict.fromkeys(self.objects.optimizers if overlap != "none" else ())
+        self.index = parts.StateIndex(state)
+        self._cache = PlanCache(earlier, found, self.index)
+        self.cached = self._cache.cached
+        candidates = dict.fromkeys(self.index.optimizers if overlap != "none" else ())
         self._deferring = list(filter(may_defer, candidates))
         # On a CPU, the fingerprint that an overlapped copy needs takes as long as the copy.
         self._defers_on_cpu = overlap != "auto"
         self._trained: set[int] = set()
         if overlap == "all":
-            others = [o for o in self.objects.optimizers if o not in self._deferring]
+            others = [o for o in self.index.optimizers if o not in self._deferring]
             # What changes a frozen parameter isn't the step, even if the optimizer lists it.
             learning = [p for p in _parameters(self._deferring) if p.requires_grad]
             self._trained = set(_addresses(learning)).difference(_addresses(_parameters(others)))
-        self._world_size, self._apart = world_size, apart
+        self._world_size, self._diverged = world_size, diverged
         self._own_suffix = f"@{rank}" if world_size > 1 else ""
         self._alive: list[Any] = []
         self._role: Role = "own"
@@ -79,7 +79,9 @@ class Capture:
         """Whether a restore finds a live tensor to fill, and so needn't be told the device."""
         self._depth = 0
         # Modules come first, so that a tensor they share is stored under the model's own key.
-        first = sorted(state, key=lambda name: (name != "model", not _is_module(state[name])))
+        first = sorted(
+            state, key=lambda name: (name != "model", not isinstance(state[name], nn.Module))
+        )
         trees = {name: self._part(name, state[name]) for name in first}
         self.trees = {name: trees[name] for name in state}
 
@@ -121,7 +123,7 @@ class Capture:
         if nn.parameter.is_lazy(value):
             return {"lazy": None}
         if isinstance(value, torch.Tensor):
-            return self._unusual_tensor(value, path)
+            return self._special_tensor(value, path)
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, path)
         if parts.is_stateful(value):
@@ -139,7 +141,7 @@ class Capture:
         what = parts.describe_type(value)
         raise self._refuse(path, f"it is {what}, and checkpoints hold no pickles. {advice}")
 
-    def _unusual_tensor(self, tensor: torch.Tensor, path: str) -> Node:
+    def _special_tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if tensor.is_sparse:
             # It isn't coalesced, since that would change the order in which later steps add up its
             # values.
@@ -216,7 +218,9 @@ class Capture:
 
         def encode() -> Node:
             entries = {}
-            registered = _registered_in(module) if accelerator.in_use() else set()
+            registered = set[str]()
+            if accelerator.in_use():  # A `state_dict` may have other keys too, as a metric's has.
+                registered = _plain_names(module.named_parameters, module.named_buffers)
             for key, (live_key, value) in zip(
                 wrappers.plain_keys(module, state), state.items(), strict=True
             ):
@@ -226,8 +230,8 @@ class Capture:
                 entries[key] = self._encode(value, prefix + key)
             return entries
 
-        context = list(state), buffers, self._trained, self._apart
-        entries = self._recall.module(self._place(path), list(state.values()), context, encode)
+        context = list(state), buffers, self._trained, self._diverged
+        entries = self._cache.module(self._position(path), list(state.values()), context, encode)
         note: dict[str, Any] = {
             "type": "module",
             "metadata": values.metadata_as_json(metadata_of(module, state)),
@@ -251,7 +255,7 @@ class Capture:
         if not optimizer_form.is_usual(state, parameters):
             return self._encode(state, path)
         prefix = f"{path}." if path else ""
-        labels = self._recall.labels(self._place(path), parameters, _addresses(parameters))
+        labels = self._cache.labels(self._position(path), parameters, _addresses(parameters))
         self._defer, self._is_in_place = optimizer in self._deferring, True
         role = self._role
         self._role = "own" if optimizers.is_divided(optimizer) else role
@@ -267,8 +271,8 @@ class Capture:
         if set(map(type, held)) == {dict} and set(map(type, state["state"])) == {int}:
             tensors = list(itertools.chain.from_iterable(map(dict.values, held)))
             keys = list(state["state"]), list(map(tuple, held))
-            context = keys, labels, self._defer, self._apart
-            slots = self._recall.slots(self._place(path), tensors, context, encode)
+            context = keys, labels, self._defer, self._diverged
+            slots = self._cache.slots(self._position(path), tensors, context, encode)
         else:
             slots = encode()
         self._role, self._defer = role, False  # A schedule writes to the groups at any time.
@@ -278,8 +282,8 @@ class Capture:
             optimizer, parameters, labels, slots, self._encode(rest, path)
         )
 
-    def _place(self, path: str) -> Place:
-        return Place(self._name, path, self._role, self._depth)
+    def _position(self, path: str) -> TreePosition:
+        return TreePosition(self._name, path, self._role, self._depth)
 
     def _numpy(self, value: Any, path: str) -> Node:
         if not values.is_storable(value.dtype) or np.ma.isMaskedArray(value):
@@ -315,7 +319,7 @@ class Capture:
         if self._is_in_place or tensor.is_cpu or is_dtensor(tensor):
             return node
         # Without an index, the note is the same on every rank, and follows the model elsewhere.
-        usual = self.objects.device or accelerator.current(tensor.device.type)
+        usual = self.index.device or accelerator.current(tensor.device.type)
         device = tensor.device.type if tensor.device == usual else str(tensor.device)
         return Noted({"type": "on_device", "device": device}, node)
 
@@ -343,13 +347,13 @@ class Capture:
                 role, sharding = "shared", sharding_of(tensor)
             except ValueError as error:
                 raise self._refuse(path, str(error)) from None
-            is_meshs_own = self._is_per_rank and len(sharding.ranks) < self._world_size
-            suffix = f"@{sharding.ranks[0]}" if is_meshs_own else ""
+            belongs_to_mesh = self._is_per_rank and len(sharding.ranks) < self._world_size
+            suffix = f"@{sharding.ranks[0]}" if belongs_to_mesh else ""
         key = escape_surrogates(path or self._name)
         while key in self._found.keys:
             key += "~"
         self._found.keys.add(key)
-        if self._apart and f"{self._file_part}{suffix}/{key}" in self._apart:
+        if self._diverged and f"{self._file_part}{suffix}/{key}" in self._diverged:
             role, suffix = "own", self._own_suffix
         tensor_id = f"{self._file_part}{suffix}/{key}"
         spec = TensorSpec(tensor_id, self._file_part, dtype, tuple(tensor.shape), role, sharding)
@@ -364,27 +368,20 @@ class Capture:
         return UsageError(f"{where:.300} can't be saved: {reason}.")
 
 
-def _is_module(value: Any) -> bool:
-    return isinstance(value, nn.Module)
-
-
 def _buffers_in(module: nn.Module, state: Mapping[str, Any]) -> set[str]:
     """The keys of buffers and of extra state, which often differ between ranks."""
-    names = {wrappers.plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+    names = _plain_names(module.named_buffers)
     return {k for k in state if k.endswith("_extra_state") or wrappers.plain_name(k) in names}
 
 
-def _registered_in(module: nn.Module) -> set[str]:
-    """The plain keys of parameters and buffers. A `state_dict` may add others, as a metric does."""
-    named = itertools.chain(
-        module.named_parameters(remove_duplicate=False),
-        module.named_buffers(remove_duplicate=False),
-    )
+def _plain_names(*listings: Callable[..., Iterable[tuple[str, Any]]]) -> set[str]:
+    """The names that methods such as `named_buffers` list, without what wrappers have added."""
+    named = itertools.chain.from_iterable(listing(remove_duplicate=False) for listing in listings)
     return {wrappers.plain_name(name) for name, _ in named}
 
 
-def _parameters(trainers: list[torch.optim.Optimizer]) -> Iterable[torch.Tensor]:
-    return itertools.chain.from_iterable(map(optimizers.parameters_of, trainers))
+def _parameters(stepping: list[torch.optim.Optimizer]) -> Iterable[torch.Tensor]:
+    return itertools.chain.from_iterable(map(optimizers.parameters_of, stepping))
 
 
 def _addresses(parameters: Iterable[torch.Tensor]) -> list[int]:

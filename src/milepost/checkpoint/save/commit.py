@@ -21,7 +21,7 @@ from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
 from milepost.checkpoint.save import pipeline_merge
-from milepost.checkpoint.save.dedup import SharedFiles, Survey
+from milepost.checkpoint.save.dedup import Deduplicator, SteadyFiles
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.errors import DamagedError, LockedError, MilepostError, OvertakenError, SaveError
@@ -43,21 +43,25 @@ class Save:
     scores: dict[str, float | str]
     trees: dict[str, Node]
     plan: SavePlan
-    survey: Survey
+    survey: SteadyFiles
     live: list[torch.Tensor]
     """The tensor of each of the plan's slots."""
     snapshot: Snapshot
-    check_copies: Callable[[Ranks], None]
+    check_replicas: Callable[[Ranks], None]
     """Finishes comparing the tensors that ranks have in common, where that was put off."""
     may_be_overtaken: bool
     """With several ranks, whether the save may end in an OvertakenError. They agree on this."""
     samples: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """By slot, a hash of a few of the bytes that were written to a file of changing tensors."""
 
-    def looks(self) -> dict[int, Hashable]:
+    @property
+    def new_bytes(self) -> int:
+        return sum(f.size for f in self.plan.files if f.label not in self.survey.unchanged)
+
+    def digests(self) -> dict[int, Hashable]:
         """What this save saw of each spec."""
         seen: dict[int, Hashable] = {**self.samples, **self.survey.fingerprints()}
-        return {self.plan.slots[slot].tensor: look for slot, look in seen.items()}
+        return {self.plan.slots[slot].tensor: digest for slot, digest in seen.items()}
 
 
 class RankReport(NamedTuple):
@@ -82,7 +86,7 @@ class SaveAgreement(NamedTuple):
 def commit(
     save: Save,
     root: Location,
-    shared: SharedFiles,
+    deduplicator: Deduplicator,
     ranks: Ranks,
     owner: DirectoryOwner | None,
     gather: Gather,
@@ -102,30 +106,29 @@ def commit(
     def write() -> dict[str, File]:
         _check_agreement(save, agreement, ranks.rank)
         files = _write_files(folder, agreement.save_id, save)
-        finish = partial(finish_steady, files, save.survey.contents(), save.survey.mistaken())
+        save.survey.contents()  # One thread waits for the GPU, and not each of those below.
+        finish = partial(finish_steady, files, save.survey.mistaken())
         for_each(save.survey.files, finish, folder.parallelism)
         save.snapshot.confirm()
         return {layout.label: files[layout.label] for layout in save.plan.files}
 
-    def finish_steady(
-        files: dict[str, File], contents: dict[str, str], mistaken: set[str], layout: FileLayout
-    ) -> None:
+    def finish_steady(files: dict[str, File], mistaken: set[str], layout: FileLayout) -> None:
         label, save_id = layout.label, agreement.save_id
-        target, content = folder / names.tensor_file(label, save_id), contents[label]
+        target, content = folder / names.tensor_file(label, save_id), save.survey.contents()[label]
         if not (same := save.survey.unchanged.get(label)):
-            files[label] = shared.as_written(files[label], target, content, save_id)
+            files[label] = deduplicator.as_written(files[label], target, content, save_id)
         elif label in mistaken:
-            written = shared.write_changed(save.survey, target, layout, save.plan, save.live)
-            files[label] = shared.as_written(written, target, content, save_id)
-        elif linked := shared.share(same, agreement.donors, target):
+            written = deduplicator.write_changed(save.survey, target, layout, save.plan, save.live)
+            files[label] = deduplicator.as_written(written, target, content, save_id)
+        elif linked := deduplicator.share(same, agreement.donors, target):
             files[label] = linked
         else:
-            shared.write_anew(same, target, layout, save.plan, save.live)
-            files[label] = shared.as_written(same[0].file, target, content, save_id)
-        shared.repair_earlier(StoredFile(folder, files[label]))
+            deduplicator.rewrite(same, target, layout, save.plan, save.live)
+            files[label] = deduplicator.as_written(same[0].file, target, content, save_id)
+        deduplicator.repair_earlier(StoredFile(folder, files[label]))
 
     with save.snapshot.filling():
-        save.check_copies(ranks)
+        save.check_replicas(ranks)
         [may_share] = ranks.largest([len(save.survey.unchanged)])
         agreement = ranks.on_first(begin)
         files = ranks.together(write)
@@ -165,7 +168,7 @@ def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
         differs = any(name in report.trees for report in reports[1:])
         trees = [report.trees.get(name, tree) for report in reports] if differs else [tree]
         if differs and (plan.is_staged or any(n.note.get("divided") for n in notes.within(tree))):
-            trees = pipeline_merge.joined(name, trees)
+            trees = pipeline_merge.merge_trees(name, trees)
         parts[name], by_rank = zip(*map(notes.detach, trees), strict=True)
         if any(by_rank):
             noted[name] = by_rank
@@ -214,16 +217,16 @@ def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
     samples: list[tuple[int, int]] = []
 
     def write(index: int) -> None:
-        layout, start, size, stretches = chunks[index]
+        layout, start, size, segments = chunks[index]
         file = files[layout.label]
         with save.snapshot.chunk(index) as data:
             digest = file.checksums[start // file.chunk_size] = checksum(data[:size])
-            if len(stretches) == 1 and not layout.is_steady:
-                samples.append((stretches[0].slot, hash(digest)))
+            if len(segments) == 1 and not layout.is_steady:
+                samples.append((segments[0].slot, hash(digest)))
             elif not layout.is_steady:
                 samples.extend(
                     (slot, hash(bytes(data[offset : offset + min(length, _SAMPLE_BYTES)])))
-                    for slot, _, length, offset in stretches
+                    for slot, _, length, offset in segments
                 )
             writers[layout.label].write(start, data)
 
@@ -250,9 +253,8 @@ def _digest(tree: Node) -> str:
 
 def explain_failure(error: Exception, save: Save, root: Location) -> MilepostError:
     if is_full(error):
-        needed = sum(f.size for f in save.plan.files if f.label not in save.survey.unchanged)
         reason = (
-            f"the disk is full, and it needs {needed:,} bytes. Free some space, "
+            f"the disk is full, and it needs {save.new_bytes:,} bytes. Free some space, "
             "or keep fewer checkpoints."
         )
     else:

@@ -30,12 +30,15 @@ logger = Logger(__name__)
 REMEMBERED_SAVES = 3
 
 
-class Survey:
+class SteadyFiles:
     """What the steady files of one save hold, by label. `found` is of all their slots, in order."""
 
     def __init__(self, files: Sequence[FileLayout] = (), found: Fingerprints | None = None) -> None:
         self.files, self._found = files, found or Fingerprints([])
+        # Not `cached_property`, whose lock would be held during the wait for the GPU. A signal's
+        # handler may interrupt that wait, and wait for the writer.
         self._fingerprints: dict[int, bytes] | None = None
+        self._contents: dict[str, str] | None = None
         self.unchanged: dict[str, list[StoredFile]] = {}
         """Those that the snapshot leaves out, each with the files that hold the same."""
         self.is_assumed = False
@@ -49,15 +52,17 @@ class Survey:
         return self._fingerprints
 
     def contents(self) -> dict[str, str]:
-        fingerprints = self.fingerprints()
-        return {
-            file.label: xxhash.xxh3_128_hexdigest(
-                names.part_of(file.label).encode()
-                + file.header
-                + b"".join(fingerprints[slot] for slot in file.slots)
-            )
-            for file in self.files
-        }
+        if self._contents is None:
+            fingerprints = self.fingerprints()
+            self._contents = {
+                file.label: xxhash.xxh3_128_hexdigest(
+                    names.part_of(file.label).encode()
+                    + file.header
+                    + b"".join(fingerprints[slot] for slot in file.slots)
+                )
+                for file in self.files
+            }
+        return self._contents
 
     def mistaken(self) -> set[str]:
         """Those that were assumed to be unchanged, and aren't."""
@@ -65,7 +70,7 @@ class Survey:
         return {k for k, now in contents.items() if now != self.unchanged[k][0].sharing.content}
 
 
-class SharedFiles:
+class Deduplicator:
     """Finds the files of this rank's save that an earlier checkpoint holds, and links them.
 
     An earlier file that proves damaged is written anew, and the earlier checkpoints are repaired.
@@ -78,46 +83,46 @@ class SharedFiles:
         self._checked: set[Sharing] = set()
         self._suspects: dict[str, list[StoredFile]] = {}
         """By content, the earlier files that this save has found changed or damaged."""
-        self._is_wary = False
+        self._may_have_damage = False
         self._has_links = True
         self._contents: dict[str, str] = {}
         """By label, as of the last save that waited for its fingerprints."""
-        self._signs: object = None
-        """What `_signs_of` gave at that save, if it found every steady file unchanged."""
+        self._write_signs: object = None
+        """What `_write_signs_of` gave at that save, if it found every steady file unchanged."""
 
     def start_over(self) -> None:
         """For a resume or a roll-back, which may have met damage that no revision shows."""
-        self._recent, self._is_wary, self._signs = None, True, None
+        self._recent, self._may_have_damage, self._write_signs = None, True, None
         self._checked.clear()
 
     def has_any(self) -> bool:
         return any(self._known().values())
 
-    def survey(
+    def find_unchanged(
         self, plan: SavePlan, sources: Sequence[torch.Tensor], *, may_assume: bool
-    ) -> Survey:
+    ) -> SteadyFiles:
         """Runs on the loop's thread, since the tensors may change as soon as it goes on."""
-        steady = [file for file in plan.files if file.is_steady and self._has_links]
-        if not steady:
-            return Survey()
-        tensors = [sources[slot] for file in steady for slot in file.slots]
+        layouts = [file for file in plan.files if file.is_steady and self._has_links]
+        if not layouts:
+            return SteadyFiles()
+        tensors = [sources[slot] for file in layouts for slot in file.slots]
         try:
             found = Fingerprints(tensors)
         except torch.OutOfMemoryError:
-            return Survey()
-        survey, signs = Survey(steady, found), _signs_of(steady, tensors, found)
-        if may_assume and signs and signs == self._signs:
+            return SteadyFiles()
+        steady, signs = SteadyFiles(layouts, found), _write_signs_of(layouts, tensors, found)
+        if may_assume and signs and signs == self._write_signs:
             # Nothing shows a write since the last save, which found all of them unchanged. The
             # loop needn't wait for the GPU to confirm that, since the writer can.
-            survey.unchanged = self._holding(self._contents)
-            survey.is_assumed = len(survey.unchanged) == len(steady)
-        if not survey.is_assumed:
-            self._contents = survey.contents()
-            survey.unchanged = self._holding(self._contents)
-            self._signs = signs if len(survey.unchanged) == len(steady) else None
-        return survey
+            steady.unchanged = self._earlier_files(self._contents)
+            steady.is_assumed = len(steady.unchanged) == len(layouts)
+        if not steady.is_assumed:
+            self._contents = steady.contents()
+            steady.unchanged = self._earlier_files(self._contents)
+            self._write_signs = signs if len(steady.unchanged) == len(layouts) else None
+        return steady
 
-    def note(self, manifest: Manifest) -> None:
+    def remember(self, manifest: Manifest) -> None:
         """Takes in a save of this Checkpointer's."""
         if self._recent is not None:
             self._recent.pop(manifest.step, None)
@@ -154,7 +159,7 @@ class SharedFiles:
         for suspect in self._suspects.pop(saved.sharing.content, ()):
             repair_file(suspect, [saved])
 
-    def write_anew(
+    def rewrite(
         self,
         same: list[StoredFile],
         target: Location,
@@ -183,17 +188,17 @@ class SharedFiles:
 
     def write_changed(
         self,
-        survey: Survey,
+        steady: SteadyFiles,
         target: Location,
         layout: FileLayout,
         plan: SavePlan,
         sources: Sequence[torch.Tensor],
     ) -> File:
         """Writes a file that was wrongly assumed to be unchanged, from the live tensors."""
-        self._signs, fingerprints = None, survey.fingerprints()
+        self._write_signs, fingerprints = None, steady.fingerprints()
 
         @functools.lru_cache(1)
-        def as_at_the_save(slot: int) -> torch.Tensor:
+        def saved_values(slot: int) -> torch.Tensor:
             copy = checked_copy(sources[slot], fingerprints[slot])
             if copy is None:
                 raise OvertakenError(
@@ -202,23 +207,23 @@ class SharedFiles:
                 )
             return copy
 
-        earlier = survey.unchanged[layout.label][0].file
-        return _write_file(earlier, target, layout, plan, as_at_the_save)
+        earlier = steady.unchanged[layout.label][0].file
+        return _write_file(earlier, target, layout, plan, saved_values)
 
-    def _holding(self, contents: dict[str, str]) -> dict[str, list[StoredFile]]:
+    def _earlier_files(self, contents: dict[str, str]) -> dict[str, list[StoredFile]]:
         """By label, the earlier files with each content, where one of them can be shared."""
-        holding = {}
+        found = {}
         for label, content in contents.items():
             same = [own[content] for own in reversed(self._known().values()) if content in own]
             if any(earlier.is_untouched() for earlier in same):
-                holding[label] = same
+                found[label] = same
             else:
                 for earlier in same:
                     self._suspect(earlier)
-        return holding
+        return found
 
     def _link(self, earlier: StoredFile, target: Location, *, must_check: bool) -> File:
-        must_check |= self._is_wary and _written_file(earlier.sharing) not in self._checked
+        must_check |= self._may_have_damage and _written_file(earlier.sharing) not in self._checked
         try:
             sharing = earlier.link_to(target, lambda: self._check(earlier), must_check=must_check)
         except OSError as error:
@@ -239,7 +244,7 @@ class SharedFiles:
 
     def _suspect(self, earlier: StoredFile) -> None:
         """It is shared no more, and its other names are checked before they are used."""
-        self._is_wary = True
+        self._may_have_damage = True
         self._checked.discard(_written_file(earlier.sharing))
         self._known().get(_step_of(earlier), {}).pop(earlier.sharing.content, None)
         self._suspects.setdefault(earlier.sharing.content, []).append(earlier)
@@ -283,7 +288,7 @@ def _step_of(stored: StoredFile) -> int:
     return step
 
 
-def _signs_of(
+def _write_signs_of(
     files: Sequence[FileLayout], tensors: Sequence[torch.Tensor], found: Fingerprints
 ) -> object:
     """All that shows a change without a wait for the GPU. None where there is no such wait."""
@@ -305,7 +310,7 @@ def _write_file(
     with closing(target.open_writer(like.size)) as writer:
         for chunk in chunks_of(layout, plan.slots, like.chunk_size):
             chunk.put_header(memory)
-            for slot, start, size, offset in chunk.stretches:
+            for slot, start, size, offset in chunk.segments:
                 raw.copy_to_host(chunks.address_of(memory) + offset, source_of(slot), start, size)
             checksums.append(checksum(memory[: chunk.size]))
             writer.write(chunk.start, memory[: aligned(chunk.size)])

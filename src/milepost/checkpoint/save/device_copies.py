@@ -15,7 +15,7 @@ from milepost.tensors.fingerprints import CheckedReader
 _ALIGNMENT = 512
 
 
-class Copy(NamedTuple):
+class DeviceCopy(NamedTuple):
     """Fills host memory with a tensor's bytes from `start`, through `reader` if there is one."""
 
     target: memoryview
@@ -32,7 +32,7 @@ class Copy(NamedTuple):
         raw.copy_range(memory, source, start, non_blocking=True)
 
 
-class Devices:
+class CopyStreams:
     """Holds one Checkpointer's stream for copies on each GPU that it has saved from."""
 
     def __init__(self) -> None:
@@ -48,21 +48,21 @@ class Devices:
         return list(map(self._known.get, indices))
 
     @staticmethod
-    def distinct(devices: Sequence[CopyStream | None]) -> list[CopyStream]:
+    def distinct(streams: Sequence[CopyStream | None]) -> list[CopyStream]:
         """Each of those from `of` once."""
-        return list(filter(None, dict.fromkeys(devices)))
+        return list(filter(None, dict.fromkeys(streams)))
 
     def drain(self) -> None:
         """A save that failed early may have left copies on their way into the ring."""
-        for device in self._known.values():
-            device.drain()
+        for stream in self._known.values():
+            stream.drain()
 
 
 def clones_that_fit(
-    device: CopyStream, tensors: dict[int, torch.Tensor]
+    stream: CopyStream, tensors: dict[int, torch.Tensor]
 ) -> dict[int, torch.Tensor]:
     """Clones, in the device's spare memory, of as many as fit. The first ones have priority."""
-    room, chosen = device.spare_bytes(), {}
+    room, chosen = stream.spare_bytes(), {}
     for key, tensor in tensors.items():
         if 0 < _padded(tensor) <= room:
             chosen[key] = tensor
@@ -70,7 +70,7 @@ def clones_that_fit(
     if not chosen:
         return {}
     try:
-        block = device.spare_block(sum(map(_padded, chosen.values())))
+        block = stream.spare_block(sum(map(_padded, chosen.values())))
         return dict(zip(chosen, clones_in(block, list(chosen.values())), strict=True))
     except torch.OutOfMemoryError:
         return {}
@@ -81,14 +81,14 @@ def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torc
     clones: dict[int, torch.Tensor] = {}
     start = 0
     for dtype in {tensor.dtype for tensor in tensors}:
-        alike = {place: tensor for place, tensor in enumerate(tensors) if tensor.dtype == dtype}
+        alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
         typed = block.view(dtype)
-        for place, tensor in alike.items():
+        for index, tensor in alike.items():
             first = start // dtype.itemsize
-            clones[place] = typed[first : first + tensor.numel()].view(tensor.shape)
+            clones[index] = typed[first : first + tensor.numel()].view(tensor.shape)
             start += _padded(tensor)
-        private.copy_each([clones[place] for place in alike], list(alike.values()))
-    return [clones[place] for place in range(len(tensors))]
+        private.copy_each([clones[index] for index in alike], list(alike.values()))
+    return [clones[index] for index in range(len(tensors))]
 
 
 def _padded(tensor: torch.Tensor) -> int:

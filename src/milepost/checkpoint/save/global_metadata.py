@@ -13,7 +13,7 @@ from milepost.checkpoint.format.manifest import Node, checksum
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.grouping import Hint, hints_for
 from milepost.checkpoint.save.plan import TensorSpec
-from milepost.checkpoint.save.replica_check import Copies, Copy, name_of, two_tensors
+from milepost.checkpoint.save.replica_check import Replica, ReplicaCheck, key_conflict, name_of
 from milepost.errors import OvertakenError, SaveError
 from milepost.runtime.distributed import Ranks
 from milepost.tensors.dtensors import Sharding
@@ -21,7 +21,7 @@ from milepost.tensors.dtensors import Sharding
 Mesh = tuple[int, ...]
 
 
-class Whole(NamedTuple):
+class GlobalCapture(NamedTuple):
     """A capture whose specs also cover the tensors that only other ranks hold."""
 
     specs: list[TensorSpec]
@@ -30,13 +30,13 @@ class Whole(NamedTuple):
     deferred: list[bool]
     trees: dict[str, Node]
     get_hints: Callable[[], list[Hint]]
-    check_copies: Callable[[Ranks], None] = lambda _: None
+    check_replicas: Callable[[Ranks], None] = lambda _: None
     """For the writers of all ranks. Raises OvertakenError if copies were wrongly taken as equal."""
     is_on_gpus: bool = False
     """Whether any of several ranks has a tensor on one."""
 
 
-class _Form(NamedTuple):
+class _StageForm(NamedTuple):
     """A rank's specs without its own tensors. The ranks of one pipeline stage have the same.
 
     In place of ranks, a sharding has the number of one of the rank's meshes.
@@ -46,111 +46,111 @@ class _Form(NamedTuple):
     hints: list[Hint]
 
 
-class _Answer(NamedTuple):
+class _FormSummary(NamedTuple):
     """What a rank tells the others whenever a form has changed."""
 
     digest: str
     meshes: list[Mesh]
 
 
-class Census:
+class GlobalMetadata:
     """One rank's. Specs travel only when they have changed, and once for each distinct form."""
 
     def __init__(self) -> None:
         self._seen: Sequence[TensorSpec] | None = None
-        self._form, self._answer = _Form([], []), _Answer("", [])
-        self._answered: _Answer | None = None
+        self._form, self._summary = _StageForm([], []), _FormSummary("", [])
+        self._announced: _FormSummary | None = None
         self._specs: list[TensorSpec] = []
         self._hints: list[Hint] = []
-        self._copies = Copies([], [], 1)
-        self._apart = frozenset[str]()
+        self._check = ReplicaCheck([], [], 1)
+        self._diverged = frozenset[str]()
         self._by_each: dict[TensorSpec, TensorSpec] = {}
         self._is_on_gpus = False
-        self._agreements = 0
+        self._equal_saves = 0
         """How many saves in a row have found the copies equal."""
 
-    def take(
+    def gather(
         self,
         capture: Callable[[frozenset[str]], Capture],
         ranks: Ranks,
         *,
         may_assume: bool = False,
-    ) -> Whole:
+    ) -> GlobalCapture:
         """`capture` is given the ids of the tensors that each rank is to keep for itself.
 
         While the state keeps its form, this costs a fingerprint of each tensor that ranks have
         copies of, and one all-reduce of a few numbers. With `may_assume`, once copies on GPUs have
-        proved equal twice, the loop doesn't wait for the fingerprints: `check_copies` does.
+        proved equal twice, the loop doesn't wait for the fingerprints: `check_replicas` does.
         """
         if ranks.size == 1:
-            only = capture(self._apart)
+            only = capture(self._diverged)
             hints = functools.partial(hints_for, only)
-            return Whole(only.specs, only.sources, only.deferred, only.trees, hints)
+            return GlobalCapture(only.specs, only.sources, only.deferred, only.trees, hints)
         own: Capture | None = None
         while True:
             failure, has_changed, is_on_gpu, term = None, False, False, 0
-            is_put_off = may_assume and self._is_on_gpus and self._agreements >= 2
+            checks_late = may_assume and self._is_on_gpus and self._equal_saves >= 2
             try:
-                own = own or capture(self._apart)
-                if not (has_changed := self._look(own)):
-                    whole = self._whole(own)
+                own = own or capture(self._diverged)
+                if not (has_changed := self._has_new_form(own)):
+                    whole = self._complete(own)
                     is_on_gpu = any(source.is_cuda for source in own.sources)
-                    get_term = self._copies.term(whole.sources)
-                    term = 0 if is_put_off else get_term()
+                    get_term = self._check.start(whole.sources)
+                    term = 0 if checks_late else get_term()
             except Exception as error:
                 failure = error
-            facts = [failure is not None, has_changed, is_on_gpu, is_put_off, term]
-            failures, changes, on_gpus, put_off, total = ranks.total(facts)
+            facts = [failure is not None, has_changed, is_on_gpu, checks_late, term]
+            failures, changes, on_gpus, late, total = ranks.total(facts)
             if failures:
                 ranks.together(functools.partial(_raise, failure))
-            is_split = 0 < put_off < ranks.size  # Perhaps only one rank has given its metrics.
-            if not (changes or is_split) and self._copies.cancel(total):
+            is_split = 0 < late < ranks.size  # Perhaps only one rank has given its metrics.
+            if not (changes or is_split) and self._check.are_equal(total):
                 break
-            self._agreements = 0
+            self._equal_saves = 0
             if changes:
-                self._count(ranks)
+                self._exchange_forms(ranks)
             elif not is_split:
-                self._set_apart(whole.sources, ranks)
+                self._mark_diverged(whole.sources, ranks)
                 own = None
-        self._agreements, self._is_on_gpus = self._agreements + 1, bool(on_gpus)
-        if is_put_off:
-            whole = whole._replace(check_copies=functools.partial(self._check_late, get_term))
+        self._equal_saves, self._is_on_gpus = self._equal_saves + 1, bool(on_gpus)
+        if checks_late:
+            whole = whole._replace(check_replicas=functools.partial(self._check_late, get_term))
         return whole._replace(is_on_gpus=self._is_on_gpus)
 
     def _check_late(self, get_term: Callable[[], int], ranks: Ranks) -> None:
         [total] = ranks.total([ranks.together(get_term)])
-        if not self._copies.cancel(total):
-            self._agreements = 0
+        if not self._check.are_equal(total):
+            self._equal_saves = 0
             raise OvertakenError(
                 "A tensor that was the same on several ranks no longer is, so each must save its "
                 "own."
             )
 
-    def _whole(self, own: Capture) -> Whole:
-        places = {spec.id: place for place, spec in enumerate(own.specs) if spec.role != "own"}
-        private = [place for place, spec in enumerate(own.specs) if spec.role == "own"]
-        picks = [places.get(spec.id) for spec in self._specs] + private
+    def _complete(self, own: Capture) -> GlobalCapture:
+        indices = {spec.id: index for index, spec in enumerate(own.specs) if spec.role != "own"}
+        private = [index for index, spec in enumerate(own.specs) if spec.role == "own"]
+        picks = [indices.get(spec.id) for spec in self._specs] + private
         absent, common_hints = torch.empty(0, device="cpu"), self._hints
-        return Whole(
-            self._specs + [own.specs[place] for place in private],
+        return GlobalCapture(
+            self._specs + [own.specs[index] for index in private],
             [absent if pick is None else own.sources[pick] for pick in picks],
             [pick is not None and own.deferred[pick] for pick in picks],
             own.trees,
             lambda: common_hints + list(map(hints_for(own).__getitem__, private)),
         )
 
-    def _set_apart(self, sources: list[torch.Tensor], ranks: Ranks) -> None:
+    def _mark_diverged(self, sources: list[torch.Tensor], ranks: Ranks) -> None:
         """From now on, each rank saves its own values of the tensors whose copies differ."""
-        apart = set(self._apart)
-        for place, copy in self._copies.differing(sources, ranks).items():
-            spec = self._specs[place]
-            if spec.role == "first" or copy.meshes:
-                self._specs[place] = self._by_each[spec] = spec._replace(role="each")
+        diverged = set(self._diverged)
+        for index, replica in self._check.differing(sources, ranks).items():
+            spec = self._specs[index]
+            if spec.role == "first" or replica.meshes:
+                self._specs[index] = self._by_each[spec] = spec._replace(role="each")
             else:
-                apart.add(spec.id)
-        self._apart = frozenset(apart)
+                diverged.add(spec.id)
+        self._diverged = frozenset(diverged)
 
-    def _look(self, capture: Capture) -> bool:
+    def _has_new_form(self, capture: Capture) -> bool:
         """Whether the other ranks have yet to hear of this rank's form."""
         common = [spec for spec in capture.specs if spec.role != "own"]
         if common != self._seen:
@@ -162,23 +162,24 @@ class Census:
 
             specs = [s._replace(sharding=numbered(s.sharding)) if s.sharding else s for s in common]
             pairs = zip(capture.specs, hints_for(capture), strict=True)
-            self._form = _Form(specs, [hint for spec, hint in pairs if spec.role != "own"])
-            self._answer = _Answer(checksum(repr(specs).encode()), list(meshes))
+            self._form = _StageForm(specs, [hint for spec, hint in pairs if spec.role != "own"])
+            self._summary = _FormSummary(checksum(repr(specs).encode()), list(meshes))
         self._seen = common
-        return self._answer != self._answered
+        return self._summary != self._announced
 
-    def _count(self, ranks: Ranks) -> None:
-        self._answered = None
-        answers = ranks.exchange(self._answer)
+    def _exchange_forms(self, ranks: Ranks) -> None:
+        self._announced = None
+        summaries = ranks.exchange(self._summary)
         stages: dict[str, list[int]] = defaultdict(list)
-        for rank, answer in enumerate(answers):
-            stages[answer.digest].append(rank)
+        for rank, summary in enumerate(summaries):
+            stages[summary.digest].append(rank)
         forms = [(members, ranks.broadcast(self._form, members[0])) for members in stages.values()]
-        specs, self._hints, copies = join(forms, [answer.meshes for answer in answers], ranks.rank)
+        meshes = [summary.meshes for summary in summaries]
+        specs, self._hints, replicas = _merge_forms(forms, meshes, ranks.rank)
         # What has differed once will again, and the files should keep their form.
         self._specs = [self._by_each.get(spec, spec) for spec in specs]
-        self._copies = Copies(self._specs, copies, ranks.size)
-        self._answered = self._answer
+        self._check = ReplicaCheck(self._specs, replicas, ranks.size)
+        self._announced = self._summary
 
 
 def _raise(failure: Exception | None) -> None:
@@ -190,25 +191,25 @@ _Holder = tuple[int, int | None]
 """A stage, and which of its ranks' meshes a tensor lies on. None for a plain tensor."""
 
 
-def join(
-    forms: Sequence[tuple[list[int], _Form]], meshes: Sequence[list[Mesh]], rank: int
-) -> tuple[list[TensorSpec], list[Hint], list[Copy]]:
+def _merge_forms(
+    forms: Sequence[tuple[list[int], _StageForm]], meshes: Sequence[list[Mesh]], rank: int
+) -> tuple[list[TensorSpec], list[Hint], list[Replica]]:
     """The specs of the whole model, each with all the ranks that hold it, and `rank`'s copies."""
     first: dict[str, tuple[TensorSpec, Hint]] = {}
     holders: dict[str, list[_Holder]] = defaultdict(list)
     for stage, (members, form) in enumerate(forms):
         for spec, hint in zip(form.specs, form.hints, strict=True):
             known, _ = first.setdefault(spec.id, (spec, hint))
-            if known is not spec and _kind(known) != _kind(spec):
+            if known is not spec and _without_ranks(known) != _without_ranks(spec):
                 other = forms[holders[spec.id][0][0]][0][0]
-                raise two_tensors(
+                raise key_conflict(
                     f"The states of ranks {other} and {members[0]} differ: {name_of(spec)} is "
                     f"{_describe(known)} on one and {_describe(spec)} on the other"
                 )
             holders[spec.id].append((stage, spec.sharding.ranks[0] if spec.sharding else None))
 
     @functools.cache
-    def locate(held: tuple[_Holder, ...], sharding: Sharding | None) -> tuple[Sharding, Copy]:
+    def locate(held: tuple[_Holder, ...], sharding: Sharding | None) -> tuple[Sharding, Replica]:
         on = {
             member: (member,) if number is None else meshes[member][number]
             for stage, number in held
@@ -219,12 +220,12 @@ def join(
             raise LookupError(strays[0])
         whole = sharding.repeated(distinct) if sharding else Sharding.whole_on(tuple(sorted(on)))
         count = len(distinct) if sharding else 0
-        return whole, Copy.among(whole, rank, spans_stages=len(held) > 1, meshes=count)
+        return whole, Replica.among(whole, rank, spans_stages=len(held) > 1, meshes=count)
 
-    specs, copies = [], []
+    specs, replicas = [], []
     for tensor_id, (spec, _) in first.items():
         try:
-            sharding, copy = locate(tuple(holders[tensor_id]), spec.sharding)
+            sharding, replica = locate(tuple(holders[tensor_id]), spec.sharding)
         except LookupError as error:
             raise SaveError(
                 f"{name_of(spec)} lies on a mesh that includes rank {error}, whose state lacks it "
@@ -232,11 +233,11 @@ def join(
             ) from None
         is_everyones = not spec.sharding and len(sharding.ranks) == len(meshes)
         specs.append(spec._replace(sharding=None if is_everyones else sharding))
-        copies.append(copy)
-    return specs, [hint for _, hint in first.values()], copies
+        replicas.append(replica)
+    return specs, [hint for _, hint in first.values()], replicas
 
 
-def _kind(spec: TensorSpec) -> TensorSpec:
+def _without_ranks(spec: TensorSpec) -> TensorSpec:
     return spec._replace(sharding=spec.sharding and spec.sharding._replace(ranks=()))
 
 

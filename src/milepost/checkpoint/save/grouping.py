@@ -41,14 +41,14 @@ _SAME, _UNKNOWN, _CHANGED = 0, 1, 2
 
 
 @dataclass(slots=True)
-class _Tensor:
+class _Tracked:
     spec: TensorSpec
     size: int
     group: int = 0
     hint: Hint = None
-    look: Hashable = None
+    digest: Hashable = None
     """What the last save saw of this rank's piece."""
-    quiet: int = 0
+    unchanged_saves: int = 0
     """For how many saves it has looked the same, in its present group."""
     patience: int = 1
     """For how many it must, to count as steady. It grows whenever that has proved of no use."""
@@ -67,7 +67,7 @@ class Grouping:
         """The group of each spec that was last given to `follow`."""
         self._world_size, self.takes_hints = world_size, takes_hints
         self._specs: Sequence[TensorSpec] = ()
-        self._in_order: list[_Tensor] = []
+        self._in_order: list[_Tracked] = []
         self._common: list[int] = []
         self._own: list[int] = []
         self._inherited = (
@@ -80,85 +80,85 @@ class Grouping:
             self._specs = specs  # The next capture reuses these very objects, which compare faster.
             return
         hints: list[Hint] = get_hints() if self.takes_hints else [None] * len(specs)
-        before = [self._specs[place] for place in self._common]
+        before = [self._specs[index] for index in self._common]
         known = {tensor.spec: tensor for tensor in self._in_order}
         tensors = [known.get(s) or self._new(s, hint) for s, hint in zip(specs, hints, strict=True)]
         self._specs, self._in_order, self._inherited = specs, tensors, {}
         self._common, self._own = [], []
-        for place in sorted(range(len(specs)), key=lambda place: specs[place].id):
-            is_own = self._world_size > 1 and specs[place].role == "own"
-            (self._own if is_own else self._common).append(place)
+        for index in sorted(range(len(specs)), key=lambda index: specs[index].id):
+            is_own = self._world_size > 1 and specs[index].role == "own"
+            (self._own if is_own else self._common).append(index)
         # If only this rank's own tensors have changed, the other ranks don't come here.
-        if before != [specs[place] for place in self._common]:
+        if before != [specs[index] for index in self._common]:
             self._take_hints(self._common, hints)
         self._take_hints(self._own, hints)
         self.groups = [tensor.group for tensor in tensors]
 
-    def observe(self, looks: Mapping[int, Hashable], ranks: Ranks) -> None:
+    def observe(self, digests: Mapping[int, Hashable], ranks: Ranks) -> None:
         """Learns from what a save saw of each spec: a fingerprint, or a sample of its bytes."""
         verdicts = [_SAME] * len(self._in_order)
-        for place, look in looks.items():
-            tensor = self._in_order[place]
-            if look != tensor.look:
-                verdicts[place] = _UNKNOWN if tensor.look is None else _CHANGED
-                tensor.look = look
-        agreed = ranks.largest([verdicts[place] for place in self._common])
+        for index, digest in digests.items():
+            tensor = self._in_order[index]
+            if digest != tensor.digest:
+                verdicts[index] = _UNKNOWN if tensor.digest is None else _CHANGED
+                tensor.digest = digest
+        agreed = ranks.largest([verdicts[index] for index in self._common])
         self._take_verdicts(self._common, agreed)
-        self._take_verdicts(self._own, [verdicts[place] for place in self._own])
+        self._take_verdicts(self._own, [verdicts[index] for index in self._own])
         self.groups = [tensor.group for tensor in self._in_order]
 
-    def _new(self, spec: TensorSpec, hint: Hint) -> _Tensor:
+    def _new(self, spec: TensorSpec, hint: Hint) -> _Tracked:
         group = self._inherited.get(spec.id, 0)
-        return _Tensor(spec, byte_count(spec.dtype, spec.shape), group, hint if group else None)
+        return _Tracked(spec, byte_count(spec.dtype, spec.shape), group, hint if group else None)
 
-    def _take_hints(self, places: list[int], hints: list[Hint]) -> None:
+    def _take_hints(self, indices: list[int], hints: list[Hint]) -> None:
         candidates = []
-        for place in places:
-            tensor, hint = self._in_order[place], hints[place]
+        for index in indices:
+            tensor, hint = self._in_order[index], hints[index]
             if hint != tensor.hint:
                 tensor.hint = hint
                 if hint is None:
-                    tensor.group, tensor.look, tensor.quiet = 0, None, 0
+                    tensor.group, tensor.digest, tensor.unchanged_saves = 0, None, 0
                 elif not tensor.group:
                     candidates.append(tensor)
-        self._form_groups(candidates, places)
+        self._form_groups(candidates, indices)
 
-    def _take_verdicts(self, places: list[int], verdicts: Sequence[float]) -> None:
+    def _take_verdicts(self, indices: list[int], verdicts: Sequence[float]) -> None:
         candidates = []
-        for place, verdict in zip(places, verdicts, strict=True):
-            tensor = self._in_order[place]
+        for index, verdict in zip(indices, verdicts, strict=True):
+            tensor = self._in_order[index]
             if verdict == _CHANGED:
                 if tensor.group:
-                    tensor.patience = 1 if tensor.quiet >= _PAYING_SAVES else 4 * tensor.patience
-                    tensor.group, tensor.look = 0, None
-                tensor.quiet = 0
+                    tensor.patience = (
+                        1 if tensor.unchanged_saves >= _PAYING_SAVES else 4 * tensor.patience
+                    )
+                    tensor.group, tensor.digest = 0, None
+                tensor.unchanged_saves = 0
             elif verdict == _SAME:
-                tensor.quiet += 1
-                if not tensor.group and tensor.quiet >= tensor.patience:
+                tensor.unchanged_saves += 1
+                if not tensor.group and tensor.unchanged_saves >= tensor.patience:
                     candidates.append(tensor)
-        self._form_groups(candidates, places)
+        self._form_groups(candidates, indices)
 
-    def _form_groups(self, candidates: list[_Tensor], places: list[int]) -> None:
+    def _form_groups(self, candidates: list[_Tracked], indices: list[int]) -> None:
         """Newcomers get new groups, since joining an old one would change its file."""
         if not candidates:
             return
-        tensors = [self._in_order[place] for place in places]
+        tensors = [self._in_order[index] for index in indices]
         least = max(_LEAST_BYTES, _LEAST_SHARE * sum(t.size for t in tensors if not t.group))
         taken = {(tensor.spec.part, tensor.group) for tensor in tensors}
-        batches: dict[tuple[str, Hint], list[_Tensor]] = defaultdict(list)
+        first = _FIRST_OWN_GROUP if indices is self._own else 1
+        stride = min(2, self._world_size)
+        batches: dict[tuple[str, Hint], list[_Tracked]] = defaultdict(list)
         for tensor in candidates:
             batches[tensor.spec.part, tensor.hint].append(tensor)
         for (part, _), batch in batches.items():
             if sum(tensor.size for tensor in batch) < least:
                 continue
-            first, stride = (
-                (_FIRST_OWN_GROUP if places is self._own else 1),
-                min(2, self._world_size),
-            )
             group = next(n for n in itertools.count(first, stride) if (part, n) not in taken)
             taken.add((part, group))
             for tensor in batch:
-                tensor.group, tensor.look, tensor.quiet = group, None, 0
+                tensor.group, tensor.digest, tensor.unchanged_saves = group, None, 0
 
 
 def _groups_in(manifest: Manifest) -> dict[str, int]:
@@ -176,42 +176,42 @@ def _groups_in(manifest: Manifest) -> dict[str, int]:
 
 def hints_for(capture: Capture) -> list[Hint]:
     """One for each spec. Without a sign that some of it is steady, a part stays in one file."""
-    by_identity, hints = _hints_of_parameters(capture.objects), list[Hint]()
-    trained = {place for places in capture.in_optimizers for place in places}
+    by_identity, hints = _hints_of_parameters(capture.index), list[Hint]()
+    trained = {index for indices in capture.in_optimizers for index in indices}
     sizes = [byte_count(spec.dtype, spec.shape) for spec in capture.specs]
     marked, active, totals = set(), set(), defaultdict[str, int](int)
-    for place, (spec, source) in enumerate(zip(capture.specs, capture.sources, strict=True)):
-        key = None if place in trained else identity(source)
+    for index, (spec, source) in enumerate(zip(capture.specs, capture.sources, strict=True)):
+        key = None if index in trained else identity(source)
         hints.append(by_identity.get(key))
         if hints[-1]:
             marked.add(spec.part)
         elif key in by_identity:
-            trained.add(place)
-        if place in trained or spec.role != "own":
+            trained.add(index)
+        if index in trained or spec.role != "own":
             active.add(spec.part)
-        totals[spec.part] += sizes[place]
+        totals[spec.part] += sizes[index]
     mixed = marked | active
     frozen = {spec.id for spec, hint in zip(capture.specs, hints, strict=True) if hint == "frozen"}
-    for place, spec in enumerate(capture.specs):
-        if hints[place] or place in trained:
+    for index, spec in enumerate(capture.specs):
+        if hints[index] or index in trained:
             continue
         # A quantized weight's scales have keys such as `weight.absmax`.
         if frozen.intersection(itertools.accumulate(spec.id.split("."), "{}.{}".format)):
-            hints[place] = "frozen"
+            hints[index] = "frozen"
             continue
         # Beside frozen weights, large buffers are likely to be their scales or tables.
-        is_beside_frozen = spec.part in marked and sizes[place] >= _LARGE_BYTES
+        is_beside_frozen = spec.part in marked and sizes[index] >= _LARGE_BYTES
         is_plain_data = spec.part not in mixed and totals[spec.part] >= _LARGE_BYTES
         if is_beside_frozen or is_plain_data:
-            hints[place] = "untrained"
+            hints[index] = "untrained"
     return hints
 
 
-def _hints_of_parameters(index: StateIndex) -> dict[Hashable, Hint]:
-    modules = [m.model if isinstance(m, Variant) else m for m in index.modules.values()]
+def _hints_of_parameters(state: StateIndex) -> dict[Hashable, Hint]:
+    modules = [m.model if isinstance(m, Variant) else m for m in state.modules.values()]
     parameters: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
-    parameters += [tensor for tensor in index.loose.values() if tensor.requires_grad]
-    trained = {p for optimizer in index.optimizers for p in parameters_of(optimizer)}
+    parameters += [tensor for tensor in state.loose.values() if tensor.requires_grad]
+    trained = {p for optimizer in state.optimizers for p in parameters_of(optimizer)}
     known: dict[Hashable, Hint] = {}
     for parameter in parameters:
         is_untrained = bool(trained) and parameter not in trained
@@ -219,7 +219,7 @@ def _hints_of_parameters(index: StateIndex) -> dict[Hashable, Hint]:
         known |= dict.fromkeys(
             _identities(parameter), hint if parameter.requires_grad else "frozen"
         )
-    for variant in index.modules.values():
+    for variant in state.modules.values():
         if isinstance(variant, Variant):
             known |= {key: None for t in variant.stand_ins.values() for key in _identities(t)}
     return known

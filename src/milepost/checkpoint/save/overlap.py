@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from milepost.checkpoint.save.device_copies import Copy, Devices
-from milepost.checkpoint.save.staging import Schedule, Stretch
+from milepost.checkpoint.save.device_copies import CopyStreams, DeviceCopy
+from milepost.checkpoint.save.staging import CopySchedule, Segment
 from milepost.device import cuda
 from milepost.device.cuda import CopyStream
 from milepost.runtime.threads import for_each
@@ -82,46 +82,46 @@ class WriteCheck:
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
-        devices: Sequence[CopyStream | None],
+        streams: Sequence[CopyStream | None],
         deferred: Collection[int],
-        schedule: Schedule,
+        schedule: CopySchedule,
     ) -> None:
         self._readers: dict[CopyStream, dict[int, CheckedReader]] = {}
         self._flags: dict[CopyStream, torch.Tensor] = {}
-        for device in Devices.distinct([devices[slot] for slot in deferred]):
-            own = [slot for slot in deferred if devices[slot] is device]
+        for stream in CopyStreams.distinct([streams[slot] for slot in deferred]):
+            own = [slot for slot in deferred if streams[slot] is stream]
             with torch.inference_mode(False):  # Another thread will write to the flags.
                 flags = torch.zeros(len(own), dtype=torch.bool, device=tensors[own[0]].device)
                 readers = [CheckedReader(tensors[s], f) for s, f in zip(own, flags, strict=True)]
-            self._readers[device], self._flags[device] = dict(zip(own, readers, strict=True)), flags
-        self._hashes: dict[Stretch, bytes] = {}
+            self._readers[stream], self._flags[stream] = dict(zip(own, readers, strict=True)), flags
+        self._hashes: dict[Segment, bytes] = {}
         self._changed: list[int] = []
 
-        def note(stretch: Stretch) -> None:
-            slot, start, size, _ = stretch
-            self._hashes[stretch] = hash_of_range(tensors[slot], start, size)
+        def note(segment: Segment) -> None:
+            slot, start, size, _ = segment
+            self._hashes[segment] = hash_of_range(tensors[slot], start, size)
 
-        stretches = (stretch for _, job in schedule.later for stretch in job)
-        on_host = [s for s in stretches if s.slot in deferred and not devices[s.slot]]
+        segments = (segment for _, job in schedule.later for segment in job)
+        on_host = [s for s in segments if s.slot in deferred and not streams[s.slot]]
         for_each(on_host, note, threads_for(sum(s.size for s in on_host), len(on_host)))
 
-    def reader(self, device: CopyStream, slot: int) -> CheckedReader | None:
+    def reader(self, stream: CopyStream, slot: int) -> CheckedReader | None:
         """What a device must copy this slot through, if it is deferred."""
-        return self._readers.get(device, {}).get(slot)
+        return self._readers.get(stream, {}).get(slot)
 
-    def compare(self, stretch: Stretch, address: int) -> None:
+    def compare(self, segment: Segment, address: int) -> None:
         """Looks at a stretch of a host tensor that has just been copied to `address`."""
-        expected = self._hashes.get(stretch)
-        if expected and hash_of_memory(address, stretch.size) != expected:
-            self._changed.append(stretch.slot)
+        expected = self._hashes.get(segment)
+        if expected and hash_of_memory(address, segment.size) != expected:
+            self._changed.append(segment.slot)
 
     def changed_slots(self) -> list[int]:
         """Those whose copy differs. Ask once all have been copied."""
         changed = list(self._changed)
-        for device, readers in self._readers.items():
+        for stream, readers in self._readers.items():
             flags = bytearray(len(readers))
             # They go by the copies' queue, so that this doesn't wait for the training's work.
-            wait = device.queue([Copy(memoryview(flags), self._flags[device], 0).begin])
+            wait = stream.queue([DeviceCopy(memoryview(flags), self._flags[stream], 0).begin])
             wait()
             changed += [slot for slot, flag in zip(readers, flags, strict=True) if flag]
         return changed

@@ -17,14 +17,14 @@ from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save import staging
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import Gather, Save, commit
-from milepost.checkpoint.save.dedup import SharedFiles
-from milepost.checkpoint.save.device_copies import Devices, clones_that_fit
-from milepost.checkpoint.save.global_metadata import Census, Whole
+from milepost.checkpoint.save.dedup import Deduplicator
+from milepost.checkpoint.save.device_copies import CopyStreams, clones_that_fit
+from milepost.checkpoint.save.global_metadata import GlobalCapture, GlobalMetadata
 from milepost.checkpoint.save.grouping import Grouping
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
-from milepost.checkpoint.save.plan_cache import Recollection
+from milepost.checkpoint.save.plan_cache import CacheEntries
 from milepost.checkpoint.save.snapshot import Snapshot, Sources
-from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, Buffer, Schedule
+from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, Buffer, CopySchedule
 from milepost.checkpoint.state import parts
 from milepost.data.rng import RNG
 from milepost.data.streams.datasets_library import shuffle_generators
@@ -51,7 +51,7 @@ class Request(NamedTuple):
     """Whether the writer may be left to check a GPU's fingerprints, at the risk of this save."""
 
 
-class _Form(NamedTuple):
+class _ScheduleKey(NamedTuple):
     """What a schedule is made for."""
 
     plan: SavePlan
@@ -64,33 +64,36 @@ class Pipeline:
 
     def __init__(self, root: Location, memory: int | None, rank: int, world_size: int) -> None:
         self.buffer = Buffer(memory, world_size)
-        self._root, self._place = root, (rank, world_size)
-        self._recollection: Recollection = {}
-        self._census = Census()
+        self._root, self._rank_and_size = root, (rank, world_size)
+        self._cached: CacheEntries = {}
+        self._metadata = GlobalMetadata()
         self._grouping = Grouping(world_size)
-        self._shared = SharedFiles(root, rank)
-        self._devices = Devices()
+        self._deduplicator = Deduplicator(root, rank)
+        self._streams = CopyStreams()
         self._plan: SavePlan | None = None
-        self._scheduled: tuple[_Form, Schedule] | None = None
-        self._saved_specs: Sequence[TensorSpec] = ()
-        self._has_saved = False
+        self._scheduled: tuple[_ScheduleKey, CopySchedule] | None = None
+        self._saved_specs: Sequence[TensorSpec] | None = None
 
     def start_over(self, resumed: Checkpoint | None = None) -> None:
         """For when the directory's newest checkpoints aren't those that were last saved."""
-        self._shared.start_over()
+        self._deduplicator.start_over()
         if resumed:
             takes_hints = self._grouping.takes_hints
-            self._grouping = Grouping(self._place[1], resumed.manifest, takes_hints=takes_hints)
+            self._grouping = Grouping(
+                self._rank_and_size[1], resumed.manifest, takes_hints=takes_hints
+            )
 
-    def warm(self, state: Mapping[str, Any], ranks: Ranks | None = None) -> Callable[[], None]:
+    def warm(self, state: Mapping[str, Any]) -> Callable[[], None]:
         """Returns what is left to do, in the background."""
-        capture = self._capture(state, "none", lambda _: False, ranks or Ranks(alone=True))
+        capture = self._capture(state, "none", lambda _: False, Ranks(alone=True))
         with gc_paused():
             plan = self._plan_for(capture)
         # Where steady files are on disk already, no save will need room for them.
-        skipped = {file.label for file in plan.files if file.is_steady and self._shared.has_any()}
-        self._schedule_for(_Form(plan, skipped, [AT_ONCE] * len(plan.slots)))
-        if streams := Devices.distinct(self._devices.of(capture.sources)):
+        skipped = {
+            file.label for file in plan.files if file.is_steady and self._deduplicator.has_any()
+        }
+        self._schedule_for(_ScheduleKey(plan, skipped, [AT_ONCE] * len(plan.slots)))
+        if streams := CopyStreams.distinct(self._streams.of(capture.sources)):
             return functools.partial(self.buffer.pin, streams[0].device)
         return self.buffer.touch
 
@@ -105,43 +108,39 @@ class Pipeline:
             return save
         # A failure on one rank may have left it with other groups than the others.
         self._grouping = Grouping(ranks.size, takes_hints=False)
-        self._devices.drain()  # Or the first snapshot's copies would land on the second's.
+        self._streams.drain()  # Or the first snapshot's copies would land on the second's.
         return ranks.together(take)
 
     def finish(
-        self,
-        save: Save,
-        ranks: Ranks,
-        owner: DirectoryOwner | None,
-        gather: Gather = lambda *_: None,
+        self, save: Save, ranks: Ranks, owner: DirectoryOwner | None, gather: Gather
     ) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
-        checkpoint = commit(save, self._root, self._shared, ranks, owner, gather)
-        self._shared.note(checkpoint.manifest)
-        self._grouping.observe(save.looks(), ranks)
+        checkpoint = commit(save, self._root, self._deduplicator, ranks, owner, gather)
+        self._deduplicator.remember(checkpoint.manifest)
+        self._grouping.observe(save.digests(), ranks)
         self.buffer.release_if_scarce()
         return checkpoint
 
-    def _take_snapshot(self, request: Request, capture: Whole) -> Save:
+    def _take_snapshot(self, request: Request, capture: GlobalCapture) -> Save:
         step, time, state, metrics, *_ = request
         scores = encode_scores(metrics)
         with gc_paused():
             plan = self._plan_for(capture)
             live = _local_pieces(list(map(capture.sources.__getitem__, plan.order)), plan)
-            survey = self._shared.survey(plan, live, may_assume=request.may_assume)
+            survey = self._deduplicator.find_unchanged(plan, live, may_assume=request.may_assume)
             skipped = set(survey.unchanged)
             try:
                 snapshot = self._snapshot(plan, live, capture.deferred, skipped)
             except torch.OutOfMemoryError:  # The GPU has no room to check an overlapped copy.
-                self._devices.drain()
+                self._streams.drain()
                 snapshot = self._snapshot(plan, live, [False] * len(plan.specs), skipped)
-        if not self._has_saved and self._place[0] == 0:
+        if self._saved_specs is None and self._rank_and_size[0] == 0:
             _warn_of_inexact_data(state)
-        self._saved_specs, self._has_saved = plan.specs, True
+        self._saved_specs = plan.specs
         may_be_overtaken = (
             capture.is_on_gpus if request.overlap == "auto" else request.overlap != "none"
         )
-        checks = capture.check_copies, may_be_overtaken
+        checks = capture.check_replicas, may_be_overtaken
         return Save(step, time, scores, capture.trees, plan, survey, live, snapshot, *checks)
 
     def _capture(
@@ -151,61 +150,59 @@ class Pipeline:
         may_defer: Callable[[torch.optim.Optimizer], bool],
         ranks: Ranks,
         may_assume: bool = False,
-    ) -> Whole:
-        def capture_own(apart: frozenset[str]) -> Capture:
-            self._devices.drain()
-            capture = Capture(state, overlap, *self._place, may_defer, self._recollection, apart)
-            self._recollection = capture.recollection
+    ) -> GlobalCapture:
+        def capture_own(diverged: frozenset[str]) -> Capture:
+            self._streams.drain()
+            capture = Capture(
+                state, overlap, *self._rank_and_size, may_defer, self._cached, diverged
+            )
+            self._cached = capture.cached
             accelerator.finish_transfers(map(local_part, capture.sources))
             return capture
 
         with gc_paused():
-            return self._census.take(capture_own, ranks, may_assume=may_assume)
+            return self._metadata.gather(capture_own, ranks, may_assume=may_assume)
 
-    def _plan_for(self, capture: Whole) -> SavePlan:
+    def _plan_for(self, capture: GlobalCapture) -> SavePlan:
         """The last plan serves again for as long as the state keeps its form and its groups."""
         self._grouping.follow(capture.specs, capture.get_hints)
-        plan, groups = self._plan, self._grouping.groups
+        plan, specs, groups = self._plan, capture.specs, self._grouping.groups
         first_part = names.escape(next(iter(capture.trees)))
-        if not plan or (plan.specs, plan.first_part, plan.groups) != (
-            capture.specs,
-            first_part,
-            groups,
-        ):
-            plan = self._plan = SavePlan(capture.specs, first_part, *self._place, groups)
-        plan.specs = capture.specs
+        if not plan or (plan.specs, plan.first_part, plan.groups) != (specs, first_part, groups):
+            plan = self._plan = SavePlan(specs, first_part, *self._rank_and_size, groups)
+        plan.specs = specs  # The next capture reuses these very objects, which compare faster.
         return plan
 
     def _snapshot(
-        self, plan: SavePlan, live: list[torch.Tensor], may_wait: list[bool], skipped: set[str]
+        self, plan: SavePlan, live: list[torch.Tensor], deferrable: list[bool], skipped: set[str]
     ) -> Snapshot:
         """Decides where each slot is copied from, and by when, and copies what is due at once."""
-        tensors, devices = list(live), self._devices.of(live)
-        urgency = [BEFORE_STEP if may_wait[place] else AT_ONCE for place in plan.order]
+        tensors, streams = list(live), self._streams.of(live)
+        urgency = [BEFORE_STEP if deferrable[index] else AT_ONCE for index in plan.order]
         for file in plan.files:
             if file.is_steady:  # It was fingerprinted just now, and the copy must be of the same.
                 level = AT_LEISURE if file.label in skipped else AT_ONCE
                 urgency[file.slots.start : file.slots.stop] = [level] * len(file.slots)
         # By a state's second save, the training has shown how much memory it needs.
-        if any(devices) and plan.specs == self._saved_specs:
-            for number, clone in _clones(tensors, devices, urgency).items():
+        if any(streams) and plan.specs == self._saved_specs:
+            for number, clone in _clones(tensors, streams, urgency).items():
                 tensors[number], urgency[number] = clone, AT_LEISURE
         deferred = {n: plan.ids[n] for n, level in enumerate(urgency) if level == BEFORE_STEP}
-        schedule = self._schedule_for(_Form(plan, skipped, urgency))
-        return Snapshot(Sources(tensors, devices, deferred), schedule, self.buffer)
+        schedule = self._schedule_for(_ScheduleKey(plan, skipped, urgency))
+        return Snapshot(Sources(tensors, streams, deferred), schedule, self.buffer)
 
-    def _schedule_for(self, form: _Form) -> Schedule:
+    def _schedule_for(self, key: _ScheduleKey) -> CopySchedule:
         if self._scheduled:
             made_for, schedule = self._scheduled
-            if made_for == form and schedule.ring_size == self.buffer.reserve(*schedule.needs):
+            if made_for == key and schedule.ring_size == self.buffer.reserve(*schedule.needs):
                 return schedule
         chunks = [
             chunk
-            for file in form.plan.files
-            if file.label not in form.skipped
-            for chunk in staging.chunks_of(file, form.plan.slots, self._root.chunk_size(file.size))
+            for file in key.plan.files
+            if file.label not in key.skipped
+            for chunk in staging.chunks_of(file, key.plan.slots, self._root.chunk_size(file.size))
         ]
-        self._scheduled = form, Schedule(chunks, form.urgency, self.buffer.reserve)
+        self._scheduled = key, CopySchedule(chunks, key.urgency, self.buffer.reserve)
         return self._scheduled[1]
 
 
@@ -227,15 +224,15 @@ def _local_pieces(whole: list[torch.Tensor], plan: SavePlan) -> list[torch.Tenso
 
 
 def _clones(
-    tensors: list[torch.Tensor], devices: list[CopyStream | None], urgency: list[int]
+    tensors: list[torch.Tensor], streams: list[CopyStream | None], urgency: list[int]
 ) -> dict[int, torch.Tensor]:
     """By slot. What the training would wait for first is the first to get spare memory."""
     pressing = [
         n for n in sorted(range(len(tensors)), key=urgency.__getitem__) if urgency[n] != AT_LEISURE
     ]
     clones: dict[int, torch.Tensor] = {}
-    for device in Devices.distinct(devices):
-        clones |= clones_that_fit(device, {n: tensors[n] for n in pressing if devices[n] is device})
+    for stream in CopyStreams.distinct(streams):
+        clones |= clones_that_fit(stream, {n: tensors[n] for n in pressing if streams[n] is stream})
     return clones
 
 

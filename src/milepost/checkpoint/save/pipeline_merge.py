@@ -12,7 +12,7 @@ from milepost.checkpoint.state import optimizer_form
 from milepost.errors import SaveError
 from milepost.runtime.distributed import Ranks
 
-_OWN = "Where it is one rank's own, set its attribute per_rank = True."
+_ADVICE = "Where it is one rank's own, set its attribute per_rank = True."
 
 
 class SameAs(NamedTuple):
@@ -25,25 +25,25 @@ def without_repeats(
     trees: Mapping[str, Node], digests: dict[str, str], ranks: Ranks
 ) -> dict[str, Node]:
     """Of all the ranks of one stage, only the first sends that stage's trees."""
-    everyones = ranks.exchange(digests)
-    firsts = {name: [own[name] for own in everyones].index(digests[name]) for name in trees}
+    by_rank = ranks.exchange(digests)
+    firsts = {name: [own[name] for own in by_rank].index(digests[name]) for name in trees}
     return {n: trees[n] if first == ranks.rank else SameAs(first) for n, first in firsts.items()}
 
 
-def joined(part: str, trees: Sequence[Node]) -> list[Node]:
+def merge_trees(part: str, trees: Sequence[Node]) -> list[Node]:
     """Takes each rank's tree. Gives one for all, unless some of the part is each rank's own."""
     senders: dict[int, list[int]] = {}
     for rank, tree in enumerate(trees):
         first = tree.rank if type(tree) is SameAs else 0 if tree is trees[0] else rank
         senders.setdefault(first, []).append(rank)
-    nodes = _join(part, [trees[first] for first in senders], list(senders.values()))
+    nodes = _merge(part, [trees[first] for first in senders], list(senders.values()))
     if all(node is nodes[0] for node in nodes):
         return nodes[:1]
     by_rank = {r: node for node, ranks in zip(nodes, senders.values(), strict=True) for r in ranks}
     return [by_rank[rank] for rank in range(len(trees))]
 
 
-def _join(
+def _merge(
     path: str, nodes: list[Node], holders: list[list[int]], is_divided: bool = False
 ) -> list[Node]:
     """One for each of `nodes`. Those that have become equal are the same object."""
@@ -52,24 +52,26 @@ def _join(
         return nodes
     if all(type(node) is Noted and node.note["type"] == "module" for node in nodes):
         is_own = any(node.note.get("per_rank") for node in nodes)
-        return nodes if is_own else _modules(path, nodes, holders)
+        return nodes if is_own else _merge_modules(path, nodes, holders)
     if type(first) is Noted:
-        inner = _join(path, [node.node for node in nodes], holders, bool(first.note.get("divided")))
-        return _noted_again([node.note for node in nodes], inner)
+        inner = _merge(
+            path, [node.node for node in nodes], holders, bool(first.note.get("divided"))
+        )
+        return _reattach_notes([node.note for node in nodes], inner)
     if type(first) is dict and all(_is_optimizer(node) for node in nodes):
         contents = [node["optimizer"] for node in nodes]
         if any(content.get("per_rank") for content in contents):
             return nodes
         if not is_divided:
             _check_slots(path, contents, holders)
-        return _optimizers(path, contents, holders)
+        return _merge_optimizers(path, contents, holders)
     if type(first) in (dict, list):
-        return _dicts_of_shards(_containers(path, nodes, holders), holders)
+        return _merge_shard_dicts(_merge_containers(path, nodes, holders), holders)
     # `repr`, since 1 == 1.0 == True.
     return [first] * len(nodes) if len(set(map(repr, nodes))) == 1 else nodes
 
 
-def _noted_again(notes: list[Note], inner: list[Node]) -> list[Node]:
+def _reattach_notes(notes: list[Note], inner: list[Node]) -> list[Node]:
     if type(inner[0]) is Noted:  # They have turned out to be stages, and a node has one note.
         added = {"stages": inner[0].note["stages"]}
         if notes[0]["type"] == "state_dict":
@@ -85,21 +87,21 @@ def _is_optimizer(node: dict[str, Any]) -> bool:
     return type(node.get("optimizer")) is dict and "names" in node["optimizer"]
 
 
-def _containers(path: str, nodes: list[Any], holders: list[list[int]]) -> list[Node]:
+def _merge_containers(path: str, nodes: list[Any], holders: list[list[int]]) -> list[Node]:
     keys = [list(node) if type(node) is dict else list(range(len(node))) for node in nodes]
     outcomes = [node.copy() for node in nodes]
     common = set(keys[0]).intersection(*keys)
     is_one = all(own == keys[0] for own in keys)
     for key in (key for key in keys[0] if key in common):
         within = path if key in ("dict", "ordered_dict", "tuple") else f"{path}.{key}"
-        children = _join(within, [node[key] for node in nodes], holders)
+        children = _merge(within, [node[key] for node in nodes], holders)
         is_one = is_one and all(child is children[0] for child in children)
         for outcome, child in zip(outcomes, children, strict=True):
             outcome[key] = child
     return outcomes[:1] * len(nodes) if is_one else outcomes
 
 
-def _dicts_of_shards(nodes: list[Node], holders: list[list[int]]) -> list[Node]:
+def _merge_shard_dicts(nodes: list[Node], holders: list[list[int]]) -> list[Node]:
     """Dicts whose DTensors have other keys on other ranks are stages too. Others stay apart."""
     tag = next(iter(nodes[0]), None) if type(nodes[0]) is dict else None
     if tag not in ("dict", "ordered_dict") or not all(
@@ -110,10 +112,10 @@ def _dicts_of_shards(nodes: list[Node], holders: list[list[int]]) -> list[Node]:
     common = set(entries[0]).intersection(*entries)
     if not any(_is_common(own[key]) for own in entries for key in own.keys() - common):
         return nodes
-    return _united({"type": "stages"}, tag, entries, holders)
+    return _union({"type": "stages"}, tag, entries, holders)
 
 
-def _modules(path: str, nodes: list[Noted], holders: list[list[int]]) -> list[Node]:
+def _merge_modules(path: str, nodes: list[Noted], holders: list[list[int]]) -> list[Node]:
     entries = [node.node["dict"] for node in nodes]
     note: Note = {"type": "module", "metadata": {}}
     ids: dict[str, Node] = {}
@@ -127,12 +129,12 @@ def _modules(path: str, nodes: list[Noted], holders: list[list[int]]) -> list[No
             if (found := _common_id(item)) and ids.setdefault(key, found) != found:
                 raise SaveError(
                     f"{path}.{key} is tied to another weight on rank {ranks[0]} than on a lower "
-                    f"rank. Tie it alike on all that hold it. {_OWN}"
+                    f"rank. Tie it alike on all that hold it. {_ADVICE}"
                 )
-    return _united(note, "dict", entries, holders)
+    return _union(note, "dict", entries, holders)
 
 
-def _united(
+def _union(
     note: Note, tag: str, entries: list[dict[str, Node]], holders: list[list[int]]
 ) -> list[Node]:
     """Each gets the keys of all. Under its own keys it keeps its own values."""
@@ -173,18 +175,20 @@ def _check_slots(path: str, contents: list[dict[str, Any]], holders: list[list[i
             if has_state.setdefault(name or number, number in numbers) != (number in numbers):
                 raise SaveError(
                     f"{path} has state for {name or number} on only some of the ranks that train "
-                    f"it, as rank {ranks[0]} shows. {_OWN}"
+                    f"it, as rank {ranks[0]} shows. {_ADVICE}"
                 )
 
 
-def _optimizers(path: str, contents: list[dict[str, Any]], holders: list[list[int]]) -> list[Node]:
+def _merge_optimizers(
+    path: str, contents: list[dict[str, Any]], holders: list[list[int]]
+) -> list[Node]:
     if any(content["names"] != contents[0]["names"] for content in contents):
         whole = _whole_optimizer(path, contents, holders)
         numbers = {name: number for number, name in enumerate(whole["names"])}
-        states = _slots(contents, lambda own, number: numbers[own["names"][number]])
+        states = _merge_slots(contents, lambda own, number: numbers[own["names"][number]])
         contents = [whole] * len(contents)
     else:  # Under ZeRO each has the slots of some parameters. A setting may differ too.
-        states = _slots(contents, lambda _, number: number)
+        states = _merge_slots(contents, lambda _, number: number)
     pairs = zip(contents, states, strict=True)
     nodes = [{"optimizer": content | {"state": {"dict": slots}}} for content, slots in pairs]
     return nodes[:1] * len(nodes) if all(node == nodes[0] for node in nodes) else nodes
@@ -203,18 +207,18 @@ def _whole_optimizer(
         if None in trained:
             raise SaveError(
                 f"{path} trains other parameters on rank {ranks[0]} than on others, and not all of "
-                f"them are in a module of the state. Put that in the state too. {_OWN}"
+                f"them are in a module of the state. Put that in the state too. {_ADVICE}"
             )
         if _besides_groups(content) != _besides_groups(contents[0]):
             raise SaveError(
-                f"{path} is another kind of optimizer on rank {ranks[0]} than on rank 0. {_OWN}"
+                f"{path} is another kind of optimizer on rank {ranks[0]} than on rank 0. {_ADVICE}"
             )
         shapes |= dict(zip(trained, content["shapes"], strict=True))
         frozen |= {trained[number] for number in content.get("frozen", ())}
         free = list(groups)
-        for place, own in enumerate(optimizer_form.groups_of(content)):
+        for index, own in enumerate(optimizer_form.groups_of(content)):
             # A stage's second group belongs to the model's second, if it has the same settings.
-            alike = [g for g in groups[place : place + 1] + free if g.settings == own.settings]
+            alike = [g for g in groups[index : index + 1] + free if g.settings == own.settings]
             group = next((g for g in alike if any(g is other for other in free)), None)
             free = [other for other in free if other is not group]
             if group is None:
@@ -223,7 +227,7 @@ def _whole_optimizer(
                 if group_of.setdefault(name, group).settings != own.settings:
                     raise SaveError(
                         f"{path} has other settings for {name} on rank {ranks[0]} than on a lower "
-                        f"rank. Give it the same on all that train it. {_OWN}"
+                        f"rank. Give it the same on all that train it. {_ADVICE}"
                     )
                 group_of[name].members.setdefault(name, label)
     numbers = {name: n for n, name in enumerate(name for g in groups for name in g.members)}
@@ -236,12 +240,12 @@ def _besides_groups(content: dict[str, Any]) -> tuple[str, dict[str, Node]]:
     return content["class"], {key: item for key, item in rest.items() if key != "param_groups"}
 
 
-def _slots(
+def _merge_slots(
     contents: list[dict[str, Any]], renumber: Callable[[dict[str, Any], int], int]
 ) -> list[list[Node]]:
     """For each, the state of every parameter: its own, or else the first rank's that has any."""
     whole: dict[str, list[Node]] = {}
-    everyones = []
+    by_stage = []
     for content in contents:
         own = {}
         for key, slot in content["state"]["dict"]:
@@ -250,12 +254,12 @@ def _slots(
             pair = [renumber(content, key) if is_parameter else key, slot]
             own[repr(pair[0])] = pair
             whole.setdefault(repr(pair[0]), pair)
-        everyones.append(own)
+        by_stage.append(own)
     whole = dict(sorted(whole.items(), key=lambda e: e[1][0] if type(e[1][0]) is int else -1))
     common = list(whole.values())
     return [
         common if all(whole[k] == pair for k, pair in own.items()) else [*(whole | own).values()]
-        for own in everyones
+        for own in by_stage
     ]
 
 

@@ -109,7 +109,7 @@ class SavePlan:
             self._lay_out(part, group, slots)
         self.order = [slot.tensor for slot in self.slots]
         """Each slot's place among the specs."""
-        self.ids = [specs[place].id for place in self.order]
+        self.ids = [specs[index].id for index in self.order]
         self.nbytes = sum(file.size for file in self.files)
         shared = [self.shared_entries, self.layouts, self.copies] if world_size > 1 else []
         self.fingerprint = checksum(repr(shared).encode())
@@ -201,9 +201,9 @@ class SavePlan:
         """Plain data that lies in a single file has the usual name, steady or not."""
         return 0 if part in self._undivided else group
 
-    def _enter(self, spec: TensorSpec, **place: Any) -> None:
+    def _enter(self, spec: TensorSpec, **where: Any) -> None:
         entries = self.own_entries if spec.role == "own" else self.shared_entries
-        entries[spec.id] = {"dtype": spec.dtype, "shape": spec.shape, **place}
+        entries[spec.id] = {"dtype": spec.dtype, "shape": spec.shape, **where}
 
     def _lay_out(self, part: str, group: int, slots: list[Slot]) -> None:
         # Safetensors allows no gaps, so wide items go first to keep every tensor aligned.

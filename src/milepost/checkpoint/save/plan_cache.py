@@ -23,7 +23,7 @@ _FORM = operator.attrgetter("shape", "dtype")
 
 
 @dataclass
-class Inventory:
+class FoundTensors:
     """The tensors that a capture has found so far."""
 
     specs: list[TensorSpec] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Inventory:
     """Those that are taken in the current part."""
 
 
-class Place(NamedTuple):
+class TreePosition(NamedTuple):
     """Where a module or an optimizer stands in the state."""
 
     part: str
@@ -67,47 +67,49 @@ class Encoding(NamedTuple):
     keys: set[str]
 
 
-Recollection = dict[tuple[Place, str], Any]
+CacheEntries = dict[tuple[TreePosition, str], Any]
 """It holds no tensor, so it keeps no memory in use."""
 
 
-class Recall:
+class PlanCache:
     """One capture's. `encode` adds tensors to `found`, and depends on nothing but them, the place
     and `context`. It is skipped where `earlier` has its outcome."""
 
-    def __init__(self, earlier: Recollection | None, found: Inventory, index: StateIndex) -> None:
-        self.recollection: Recollection = {}
+    def __init__(
+        self, earlier: CacheEntries | None, found: FoundTensors, index: StateIndex
+    ) -> None:
+        self.cached: CacheEntries = {}
         self._earlier, self._found, self._index = earlier, found, index
-        self._recalled_modules = 0
+        self._reused_modules = 0
 
     def module(
-        self, place: Place, tensors: list[Any], context: Any, encode: Callable[[], Node]
+        self, position: TreePosition, tensors: list[Any], context: Any, encode: Callable[[], Node]
     ) -> Node:
-        node, is_recalled = self._node(place, tensors, context, encode)
-        self._recalled_modules += is_recalled
+        node, is_reused = self._node(position, tensors, context, encode)
+        self._reused_modules += is_reused
         return node
 
     def slots(
-        self, place: Place, tensors: list[Any], context: Any, encode: Callable[[], Node]
+        self, position: TreePosition, tensors: list[Any], context: Any, encode: Callable[[], Node]
     ) -> Node:
         """As `module`, for an optimizer's state."""
-        return self._node(place, tensors, context, encode)[0]
+        return self._node(position, tensors, context, encode)[0]
 
     def labels(
-        self, place: Place, parameters: list[torch.Tensor], addresses: list[int]
+        self, position: TreePosition, parameters: list[torch.Tensor], addresses: list[int]
     ) -> list[str | None]:
         """The parameters' names. They stay the same while the modules and these addresses do."""
         index = self._index
         context = list(index.modules), list(map(id, parameters)), addresses
-        before, labels = (self._earlier or {}).get((place, "labels"), (None, []))
-        are_modules_same = self._recalled_modules == len(index.modules)
+        before, labels = (self._earlier or {}).get((position, "labels"), (None, []))
+        are_modules_same = self._reused_modules == len(index.modules)
         if before != context or not are_modules_same or index.loose or None in labels:
             labels = [index.name_of(parameter) for parameter in parameters]
-        self.recollection[place, "labels"] = context, labels
+        self.cached[position, "labels"] = context, labels
         return list(labels)
 
     def _node(
-        self, place: Place, tensors: list[Any], context: Any, encode: Callable[[], Node]
+        self, position: TreePosition, tensors: list[Any], context: Any, encode: Callable[[], Node]
     ) -> tuple[Node, bool]:
         if self._earlier is None:
             return encode(), False
@@ -115,7 +117,7 @@ class Recall:
         signature = _signature_of(tensors, (context, first, len(found.keys)))
         if not signature or not found.first_at.keys().isdisjoint(signature.addresses):
             return encode(), False
-        known: Encoding | None = self._earlier.get((place, "tensors"))
+        known: Encoding | None = self._earlier.get((position, "tensors"))
         if known and known.signature == signature and found.keys.isdisjoint(known.keys):
             found.specs += known.specs
             found.sources += map(tensors.__getitem__, known.picks)
@@ -123,17 +125,17 @@ class Recall:
             found.ties |= known.ties
             found.keys |= known.keys
             found.first_at.update(zip(signature.addresses[::-1], tensors[::-1], strict=True))
-            self.recollection[place, "tensors"] = known
+            self.cached[position, "tensors"] = known
             return known.node, True
         tie_count, keys = len(found.ties), set(found.keys)
         node = encode()
-        positions = {id(tensor): position for position, tensor in enumerate(tensors)}
-        self.recollection[place, "tensors"] = Encoding(
+        indices = {id(tensor): index for index, tensor in enumerate(tensors)}
+        self.cached[position, "tensors"] = Encoding(
             signature,
             node,
             found.specs[first:],
             found.deferred[first:],
-            [positions[id(source)] for source in found.sources[first:]],
+            [indices[id(source)] for source in found.sources[first:]],
             dict(itertools.islice(found.ties.items(), tie_count, None)),
             found.keys - keys,
         )

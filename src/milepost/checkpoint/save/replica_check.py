@@ -31,10 +31,10 @@ _ADVICE = (
 )
 
 
-class Copy(NamedTuple):
+class Replica(NamedTuple):
     """How one rank takes part in comparing a tensor."""
 
-    firsts: tuple[int, ...]
+    first_holders: tuple[int, ...]
     """The ranks that hold its first piece, which for a tensor that isn't split is all of it."""
     weight: int
     """The weights of ranks that should hold the same piece add up to zero."""
@@ -45,7 +45,7 @@ class Copy(NamedTuple):
     """On how many meshes it lies, which is none for a plain tensor."""
 
     @classmethod
-    def among(cls, sharding: Sharding, rank: int, *, spans_stages: bool, meshes: int) -> Copy:
+    def among(cls, sharding: Sharding, rank: int, *, spans_stages: bool, meshes: int) -> Replica:
         holders: dict[tuple[int, ...], list[int]] = defaultdict(list)
         coordinates = itertools.product(*map(range, sharding.mesh_shape))
         for holder, coordinate in zip(sharding.ranks, coordinates, strict=True):
@@ -58,63 +58,66 @@ class Copy(NamedTuple):
         return cls(tuple(pieces[0]), weight, piece, spans_stages, meshes)
 
 
-class Copies:
+class ReplicaCheck:
     """Equal hashes cancel in a weighted sum, so one small all-reduce compares all the tensors."""
 
-    def __init__(self, specs: Sequence[TensorSpec], copies: list[Copy], world_size: int) -> None:
-        self._specs, self._copies = specs, copies
-        self._places = [
-            place
-            for place, spec in enumerate(specs)
-            if len(copies[place].firsts) > 1 and spec.role != "each" and all(spec.shape)
+    def __init__(
+        self, specs: Sequence[TensorSpec], replicas: list[Replica], world_size: int
+    ) -> None:
+        self._specs, self._replicas = specs, replicas
+        self._indices = [
+            index
+            for index, spec in enumerate(specs)
+            if len(replicas[index].first_holders) > 1 and spec.role != "each" and all(spec.shape)
         ]
         self._modulus = 1 << (_EXACT_BITS - world_size.bit_length())
 
-    def term(self, sources: Sequence[torch.Tensor]) -> Callable[[], int]:
-        """This rank's share of the sum for `cancel`. Only calling the result waits for a GPU."""
+    def start(self, sources: Sequence[torch.Tensor]) -> Callable[[], int]:
+        """This rank's share of the sum for `are_equal`. Only calling the result waits for a GPU."""
         terms = self._terms(sources)
         return lambda: sum(terms()) % self._modulus
 
-    def cancel(self, total: float) -> bool:
+    def are_equal(self, total: float) -> bool:
         """Whether all copies are equal."""
         return not total % self._modulus
 
-    def differing(self, sources: Sequence[torch.Tensor], ranks: Ranks) -> dict[int, Copy]:
+    def differing(self, sources: Sequence[torch.Tensor], ranks: Ranks) -> dict[int, Replica]:
         """By place, the tensors whose copies differ, which are then compared no more.
 
         It raises on every rank where they can't each keep their own.
         """
         sums = ranks.total(ranks.together(lambda: self._terms(sources)()))
-        differing = [place for place, total in zip(self._places, sums, strict=True) if total]
+        differing = [index for index, total in zip(self._indices, sums, strict=True) if total]
         surprises = []
-        for place in differing:
-            spec, copy = self._specs[place], self._copies[place]
+        for index in differing:
+            spec, replica = self._specs[index], self._replicas[index]
             is_buffer = spec.role == "first"
             is_split = spec.sharding and any(axis is not None for axis in spec.sharding.axes)
-            if not is_buffer and (copy.spans_stages or copy.meshes > 1 or is_split):
-                holders = ", ".join(map(str, copy.firsts[:4])) + ", …" * (len(copy.firsts) > 4)
-                raise two_tensors(f"{name_of(spec)} isn't the same on the ranks {holders}")
-            if not is_buffer or copy.spans_stages:
+            if not is_buffer and (replica.spans_stages or replica.meshes > 1 or is_split):
+                members = replica.first_holders
+                holders = ", ".join(map(str, members[:4])) + ", …" * (len(members) > 4)
+                raise key_conflict(f"{name_of(spec)} isn't the same on the ranks {holders}")
+            if not is_buffer or replica.spans_stages:
                 surprises.append(name_of(spec))
         if surprises and ranks.is_first:
             logger.notice(
                 "Ranks have other values under the same key: %s. Each saves its own and gets it "
-                "back on the same ranks, but one process gets only the first rank's. %s",
+                "back on the same ranks, but one process gets only rank 0's. %s",
                 *(first_few(surprises), _ADVICE),
             )
-        self._places = sorted(set(self._places).difference(differing))
-        return {place: self._copies[place] for place in differing}
+        self._indices = sorted(set(self._indices).difference(differing))
+        return {index: self._replicas[index] for index in differing}
 
     def _terms(self, sources: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
-        held = [place for place in self._places if self._copies[place].weight]
-        found = Fingerprints([local_part(sources[place]).detach() for place in held])
+        held = [index for index in self._indices if self._replicas[index].weight]
+        found = Fingerprints([local_part(sources[index]).detach() for index in held])
 
         def result() -> list[int]:
-            terms = dict.fromkeys(self._places, 0)
-            for place, fingerprint in zip(held, found.result(), strict=True):
-                copy = self._copies[place]
-                digest = xxhash.xxh3_64_intdigest(fingerprint, place << 32 | copy.piece)
-                terms[place] = digest % self._modulus * copy.weight
+            terms = dict.fromkeys(self._indices, 0)
+            for index, fingerprint in zip(held, found.result(), strict=True):
+                replica = self._replicas[index]
+                digest = xxhash.xxh3_64_intdigest(fingerprint, index << 32 | replica.piece)
+                terms[index] = digest % self._modulus * replica.weight
             return list(terms.values())
 
         return result
@@ -124,5 +127,5 @@ def name_of(spec: TensorSpec) -> str:
     return spec.id.replace("/", ".", 1)[:300]
 
 
-def two_tensors(difference: str) -> SaveError:
+def key_conflict(difference: str) -> SaveError:
     return SaveError(f"{difference}, and one key can hold only one tensor. {_ADVICE}")

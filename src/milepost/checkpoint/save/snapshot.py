@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.save.device_copies import Copy, Devices
+from milepost.checkpoint.save.device_copies import CopyStreams, DeviceCopy
 from milepost.checkpoint.save.overlap import WriteCheck
-from milepost.checkpoint.save.staging import Buffer, Schedule, Stretch
+from milepost.checkpoint.save.staging import Buffer, CopySchedule, Segment
 from milepost.device.cuda import CopyStream, Wait
 from milepost.errors import OvertakenError, SaveError
 from milepost.runtime.threads import WaitableThread, for_each
@@ -28,17 +28,17 @@ from milepost.tensors.fingerprints import threads_for
 
 class Sources(NamedTuple):
     tensors: list[torch.Tensor]
-    """One for each of the plan's slots, and so is `devices`."""
-    devices: list[CopyStream | None]
+    """One for each of the plan's slots, and so is `streams`."""
+    streams: list[CopyStream | None]
     deferred: dict[int, str]
     """By slot, the ids of the tensors that mustn't change until `settle`."""
 
 
 class Snapshot:
-    def __init__(self, sources: Sources, schedule: Schedule, buffer: Buffer) -> None:
+    def __init__(self, sources: Sources, schedule: CopySchedule, buffer: Buffer) -> None:
         self.schedule = schedule
         self._sources, self._buffer = sources, buffer
-        self._devices = Devices.distinct(sources.devices)
+        self._streams = CopyStreams.distinct(sources.streams)
         self._jobs = deque(schedule.later)
         self._unfilled = deque(index for index, _ in schedule.later)
         self._arrivals: dict[int, list[Wait]] = defaultdict(list)
@@ -49,12 +49,12 @@ class Snapshot:
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
         self._check = WriteCheck(*sources, schedule)
-        for stream in self._devices:
+        for stream in self._streams:
             buffer.pin(stream.device)
             stream.follow_training()
-        threads = 1 if self._devices else threads_for(schedule.bytes_now, schedule.stretches_now)
+        threads = 1 if self._streams else threads_for(schedule.bytes_now, schedule.segments_now)
         for_each(schedule.now, lambda job: self._copy(*job), threads)
-        self._hold_devices()
+        self._hold_training()
 
     @property
     def is_deferred(self) -> bool:
@@ -95,8 +95,8 @@ class Snapshot:
         finally:
             if copier:
                 copier.wait()
-            for device in self._devices:  # Until then, they use the sources and the ring.
-                device.drain()
+            for stream in self._streams:  # Until then, they use the sources and the ring.
+                stream.drain()
             self._is_over = True
 
     def complete(self) -> None:
@@ -148,7 +148,7 @@ class Snapshot:
         if not helper.start():
             work()
         helper.wait()
-        self._hold_devices()
+        self._hold_training()
 
     def _copy_until(self, end: int, *, paced: bool = False) -> None:
         try:
@@ -174,7 +174,7 @@ class Snapshot:
         with self._changed:
             self._changed.wait_for(lambda: self._failure or self._is_filled(end))
 
-    def _next_job(self, end: int) -> tuple[int, list[Stretch]] | None:
+    def _next_job(self, end: int) -> tuple[int, list[Segment]] | None:
         with self._changed:
             while not self._failure and self._jobs and self._jobs[0][0] < end:
                 if self._has_room(self._jobs[0][0]):
@@ -182,21 +182,22 @@ class Snapshot:
                 self._changed.wait()
         return None
 
-    def _copy(self, index: int, stretches: Sequence[Stretch]) -> None:
-        tensors, devices, _ = self._sources
-        first, queued = self.schedule.offsets[index], defaultdict[CopyStream, list[Copy]](list)
+    def _copy(self, index: int, segments: Sequence[Segment]) -> None:
+        tensors, streams, _ = self._sources
+        first = self.schedule.offsets[index]
+        queued: dict[CopyStream, list[DeviceCopy]] = defaultdict(list)
         address = self._buffer.address + first
-        for stretch in stretches:
-            slot, start, size, offset = stretch
-            if device := devices[slot]:
+        for segment in segments:
+            slot, start, size, offset = segment
+            if stream := streams[slot]:
                 target = self._buffer.view(first + offset, size)
-                reader = self._check.reader(device, slot)
-                queued[device].append(Copy(target, tensors[slot], start, reader))
+                reader = self._check.reader(stream, slot)
+                queued[stream].append(DeviceCopy(target, tensors[slot], start, reader))
             else:
                 raw.copy_to_host(address + offset, tensors[slot], start, size)
-                self._check.compare(stretch, address + offset)
-        for device, copies in queued.items():
-            self._arrivals[index].append(device.queue(copy.begin for copy in copies))
+                self._check.compare(segment, address + offset)
+        for stream, copies in queued.items():
+            self._arrivals[index].append(stream.queue(copy.begin for copy in copies))
 
     def _has_room(self, index: int) -> bool:
         return self._written >= self.schedule.waits_for[index]
@@ -207,9 +208,9 @@ class Snapshot:
     def _is_ready(self, index: int) -> bool:
         return self._has_room(index) and self._is_filled(index + 1)
 
-    def _hold_devices(self) -> None:
-        for device in self._devices:
-            device.hold_training()
+    def _hold_training(self) -> None:
+        for stream in self._streams:
+            stream.hold_training()
 
     def _cut_short(self, error: BaseException) -> None:
         self._fail(SaveError(f"The copy of the state was cut short by {error!r}."))

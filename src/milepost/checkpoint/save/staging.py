@@ -32,7 +32,7 @@ _RANKS_ON_A_MACHINE = 8
 """Assumed where the launcher doesn't say."""
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """What one chunk holds of one tensor."""
 
     slot: int
@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
     file: FileLayout
     start: int
     size: int
-    stretches: list[Stretch]
+    segments: list[Segment]
 
     def put_header(self, memory: memoryview) -> None:
         header = self.file.header[self.start : self.start + self.size]
@@ -56,19 +56,19 @@ class Chunk(NamedTuple):
 
 def chunks_of(file: FileLayout, slots: Sequence[Slot], chunk_size: int) -> Iterator[Chunk]:
     starts = range(0, file.size, chunk_size)
-    held: list[list[Stretch]] = [[] for _ in starts]
+    held: list[list[Segment]] = [[] for _ in starts]
     for number in file.slots:
         slot, done = slots[number], 0
         while done < slot.size:
             index, offset = divmod(slot.offset + done, chunk_size)
             size = min(slot.size - done, chunk_size - offset)
-            held[index].append(Stretch(number, done, size, offset))
+            held[index].append(Segment(number, done, size, offset))
             done += size
-    for start, stretches in zip(starts, held, strict=True):
-        yield Chunk(file, start, min(chunk_size, file.size - start), stretches)
+    for start, segments in zip(starts, held, strict=True):
+        yield Chunk(file, start, min(chunk_size, file.size - start), segments)
 
 
-class Schedule:
+class CopySchedule:
     """The chunks in the order of their urgency, each with its place in the ring.
 
     `ring_for` is given the bytes that all chunks take, and the least that will do.
@@ -78,7 +78,7 @@ class Schedule:
         self, unordered: list[Chunk], urgency: Sequence[int], ring_for: Callable[[int, int], int]
     ) -> None:
         levels = [
-            min((urgency[stretch.slot] for stretch in chunk.stretches), default=AT_LEISURE)
+            min((urgency[segment.slot] for segment in chunk.segments), default=AT_LEISURE)
             for chunk in unordered
         ]
         self.chunks = [unordered[i] for i in sorted(range(len(levels)), key=levels.__getitem__)]
@@ -92,18 +92,18 @@ class Schedule:
         self.waits_for: list[int] = []
         """For each chunk, how many must have been written before its place is free."""
         self._place(sizes)
-        self.now: list[tuple[int, list[Stretch]]] = []
+        self.now: list[tuple[int, list[Segment]]] = []
         """What is due at once and has room at once, by chunk. `later` has the rest."""
-        self.later: list[tuple[int, list[Stretch]]] = []
+        self.later: list[tuple[int, list[Segment]]] = []
         for index, chunk in enumerate(self.chunks):
-            rest = chunk.stretches
+            rest = chunk.segments
             if index < self.due_at_once and not self.waits_for[index]:
                 self.now.append((index, [s for s in rest if urgency[s.slot] == AT_ONCE]))
                 rest = [s for s in rest if urgency[s.slot] != AT_ONCE]
             if rest:
                 self.later.append((index, rest))
-        self.bytes_now = sum(stretch.size for _, job in self.now for stretch in job)
-        self.stretches_now = sum(len(job) for _, job in self.now)
+        self.bytes_now = sum(segment.size for _, job in self.now for segment in job)
+        self.segments_now = sum(len(job) for _, job in self.now)
 
     def _place(self, sizes: list[int]) -> None:
         """Positions count on from lap to lap, and no chunk lies across the ring's end."""

@@ -11,19 +11,19 @@ from milepost.checkpoint.directory.preservation import KnownSave, Milestones, ra
 from milepost.checkpoint.policy import Keep
 
 
-class Index:
+class RetentionIndex:
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self.entries: dict[int, KnownSave] = {}
         self.steps: list[int] = []
-        self._passing: list[int] = []
+        self._non_milestones: list[int] = []
         """The steps that no rule keeps for good, as `every_steps` and `every_hours` do."""
         self._milestones = Milestones(keep)
         self._has_milestones = bool(keep.every_steps or keep.every_hours)
         self._is_stale = False
-        """Whether `_passing` must be worked out anew, after a change among the older steps."""
+        """Whether `_non_milestones` must be rebuilt, after a change among the older steps."""
         self._ranking: list[tuple[float, int]] = []
-        self._ranks: dict[int, tuple[float, int]] = {}
+        self._ranking_keys: dict[int, tuple[float, int]] = {}
         self._unscored: list[int] = []
 
     def add(self, entry: KnownSave) -> None:
@@ -37,7 +37,7 @@ class Index:
     def remove(self, step: int) -> None:
         if self.entries.pop(step, None):
             _discard(self.steps, step)
-            self._is_stale |= not _discard(self._passing, step) and self._has_milestones
+            self._is_stale |= not _discard(self._non_milestones, step) and self._has_milestones
             self._unrank(step)
 
     def rank(self, entry: KnownSave) -> None:
@@ -47,18 +47,18 @@ class Index:
         if score is None:
             insort(self._unscored, entry.step)
         elif key := ranking_key(entry.step, score, self._keep.mode):
-            self._ranks[entry.step] = key
+            self._ranking_keys[entry.step] = key
             insort(self._ranking, key)
 
     def best(self) -> set[int]:
         return {step for _, step in self._ranking[: self._keep.best]}
 
-    def in_doubt(self, newer: int = 0) -> list[int]:
+    def candidates(self, newer: int = 0) -> list[int]:
         """The steps that only a score, a follower or a pin can keep, after `newer` more saves."""
         self._rebuild_if_stale()
         older = len(self.steps) + newer - (self._keep.last or math.inf)
         limit = self.steps[int(older) - 1] if older > 0 else -1
-        return list(takewhile(lambda step: step <= limit, self._passing))
+        return list(takewhile(lambda step: step <= limit, self._non_milestones))
 
     def is_milestone(self, new: KnownSave) -> bool:
         """Whether `every_steps` or `every_hours` would keep this as the newest checkpoint."""
@@ -70,23 +70,27 @@ class Index:
 
     def _rebuild_if_stale(self) -> None:
         if self._is_stale:
-            self._passing, self._milestones, self._is_stale = [], Milestones(self._keep), False
+            self._non_milestones, self._milestones, self._is_stale = (
+                [],
+                Milestones(self._keep),
+                False,
+            )
             for step in self.steps:
                 self._classify(self.entries[step])
 
     def _classify(self, entry: KnownSave) -> None:
         if not self._milestones.reasons(entry):
-            insort(self._passing, entry.step)
+            insort(self._non_milestones, entry.step)
 
     def _unrank(self, step: int) -> None:
         _discard(self._unscored, step)
-        if rank := self._ranks.pop(step, None):
+        if rank := self._ranking_keys.pop(step, None):
             _discard(self._ranking, rank)
 
 
 def _discard(ordered: list[Any], item: Any) -> bool:
     """False where it wasn't there."""
-    place = bisect_left(ordered, item)
-    if is_there := ordered[place : place + 1] == [item]:
-        del ordered[place]
+    position = bisect_left(ordered, item)
+    if is_there := ordered[position : position + 1] == [item]:
+        del ordered[position]
     return is_there

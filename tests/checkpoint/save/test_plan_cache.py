@@ -64,7 +64,7 @@ def test_whatever_changes_between_saves_is_captured(change, world_size):
     state = train(training(model=model))
     first = Capture(state, "all", 0, world_size, earlier={})
     CHANGES[change](state)
-    second = Capture(state, "all", 0, world_size, earlier=first.recollection)
+    second = Capture(state, "all", 0, world_size, earlier=first.cached)
     assert facts(second) == facts(Capture(state, "all", 0, world_size))
     if change in ("nothing", "a step", "a rate"):
         assert all(old is new for old, new in zip(first.specs, second.specs, strict=True))
