@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint import watch as watch
     from milepost.data.loader import Loader as Loader
     from milepost.data.rng import RNG as RNG
-    from milepost.data.text import read_text as read_text
+    from milepost.data.text_files import read_text as read_text
     from milepost.errors import DamagedError as DamagedError
     from milepost.errors import DivergedError as DivergedError
     from milepost.errors import Interrupted as Interrupted
@@ -56,7 +56,7 @@ _MODULES = {
     "checkpoint": ["Checkpoint", "Every", "Keep", "checkpoints", "watch"],
     "data.loader": ["Loader"],
     "data.rng": ["RNG"],
-    "data.text": ["read_text"],
+    "data.text_files": ["read_text"],
     "errors": [
         "DamagedError",
         "DivergedError",
