@@ -7,13 +7,12 @@ weights and the model's graph. The trainer is in `milepost.trainer`, and the sid
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
-from milepost.checkpoint import Checkpoint
 from milepost.evaluation.sidecar_job import run_sidecar, sidecar_names
 from milepost.experiment import builders
 from milepost.experiment.config import params
@@ -101,29 +100,16 @@ def run_job(
     if job.kind == "controller":
         run_controller(experiment, run)
     elif job.kind == "trainer":
-        reports = _AlreadyOverridden(trial) if trial else None
+        reports = _without_override(trial) if trial else None
         with Trainer(experiment, run.root, trial=reports, allow_change=allow_change) as trainer:
             trainer.train()
     else:
         run_sidecar(experiment, run, job, trial=trial, **sidecar_options)
 
 
-class _AlreadyOverridden(Trial):
-    """Forwards all but `override`, so that the trainer doesn't apply the overrides twice."""
-
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
-
-    def should_stop(self) -> bool:
-        return self._trial.should_stop()
-
-    def report_train(self, step: int, metrics: Mapping[str, float]) -> bool | None:
-        return self._trial.report_train(step, metrics)
-
-    def report_eval(
-        self, step: int, metrics: Mapping[str, float], checkpoint: Checkpoint | None
-    ) -> bool | None:
-        return self._trial.report_eval(step, metrics, checkpoint)
-
-    def report_done(self, infeasible: bool, reason: str) -> None:
-        self._trial.report_done(infeasible, reason)
+def _without_override(trial: Trial) -> Trial:
+    """Returns a trial that forwards all but `override`, which mustn't be applied a second time."""
+    forwarder = Trial()
+    for name in ("should_stop", "report_train", "report_eval", "report_done"):
+        setattr(forwarder, name, getattr(trial, name))
+    return forwarder
