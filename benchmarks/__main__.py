@@ -26,8 +26,8 @@ from benchmarks import (
     startup,
     stepping,
 )
-from benchmarks.field import CONTENDERS, is_installed
 from benchmarks.measuring import Samples, tell
+from benchmarks.registry import CONTENDERS, is_installed
 from benchmarks.settings import FULL, QUICK, Settings
 
 _SECTIONS = {
@@ -48,6 +48,7 @@ _GPU_SECTIONS = {"gpu-stepping": gpu_stepping, "gpu-saving": gpu_saving}
 
 
 def main() -> None:
+    """Runs the chosen sections, writes their samples as JSON, and prints the tables."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     sections = _SECTIONS | _GPU_SECTIONS
     parser.add_argument(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.field import OURS, PEERS
+from benchmarks.registry import OURS, PEERS
 from benchmarks.report import number, read_samples
 
 _PANELS = {
@@ -24,6 +24,7 @@ def _fastest_way(contenders: dict[str, list[float]], name: str) -> list[float]:
 
 
 def draw(results: Path, chart: Path) -> None:
+    """Reads a run's JSON, and writes an image with a panel for each headline figure."""
     samples = read_samples(results)
     names = [name for name in (*OURS, *PEERS, "floor") if name in samples["durable, ms"]]
     colours = ["#1f6fb2" if n in OURS else "#a9adb3" if n in PEERS else "#dcdee1" for n in names]

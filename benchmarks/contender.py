@@ -13,7 +13,7 @@ Wait = Callable[[], object]
 
 
 def require_full(checkpoint: mp.Checkpoint) -> None:
-    """A save that shared files did less work than the full save that it is counted as."""
+    """Raises if a save shared files, since it then did less work than it is credited with."""
     if checkpoint.new_bytes != checkpoint.nbytes:
         raise RuntimeError(
             f"A full save wrote only {checkpoint.new_bytes:,} of {checkpoint.nbytes:,} bytes."
@@ -21,25 +21,28 @@ def require_full(checkpoint: mp.Checkpoint) -> None:
 
 
 class Contender(ABC):
+    """One way to save and restore the workload's state, in a folder of its own."""
+
     def __init__(self, workload: Workload, root: Path) -> None:
         self.workload, self.root = workload, root
 
     def folder(self, step: int) -> Path:
+        """Returns the folder that holds this step's checkpoint."""
         return self.root / names.folder_name(step)
 
     @abstractmethod
     def save(self, step: int) -> Wait:
-        """Returns as soon as the loop may go on, with a way to wait until all is written."""
+        """Returns as soon as the loop may continue, with a function that waits for the writing."""
 
     def finish_copy(self) -> None:  # noqa: B027
         """Returns once the optimizer may take its step. Only an overlapped copy needs this."""
 
     @abstractmethod
     def restore(self, step: int) -> None:
-        """Into the workload's live tensors."""
+        """Loads this step into the workload's live tensors."""
 
     def other_restores(self) -> dict[str, Callable[[int], None]]:
-        """Where the library has more ways to read, and the fastest depends on the machine."""
+        """Returns the library's other ways to read, by name. The fastest depends on the machine."""
         return {}
 
     def close(self) -> None:  # noqa: B027
@@ -47,6 +50,8 @@ class Contender(ABC):
 
 
 class Milepost(Contender):
+    """A `Checkpointer` that deletes nothing, and whose saves must all be full ones."""
+
     def __init__(
         self, workload: Workload, root: Path, overlap: Overlap = "none", memory: int | None = None
     ) -> None:

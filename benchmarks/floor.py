@@ -18,6 +18,8 @@ _THREADS = 4
 
 
 class Floor(Contender):
+    """Copies the tensors into one reused buffer, and writes that as one raw file."""
+
     def __init__(self, workload: Workload, root: Path) -> None:
         super().__init__(workload, root)
         self._live = list(workload.tensors().values())

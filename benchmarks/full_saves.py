@@ -20,6 +20,7 @@ _ROUNDS_PER_REPEAT = 4
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times saves on an idle machine, with the three taking turns."""
     workload, root = Workload(settings.size, settings.device), settings.folder / "full"
     builders = {
         "floor": Floor,

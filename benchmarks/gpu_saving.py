@@ -15,8 +15,8 @@ import torch
 
 from benchmarks import measuring
 from benchmarks.contender import Contender
-from benchmarks.field import CONTENDERS
 from benchmarks.measuring import Samples, milliseconds, tell
+from benchmarks.registry import CONTENDERS
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 from milepost.device.cuda import SPARE_MEMORY_VARIABLE
@@ -37,6 +37,7 @@ _KEEP_NO_BUFFERS = ("safetensors", "torch.save", "dcp")
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Gives each contender a turn. A peer that fails is left out, and our own failure raises."""
     size = settings.size
     large = replace(size, layers=size.large_layers, width=size.large_width)
     workload = Workload(large, settings.device, batch=size.gpu_batch, bfloat16=True)

@@ -36,6 +36,8 @@ class _Network(mp.Task):
 
 @dataclass(frozen=True)
 class ResNet(_Network):
+    """Trains a ResNet on random images."""
+
     def build_model(self) -> nn.Module:
         return models.resnet(self.size)
 
@@ -46,6 +48,8 @@ class ResNet(_Network):
 
 @dataclass(frozen=True)
 class GPT2(_Network):
+    """Trains GPT-2 on random tokens."""
+
     def build_model(self) -> nn.Module:
         return models.gpt2(self.size)
 
@@ -54,6 +58,7 @@ class GPT2(_Network):
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times blocks of steps of each model, in the Trainer and in the bare loop by turns."""
     size = settings.size
     for name, task in {"ResNet-50": ResNet(size), "GPT-2 small": GPT2(size)}.items():
         figure = f"GPU: a step of {name}, ms"

@@ -21,6 +21,7 @@ _UNTIMED_SAVES = 3
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times saves and restores at a small size and at ten times that, along each dimension."""
     size = settings.size
 
     def state(tensors: int, elements: int) -> dict[str, Any]:

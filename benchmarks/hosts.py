@@ -136,6 +136,7 @@ _HOSTS: dict[str, Callable[[Settings, int, Path, bool], _Clock]] = {
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Trains under each host, with the plug-in and with the stock trainer by turns."""
     size = settings.size
     steps = (size.host_saves + 2) * _CYCLE + 1
     for host, train in _HOSTS.items():

@@ -17,6 +17,7 @@ _EPOCHS_PER_REPEAT = 3
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times whole epochs for the cost of a sample, and of seeding one."""
     count = settings.size.batches * _BATCH
     dataset = TensorDataset(torch.randn(count, 32), torch.randint(10, (count,)))
     loaders: dict[str, Iterable[Any]] = {

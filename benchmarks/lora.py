@@ -26,7 +26,7 @@ _KEEP = mp.Keep(last=1000)
 
 
 class _FineTuning:
-    """It deletes no checkpoint, so that no deletion falls into a measurement."""
+    """A LoRA run that deletes no checkpoint, so that no deletion falls into a measurement."""
 
     def __init__(self, model: Any, root: Path) -> None:
         self.model, self.root = model, root
@@ -71,6 +71,7 @@ class _FineTuning:
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Compares saves of a frozen base with full saves, and their size with peft's own."""
     import peft
 
     root = settings.folder / "lora"

@@ -14,6 +14,7 @@ from benchmarks.workload import Workload
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Records the growth of the peak resident size, beside its allowance."""
     for job in (_saving, _reading, _saving_in_a_tenth):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             for name, megabytes in process.submit(job, settings).result().items():

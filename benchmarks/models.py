@@ -6,6 +6,7 @@ from benchmarks.settings import Size
 
 
 def gpt2(size: Size) -> Any:
+    """Returns a GPT-2 language model of this size."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(
@@ -21,6 +22,7 @@ def gpt2(size: Size) -> Any:
 
 
 def resnet(size: Size) -> Any:
+    """Returns a ResNet classifier with this size's depths."""
     from transformers import ResNetConfig, ResNetForImageClassification
 
     depths = list(size.resnet_depths)

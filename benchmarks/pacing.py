@@ -25,6 +25,8 @@ _LEAST_SAVES = 5
 
 
 class Step(NamedTuple):
+    """The timing of one step of the paced run."""
+
     training: float
     """The seconds in forward, backward and the optimizer's step."""
     asking: float
@@ -35,11 +37,14 @@ class Step(NamedTuple):
 
 
 class Share(NamedTuple):
+    """An estimate of a share of the wall time, with its error, both in percent."""
+
     percent: float
     standard_error: float
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Trains with paced saves, and records the time lost beside a control."""
     steps = _train(settings)
     name, asked = "Every(overhead=)", 100 * settings.size.overhead
     lost, control = share_lost(steps), share_seen_between_saves(steps)
@@ -52,7 +57,7 @@ def measure(settings: Settings, samples: Samples) -> None:
 
 
 def share_lost(steps: Sequence[Step]) -> Share:
-    """What the steps after each save took beyond their neighbours, and all the time in calls."""
+    """Adds up what the steps after each save took beyond their neighbours, and the calls' time."""
     lost = [
         _excess(steps, saved.start, _reach(steps, saved)) + sum(steps[n].asking for n in saved)
         for saved in _intervals(steps)
@@ -61,7 +66,7 @@ def share_lost(steps: Sequence[Step]) -> Share:
 
 
 def share_seen_between_saves(steps: Sequence[Step]) -> Share:
-    """The same pairing halfway to the next save, where it should find nothing."""
+    """Makes the same comparison halfway to the next save, where it should find nothing."""
     lost = [
         _excess(steps, saved.start + len(saved) // 2, _reach(steps, saved))
         for saved in _intervals(steps)

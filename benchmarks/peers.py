@@ -29,7 +29,7 @@ def _copy_into(workload: Workload, loaded: Mapping[str, torch.Tensor]) -> None:
 
 
 class TorchSave(Contender):
-    """Without the CRC, which `torch.load` never checks."""
+    """`torch.save`, without the CRC, which `torch.load` never checks."""
 
     def save(self, step: int) -> Wait:
         self.folder(step).mkdir()
@@ -48,6 +48,8 @@ class TorchSave(Contender):
 
 
 class Safetensors(Contender):
+    """The safetensors library, with all the tensors in one file."""
+
     def save(self, step: int) -> Wait:
         from safetensors.torch import save_file
 
@@ -150,7 +152,7 @@ def _skip_crc() -> None:
 
 
 class Orbax(Contender):
-    """Uncompressed. It copies NumPy views, where it would take JAX arrays for immutable."""
+    """Orbax, uncompressed. It copies NumPy views, where it would take JAX arrays for immutable."""
 
     def __init__(self, workload: Workload, root: Path) -> None:
         import orbax.checkpoint as ocp  # type: ignore[import-untyped]

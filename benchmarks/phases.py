@@ -18,6 +18,7 @@ from milepost.storage import locate
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times each stage on its own, after a change of every tensor."""
     workload = Workload(settings.size, settings.device)
     pipeline = Pipeline(locate(settings.folder / "phases"), None, 0, 1)
     pipeline.warm(workload.parts)()
@@ -47,6 +48,9 @@ def measure(settings: Settings, samples: Samples) -> None:
         workload.change()
         with phase("capture, with state_dict"):
             Capture(workload.parts, "all", earlier=earlier)
+        workload.change()
+        with phase("capture, without the plan cache"):
+            Capture(workload.parts, "all")
         begin("all").complete()  # A change of overlap makes a new schedule, which saves reuse.
         workload.change()
         with phase("capture and fingerprint everything"):

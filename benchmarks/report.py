@@ -29,10 +29,12 @@ _PACKAGES = (
 
 
 def number(value: float) -> str:
+    """Formats a figure with three significant digits, or whole from 100 on."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def tables(samples: Samples) -> str:
+    """Returns a table of all the figures, and one of the targets with their verdicts."""
     lines = ["| Figure | Of | Median | Least | Most | Samples |", "|---|---|--:|--:|--:|--:|"]
     for figure, contenders in samples.items():
         for name, values in contenders.items():
@@ -48,6 +50,7 @@ def tables(samples: Samples) -> str:
 
 
 def write_json(path: Path, settings: Settings, samples: Samples) -> None:
+    """Writes the samples and the verdicts, with the machine and the sizes behind them."""
     fields = {
         "machine": _machine(settings),
         "size": asdict(settings.size),
@@ -58,6 +61,7 @@ def write_json(path: Path, settings: Settings, samples: Samples) -> None:
 
 
 def read_samples(path: Path) -> Samples:
+    """Reads the samples from a file that `write_json` has written."""
     return Samples(json.loads(path.read_text(encoding="utf-8"))["samples"])
 
 

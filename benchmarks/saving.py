@@ -9,13 +9,14 @@ from contextlib import closing
 
 from benchmarks import measuring
 from benchmarks.contender import Contender
-from benchmarks.field import CONTENDERS
 from benchmarks.measuring import Samples, cpu_milliseconds, milliseconds
+from benchmarks.registry import CONTENDERS
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Gives each contender a turn in each round."""
     workload = Workload(settings.size, settings.device)
     samples.add("state, MB", "saved", workload.nbytes / 1e6)
     for name in measuring.alternating(settings.contenders, settings.size.rounds):
@@ -30,6 +31,8 @@ def measure(settings: Settings, samples: Samples) -> None:
 
 
 class Turn:
+    """One contender's turn with the workload. `pool` has the thread that waits for its writes."""
+
     def __init__(
         self, name: str, contender: Contender, pool: ThreadPoolExecutor, samples: Samples
     ) -> None:
@@ -38,6 +41,7 @@ class Turn:
         self._step = 0
 
     def take(self, saves: int) -> None:
+        """Times a first save, and then so many idle saves, saves in a busy loop, and restores."""
         self.save_idle("first save: ")
         for _ in range(saves):
             self.save_idle("")
@@ -56,7 +60,10 @@ class Turn:
             self._restore(name, ways[name], saved)
 
     def save_idle(self, prefix: str) -> None:
-        """The optimizer's step follows at once, so overlap gains nothing here."""
+        """Times a save with no training beside it, under figures that start with `prefix`.
+
+        The wait before the optimizer's step follows at once, so overlap gains nothing here.
+        """
         self._discard()
         self._workload.change()
         cpu, started = cpu_milliseconds(), time.perf_counter()

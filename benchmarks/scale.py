@@ -30,7 +30,7 @@ CHUNK_BYTES = 8 << 20
 
 
 def parameter_shapes() -> dict[str, Shape]:
-    """A decoder of 80 layers with grouped-query attention and gated feed-forward blocks."""
+    """Returns the shapes of an 80-layer decoder with grouped-query attention, by name."""
     width, hidden, keys, vocabulary = 8192, 28672, 1024, 128256
     layer: dict[str, Shape] = {
         "attention.query": (width, width),
@@ -49,11 +49,12 @@ def parameter_shapes() -> dict[str, Shape]:
 
 
 def by_rows(ranks: int) -> Sharding:
+    """Returns FSDP2's sharding over so many ranks."""
     return Sharding((ranks,), tuple(range(ranks)), (0,))
 
 
 def shared_state(ranks: int) -> tuple[list[TensorSpec], dict[str, Any]]:
-    """The tensors and trees that a save captures of an FSDP2 model and its optimizer."""
+    """Returns the specs and trees that a save captures of an FSDP2 model and its optimizer."""
     shapes, sharding = parameter_shapes(), by_rows(ranks)
     specs, weights, slots = [], {}, []
 
@@ -78,13 +79,13 @@ def shared_state(ranks: int) -> tuple[list[TensorSpec], dict[str, Any]]:
 
 
 def generators(rank: int) -> tuple[list[TensorSpec], dict[str, Any]]:
-    """One rank's own state, as `RNG` gives it."""
+    """Returns the specs and trees of one rank's own state, as `RNG` gives it."""
     capture = Capture({"rng": RNG()}, "none", rank, world_size=2)
     return capture.specs, capture.trees
 
 
 def report_of(rank: int, plan: SavePlan) -> RankReport:
-    """Every rank's files are as large as those of the plan's rank, give or take a few rows."""
+    """Makes up a rank's report, with files as large as those of the plan's own rank."""
     files = {}
     for image in plan.files:
         label = f"{image.label.rpartition('.')[0]}.{rank}"
@@ -97,7 +98,7 @@ def report_of(rank: int, plan: SavePlan) -> RankReport:
 
 
 def plan_load(data: bytes, specs: list[TensorSpec], rank: int, ranks: int) -> int:
-    """How many files one rank of a new job needs."""
+    """Plans one rank's restore from a manifest, and returns how many files it needs."""
     found, sharding = manifest.decode(data, locate(names.MANIFEST)), by_rows(ranks)
     files = []
     for spec in specs:
@@ -109,6 +110,7 @@ def plan_load(data: bytes, specs: list[TensorSpec], rank: int, ranks: int) -> in
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times the planning of a save and of a load, and records the sizes of what travels."""
     ranks = settings.size.ranks
 
     def timed(name: str, action: Callable[[], T]) -> T:

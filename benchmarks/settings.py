@@ -1,4 +1,4 @@
-"""How large a run is."""
+"""The sizes and options of a run, which every section is given."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Size:
+    """How large the models are, and how often each figure is sampled."""
+
     layers: int = 12
     width: int = 768
     vocabulary: int = 50257
@@ -70,6 +72,8 @@ QUICK = Size(
 
 @dataclass(frozen=True)
 class Settings:
+    """What the command line has chosen."""
+
     size: Size
     folder: Path
     """Scratch space, on the disk that is being measured."""

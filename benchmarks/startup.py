@@ -58,6 +58,7 @@ experiment = mp.Experiment(Tiny(), 1, device="cpu")
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Times each command in new processes, beside a bare script or a bare import of torch."""
     _measure_commands_without_torch(settings, samples)
     _measure_first_step(settings, samples)
 

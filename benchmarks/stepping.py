@@ -21,7 +21,7 @@ _BLOCKS_PER_REPEAT = 5
 
 @dataclass(frozen=True)
 class TinyMLP(mp.Task):
-    """Its batches are ready-made, so that the loops differ in nothing but the Trainer."""
+    """A task whose batches are ready-made, so that the loops differ in nothing but the Trainer."""
 
     def build_model(self) -> nn.Module:
         return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
@@ -38,6 +38,7 @@ class TinyMLP(mp.Task):
 
 
 def ready_made(batches: list[Any]) -> mp.Loader:
+    """Returns a Loader that hands these batches on as they are."""
     return mp.Loader(batches, 1, collate=_only, seed_samples=False)
 
 
@@ -46,6 +47,7 @@ def _only(samples: list[Any]) -> Any:
 
 
 def measure(settings: Settings, samples: Samples) -> None:
+    """Records the time of a step in each loop."""
     size = settings.size
     for name, step in in_turns(TinyMLP(), settings, size.steps, size.repeats * _BLOCKS_PER_REPEAT):
         samples.add("step, µs", name, step * 1e3)
@@ -58,7 +60,7 @@ def in_turns(
     blocks: int,
     precision: Literal["float32", "bfloat16"] = "float32",
 ) -> Iterator[tuple[str, float]]:
-    """Which loop took each block of steps, and its milliseconds for a step."""
+    """Times blocks of steps in both loops by turns. Yields the loop's name, and a step's ms."""
     device, never = settings.device, mp.Every(steps=_NEVER)
     experiment = mp.Experiment(task, _NEVER, save=never, device=device, precision=precision)
     with mp.Trainer(experiment, settings.folder / "run") as trainer:

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from benchmarks.field import PEERS, PEERS_RESTORING
 from benchmarks.measuring import Samples
+from benchmarks.registry import PEERS, PEERS_RESTORING
 
 
 class Target(NamedTuple):
+    """A limit on the ratio of the subject's median to its rivals', for one figure."""
+
     figure: str
     subject: str
     rivals: tuple[str, ...]
@@ -17,6 +19,8 @@ class Target(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """A target with its measured values, against the best rival."""
+
     figure: str
     subject: str
     value: float
@@ -69,7 +73,7 @@ TARGETS = [
 
 
 def judge(samples: Samples) -> list[Verdict]:
-    """Leaves out the targets whose subject, or all of whose rivals, weren't run."""
+    """Returns a verdict on each target whose subject, and one rival at least, were run."""
     verdicts = []
     for figure, subject, rivals, limit, least in TARGETS:
         value = samples.median(figure, subject)

@@ -22,12 +22,15 @@ SCORE_STEPS = 100
 
 
 class Point(NamedTuple):
+    """A run's progress: its seconds of training so far, and its dev loss if it was scored here."""
+
     step: int
     seconds: float
     loss: float | None
 
 
 def turns(experiment: mp.Experiment, run: Path, *, scored_throughout: bool) -> Iterator[Point]:
+    """Trains a few steps at a time, and yields the progress after each turn."""
     seconds = 0.0
     with mp.Trainer(experiment, run) as trainer:
         while trainer.step < experiment.steps:
@@ -41,6 +44,7 @@ def turns(experiment: mp.Experiment, run: Path, *, scored_throughout: bool) -> I
 
 
 def main() -> None:
+    """Trains both recipes, and prints the growing one's loss and time against the other's."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--seed", type=int, default=0)

@@ -13,6 +13,8 @@ _POSITIONS = 1024
 
 
 class GPT(nn.Module):
+    """A decoder of GPT-2's shape from torch's own layers, whose output layer is its embedding."""
+
     def __init__(self, size: Size) -> None:
         super().__init__()
         width = size.width
@@ -37,6 +39,8 @@ class GPT(nn.Module):
 
 
 class Workload:
+    """A GPT and its optimizer, after one step, so that the optimizer has its state."""
+
     def __init__(
         self,
         size: Size,
@@ -59,19 +63,24 @@ class Workload:
 
     @property
     def parts(self) -> dict[str, Any]:
+        """The state, as a `Checkpointer` takes it."""
         return {"model": self.model, "optimizer": self.optimizer}
 
     @property
     def nbytes(self) -> int:
+        """The size of all the state's tensors."""
         return sum(tensor.nbytes for tensor in self.tensors().values())
 
     def state_dicts(self) -> dict[str, Any]:
+        """Returns each part's state dict, as the peers take it."""
         return {name: part.state_dict() for name, part in self.parts.items()}
 
     def tensors(self) -> dict[str, torch.Tensor]:
+        """Returns the live tensors in one flat dict."""
         return tensors_in(self.state_dicts())
 
     def forward_and_backward(self) -> torch.Tensor:
+        """Computes the gradients for a random batch, and returns its loss."""
         tokens = torch.randint(self._vocabulary, self._batch, device=self.device)
         self.optimizer.zero_grad()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
@@ -91,6 +100,7 @@ class Workload:
             torch.cuda.current_stream(self.device).synchronize()
 
     def fingerprint(self) -> str:
+        """Returns a hash of every tensor's bytes, to prove that a restore was exact."""
         digest = xxhash.xxh3_64()
         for tensor in self.tensors().values():
             digest.update(tensor.cpu().reshape(-1).numpy().data)
@@ -98,6 +108,7 @@ class Workload:
 
 
 def tensors_in(state_dicts: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Returns the tensors of the model's and the optimizer's state dicts, by dotted names."""
     tensors = {f"model.{name}": tensor for name, tensor in state_dicts["model"].items()}
     for number, slots in state_dicts["optimizer"]["state"].items():
         tensors |= {f"optimizer.{number}.{name}": tensor for name, tensor in slots.items()}

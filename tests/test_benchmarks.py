@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.contender import require_full
-from benchmarks.field import OURS, PEERS, is_installed
 from benchmarks.measuring import Samples
 from benchmarks.pacing import Step, share_lost, share_seen_between_saves
+from benchmarks.registry import OURS, PEERS, is_installed
 from benchmarks.targets import TARGETS, judge
 from tests.checkpoint.support import numbered_on_a_base, save
 

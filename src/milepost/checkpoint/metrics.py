@@ -1,4 +1,8 @@
-"""What saving and restoring have cost, and what they have protected."""
+"""What saving and restoring have cost, and what they have protected.
+
+A writer fills in its `CheckpointMetrics`, which users read as `saver.metrics`. The trainer logs
+them, and they can be exported to Prometheus.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from typing import Any
 from milepost.errors import import_extra
 
 EDGES = tuple(0.001 * 1.5**power for power in range(41))
+"""The upper edges of a histogram's buckets, in seconds: from 1 ms to about 3 hours."""
 
 
 _PREFIX = "milepost_checkpoint"
@@ -24,7 +29,16 @@ _HISTOGRAMS = {
 
 
 class Histogram:
-    """Durations in seconds. `counts[i]` is how many were above `edges[i - 1]`, up to `edges[i]`."""
+    """The distribution of some durations, in seconds.
+
+    Attributes:
+        edges: The buckets' upper edges.
+        counts: `counts[i]` is how many were above `edges[i - 1]`, up to `edges[i]`. The last is how
+            many were above all the edges.
+        count: The number of durations.
+        sum: Their total.
+        last: The newest of them.
+    """
 
     edges = EDGES
 
@@ -35,6 +49,7 @@ class Histogram:
         self.last = 0.0
 
     def observe(self, seconds: float) -> None:
+        """Adds a duration."""
         self.counts[bisect_left(EDGES, seconds)] += 1
         self.count += 1
         self.sum += seconds
@@ -53,17 +68,28 @@ class Histogram:
 
 @dataclass
 class CheckpointMetrics:
+    """The costs of one Checkpointer's saves and resumes. All start at zero."""
+
     label: str
+    """The Checkpointer's label, under which they are logged and exported."""
     blocked: Histogram = field(default_factory=Histogram)
     """How long each save held the loop, at the optimizer's step too."""
     written: Histogram = field(default_factory=Histogram)
     """How long each save took from its snapshot to being durable."""
     read: Histogram = field(default_factory=Histogram)
+    """How long each resume took."""
     sizes: Counter[int] = field(default_factory=Counter)
+    """The number of saves of each size, by `Checkpoint.nbytes`."""
     training_time_saved: float = 0.0
-    """The wall time that checkpoints have protected from a crash."""
+    """The seconds of wall time that checkpoints have protected from a crash."""
 
     def scalars(self) -> dict[str, float]:
+        """Sums the metrics up as plain numbers, for a log.
+
+        Returns:
+            The totals and the latest durations, under names such as `checkpoint/blocked_seconds`,
+            which start with the label.
+        """
         values = {
             "saves": float(self.written.count),
             "blocked_seconds": self.blocked.sum,
@@ -77,7 +103,13 @@ class CheckpointMetrics:
         return {f"{self.label}/{name}": value for name, value in values.items()}
 
     def export_to_prometheus(self, registry: Any = None) -> None:
-        """Publishes these metrics, under their label, in a registry; by default the global one."""
+        """Publishes these metrics under their label. Each scrape then reads their present values.
+
+        It needs the `prometheus` extra.
+
+        Args:
+            registry: A `prometheus_client` registry. By default it is the global one.
+        """
         core = import_extra("prometheus_client.core", "prometheus")
         registry = core.REGISTRY if registry is None else registry
         if registry not in _collectors:

@@ -1,4 +1,7 @@
-"""When to save, and what to keep."""
+"""The options that say when to save and what to keep, which every way in shares.
+
+They are plain, checked values. `directory/preservation` gives `Keep` its effect.
+"""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -6,15 +9,24 @@ from typing import ClassVar, Literal, NamedTuple
 from milepost.errors import require, require_choice, require_count, require_positive
 
 Mode = Literal["min", "max"]
+"""Whether the lowest or the highest score is the best."""
 Overlap = Literal["auto", "none", "optimizer", "all"]
+"""Which tensors a save may copy in the background, during the next forward and backward pass."""
 
 
 @dataclass(frozen=True)
 class Every:
-    """An interval, in steps, seconds or epochs.
+    """How often something is due, such as a save. Give exactly one of the arguments.
 
-    With `steps`, a save is due whenever the step reaches or passes a multiple of it.
-    With `overhead`, such as 0.01, it is the shortest at which saves take that share of the time.
+    Args:
+        steps: It is due whenever the step reaches or passes a multiple of this.
+        seconds: It is due when this long has passed since the last time.
+        overhead: A share of the time, such as 0.01. Saves come as often as they can while they take
+            no more than that.
+        epochs: It is due after each so many epochs of the training data.
+
+    Raises:
+        UsageError: If not exactly one is given, or it is out of range.
     """
 
     steps: int | None = None
@@ -57,6 +69,9 @@ class Keep:
             their room, but all except the newest 20 lose their optimizers' state.
         resumable: Only this many of the newest keep their optimizers' state. Older ones can still
             be scored and exported, but not resumed. With None, all can be resumed.
+
+    Raises:
+        UsageError: If a value is out of range, or `best` has no `metric`.
     """
 
     last: int | None = 5
@@ -96,5 +111,6 @@ class ScoreName(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> "ScoreName":
+        """Splits a score's name at its first slash."""
         scorer, slash, metric = name.partition("/")
         return cls(scorer, metric) if slash else cls("", name)

@@ -24,10 +24,10 @@ logger = Logger(__name__)
 
 
 class Lease:
-    """Holds one checkpoint, where its disk takes the lease's file.
+    """Keeps one checkpoint from being deleted or slimmed, by a file that a heartbeat renews.
 
-    On a read-only or full disk, reading goes on without that. Checksums still guard every byte, and
-    a reader whose checkpoint is deleted gets `VanishedError`.
+    On a read-only or full disk, reading proceeds without that file. Checksums still guard every
+    byte, and a reader whose checkpoint is deleted gets `VanishedError`.
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -39,7 +39,10 @@ class Lease:
         self._heartbeat = Heartbeat(self._file)
 
     def acquire(self) -> bool:
-        """False where the checkpoint is gone. Otherwise it stays as it is until `release`."""
+        """Takes the lease, and returns False where the checkpoint is gone.
+
+        It first waits for a deletion or a slimming that is under way.
+        """
         try:
             self._heartbeat.start()
         except FileNotFoundError:
@@ -61,13 +64,15 @@ class Lease:
         return False
 
     def release(self) -> None:
+        """Gives the checkpoint back to retention. It is safe to call without holding the lease."""
         self._heartbeat.stop()
-        with suppress(OSError):  # One that stays behind expires.
+        with suppress(OSError):  # A lease that stays behind expires.
             self._file.remove()
 
 
 @contextmanager
 def leasing(checkpoint: Checkpoint) -> Iterator[None]:
+    """Holds a lease during the block. Raises VanishedError where the checkpoint is gone."""
     lease = Lease(checkpoint)
     if not lease.acquire():
         raise VanishedError(f"{checkpoint.location} has been deleted or saved again.")
@@ -78,14 +83,17 @@ def leasing(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def leased_saves(folder: Location, members: list[names.Member], *, repair: bool = True) -> set[str]:
-    """The save ids that a live reader holds, or may hold: a damaged lease counts as a fresh one."""
+    """Returns the ids of the saves among a folder's `members` that a live reader may hold.
+
+    A damaged lease counts as a fresh one. With `repair`, it is also rewritten, so that it expires.
+    """
     leased = set()
     for member in (member for member in members if member.kind == "lease"):
         file = folder / member.name
         record = file.read_record() or {}
         if not isinstance(record.get("expires"), int | float) and file.exists():
             record = {"expires": time.time() + timing()[1]}
-            if repair:  # So that it expires, unless its reader renews it.
+            if repair:  # It then expires, unless its reader renews it.
                 logger.trouble("%s is damaged, and holds its checkpoint for now.", file)
                 file.write_record(record, durable=False)
         if is_alive(record):
@@ -94,7 +102,10 @@ def leased_saves(folder: Location, members: list[names.Member], *, repair: bool 
 
 
 def mark_done(checkpoint: Checkpoint, follower: str) -> None:
-    """The mark holds a copy of the follower's scores, so that losing their note loses nothing."""
+    """Records that a follower has finished with a checkpoint, so that retention needn't wait.
+
+    The mark holds a copy of the follower's scores, so that losing their own file loses nothing.
+    """
     note, mark = (
         checkpoint.location / names.note_file(kind, checkpoint.manifest.save_id, follower)
         for kind in ("scores", "done")
@@ -109,7 +120,10 @@ def mark_done(checkpoint: Checkpoint, follower: str) -> None:
 
 
 def register_follower(root: Location, name: str, first_step: int = 0) -> None:
-    """A registration outlives its process: a restarted follower finds its backlog waiting."""
+    """Has retention keep each checkpoint from `first_step` on, until this follower is done with it.
+
+    A registration outlives its process, so that a restarted follower finds its backlog waiting.
+    """
     names.check_follower_name(name)
     _registry(root).make_folder()
     (_registry(root) / f"{name}.json").write_record({"first_step": first_step})
@@ -118,7 +132,10 @@ def register_follower(root: Location, name: str, first_step: int = 0) -> None:
 def registered(
     root: Location, on_damage: Callable[[str], object] = lambda _: None
 ) -> dict[str, int]:
-    """Each follower's first step. One whose record is damaged is taken to want them all."""
+    """Returns each registered follower's first step, by its name.
+
+    One whose record is damaged is taken to want them all, and `on_damage` gets a sentence on it.
+    """
     followers = {}
     for name in filter(lambda name: name.endswith(".json"), _registry(root).names()):
         file = _registry(root) / name

@@ -1,6 +1,7 @@
-"""Notices that checkpoints are gone, from the newest step that the writer's status has had.
+"""Notices that checkpoints have been deleted from outside, so that a run doesn't silently restart.
 
-Step 0 isn't progress: starting afresh gives it again.
+The writer's status records the newest step that was reached, and this compares the directory with
+it. Step 0 isn't progress, since starting afresh gives it again.
 """
 
 from milepost.checkpoint.checkpoint import checkpoint_at
@@ -14,7 +15,7 @@ logger = Logger(__name__)
 
 
 def step_reached(root: Location) -> int | None:
-    """The newest step that was saved and not retired. None where the directory can't tell."""
+    """Returns the newest step that was saved and not retired, or None where that is unknown."""
     status = read_status(root)
     reached = status.get("reached")
     # The first release has only `saved`, which may have been retired since.
@@ -24,7 +25,10 @@ def step_reached(root: Location) -> int | None:
 
 
 def check_resume(root: Location, resumed: int | None) -> None:
-    """Refuses a fresh start where there has been progress, and names a resume that goes back."""
+    """Checks the step that a resume has found, or None, against the step that was reached.
+
+    A fresh start after progress raises DamagedError. A resume from an older step logs a warning.
+    """
     reached = step_reached(root)
     if resumed is None and reached:
         raise DamagedError(

@@ -1,4 +1,8 @@
-"""The one process that may change a directory: it holds the lock, the status and the retention."""
+"""The one process that may change a directory: it holds the lock, the status and the retention.
+
+A `CheckpointWriter` has a `DirectoryOwner` for its directory, and another for its mirror. The
+functions after the class are for processes that take the lock only for a moment.
+"""
 
 import dataclasses
 import operator
@@ -42,11 +46,17 @@ _SWEEP_WAIT_SECONDS = 60.0
 
 
 class DirectoryOwner:
-    """Takes the lock, or raises LockedError. Of several ranks, only the first has an owner."""
+    """The writer's hold on a directory, from its creation until `release`.
+
+    Creating it makes the directory and takes the lock, or raises LockedError. It then keeps the
+    status fresh on a thread, where `label` says who writes. With `keeps_pins`, the last writer's
+    pins stay. Of several ranks, only rank 0 has an owner.
+    """
 
     def __init__(self, root: Location, keep: Keep, label: str, *, keeps_pins: bool = False) -> None:
         self._root, self._keep, self._pid = root, keep, os.getpid()
         self.opening = names.new_id()
+        """A random id that tells this writer from every other."""
         self._status = WriterStatus(
             opening=self.opening,
             state="running",
@@ -61,7 +71,7 @@ class DirectoryOwner:
         self._heartbeat = Heartbeat(status_file(root), self._describe)
         self._last_step: int | None = None
         self._first_step: int | None = None
-        """That of this writer's first save. Earlier writers may have had other metrics."""
+        """The step of this writer's first save. Earlier writers may have had other metrics."""
         self._is_metric_refuted = False
         self._last_bytes = 0
         self.pinned_at_save: frozenset[int] | None = None
@@ -69,6 +79,7 @@ class DirectoryOwner:
         self.before_publishing: Callable[[], None] = lambda: None
         """Makes durable whatever must be so before a checkpoint is, such as a log."""
         self.on_heartbeat: Callable[[], None] = lambda: None
+        """Is called before each write of the status, mostly on the heartbeat's thread."""
         self._size_checked = 0
         self._refusal: str | None = None
         root.make_folder()
@@ -100,90 +111,116 @@ class DirectoryOwner:
 
     @property
     def newest_step(self) -> int | None:
-        """Of the checkpoints whose manifests are intact, whoever saved them."""
+        """The highest step whose manifest is intact, whoever saved it."""
         return self._retention.newest_step()
 
     @property
     def pinned(self) -> frozenset[int]:
+        """The steps that stay whatever the rules say."""
         return recorded_pins(self._status)
 
     def saves(self) -> list[KnownSave]:
-        """Copies of the index's entries, oldest first. Any thread may ask."""
+        """Returns copies of what is known of each checkpoint, oldest first. Any thread may ask."""
         return self._retention.saves()
 
     def on_deletion(self, call: Callable[[KnownSave], None]) -> None:
-        """`call` comes once a checkpoint is unpublished, while its scores can still be read."""
+        """Has `call` told of each unpublished checkpoint, while its scores can still be read."""
         self._retention.on_deletion = call
 
     def check_lock(self) -> None:
+        """Raises LockedError if the lock has been lost, or if saving has been forbidden."""
         if self._refusal:
             raise LockedError(self._refusal)
         self._lock.check()
 
     def forbid_saving(self, reason: str) -> None:
-        """Later saves fail as if the lock were lost."""
+        """Makes later saves fail with this reason, as if the lock were lost."""
         self._refusal = reason
 
     def take_stock(self) -> None:
-        """For a writer that will save. It also clears what earlier ones have left unfinished."""
+        """Reads the directory's checkpoints, and clears what earlier writers have left unfinished.
+
+        A writer that will save calls it once, at its start.
+        """
         self._retention.take_stock()
 
     def forget(self, step: int) -> None:
-        """For a checkpoint that has been set aside."""
+        """Stops counting a checkpoint that has been set aside or removed. It touches no file."""
         self._retention.forget(step)
 
     def clear_failed_save(self, step: int) -> None:
+        """Removes what a failed save has left, unless it had been published already."""
         self._retention.recheck(step)
 
     def donors_for(self, step: int, scores: dict[str, float]) -> Donors:
+        """Returns the checkpoints whose files a save of this step, with these scores, may share."""
         new = KnownSave(step, "", time.time(), scores)
         return self._retention.donors_for(new, self.pinned)
 
     def note_save(self, checkpoint: Checkpoint) -> None:
-        """Retention begins with the first durable save, so that a mere resume deletes nothing."""
+        """Records a durable save, and warns if the disk won't hold all that the rules keep.
+
+        Retention begins with the first of these, so that a mere resume deletes nothing.
+        """
         self._status["saved"], self.pinned_at_save = checkpoint.step, self.pinned
         self._status["reached"] = max(checkpoint.step, self._status.get("reached") or 0)
         if self._first_step is None:
             self._first_step = checkpoint.step
         self._last_bytes = checkpoint.new_bytes
-        # Again where the state has grown, as with an optimizer's first step or a new stage.
+        # The room is checked again once the state has grown, as at an optimizer's first step.
         steady = sum(file.size for file in checkpoint.manifest.files.values() if file.sharing)
         if (changing := checkpoint.nbytes - steady) >= 1.5 * self._size_checked:
             self._size_checked = max(changing, 1)
             with suppress(OSError):
                 self._warn_of_room(changing, steady)
-        self._last_step = checkpoint.step  # First, or a mirror could send it as an older one.
+        # This comes first. Otherwise the mirror's thread could take the save for an older one.
+        self._last_step = checkpoint.step
         self._retention.add(entry_of(checkpoint.manifest))
 
     def note_resume(self, step: int | None) -> None:
-        """Refuses a fresh start where there has been progress."""
+        """Records the step that was resumed, or None for a fresh start.
+
+        Raises DamagedError for a fresh start where there has been progress.
+        """
         missing_checkpoints.check_resume(self._root, step)
         was_unknown, self._status["reached"] = self._status.get("reached") is None, step or 0
-        if was_unknown:  # Or a log with no checkpoint yet would look like a run's remains.
+        if was_unknown:
+            # Write the status first. A log without it would look like a run whose checkpoints were
+            # deleted.
             with suppress(OSError):
                 self._heartbeat.beat(durable=True)
 
     def note_copy(self, checkpoint: Checkpoint) -> None:
-        """For one that was saved elsewhere, and that starts no retention."""
+        """Records a checkpoint that was copied here from elsewhere. It doesn't start retention."""
         self._retention.add(entry_of(checkpoint.manifest))
 
     def note_mirror(self, mirror: MirrorStatus) -> None:
+        """Shows how the mirror fares in the status, from the next heartbeat on."""
         self._status["mirror"] = mirror
 
     def prune(self, *, thorough: bool = False) -> None:
+        """Applies the rules, and checks the shared files of the best and the pinned checkpoints.
+
+        With `thorough`, it reads every score that may matter, and not only the likeliest. It does
+        nothing while `last_step` is None.
+        """
         if self._last_step is not None and not self._is_metric_refuted:
             self._retention.apply(self._last_step, self.pinned, thorough=thorough)
             self._checker.check(self._retention.best_and_pinned(self.pinned))
 
     def check_last_saves(self) -> None:
-        """Repairs what the last checkpoints have shared unread, or else raises DamagedError."""
+        """Checks and repairs the files that the last two checkpoints have shared without reading.
+
+        Call it at a run's end. It raises DamagedError for damage that can't be repaired.
+        """
         if self._first_step is not None:
             self._checker.finish(self.saves()[-2:])
 
     def check_metric(self, *, is_final: bool = False) -> None:
-        """Raises UsageError if the scores of this writer's saves refute `Keep.metric`.
+        """Raises UsageError if the scores of this writer's saves show that `Keep.metric` is wrong.
 
-        It does so once, and from then on nothing is pruned.
+        It does so once, and from then on nothing is pruned. `is_final` says that no more saves will
+        come.
         """
         if self._first_step is not None and not self._is_metric_refuted:
             try:
@@ -193,7 +230,10 @@ class DirectoryOwner:
                 raise
 
     def make_room(self, needed: int, *, is_over_quota: bool = False) -> None:
-        """Call it before writing this many bytes. Only checkpoints that await a score may go."""
+        """Frees space for a save of `needed` bytes, at the cost of checkpoints that await a score.
+
+        With `is_over_quota`, the disk counts as full, whatever free space it reports.
+        """
         safe = {*self.pinned, *(self.pinned_at_save or ())}
         safe |= set() if self._last_step is None else {self._last_step}
         free = (lambda: 0) if is_over_quota else self._root.free_bytes
@@ -201,13 +241,14 @@ class DirectoryOwner:
             self._retention.make_room(max(needed, self._last_bytes), safe, free)
 
     def pin(self, steps: frozenset[int], *, at_once: bool = False) -> None:
-        """The status shows them from the next heartbeat on, or `at_once`."""
+        """Replaces the pinned steps. The status shows them at the next heartbeat, or `at_once`."""
         is_new = steps != self.pinned
         self._status["pinned"] = sorted(steps) if len(steps) > 1 else min(steps, default=None)
         if at_once and is_new:
             self._heartbeat.beat(durable=True)
 
     def retire(self, save_ids: Collection[str]) -> None:
+        """Deletes these saves now, whatever the rules say. Pruning then waits for the next save."""
         self._last_step = None
         if save_ids:
             left = (save.step for save in self.saves() if save.save_id not in save_ids)
@@ -215,7 +256,7 @@ class DirectoryOwner:
         self._retention.retire(save_ids)
 
     def abandon_after(self, step: int, sparing: Collection[str] = ()) -> None:
-        """Sets the later checkpoints aside, but for the saves in `sparing`."""
+        """Sets the checkpoints after `step` aside, except for the save ids in `sparing`."""
         self._last_step = None
         self._lower_reached(step)
         for later in (found for found in newest_first(self._root) if found.step > step):
@@ -226,13 +267,16 @@ class DirectoryOwner:
                 logger.info("Step %d is set aside as %s.", later.step, target)
 
     def _lower_reached(self, step: int) -> None:
-        """Before checkpoints go, or after a kill they would seem lost."""
+        """Call it before checkpoints are removed. Otherwise they would seem lost after a kill."""
         if step < (self._status.get("reached") or 0):
             self._status["reached"] = step
             self._heartbeat.beat(durable=True)
 
     def release(self, state: WriterState) -> None:
-        """Does nothing the second time, or in a forked process."""
+        """Writes the writer's last state, and frees the lock.
+
+        It does nothing the second time, or in a forked process.
+        """
         if os.getpid() != self._pid or self._status["state"] != "running":
             return
         self._status["state"] = state
@@ -275,7 +319,11 @@ def expect_writer(root: Location, keep: Keep) -> None:
 
 
 def note_writer_finished(root: Location) -> None:
-    """Replaces a lost status, for one who knows better. It has no rules, so nothing is swept."""
+    """Replaces a lost or damaged status with "finished", for a caller who knows that the run is.
+
+    The new status has no rules, so `sweep` then deletes nothing. A directory that is locked is
+    left.
+    """
     if (lock := _lock(root)).acquire():
         try:
             if read_status(root).get("state", "unknown") == "unknown":
@@ -285,9 +333,10 @@ def note_writer_finished(root: Location) -> None:
 
 
 def sweep(root: Location, follower: str | None = None) -> bool:
-    """Applies a finished writer's rules, for a follower. False where it should try again.
+    """Applies a finished writer's rules, for a follower that has scored what was waiting for it.
 
-    Raises UsageError if the writer ranks by a score that this follower should give, and doesn't.
+    Returns False where the lock was taken, so that it should try again. Raises UsageError if the
+    writer ranks by a score that this follower should give, and doesn't.
     """
     lock = _lock(root)
     if writer_state(read_status(root)) != "finished":
@@ -309,6 +358,10 @@ def sweep(root: Location, follower: str | None = None) -> bool:
 
 
 def wait_for_lock(root: Location) -> Lock:
+    """Takes the directory's lock, and returns it for the caller to release.
+
+    It waits for a follower's sweep, but raises LockedError at once where a writer is running.
+    """
     lock, deadline = _lock(root), time.monotonic() + _SWEEP_WAIT_SECONDS
     while not lock.acquire():
         # Where no writer is running, a follower has the lock for a moment, to sweep.

@@ -1,4 +1,9 @@
-"""Works out why each checkpoint stays, and which may share files. No file is touched here."""
+"""The preservation policy: why each checkpoint stays under a `Keep`, and which may share files.
+
+These are functions of what is known of the checkpoints, and touch no file. `retention` acts on
+them, and `milepost status` shows their reasons. Throughout, `followers` gives each registered
+follower's first step by its name, and `scored` is the directory's `last_scored`.
+"""
 
 import difflib
 import math
@@ -11,7 +16,7 @@ from milepost.checkpoint.policy import Keep, Mode, ScoreName
 from milepost.errors import UsageError, first_few, suggest
 
 BEST, DAMAGED_SCORE = "best", "its score is damaged"
-"""The reasons to keep a checkpoint that retention acts on."""
+"""The reasons to keep a checkpoint that other modules look up."""
 
 BACKLOG = 20
 """How many checkpoints keep their whole state while they wait for a score, by default."""
@@ -19,7 +24,7 @@ BACKLOG = 20
 
 @dataclass
 class KnownSave:
-    """What retention knows of a checkpoint."""
+    """What retention knows of a checkpoint, from its manifest and its followers' files."""
 
     step: int
     save_id: str
@@ -32,6 +37,7 @@ class KnownSave:
     given: frozenset[str] = frozenset()
     """The names of the scores that were given to `save`."""
     is_resumable: bool = True
+    """False once it has been slimmed."""
     nbytes: int = 0
     own_bytes: int = 0
     """What deleting it is sure to free: the files that no other checkpoint may share."""
@@ -40,13 +46,14 @@ class KnownSave:
 
 
 class Milestones:
-    """Picks those that `every_steps` and `every_hours` keep, from checkpoints shown in order."""
+    """Picks the checkpoints that `every_steps` and `every_hours` keep for good."""
 
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self._next_step, self._next_time = 0, -math.inf
 
     def reasons(self, entry: KnownSave) -> list[str]:
+        """Returns the rules that keep this checkpoint. Give it each one once, oldest first."""
         steps, hours, reasons = self._keep.every_steps, self._keep.every_hours, []
         # No multiple has been passed between step 0 and the first interval's end.
         if steps and entry.step >= self._next_step and not 0 < entry.step < steps:
@@ -70,6 +77,7 @@ def ranked(scores: Mapping[int, float], mode: Mode) -> list[int]:
 
 
 def best_step(scores: Mapping[int, float], mode: Mode) -> int | None:
+    """Returns the step with the best score, or the earliest of equals. None if all are NaN."""
     return next(iter(ranked(scores, mode)), None)
 
 
@@ -79,9 +87,9 @@ def reasons_to_keep(
     followers: Mapping[str, int],
     pinned: Collection[int],
 ) -> dict[str, set[int]]:
-    """The steps that stay, under each reason as `milepost status` words it. All others may go.
+    """Returns the steps that stay, under each reason as `milepost status` words it.
 
-    `entries` come oldest first, and `followers` gives each registered follower's first step.
+    All others may be deleted. `entries` come oldest first.
     """
     reasons = _plain_reasons(entries, keep)
     reasons[BEST] = best_steps(entries, keep)
@@ -97,9 +105,9 @@ def reasons_to_wait(
     kept: set[int],
     scored: int | None,
 ) -> dict[str, set[int]]:
-    """Those of `reasons_to_keep` that hold a checkpoint until it is scored.
+    """Returns the steps that stay until they are scored, as a part of `reasons_to_keep`.
 
-    `kept` need no such reason, and `scored` is the directory's `last_scored`.
+    The steps in `kept` stay anyway, and so don't count towards `Keep.unscored`.
     """
     reasons: dict[str, set[int]] = {}
     if keep.best:  # Any of these may be the best.
@@ -122,9 +130,10 @@ def reasons_to_wait(
 
 
 def steps_to_slim(steps: Sequence[int], waiting: Collection[int], keep: Keep) -> Sequence[int]:
-    """Those of the steps that stay which needn't be resumable, unless they are pinned.
+    """Returns the steps that needn't stay resumable, unless they are pinned.
 
-    `steps` are in order, and `waiting` are those that stay only until they are scored.
+    `steps` are all that stay, in order, and `waiting` are those that stay only until they are
+    scored.
     """
     if keep.resumable:
         return steps[: -keep.resumable]
@@ -132,7 +141,7 @@ def steps_to_slim(steps: Sequence[int], waiting: Collection[int], keep: Keep) ->
 
 
 def _plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[int]]:
-    """Those of `reasons_to_keep` that depend on no score."""
+    """The part of `reasons_to_keep` that depends on no score."""
     if keep.last is None:
         return {"all are kept": {entry.step for entry in entries}}
     reasons = {f"last {keep.last}": {entry.step for entry in entries[-keep.last :]}}
@@ -144,6 +153,7 @@ def _plain_reasons(entries: Sequence[KnownSave], keep: Keep) -> dict[str, set[in
 
 
 def best_steps(entries: Sequence[KnownSave], keep: Keep) -> set[int]:
+    """Returns the steps that `Keep.best` keeps among these entries."""
     if not keep.best or not keep.metric:
         return set()
     scores = {e.step: e.scores[keep.metric] for e in entries if keep.metric in e.scores}
@@ -151,14 +161,14 @@ def best_steps(entries: Sequence[KnownSave], keep: Keep) -> set[int]:
 
 
 def last_scored(keep: Keep, entries: Iterable[KnownSave]) -> int | None:
-    """The newest step that has `keep.metric`. While there is none, that name may be wrong."""
+    """Returns the newest step that has `keep.metric`. Until one has, that name may be wrong."""
     return max((entry.step for entry in entries if keep.metric in entry.scores), default=None)
 
 
 def awaited_by(
     entry: KnownSave, keep: Keep, followers: Mapping[str, int], scored: int | None = 0
 ) -> list[str]:
-    """The followers, and the metric, that a checkpoint is still waiting for."""
+    """Returns the names of the followers, and of the metric, that a checkpoint is waiting for."""
     awaited = [
         name
         for name, first_step in followers.items()
@@ -214,7 +224,7 @@ def _is_misspelling(one: str, other: str) -> bool:
 
 
 class Donors(NamedTuple):
-    """The steps whose files a save may share, unless `apart_from` has the same file."""
+    """The steps whose files a save may share, except for any that step `apart_from` has too."""
 
     steps: list[int]
     apart_from: int | None
@@ -225,10 +235,11 @@ class Donors(NamedTuple):
 
 
 def donors_for(step: int, steps: Sequence[int], doomed: Collection[int] | None) -> Donors:
-    """Keeps the newest two checkpoints from sharing a file, so that one fault can't damage both.
+    """Chooses donors so that the newest two checkpoints share no file, and no fault damages both.
 
-    Saves therefore alternate between two copies. With `last=1`, any older checkpoint may come to be
-    the second newest, so a save shares only with those that it dooms. Otherwise `doomed` is None.
+    Saves therefore alternate between two copies. `steps` are the newest that exist, in order. With
+    `last=1`, any older checkpoint may come to be the second newest, so a save shares only with
+    those that will be deleted after it, which are `doomed`. Otherwise `doomed` is None.
     """
     replaced = [step] if step in steps else []
     others = [other for other in steps if other != step]

@@ -1,4 +1,7 @@
-"""Applies rules of the user's choice to a directory that has no writer."""
+"""Applies rules of the user's choice to a directory that has no writer, for `milepost prune`.
+
+Unlike `retention`, it reads the whole directory each time, and gives a verdict on every checkpoint.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +23,10 @@ SLIMMED = "not its optimizer"
 
 
 def plan_pruning(root: Location, keep: Keep) -> Verdicts:
+    """Returns what `prune` would do, and changes nothing. Damaged checkpoints always stay.
+
+    Raises UsageError if `keep` ranks by a metric that no checkpoint has.
+    """
     found = checkpoints(root)
     entries = [retention.entry_of(one.manifest) for one in found if one.save_id]
     for entry in entries:
@@ -44,7 +51,11 @@ def plan_pruning(root: Location, keep: Keep) -> Verdicts:
 
 
 def prune(root: Location, keep: Keep) -> Verdicts:
-    """Deletes nothing unless the newest checkpoint that stays is intact."""
+    """Deletes and slims checkpoints by these rules, and returns what became of each.
+
+    It changes nothing unless the newest checkpoint that stays is intact, and otherwise raises
+    DamagedError. One that a reader holds is left. Raises LockedError where a writer is running.
+    """
     with _as_only_writer(root):
         verdicts = plan_pruning(root, keep)
         if any(not reasons or SLIMMED in reasons for reasons in verdicts.values()):

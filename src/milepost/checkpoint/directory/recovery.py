@@ -1,7 +1,7 @@
-"""Finds the newest checkpoint that restores whole on every rank.
+"""The start of a resume: finds the newest checkpoint that restores whole on every rank.
 
 A damaged one is first repaired from its twins, and then replaced by a mirror's copy. Only if
-neither helps is an older step tried.
+neither helps is an older step tried. The restoring itself is the caller's, through `load/`.
 """
 
 import time
@@ -26,21 +26,25 @@ _COMPARED_STEPS = 3
 
 
 class Spares(Protocol):
-    """Another place's checkpoints, for where the directory's own is missing or damaged."""
+    """A mirror's checkpoints, for where the directory's own is missing or damaged."""
 
-    def spare_steps(self) -> list[int]: ...
+    def spare_steps(self) -> list[int]:
+        """Returns the steps that may be fetched."""
 
     def fetch(self, step: int) -> bool:
-        """Puts that step in the directory, if it has an intact one."""
+        """Copies that step into the directory. Returns False if it has no intact one."""
 
 
 class NodeDisks(Protocol):
-    """Gives the first rank's checkpoints to ranks that have another disk."""
+    """Gives rank 0's checkpoints to ranks that have another disk."""
 
     is_apart: bool
+    """Whether the ranks have no disk in common."""
     reading_root: Location
+    """The directory from which this rank reads a checkpoint after `show`."""
 
-    def show(self, ranks: Ranks, step: int) -> None: ...
+    def show(self, ranks: Ranks, step: int) -> None:
+        """Makes that step readable on every rank. All ranks call it together."""
 
 
 def patience() -> float:
@@ -57,9 +61,14 @@ def restore_newest(
     nodes: NodeDisks,
     only: int | None = None,
 ) -> Checkpoint | None:
-    """None only where there has never been a checkpoint. Only the first rank has `spares`.
+    """Calls `restore` on checkpoints, newest first, and returns the first that isn't damaged.
 
-    With `only`, no other step is tried, and a slim one will do if `restore` needs no optimizer.
+    All ranks call it together, and only rank 0 has `spares`. Damaged checkpoints are set aside once
+    another has loaded, and `on_set_aside` gets their steps. It returns None only where there is no
+    checkpoint at all, and raises DamagedError where none can be resumed.
+
+    With `only`, no other step is tried, and a slim one will do if `restore` needs no optimizer. If
+    that step doesn't exist, it raises UsageError.
     """
     listing, spare = ranks.on_first(lambda: (root.names(), spares.spare_steps() if spares else []))
     own = ranks.together(lambda: [] if ranks.is_first or nodes.is_apart else root.names())
@@ -146,7 +155,7 @@ def restore_newest(
 
 
 def _seen_by_all(root: Location, ranks: Ranks, step: int) -> Checkpoint | None:
-    """Looks until all ranks see the same, since going back a step would lose work in silence."""
+    """Looks until all ranks see the same, since falling back a step would silently lose work."""
     deadline = time.monotonic() + patience()
 
     def look() -> tuple[Checkpoint | None, str]:
@@ -188,7 +197,7 @@ def _disagreement(root: Location, step: int, how: str) -> MilepostError:
 
 
 def _try(restore: Callable[[Checkpoint], None], checkpoint: Checkpoint) -> str:
-    """The damage, if any."""
+    """Restores a checkpoint, and returns a description of its damage, or "" for none."""
     try:
         restore(checkpoint)
     except DamagedError as error:

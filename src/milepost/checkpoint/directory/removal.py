@@ -1,6 +1,7 @@
 """Deletes checkpoints and litter so that a crash at any point leaves no false sign of damage.
 
-A save's files count as litter while its `unfinished` mark is there and no manifest names it.
+*Litter* is what an interrupted save or deletion leaves: the files of a save that no manifest names,
+while its `unfinished` mark is there. Only the holder of the directory's lock calls these.
 """
 
 from milepost.checkpoint.checkpoint import inspect
@@ -12,11 +13,14 @@ from milepost.storage import Location
 from milepost.storage.heartbeat import stamp
 
 ABANDONED_PREFIX = "abandoned-"
-"""For an intact checkpoint that the run has gone on without."""
+"""Starts the name of an intact checkpoint that was set aside when the run went back before it."""
 
 
 def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -> bool:
-    """Removes the manifest, unless a reader holds the save. `tidy` then removes the files."""
+    """Removes a save's manifest, and so the checkpoint. `tidy` then removes its files.
+
+    Returns False, and changes nothing, where a reader holds the save, unless `despite_leases`.
+    """
     if folder.is_link():  # The checkpoint is another directory's.
         folder.remove()
         folder.parent.sync()
@@ -80,7 +84,7 @@ def _mark(
 
 
 def litter_among(members: list[names.Member], manifest: Manifest | None) -> list[names.Member]:
-    """The files of other saves, and those that slimming has left of this one."""
+    """Returns the files that don't belong to the published save, or that slimming has dropped."""
     if manifest is None:
         return members
     needed = {file.name for file in manifest.files.values()}
@@ -93,7 +97,10 @@ def litter_among(members: list[names.Member], manifest: Manifest | None) -> list
 
 
 def tidy(folder: Location) -> bool:
-    """Clears all but the published save. False where a reader still holds some of that."""
+    """Clears a folder of all but the published save. False where a reader still holds some of that.
+
+    A folder with a damaged manifest is left as it is, and one that ends up empty is removed.
+    """
     found = inspect(folder)
     if isinstance(found, DamagedError) or folder.is_link():
         return True
@@ -121,7 +128,7 @@ def tidy(folder: Location) -> bool:
 
 
 def set_aside(folder: Location, prefix: str = names.DAMAGED_PREFIX) -> Location:
-    """Moves a checkpoint out of the listing, whole, and says where to."""
+    """Moves a checkpoint out of the listing, whole, and returns where it now lies."""
     target = folder.parent / f"{prefix}{folder.name}-{names.new_id()[:8]}"
     folder.move_to(target)
     return target

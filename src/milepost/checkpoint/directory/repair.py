@@ -36,6 +36,7 @@ _PROBED_CHUNKS = 4
 """How many of a file's damaged chunks are read in the others, to find those that share them."""
 
 ForEach = Callable[[Iterable[int], Callable[[int], object]], None]
+"""Runs an action on each of some numbers, perhaps on several threads."""
 
 
 class StoredFile(NamedTuple):
@@ -46,17 +47,18 @@ class StoredFile(NamedTuple):
 
     @property
     def location(self) -> Location:
+        """Where the file lies."""
         return self.folder / self.file.name
 
     @property
     def sharing(self) -> Sharing:
-        """Only for a file that saves can share."""
+        """What the manifest records for sharing it. Only a steady file has that."""
         assert self.file.sharing is not None
         return self.file.sharing
 
     @property
     def origin(self) -> str:
-        """Equal for the files that were linked or copied from one that a save wrote."""
+        """An id that is equal for all the links to, and copies of, a file that a save wrote."""
         return self.file.sharing.origin if self.file.sharing else self.file.name
 
     def is_untouched(self) -> bool:
@@ -66,7 +68,7 @@ class StoredFile(NamedTuple):
         return False
 
     def damage(self, indices: Iterable[int] | None = None) -> str | None:
-        """Reads these chunks, or all, and says what is wrong, if anything."""
+        """Reads the chunks with these indices, or all. Returns what is wrong, or None."""
         wanted = range(len(self.file.checksums)) if indices is None else indices
         try:
             self._reader().read_chunks({"": wanted}, lambda *_: None)
@@ -99,7 +101,7 @@ class StoredFile(NamedTuple):
             raise
 
     def copy_to(self, target: Location, in_parallel: ForEach | None = None) -> None:
-        """Writes a new file. Raises DamagedError if a chunk doesn't match its checksum."""
+        """Copies the bytes to a new file. Raises DamagedError if a chunk fails its checksum."""
         file, reader, scratch = self.file, self._reader(), chunks.Scratch()
 
         def copy(start: int) -> None:
@@ -157,7 +159,10 @@ def repair_file(suspect: StoredFile, spares: Iterable[StoredFile] = ()) -> bool:
 
 
 class SharedFileChecker:
-    """Checks the files that a save shared without reading them, once that save comes to matter."""
+    """Checks the files that a save shared without reading them, once that save comes to matter.
+
+    That is when it is among the best, is pinned, or is one of a run's last.
+    """
 
     def __init__(self, root: Location) -> None:
         self._root = root
@@ -165,7 +170,7 @@ class SharedFileChecker:
         self._unrepaired: list[StoredFile] = []
 
     def check(self, saves: Iterable[KnownSave]) -> None:
-        """Repairs what it can. No save is read twice.
+        """Reads these saves' unchecked files, and repairs what it can. No save is read twice.
 
         It raises nothing, since a later save may yet supply a twin from the live tensors.
         """
@@ -180,7 +185,7 @@ class SharedFileChecker:
                 self._checked.add(save.save_id)
 
     def finish(self, saves: Iterable[KnownSave]) -> None:
-        """As `check`, for the end of a run. Raises DamagedError for all that can't be repaired."""
+        """Checks these saves at a run's end. Raises DamagedError for all that can't be repaired."""
         left, self._unrepaired = [s for s in self._unrepaired if not repair_file(s)], []
         self.check(saves)
         problems = []
@@ -194,7 +199,7 @@ class SharedFileChecker:
 
 @functools.cache
 def _lock_for(directory: str) -> threading.RLock:
-    """The writer's thread and the mirror's may find the same damage at the same time."""
+    """A lock on repairs, since the writer's thread and the mirror's may find the same damage."""
     return threading.RLock()
 
 
@@ -257,7 +262,7 @@ def _damaged_chunks(stored: StoredFile) -> list[int]:
 
 
 def shared_files(checkpoint: Checkpoint | None) -> list[StoredFile]:
-    """Those of its files that saves can share. It has none if its manifest is damaged."""
+    """Returns a checkpoint's steady files, which saves can share. A damaged manifest gives none."""
     if not checkpoint or not checkpoint.save_id:
         return []
     files = checkpoint.manifest.files.values()

@@ -1,6 +1,8 @@
-"""Deletes what no rule keeps, and slims what needn't be resumable.
+"""Deletes the checkpoints that no rule keeps, and slims those that needn't be resumable.
 
-It holds an index, so that a save's cost doesn't grow with the number of checkpoints.
+`preservation` has the rules, and `removal` the safe order of deletions. This module reads the
+scores that the rules need, and holds an index, so that a save's cost doesn't grow with the number
+of checkpoints.
 """
 
 import dataclasses
@@ -41,6 +43,7 @@ class _Choice(NamedTuple):
 
 
 def entry_of(manifest: Manifest) -> KnownSave:
+    """Returns what a manifest tells retention. `refresh` adds what followers have recorded."""
     optimizers = set(map(names.escape, slim.optimizer_parts(manifest)))
     files = manifest.files
     return KnownSave(
@@ -56,7 +59,10 @@ def entry_of(manifest: Manifest) -> KnownSave:
 def refresh(
     root: Location, entry: KnownSave, on_copy: Callable[[Location, bytes], object] = lambda *_: None
 ) -> None:
-    """Reads the scores and the followers' marks that other processes have added."""
+    """Updates an entry with the scores and the marks that followers have added to its folder.
+
+    Where a file of scores is lost and a mark has its copy, `on_copy` gets that file and the bytes.
+    """
     folder = root / names.folder_name(entry.step)
     notes = [note for note in names.members(folder.names()) if note.save_id == entry.save_id]
     damage: list[DamagedError] = []
@@ -66,16 +72,22 @@ def refresh(
 
 
 class Retention:
-    """For the holder of the directory's lock."""
+    """Applies a `Keep` to a directory, for the holder of its lock.
+
+    `check_lock` is called before each change, and raises if the lock is lost. A deletion that fails
+    is logged, and tried again later.
+    """
 
     def __init__(self, root: Location, keep: Keep, check_lock: Callable[[], None]) -> None:
         self._root = root
         self._keep = keep
         self._check_lock = check_lock
         self.on_deletion: Callable[[KnownSave], None] = lambda _: None
+        """Is called once a checkpoint is unpublished, while its scores can still be read."""
         self._index = RetentionIndex(keep)
         self._entries = self._index.entries
         self._untidy: set[int] = set()
+        """The steps whose folders may hold litter."""
         self._followers: dict[str, int] = {}
         self._scored: int | None = None
         """The newest step that has been seen with `Keep.metric`."""
@@ -107,9 +119,11 @@ class Retention:
 
     @property
     def count(self) -> int:
+        """The number of checkpoints whose manifests are intact."""
         return len(self._entries)
 
     def newest_step(self) -> int | None:
+        """Returns the highest step in the index whose folder still exists, if there is any."""
         steps = self._index.steps
         with suppress(OSError):  # The save that asks will report that.
             while steps and not self._folder(steps[-1]).exists():  # It was removed by hand.
@@ -117,14 +131,16 @@ class Retention:
         return max(steps[-1:], default=None)
 
     def best_and_pinned(self, pinned: Collection[int]) -> list[KnownSave]:
-        """The entries of the best checkpoints, and of the pinned ones that exist."""
+        """Returns the entries of the best checkpoints, and of the pinned ones that exist."""
         return [self._entries[s] for s in {*self._index.best(), *pinned} if s in self._entries]
 
     def saves(self) -> list[KnownSave]:
+        """Returns copies of the entries, oldest first. Any thread may call it."""
         entries = sorted(self._entries.copy().items())  # Another thread may be changing them.
         return [dataclasses.replace(entry, scores=entry.scores.copy()) for _, entry in entries]
 
     def add(self, entry: KnownSave) -> None:
+        """Indexes a new checkpoint. The files of a save that it replaces go at the next `apply`."""
         if entry.step in self._entries:
             self._untidy.add(entry.step)
         self._index.add(entry)
@@ -132,6 +148,7 @@ class Retention:
         self._just_read = set()
 
     def forget(self, step: int) -> None:
+        """Removes a step from the index, and touches no file."""
         self._index.remove(step)
 
     def recheck(self, step: int) -> None:
@@ -182,12 +199,12 @@ class Retention:
         self._tidy()
 
     def make_room(self, needed: int, safe: set[int], free: Callable[[], int | None]) -> None:
-        """Gives up as little of the unscored backlog as lets a save of this size be written.
+        """Gives up as little of the unscored backlog as lets a save of `needed` bytes be written.
 
-        The optimizers' state goes first, and then the oldest checkpoints. Nothing goes if even all
-        of it wouldn't do.
+        The optimizers' state goes first, and then the oldest checkpoints, but never the steps in
+        `safe`. Nothing goes if even all of it wouldn't do, or if `free` can't tell the free bytes.
         """
-        wanted, room = needed + max(needed // 10, 64 << 10), free()  # The logs need some too.
+        wanted, room = needed + max(needed // 10, 64 << 10), free()  # Logs need room too.
         if room is None or room >= wanted:
             return
         doomed, waiting = self._choose(safe, thorough=True)
@@ -230,7 +247,7 @@ class Retention:
                 )
 
     def donors_for(self, new: KnownSave, pinned: Collection[int]) -> preservation.Donors:
-        """For a save that is about to be written."""
+        """Returns the checkpoints whose files `new`, which is about to be written, may share."""
         steps, is_newest = self._index.steps, new.step > (self.newest_step() or 0)
         doomed: set[int] | None = None
         if self._keep.last == 1:
@@ -245,6 +262,7 @@ class Retention:
         return donors._replace(is_kept_for_good=stays)
 
     def _choose(self, safe: set[int], thorough: bool, fresh: Collection[int] = ()) -> _Choice:
+        """Sorts the candidates, after reading the scores that could matter and aren't `fresh`."""
         keep, index = self._keep, self._index
         steps = [step for step in index.candidates() if step not in safe]
         if not steps:
@@ -300,7 +318,7 @@ class Retention:
 
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
-        """Keeping too much is no reason to end a run. It warns once for a spell of failures."""
+        """Logs an OSError, once for a spell of them. Keeping too much is no reason to end a run."""
         try:
             yield
         except OSError as error:
@@ -359,7 +377,7 @@ class Retention:
         return True
 
     def _slim(self, entry: KnownSave) -> int:
-        """Returns the bytes that this frees."""
+        """Drops a checkpoint's optimizers, and returns the bytes that this frees."""
         self._check_lock()
         folder, before = self._folder(entry.step), entry.nbytes
         try:

@@ -1,4 +1,7 @@
-"""A directory's checkpoints in memory, sorted so that a save looks at only a few of them."""
+"""A directory's checkpoints in memory, sorted so that retention looks at only a few after a save.
+
+It gives the answers of the rules in `preservation`, but is updated one checkpoint at a time.
+"""
 
 import copy
 import math
@@ -12,12 +15,14 @@ from milepost.checkpoint.policy import Keep
 
 
 class RetentionIndex:
+    """The checkpoints' `entries` by step and their `steps` in order, ranked under one `Keep`."""
+
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self.entries: dict[int, KnownSave] = {}
         self.steps: list[int] = []
         self._non_milestones: list[int] = []
-        """The steps that no rule keeps for good, as `every_steps` and `every_hours` do."""
+        """The steps that neither `every_steps` nor `every_hours` keeps for good."""
         self._milestones = Milestones(keep)
         self._has_milestones = bool(keep.every_steps or keep.every_hours)
         self._is_stale = False
@@ -27,6 +32,7 @@ class RetentionIndex:
         self._unscored: list[int] = []
 
     def add(self, entry: KnownSave) -> None:
+        """Adds a checkpoint, in place of any other of its step."""
         self.remove(entry.step)
         self.entries[entry.step] = entry
         insort(self.steps, entry.step)
@@ -35,13 +41,14 @@ class RetentionIndex:
         self.rank(entry)
 
     def remove(self, step: int) -> None:
+        """Removes a step, if it is there."""
         if self.entries.pop(step, None):
             _discard(self.steps, step)
             self._is_stale |= not _discard(self._non_milestones, step) and self._has_milestones
             self._unrank(step)
 
     def rank(self, entry: KnownSave) -> None:
-        """Call it whenever the entry's scores may have changed."""
+        """Ranks an entry anew. Call it whenever its scores may have changed."""
         self._unrank(entry.step)
         score = entry.scores.get(self._keep.metric or "")
         if score is None:
@@ -51,10 +58,14 @@ class RetentionIndex:
             insort(self._ranking, key)
 
     def best(self) -> set[int]:
+        """Returns the steps that `Keep.best` keeps, by the scores that are known so far."""
         return {step for _, step in self._ranking[: self._keep.best]}
 
     def candidates(self, newer: int = 0) -> list[int]:
-        """The steps that only a score, a follower or a pin can keep, after `newer` more saves."""
+        """Returns the steps that only a score, a follower or a pin can keep, oldest first.
+
+        With `newer`, that is as it will be after so many more saves.
+        """
         self._rebuild_if_stale()
         older = len(self.steps) + newer - (self._keep.last or math.inf)
         limit = self.steps[int(older) - 1] if older > 0 else -1
@@ -66,6 +77,7 @@ class RetentionIndex:
         return bool(copy.copy(self._milestones).reasons(new))
 
     def newest_unscored(self, count: int | None, other_than: set[int]) -> Iterator[int]:
+        """Yields the newest `count` steps without `Keep.metric`, leaving out `other_than`."""
         return islice((step for step in reversed(self._unscored) if step not in other_than), count)
 
     def _rebuild_if_stale(self) -> None:
@@ -89,7 +101,7 @@ class RetentionIndex:
 
 
 def _discard(ordered: list[Any], item: Any) -> bool:
-    """False where it wasn't there."""
+    """Removes an item from a sorted list, and returns whether it was there."""
     position = bisect_left(ordered, item)
     if is_there := ordered[position : position + 1] == [item]:
         del ordered[position]

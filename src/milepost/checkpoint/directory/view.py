@@ -1,4 +1,7 @@
-"""What any process can learn about a directory of checkpoints, without a lock or a write."""
+"""What any process can learn about a directory of checkpoints, without a lock or a write.
+
+`milepost status` and the jobs beside a trainer read the directory through this.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,7 @@ _MEASURED = 5
 
 
 class CheckpointFacts(TypedDict):
-    """As `milepost status --json` prints them."""
+    """One checkpoint, as `milepost status --json` prints it."""
 
     step: int
     path: str
@@ -43,23 +46,28 @@ class CheckpointFacts(TypedDict):
 
 
 class DirectoryView:
+    """Answers questions about a directory, which needn't exist. Each call reads it anew."""
+
     def __init__(self, root: Location) -> None:
         self._root = root
 
     def steps(self) -> list[int]:
-        """Of all checkpoints' folders, finished or not, from one listing."""
+        """Returns the steps of all checkpoints' folders, finished or not, in order."""
         return names.steps_in(self._root.names())
 
     def newest_step(self) -> int | None:
-        """Of the checkpoints, intact or not. An unfinished save's folder isn't one."""
+        """Returns the highest step that has been published, whether it is intact or not."""
         return next((checkpoint.step for checkpoint in newest_first(self._root)), None)
 
     def step_reached(self) -> int | None:
-        """The newest step that was saved and not retired, even if it is gone. None if unknown."""
+        """Returns the newest step that was saved and not retired, even if it is gone, or None."""
         return missing_checkpoints.step_reached(self._root)
 
     def damaged_records(self) -> list[str]:
-        """A sentence for each of the directory's own records. `describe` has the checkpoints'."""
+        """Returns a sentence for each damaged record of the directory, and for a lost newest step.
+
+        `describe` has the damage in the checkpoints themselves.
+        """
         problems: list[str] = []
         leases.registered(self._root, problems.append)
         if self.writer().get("state") == "unknown":
@@ -69,30 +77,32 @@ class DirectoryView:
         return problems
 
     def has_been_written(self) -> bool:
+        """Whether a writer has ever opened the directory, or it has a checkpoint's folder."""
         listing = self._root.names()
         return names.STORE in listing or bool(names.steps_in(listing))
 
     def set_aside(self) -> list[Location]:
-        """The checkpoints that a resume has found damaged."""
+        """Returns the folders of the checkpoints that were set aside as damaged."""
         return [self._root / n for n in self._root.names() if n.startswith(names.DAMAGED_PREFIX)]
 
     def writer(self) -> WriterStatus:
+        """Returns the last writer's status, which is empty where there has been none."""
         return read_status(self._root)
 
     def keep(self) -> Keep | None:
-        """The last writer's rules."""
+        """Returns the last writer's rules, or None where they are unknown."""
         return recorded_keep(self.writer())
 
     def mirror(self) -> MirrorStatus:
-        """What the last writer knew of its mirror. Empty where it had none."""
+        """Returns what the last writer knew of its mirror, which is empty where it had none."""
         return recorded_mirror(self.writer())
 
     def followers(self) -> dict[str, int]:
-        """Each registered follower's first step."""
+        """Returns each registered follower's first step, by its name."""
         return leases.registered(self._root)
 
     def reached_by_followers(self) -> dict[str, int]:
-        """The newest step that each follower has scored or finished with."""
+        """Returns the newest step that each follower has scored or finished with, by its name."""
         reached = {}
         for checkpoint in checkpoints(self._root):
             for note in names.members(checkpoint.location.names()):
@@ -103,9 +113,10 @@ class DirectoryView:
     def describe(
         self, now: float, on_damage: Callable[[str], object] = lambda _: None
     ) -> list[CheckpointFacts]:
-        """Oldest first. Manifests are checked and files looked for, but no tensor is read.
+        """Returns the facts on each checkpoint, oldest first, with ages as of the Unix time `now`.
 
-        `on_damage` hears of each note of scores that is damaged or missing.
+        Manifests are checked and files looked for, but no tensor is read. `on_damage` gets a
+        sentence on each file of scores that is damaged or missing.
         """
         described, entries = [], []
         found = checkpoints(self._root)

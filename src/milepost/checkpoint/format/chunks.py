@@ -1,4 +1,8 @@
-"""Reads a checkpoint's tensor files, and hands on no byte before its checksum has matched."""
+"""Reads a checkpoint's tensor files, and hands on no byte before its checksum has matched.
+
+The manifest has a checksum for each *chunk* of a file, so a reader needs only the chunks that hold
+its tensors. Restores, `verify`, repairs and mirrors all read through here.
+"""
 
 import ctypes
 import mmap
@@ -16,7 +20,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def allocate(size: int) -> mmap.mmap:
-    """Page-aligned memory, in huge pages where the kernel offers them."""
+    """Returns memory that is aligned for direct I/O, in huge pages where the kernel has them."""
     memory = mmap.mmap(-1, aligned(max(size, 1)), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if size >= _HUGE_PAGE:
         with suppress(AttributeError, OSError):
@@ -25,6 +29,7 @@ def allocate(size: int) -> mmap.mmap:
 
 
 def address_of(memory: mmap.mmap | memoryview) -> int:
+    """Returns the address of a writable buffer's first byte."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
@@ -36,6 +41,7 @@ class Scratch:
 
     @contextmanager
     def lent(self, size: int) -> Iterator[mmap.mmap]:
+        """Lends memory of at least `size` bytes for the block. Any thread may borrow."""
         try:
             memory = self._idle.pop()
         except IndexError:
@@ -49,6 +55,7 @@ class Scratch:
             self._idle.append(memory)
 
     def close(self) -> None:
+        """Frees the memory that isn't lent at present."""
         while self._idle:
             self._free(self._idle.pop())
 
@@ -60,19 +67,25 @@ class Scratch:
 
 
 class Files:
+    """The tensor files in one checkpoint's folder, given their manifest's entries by label.
+
+    Whatever doesn't match those entries, a missing file included, raises DamagedError.
+    """
+
     def __init__(self, folder: Location, files: Mapping[str, File]) -> None:
         self._folder = folder
         self._files = files
         self._headers: dict[str, Header] = {}
 
     def find(self, label: str, key: str, dtype: str, shape: tuple[int, ...]) -> int:
-        """Where a tensor starts in a file."""
+        """Returns a tensor's offset in a file, whose header must agree on its dtype and shape."""
         try:
             return self.header(label).find(key, dtype, shape)
         except ValueError as error:
             raise self._damaged(self._files[label], str(error)) from None
 
     def header(self, label: str) -> Header:
+        """Returns a file's header, which is read and checked only once."""
         if label not in self._headers:
             file = self._files[label]
             with closing(self._open(file)) as reader:
@@ -91,14 +104,18 @@ class Files:
         use: Callable[[str, int, memoryview], object],
         scratch: Scratch | None = None,
     ) -> None:
-        """Calls `use(label, index, data)` from several threads. `data` is gone when it returns."""
+        """Reads and checks the `wanted` chunks, which are given as indices by the file's label.
+
+        It calls `use(label, index, data)` for each, from several threads. `data` is valid only
+        until that returns.
+        """
         labels, scratch = list(wanted), scratch or Scratch()
         for first in range(0, len(labels), _OPEN_FILES):
             batch = labels[first : first + _OPEN_FILES]
             self._read_batch({label: wanted[label] for label in batch}, use, scratch)
 
     def problems(self) -> list[str]:
-        """Reads everything, and describes each damaged file."""
+        """Reads every file whole, and returns a sentence on each damaged one."""
         found = []
         for label, file in self._files.items():
             try:

@@ -1,4 +1,8 @@
-"""The manifest, whose appearance commits a checkpoint. Nothing in one is trusted unchecked."""
+"""The manifest, which lists a checkpoint's files, tensors and trees, and whose arrival commits it.
+
+A manifest may be damaged or forged, so nothing in one is trusted unchecked. `decode` checks its
+seal and its files. A tensor's entry is checked when it is asked for, so that listing stays fast.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,7 @@ Node = Any
 
 
 def checksum(data: bytes | memoryview) -> str:
+    """Returns the format's checksum of these bytes: XXH3-64, as 16 hex digits."""
     return xxhash.xxh3_64_hexdigest(data)
 
 
@@ -43,11 +48,14 @@ class Sharing(NamedTuple):
     origin: str
     """The save that wrote the bytes."""
     revision: str
+    """The file's size and time of modification, or its ETag, which show a later write to it."""
     unchecked: int
     """How often it has been shared since it was last written or read whole."""
 
 
 class File(NamedTuple):
+    """The manifest's entry for a tensor file, with a checksum for each `chunk_size` bytes."""
+
     name: str
     size: int
     header_size: int
@@ -55,8 +63,10 @@ class File(NamedTuple):
     chunk_size: int
     checksums: list[str]
     sharing: Sharing | None = None
+    """Only a file of steady tensors, which later saves may share, has this."""
 
     def entry(self) -> dict[str, Any]:
+        """Returns the entry as JSON."""
         fields = self._asdict()
         del fields["sharing"]
         return fields | {"sharing": self.sharing._asdict()} if self.sharing else fields
@@ -71,6 +81,8 @@ class Piece(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
+    """A tensor as the manifest describes it, with pieces that cover it exactly once."""
+
     key: str
     """Its name within each file."""
     dtype: str
@@ -79,7 +91,10 @@ class StoredTensor(NamedTuple):
 
 
 def encode_scores(scores: Mapping[str, Any]) -> dict[str, float | str]:
-    """JSON has no NaN or infinity, so those are spelt out."""
+    """Returns scores as JSON, which has no NaN or infinity, so that those are spelt out.
+
+    Raises UsageError unless each is one number, or a tensor of one, under a name.
+    """
     if not isinstance(scores, Mapping):
         raise UsageError(f'Scores are a dict such as {{"loss": 0.5}}, not {scores!r:.80}.')
     encoded: dict[str, float | str] = {}
@@ -97,28 +112,32 @@ def encode_scores(scores: Mapping[str, Any]) -> dict[str, float | str]:
 
 
 def decode_scores(encoded: Any) -> dict[str, float]:
+    """Returns the scores that `encode_scores` has turned into JSON."""
     return {name: float(value) for name, value in encoded.items()}
 
 
 def seal(fields: Mapping[str, Any]) -> bytes:
-    """A JSON object whose first line holds the checksum of the rest."""
+    """Returns the fields as a JSON object whose first line holds the checksum of the rest."""
     text = json.dumps(fields, separators=(",", ":"), allow_nan=False, check_circular=False)
     rest = text[1:].encode() + b"\n"
     return b'{"checksum":"%s",\n%s' % (checksum(rest).encode(), rest)
 
 
 def is_sealed(data: bytes) -> bool:
+    """Whether the data starts with a checksum that matches the rest, as `seal` writes it."""
     line = _FIRST_LINE.match(data)
     return line is not None and checksum(memoryview(data)[line.end() :]) == line[1].decode()
 
 
 def unseal(data: bytes) -> dict[str, Any]:
+    """Returns the fields of sealed data, for `seal` to take again. It checks nothing."""
     fields: dict[str, Any] = json.loads(data)
     del fields["checksum"]
     return fields
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
+    """Returns a sealed manifest of the current version. Raises UsageError if it is too large."""
     data = seal({"format_version": FORMAT_VERSION, **fields})
     if len(data) > MAX_BYTES:
         raise UsageError(
@@ -130,6 +149,11 @@ def encode(fields: Mapping[str, Any]) -> bytes:
 
 @dataclass
 class Manifest:
+    """A decoded manifest. `location` is its file, and `size` that file's bytes.
+
+    Its methods raise DamagedError for a malformed entry.
+    """
+
     location: Location
     save_id: str
     step: int
@@ -137,6 +161,7 @@ class Manifest:
     world_size: int
     scores: dict[str, float]
     files: dict[str, File]
+    """The tensor files, by their labels, such as `model.0`."""
     parts: dict[str, list[Node]]
     """Each part's tree, or one for each rank where they differ."""
     size: int
@@ -150,27 +175,33 @@ class Manifest:
 
     @property
     def nbytes(self) -> int:
+        """The size of all the tensor files."""
         return sum(file.size for file in self.files.values())
 
     @property
     def new_bytes(self) -> int:
+        """The size of the files that this save wrote, and doesn't share with an earlier one."""
         files = self.files.values()
         return sum(f.size for f in files if not f.sharing or f.sharing.origin == self.save_id)
 
     @property
     def tensor_ids(self) -> list[str]:
+        """The ids of all the stored tensors."""
         return list(self._tensors)
 
     def damaged(self, reason: str) -> DamagedError:
+        """Returns the error which says that this manifest is damaged, and why."""
         return _damaged(self.location, reason)
 
     def mismatch(self, reason: str) -> MismatchError:
+        """Returns the error which says that this checkpoint doesn't fit the live state, and why."""
         return MismatchError(
             f"{self.location.parent} doesn't fit this state: {reason}. Use a new directory, and "
             "warm-start it to keep the weights that fit."
         )
 
     def tensor(self, tensor_id: Any) -> StoredTensor:
+        """Returns a tensor's checked entry. A buffer that differed by rank is the lowest rank's."""
         try:
             entry = self._tensors[tensor_id]
             shape = _shape(entry["shape"])
@@ -185,7 +216,7 @@ class Manifest:
             raise self.damaged(f"its entry for {tensor_id!r:.200} is malformed") from None
 
     def copies(self, tensor_id: str) -> dict[int, str]:
-        """For a buffer that differed between ranks, the label of the file that has each one's."""
+        """Returns each rank's file for a buffer that differed by rank. Any other has none."""
         try:
             if not self._copies or "copies" not in self._tensors[tensor_id]:
                 return {}
@@ -201,14 +232,14 @@ class Manifest:
             raise self.damaged(f"its entry for {tensor_id!r:.200} is malformed") from None
 
     def tensor_of_rank(self, tensor_id: Any, rank: int) -> StoredTensor:
-        """As `tensor`, but a buffer that differed between ranks is as this one had it."""
+        """Returns a tensor's entry, with this rank's values of a buffer that differed by rank."""
         stored = self.tensor(tensor_id)
         if label := self.copies(tensor_id).get(rank):
             return stored._replace(pieces=[Piece(label, (0,) * len(stored.shape), stored.shape)])
         return stored
 
     def all_tensors(self) -> Iterator[StoredTensor]:
-        """With each rank's own values of a buffer."""
+        """Yields every tensor's entry, and also each rank's of a buffer that differed by rank."""
         for tensor_id in self._tensors:
             yield self.tensor(tensor_id)
             yield from (self.tensor_of_rank(tensor_id, rank) for rank in self.copies(tensor_id))
@@ -231,7 +262,7 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 def read(folder: Location) -> Manifest:
-    """Raises FileNotFoundError where there is none."""
+    """Reads and decodes a folder's manifest. Raises FileNotFoundError where there is none."""
     location = folder / names.MANIFEST
     try:
         data = location.read(MAX_BYTES)
@@ -245,7 +276,10 @@ def read(folder: Location) -> Manifest:
 
 
 def amend_values(folder: Location, change: Callable[[dict[str, Any]], None]) -> None:
-    """Has `change` edit the parts' trees, of a checkpoint that nobody else is using."""
+    """Rewrites a manifest after `change` has edited its parts' trees in place.
+
+    Nobody else may be using the checkpoint.
+    """
     file = folder / names.MANIFEST
     fields = unseal(file.read(MAX_BYTES))
     change(fields["parts"])
@@ -253,6 +287,10 @@ def amend_values(folder: Location, change: Callable[[dict[str, Any]], None]) -> 
 
 
 def decode(data: bytes, location: Location) -> Manifest:
+    """Checks and parses a manifest, which was read from `location`.
+
+    Raises DamagedError if it is damaged or malformed, and MilepostError if its version is newer.
+    """
     if not is_sealed(data):
         raise _damaged(location, "it doesn't match its checksum")
     try:

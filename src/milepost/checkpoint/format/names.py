@@ -1,4 +1,8 @@
-"""The names in a checkpoint directory. Whatever doesn't match them is a stranger's, and is left."""
+"""The names of the folders and files in a directory of checkpoints, and of the tensors in them.
+
+Every file of a save, but for the manifest, has that save's random id in its name, since a step can
+be saved twice. Whatever doesn't match these names is someone else's, and is left alone.
+"""
 
 import os
 import re
@@ -22,34 +26,39 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class Member(NamedTuple):
-    """A file that belongs to one save."""
+    """A file in a checkpoint's folder that belongs to one save."""
 
     name: str
     kind: str
+    """"tensors", or one of the kinds of `note_file`."""
     save_id: str
     owner: str
     """The follower, or the lease's token."""
 
 
 def new_id() -> str:
+    """Returns a random id, as for a save. It draws from no generator that the training uses."""
     return os.urandom(8).hex()
 
 
 def folder_name(step: int) -> str:
+    """Returns the name of a step's folder, such as `ckpt-00000500`."""
     return f"ckpt-{step:08d}"
 
 
 def step_of(name: str) -> int | None:
+    """Returns the step in a folder's name, or None where that isn't a checkpoint's name."""
     match = _FOLDER.fullmatch(name)
     return int(match[1]) if match else None
 
 
 def steps_in(names: Iterable[str]) -> list[int]:
+    """Returns the steps of the checkpoints' folders in a listing, in order."""
     return sorted(step for step in map(step_of, names) if step is not None)
 
 
 def escape(part: str) -> str:
-    """A part's name as it stands in file names and tensor ids."""
+    """Returns a part's name as it stands in file names and tensor ids."""
     return _UNSAFE.sub(
         lambda match: "".join(f"+{byte:02x}" for byte in match[0].encode(errors="surrogatepass")),
         part,
@@ -57,38 +66,46 @@ def escape(part: str) -> str:
 
 
 def is_ranks_own(tensor_id: str) -> bool:
+    """Whether the id is that of a tensor which only one rank, or one mesh, has saved."""
     return "@" in tensor_id.partition("/")[0]
 
 
 def part_of_tensor(tensor_id: str) -> str:
-    """The escaped name of the part in whose files a tensor lies."""
+    """Returns the escaped name of the part in whose files a tensor lies."""
     return tensor_id.partition("/")[0].partition("@")[0]
 
 
 def label(part: str, group: int, rank: int, world_size: int) -> str:
-    """Names the file in which a rank writes one group of a part's tensors."""
+    """Returns the label of the file in which a rank writes one group of a part's tensors."""
     return f"{part}.{rank + world_size * group}"
 
 
 def part_of(label: str) -> str:
+    """Returns the escaped name of the part in a file's label."""
     return label.rpartition(".")[0]
 
 
 def group_and_rank(label: str, world_size: int) -> tuple[int, int]:
+    """Returns the group and the rank from which `label` has made this label."""
     return divmod(int(label.rpartition(".")[2]), world_size)
 
 
 def tensor_file(label: str, save_id: str) -> str:
-    """The file for a label such as `model.0`."""
+    """Returns the name of the file that has a label such as `model.0` in this save."""
     part, _, number = label.rpartition(".")
     return f"{part}.{save_id}.{number}.safetensors"
 
 
 def note_file(kind: str, save_id: str, owner: str = "") -> str:
+    """Returns the name of one of the small JSON files that lie beside a save.
+
+    `kind` is "unfinished", "lease", "scores" or "done", and `owner` is as in `Member`.
+    """
     return f"{kind}.{save_id}.{owner}.json" if owner else f"{kind}.{save_id}.json"
 
 
 def members(names: Iterable[str]) -> list[Member]:
+    """Returns the files in a folder's listing that belong to a save. The manifest isn't one."""
     found = []
     for name in names:
         if match := _TENSORS.fullmatch(name):
@@ -99,6 +116,7 @@ def members(names: Iterable[str]) -> list[Member]:
 
 
 def check_follower_name(name: str) -> None:
+    """Raises UsageError unless the name is fit to stand in a file's name."""
     require(
         isinstance(name, str) and _NAME.fullmatch(name),
         f"{name!r} can't be a follower's name. Use up to 100 letters, digits, '_', '-' and '.'.",

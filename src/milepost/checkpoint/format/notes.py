@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 Note = dict[str, Any]
 RoutedNote = list[Any]
-"""The JSON keys and indices that lead to a node, and its note."""
+"""A pair: the JSON keys and indices that lead to a node, and its note."""
 
 
 class Noted(NamedTuple):
+    """A node of a tree in memory, with its note, whose "type" says what the value was."""
+
     note: Note
     node: Any
 
@@ -21,7 +23,10 @@ _NESTING = frozenset([dict, list, Noted])
 
 
 def detach(tree: Any) -> tuple[Any, list[RoutedNote]]:
-    """The tree as plain JSON, and its notes, inner ones first. What holds none isn't copied."""
+    """Returns the tree as plain JSON, and its notes, inner ones first.
+
+    The tree isn't changed, and a branch that holds no note isn't copied.
+    """
     routed: list[RoutedNote] = []
     route: list[Any] = []
 
@@ -46,7 +51,10 @@ def detach(tree: Any) -> tuple[Any, list[RoutedNote]]:
 
 
 def attach(tree: Any, routed: list[RoutedNote]) -> Any:
-    """Raises a LookupError, TypeError or ValueError for a note that doesn't belong."""
+    """Undoes `detach`, in place, and returns the tree.
+
+    Raises a LookupError, TypeError or ValueError for a note that doesn't belong.
+    """
     root = [tree]
     for route, note in routed:
         parent, key = root, 0
@@ -61,7 +69,7 @@ def attach(tree: Any, routed: list[RoutedNote]) -> Any:
 
 
 def route_to(node: Any, tree: Any) -> tuple[Any, ...]:
-    """The keys and indices that lead to that very node. Raises a LookupError without it."""
+    """Returns the keys and indices that lead to that very node. Raises LookupError without it."""
     waiting: list[tuple[Any, tuple[Any, ...]]] = [(tree, ())]
     while waiting:
         here, route = waiting.pop()
@@ -74,7 +82,7 @@ def route_to(node: Any, tree: Any) -> tuple[Any, ...]:
 
 
 def within(node: Any) -> Iterator[Noted]:
-    """Outer ones first."""
+    """Yields every noted node in a tree, outer ones first."""
     waiting = [node]
     while waiting:
         node = waiting.pop()

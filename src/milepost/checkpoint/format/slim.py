@@ -13,7 +13,10 @@ from milepost.checkpoint.format.notes import Noted
 
 
 def optimizer_parts(manifest: Manifest) -> list[str]:
-    """The parts that hold only optimizers, and have files that scoring can do without."""
+    """Returns the parts that hold only optimizers, and have files that scoring can do without.
+
+    It returns none if no other part has a file.
+    """
     with_files = set(map(names.part_of, manifest.files))
     found = [
         part
@@ -24,7 +27,7 @@ def optimizer_parts(manifest: Manifest) -> list[str]:
 
 
 def without_parts(data: bytes, parts: Collection[str]) -> bytes | None:
-    """An intact manifest without these parts. None if another part refers to their tensors."""
+    """Returns a sealed manifest without these parts, or None if another refers to their tensors."""
     fields = unseal(data)
     escaped = set(map(names.escape, parts))
     labels = {label for label in fields["files"] if names.part_of(label) in escaped}

@@ -1,4 +1,8 @@
-"""Safetensors headers, padded so that the data starts where direct I/O can write it."""
+"""Builds and checks the headers of a checkpoint's tensor files, which are plain safetensors.
+
+A header is padded so that the data starts where direct I/O can write it. Dtypes are given by
+torch's names for them, such as "bfloat16".
+"""
 
 import json
 import math
@@ -10,7 +14,7 @@ from milepost.storage import ALIGNMENT
 Shape = tuple[int, ...]
 
 MAX_HEADER_BYTES = 100_000_000
-"""The stock reader's limit."""
+"""The largest header that the safetensors library reads."""
 
 DTYPES: dict[str, tuple[int, str | None]] = {
     "bool": (1, "BOOL"),
@@ -39,14 +43,17 @@ DTYPES: dict[str, tuple[int, str | None]] = {
 
 
 def item_size(dtype: str) -> int:
+    """Returns the bytes of one element of this dtype."""
     return DTYPES[dtype][0]
 
 
 def byte_count(dtype: str, shape: Sequence[int]) -> int:
+    """Returns the bytes of a tensor of this dtype and shape."""
     return DTYPES[dtype][0] * math.prod(shape)
 
 
 def aligned(size: int) -> int:
+    """Rounds a size up to the multiple that direct I/O needs."""
     return size + -size % ALIGNMENT
 
 
@@ -60,7 +67,7 @@ def _entry(dtype: str, shape: Sequence[int], start: int) -> dict[str, Any]:
 
 
 def build_header(tensors: Iterable[tuple[str, str, Shape]]) -> bytes:
-    """The header for (key, dtype, shape) tensors that follow it in this order, without gaps."""
+    """Returns the header for (key, dtype, shape) tensors that follow it in order, without gaps."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for key, dtype, shape in tensors:
@@ -72,7 +79,7 @@ def build_header(tensors: Iterable[tuple[str, str, Shape]]) -> bytes:
 
 
 class Header:
-    """A header as read. Raises ValueError where it isn't what the manifest describes."""
+    """A header that was read. Creating it raises ValueError unless its tensors fill the file."""
 
     def __init__(self, data: bytes, file_size: int) -> None:
         if int.from_bytes(data[:8], "little") != len(data) - 8:
@@ -96,7 +103,7 @@ class Header:
         self._size = len(data)
 
     def find(self, key: str, dtype: str, shape: Sequence[int]) -> int:
-        """Where a tensor starts in the file."""
+        """Returns a tensor's offset in the file. Raises ValueError if it is absent or differs."""
         entry = self._entries.get(key) if key != "__metadata__" else None
         if entry is None or entry != _entry(dtype, shape, entry["data_offsets"][0]):
             raise ValueError(f"its header and the manifest disagree about {key}")

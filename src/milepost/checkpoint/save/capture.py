@@ -1,4 +1,8 @@
-"""Turns a state into trees of plain values and a list of tensors, on the loop's thread."""
+"""The first stage of a save: turns a state into trees of plain values and a list of its tensors.
+
+It runs on the training loop's thread, and copies no tensor's data. docs/reference/format.md
+describes the trees, and `load/deserialize` reads them.
+"""
 
 from __future__ import annotations
 
@@ -34,11 +38,28 @@ _SMALL_BYTES = 64 << 10
 
 
 class Capture:
-    """The trees are copies. The tensors are the live ones, for a snapshot to copy.
+    """One rank's state, encoded for a save. Creating it does the work.
 
-    `may_defer` says whether an optimizer's next step is sure to wait for the copy. `earlier` is the
-    `cached` of the last capture, which makes this one faster. `diverged` has the ids of the
-    tensors that ranks should have in common, but in which they were found to differ.
+    The trees are copies, while the tensors are the live ones, for a snapshot to copy. A value that
+    can't be saved raises UsageError, with its path.
+
+    Args:
+        state: The parts, by name.
+        overlap: Which tensors' copies may be deferred until the optimizer's next step.
+        rank: This process's rank, which goes into the ids of the tensors that are its own.
+        world_size: The number of ranks that save together.
+        may_defer: Says whether an optimizer's next step is sure to wait for a deferred copy.
+        earlier: The last capture's `cached`, which makes this one faster. None caches no tensors.
+        diverged: The ids of tensors that should be replicas, but were found to differ between
+            ranks. Each rank saves these as its own.
+
+    Attributes:
+        trees: Each part as JSON, in which an id stands for each tensor.
+        specs: A description of each distinct tensor. Tied tensors have one.
+        sources: The live tensor of each spec.
+        deferred: For each spec, whether its copy may be deferred.
+        index: The state's modules and optimizers.
+        cached: What to give the next capture as `earlier`.
     """
 
     def __init__(
@@ -55,7 +76,7 @@ class Capture:
         self._found = found = FoundTensors()
         self.specs, self.sources, self.deferred = found.specs, found.sources, found.deferred
         self.in_optimizers: list[range] = []
-        """Which specs are the state of an optimizer."""
+        """The indices of the specs that are an optimizer's state."""
         self.index = parts.StateIndex(state)
         self._cache = PlanCache(earlier, found, self.index)
         self.cached = self._cache.cached
@@ -64,6 +85,7 @@ class Capture:
         # On a CPU, the fingerprint that an overlapped copy needs takes as long as the copy.
         self._defers_on_cpu = overlap != "auto"
         self._trained: set[int] = set()
+        """The addresses of the parameters whose copies may be deferred."""
         if overlap == "all":
             others = [o for o in self.index.optimizers if o not in self._deferring]
             # What changes a frozen parameter isn't the step, even if the optimizer lists it.
@@ -73,6 +95,7 @@ class Capture:
         self._own_suffix = f"@{rank}" if world_size > 1 else ""
         self._alive: list[Any] = []
         self._role: Role = "own"
+        """Who writes the tensors that are being encoded now."""
         self._is_per_rank = False
         self._defer = False
         self._is_in_place = False
@@ -131,7 +154,9 @@ class Capture:
         if everyday := objects.kind_of(value):
             node = self._encode(objects.plain_data(value, everyday), path)
             return Noted(objects.note_of(value, everyday), node)
-        if isinstance(value, dict) and not path:  # Restored in place, so it keeps its class.
+        if (
+            isinstance(value, dict) and not path
+        ):  # A part is restored in place, and keeps its class.
             return {"dict": self._items(value, path)}
         advice = "Give it state_dict and load_state_dict, or turn it into tensors and plain values"
         if isinstance(value, DataLoader):
@@ -163,7 +188,7 @@ class Capture:
         return Noted(note, node)
 
     def _elements(self, sequence: Any, path: str) -> list[Node]:
-        if set(map(type, sequence)) == {int}:  # As an optimizer's groups number their parameters.
+        if set(map(type, sequence)) == {int}:  # A fast path for an optimizer's parameter numbers.
             return list(map(values.ENCODERS[int], sequence))
         prefix = f"{path}." if path else ""
         return [self._encode(item, f"{prefix}{index}") for index, item in enumerate(sequence)]
@@ -324,7 +349,10 @@ class Capture:
         return Noted({"type": "on_device", "device": device}, node)
 
     def _tie(self, tensor: torch.Tensor) -> Any:
-        """Equal for tied tensors. Most are alone at their address, which is cheap to ask for."""
+        """Returns a key that is equal for tied tensors.
+
+        Most tensors are alone at their address, which is cheaper to ask for than their identity.
+        """
         address = tensor.data_ptr()
         first = self._found.first_at.setdefault(address, tensor)
         if address and (first is tensor or identity(first) == identity(tensor)):
@@ -332,6 +360,7 @@ class Capture:
         return identity(tensor)
 
     def _add(self, tensor: torch.Tensor, path: str, defer: bool) -> int:
+        """Lists a tensor under an id that is still free, and returns its index among the specs."""
         dtype = _DTYPE_NAMES.get(tensor.dtype)
         if dtype is None or tensor.is_meta or tensor.ndim > MAX_DIMENSIONS:
             what = f"a {tensor.ndim}-d {tensor.dtype} tensor on {tensor.device}"
@@ -385,7 +414,7 @@ def _parameters(stepping: list[torch.optim.Optimizer]) -> Iterable[torch.Tensor]
 
 
 def _addresses(parameters: Iterable[torch.Tensor]) -> list[int]:
-    """Of those that have plain memory."""
+    """The addresses of those parameters that have plain memory."""
     return [
         parameter.data_ptr()
         if type(parameter) is nn.Parameter

@@ -1,4 +1,9 @@
-"""Takes a snapshot from the ring to a durable, published checkpoint. Runs on every rank."""
+"""The last stage of a save: takes a snapshot from the ring to a durable, published checkpoint.
+
+It runs on the writer's thread of every rank. Rank 0 opens the folder, each rank writes or links its
+files, and rank 0 then writes the manifest. The checkpoint exists from that moment, and
+docs/reference/format.md gives the order of the syncs.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +38,16 @@ from milepost.storage.failures import is_full
 _SAMPLE_BYTES = 256
 
 Gather = Callable[[Location, dict[str, File], Donors], None]
-"""Brings the files that a rank has written to the first rank, where they have no disk in common."""
+"""Brings the files that a rank has written to rank 0, where they have no disk in common."""
 
 
 @dataclass
 class Save:
+    """One save in flight: what the loop's thread hands to the writer's."""
+
     step: int
     time: float
+    """When the snapshot was taken, in Unix seconds."""
     scores: dict[str, float | str]
     trees: dict[str, Node]
     plan: SavePlan
@@ -48,7 +56,7 @@ class Save:
     """The tensor of each of the plan's slots."""
     snapshot: Snapshot
     check_replicas: Callable[[Ranks], None]
-    """Finishes comparing the tensors that ranks have in common, where that was put off."""
+    """Finishes comparing the ranks' replicas, where the loop didn't wait for that."""
     may_be_overtaken: bool
     """With several ranks, whether the save may end in an OvertakenError. They agree on this."""
     samples: dict[int, int] = field(default_factory=lambda: defaultdict(int))
@@ -56,30 +64,34 @@ class Save:
 
     @property
     def new_bytes(self) -> int:
+        """The size of this rank's files, without those that are unchanged since an earlier save."""
         return sum(f.size for f in self.plan.files if f.label not in self.survey.unchanged)
 
     def digests(self) -> dict[int, Hashable]:
-        """What this save saw of each spec."""
+        """Returns a digest of what was saved of each spec, by its index, for `Grouping.observe`."""
         seen: dict[int, Hashable] = {**self.samples, **self.survey.fingerprints()}
         return {self.plan.slots[slot].tensor: digest for slot, digest in seen.items()}
 
 
 class RankReport(NamedTuple):
-    """What one rank has made durable."""
+    """What one rank has made durable, as it tells rank 0 for the manifest."""
 
     files: dict[str, File]
     tensors: dict[str, Any]
+    """The manifest's entries for the rank's own tensors."""
     trees: dict[str, Node]
-    """Only those that differ from the first rank's."""
+    """Rank 0 gives all its trees, and any other only those that differ from rank 0's."""
 
 
 class SaveAgreement(NamedTuple):
-    """What the first rank tells the others."""
+    """What rank 0 tells the others before they write, so that all save the same."""
 
     save_id: str
     step: int
     fingerprint: str
+    """The fingerprint of its plan."""
     parts: dict[str, str]
+    """A digest of each part's tree."""
     donors: Donors
 
 
@@ -91,7 +103,11 @@ def commit(
     owner: DirectoryOwner | None,
     gather: Gather,
 ) -> Checkpoint:
-    """Only the first rank has an owner."""
+    """Writes a save under `root`, and returns its checkpoint once that is durable.
+
+    All ranks call it together, and only rank 0 has an `owner`. A failure leaves the folder marked
+    as unfinished, for the owner to clear.
+    """
     folder = root / names.folder_name(save.step)
     digests = {name: _digest(tree) if ranks.size > 1 else "" for name, tree in save.trees.items()}
 
@@ -157,7 +173,7 @@ def commit(
 
 
 def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
-    """The manifest's account of the files, tensors and parts of all ranks."""
+    """Returns the manifest's fields for the files, tensors and parts of all ranks."""
     tensors = dict(plan.shared_entries)
     files = {}
     for report in reports:
@@ -183,14 +199,16 @@ def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
 
 
 def _open_folder(folder: Location) -> str:
-    if folder.is_link():  # Or this would replace another directory's checkpoint.
+    """Makes the step's folder, marks a new save in it as unfinished, and returns that save's id."""
+    if folder.is_link():  # Writing through it would replace another directory's checkpoint.
         folder.remove()
     elif isinstance(inspect(folder), DamagedError):
         set_aside(folder)
     save_id = names.new_id()
     folder.make_folder()
     (folder / names.note_file("unfinished", save_id)).touch()
-    folder.sync()  # Or a power loss could leave files that look as if they had lost their manifest.
+    # Without a durable mark, a power loss could leave files that seem to have lost their manifest.
+    folder.sync()
     return save_id
 
 
@@ -252,6 +270,10 @@ def _digest(tree: Node) -> str:
 
 
 def explain_failure(error: Exception, save: Save, root: Location) -> MilepostError:
+    """Returns the error that the user gets for a failed save, with its step, place and reason.
+
+    A LockedError or an OvertakenError keeps its type, and any other becomes a SaveError.
+    """
     if is_full(error):
         reason = (
             f"the disk is full, and it needs {save.new_bytes:,} bytes. Free some space, "

@@ -1,4 +1,9 @@
-"""Finds the steady files that an earlier save already holds, and shares them with it."""
+"""Finds the steady files that an earlier checkpoint already holds, and shares them with it.
+
+A file's *content* is a digest of its header and of its tensors' fingerprints. If a recent
+checkpoint has a file with the same content, the snapshot leaves those tensors out, and `commit`
+links that file under the new name. That is what makes a save of a mostly frozen model cheap.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +33,14 @@ from milepost.tensors.fingerprints import Fingerprints, checked_copy
 logger = Logger(__name__)
 
 REMEMBERED_SAVES = 3
+"""How many of the latest saves' files are candidates for sharing."""
 
 
 class SteadyFiles:
-    """What the steady files of one save hold, by label. `found` is of all their slots, in order."""
+    """The steady files of one save: what they hold, and which of them are unchanged.
+
+    `found` has the fingerprints of all their slots, in order. Every method may wait for the GPU.
+    """
 
     def __init__(self, files: Sequence[FileLayout] = (), found: Fingerprints | None = None) -> None:
         self.files, self._found = files, found or Fingerprints([])
@@ -40,18 +49,19 @@ class SteadyFiles:
         self._fingerprints: dict[int, bytes] | None = None
         self._contents: dict[str, str] | None = None
         self.unchanged: dict[str, list[StoredFile]] = {}
-        """Those that the snapshot leaves out, each with the files that hold the same."""
+        """By label, the files that the snapshot leaves out, each with the earlier ones like it."""
         self.is_assumed = False
         """Whether `unchanged` was decided before the GPU had given the fingerprints."""
 
     def fingerprints(self) -> dict[int, bytes]:
-        """By slot. This waits for the GPU, as do the other methods."""
+        """Returns each steady tensor's fingerprint, by slot."""
         if self._fingerprints is None:
             slots = (slot for file in self.files for slot in file.slots)
             self._fingerprints = dict(zip(slots, self._found.result(), strict=True))
         return self._fingerprints
 
     def contents(self) -> dict[str, str]:
+        """Returns the digest of each file's content, by label."""
         if self._contents is None:
             fingerprints = self.fingerprints()
             self._contents = {
@@ -65,7 +75,7 @@ class SteadyFiles:
         return self._contents
 
     def mistaken(self) -> set[str]:
-        """Those that were assumed to be unchanged, and aren't."""
+        """Returns the labels of the files that were assumed to be unchanged, and aren't."""
         contents = self.contents() if self.is_assumed else {}
         return {k for k, now in contents.items() if now != self.unchanged[k][0].sharing.content}
 
@@ -81,27 +91,37 @@ class Deduplicator:
         self._recent: dict[int, dict[str, StoredFile]] | None = None
         self._own_saves: set[str] = set()
         self._checked: set[Sharing] = set()
+        """The files that this process has written, or has read whole and found intact."""
         self._suspects: dict[str, list[StoredFile]] = {}
         """By content, the earlier files that this save has found changed or damaged."""
         self._may_have_damage = False
         self._has_links = True
         self._contents: dict[str, str] = {}
-        """By label, as of the last save that waited for its fingerprints."""
+        """Each file's content by label, as of the last save that waited for its fingerprints."""
         self._write_signs: object = None
         """What `_write_signs_of` gave at that save, if it found every steady file unchanged."""
 
     def start_over(self) -> None:
-        """For a resume or a roll-back, which may have met damage that no revision shows."""
+        """Forgets the earlier saves, and checks each file before it is shared again.
+
+        Call it after a resume or a roll-back, which may have met damage that no revision shows.
+        """
         self._recent, self._may_have_damage, self._write_signs = None, True, None
         self._checked.clear()
 
     def has_any(self) -> bool:
+        """Whether a recent checkpoint has any steady file of this rank."""
         return any(self._known().values())
 
     def find_unchanged(
         self, plan: SavePlan, sources: Sequence[torch.Tensor], *, may_assume: bool
     ) -> SteadyFiles:
-        """Runs on the loop's thread, since the tensors may change as soon as it goes on."""
+        """Fingerprints the plan's steady files, and looks for each in the recent checkpoints.
+
+        It runs on the loop's thread, since the tensors may change as soon as that continues.
+        `sources` has each slot's tensor. With `may_assume`, it may decide without waiting for a
+        GPU, and the caller must then ask the result for `mistaken`.
+        """
         layouts = [file for file in plan.files if file.is_steady and self._has_links]
         if not layouts:
             return SteadyFiles()
@@ -123,7 +143,7 @@ class Deduplicator:
         return steady
 
     def remember(self, manifest: Manifest) -> None:
-        """Takes in a save of this Checkpointer's."""
+        """Makes the steady files of a save that has just been published available for sharing."""
         if self._recent is not None:
             self._recent.pop(manifest.step, None)
             self._recent[manifest.step] = self._steady_files(manifest)
@@ -134,14 +154,14 @@ class Deduplicator:
             self._own_saves &= {sharing.origin for sharing in held}
 
     def as_written(self, file: File, target: Location, content: str, save_id: str) -> File:
-        """The entry for a steady file whose bytes this save has written."""
+        """Returns the manifest's entry for a steady file whose bytes this save has written."""
         sharing = Sharing(content, save_id, target.revision(), 0)
         self._checked.add(_written_file(sharing))
         self._own_saves.add(save_id)
         return file._replace(name=target.name, sharing=sharing)
 
     def share(self, same: list[StoredFile], donors: Donors, target: Location) -> File | None:
-        """None where no donor's file will do."""
+        """Links one of `same` as `target`, and returns its entry. None where no donor's will do."""
         apart = self._files_at(donors.apart_from).get(same[0].sharing.content)
         must_check = donors.are_last_copies or donors.is_kept_for_good
         for earlier in same:
@@ -167,8 +187,12 @@ class Deduplicator:
         plan: SavePlan,
         sources: Sequence[torch.Tensor],
     ) -> None:
-        """The snapshot left these tensors out, so they come from a file, or else from the live
-        ones. Either way each chunk must match the checksum that it had before."""
+        """Writes an unchanged file that mustn't or can't be linked.
+
+        The snapshot has left its tensors out, so they come from one of `same`, or else from the
+        live ones. Either way each chunk must match its earlier checksum, or this raises
+        OvertakenError.
+        """
         for earlier in same:
             try:
                 return earlier.copy_to(target)
@@ -194,7 +218,10 @@ class Deduplicator:
         plan: SavePlan,
         sources: Sequence[torch.Tensor],
     ) -> File:
-        """Writes a file that was wrongly assumed to be unchanged, from the live tensors."""
+        """Writes a file that was wrongly assumed to be unchanged, from the live tensors.
+
+        Returns its entry. Raises OvertakenError if one of them has been written since the save.
+        """
         self._write_signs, fingerprints = None, steady.fingerprints()
 
         @functools.lru_cache(1)
@@ -243,14 +270,14 @@ class Deduplicator:
         self._checked.add(_written_file(earlier.sharing))
 
     def _suspect(self, earlier: StoredFile) -> None:
-        """It is shared no more, and its other names are checked before they are used."""
+        """Shares this file no more, and has its other names checked before they are used."""
         self._may_have_damage = True
         self._checked.discard(_written_file(earlier.sharing))
         self._known().get(_step_of(earlier), {}).pop(earlier.sharing.content, None)
         self._suspects.setdefault(earlier.sharing.content, []).append(earlier)
 
     def _known(self) -> dict[int, dict[str, StoredFile]]:
-        """By step, in the order of saving, and then by content."""
+        """The recent saves' steady files: by step, in the order of saving, and then by content."""
         if self._recent is None:
             self._recent = {}
             with suppress(OSError, MilepostError):  # What is unknown is simply written.
@@ -278,7 +305,7 @@ class Deduplicator:
 
 
 def _written_file(sharing: Sharing) -> Sharing:
-    """Equal for all the names of one written file."""
+    """Returns a key that is equal for all the names of one written file."""
     return sharing._replace(revision="", unchecked=0)
 
 

@@ -1,4 +1,8 @@
-"""Which GPU each of a snapshot's tensors is copied from, and the clones in its spare memory."""
+"""How a snapshot copies tensors off a CUDA GPU: on a stream of its own, or from clones.
+
+A clone in the GPU's spare memory is made much faster than a copy to the host, and frees the
+training to change the original at once. `device/cuda` has the streams, and decides what is spare.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ _ALIGNMENT = 512
 
 
 class DeviceCopy(NamedTuple):
-    """Fills host memory with a tensor's bytes from `start`, through `reader` if there is one."""
+    """A copy of a tensor's bytes from `start` into host memory, through `reader` if given."""
 
     target: memoryview
     source: torch.Tensor
@@ -24,7 +28,7 @@ class DeviceCopy(NamedTuple):
     reader: CheckedReader | None = None
 
     def begin(self) -> None:
-        """Queues the copy on the device's current stream."""
+        """Queues the copy on the GPU's current stream."""
         target, source, start, reader = self
         if reader:
             source, start = reader.read(start, len(target)), 0
@@ -33,13 +37,13 @@ class DeviceCopy(NamedTuple):
 
 
 class CopyStreams:
-    """Holds one Checkpointer's stream for copies on each GPU that it has saved from."""
+    """One writer's streams for copies, with one for each GPU that it has saved from."""
 
     def __init__(self) -> None:
         self._known: dict[int, CopyStream] = {}
 
     def of(self, tensors: Sequence[torch.Tensor]) -> list[CopyStream | None]:
-        """None for a tensor that is copied with a plain, blocking call."""
+        """Returns each tensor's stream, or None for one that is copied by a blocking call."""
         if accelerator.in_use() != "cuda":
             return [None] * len(tensors)
         indices = [tensor.get_device() if tensor.is_cuda else -1 for tensor in tensors]
@@ -49,11 +53,11 @@ class CopyStreams:
 
     @staticmethod
     def distinct(streams: Sequence[CopyStream | None]) -> list[CopyStream]:
-        """Each of those from `of` once."""
+        """Returns each stream in a result of `of` once."""
         return list(filter(None, dict.fromkeys(streams)))
 
     def drain(self) -> None:
-        """A save that failed early may have left copies on their way into the ring."""
+        """Waits for all queued copies, which a failed save may have left on their way."""
         for stream in self._known.values():
             stream.drain()
 
@@ -61,7 +65,10 @@ class CopyStreams:
 def clones_that_fit(
     stream: CopyStream, tensors: dict[int, torch.Tensor]
 ) -> dict[int, torch.Tensor]:
-    """Clones, in the device's spare memory, of as many as fit. The first ones have priority."""
+    """Clones as many tensors as fit in the GPU's spare memory, and returns them by their keys.
+
+    The first ones have priority.
+    """
     room, chosen = stream.spare_bytes(), {}
     for key, tensor in tensors.items():
         if 0 < _padded(tensor) <= room:
@@ -77,7 +84,10 @@ def clones_that_fit(
 
 
 def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copies them into a block of bytes. The GPU idles meanwhile, so this makes few calls."""
+    """Copies the tensors into a block of bytes, and returns the views that hold them.
+
+    The GPU idles meanwhile, so this makes few calls.
+    """
     clones: dict[int, torch.Tensor] = {}
     start = 0
     for dtype in {tensor.dtype for tensor in tensors}:

@@ -1,4 +1,9 @@
-"""Finds out which ranks hold which tensors, so that all can plan one save for the whole model."""
+"""Finds out which ranks hold which tensors, so that each can plan the save of the whole model.
+
+Under pipeline parallelism, or with DTensors on a sub-mesh, a rank's capture has only some of the
+model. Ranks whose specs have the same *form* make up one stage. Forms are exchanged only when one
+has changed, and once for each stage.
+"""
 
 from __future__ import annotations
 
@@ -22,16 +27,20 @@ Mesh = tuple[int, ...]
 
 
 class GlobalCapture(NamedTuple):
-    """A capture whose specs also cover the tensors that only other ranks hold."""
+    """A rank's capture, whose specs also cover the tensors that only other ranks hold."""
 
     specs: list[TensorSpec]
     sources: list[torch.Tensor]
-    """Empty ones stand for those that this rank lacks."""
+    """The live tensor of each spec. An empty one stands for each that this rank lacks."""
     deferred: list[bool]
     trees: dict[str, Node]
     get_hints: Callable[[], list[Hint]]
+    """Returns each spec's hint for `Grouping`, which is slow to work out and seldom needed."""
     check_replicas: Callable[[Ranks], None] = lambda _: None
-    """For the writers of all ranks. Raises OvertakenError if copies were wrongly taken as equal."""
+    """Finishes a comparison of replicas that was left to the ranks' writer threads.
+
+    It raises OvertakenError if they were wrongly assumed to be equal.
+    """
     is_on_gpus: bool = False
     """Whether any of several ranks has a tensor on one."""
 
@@ -47,14 +56,14 @@ class _StageForm(NamedTuple):
 
 
 class _FormSummary(NamedTuple):
-    """What a rank tells the others whenever a form has changed."""
+    """What a rank tells the others whenever a form has changed: its digest, and its own meshes."""
 
     digest: str
     meshes: list[Mesh]
 
 
 class GlobalMetadata:
-    """One rank's. Specs travel only when they have changed, and once for each distinct form."""
+    """What this rank knows of all ranks' tensors. It is kept from one save to the next."""
 
     def __init__(self) -> None:
         self._seen: Sequence[TensorSpec] | None = None
@@ -67,7 +76,7 @@ class GlobalMetadata:
         self._by_each: dict[TensorSpec, TensorSpec] = {}
         self._is_on_gpus = False
         self._equal_saves = 0
-        """How many saves in a row have found the copies equal."""
+        """How many saves in a row have found the replicas equal."""
 
     def gather(
         self,
@@ -76,11 +85,14 @@ class GlobalMetadata:
         *,
         may_assume: bool = False,
     ) -> GlobalCapture:
-        """`capture` is given the ids of the tensors that each rank is to keep for itself.
+        """Captures this rank's state, and adds the other ranks' specs. All ranks call it together.
 
-        While the state keeps its form, this costs a fingerprint of each tensor that ranks have
-        copies of, and one all-reduce of a few numbers. With `may_assume`, once copies on GPUs have
-        proved equal twice, the loop doesn't wait for the fingerprints: `check_replicas` does.
+        `capture` is given the ids of the tensors that each rank must save as its own, and is called
+        again if more such are found. A failure on one rank is raised on all.
+
+        While the state keeps its form, this costs a fingerprint of each replicated tensor, and one
+        all-reduce of a few numbers. With `may_assume`, once replicas on GPUs have proved equal
+        twice, the loop doesn't wait for the fingerprints, and the result's `check_replicas` does.
         """
         if ranks.size == 1:
             only = capture(self._diverged)
@@ -140,7 +152,7 @@ class GlobalMetadata:
         )
 
     def _mark_diverged(self, sources: list[torch.Tensor], ranks: Ranks) -> None:
-        """From now on, each rank saves its own values of the tensors whose copies differ."""
+        """From now on, each rank saves its own values of the tensors whose replicas differ."""
         diverged = set(self._diverged)
         for index, replica in self._check.differing(sources, ranks).items():
             spec = self._specs[index]
@@ -194,7 +206,10 @@ _Holder = tuple[int, int | None]
 def _merge_forms(
     forms: Sequence[tuple[list[int], _StageForm]], meshes: Sequence[list[Mesh]], rank: int
 ) -> tuple[list[TensorSpec], list[Hint], list[Replica]]:
-    """The specs of the whole model, each with all the ranks that hold it, and `rank`'s copies."""
+    """Returns the whole model's specs and hints, and how `rank` takes part in comparing each.
+
+    `forms` has each stage's ranks and form. Each spec's sharding names all the ranks that hold it.
+    """
     first: dict[str, tuple[TensorSpec, Hint]] = {}
     holders: dict[str, list[_Holder]] = defaultdict(list)
     for stage, (members, form) in enumerate(forms):

@@ -1,6 +1,8 @@
-"""Guesses which tensors are steady, and gives those files of their own, which saves can share.
+"""Guesses which tensors are *steady*, and gives those files of their own, which saves can share.
 
-A wrong guess costs only time. Whether a file is shared is decided by its content, in `sharing`.
+A steady tensor, such as a frozen weight, stays the same from save to save. A *group* is the tensors
+of one part that lie in one file on each rank, and group 0 is for those that change. A wrong guess
+costs only time, since `dedup` decides by a file's content whether it is shared.
 """
 
 from __future__ import annotations
@@ -42,22 +44,25 @@ _SAME, _UNKNOWN, _CHANGED = 0, 1, 2
 
 @dataclass(slots=True)
 class _Tracked:
+    """What is known of one tensor's behaviour over the saves."""
+
     spec: TensorSpec
     size: int
     group: int = 0
     hint: Hint = None
     digest: Hashable = None
-    """What the last save saw of this rank's piece."""
+    """What the last save saw of this rank's piece: a fingerprint, or a hash of a sample."""
     unchanged_saves: int = 0
     """For how many saves it has looked the same, in its present group."""
     patience: int = 1
-    """For how many it must, to count as steady. It grows whenever that has proved of no use."""
+    """How many unchanged saves make it count as steady. It grows after each wrong guess."""
 
 
 class Grouping:
-    """All ranks arrive at the same groups for the tensors that they have in common.
+    """Assigns each tensor to a group, first by hints and then by what the saves observe.
 
-    It starts from the groups of `resumed`, so that a restart can share that checkpoint's files.
+    All ranks arrive at the same groups for the tensors that they have in common. It starts from the
+    groups of `resumed`, so that a restart can share that checkpoint's files.
     """
 
     def __init__(
@@ -75,7 +80,7 @@ class Grouping:
         )
 
     def follow(self, specs: Sequence[TensorSpec], get_hints: Callable[[], list[Hint]]) -> None:
-        """Takes in the state's form. Hints are asked for only where that has changed."""
+        """Updates `groups` for these specs. It asks for hints only if the specs have changed."""
         if specs == self._specs:
             self._specs = specs  # The next capture reuses these very objects, which compare faster.
             return
@@ -95,7 +100,7 @@ class Grouping:
         self.groups = [tensor.group for tensor in tensors]
 
     def observe(self, digests: Mapping[int, Hashable], ranks: Ranks) -> None:
-        """Learns from what a save saw of each spec: a fingerprint, or a sample of its bytes."""
+        """Regroups by what a save saw of each spec, by its index. All ranks call it together."""
         verdicts = [_SAME] * len(self._in_order)
         for index, digest in digests.items():
             tensor = self._in_order[index]
@@ -162,7 +167,7 @@ class Grouping:
 
 
 def _groups_in(manifest: Manifest) -> dict[str, int]:
-    """By id, for the tensors in steady files."""
+    """The group of each tensor in this checkpoint's steady files, by the tensor's id."""
     steady = {label for label, file in manifest.files.items() if file.sharing}
     groups = {}
     for tensor_id in manifest.tensor_ids if steady else ():
@@ -175,7 +180,7 @@ def _groups_in(manifest: Manifest) -> dict[str, int]:
 
 
 def hints_for(capture: Capture) -> list[Hint]:
-    """One for each spec. Without a sign that some of it is steady, a part stays in one file."""
+    """Returns a hint for each spec. A part that shows no sign of steady tensors gets none."""
     by_identity, hints = _hints_of_parameters(capture.index), list[Hint]()
     trained = {index for indices in capture.in_optimizers for index in indices}
     sizes = [byte_count(spec.dtype, spec.shape) for spec in capture.specs]
@@ -226,7 +231,7 @@ def _hints_of_parameters(state: StateIndex) -> dict[Hashable, Hint]:
 
 
 def _identities(tensor: torch.Tensor) -> list[Hashable]:
-    """Those of the plain tensors that a save would store for it."""
+    """The identities of the plain tensors that a save would store for this one."""
     if nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
         return []
     if subclasses.is_wrapper(tensor):

@@ -1,7 +1,9 @@
-"""Hooks an optimizer's step, and keeps track of whether its updates really pass the hook.
+"""Makes it safe to copy tensors in the background, during the next forward and backward pass.
 
-A copy may be deferred only if the next update waits for it. A replayed CUDA graph, or an update
-that calls its kernels directly, would not. Where this guesses wrong, `write_check` drops the save.
+A copy may be deferred only if the optimizer's next update waits for it. `StepWatches` hooks the
+step for that, and tracks whether updates really pass the hook, which those of a replayed CUDA graph
+don't. `WriteCheck` catches any write that gets past it, so that the save is dropped rather than
+mixing two steps.
 """
 
 from __future__ import annotations
@@ -35,6 +37,7 @@ class StepWatches:
         self._watches: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
 
     def add(self, optimizer: Optimizer) -> None:
+        """Hooks an optimizer's step, unless it has the hook already or can't take one."""
         # A wrapper that skips `Optimizer.__init__` takes no hooks.
         takes_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
         if not takes_hooks or optimizer in self._watches:
@@ -43,12 +46,17 @@ class StepWatches:
             self._watches[optimizer] = _Watch(optimizer, self._before_step)
 
     def vouch_for(self, optimizer: Optimizer) -> bool:
-        """Whether it has stepped through the hook since this was last asked, and not in a graph."""
+        """Whether the optimizer's next step can be trusted to call `before_step`.
+
+        That is so if it has stepped through the hook since this was last asked, and never in a CUDA
+        graph. One that has no hook yet is given it.
+        """
         self.add(optimizer)
         watch = self._watches.get(optimizer)
         return watch is not None and watch.has_seen_a_step()
 
     def close(self) -> None:
+        """Removes the hooks from all the optimizers."""
         for watch in list(self._watches.values()):
             watch.handle.remove()
         self._watches.clear()
@@ -58,7 +66,7 @@ class _Watch:
     def __init__(self, optimizer: Optimizer, before_step: weakref.WeakMethod[Any]) -> None:
         self._before_step = before_step
         self._has_stepped = self._is_in_a_graph = False
-        # Or `torch.compile(optimizer.step)` would trace into the hook.
+        # `torch.compile(optimizer.step)` mustn't trace into the hook.
         self.handle = optimizer.register_step_pre_hook(torch.compiler.disable(self._before))
 
     def has_seen_a_step(self) -> bool:
@@ -74,9 +82,10 @@ class _Watch:
 
 
 class WriteCheck:
-    """Checks the `deferred` slots of one save. Creating it may raise `torch.OutOfMemoryError`.
+    """Proves that the `deferred` slots of one save were copied as they were at the save.
 
-    A GPU only queues the work. On a CPU the caller waits, about as long as for the copy itself.
+    Creating it fingerprints them, and may raise `torch.OutOfMemoryError`. A GPU only queues that
+    work. On a CPU the caller waits, about as long as for the copy itself.
     """
 
     def __init__(
@@ -106,17 +115,17 @@ class WriteCheck:
         for_each(on_host, note, threads_for(sum(s.size for s in on_host), len(on_host)))
 
     def reader(self, stream: CopyStream, slot: int) -> CheckedReader | None:
-        """What a device must copy this slot through, if it is deferred."""
+        """Returns the reader through which a GPU must copy this slot, if it is deferred."""
         return self._readers.get(stream, {}).get(slot)
 
     def compare(self, segment: Segment, address: int) -> None:
-        """Looks at a stretch of a host tensor that has just been copied to `address`."""
+        """Checks a segment of a host tensor, which has just been copied to `address`."""
         expected = self._hashes.get(segment)
         if expected and hash_of_memory(address, segment.size) != expected:
             self._changed.append(segment.slot)
 
     def changed_slots(self) -> list[int]:
-        """Those whose copy differs. Ask once all have been copied."""
+        """Returns the slots whose copy differs from their fingerprint. Ask once all are copied."""
         changed = list(self._changed)
         for stream, readers in self._readers.items():
             flags = bytearray(len(readers))

@@ -1,4 +1,8 @@
-"""Takes a state through the stages of a save, and keeps what one save leaves for the next."""
+"""Takes a state through the stages of a save, and keeps what one save leaves for the next.
+
+`CheckpointWriter` decides when to save, and runs the threads. This module sets the order of the
+stages, which the package's docstring lists. A steady run reuses its plan, schedule and memory.
+"""
 
 from __future__ import annotations
 
@@ -41,18 +45,21 @@ logger = Logger(__name__)
 
 
 class Request(NamedTuple):
+    """What to save, and how much of the work may be left until after `save` has returned."""
+
     step: int
     time: float
     state: Mapping[str, Any]
     metrics: Mapping[str, Any]
     overlap: Overlap
     may_defer: Callable[[torch.optim.Optimizer], bool]
+    """Says whether an optimizer's next step is sure to wait for a deferred copy."""
     may_assume: bool
     """Whether the writer may be left to check a GPU's fingerprints, at the risk of this save."""
 
 
 class _ScheduleKey(NamedTuple):
-    """What a schedule is made for."""
+    """All that a `CopySchedule` depends on, besides the ring's size."""
 
     plan: SavePlan
     skipped: set[str]
@@ -60,7 +67,11 @@ class _ScheduleKey(NamedTuple):
 
 
 class Pipeline:
-    """`warm` and `begin` run on the loop's thread, and `finish` on the writer's, never together."""
+    """One rank's saves to one directory, through at most `memory` bytes of host memory.
+
+    `warm` and `begin` run on the loop's thread, and `finish` on the writer's, never at the same
+    time.
+    """
 
     def __init__(self, root: Location, memory: int | None, rank: int, world_size: int) -> None:
         self.buffer = Buffer(memory, world_size)
@@ -75,7 +86,10 @@ class Pipeline:
         self._saved_specs: Sequence[TensorSpec] | None = None
 
     def start_over(self, resumed: Checkpoint | None = None) -> None:
-        """For when the directory's newest checkpoints aren't those that were last saved."""
+        """Forgets the last saves, for when they are no longer the directory's newest.
+
+        The next save groups its tensors as `resumed` has them, so that it can share those files.
+        """
         self._deduplicator.start_over()
         if resumed:
             takes_hints = self._grouping.takes_hints
@@ -84,7 +98,10 @@ class Pipeline:
             )
 
     def warm(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        """Returns what is left to do, in the background."""
+        """Plans a save of this state and reserves its memory, without the other ranks.
+
+        Returns the slow rest, which is to pin or to touch that memory, for a background thread.
+        """
         capture = self._capture(state, "none", lambda _: False, Ranks(alone=True))
         with gc_paused():
             plan = self._plan_for(capture)
@@ -98,7 +115,11 @@ class Pipeline:
         return self.buffer.touch
 
     def begin(self, request: Request, ranks: Ranks) -> Save:
-        """Takes a snapshot on every rank."""
+        """Captures the state and starts its snapshot. All ranks call it together.
+
+        The caller starts `finish` within the snapshot's `holding`, and leaves the state as it is
+        until that block has ended.
+        """
         capture = self._capture(
             request.state, request.overlap, request.may_defer, ranks, request.may_assume
         )
@@ -108,13 +129,16 @@ class Pipeline:
             return save
         # A failure on one rank may have left it with other groups than the others.
         self._grouping = Grouping(ranks.size, takes_hints=False)
-        self._streams.drain()  # Or the first snapshot's copies would land on the second's.
+        self._streams.drain()  # The first snapshot's copies mustn't land on the second's.
         return ranks.together(take)
 
     def finish(
         self, save: Save, ranks: Ranks, owner: DirectoryOwner | None, gather: Gather
     ) -> Checkpoint:
-        """Returns once the checkpoint is durable on every rank."""
+        """Writes a save, and returns its checkpoint once that is durable on every rank.
+
+        All ranks call it together, and only rank 0 has an `owner`.
+        """
         checkpoint = commit(save, self._root, self._deduplicator, ranks, owner, gather)
         self._deduplicator.remember(checkpoint.manifest)
         self._grouping.observe(save.digests(), ranks)
@@ -226,7 +250,7 @@ def _local_pieces(whole: list[torch.Tensor], plan: SavePlan) -> list[torch.Tenso
 def _clones(
     tensors: list[torch.Tensor], streams: list[CopyStream | None], urgency: list[int]
 ) -> dict[int, torch.Tensor]:
-    """By slot. What the training would wait for first is the first to get spare memory."""
+    """Clones tensors into the GPUs' spare memory, the most urgent first. Returns them by slot."""
     pressing = [
         n for n in sorted(range(len(tensors)), key=urgency.__getitem__) if urgency[n] != AT_LEISURE
     ]
@@ -237,7 +261,7 @@ def _clones(
 
 
 def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
-    """A state can hold data loaders that won't resume exactly in the user's own loop."""
+    """Warns of data loaders in the state that won't resume exactly in the user's own loop."""
     stateful = {path: value for path, value in parts.walk(state) if parts.is_stateful(value)}
     has_rng = any(isinstance(value, RNG) for value in stateful.values())
     for path, value in stateful.items():
@@ -256,6 +280,9 @@ def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
 
 
 def _is_others_data(value: object) -> bool:
-    """Milepost's own loaders make up for a stream's buffer, and a model may merely refer to one."""
+    """Whether it is another library's loader or dataset.
+
+    Milepost's own loaders make up for a stream's buffer, and a model may merely refer to one.
+    """
     is_ours = any(kind.__module__.startswith("milepost.") for kind in type(value).__mro__)
     return isinstance(value, Iterable) and not (is_ours or isinstance(value, torch.nn.Module))

@@ -1,4 +1,9 @@
-"""Joins the pipeline stages' trees, so that a manifest describes one model and one optimizer."""
+"""Joins the pipeline stages' trees, so that a manifest describes one model and one optimizer.
+
+Rank 0 does this while it builds the manifest, also for an optimizer whose state the ranks divide,
+as under ZeRO. The checkpoint can then be restored on any number of stages, by
+`load/pipeline_stages`. Throughout, `holders` has the ranks that each of the given nodes came from.
+"""
 
 from __future__ import annotations
 
@@ -24,14 +29,20 @@ class SameAs(NamedTuple):
 def without_repeats(
     trees: Mapping[str, Node], digests: dict[str, str], ranks: Ranks
 ) -> dict[str, Node]:
-    """Of all the ranks of one stage, only the first sends that stage's trees."""
+    """Returns this rank's trees, with `SameAs` for each that a lower rank has too.
+
+    So each stage's trees travel to rank 0 only once. All ranks call it together.
+    """
     by_rank = ranks.exchange(digests)
     firsts = {name: [own[name] for own in by_rank].index(digests[name]) for name in trees}
     return {n: trees[n] if first == ranks.rank else SameAs(first) for n, first in firsts.items()}
 
 
 def merge_trees(part: str, trees: Sequence[Node]) -> list[Node]:
-    """Takes each rank's tree. Gives one for all, unless some of the part is each rank's own."""
+    """Merges the ranks' trees of one part. Raises SaveError where they contradict each other.
+
+    It returns a single tree, or one for each rank if some of the part is each rank's own.
+    """
     senders: dict[int, list[int]] = {}
     for rank, tree in enumerate(trees):
         first = tree.rank if type(tree) is SameAs else 0 if tree is trees[0] else rank
@@ -46,7 +57,7 @@ def merge_trees(part: str, trees: Sequence[Node]) -> list[Node]:
 def _merge(
     path: str, nodes: list[Node], holders: list[list[int]], is_divided: bool = False
 ) -> list[Node]:
-    """One for each of `nodes`. Those that have become equal are the same object."""
+    """Returns a merged node for each of `nodes`. Those that have become equal are one object."""
     first = nodes[0]
     if len(nodes) == 1 or any(type(node) is not type(first) for node in nodes):
         return nodes
@@ -67,7 +78,7 @@ def _merge(
         return _merge_optimizers(path, contents, holders)
     if type(first) in (dict, list):
         return _merge_shard_dicts(_merge_containers(path, nodes, holders), holders)
-    # `repr`, since 1 == 1.0 == True.
+    # They are compared by `repr`, since 1 == 1.0 == True.
     return [first] * len(nodes) if len(set(map(repr, nodes))) == 1 else nodes
 
 
@@ -83,7 +94,10 @@ def _reattach_notes(notes: list[Note], inner: list[Node]) -> list[Node]:
 
 
 def _is_optimizer(node: dict[str, Any]) -> bool:
-    """A user's dict may have that key too, but then it holds a node, and no tag is "names"."""
+    """Whether it is an optimizer's node, and not a user's dict with the key "optimizer".
+
+    That would hold a node under the key, and no node's tag is "names".
+    """
     return type(node.get("optimizer")) is dict and "names" in node["optimizer"]
 
 
@@ -137,7 +151,7 @@ def _merge_modules(path: str, nodes: list[Noted], holders: list[list[int]]) -> l
 def _union(
     note: Note, tag: str, entries: list[dict[str, Node]], holders: list[list[int]]
 ) -> list[Node]:
-    """Each gets the keys of all. Under its own keys it keeps its own values."""
+    """Gives each stage's dict the keys of all. Under its own keys, it keeps its own values."""
     whole: dict[str, Node] = {}
     for own in entries:
         whole |= {key: item for key, item in own.items() if key not in whole}
@@ -160,14 +174,14 @@ def _common_id(node: Node) -> str | None:
 
 
 def _is_common(node: Node) -> bool:
-    """Whether it is such a tensor, or a dict that holds one."""
+    """Whether it is a tensor that isn't one rank's own, or a dict that holds such a tensor."""
     node = node.node if type(node) is Noted else node
     inner = node.get("dict", node.get("ordered_dict")) if type(node) is dict else None
     return any(map(_is_common, inner.values())) if type(inner) is dict else bool(_common_id(node))
 
 
 def _check_slots(path: str, contents: list[dict[str, Any]], holders: list[list[int]]) -> None:
-    """An optimizer that divides its state in a way of its own would get all of it back."""
+    """Refuses an optimizer that divides its state in its own way, which a restore can't repeat."""
     has_state: dict[str | int, bool] = {}
     for content, ranks in zip(contents, holders, strict=True):
         numbers = {key for key, _ in content["state"]["dict"] if type(key) is int}
@@ -197,7 +211,7 @@ def _merge_optimizers(
 def _whole_optimizer(
     path: str, contents: list[dict[str, Any]], holders: list[list[int]]
 ) -> dict[str, Any]:
-    """One that trains the parameters of all, as yet without their state."""
+    """Returns an optimizer that trains the parameters of all stages, as yet without their state."""
     groups: list[optimizer_form.Group] = []
     group_of: dict[str, optimizer_form.Group] = {}
     shapes: dict[str, Any] = {}
@@ -243,7 +257,7 @@ def _besides_groups(content: dict[str, Any]) -> tuple[str, dict[str, Node]]:
 def _merge_slots(
     contents: list[dict[str, Any]], renumber: Callable[[dict[str, Any], int], int]
 ) -> list[list[Node]]:
-    """For each, the state of every parameter: its own, or else the first rank's that has any."""
+    """Returns, for each stage, every parameter's state: its own, or else the lowest rank's."""
     whole: dict[str, list[Node]] = {}
     by_stage = []
     for content in contents:

@@ -1,6 +1,7 @@
 """Decides which rank writes which bytes, and where they lie in which file.
 
-Every rank works the same plan out of the same specs, so planning needs no communication.
+Every rank works the same plan out of the same specs, so planning needs no communication. A *slot*
+is a piece of a tensor that this rank writes, and the later stages refer to slots by their index.
 """
 
 from __future__ import annotations
@@ -28,14 +29,18 @@ _LEAST_SHARE = 8 << 20
 Role = Literal["shared", "first", "each", "own"]
 """Who writes a tensor.
 
-The ranks divide a `shared` one. A buffer is written by the `first` of those that hold it, or by
-`each` where theirs differ, as is a replicated DTensor. An `own` tensor is one of which the other
-ranks know nothing.
+- `shared`: the ranks that hold it divide the work.
+- `first`: the lowest rank that holds it, as for a buffer.
+- `each`: every rank that holds it, as for a buffer or a replicated DTensor that differs by rank.
+- `own`: this rank, and the others know nothing of it.
 """
 
 
 class TensorSpec(NamedTuple):
+    """All that planning needs to know of a tensor. `shape` is the whole's, and not a shard's."""
+
     id: str
+    """Its key in the manifest: `PART/KEY`, or `PART@RANK/KEY` for a rank's own."""
     part: str
     dtype: str
     shape: Shape
@@ -45,10 +50,10 @@ class TensorSpec(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A piece that this rank writes."""
+    """A piece of a tensor that this rank writes. `offset` and `size` are in bytes."""
 
     tensor: int
-    """Its place among the specs."""
+    """The tensor's index among the specs."""
     shape: Shape
     first_row: int | None
     """Where the piece starts in a replicated tensor that the ranks divide."""
@@ -58,6 +63,8 @@ class Slot(NamedTuple):
 
 
 class FileLayout(NamedTuple):
+    """One of this rank's safetensors files, with its finished header."""
+
     label: str
     size: int
     header: bytes
@@ -67,9 +74,11 @@ class FileLayout(NamedTuple):
 
 
 class SavePlan:
-    """`groups` has a number for each spec. A part has a file for each number, on each rank.
+    """This rank's files and slots for a save, and the manifest's entries for the tensors.
 
-    Group 0 is for the tensors that change, and the others for steady ones.
+    `groups` has a number for each spec, from `Grouping`, and a part has a file for each number on
+    each rank. `first_part` names the empty file that rank 0 writes if it has no tensor. A plan
+    holds no tensor, so it serves for as long as the specs and the groups stay the same.
     """
 
     def __init__(
@@ -84,8 +93,10 @@ class SavePlan:
         self.first_part = first_part
         self.groups = list(groups) or [0] * len(specs)
         self.shared_entries: dict[str, dict[str, Any]] = {}
+        """The manifest's entries for the ranks' common tensors, which are alike on all ranks."""
         self.own_entries: dict[str, dict[str, Any]] = {}
         self.layouts: list[list[Any]] = []
+        """The manifest's `layouts`: the pieces into which tensors are split."""
         self.copies: list[list[str]] = []
         """Lists of the files in which ranks keep their own values of a buffer."""
         self.is_staged = False
@@ -108,11 +119,12 @@ class SavePlan:
         for (part, group), slots in self._pieces.items():
             self._lay_out(part, group, slots)
         self.order = [slot.tensor for slot in self.slots]
-        """Each slot's place among the specs."""
+        """Each slot's index among the specs."""
         self.ids = [specs[index].id for index in self.order]
         self.nbytes = sum(file.size for file in self.files)
         shared = [self.shared_entries, self.layouts, self.copies] if world_size > 1 else []
         self.fingerprint = checksum(repr(shared).encode())
+        """Equal on all ranks, if their plans fit together."""
 
     def _assign(self) -> None:
         # Each steady group is dealt out alone, so that its files stay as they are.
@@ -176,7 +188,7 @@ class SavePlan:
     def _split(self, index: int, sharding: Sharding, *, from_whole: bool = False) -> None:
         spec = self.specs[index]
         copies = zip(sharding.mesh_shape, sharding.axes, strict=True)
-        # Not by `index`, which also counts the tensors that are this rank's own.
+        # Replicas take turns to write. `index` can't give the turn, since it differs by rank.
         turn = len(self.shared_entries) % math.prod(size for size, axis in copies if axis is None)
         key = (spec.part, self.groups[index], spec.shape, sharding, turn)
         if key not in self._layout_index:

@@ -1,6 +1,7 @@
 """Lets a capture reuse what the last one made of a module's or an optimizer's tensors.
 
-Only their names, form and ties are reused, and never their values.
+Only their names, shapes and ties are reused, and never their values. Encoding tensors one by one
+holds the training loop, and with thousands of small ones this halves the CPU time of `save`.
 """
 
 from __future__ import annotations
@@ -24,21 +25,21 @@ _FORM = operator.attrgetter("shape", "dtype")
 
 @dataclass
 class FoundTensors:
-    """The tensors that a capture has found so far."""
+    """The tensors that a capture has found so far. `Capture` describes the first three lists."""
 
     specs: list[TensorSpec] = field(default_factory=list)
     sources: list[torch.Tensor] = field(default_factory=list)
     deferred: list[bool] = field(default_factory=list)
     ties: dict[Any, int] = field(default_factory=dict)
-    """The place among the specs, by what tied tensors have in common."""
+    """Each tensor's index among the specs, by the key that tied tensors have in common."""
     first_at: dict[int, torch.Tensor] = field(default_factory=dict)
-    """By address."""
+    """The first tensor that was found at each address."""
     keys: set[str] = field(default_factory=set)
-    """Those that are taken in the current part."""
+    """The names within a file that are taken in the current part."""
 
 
 class TreePosition(NamedTuple):
-    """Where a module or an optimizer stands in the state."""
+    """Where a module or an optimizer stands in the state, which is its key in the cache."""
 
     part: str
     path: str
@@ -47,16 +48,19 @@ class TreePosition(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """All that the encoding of some plain tensors depends on."""
+    """All that the encoding of some plain tensors depends on. While it is equal, so is that."""
 
     context: Any
     addresses: list[int]
     forms: list[Any]
+    """Each tensor's shape and dtype."""
     repeated: list[Any]
     """The identities of the tensors that share an address, and so may be tied."""
 
 
 class Encoding(NamedTuple):
+    """One cached result: the encoded node, and what encoding it added to `FoundTensors`."""
+
     signature: Signature
     node: Node
     specs: list[TensorSpec]
@@ -68,12 +72,15 @@ class Encoding(NamedTuple):
 
 
 CacheEntries = dict[tuple[TreePosition, str], Any]
-"""It holds no tensor, so it keeps no memory in use."""
+"""What one capture leaves for the next. It holds no tensor, so it keeps no memory in use."""
 
 
 class PlanCache:
-    """One capture's. `encode` adds tensors to `found`, and depends on nothing but them, the place
-    and `context`. It is skipped where `earlier` has its outcome."""
+    """Skips the encoding of tensors that have the same signature as at the last capture.
+
+    Each capture has its own. It looks in `earlier`, the last one's entries, and collects the next
+    one's in `cached`. Where `earlier` is None, no tensors are cached.
+    """
 
     def __init__(
         self, earlier: CacheEntries | None, found: FoundTensors, index: StateIndex
@@ -85,6 +92,11 @@ class PlanCache:
     def module(
         self, position: TreePosition, tensors: list[Any], context: Any, encode: Callable[[], Node]
     ) -> Node:
+        """Returns the node of a module's state dict, from the cache or else from `encode`.
+
+        `encode` adds `tensors` to the capture's `FoundTensors`. It may depend on nothing but them,
+        `position` and `context`.
+        """
         node, is_reused = self._node(position, tensors, context, encode)
         self._reused_modules += is_reused
         return node
@@ -92,13 +104,17 @@ class PlanCache:
     def slots(
         self, position: TreePosition, tensors: list[Any], context: Any, encode: Callable[[], Node]
     ) -> Node:
-        """As `module`, for an optimizer's state."""
+        """Returns the node of an optimizer's state for each parameter, in the way of `module`."""
         return self._node(position, tensors, context, encode)[0]
 
     def labels(
         self, position: TreePosition, parameters: list[torch.Tensor], addresses: list[int]
     ) -> list[str | None]:
-        """The parameters' names. They stay the same while the modules and these addresses do."""
+        """Returns the name in the state of each of an optimizer's parameters, or None for none.
+
+        The last names are reused if all modules came from the cache, and the parameters are the
+        same objects at the same addresses.
+        """
         index = self._index
         context = list(index.modules), list(map(id, parameters)), addresses
         before, labels = (self._earlier or {}).get((position, "labels"), (None, []))
@@ -143,7 +159,7 @@ class PlanCache:
 
 
 def _signature_of(tensors: Sequence[Any], context: Any) -> Signature | None:
-    """None unless all are plain tensors with memory of their own."""
+    """Returns None unless all are plain tensors with memory of their own."""
     if set(map(type, tensors)) != {torch.Tensor}:
         return None
     try:

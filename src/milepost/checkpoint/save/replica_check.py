@@ -1,7 +1,7 @@
-"""Checks that the tensors which several ranks hold under one key are copies of each other.
+"""Checks that the tensors which several ranks hold under one key are replicas of each other.
 
 Shapes can't tell data-parallel ranks from two pipeline stages that number their layers alike, and
-nothing enforces a DTensor's `Replicate`. The ranks divide the writing of such a tensor, so copies
+nothing enforces a DTensor's `Replicate`. The ranks divide the writing of such a tensor, so replicas
 that differed would be saved as a mixture. Each save therefore compares every element.
 """
 
@@ -37,8 +37,9 @@ class Replica(NamedTuple):
     first_holders: tuple[int, ...]
     """The ranks that hold its first piece, which for a tensor that isn't split is all of it."""
     weight: int
-    """The weights of ranks that should hold the same piece add up to zero."""
+    """The factor of this rank's hash. Those of ranks that should hold the same add up to zero."""
     piece: int
+    """The number of the piece that this rank holds."""
     spans_stages: bool
     """Whether the ranks that hold it differ in what else they hold."""
     meshes: int
@@ -46,6 +47,7 @@ class Replica(NamedTuple):
 
     @classmethod
     def among(cls, sharding: Sharding, rank: int, *, spans_stages: bool, meshes: int) -> Replica:
+        """Works out the part of `rank` in comparing a tensor that has this sharding."""
         holders: dict[tuple[int, ...], list[int]] = defaultdict(list)
         coordinates = itertools.product(*map(range, sharding.mesh_shape))
         for holder, coordinate in zip(sharding.ranks, coordinates, strict=True):
@@ -59,7 +61,11 @@ class Replica(NamedTuple):
 
 
 class ReplicaCheck:
-    """Equal hashes cancel in a weighted sum, so one small all-reduce compares all the tensors."""
+    """Compares the replicas of all tensors with one small all-reduce.
+
+    Each rank adds up weighted hashes of its tensors, and equal replicas cancel in the ranks' total.
+    The numbers stay small enough to be exact as floats.
+    """
 
     def __init__(
         self, specs: Sequence[TensorSpec], replicas: list[Replica], world_size: int
@@ -73,18 +79,21 @@ class ReplicaCheck:
         self._modulus = 1 << (_EXACT_BITS - world_size.bit_length())
 
     def start(self, sources: Sequence[torch.Tensor]) -> Callable[[], int]:
-        """This rank's share of the sum for `are_equal`. Only calling the result waits for a GPU."""
+        """Starts to fingerprint the tensors, and returns a function that gives this rank's term.
+
+        Only that function waits for a GPU. The sum of all ranks' terms is for `are_equal`.
+        """
         terms = self._terms(sources)
         return lambda: sum(terms()) % self._modulus
 
     def are_equal(self, total: float) -> bool:
-        """Whether all copies are equal."""
+        """Whether the sum of the ranks' terms shows that all replicas are equal."""
         return not total % self._modulus
 
     def differing(self, sources: Sequence[torch.Tensor], ranks: Ranks) -> dict[int, Replica]:
-        """By place, the tensors whose copies differ, which are then compared no more.
+        """Returns the tensors whose replicas differ, by index. They are compared no more.
 
-        It raises on every rank where they can't each keep their own.
+        All ranks call it together. It raises SaveError on all where they can't each save their own.
         """
         sums = ranks.total(ranks.together(lambda: self._terms(sources)()))
         differing = [index for index, total in zip(self._indices, sums, strict=True) if total]
@@ -124,8 +133,10 @@ class ReplicaCheck:
 
 
 def name_of(spec: TensorSpec) -> str:
+    """Returns a tensor's dotted path in the state, for a message."""
     return spec.id.replace("/", ".", 1)[:300]
 
 
 def key_conflict(difference: str) -> SaveError:
+    """Returns the error for ranks that hold different tensors under one key."""
     return SaveError(f"{difference}, and one key can hold only one tensor. {_ADVICE}")

@@ -27,14 +27,23 @@ from milepost.tensors.fingerprints import threads_for
 
 
 class Sources(NamedTuple):
+    """The tensors that a snapshot copies, and how."""
+
     tensors: list[torch.Tensor]
-    """One for each of the plan's slots, and so is `streams`."""
+    """The tensor of each of the plan's slots."""
     streams: list[CopyStream | None]
+    """Each slot's stream, or None for a blocking copy."""
     deferred: dict[int, str]
     """By slot, the ids of the tensors that mustn't change until `settle`."""
 
 
 class Snapshot:
+    """The copy of one save's tensors in the ring, whole or still under way.
+
+    Creating it copies, or queues on a GPU, all that is due at once and has room. That may raise
+    `torch.OutOfMemoryError`, where a GPU has no memory for the check of deferred copies.
+    """
+
     def __init__(self, sources: Sources, schedule: CopySchedule, buffer: Buffer) -> None:
         self.schedule = schedule
         self._sources, self._buffer = sources, buffer
@@ -42,6 +51,7 @@ class Snapshot:
         self._jobs = deque(schedule.later)
         self._unfilled = deque(index for index, _ in schedule.later)
         self._arrivals: dict[int, list[Wait]] = defaultdict(list)
+        """By chunk, the waits for its copies from GPUs."""
         self._written = 0
         """How many chunks, from the first, have all been written."""
         self._written_early: set[int] = set()
@@ -58,13 +68,15 @@ class Snapshot:
 
     @property
     def is_deferred(self) -> bool:
+        """Whether some copies run on after `save` returns, so that the loop must call `settle`."""
         return bool(self._sources.deferred)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """For the loop, which starts the writer in the block. Ends once all that is due is copied.
+        """Holds the loop at the block's end, until all that is due at once has been copied.
 
-        That takes time only where the ring is too small for it.
+        The loop starts the writer in the block. The wait takes time only where the ring is too
+        small for what is due. An exception meanwhile fails the save, and sets `was_interrupted`.
         """
         if self.schedule.due_at_once == len(self.schedule.now):
             yield
@@ -84,7 +96,7 @@ class Snapshot:
 
     @contextmanager
     def filling(self) -> Iterator[None]:
-        """For the writer. Copies in the background during the block, and no longer."""
+        """Copies the rest in the background, while the writer is in the block and no longer."""
         copier = WaitableThread(self.complete, "milepost-copy") if self._jobs else None
         try:
             self._has_copier = copier is not None and copier.start()
@@ -121,7 +133,7 @@ class Snapshot:
             chunk.put_header(memory)
             yield memory
         except BaseException as error:
-            self._fail(error)  # Or other threads would wait for this chunk's place for ever.
+            self._fail(error)  # Other threads may be waiting for this chunk's place in the ring.
             raise
         with self._changed:
             self._written_early.add(index)
@@ -131,7 +143,11 @@ class Snapshot:
             self._changed.notify_all()
 
     def confirm(self) -> None:
-        """Raises if a tensor changed before its copy, since the files would mix two steps."""
+        """Raises the copy's failure, if any. Call it once every chunk has been written.
+
+        That is OvertakenError if a tensor changed before its copy, since the files would mix two
+        steps.
+        """
         if self._failure:
             raise self._failure
         if changed := self._check.changed_slots():
@@ -142,8 +158,11 @@ class Snapshot:
             )
 
     def _wait_for(self, work: Callable[[], None]) -> None:
-        """Has another thread do it. A signal's handler runs on the loop's, and may wait for the
-        writer, so the loop's mustn't hold a chunk or a lock that the writer needs."""
+        """Has another thread do the work, and waits for it.
+
+        A signal's handler runs on the loop's thread, and may wait for the writer. So that thread
+        mustn't hold a chunk or a lock that the writer needs.
+        """
         helper = WaitableThread(work, "milepost-copy")
         if not helper.start():
             work()

@@ -1,5 +1,6 @@
 """The host memory that a save passes through, and the order in which its chunks do.
 
+A *chunk* is a range of a file that is hashed and written as one, and lies in memory byte for byte.
 The memory is a ring. Where it is smaller than the save, a chunk waits until those that were in its
 place have been written. It is reused between saves, since fresh pages cost most of a copy.
 """
@@ -28,33 +29,38 @@ AT_ONCE, BEFORE_STEP, AT_LEISURE = range(3)
 """When a tensor must be copied: before `save` returns, before the optimizer's step, or whenever."""
 
 _SPARE_SHARE = 2 / 3
+"""How much of a rank's share of the available memory the ring may take."""
 _RANKS_ON_A_MACHINE = 8
-"""Assumed where the launcher doesn't say."""
+"""How many ranks are assumed to share the memory, where the launcher doesn't say."""
 
 
 class Segment(NamedTuple):
-    """What one chunk holds of one tensor."""
+    """The bytes of one slot's tensor that lie in one chunk."""
 
     slot: int
     start: int
-    """In the tensor's bytes."""
+    """Where it starts in the tensor's bytes."""
     size: int
     offset: int
-    """In the chunk."""
+    """Where it starts in the chunk."""
 
 
 class Chunk(NamedTuple):
+    """`size` bytes of a file from `start`, with the segments of tensors that fill them."""
+
     file: FileLayout
     start: int
     size: int
     segments: list[Segment]
 
     def put_header(self, memory: memoryview) -> None:
+        """Writes to the chunk's memory whatever part of the file's header lies in it."""
         header = self.file.header[self.start : self.start + self.size]
         memory[: len(header)] = header
 
 
 def chunks_of(file: FileLayout, slots: Sequence[Slot], chunk_size: int) -> Iterator[Chunk]:
+    """Cuts a file into chunks, in order. `slots` are all those of the plan."""
     starts = range(0, file.size, chunk_size)
     held: list[list[Segment]] = [[] for _ in starts]
     for number in file.slots:
@@ -69,9 +75,10 @@ def chunks_of(file: FileLayout, slots: Sequence[Slot], chunk_size: int) -> Itera
 
 
 class CopySchedule:
-    """The chunks in the order of their urgency, each with its place in the ring.
+    """A save's chunks in the order of their urgency, each with its offset in the ring.
 
-    `ring_for` is given the bytes that all chunks take, and the least that will do.
+    `urgency` has a level for each slot, such as `AT_ONCE`. `ring_for` is given the bytes that all
+    chunks take and the least that will do, and returns the ring's size.
     """
 
     def __init__(
@@ -83,8 +90,9 @@ class CopySchedule:
         ]
         self.chunks = [unordered[i] for i in sorted(range(len(levels)), key=levels.__getitem__)]
         self.due_at_once = levels.count(AT_ONCE)
+        """How many chunks, from the first, must be copied before `save` returns."""
         self.due_before_step = self.due_at_once + levels.count(BEFORE_STEP)
-        """Each is a number of chunks, from the first."""
+        """How many chunks, from the first, must be copied before the optimizer's step."""
         sizes = [aligned(chunk.size) for chunk in self.chunks]
         self.needs = sum(sizes), min(sum(sizes), 2 * max(sizes, default=0))
         self.ring_size = ring_for(*self.needs)
@@ -93,7 +101,7 @@ class CopySchedule:
         """For each chunk, how many must have been written before its place is free."""
         self._place(sizes)
         self.now: list[tuple[int, list[Segment]]] = []
-        """What is due at once and has room at once, by chunk. `later` has the rest."""
+        """By chunk, the segments that are due at once and have room. `later` has the rest."""
         self.later: list[tuple[int, list[Segment]]] = []
         for index, chunk in enumerate(self.chunks):
             rest = chunk.segments
@@ -119,7 +127,7 @@ class CopySchedule:
 
 
 class Buffer:
-    """Aligned memory, of at most `limit` bytes and at most what the machine can spare."""
+    """The ring's memory: aligned, of at most `limit` bytes, and at most what can be spared."""
 
     def __init__(self, limit: int | None = None, world_size: int = 1) -> None:
         self.size = self.address = 0
@@ -131,7 +139,10 @@ class Buffer:
         self._pin_tried = self._touched = False
 
     def reserve(self, wanted: int, least: int) -> int:
-        """Returns the size that it then has."""
+        """Makes room for `wanted` bytes if it can, and always for `least`. Returns its new size.
+
+        The memory that it has stays if its size is near enough. Otherwise its contents are lost.
+        """
         allowed = min(wanted, self._limit or wanted)
         size = allowed = max(least, allowed - allowed % ALIGNMENT, ALIGNMENT)
         if allowed <= self.size <= 4 * allowed:
@@ -146,23 +157,24 @@ class Buffer:
         return self.size
 
     def release_if_scarce(self) -> None:
-        """The training may have grown since. The next save then reserves less."""
+        """Frees a large buffer if the machine is short of memory. The next save reserves less."""
         available = available_bytes() if self.size > 64 << 20 else None
         if available is not None and available / self._neighbours < self.size / 8:
             self.release()
 
     def view(self, offset: int, size: int) -> memoryview:
+        """Returns a writable view of this range of the reserved memory."""
         assert self._memory is not None
         return memoryview(self._memory)[offset : offset + size]
 
     def touch(self) -> None:
-        """Has the kernel supply the pages now. Holds no GIL."""
+        """Has the kernel supply the pages now, and not during a save. It doesn't hold the GIL."""
         if self._memory and not self._touched:
             self._touched = True
             ctypes.memset(self.address, 0, self.size)
 
     def pin(self, device: torch.device) -> None:
-        """Without this, copies from a GPU hold the thread that queues them."""
+        """Page-locks the memory. Otherwise copies from a GPU hold the thread that queues them."""
         if not self._memory or self._pin_tried:
             return
         self._pin_tried = True
@@ -172,6 +184,7 @@ class Buffer:
             logger.trouble("CUDA refused to pin %s bytes, so saves will block.", f"{self.size:,}")
 
     def release(self) -> None:
+        """Unpins and frees the memory. `reserve` may allocate it again."""
         if self._pinned_by:
             cuda.unpin(self.address, self._pinned_by)
         self._memory, self.size, self.address = None, 0, 0

@@ -1,7 +1,8 @@
-"""Everyday objects as plain data, and back.
+"""Turns everyday objects, such as dataclasses, enums and generators, into plain data and back.
 
-A checkpoint names no code to import or run. The standard types are rebuilt from the fixed lists
-here, and a user's class only where the live state shows it.
+Each has a *kind*, which is stored in a note beside its data. A checkpoint names no code to import
+or run. The standard types are rebuilt from the fixed lists here, and a user's class only where the
+live state shows it.
 """
 
 import argparse
@@ -22,9 +23,11 @@ from milepost.checkpoint.format.notes import Note
 
 GENERATORS = ("torch_generator", "numpy_generator", "bit_generator", "random_state", "random")
 RECORDS = ("namespace", "simple_namespace", "dataclass")
-"""Those whose attributes are stored as a dict."""
+"""The kinds whose attributes are stored as a dict."""
 OF_USERS = ("dataclass", "enum", "named_tuple")
+"""The kinds whose class is the user's own."""
 MUTABLE = (*GENERATORS, *RECORDS, "omegaconf")
+"""The kinds that a restore changes in place."""
 KINDS = (*MUTABLE, "enum", "named_tuple", "datetime", "date", "time", "timedelta", "version")
 
 _BY_TYPE: dict[type, str] = {
@@ -46,6 +49,7 @@ _BIT_GENERATORS = {
 
 
 def kind_of(value: Any) -> str | None:
+    """Returns which of `KINDS` a value is, or None if it is none of them."""
     if kind := _BY_TYPE.get(type(value)):
         return kind
     if isinstance(value, enum.Enum):
@@ -61,6 +65,7 @@ def kind_of(value: Any) -> str | None:
 
 
 def note_of(value: Any, kind: str) -> Note:
+    """Returns the note on an object: what `rebuild` needs to know besides its plain data."""
     note: Note = {"type": kind}
     if kind in OF_USERS:
         note["class"] = type(value).__qualname__
@@ -76,7 +81,7 @@ def note_of(value: Any, kind: str) -> Note:
 
 
 def plain_data(value: Any, kind: str) -> Any:
-    """One level of it: a record's attributes may be objects again."""
+    """Returns an object's data, one level deep: a record's attributes may be objects again."""
     match kind:
         case "torch_generator":
             return value.get_state()
@@ -108,7 +113,11 @@ def plain_data(value: Any, kind: str) -> Any:
 
 
 def rebuild(note: Note, data: Any, users_class: Any = None) -> Any:
-    """A new object. Raises a LookupError, TypeError or ValueError where the data doesn't fit."""
+    """Returns a new object from its note and its data.
+
+    `users_class` is the class for a kind in `OF_USERS`, and `OmegaConf` for a config. Raises a
+    LookupError, TypeError or ValueError where the data doesn't fit.
+    """
     match kind := note["type"]:
         case "torch_generator":
             value: Any = torch.Generator(note["device"])
@@ -169,7 +178,7 @@ def fill(live: Any, kind: str, data: Any) -> None:
         omegaconf = sys.modules["omegaconf"]
         with omegaconf.read_write(live), omegaconf.open_dict(live):
             _fill_config(live, plain_data(live, kind), data)
-    else:  # An attribute that the code has gained since keeps its value.
+    else:  # An attribute that the class has gained since the save keeps its value.
         for name, value in data.items():
             object.__setattr__(live, name, value)
 

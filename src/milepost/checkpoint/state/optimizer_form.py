@@ -1,4 +1,8 @@
-"""How an optimizer is stored: with its parameters' names and shapes, for a restore to match."""
+"""How an optimizer is stored: with its parameters' names and shapes, for a restore to match.
+
+torch's state dict only numbers the parameters. With their names, the state still finds them when
+their order or their pipeline stage has changed. `content` is what lies under the tag "optimizer".
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -24,7 +28,11 @@ def node_of(
     slots: Node,
     rest: Node,
 ) -> Node:
-    """`slots` is the encoded state of each parameter, and `rest` all else in the state dict."""
+    """Returns an optimizer's node in the tree.
+
+    `labels` has each parameter's name in the state, `slots` the encoded state of each, and `rest`
+    all else in the state dict, encoded too.
+    """
     shapes = [
         [*p.shape] if type(p) is nn.Parameter or not nn.parameter.is_lazy(p) else None
         for p in parameters
@@ -48,7 +56,7 @@ def node_of(
 
 
 class Group(NamedTuple):
-    """A stored parameter group."""
+    """A stored parameter group, whose `settings`, such as the learning rate, are still encoded."""
 
     settings: dict[str, Node]
     members: dict[str, str | None]
@@ -56,6 +64,7 @@ class Group(NamedTuple):
 
 
 def groups_of(content: Mapping[str, Any]) -> list[Group]:
+    """Returns the parameter groups of a stored optimizer."""
     groups = []
     for node in content["rest"]["dict"]["param_groups"]:
         settings = dict(node["dict"])
@@ -72,7 +81,10 @@ def regrouped(
     frozen: Collection[str],
     slots: list[Node],
 ) -> dict[str, Any]:
-    """An optimizer like that of `content`, whose parameters are numbered through these groups."""
+    """Returns an optimizer like `content`, whose parameters are numbered through these groups.
+
+    `shapes` and `frozen` go by the parameters' names, while `slots` has their new numbers already.
+    """
     names: list[str] = []
     nodes = []
     has_labels = any(label for group in groups for label in group.members.values())

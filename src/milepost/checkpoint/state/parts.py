@@ -1,4 +1,8 @@
-"""What a state is made of."""
+"""Checks a state, and finds what it holds.
+
+A *state* is a dict of named *parts*, such as a model and an optimizer. A resume restores them in
+place, so each is an object with a state dict, a tensor or another mutable object, or a container.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -23,11 +27,13 @@ LOADER_ADVICE = "Use mp.Loader(dataset, batch_size), which resumes exactly"
 
 
 def is_stateful(value: Any) -> bool:
+    """Whether it is an object, and not a class, with `state_dict` and `load_state_dict`."""
     is_object = not isinstance(value, type)
     return is_object and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def check_state(state: Mapping[str, Any]) -> None:
+    """Raises UsageError unless the state is a dict of named parts that can be restored in place."""
     if not isinstance(state, Mapping) or not state:
         raise UsageError(
             f'A state is a dict of named parts, such as {{"model": model}}, not {state!r:.80}.'
@@ -52,21 +58,25 @@ def is_record(value: Any) -> bool:
 
 
 def is_restored_in_place(value: Any) -> bool:
-    """For what isn't a container: whether a restore changes it, rather than replaces it."""
+    """Whether a restore changes this value, rather than replaces it. Containers don't count."""
     is_array = isinstance(value, torch.Tensor | np.ndarray)
     return is_array or is_stateful(value) or objects.kind_of(value) in objects.MUTABLE
 
 
 def describe_type(value: Any) -> str:
+    """Returns words for a value's type in a message, such as "a DataLoader"."""
     return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
 
 
 def walk(
     value: Any, path: str = "", within: tuple[int, ...] = (), *, with_keys: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """All that dicts and sequences nest, with dotted paths; `with_keys`, also keys and sets' items.
+    """Yields the dotted path and the value of all that dicts and sequences nest.
 
-    An everyday object that holds values, such as a dataclass, is followed by those.
+    It doesn't enter an object with a state dict, and skips the numbers and strings in a sequence.
+    An everyday object that holds values, such as a dataclass, is followed by those. `with_keys`
+    adds dicts' keys and sets' items. `within` has the ids of the enclosing values, to stop at a
+    cycle.
     """
     inside = (*within, id(value))
     if len(within) > MAX_NESTING or id(value) in within or is_stateful(value):
@@ -87,6 +97,7 @@ def walk(
 
 
 def join(path: str, key: Any) -> str:
+    """Returns the dotted path of a key within `path`."""
     try:
         label = str(key)
     except ValueError:  # Python refuses to print an integer of thousands of digits.
@@ -95,7 +106,10 @@ def join(path: str, key: Any) -> str:
 
 
 class StateIndex:
-    """The modules and optimizers of a state, wherever it nests them, and its parameters' names."""
+    """The modules and optimizers of a state, wherever it nests them, and its parameters' names.
+
+    The dicts go by the dotted path in the state.
+    """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -103,6 +117,7 @@ class StateIndex:
         self.others: dict[str, Any] = {}
         """All that has a state dict and isn't a module, the optimizers included."""
         self.loose: dict[str, torch.Tensor] = {}
+        """The leaf tensors that stand in the state itself, and not within a module."""
         for path, value in walk(state):
             if isinstance(value, nn.Module):
                 self.modules[path] = value
@@ -115,14 +130,16 @@ class StateIndex:
                     self.optimizers.append(value)
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
+        """Returns a parameter's dotted name in the state, or None if the state doesn't hold it."""
         return self._names.get(id(parameter))
 
     def named(self, name: str | None) -> torch.Tensor | None:
+        """Returns the parameter or the loose tensor with this name, if there is one."""
         return self._parameters.get(name or "")
 
     @functools.cached_property
     def device(self) -> torch.device | None:
-        """The running job's, or else where the models are. None without either."""
+        """The running job's device, or else the one that the models are on. None without either."""
         if device := accelerator.job_device.get():
             return device
         for parameter in (p for module in self.modules.values() for p in module.parameters()):

@@ -1,4 +1,8 @@
-"""Plain values as JSON. What JSON lacks is an object with one key, which names the type."""
+"""Turns plain values, such as numbers, bytes and NumPy scalars, into JSON and back.
+
+A value that JSON lacks becomes an object with one key, its *tag*, which names the type. The tables
+here list the tags. `save/capture` and `load/deserialize` walk the containers.
+"""
 
 import base64
 import math
@@ -28,6 +32,7 @@ MAPPINGS: dict[str, Callable[[], Any]] = {
         for kind in (int, float, list, dict, set)
     },
 }
+"""By its tag, a function that makes an empty mapping of each type."""
 COLLECTIONS: dict[str, type] = {
     "tuple": tuple,
     "set": set,
@@ -41,6 +46,7 @@ _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Cou
 
 
 def mapping_tag(value: Any) -> str | None:
+    """Returns a mapping's tag, or None for a value of any type that isn't in `MAPPINGS`."""
     if type(value) is defaultdict:
         factory = value.default_factory
         if factory is None:
@@ -52,7 +58,7 @@ def mapping_tag(value: Any) -> str | None:
 
 
 def is_plain_text(text: str) -> bool:
-    """False for lone surrogates, which JSON would pair up."""
+    """Whether JSON can hold this text. It can't hold lone surrogates, which it would pair up."""
     return text.isascii() or not any(0xD800 <= ord(letter) <= 0xDFFF for letter in text)
 
 
@@ -75,18 +81,22 @@ def _is_json(value: Any) -> bool:
 
 
 def numpy_dtype(text: Any) -> np.dtype[Any]:
-    """Raises ValueError for all but fixed-size scalars: an object's bytes would be a pointer."""
+    """Returns the dtype of a stored type string, such as "<f4".
+
+    Raises ValueError for all but fixed-size scalars, since an object's bytes would be a pointer.
+    """
     if not _NUMPY_DTYPE.fullmatch(text):
         raise ValueError(text)
     return np.dtype(str(text))
 
 
 def is_storable(dtype: np.dtype[Any]) -> bool:
+    """Whether `numpy_dtype` would accept this dtype back."""
     return dtype.names is None and _NUMPY_DTYPE.fullmatch(dtype.str) is not None
 
 
 def packed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """The array itself where torch can share its memory, else a copy."""
+    """Returns the array itself where torch can share its memory, and otherwise a copy."""
     array = np.asarray(array)
     # NumPy calls an array contiguous whatever the strides of its axes of length 1.
     odd = any(stride < 0 or stride % array.itemsize for stride in array.strides)
@@ -94,7 +104,10 @@ def packed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
 
 
 def tensor_over(array: np.ndarray[Any, Any]) -> torch.Tensor:
-    """A packed array's memory as a tensor: as bytes, along a new axis, for a dtype torch lacks."""
+    """Returns a tensor that shares a `packed` array's memory.
+
+    For a dtype that torch lacks, it has each element's bytes along a new axis.
+    """
     if array.dtype.isnative and array.dtype.name in DTYPES:
         return torch.from_numpy(array.view(array.dtype.name))
     data = array.reshape(-1).view(np.uint8)
@@ -129,9 +142,11 @@ ENCODERS: dict[type, Callable[[Any], Node]] = {
     torch.dtype: lambda value: {"dtype": str(value).removeprefix("torch.")},
     torch.device: lambda value: {"device": str(value)},
 }
+"""By a value's exact type, the function that returns its node."""
 
 
 def encode_numpy_scalar(value: np.generic) -> Node:
+    """Returns the node of a NumPy scalar, which keeps its dtype and its exact bytes."""
     array = np.asarray(value)
     return {"numpy_scalar": [array.dtype.str, _encode_bytes(array.tobytes())]}
 
@@ -167,3 +182,4 @@ DECODERS: dict[str, Callable[[Any], Any]] = {
     "device": _decode_device,
     "numpy_scalar": lambda pair: np.frombuffer(_decode_bytes(pair[1]), numpy_dtype(pair[0]))[0],
 }
+"""By its tag, the function that rebuilds a value from a node's content."""

@@ -1,4 +1,4 @@
-"""Who takes part."""
+"""The contenders by name: Milepost at each overlap, its peers, and the floor."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,4 +30,5 @@ _OWN_PACKAGES = {"torch-checkpointing": "torch_checkpointing", "orbax": "orbax"}
 
 
 def is_installed(name: str) -> bool:
+    """Whether this contender's library can be imported."""
     return name not in _OWN_PACKAGES or find_spec(_OWN_PACKAGES[name]) is not None
