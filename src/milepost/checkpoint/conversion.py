@@ -1,4 +1,8 @@
-"""Makes a checkpoint of Milepost's out of another tool's."""
+"""`milepost convert`: saves another tool's checkpoint as one of Milepost's, to resume from.
+
+The source is read through its layout like any checkpoint, and saved by an ordinary writer. The
+result keeps the part `tree.ORIGIN`, so a restore still treats its state as another tool's.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from milepost.checkpoint.layouts.native import MilepostLayout
 from milepost.checkpoint.load.tensor_reader import empty_for
 from milepost.checkpoint.load.tree import ORIGIN, Tree
 from milepost.checkpoint.policy import Keep
-from milepost.checkpoint.resolver import in_a_run, resolve
+from milepost.checkpoint.resolver import resolve, run_checkpoint_folder
 from milepost.checkpoint.writer import CheckpointWriter
 from milepost.errors import SaveError, require, require_count
 from milepost.scrubbing import without_secrets
@@ -42,7 +46,8 @@ def convert(
     """Saves another tool's checkpoint, or the newest in its output folder, in `directory`.
 
     `step` replaces the source's own. `has_same_order` is the user's word that the optimizer will
-    list its parameters as before. Secrets among the source's settings are masked.
+    list its parameters as before. Secrets among the source's settings are masked. Raises UsageError
+    if the step is unknown or `directory` has reached it, and DamagedError for a damaged source.
     """
     require_count("--step", step, least=0, optional=True)
     found = resolve(source, prefer_weights=False)
@@ -64,7 +69,7 @@ def convert(
         if left_out
         else f"{found.location} has no tensors.",
     )
-    step, directory = found.step if step is None else step, in_a_run(directory)
+    step, directory = found.step if step is None else step, run_checkpoint_folder(directory)
     require(
         not MilepostLayout.recognizes(directory, directory.names()),
         f"{directory} is named as one checkpoint is. Give the directory that is to hold it.",
@@ -89,10 +94,11 @@ def convert(
             state["averaged"], state["model"] = state["model"], state.pop("current_model_state")
         return saver.save(step, state).result()
     finally:
-        saver.close(outcome="stopped")  # So that followers wait for the trainer that goes on.
+        saver.close(outcome="stopped")  # So that followers wait for the trainer that resumes.
 
 
 def _counts_each_optimizer(found: Checkpoint) -> bool:
+    """Whether it is Lightning's and has several optimizers, whose steps `global_step` adds up."""
     trees = found.manifest.parts
     return "loops" in trees and "optimizer" in trees and type(trees["optimizer"][0]) is list
 
@@ -108,7 +114,10 @@ def _read(found: Checkpoint, directory: Location) -> dict[str, Any]:
 
 
 def _allocate_in_a_file(tree: Tree, directory: Location) -> None:
-    """The system writes such tensors out and drops them whenever memory is short."""
+    """Has the tree's new tensors lie in a mapped temporary file.
+
+    The system writes such tensors out and drops them whenever memory is short.
+    """
     manifest = tree.manifest
     size = manifest.nbytes + _ALIGNMENT * (len(manifest.tensor_ids) + 1)
     where = directory.path if isinstance(directory.path, Path) else tempfile.gettempdir()

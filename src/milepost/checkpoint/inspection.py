@@ -1,4 +1,8 @@
-"""Lists what a checkpoint holds, without reading its tensors."""
+"""Looks into checkpoints of any layout, for `milepost inspect` and `milepost diff`.
+
+`outline` lists what one holds without reading its tensors, and `compare` finds where two differ.
+`digest_of` hashes a live part, so that it can be compared without a save.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,8 @@ from milepost.scrubbing import without_secrets
 
 
 class Item(NamedTuple):
+    """One value of a checkpoint's outline, at a dotted path such as `model.fc.weight`."""
+
     path: str
     text: str
     """A tensor's dtype and shape, or a plain value."""
@@ -31,7 +37,10 @@ class Item(NamedTuple):
 
 
 def outline(checkpoint: Checkpoint) -> dict[str, list[Item]]:
-    """By part. Where ranks saved values of their own, these are the first rank's."""
+    """Lists the values of each part, with secrets masked. No tensor's data is needed.
+
+    Where ranks saved values of their own, these are the calling rank's, or rank 0's outside a job.
+    """
     with checkpoint.reading():
         tree = Tree(checkpoint.manifest)
         tree.reader.allocate = lambda stored: empty_for(stored, META)
@@ -71,6 +80,8 @@ _BATCH_BYTES = 128 << 20
 
 
 class Difference(NamedTuple):
+    """One value in which two checkpoints differ: its part, its path, and how it differs."""
+
     part: str
     path: str
     description: str
@@ -80,7 +91,10 @@ class Difference(NamedTuple):
 
 
 def compare(first: Checkpoint, second: Checkpoint) -> list[Difference]:
-    """Tensors are equal only bit for bit, so NaN equals NaN, and 0.0 differs from -0.0."""
+    """Lists the values in which two checkpoints differ, reading a batch of tensors at a time.
+
+    Tensors are equal only bit for bit, so NaN equals NaN, and 0.0 differs from -0.0.
+    """
     with first.reading(), second.reading():
         left, right = (dict(_all_leaves(Tree(c.manifest))) for c in (first, second))
         differences = [
@@ -111,7 +125,7 @@ def _unequal(
 
 
 def _own_buffers(first: Checkpoint, second: Checkpoint, pairs: _Pairs) -> dict[int, _Pairs]:
-    """By rank, the buffers of which it kept other values than the first rank that held them."""
+    """By rank, the buffers of which it saved other values than the lowest rank that held them."""
     by_rank: dict[int, _Pairs] = defaultdict(dict)
     trees = Tree(first.manifest), Tree(second.manifest)
     if first.manifest.world_size == second.manifest.world_size > 1:

@@ -1,4 +1,9 @@
-"""What a path stands for, wherever a user names a checkpoint."""
+"""Decides what a path stands for, wherever a user names a checkpoint.
+
+A path may be one checkpoint in any layout, a directory of Milepost's checkpoints, a run that has
+such a directory, or another trainer's output folder. The layouts recognize the first, and this
+module looks inside the others.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +24,19 @@ _MOST_LOOKS = 30
 
 
 def checkpoints(directory: Place) -> list[Checkpoint]:
-    """The published checkpoints of a directory or a run, oldest first.
+    """Lists the published checkpoints of a directory or a run. It doesn't import torch.
 
-    A damaged one is listed, and raises when read. Another tool's are only named, in a warning.
+    A damaged checkpoint is listed, and raises when it is read. Another tool's are only named, in a
+    warning: `Checkpoint` opens one, and `watch` gives them all.
+
+    Args:
+        directory: A path or a URL.
+
+    Returns:
+        The checkpoints, oldest first. There are none if the directory doesn't exist.
+
+    Raises:
+        UsageError: `directory` is itself one checkpoint.
     """
     location = locate(directory)
     if found := listing.checkpoints(location):
@@ -43,14 +58,15 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
 
 
 def is_one_checkpoint(location: Location, *, prefer_weights: bool) -> bool:
-    """Whether it is one checkpoint, Milepost's or another tool's, and not a folder of them.
+    """Whether `location` is one checkpoint, in any layout, and not a folder of them.
 
-    A trainer's output folder may also have the final weights at its top, and then it is both.
+    A trainer's output folder may also have the final weights at its top. It then counts as one
+    checkpoint if `prefer_weights` is set.
     """
     layout = discovery.layout_of(location)
     if layout is None or not layout.is_foreign:
         return layout is not None
-    if in_a_run(location) is not location:
+    if run_checkpoint_folder(location) is not location:
         return False
     return prefer_weights or not (
         _is_own_directory(location) or discovery.foreign_saves_under(location)
@@ -58,8 +74,11 @@ def is_one_checkpoint(location: Location, *, prefer_weights: bool) -> bool:
 
 
 def directory_of(location: Location) -> Location:
-    """Where Milepost's checkpoints are. A run and Lightning keep them in a folder further down."""
-    inner = in_a_run(location)
+    """The folder in which Milepost's checkpoints are, which for a run or Lightning is further down.
+
+    If there is none below, the result is `location` itself, as the same object.
+    """
+    inner = run_checkpoint_folder(location)
     if inner is not location or discovery.foreign_layout_of(location, location.names()):
         return inner
     for folder in discovery.output_folders(location):
@@ -70,15 +89,18 @@ def directory_of(location: Location) -> Location:
     return location
 
 
-def in_a_run(location: Location) -> Location:
-    """A run's folder of checkpoints. Anything else comes back as it is."""
+def run_checkpoint_folder(location: Location) -> Location:
+    """The folder of a run's checkpoints, or `location` itself if that isn't a run."""
     inner = location / _RUNS_CHECKPOINTS
     is_run = (location / _RUN_RECORD).exists() or not _is_own_directory(location)
     return inner if is_run and _is_own_directory(inner) else location
 
 
 def resolve(location: Location, *, prefer_weights: bool = True) -> Checkpoint:
-    """The checkpoint that is named, or the newest of a directory, a run or a trainer's output."""
+    """Opens the named checkpoint, or the newest of a directory, a run or an output folder.
+
+    `prefer_weights` is as for `is_one_checkpoint`. Raises UsageError if there is none.
+    """
     if is_one_checkpoint(location, prefer_weights=prefer_weights):
         return Checkpoint(location.parent if location.name == names.MANIFEST else location)
     require(location.exists(), f"{location} doesn't exist.")
@@ -95,7 +117,7 @@ def resolve(location: Location, *, prefer_weights: bool = True) -> Checkpoint:
 
 
 def resolve_all(location: Location) -> list[Checkpoint]:
-    """The checkpoints of a directory, a run or another trainer's output, one a step, in order."""
+    """Opens all the checkpoints that `location` is or holds, one for each step, oldest first."""
     if is_one_checkpoint(location, prefer_weights=False):
         return [resolve(location)]
     require(location.exists(), f"{location} doesn't exist.")
@@ -109,7 +131,7 @@ def _foreign_saves(location: Location) -> list[Checkpoint]:
 
 
 def places_below(location: Location) -> list[Location]:
-    """Folders up to two levels down that hold checkpoints, for one who waits too far up."""
+    """Finds the folders up to two levels down that hold checkpoints, as a hint for the user."""
     found, waiting = [], [(location, 0)]
     for looks, (folder, depth) in enumerate(waiting):
         if looks > _MOST_LOOKS:

@@ -30,7 +30,7 @@ _DEEPEST = 3
 """How far inside a part optimizers and their parameters are looked for."""
 _IN_ONE_WAY = (
     "A model that is restored alone gets the weights for evaluation, from which its schedule-free "
-    "optimizer's loaded state can't go on. Give both to restore(), or read both with load()."
+    "optimizer's loaded state can't resume. Give both to restore(), or read both with load()."
 )
 
 # A caller may restore a model and its optimizer in two calls, and must then get the training point.
@@ -56,7 +56,10 @@ _Pairs = list[tuple[torch.Tensor, _Move]]
 
 
 class EvaluationPoint:
-    """The way from a checkpoint's weights to its evaluation point. Most checkpoints are there."""
+    """Moves a checkpoint's weights to the evaluation point of its schedule-free optimizers.
+
+    Most checkpoints have no such optimizer in training mode, and then this changes nothing.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest, self._tree = manifest, Tree(manifest)
@@ -96,7 +99,10 @@ class EvaluationPoint:
             return self._apply(pairs)
 
     def note_load(self, names: Collection[str]) -> None:
-        """Refuses to give out the optimizer's state for a model that `restore` has moved."""
+        """Notes that these parts are being loaded as plain data.
+
+        Raises UsageError if they hold the optimizer of a model that `restore` has moved.
+        """
         if self._holders.intersection(names):
             save_id = self._manifest.save_id
             require(all(source != save_id for source, _ in _moved.values()), _IN_ONE_WAY)

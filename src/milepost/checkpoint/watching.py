@@ -1,4 +1,10 @@
-"""Follows a directory from another process."""
+"""Follows a directory from another process, and yields each new checkpoint.
+
+`watch` is for users, and evaluators stand on `Watcher`. In a directory of Milepost's, the writer's
+status tells when the run is over, and a lease keeps each checkpoint while it is in use. Another
+trainer's output folder has neither, and `layouts.discovery.OutputFolder` tells what is whole there.
+Either way, a checkpoint's layout stores its scores and marks.
+"""
 
 from __future__ import annotations
 
@@ -56,12 +62,25 @@ def watch(
 ) -> Generator[Checkpoint, None, None]:
     """Yields checkpoints as they appear, oldest first, until the writer has finished.
 
-    Each is safe from deletion while the loop's body runs. It counts as done when the loop asks for
-    the next, and with a `name` that is remembered, and retention waits for it. `once` ends at what
-    is there; `timeout` raises after that many seconds without a new checkpoint.
+    Each is safe from deletion while the loop's body runs, and counts as done when the loop asks for
+    the next.
 
-    It also takes a run, one checkpoint, or another trainer's output folder, where nothing can be
-    kept from deletion.
+    Args:
+        directory: A directory of checkpoints, a run, or one checkpoint. It may also be another
+            trainer's output folder, where nothing can be kept from deletion.
+        name: Remembers under this name what is done, across restarts. With `all_checkpoints`,
+            retention then keeps checkpoints for this follower, even while it is down.
+        all_checkpoints: If False, takes only the newest checkpoint each time.
+        first_step: Skips earlier steps.
+        once: Ends after what is there, without waiting for more.
+        timeout: The most seconds to wait for a new checkpoint. None waits without end.
+
+    Returns:
+        A generator of the checkpoints. One with a damaged manifest is skipped, with a warning.
+
+    Raises:
+        UsageError: An argument isn't valid.
+        MilepostError: No new checkpoint came within `timeout`.
     """
     return Watcher(directory, name, all_checkpoints=all_checkpoints, first_step=first_step).follow(
         once=once, timeout=timeout
@@ -69,7 +88,11 @@ def watch(
 
 
 class Watcher:
-    """`has_results` can overrule a checkpoint's mark, for a follower that has lost what it made."""
+    """One follower's progress through a directory. `watch` explains the arguments that it shares.
+
+    `on_damage` gets each checkpoint whose manifest is damaged, in place of the warning.
+    `has_results` can overrule a checkpoint's mark, for a follower that has lost what it made.
+    """
 
     def __init__(
         self,
@@ -105,7 +128,7 @@ class Watcher:
         )
         self._root = self._place
         if not self._is_one:
-            self._turn_to(retrying(lambda: resolver.directory_of(self._place)))
+            self._use_root(retrying(lambda: resolver.directory_of(self._place)))
 
     def follow(
         self,
@@ -114,9 +137,10 @@ class Watcher:
         timeout: float | None = None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> Generator[Checkpoint, None, None]:
+        """Yields checkpoints as `watch` does, and also ends once `should_stop` returns True."""
         require_positive("timeout", timeout, optional=True)
         if self._is_one:
-            yield from self._lend_the_one()
+            yield from self._yield_the_one()
             return
         idle_since = time.monotonic()
         while not should_stop():
@@ -125,7 +149,7 @@ class Watcher:
             state, status, pending = retrying(lambda: self._look(once))
             pause = max(self._root.poll_seconds, 10 * (time.monotonic() - started))
             for checkpoint in pending:
-                yield from self._lend(checkpoint)
+                yield from self._yield_leased(checkpoint)
                 idle_since = time.monotonic()
                 if should_stop():
                     return
@@ -139,7 +163,7 @@ class Watcher:
                 reason = _WAITING.get(state, state).format(process=describe_process(dict(status)))
                 if state == "absent" and reason != self._reason:
                     self._warn_of_places_below()
-                self._say_why(reason, alarming=state in ("dead", "failed", "unknown"))
+                self._log_waiting(reason, alarming=state in ("dead", "failed", "unknown"))
                 if timeout is not None and time.monotonic() - idle_since > timeout:
                     raise MilepostError(
                         f"No new checkpoint came to {self._root} in {timeout:g} s: {reason}."
@@ -172,7 +196,7 @@ class Watcher:
         if name := self._name:
             self._write(lambda: checkpoint.layout.write_scores(name, scores, self._root))
 
-    def _turn_to(self, root: Location) -> None:
+    def _use_root(self, root: Location) -> None:
         self._root, self._output = root, OutputFolder(root)
         if (name := self._name) and self._all:
             self._write(lambda: leases.register_follower(root, name, self._first_step))
@@ -184,7 +208,7 @@ class Watcher:
         # Started before its trainer, it can't know yet whether that will save in a subfolder.
         may_move = not status and self._root is self._place and not self._done
         if may_move and (inner := resolver.directory_of(self._place)) is not self._place:
-            self._turn_to(inner)
+            self._use_root(inner)
             status = writer_status.read_status(self._root)
         state: str = writer_status.writer_state(status)
         if self._is_another_trainers(state):
@@ -196,14 +220,14 @@ class Watcher:
     def _is_wanted(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.step >= self._first_step and not self.is_done(checkpoint)
 
-    def _lend_the_one(self) -> Generator[Checkpoint, None, None]:
+    def _yield_the_one(self) -> Generator[Checkpoint, None, None]:
         checkpoint = resolver.resolve(self._place)
         if checkpoint.is_foreign:
             yield checkpoint
         elif self._is_wanted(checkpoint):
-            yield from self._lend(checkpoint)
+            yield from self._yield_leased(checkpoint)
 
-    def _lend(self, checkpoint: Checkpoint) -> Generator[Checkpoint, None, None]:
+    def _yield_leased(self, checkpoint: Checkpoint) -> Generator[Checkpoint, None, None]:
         if checkpoint.save_id is None:
             self._on_damage(checkpoint)
             self.mark_done(checkpoint)
@@ -225,8 +249,12 @@ class Watcher:
             lease.release()
 
     def _pending(self, *, thorough: bool) -> list[Checkpoint]:
-        """A trainer that goes back saves its newest steps again. So the look goes from the newest
-        to the first that is settled and unchanged, and then skips nearly all such."""
+        """The checkpoints of a Milepost directory that aren't done, oldest first.
+
+        A trainer that goes back saves its newest steps again. So this lists each folder from the
+        newest to the first that is done and unchanged. Of the older done ones it lists only a few
+        in turn, unless it is to be `thorough`.
+        """
         steps = {step for step in names.steps_in(self._root.names()) if step >= self._first_step}
         self._seen = {step: seen for step, seen in self._seen.items() if step in steps}
         for step in self._settled.keys() - steps:
@@ -255,13 +283,13 @@ class Watcher:
         return self._seen[step][1]
 
     def _is_another_trainers(self, state: str) -> bool:
-        """Also where a writer of ours has come and gone without a save."""
+        """Whether another trainer saves here, even if a writer of ours has left without a save."""
         if state in ("running", "expected") or names.steps_in(self._root.names()):
             return False
         return state == "absent" or bool(foreign_saves_at(self._root))
 
     def _foreign_pending(self, once: bool) -> tuple[str, list[Checkpoint]]:
-        """Also gives the trainer's state, as far as its folder shows that."""
+        """Another trainer's state, as far as its folder shows it, and its pending saves."""
         has_finished = self._output.has_finished()
         saves = self._output.whole_saves(is_last_look=once or has_finished)
         self._has_foreign |= bool(saves) or has_finished
@@ -279,7 +307,10 @@ class Watcher:
         self._write(sweep)
 
     def _write(self, action: Callable[[], None]) -> None:
-        """Following is reading, so it goes on where the directory is read-only or full."""
+        """Runs an action that writes, or puts it off while the disk is full.
+
+        Following is reading, so it continues where the directory is read-only or full.
+        """
         if self._read_only:
             return
         if not self._write_held():
@@ -293,7 +324,7 @@ class Watcher:
             )
 
     def _write_held(self) -> bool:
-        """True once nothing is held any more."""
+        """Retries the writes that were put off. Returns True once none is left."""
         while self._unwritten:
             with suppress(FileNotFoundError, VanishedError):
                 if not self._try_writing(self._unwritten[0]):
@@ -302,7 +333,7 @@ class Watcher:
         return True
 
     def _try_writing(self, action: Callable[[], None]) -> bool:
-        """False where the disk is full."""
+        """Runs an action, and returns False if the disk is full."""
         try:
             retrying(action)
         except OSError as error:
@@ -325,7 +356,7 @@ class Watcher:
                     *(self._root, first_few([str(place) for place in below])),
                 )
 
-    def _say_why(self, reason: str, *, alarming: bool) -> None:
+    def _log_waiting(self, reason: str, *, alarming: bool) -> None:
         if reason != self._reason:
             self._reason = reason
             if alarming:

@@ -1,4 +1,7 @@
-"""Turns plain data back into the everyday objects that it was saved from."""
+"""Turns plain data back into the objects that it was saved from, such as enums and dataclasses.
+
+`state/objects` saves such an object as plain data, with a note of its kind and its class's name.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -16,7 +19,11 @@ logger = Logger(__name__)
 
 
 class Deserializer:
-    """A user's class is never imported or looked up by its name. It must be in the live state."""
+    """Rebuilds the noted objects of one restore.
+
+    A user's class is never imported, so that a checkpoint can't run code. It is looked for among
+    the values of the live `state`. Without one there, the object stays plain data, with a warning.
+    """
 
     def __init__(self, restoration: Restoration, state: Mapping[str, Any]) -> None:
         self._restoration, self._tree = restoration, restoration.tree
@@ -25,6 +32,7 @@ class Deserializer:
         self._missed: set[str] = set()
 
     def __call__(self, node: Noted, plain: Callable[[], Any], live: Any = None) -> Any:
+        """The object for a node. `plain` makes its plain data, and `live` is what it replaces."""
         note, kind = node.note, node.note["type"]
         if kind == "tensor_subclass":
             name = note.get("class")
@@ -49,7 +57,10 @@ class Deserializer:
             return data
 
     def _find(self, kind: str, name: str) -> type | None:
-        """Objects are asked for their state dicts last, since that may cost or start something."""
+        """Looks for a class in the live state, no further than it has to.
+
+        Objects are asked for their state dicts last, since that may cost time or start something.
+        """
         while (kind, name) not in self._classes and self._unsearched:
             holder = self._unsearched.pop(0)
             if isinstance(holder, torch.optim.Optimizer):

@@ -32,7 +32,10 @@ _TELLING_SETTINGS = {"amsgrad", "nesterov", "centered", "momentum_decay", "ns_st
 def as_native_node(
     tree: Tree, node: Node, optimizer: Optimizer, path: str, objects: StateIndex
 ) -> Node:
-    """The node that a save of the same optimizer would have made. Raises where there is doubt."""
+    """Turns another tool's optimizer state into the node that Milepost would have saved for it.
+
+    Raises MismatchError if it may be for another kind of optimizer, or for other parameters.
+    """
 
     def refusal(reason: str) -> MismatchError:
         return MismatchError(f"{tree.source}'s {path} {reason}.")
@@ -96,6 +99,7 @@ def _shape_for(tree: Tree, slot: Node) -> list[int] | None:
 
 
 def _other_kind(tree: Tree, groups: list[dict[str, Node]], optimizer: Optimizer) -> str | None:
+    """A setting that shows the saved optimizer to be of another kind than the live one."""
     for group, live in zip(groups, optimizer.param_groups, strict=True):
         if lacking := optimizer.defaults.keys() - group.keys() - _LATER_SETTINGS:
             return f"it has no setting {min(lacking)}"
@@ -126,7 +130,10 @@ def _live_names(saved: list[Any], optimizer: Optimizer, objects: StateIndex) -> 
 
 
 def _doubtful_order(tree: Tree, optimizer: Optimizer, objects: StateIndex) -> str | None:
-    """Shapes can't tell alike parameters apart, so those must come in the model's order."""
+    """Says why pairing the parameters by position may be wrong, if it may.
+
+    Shapes can't tell alike parameters apart, so those must come in the model's order.
+    """
     if tree.origin.get("has_same_order"):
         return None
     places = _places(tree, objects)

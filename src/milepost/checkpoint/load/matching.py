@@ -1,4 +1,9 @@
-"""Puts a checkpoint's parts into live objects, or makes new values of them."""
+"""Puts a checkpoint's parts into live objects, or makes new values of them.
+
+`restore`, `load` and `load_weights` are behind the `Checkpoint` methods of the same names. For a
+restore, `Matcher` walks the saved trees and the live state side by side, and plans the work in a
+`Restoration`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from milepost.checkpoint.format.manifest import Manifest, Node
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load import foreign_optimizer, translation
 from milepost.checkpoint.load.deserialize import Deserializer
-from milepost.checkpoint.load.modules import ModuleRestore, described, overwrite_subclass
+from milepost.checkpoint.load.modules import ModuleRestore, metadata_and_mode, overwrite_subclass
 from milepost.checkpoint.load.optimizer_state import restore_optimizer
 from milepost.checkpoint.load.read_cache import ReadHistory
 from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
@@ -41,6 +46,7 @@ Targets = Callable[[list[str]], Mapping[str, Any]]
 
 
 def load(manifest: Manifest, names: Iterable[str]) -> dict[str, Any]:
+    """Reads the named parts as new values on the CPU."""
     tree = _for_this_rank(manifest)
     loaded = tree.part_values(names)
     tree.reader.read()
@@ -50,14 +56,15 @@ def load(manifest: Manifest, names: Iterable[str]) -> dict[str, Any]:
 def load_weights(
     manifest: Manifest, name: str, model: nn.Module | None = None, targets: Targets | None = None
 ) -> Weights:
-    """With a `model`, the keys that another tool has saved become those that the model has.
+    """Reads a part that is a module or a state dict. Raises MismatchError for any other part.
 
-    With `targets`, a tensor comes sharded as its target is. One with no target of its shape isn't
-    read, and comes on the meta device.
+    With a `model`, the keys that another tool has saved become those that the model has. With
+    `targets`, a tensor comes sharded as its target is. One with no target, or with a sharded one of
+    another shape, isn't read, and comes on the meta device.
     """
     tree = _for_this_rank(manifest)
     node = tree.part(name)
-    metadata, mode = described(tree, node)
+    metadata, mode = metadata_and_mode(tree, node)
     if (items := tree.items(node)) is None:
         raise MismatchError(f"Nothing to load: {tree.source}'s {name} isn't weights.")
     entries = {str(key): item for key, item in items.items()}
@@ -86,7 +93,11 @@ def restore(
     history: ReadHistory | None = None,
     held: set[str] | None = None,
 ) -> None:
-    """`held` is from `stages.held_by_all`, where the ranks restore together."""
+    """Restores the parts in `state`, in place. Raises MismatchError if they don't fit.
+
+    `history` is a follower's (`read_cache`). `held` is from `pipeline_stages.held_by_all`, where
+    the ranks restore together.
+    """
     parts.check_state(state)
     tree = _for_this_rank(manifest)
     try:
@@ -121,6 +132,7 @@ class Matcher:
         tree.place = self._place
 
     def restore(self) -> None:
+        """Matches every part of the state, and then runs the restore that this has planned."""
         with torch.inference_mode(False), torch.no_grad():
             with memory.gc_paused():
                 for name, part in self._state.items():
@@ -153,6 +165,7 @@ class Matcher:
         return live
 
     def _from_another_tool(self, node: Node, live: Any, path: str) -> Node:
+        """Refuses an object whose state lost something on reading, and converts an optimizer's."""
         if isinstance(live, nn.Module):
             return node
         origin = self._tree.origin
@@ -164,9 +177,11 @@ class Matcher:
         return foreign_optimizer.as_native_node(self._tree, node, live, path, self._objects)
 
     def _module(self, module: ModuleRestore) -> None:
+        """A dry restore overrides this, since it must leave the live modules as they are."""
         module.plan()
 
     def _stateful(self, node: Node, live: Any, path: str) -> None:
+        """Plans a call of `live.load_state_dict`, with tensors placed like those that it has."""
         has_subclass = any(n.note["type"] == "tensor_subclass" for n in notes.within(node))
         home = getattr(live.load_state_dict, "__module__", None) or ""
         example = None
@@ -211,7 +226,10 @@ class Matcher:
         )
 
     def _place(self, saved: str) -> torch.device:
-        """For a tensor from an accelerator. `saved` has an index unless the model was there."""
+        """The device for a new tensor that was saved from an accelerator.
+
+        `saved` names that device. It has an index unless the model was there.
+        """
         if accelerator.job_device.get() != CPU and (same := accelerator.if_present(saved)):
             return same
         if usual := self._objects.device:
@@ -251,6 +269,7 @@ class Matcher:
         return live
 
     def _everyday(self, node: Node, live: Any, kind: str, path: str) -> Any:
+        """Restores one of `state.objects`' kinds: in place if it is mutable, or as a new object."""
         if type(node) is not Noted or node.note["type"] != kind:
             return self._tree.value(node)
         before = objects.plain_data(live, kind)

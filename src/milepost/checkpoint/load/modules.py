@@ -1,4 +1,8 @@
-"""Restores a module's weights, reading them straight into its tensors wherever they fit."""
+"""Restores a module's weights, reading them straight into its tensors wherever they fit.
+
+`load_state_dict` is called only if something is left for it to do, or if the module has loaders or
+hooks of its own. `tensors.weights.Receiver` knows those, and what each key of the module takes.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -22,8 +26,11 @@ from milepost.tensors.backup import Backup
 from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Variant, WeightReceiver, shape_of
 
 
-def described(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] | None]:
-    """The metadata and the mode of the weights at a node; None where they weren't noted."""
+def metadata_and_mode(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] | None]:
+    """The modules' versions at a node, and the names of those that were in evaluation mode.
+
+    Each is None where the save didn't note it.
+    """
     note = tree.note(node, "module") or tree.note(node, "state_dict")
     if note is None:
         return None, None
@@ -33,6 +40,12 @@ def described(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] 
 
 
 class ModuleRestore:
+    """Matches the weights at `node` with a live module, whose place in the state is `path`.
+
+    A key that is missing, unknown or of another shape is *in doubt*. That is a misfit, unless the
+    submodule has a loader of its own, which is then asked whether it takes the key.
+    """
+
     def __init__(self, restoration: Restoration, node: Node, module: nn.Module, path: str) -> None:
         self._restoration, self._tree, self._path = restoration, restoration.tree, path
         self._variant = module if isinstance(module, Variant) else None
@@ -47,7 +60,7 @@ class ModuleRestore:
             elsewhere = restoration.stages.keys_elsewhere(node, self._saved, path)
             for key in elsewhere - receiver.live.keys() - receiver.wrapped.keys():
                 self._saved.pop(key, None)
-        metadata, self._mode = described(self._tree, node)
+        metadata, self._mode = metadata_and_mode(self._tree, node)
         self._metadata = receiver.metadata if metadata is None else metadata
         self._stored = {key: self._tree.stored(item) for key, item in self._saved.items()}
         shapes = {key: found[1].shape if found else None for key, found in self._stored.items()}
@@ -64,7 +77,10 @@ class ModuleRestore:
             self._restoration.check_later(self._path, self._ask)
 
     def rehearse(self, most_bytes: int) -> None:
-        """As `check`, and also tries the loaders that aren't torch's. The module stays as it is."""
+        """As `check`, and also tries the loaders that aren't torch's. The module stays as it is.
+
+        They are tried only if their weights have no more than `most_bytes`.
+        """
         self.check()
         for key, found in self._stored.items():
             live: Any = self._receiver.live.get(key)
@@ -79,6 +95,7 @@ class ModuleRestore:
             self._restoration.check_later(self._path, partial(self._try, names))
 
     def plan(self) -> None:
+        """Adds the misfits to the restoration, and all that restoring the module takes."""
         if self._variant:
             return self._plan_variant(self._variant)
         self.check()
@@ -165,6 +182,7 @@ class ModuleRestore:
             self._restoration.misfit(f"{self._path}.{key} is {reason}")
 
     def _value(self, key: str) -> Any:
+        """What `load_state_dict` gets for a key: the live tensor, if that is filled in place."""
         node, found, live = self._saved[key], self._stored[key], self._receiver.live.get(key)
         if key in self._doubts:
             if key not in self._asked:

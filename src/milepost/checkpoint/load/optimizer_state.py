@@ -1,4 +1,9 @@
-"""Restores an optimizer, matching its parameters by name wherever both sides know the names."""
+"""Restores an optimizer, matching its parameters by name wherever both sides know the names.
+
+torch pairs saved state with parameters by position alone. Here the saved state dict is renumbered
+to the live order, each tensor is read with its parameter's device and sharding, and groups that
+were added during the run are added again.
+"""
 
 from functools import partial
 from typing import Any
@@ -23,6 +28,10 @@ Groups = list[list[torch.Tensor]]
 def restore_optimizer(
     restoration: Restoration, node: Node, optimizer: Optimizer, path: str, objects: parts.StateIndex
 ) -> None:
+    """Adds an optimizer's misfits to the restoration, or else plans its restore from `node`.
+
+    `path` is its place in the state, and `objects` gives the live parameters' names.
+    """
     tree = restoration.tree
     content = restoration.stages.optimizer(tree.split(node)[1], optimizer, path, objects)
     if isinstance(content, str):
@@ -137,6 +146,7 @@ def _regroup(
 def _slots(
     restoration: Restoration, node: Node, optimizer: Optimizer, parameter: torch.Tensor, path: str
 ) -> Any:
+    """One parameter's state, such as Adam's moments, in the live tensors where there are any."""
     tree = restoration.tree
     live = optimizers.local_optimizer(optimizer).state.get(parameter)
     live = live if isinstance(live, dict) else {}
@@ -162,7 +172,7 @@ def _slots(
 
 
 def _back_up(optimizer: Optimizer, added: Groups, backup: Backup) -> None:
-    """Loading replaces an optimizer's containers, rather than what they hold."""
+    """Loading replaces an optimizer's containers, and not what they hold, so those are kept."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     for holder in (optimizer, *inner):
         backup.contents(vars(holder))

@@ -40,7 +40,7 @@ def significant_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def receiving_adapter(model: Any, origin: Mapping[str, Any], source: object) -> str:
-    """The name of the model's adapter that takes the weights of `source`, whose facts are `origin`.
+    """Names the model's adapter that takes the weights of `source`, which `origin` describes.
 
     Raises MismatchError if they wouldn't compute there what they do under peft's own loader.
     """
@@ -52,7 +52,10 @@ def receiving_adapter(model: Any, origin: Mapping[str, Any], source: object) -> 
 
 
 def require_fitting_adapter(model: nn.Module, origin: Mapping[str, Any], source: object) -> None:
-    """For weights that the user renames, which may be meant for any adapter in the model."""
+    """Raises MismatchError if `source` is an adapter that fits none of the model's.
+
+    It is for weights that the user renames, which may be meant for any of those.
+    """
     holders: list[Any] = [module for module in model.modules() if hasattr(module, "peft_config")]
     obstacles = [_obstacle(held, name, origin) for held in holders for name in held.peft_config]
     if origin.get("names") == "peft" and obstacles and all(obstacles):
@@ -86,7 +89,7 @@ def _obstacle(model: Any, name: str, origin: Mapping[str, Any]) -> str | None:
 
 
 def _as_saved(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The telling settings as JSON gives them back: with lists for tuples, and text for enums."""
+    """The significant settings as JSON gives them back: lists for tuples, and text for enums."""
     settings = significant_settings(config)
     for key, value in settings.items():
         if key.endswith("modules") and isinstance(value, set | list):

@@ -29,7 +29,11 @@ State = Mapping[str, Any]
 def held_by_all(
     get_state: Callable[[], State], ranks: distributed.Ranks
 ) -> tuple[State, set[str] | None]:
-    """This rank's state, and the names that any rank's has. No names where all have the same."""
+    """Gets this rank's state, and the names of all that any rank holds. Every rank must call it.
+
+    The names are those of `_names_in`. The set is empty if all ranks hold the same, and None if
+    there is only one rank.
+    """
     if ranks.size == 1:
         return get_state(), None
 
@@ -74,7 +78,10 @@ def _keys_beside_shards(value: Any, path: str, depth: int) -> list[str] | None:
 
 
 class PipelineStages:
-    """`held` is from `held_by_all`. Without it, the ranks are taken to hold what they saved."""
+    """Decides which of the saved keys and parameters this rank leaves to other ranks.
+
+    `held` is from `held_by_all`. Without it, the ranks are taken to hold what they saved.
+    """
 
     def __init__(self, tree: Tree, held: set[str] | None = None) -> None:
         self._tree, self._held = tree, held
@@ -105,7 +112,10 @@ class PipelineStages:
     def optimizer(
         self, content: dict[str, Any], live: Optimizer, path: str, objects: parts.StateIndex
     ) -> dict[str, Any] | str:
-        """What this rank's optimizer would have saved; or what stands in the way."""
+        """Cuts a saved optimizer's node content down to the parameters that `live` trains.
+
+        If that can't be done, the result is the misfit's description.
+        """
         with self._tree.checked():
             if content.get("per_rank") or not (self._held or "stages" in content):
                 return content
@@ -133,7 +143,10 @@ class PipelineStages:
             return optimizer_form.regrouped(content, groups, shapes, frozen, slots)
 
     def check_scheduler(self, scheduler: Any, state: Any, path: str) -> None:
-        """A scheduler goes by the positions of the groups, which another layout may change."""
+        """Raises MismatchError if a scheduler's state is for other groups than this rank has.
+
+        A scheduler goes by the positions of the groups, which another split into stages may change.
+        """
         groups = self._regrouped.get(vars(scheduler).get("optimizer"))
         if groups is not None and not _fits(state, groups):
             raise self._tree.manifest.mismatch(

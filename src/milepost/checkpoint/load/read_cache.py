@@ -1,4 +1,9 @@
-"""Spares a follower reading again the steady tensors that its model still holds."""
+"""Spares a follower reading again the frozen weights that its model still holds.
+
+This applies to *steady* tensors, which the saves keep in files that one checkpoint shares with the
+next. A tensor is skipped if its stored bytes are those that were read last time, and its live
+values still have the fingerprint that they had then.
+"""
 
 import torch
 import xxhash
@@ -12,14 +17,14 @@ from milepost.tensors.fingerprints import fingerprints
 Pair = tuple[StoredTensor, torch.Tensor]
 """A stored tensor, and the live one that is to take its values."""
 ReadHistory = dict[str, tuple[bytes, bytes]]
+"""By tensor, a digest of the stored bytes that were last read, and their fingerprint in memory."""
 
 
 class ReadCache:
-    """One restore's use of `history`, which a follower carries from checkpoint to checkpoint.
+    """Decides which tensors one restore must read, and keeps a follower's `history` up to date.
 
-    That maps a tensor's key to a digest of the stored bytes that were last read for it, and to the
-    fingerprint that they had in memory. It says nothing about any live tensor, whose fingerprint
-    is taken anew each time, since an evaluation may write to the weights.
+    The history says nothing about any live tensor. Its fingerprint is taken anew each time, since
+    an evaluation may write to the weights. Without a history, everything is read.
     """
 
     def __init__(self, manifest: Manifest, history: ReadHistory | None) -> None:
@@ -30,8 +35,8 @@ class ReadCache:
             if file.sharing
         }
 
-    def lacking(self, pairs: list[Pair]) -> list[Pair]:
-        """Those whose live tensor isn't known to equal the stored one at this moment."""
+    def to_read(self, pairs: list[Pair]) -> list[Pair]:
+        """The pairs whose live tensor isn't known to equal the stored one at this moment."""
         expected = {
             place: known[1]
             for place, (name, source) in self._sources(pairs).items()
@@ -41,8 +46,8 @@ class ReadCache:
         held = {place for place, fingerprint in found.items() if fingerprint == expected[place]}
         return [pair for place, pair in enumerate(pairs) if place not in held]
 
-    def note(self, pairs: list[Pair]) -> None:
-        """Call it when these have just been read, before any of the user's code runs."""
+    def note_read(self, pairs: list[Pair]) -> None:
+        """Adds pairs to the history. Call it right after the read, before a user's code runs."""
         sources = self._sources(pairs)
         for place, fingerprint in _fingerprints(pairs, list(sources)).items():
             name, source = sources[place]

@@ -1,4 +1,9 @@
-"""A restore in three stages: find every misfit, read and check the bytes, then apply them."""
+"""A restore in three stages: find every misfit, read and check the bytes, then apply them.
+
+A *misfit* is a difference between the checkpoint and the live state that rules the restore out,
+such as another shape. `matching` and its helpers add what they find to a `Restoration`, which
+changes nothing until it is run.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +39,12 @@ class _Step(NamedTuple):
 
 
 class Restoration:
+    """The plan of one restore from `tree`: its misfits, and what to do if there are none.
+
+    `history` lets a follower skip tensors that it still holds (`read_cache`). `held` is from
+    `pipeline_stages.held_by_all`.
+    """
+
     def __init__(
         self, tree: Tree, history: ReadHistory | None = None, held: set[str] | None = None
     ) -> None:
@@ -48,20 +59,24 @@ class Restoration:
         self._undo_bytes = -1
 
     def misfit(self, description: str) -> None:
+        """Notes a reason to refuse the restore, such as "model.bias is [2] there and [3] here"."""
         self._misfits.append(description)
 
     def check_later(self, path: str, check: Callable[[], object]) -> None:
-        """Runs `check`, which may read but changes nothing, unless a misfit is plain without it."""
+        """Plans a `check`, which may read but changes nothing. A known misfit skips it."""
         self._checks.append((path, check))
 
     def first(self, prepare: Callable[[Backup], object]) -> None:
-        """Runs `prepare` before any tensor is written. It adds its own undoing to the backup."""
+        """Plans `prepare` for before any tensor is written. It adds its undoing to the backup."""
         self._preparations.append(prepare)
 
     def then(
         self, path: str, load: Callable[[], object], back_up: Callable[[Backup], object]
     ) -> None:
-        """Runs `load`, for what is at `path`, once every tensor holds its data."""
+        """Plans `load`, for what is at `path`, for when every tensor holds its data.
+
+        `back_up` adds to a backup whatever `load` will change.
+        """
         self._steps.append(_Step(path, load, back_up))
 
     def may_be_refused(self, *, by_foreign_code: bool) -> None:
@@ -70,7 +85,7 @@ class Restoration:
         self._undo_bytes = max(self._undo_bytes, limit)
 
     def overwrite(self, live: torch.Tensor, found: tuple[str, StoredTensor], path: str) -> None:
-        """Has a live tensor take a stored one's values."""
+        """Plans for a live tensor to take a stored one's values. `found` is from `Tree.stored`."""
         tensor_id, stored = found
         if difference := describe_difference(stored, live, casts=self.tree.reader.casts):
             self.misfit(f"{path} is {difference}")
@@ -80,6 +95,12 @@ class Restoration:
                 self.misfit(f"{first[3]} and {path} are separate there and tied here")
 
     def run(self) -> None:
+        """Carries the plan out.
+
+        Raises MismatchError for a misfit, before anything has changed. If a loader raises later,
+        the state is put back where it was small enough to back up, and otherwise the error says
+        that it wasn't.
+        """
         for path, check in self._checks if not self._misfits else ():
             self._attempt(path, check)
         if self._misfits:
@@ -91,7 +112,7 @@ class Restoration:
             is_small = sum(local_part(live).nbytes for _, live in pairs) <= _ALL_OR_NOTHING_BYTES
             if is_small:
                 # A preparation may yet change a tensor that is equal now.
-                pairs = pairs if self._preparations else self._cache.lacking(pairs)
+                pairs = pairs if self._preparations else self._cache.to_read(pairs)
                 copies = [(live, self.tree.reader.like(live, stored)) for stored, live in pairs]
         if is_small:
             self.tree.reader.read()
@@ -101,9 +122,9 @@ class Restoration:
         for live, values in copies:
             local_part(live).copy_(local_part(values))
         if not is_small:
-            pairs = self._cache.lacking(pairs)
+            pairs = self._cache.to_read(pairs)
             self._read_into_place(pairs)
-        self._cache.note(pairs)
+        self._cache.note_read(pairs)
         self._take_steps(backup)
 
     def _backup(self) -> Backup:
@@ -152,6 +173,10 @@ def _is_put_back(backup: Backup) -> bool:
 def describe_difference(
     stored: StoredTensor, live: torch.Tensor, *, casts: bool = False
 ) -> str | None:
+    """Says why `live` can't take the stored values, or returns None if it can.
+
+    With `casts`, the dtypes may differ.
+    """
     dtype = str(live.dtype).removeprefix("torch.")
     if stored.shape != live.shape:
         return f"{list(stored.shape)} there and {list(live.shape)} here"
@@ -163,6 +188,7 @@ def describe_difference(
 
 
 def can_be_overwritten(tensor: torch.Tensor) -> bool:
+    """Whether values can be copied into a tensor. A sparse, inference or expanded one refuses."""
     if tensor.layout is not torch.strided or tensor.is_inference():
         return False
     return is_dtensor(tensor) or not is_expanded(tensor)

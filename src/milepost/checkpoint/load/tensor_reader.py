@@ -1,4 +1,9 @@
-"""Fills tensors from a checkpoint's pieces, however they were sharded when it was saved."""
+"""Fills tensors from a checkpoint's pieces, however they were sharded when it was saved.
+
+A stored tensor consists of *pieces*, which are boxes of it that each lie in one file. A live
+tensor, or a rank's shard of it, needs those that overlap it. Their bytes go straight into its
+memory wherever the two layouts agree, and otherwise through a bounded amount of staging memory.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +37,10 @@ _LEAST_PINNED_BYTES = 64 << 20
 
 
 class PinnedScratch(Scratch):
-    """Where CUDA refuses, the memory stays pageable, which is only slower."""
+    """Page-locked memory for the chunks on their way to a GPU.
+
+    Where CUDA refuses to pin it, it stays pageable, which is only slower.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -79,6 +87,7 @@ class InMemoryTensor(StoredTensor):
 
     @classmethod
     def of(cls, key: str, values: torch.Tensor) -> InMemoryTensor:
+        """Wraps `values`, so that a node can name it as it would a stored tensor."""
         tensor = cls(key, str(values.dtype).removeprefix("torch."), tuple(values.shape), [])
         tensor.values = values
         return tensor
@@ -122,7 +131,7 @@ class TensorReader:
             self._locate(stored, piece)
 
     def new(self, stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
-        """A whole tensor, which `read` fills. It is on the CPU if the device can't hold it."""
+        """Allocates a tensor for `read` to fill. It is on the CPU if `device` can't hold it."""
         self.check(stored)
         tensor = None
         if device != CPU:
@@ -140,7 +149,7 @@ class TensorReader:
         return tensor
 
     def request(self, stored: StoredTensor, tensor: torch.Tensor) -> None:
-        """Has `read` fill a tensor of the stored shape and dtype; a DTensor's local part alone."""
+        """Has `read` fill a live tensor of the stored shape, or the local shard of a DTensor."""
         box = local_box(stored, tensor)
         if box is None:
             return
@@ -202,6 +211,7 @@ class TensorReader:
     def _flush(
         self, spans: list[_Span], copies: list[tuple[torch.Tensor, torch.Tensor]], scratch: Scratch
     ) -> None:
+        """Reads the spans, and then copies each staged view to its target."""
         wanted: dict[str, dict[int, list[_Span]]] = defaultdict(lambda: defaultdict(list))
         for span in spans:
             size, last = self._chunk_size(span.label), span.start + span.target.nbytes - 1
@@ -264,6 +274,7 @@ def reader_of(manifest: Manifest) -> TensorReader:
 
 
 def empty_for(stored: StoredTensor, device: torch.device = CPU) -> torch.Tensor:
+    """An uninitialized tensor of a stored one's shape and dtype."""
     return torch.empty(stored.shape, dtype=getattr(torch, stored.dtype), device=device)
 
 
@@ -274,6 +285,10 @@ def _scratch_for(targets: list[torch.Tensor]) -> Scratch:
 
 
 def local_box(stored: StoredTensor, tensor: torch.Tensor) -> Box | None:
+    """The box of a stored tensor that this rank's `tensor` holds. None if it holds no part.
+
+    Raises UsageError for a DTensor whose sharding isn't supported.
+    """
     if not is_dtensor(tensor):
         return Box((0,) * len(stored.shape), stored.shape)
     try:

@@ -22,6 +22,8 @@ Entries = dict[str, Node]
 
 
 class Translation(NamedTuple):
+    """A module's saved nodes, under the live model's keys."""
+
     entries: Entries
     base: frozenset[str] = frozenset()
     """The model's keys that an adapter isn't meant to have."""
@@ -34,6 +36,10 @@ def with_live_prefixes(entries: Entries, receiver: WeightReceiver) -> Entries:
 
 
 def translate(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Translation:
+    """Renames the saved weights for the model in `receiver`, as the library that saved them would.
+
+    Raises MismatchError for an adapter whose settings differ from the model's.
+    """
     model: Any = receiver.module
     names = tree.origin.get("names")
     entries = with_live_prefixes(entries, receiver)
@@ -46,7 +52,11 @@ def translate(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Transla
 
 
 def as_native_entries(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Entries:
-    """With a subclass's inner tensors under their own keys, and one copy of each tied weight."""
+    """Gives translated entries the form that Milepost would have saved.
+
+    A subclass's inner tensors get keys of their own. Equal copies of a weight that is tied in the
+    live model become one.
+    """
     flat: Entries = {}
     first: dict[Any, Node] = {}
     for key, node in entries.items():
@@ -92,7 +102,7 @@ def _adapter(tree: Tree, entries: Entries, receiver: WeightReceiver) -> Translat
 
 
 def _transformer(tree: Tree, entries: Entries, model: Any) -> Entries:
-    """The weights that a second model of the same configuration makes of them."""
+    """Has Transformers load the weights into a second model, and takes that model's state."""
     tensors = {key: node for key, node in entries.items() if tree.stored(node)}
     with torch.random.fork_rng(devices=[]):
         twin, report = type(model).from_pretrained(

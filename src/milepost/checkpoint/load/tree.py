@@ -1,4 +1,10 @@
-"""Reads the nodes of a manifest's trees, refusing any that the format doesn't have."""
+"""Reads the trees of a manifest, and makes new values of their nodes.
+
+Each part of a checkpoint is a tree of JSON *nodes*. A number, a string or a list stands for itself.
+Any other value is a dict with one key, its *tag*, as in `{"tensor": id}`. A `Noted` node also says
+what the value was, such as a module. The file is never trusted: a node that the format doesn't have
+raises DamagedError.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +43,10 @@ and an `adapter_config`; and what is known of the parameters' order.
 
 
 class Tree:
-    """Makes new values of nodes. Their tensors hold data once `reader.read()` has run.
+    """One reader's view of a manifest's trees.
 
-    What was an everyday object comes as plain data, unless `deserialize` is set to rebuild it.
+    It makes new values of nodes, whose tensors hold data once `reader.read()` has run. An object
+    such as a dataclass comes as plain data, unless `deserialize` is set to rebuild it.
     """
 
     def __init__(self, manifest: Manifest, rank: int | None = None) -> None:
@@ -49,7 +56,7 @@ class Tree:
         self.place: Callable[[str], torch.device] = lambda _: CPU
         """Where a new tensor goes, by the accelerator that it was saved from."""
         self.rank = rank
-        """Set where as many ranks restore as saved. Each then gets its own buffers back."""
+        """The rank whose own buffers are read. It is set where as many ranks restore as saved."""
         self._made: dict[tuple[str, str], Any] = {}
         self._depth = 0
 
@@ -93,14 +100,17 @@ class Tree:
 
     @contextmanager
     def checked(self, *, also: type[Exception] = ValueError) -> Iterator[None]:
-        """For code that picks nodes apart, and calls nothing of the user's."""
+        """Turns the errors of picking a malformed node apart, and `also`, into DamagedError.
+
+        Call none of the user's code within it, or their errors would be taken for damage.
+        """
         try:
             yield
         except (*MALFORMED, also):
             raise self.manifest.damaged("one of its values is malformed") from None
 
     def split(self, node: Node) -> tuple[str, Any]:
-        """A node's tag and content."""
+        """A node's tag and content. A list has the tag "list", and a number or a string "plain"."""
         if type(node) is Noted:
             node = node.node
         if type(node) is not dict:
@@ -110,6 +120,7 @@ class Tree:
         return next(iter(node.items()))
 
     def note(self, node: Node, kind: str) -> Note | None:
+        """A node's note, if it has one of this kind."""
         return node.note if type(node) is Noted and node.note["type"] == kind else None
 
     def items(self, node: Node) -> dict[Any, Node] | None:
@@ -125,6 +136,7 @@ class Tree:
             return {self.value(key): item for key, item in _listed(content)}
 
     def required_items(self, node: Node) -> dict[Any, Node]:
+        """A mapping's nodes by key. Raises DamagedError for any other node."""
         tag, _ = self.split(node)
         items = self.items(node) if tag in values.MAPPINGS else None
         if items is None:
@@ -153,10 +165,11 @@ class Tree:
         return tensor_id, self._entry(tensor_id)
 
     def value(self, node: Node) -> Any:
+        """A new value for a node. Its tensors are empty until `reader.read()` has run."""
         return self.build(node, lambda child, _: self.value(child))
 
     def tensor_on(self, node: Node, device: torch.device) -> Any:
-        """The new value of a tensor's node."""
+        """A new value for a tensor's node, on `device` if that can hold it."""
         with self.checked():
             return self._leaf(*self.split(node), device)
 
@@ -258,6 +271,7 @@ class Tree:
 
 
 def _divided_optimizers(node: Node) -> Iterator[dict[str, Any]]:
+    """The optimizers within a node whose state is divided between ranks, as with ZeRO."""
     for noted in notes.within(node):
         if noted.note.get("divided"):
             yield noted.node["optimizer"]

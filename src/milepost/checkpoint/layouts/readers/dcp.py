@@ -141,6 +141,8 @@ class _Branch(dict[Any, Any]):
 
 
 def _nested(leaves: list[tuple[Any, Any]], budget: limits.Budget) -> dict[Any, Any]:
+    """Undoes the flattening of a state dict, from each value's path of keys and indices."""
+
     def rebuilt(node: Any) -> Any:
         if type(node) is not _Branch:
             return node

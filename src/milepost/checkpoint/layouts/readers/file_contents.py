@@ -1,4 +1,8 @@
-"""What a reader finds in a file, besides plain values and NumPy's arrays."""
+"""The values that a reader makes of another tool's file, besides plain ones and NumPy's arrays.
+
+A tensor is only described, by where its elements lie, so that a load reads just what it needs. The
+functions here check the numbers that a file gives for those descriptions.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +28,13 @@ class Extent(NamedTuple):
 
 
 class FilePiece(NamedTuple):
-    """A box of a tensor."""
+    """A box of a tensor that lies in one file, at `offsets` within the whole tensor."""
 
     file: str
     offsets: Shape
     shape: Shape
     extent: Callable[[], Extent]
-    """It may cost a read, so it is asked only for the pieces that are needed."""
+    """Finds where it lies. That may cost a read, so it is put off until the piece is needed."""
 
 
 @dataclass(eq=False)
@@ -41,17 +45,20 @@ class FileTensor:
     shape: Shape
     pieces: list[FilePiece]
     checksum: int = 0
-    """Of its storage, where that is known without a read."""
+    """The CRC-32 of its storage, or 0 if the file's directory doesn't give one."""
 
     @classmethod
     def whole(
         cls, file: str, dtype: str, shape: Shape, extent: Callable[[], Extent], checksum: int = 0
     ) -> FileTensor:
+        """A tensor that lies in one piece."""
         return cls(dtype, shape, [FilePiece(file, (0,) * len(shape), shape, extent)], checksum)
 
 
 @dataclass
 class SparseTensor:
+    """A sparse tensor in COO form, whose indices and values haven't been read."""
+
     indices: FileTensor
     values: FileTensor
     shape: Shape
@@ -60,34 +67,36 @@ class SparseTensor:
 
 @dataclass
 class LeftOut:
-    """Stands for something that only its own code could rebuild."""
+    """Stands for something that only its own code could rebuild. `name` says what it was."""
 
     name: str
 
 
 class Attributes(dict[Any, Any]):
-    """Those of an object whose class is never looked up."""
+    """An object's attributes, which stand for it. `name` is its class, which is never imported."""
 
     name = ""
 
 
 class InnerTensors(dict[str, Any]):
-    """Those of a tensor subclass."""
+    """The plain tensors within a tensor subclass, by attribute, which stand for it."""
 
 
 def sizes_from(sizes: Any) -> Shape:
-    """Strides, offsets or a shape. Raises ValueError or TypeError for anything else."""
+    """Checks a file's strides, offsets or shape. Raises ValueError or TypeError if malformed."""
     check(len(sizes) <= MAX_DIMENSIONS)
     check(all(type(size) is int and 0 <= size < _MOST_ELEMENTS for size in sizes))
     return tuple(sizes)
 
 
 def shape_from(sizes: Any) -> Shape:
+    """Checks a shape as `sizes_from` does, and also limits its number of elements."""
     shape = sizes_from(sizes)
     check(math.prod(size or 1 for size in shape) < _MOST_ELEMENTS)
     return shape
 
 
 def check(condition: object) -> None:
+    """Raises ValueError unless `condition` holds. `ForeignFiles.parsing` words the error."""
     if not condition:
         raise ValueError

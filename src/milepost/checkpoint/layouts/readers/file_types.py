@@ -58,14 +58,17 @@ def weights_among(listing: list[str]) -> list[str]:
 
 
 def of_file(name: str, head: bytes) -> str | None:
-    """The format of a file that is neither torch's nor safetensors, from its first bytes."""
+    """Names the format of a file that is neither torch's nor safetensors, if it is a known one.
+
+    `head` is the file's first `HEAD_BYTES`.
+    """
     kinds = [kind for start, kind in _BY_HEAD.items() if re.match(start, head, re.DOTALL)]
     kinds += [kind for end, kind in _BY_NAME.items() if re.search(end, name)]
     return next(iter(kinds), None)
 
 
 def of_archive(entries: Iterable[str]) -> str | None:
-    """The format of a zip archive, from its entries' names. None where `torch.save` wrote it."""
+    """Names the format of a zip archive from its entries. None if `torch.save` wrote it."""
     names = {name.rpartition("/")[2] for name in entries}
     for entry, kind in _BY_ENTRY.items():
         if any(map(re.compile(entry).fullmatch, names)):

@@ -1,4 +1,9 @@
-"""Reads ranges of another tool's files, and notices when one changes meanwhile."""
+"""All reading of another tool's checkpoint files, and the errors for those that can't be read.
+
+Such files have no manifest to be compared with, and their trainer may rewrite or delete them at any
+time. So each file's revision is noted when it is first opened, and a read fails if that has
+changed.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +31,11 @@ _ODD = (*MALFORMED, EOFError, struct.error, zipfile.BadZipFile, NotImplementedEr
 
 
 class UnreadableError(DamagedError, UsageError):
-    """Another tool's file is cut short, or was never what it is taken for. One can't tell which."""
+    """Another tool's file is cut short, or is in some other format. One can't tell which."""
 
 
 class AbsentError(UnreadableError):
-    """Weights that a folder only points to, as after a download of one of a model's formats."""
+    """A folder only points to its weights, as after a download of one of a model's formats."""
 
 
 class UnsupportedError(UsageError):
@@ -38,7 +43,12 @@ class UnsupportedError(UsageError):
 
 
 class ForeignFiles:
-    """The files of one checkpoint, by their names in `folder`, as they were when first opened."""
+    """Reads the files of one checkpoint, by their names in `folder`.
+
+    `sizes` and `revisions` have each file that has been opened so far. `budget` limits the values
+    that all of them together may hold. Every read raises UnreadableError for a file that is
+    missing, cut short or changed.
+    """
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
@@ -46,9 +56,10 @@ class ForeignFiles:
         self.revisions: dict[str, str] = {}
         self.budget = limits.Budget()
         self.left_out: dict[str, str] = {}
-        """What is passed over and has no place in the state: where it is, and what."""
+        """The tensors that have no place in the state: the reason for each, by where it lies."""
 
     def unsupported(self, name: str, kind: str) -> UnsupportedError:
+        """The error for a file of a format that isn't read. `kind` is such as "an ONNX model"."""
         return UnsupportedError(
             f"{self.folder / name} is {kind}, and that format is unsupported. Load it with the "
             "tool that wrote it, and save the weights as a state dict, with torch.save or as "
@@ -56,11 +67,15 @@ class ForeignFiles:
         )
 
     def unreadable(self, name: str, reason: str) -> UnreadableError:
+        """The error for a file that can't be read, with `reason` as the end of its sentence."""
         return UnreadableError(f"{self.folder / name} can't be read: {reason}.")
 
     @contextmanager
     def parsing(self, name: str, kind: str) -> Iterator[None]:
-        """For code that picks a file apart, and may find anything in it."""
+        """Turns whatever malformed input makes a parser raise into an UnreadableError.
+
+        `kind` says what the file should have been, such as "a safetensors file".
+        """
         try:
             yield
         except MilepostError:
@@ -78,12 +93,14 @@ class ForeignFiles:
             raise self.unreadable(name, reason) from None
 
     def size(self, name: str) -> int:
+        """A file's size in bytes, when it was first opened."""
         if name not in self.sizes:
             self._open(name).close()
         return self.sizes[name]
 
     @contextmanager
     def opened(self, name: str, start: int = 0, size: int | None = None) -> Iterator[Window]:
+        """Opens `size` bytes of a file from `start`, or all the rest, as a file object."""
         with closing(self._open(name)) as reader:
             size = reader.size - start if size is None else size
             if not 0 <= start <= start + size <= reader.size:
@@ -91,11 +108,12 @@ class ForeignFiles:
             yield Window(lambda at, count: self._read(name, reader, start + at, count), size)
 
     def read(self, name: str, start: int = 0, size: int | None = None) -> bytes:
+        """Reads `size` bytes of a file from `start`, or all the rest."""
         with self.opened(name, start, size) as window:
             return window.read()
 
     def read_json(self, name: str, start: int = 0, size: int | None = None) -> dict[str, Any]:
-        """The JSON object in a file, or in a range of one. Raises what `parsing` catches."""
+        """Reads the JSON object in a file, or in a range of one. Call it within `parsing`."""
         size = self.size(name) if size is None else size
         limits.at_most(size, limits.JSON_BYTES, "bytes of JSON")
         data = self.read(name, start, size)
@@ -109,6 +127,7 @@ class ForeignFiles:
         return content
 
     def crc32(self, name: str, start: int, size: int) -> int:
+        """Computes the CRC-32 of a range of a file, a chunk at a time."""
         checksum = 0
         with self.opened(name, start, size) as window:
             while data := window.read(CHUNK_BYTES):
@@ -121,7 +140,11 @@ class ForeignFiles:
         use: Callable[[str, int, memoryview], object],
         scratch: Scratch,
     ) -> None:
-        """As the store's own `Files` does, but there are no checksums to compare."""
+        """Calls `use(name, index, data)` for each wanted chunk of each file, from several threads.
+
+        This is `format.chunks.Files.read_chunks` for files without checksums. A chunk has
+        `CHUNK_BYTES`, and `data` is valid only until `use` returns.
+        """
 
         def read(chunk: tuple[str, int]) -> None:
             name, index = chunk
@@ -153,6 +176,7 @@ class ForeignFiles:
                 self.left_out[f"what is in {self.folder / name}"] = "not part of this checkpoint"
 
     def are_unchanged(self, names: Iterable[str]) -> bool:
+        """Whether these files are still there, as they were when they were first opened."""
         try:
             return all((self.folder / name).revision() == self.revisions[name] for name in names)
         except (FileNotFoundError, NotADirectoryError):
@@ -188,7 +212,10 @@ class ForeignFiles:
 
 
 class Window(io.BufferedIOBase):
-    """A range of a file, as a file. However much is asked for, it reads no more than is there."""
+    """A range of a file, as a read-only file object.
+
+    However much is asked for, it reads no more than is there, so a forged length allocates nothing.
+    """
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self.size = size
@@ -198,7 +225,7 @@ class Window(io.BufferedIOBase):
         self._held_at, self._held = 0, b""
 
     def buffered(self) -> io.BufferedReader:
-        """For many small reads, from its start."""
+        """Rewinds it, and returns a buffered reader over it for many small reads."""
         self._at = 0
         return io.BufferedReader(self, 1 << 20)
 

@@ -1,4 +1,8 @@
-"""Another tool's checkpoint behind a manifest, so that the store's own loader reads it."""
+"""Presents another tool's checkpoint as a manifest, so that `load/` reads it like one of ours.
+
+The parts that a reader has found become trees of nodes, as if Milepost had saved them. One more
+part, `tree.ORIGIN`, says where they came from and what was lost on the way.
+"""
 
 from __future__ import annotations
 
@@ -104,6 +108,7 @@ class ForeignManifest(InMemoryManifest):
 
     @property
     def nbytes(self) -> int:
+        """The size of its tensors, with tied ones counted once."""
         return sum(byte_count(tensor.dtype, tensor.shape) for tensor in self._tensors.values())
 
     def damaged(self, reason: str) -> DamagedError:
@@ -121,7 +126,10 @@ class ForeignManifest(InMemoryManifest):
         return _ForeignReader(self)
 
     def verify(self, part: str = "") -> None:
-        """Finds every piece, or those of one part, and compares what checksums the files have."""
+        """Locates every piece, or those of one part, and compares what checksums the files have.
+
+        Raises DamagedError for the first fault.
+        """
         for name, (tree,) in self.parts.items():
             if isinstance(tree, DamagedError) and part in ("", name):
                 raise tree
@@ -147,11 +155,14 @@ class _Trees:
     def __init__(self) -> None:
         self.tensors: dict[str, StoredTensor] = {}
         self.left_out: dict[str, str] = {}
+        """By path, the name of each object that only its own code could rebuild."""
         self.made_plain: dict[str, str] = {}
-        """By path, the name of what was there; and so is `left_out`."""
+        """By path, the class of each object that has become a dict of its attributes."""
         self._ids: dict[FileTensor, str] = {}
 
     def node(self, value: Any, path: str, depth: int = 0) -> Node:
+        """The node for the value at `path`. It is None for a value that is left out."""
+
         def child(item: Any, key: Any) -> Node:
             return self.node(item, parts.join(path, key), depth + 1)
 
@@ -193,6 +204,7 @@ class _Trees:
 
 
 def _with_versions(node: Node, state: dict[Any, Any]) -> Node:
+    """Notes the modules' versions, which a state dict has in its `_metadata` attribute."""
     metadata = private.metadata_in(state)
     if not isinstance(metadata, dict):
         return node
@@ -201,6 +213,7 @@ def _with_versions(node: Node, state: dict[Any, Any]) -> Node:
 
 
 def _simple(entries: dict[Any, Any]) -> dict[str, Any]:
+    """Nested dicts with only their integers and strings."""
     return {
         str(key): _simple(value) if isinstance(value, dict) else value
         for key, value in entries.items()

@@ -26,27 +26,32 @@ class LimitError(Exception):
 
 
 def at_most(amount: int, limit: int, what: str) -> None:
+    """Raises LimitError if `amount` is above `limit`. `what` is its unit, for the message."""
     if amount > limit:
         raise LimitError(f"it has more than {limit:,} {what}")
 
 
 def tensor_bytes(file_bytes: int) -> int:
-    """How large the tensors of files of this size may be. Views may overlap, or be expanded."""
+    """The most bytes of tensors for files of this size. Views can overlap or repeat."""
     return 16 * file_bytes + (512 << 20)
 
 
 class Budget:
-    """Counts a checkpoint's values, as often as each is referred to, against its files' sizes."""
+    """Limits how many values a checkpoint may hold, by the size of its files.
+
+    A value counts each time that it is referred to, since nested references multiply.
+    """
 
     def __init__(self) -> None:
         self.spent = 0
         self._allowed = 100_000
 
     def allow_for(self, size: int) -> None:
-        """Adds the share of a pickle or a JSON file of `size` bytes."""
+        """Raises the limit for a pickle or a JSON file of `size` bytes."""
         self._allowed += min(20 * size, 2 * VALUES) + size // 16
 
     def spend(self, count: int) -> None:
+        """Counts more values, and raises LimitError once there are too many."""
         self.spent += count
         if self.spent > self._allowed:
             at_most(self.spent, self._allowed, "values, counting each reference to a shared one")

@@ -65,7 +65,7 @@ REFERENCE = "a persistent id"
 
 
 def name_of(recorded: Any) -> str:
-    """The name of a class or a function, or of the one that made an object. Else it is empty."""
+    """The name of a recorded class or function, or of the one that made an object; or empty."""
     return recorded.name if isinstance(recorded, Call | Global) else ""
 
 
@@ -148,6 +148,7 @@ class _Machine:
         self._height = 0
 
     def run(self, file: Any) -> Any:
+        """Runs one pickle, and returns the record of its value."""
         memo: dict[int, Any] = {}
         argument: Any
         for opcode, argument, _ in pickletools.genops(file):

@@ -1,4 +1,8 @@
-"""Sorts what each tool saves into parts: `model`, `optimizer`, `scheduler` and the rest."""
+"""Sorts the dict that another tool has saved into parts: `model`, `optimizer` and the rest.
+
+Scripts name these as they like, so the usual keys are tried first, and then what the values look
+like. Where two things could be the model or the optimizer, neither is chosen.
+"""
 
 from __future__ import annotations
 
@@ -55,6 +59,7 @@ class SavedState:
 
 
 def as_dict(content: Any, location: Location) -> dict[Any, Any]:
+    """Returns what the file at `location` holds if that is a dict, or raises UnsupportedError."""
     if isinstance(content, dict) and not isinstance(content, InnerTensors):
         return content
     what = content.name if isinstance(content, LeftOut) else type(content).__name__
@@ -65,7 +70,10 @@ def as_dict(content: Any, location: Location) -> dict[Any, Any]:
 
 
 def sort(saved: Any, location: Location) -> SavedState:
-    """For a dict that is a state dict, or holds one among other things."""
+    """Sorts a state dict, or a dict that holds one among other things.
+
+    Each other dict or list becomes a part under its own key, and the rest goes into `values`.
+    """
     content = as_dict(saved, location)
     # As in {"app": {"model": …, "optim": …}}, which torch's tutorial saves.
     if len(content) == 1 and _model_keys(only := next(iter(content.values()))):
@@ -122,7 +130,7 @@ def _take_weights(content: dict[Any, Any], location: Location) -> tuple[Any, dic
 
 
 def joined(outer: dict[Any, Any], inner: dict[Any, Any], prefix: str) -> dict[Any, Any]:
-    """All the items of both. Where a key is taken, the inner one gets the prefix."""
+    """Merges two dicts. Where both have a key, the inner one's gets the prefix."""
     both = dict(outer)
     for key, value in inner.items():
         while key in both:
@@ -163,7 +171,7 @@ def _is_same(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
 
 
 def is_learned(value: Any) -> bool:
-    """Tells a weight from a loss, a counter or a generator's state."""
+    """Whether a value looks like a weight, and not a loss, a counter or a generator's state."""
     if type(value) is FileTensor:
         return bool(value.shape) and not value.dtype.startswith(("int", "uint", "bool"))
     return isinstance(value, _TENSORS)
@@ -179,6 +187,7 @@ def _is_weight(key: Any, value: Any) -> bool:
 
 
 def step_among(content: Any) -> int | None:
+    """The training step, if a dict or its `train_state` has one under a usual key."""
     holders = [content, content.get("train_state")] if isinstance(content, dict) else []
     for step in (h.get(key) for h in holders if isinstance(h, dict) for key in _STEPS):
         if (type(step) is int or isinstance(step, np.integer)) and 0 <= step < 1 << 63:

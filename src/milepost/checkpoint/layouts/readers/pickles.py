@@ -44,6 +44,10 @@ class Interpreter:
         self._measured: set[int] = set()
 
     def value(self, recorded: Any) -> Any:
+        """The plain data for a record, with a `LeftOut` for what only its own code could make.
+
+        Raises LimitError, or a ValueError or the like for a malformed record.
+        """
         if type(recorded) in (str, bytes, bytearray):
             self._budget.spend(1 + len(recorded) // _BYTES_PER_VALUE)
             return recorded
@@ -128,7 +132,7 @@ class Interpreter:
         return self._object(call)
 
     def _object(self, call: Call) -> Any:
-        """Its items, its elements or its attributes, if it seems to be made of those."""
+        """An unknown object's items, elements or attributes, if it seems to be made of those."""
         state = call.state if isinstance(call.state, dict) else {}
         is_module = "_parameters" in state and "_modules" in state
         has_data = call.items or call.elements or state
@@ -146,7 +150,7 @@ class Interpreter:
         return made
 
     def _pass_over(self, attributes: Any, owner: str) -> None:
-        """Is told of the attributes of a container or a tensor, which plain data can't have."""
+        """Lets a subclass report the attributes of a container or a tensor, which are dropped."""
 
     def _fill(self, mapping: Any, items: Iterable[Any]) -> Any:
         pairs: list[tuple[Any, Any]] = []

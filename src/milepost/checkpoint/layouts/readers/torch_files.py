@@ -1,4 +1,8 @@
-"""Reads what `torch.save` writes: a zip of a pickle and raw storages, or the older layout."""
+"""Reads what `torch.save` writes: a zip of a pickle and raw storages, or the form before torch 1.6.
+
+The pickle refers to each storage by a key. This module finds where the storages lie, and turns the
+pickle's calls of `torch._utils._rebuild_…` into `FileTensor`s that point there.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +60,7 @@ class _Storage(NamedTuple):
 
 
 def read(files: ForeignFiles, name: str, start: int = 0, size: int | None = None) -> Any:
-    """What was saved in a file, or in a range of one. No tensor is read."""
+    """The value that was saved in a file, or in a range of one. No tensor's data is read."""
     with files.opened(name, start, size) as window, files.parsing(name, _KIND):
         if window.read(4) == ZIP_MAGIC:
             recorded, storages = _zipped(files, name, start, window)
@@ -68,6 +72,8 @@ def read(files: ForeignFiles, name: str, start: int = 0, size: int | None = None
 def _zipped(
     files: ForeignFiles, name: str, start: int, window: Window
 ) -> tuple[Any, dict[str, _Storage]]:
+    """Records the archive's pickle, and lists its storages by key."""
+
     def data_start(entry: zipfile.ZipInfo) -> int:
         with files.parsing(name, _KIND):
             header = files.read(name, start + entry.header_offset, _ENTRY_HEADER.size)
@@ -105,7 +111,7 @@ def _zipped(
 
 
 def _unzipped(window: Window, start: int, budget: limits.Budget) -> tuple[Any, dict[str, _Storage]]:
-    """Before torch 1.6: five pickles, and then each storage after its length."""
+    """As `_zipped`, for the older form: five pickles, then each storage after its length."""
     file = window.buffered()
     references: list[Any] = []
     magic, _, system, recorded, keys = (opcodes.record(file, budget, references) for _ in range(5))
@@ -134,6 +140,8 @@ def _dtype_of(storage_class: Any) -> str | None:
 
 
 class _Tensors(pickles.Interpreter):
+    """An interpreter that also knows the functions with which torch pickles tensors."""
+
     def __init__(self, files: ForeignFiles, file: str, storages: dict[str, _Storage]) -> None:
         super().__init__(files.budget)
         self._files, self._file, self._storages = files, file, storages

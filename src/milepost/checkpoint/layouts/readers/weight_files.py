@@ -1,4 +1,7 @@
-"""Reads a file of weights: safetensors, `torch.save`'s, or an index of shards of either kind."""
+"""Reads one file of weights: safetensors, `torch.save`'s, or an index of shards of either kind.
+
+`read` serves a file that is a checkpoint by itself. The readers of folders use the rest.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +47,11 @@ def saved_dict(files: ForeignFiles, name: str) -> dict[Any, Any]:
 
 
 def content_of(files: ForeignFiles, name: str) -> Any:
-    """What a file holds. Its first bytes tell its format, and its name only where they don't."""
+    """What a file holds, with a `FileTensor` for each tensor.
+
+    Its first bytes tell its format, and its name only where they don't. Raises UsageError if it
+    can't be read.
+    """
     head = files.read(name, 0, min(files.size(name), file_types.HEAD_BYTES))
     if head.startswith(_LFS_POINTER):
         raise AbsentError(
@@ -62,6 +69,7 @@ def content_of(files: ForeignFiles, name: str) -> Any:
 
 
 def read_safetensors(files: ForeignFiles, name: str, start: int = 0) -> dict[str, Any]:
+    """The tensors of a safetensors file that begins at `start`, from its header alone."""
     with files.opened(name, start) as window, files.parsing(name, "a safetensors file"):
         length = int.from_bytes(window.read(8), "little")
         header = files.read_json(name, start + 8, length)
@@ -84,6 +92,7 @@ def read_safetensors(files: ForeignFiles, name: str, start: int = 0) -> dict[str
 
 
 def _shards(files: ForeignFiles, name: str) -> dict[str, Any]:
+    """The tensors of all the shards that an index names, in the index's order."""
     index = files.folder / name
     with files.parsing(name, "an index whose weight_map names files in its own folder"):
         shard_of = files.read_json(name)["weight_map"]
