@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
 import milepost as mp
 from milepost.data import adapter
 from milepost.data.adapter import ResumableLoader
+from tests.data.released import Augmented
 
 
 class Noisy(Dataset):
@@ -108,3 +109,25 @@ def test_another_order_at_a_resume_is_warned_of(caplog):
     reversed_.resume_at(loader.position(), 1)
     next(iter(reversed_))
     assert "the resume isn't exact" in caplog.text
+
+
+def test_batches_get_the_random_numbers_that_the_released_plug_ins_gave_them():
+    torch.manual_seed(0)
+    skipped = [batch.tolist() for batch in ResumableLoader(DataLoader(Augmented(), 2, True))]
+    assert skipped[:3] == [[6525, 7525], [1262, 4241], [2518, 380]]
+    torch.manual_seed(0)
+    assert list(ResumableLoader(Augmented()[i] for i in range(3))) == [525, 1262, 2518]
+
+
+def test_a_loader_with_a_state_continues_its_pass_or_begins_the_next():
+    loader = ResumableLoader(mp.Loader(range(4), 2, collate=list))
+    batches = iter(loader)
+    positions = [next(batches) and loader.position() for _ in range(2)]
+    loader.resume_at(positions[0], 1)
+    assert list(loader) == [[2, 3]]
+    loader.resume_at(positions[1], 2)
+    assert list(loader) == []
+    loader.resume_after(positions[1], was_complete=True)
+    assert list(loader) == [[0, 1], [2, 3]]
+    loader.resume_at(None, 1)
+    assert list(loader) == [[2, 3]]

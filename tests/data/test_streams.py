@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import milepost as mp
 from milepost.data.batches import sample_fingerprint
 from milepost.data.streams.packing import pack, unpack
-from milepost.data.streams.sharding import Lane, Share
+from milepost.data.streams.sharding import Partition, Share
 from tests.data.streams import (
     ByWorker,
     Noisy,
@@ -282,12 +282,14 @@ def test_samples_that_are_objects_are_told_apart():
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 7)), min_size=1, max_size=3))
-def test_lanes_cover_each_sample_once_through_any_changes_of_the_ranks(changes):
-    held = [[Lane(0, (shard, 3))] for shard in range(3)]
+def test_partitions_cover_each_sample_once_through_any_changes_of_the_ranks(changes):
+    held = [[Partition(0, (shard, 3))] for shard in range(3)]
     for ranks, extra in changes:
         shares = [Share(rank, ranks, ranks + extra) for rank in range(ranks)]
         held = [[x.cut(cut) for n, cut in s.of(len(held)) for x in held[n]] for s in shares]
-    kept = [(x.shard[0], n) for lanes in held for x in lanes for n in range(99) if x.keeps(n)]
+    kept = [
+        (x.shard[0], n) for partitions in held for x in partitions for n in range(99) if x.keeps(n)
+    ]
     assert sorted(kept) == [(shard, n) for shard in range(3) for n in range(99)]
 
 

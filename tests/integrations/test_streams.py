@@ -13,6 +13,7 @@ import torch
 from datasets.distributed import split_dataset_by_node
 
 import milepost as mp
+from milepost.data.adapter import ResumableLoader
 from tests.data.streams import flat, rest_of_epoch, resumed, save, take
 from tests.data.test_streams_on_ranks import go_on, read_epochs, with_messages
 from tests.ranks import run_ranks
@@ -279,3 +280,14 @@ def test_litdata_resumes_exactly(of_litdata, tmp_path, options, shuffle, caplog,
 
 def test_litdata_goes_on_with_other_ranks(of_litdata, tmp_path):
     assert_goes_on_with_other_ranks(of_litdata(shuffle=True), tmp_path)
+
+
+def test_the_adapter_applies_a_streams_saved_state_to_one_pass_only():
+    def adapted():
+        rows = datasets.Dataset.from_dict({"i": [0, 1, 2]})
+        return ResumableLoader(rows.to_iterable_dataset())
+
+    first, second = adapted(), adapted()
+    next(iter(first))
+    second.resume_at(first.position(), 1)
+    assert [[row["i"] for row in second] for _ in range(2)] == [[1, 2], [0, 1, 2]]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import milepost as mp
 from milepost.cli import main
 from milepost.recipes import punctuator
-from milepost.recipes.punctuation import Agreement, read_sentences, spell
+from milepost.recipes.punctuator import Agreement, read_sentences, spell
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,11 @@
-"""Data and random generators that resume exactly."""
+"""Training data and random generators that resume exactly.
+
+- `loader` is `mp.Loader`, whose position is a few numbers. It gets its batches from `indexing`, for
+  a dataset with indices, or from `streams`.
+- `adapter` makes any other loader resume, by loading its state, skipping indices or replaying.
+- `endless` gives `mp.Trainer` either kind as batches without end, and `passes` gives evaluations
+  one pass at a time.
+- `fetching`, `workers`, `set_epoch` and `rng` serve both kinds: they load a batch, run worker
+  processes, announce the epoch, and seed and save the global generators.
+- `batches` looks into a batch of any structure, and `text_files` is `mp.read_text`.
+"""

@@ -1,4 +1,8 @@
-"""Batches as users shape them: tensors in dicts, tuples, lists and dataclasses."""
+"""Walks, moves, counts and hashes batches, in whatever structure users give them.
+
+A batch is a tree of dicts, tuples, lists and dataclasses. Its *leaves* are everything else, mostly
+tensors. A list of plain values, one for each example, is a *column* and counts as one leaf.
+"""
 
 import copy
 import dataclasses
@@ -21,11 +25,12 @@ def _is_dataclass(value: Any) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    """A list with one plain value for each example, as collating gives for strings."""
+    """Says whether a list has one plain value for each example, as collating gives for strings."""
     return bool(value) and all(isinstance(item, str | bytes | int | float) for item in value)
 
 
 def leaves(batch: Any) -> Iterator[Any]:
+    """Yields a batch's leaves, depth first."""
     if isinstance(batch, Mapping):
         children: Any = batch.values()
     elif isinstance(batch, list | tuple) and not _is_column(batch):
@@ -40,7 +45,10 @@ def leaves(batch: Any) -> Iterator[Any]:
 
 
 def transform(batch: Any, change: Callable[[Any], Any], whole: tuple[type, ...] = ()) -> Any:
-    """The same structure, with `change` applied to each leaf. The types `whole` count as leaves."""
+    """Returns a batch of the same structure, with `change` applied to each leaf.
+
+    Instances of the types in `whole` count as leaves, even if they are containers.
+    """
     if isinstance(batch, whole):
         return change(batch)
     if isinstance(batch, Mapping):
@@ -64,7 +72,7 @@ def transform(batch: Any, change: Callable[[Any], Any], whole: tuple[type, ...] 
 
 
 def stand_in(batch: Any) -> Any:
-    """A batch of the same structure and shapes, with none of this one's values."""
+    """Returns a batch of the same structure and shapes, with none of this one's values."""
 
     def blank(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -75,12 +83,16 @@ def stand_in(batch: Any) -> Any:
             return type(leaf)(map(blank, leaf))
         if isinstance(leaf, str | bytes):
             return leaf[:0]
-        return type(leaf)(1) if type(leaf) in (int, float) else leaf  # One may be divided by.
+        return type(leaf)(1) if type(leaf) in (int, float) else leaf  # It may be a divisor.
 
     return transform(batch, blank)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """Returns the batch with its tensors, and all else that has a `to` method, on the device.
+
+    For the CPU, the batch is returned as it is.
+    """
     if device.type == "cpu":
         return batch
 
@@ -93,7 +105,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 class Pinnable:
-    """Carries a batch to the thread on which a DataLoader pins it, and has that done in our way.
+    """Wraps a batch, so that a DataLoader's pinning thread pins it through `pin_memory` here.
 
     torch's own way fails at an expanded tensor, and turns tuples into lists.
     """
@@ -102,6 +114,8 @@ class Pinnable:
         self._batch = batch
 
     def pin_memory(self) -> Any:
+        """Returns the bare batch, with its tensors in pinned memory."""
+
         def pin(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
                 return accelerator.pinned(leaf)
@@ -117,7 +131,7 @@ def _length(leaf: Any) -> int | None:
 
 
 def count_examples(batch: Any) -> int:
-    """The first dimension of the first tensor or column; 1 where there is none."""
+    """Returns the length of the first tensor, array or column, or 1 where there is none."""
     for leaf in leaves(batch):
         if (length := _length(leaf)) is not None:
             return length
@@ -125,12 +139,13 @@ def count_examples(batch: Any) -> int:
 
 
 def first_examples(batch: Any, count: int) -> Any:
+    """Cuts a batch to `count` examples. Leaves of another length than the batch stay whole."""
     total = count_examples(batch)
     return transform(batch, lambda leaf: leaf[:count] if _length(leaf) == total else leaf)
 
 
 def fingerprint(batch: Any) -> str:
-    """A hash of the values that are on the host, to tell whether a batch came out the same."""
+    """Hashes the values that are on the CPU, to tell whether a batch came out the same again."""
     digest = xxhash.xxh3_64()
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout is torch.strided:
@@ -144,7 +159,7 @@ def fingerprint(batch: Any) -> str:
 
 
 def sample_fingerprint(sample: Any) -> str:
-    """As `fingerprint`, and also sees into what a sample may hold before it is collated."""
+    """Hashes like `fingerprint`, and also looks into images and objects not yet collated."""
 
     def opened(leaf: Any, depth: int = 3) -> Any:
         if isinstance(leaf, torch.Tensor | np.ndarray | str | bytes | list | tuple):
@@ -159,7 +174,10 @@ def sample_fingerprint(sample: Any) -> str:
 
 
 def require_same_for_peers(batch: Any, ranks: Ranks) -> None:
-    """Tensor parallelism would mix different batches without an error. All ranks must call this."""
+    """Raises UsageError if the ranks of a tensor-parallel group have different batches.
+
+    Tensor parallelism would mix them without an error. All ranks must call this.
+    """
     if ranks.peers == 1:
         return
     prints = ranks.exchange(fingerprint(batch))

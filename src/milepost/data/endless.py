@@ -235,7 +235,7 @@ class EndlessLoader:
             return
         logger.notice(
             "The training data (a %s) has no state_dict, so %d batches are drawn again to find "
-            "its place. A Loader resumes at once.",
+            "its position. A Loader resumes at once.",
             *(type(self._source).__name__, count),
         )
         for _ in range(count):
@@ -281,11 +281,11 @@ class EndlessLoader:
         if self._is_reached(first, _START):
             logger.notice(
                 "The training data's state_dict leaves something out, such as a shuffle buffer, or "
-                "was changed from outside, so earlier batches are drawn again to find its place."
+                "was changed from outside, so earlier batches are drawn again to find its position."
             )
             # A bare stream of `datasets` carries nothing from one epoch into the next.
             dataset = datasets_library.dataset_of(self._source)
-            is_bare = has_buffer and datasets_library.is_one(dataset)
+            is_bare = has_buffer and datasets_library.is_iterable_dataset(dataset)
             nearer = _START | {"epoch": goal["epoch"]} if is_bare else trail["epoch_before"]
             for anchor in [nearer, _START] if goal["epoch"] else [_START]:
                 if self._is_reached(goal, anchor) and (is_bare or self._has_state_of(goal)):

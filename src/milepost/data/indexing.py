@@ -1,4 +1,8 @@
-"""A rank's batches of a dataset with indices: which samples, in which order."""
+"""Gives a `Loader` its batches of a dataset with indices: which samples, and in which order.
+
+Every rank works out the same order for an epoch, from the seed, and takes its own slice of each
+batch. A position is thus a count of samples, which holds on any number of ranks.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ import torch
 from milepost.data import rng, set_epoch
 from milepost.data.batches import fingerprint
 from milepost.data.fetching import Fetcher, Request
-from milepost.data.streams import Place
+from milepost.data.streams import StreamPosition
 from milepost.data.workers import in_workers
 from milepost.device import accelerator
 from milepost.errors import require
@@ -27,27 +31,29 @@ logger = Logger(__name__)
 Order = Sequence[Any] | np.ndarray[Any, Any]
 
 _KEPT_EPOCHS = 2
-"""Workers may have begun on the next epoch when this one is needed again."""
+"""Two orders are kept, since workers may be in the next epoch when this one is needed again."""
 
 
-class Mark(NamedTuple):
-    """Where a loader stands once a batch is handed out."""
+class BatchPosition(NamedTuple):
+    """The position of a Loader once a batch is handed out, with this rank's examples in it."""
 
     epoch: int
     position: int
     examples: int
-    place: Place | None = None
-    """Within a stream."""
+    in_stream: StreamPosition | None = None
+    """The rest of the position, for a Loader over a stream."""
     order: str = ""
     """A digest of what the user's sampler gave for this epoch, once that is under way."""
 
 
 @dataclass(frozen=True)
 class IndexedBatches:
+    """Plans and loads this rank's batches. It keeps no position: `start` is given one."""
+
     dataset: Any
     fetcher: Fetcher
     batch_size: int | None
-    """None where the sampler gives whole batches."""
+    """It is None where the sampler gives whole batches."""
     sampler: Iterable[Any] | None
     shuffle: bool
     drop_last: bool
@@ -60,33 +66,42 @@ class IndexedBatches:
             self._require_a_batch(len(self.dataset))
 
     def count(self) -> int:
-        """The batches in a whole epoch."""
+        """Returns the number of batches in an epoch. Raises TypeError for an unsized sampler."""
         sized: Any = self.dataset if self.sampler is None else self.sampler
         count, size = len(sized), self.batch_size or 1
         return count // size if self.drop_last else -(-count // size)
 
     def position_after(self, seed: int, epoch: int, batches: int) -> int:
+        """Returns how many samples of an epoch all ranks have had after that many batches."""
         if self.batch_size:
             return batches * self.batch_size
         return self._epoch(seed, epoch)[1][batches]
 
-    def start(self, seed: int, here: Mark, limit: int | None) -> Iterator[tuple[Mark, Any]]:
+    def start(
+        self, seed: int, here: BatchPosition, limit: int | None
+    ) -> Iterator[tuple[BatchPosition, Any]]:
+        """Yields the batches from `here` on, without end, each with the position after it.
+
+        With a `limit`, each epoch ends after that many samples.
+        """
         plan = self._plan(seed, here, limit)
         if not self.workers:
-            return ((mark, self.fetcher[request]) for mark, request in plan)
-        marks: deque[Mark] = deque()
+            return ((position, self.fetcher[request]) for position, request in plan)
+        positions: deque[BatchPosition] = deque()
 
         def requests() -> Iterator[Request]:
-            for mark, request in plan:
-                marks.append(mark)
+            for position, request in plan:
+                positions.append(position)
                 yield request
 
         seed = rng.derive(seed, here.epoch, here.position, distributed.share()[0])
         pins = accelerator.in_use() == "cuda"
         batches = in_workers(self.fetcher, self.workers, seed, sampler=requests(), pins=pins)
-        return ((marks.popleft(), batch) for batch in batches)
+        return ((positions.popleft(), batch) for batch in batches)
 
-    def _plan(self, seed: int, here: Mark, limit: int | None) -> Iterator[tuple[Mark, Request]]:
+    def _plan(
+        self, seed: int, here: BatchPosition, limit: int | None
+    ) -> Iterator[tuple[BatchPosition, Request]]:
         rank, ranks = distributed.share()
         epoch, start = here.epoch, here.position
         while True:
@@ -110,23 +125,24 @@ class IndexedBatches:
                 # A rank with no sample still needs a batch, or the others would wait for it.
                 chosen = order[low : max(high, low + 1)]
                 indices = chosen.tolist() if isinstance(chosen, np.ndarray) else list(chosen)
-                mark = Mark(epoch + 1, 0, high - low)
+                position = BatchPosition(epoch + 1, 0, high - low)
                 if after < end:
-                    mark = Mark(epoch, after, high - low, order=digest)
-                yield mark, Request(indices, epoch=epoch, epoch_seed=epoch_seed)
+                    position = BatchPosition(epoch, after, high - low, order=digest)
+                yield position, Request(indices, epoch=epoch, epoch_seed=epoch_seed)
             epoch, start = epoch + 1, 0
 
     @property
     def _has_own_sampler(self) -> bool:
-        """torch's samplers and plain sequences are known to give an epoch alike each time."""
+        """Says whether the sampler is the user's. Others give an epoch alike each time."""
         samplers = self.sampler, getattr(self.sampler, "sampler", None)
         homes = {type(sampler).__module__.partition(".")[0] for sampler in samplers}
         return not homes <= {"builtins", "numpy", "torch"}
 
     def _in_turn(self, seed: int, epoch: int) -> Order:
-        """A sampler may go on from its last order, as one that shuffles a list in place does.
+        """Returns an epoch's order, after asking the sampler for any earlier epochs it missed.
 
-        So unless it is told the epoch, it is asked for each epoch once, and for all in turn.
+        A sampler may continue from its last order, as one that shuffles a list in place does. So
+        unless it has `set_epoch`, it is asked for each epoch once, and for all in turn.
         """
         if not self._has_own_sampler or hasattr(self.sampler, "set_epoch"):
             return self._order(epoch, rng.derive(seed, epoch))
@@ -137,7 +153,7 @@ class IndexedBatches:
         return recent.get(epoch) or self._order(epoch, rng.derive(seed, epoch))
 
     def _epoch(self, seed: int, epoch: int, start: int = 0) -> tuple[Order, Sequence[int]]:
-        """Its indices, and where each batch from `start` on begins or ends."""
+        """Returns an epoch's indices, and the bounds of its batches from `start` on."""
         order = self._in_turn(seed, epoch)
         if size := self.batch_size:
             return order, range(start, len(order) + size, size)

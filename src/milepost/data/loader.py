@@ -1,4 +1,8 @@
-"""A data loader whose whole state is its position."""
+"""`mp.Loader`, the data loader whose whole state is its position.
+
+This module keeps the position and counts the epochs. The batches come from `indexing`, for a
+dataset with indices, or from `streams`.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,8 @@ from torch.utils.data import DistributedSampler, default_collate
 
 from milepost.data import rng
 from milepost.data.fetching import Fetcher
-from milepost.data.indexing import IndexedBatches, Mark
-from milepost.data.streams import Place, Share, StreamBatches, is_stream, place_among
+from milepost.data.indexing import BatchPosition, IndexedBatches
+from milepost.data.streams import Share, StreamBatches, StreamPosition, is_stream, position_on_rank
 from milepost.errors import MismatchError, UsageError, require, require_count
 from milepost.log import Logger
 from milepost.runtime import distributed
@@ -21,7 +25,7 @@ from milepost.runtime import distributed
 logger = Logger(__name__)
 
 SavedBy = Callable[[int, int], dict[str, Any]]
-"""The state that the ranks with one share, out of so many, have saved."""
+"""Given a share of the batch and the number of shares, returns the state that its ranks saved."""
 
 _RESUMED = "resumed"
 """Stands for a `for` loop that was in its last batch when the position was saved."""
@@ -44,13 +48,34 @@ _INSTEAD_OF = {
 
 
 class Loader:
-    """Batches of a dataset or a stream, in an order that a resume finds again.
+    """Loads batches of a dataset or a stream, in an order that a resume finds again.
 
-    `next(loader)` runs on across epochs, and `for batch in loader` gives the rest of one.
-    `batch_size` is summed over all ranks, as is each batch of a `batch_sampler`. With
-    `seed_samples`, a sample's randomness depends on the seed, the epoch and its index. A stream is
-    shuffled through a `buffer` of that many samples on each rank, and all ranks must draw from it.
-    `divided` says whether you have given each rank its own share of a stream.
+    Use it in place of torch's DataLoader, and put it into the state that you save. `next(loader)`
+    runs on across epochs, and `for batch in loader` gives the rest of one epoch. It divides each
+    batch between the ranks, so it needs no DistributedSampler. All ranks must draw from a stream
+    together.
+
+    Args:
+        dataset: An object with a length and indices, or a stream that can be iterated again.
+        batch_size: The samples in a batch, summed over all ranks.
+        shuffle: Whether to shuffle. The order depends on the seed and the epoch alone.
+        seed: The seed of the order and of the samples. The default is the experiment's, or 0.
+        workers: The number of worker processes. With 0, this process loads the data.
+        collate: Makes a batch of a list of samples. The default is torch's.
+        drop_last: Whether to leave out an epoch's last batch if it is short.
+        sampler: Gives a whole epoch's indices, for all ranks, each time that it is iterated.
+        seed_samples: Whether to seed the global generators for each sample, from the seed, the
+            epoch and its index. False saves that time for data without randomness.
+        batch_sampler: Gives whole batches of indices, for all ranks. It takes the place of
+            `batch_size`, `shuffle`, `sampler` and `drop_last`.
+        buffer: How many samples each rank's shuffle buffer holds, for a stream with `shuffle`. The
+            default is 1000.
+        divided: Whether you have given each rank its own share of a stream. By default the Loader
+            finds out, by comparing the ranks' first samples.
+
+    Raises:
+        UsageError: The arguments contradict each other, the dataset is empty or can't be read
+            again, or a keyword is one of DataLoader's. The message then says what to use instead.
     """
 
     def __init__(
@@ -109,12 +134,12 @@ class Loader:
         """How many samples of this epoch all ranks together have been given."""
         self.examples = 0
         """This rank's samples in the last batch. At 0, the batch was a stand-in."""
-        self._place: Place | None = None
+        self._in_stream: StreamPosition | None = None
         self._order = ""
         self._limit: int | None = None
         self._is_together = True
-        """False for a copy that one rank may draw from without the others."""
-        self._batches: Iterator[tuple[Mark, Any]] | None = None
+        """It is False for a copy that one rank may draw from without the others."""
+        self._batches: Iterator[tuple[BatchPosition, Any]] | None = None
         self._ending: object = None
         """Set from a `for` loop's last batch to that loop's end, while `epoch` stays behind."""
         self._first_length = None
@@ -135,6 +160,7 @@ class Loader:
 
     @property
     def epoch(self) -> int:
+        """The current epoch, from 0. In a `for` loop it advances only when the loop ends."""
         self._is_epoch_known = True
         return self._epoch
 
@@ -143,7 +169,7 @@ class Loader:
         self._epoch = epoch
 
     def __len__(self) -> int:
-        """The batches in a whole epoch."""
+        """Returns the number of batches in a whole epoch. Raises TypeError for a stream."""
         if isinstance(self._source, StreamBatches):
             raise TypeError("A Loader over a stream has no length.")
         return self._indexed.count()
@@ -179,28 +205,49 @@ class Loader:
             self._end_epoch(this_loop)
 
     def state_dict(self) -> dict[str, Any]:
+        """Reads the position after the last batch that was handed out.
+
+        Returns:
+            The epoch, the position in it, the seed and the dataset's length. For a stream, also
+            where this rank stands in it, and its shuffle buffer.
+        """
         return {
             "epoch": self._epoch + bool(self._ending),
             "position": self.position,
             "seed": self.seed,
             "length": self._length,
             **({"in_last_batch": True} if self._ending else {}),
-            **({"stream": self._place.state_dict()} if self._place else {}),
+            **({"stream": self._in_stream.state_dict()} if self._in_stream else {}),
             **({"order": self._order} if self._order else {}),
         }
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
-        """For the store, which asks before it changes anything."""
+        """Checks that a state fits, and changes nothing. A restore calls it before it loads.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The state is of data with another length, or of another kind.
+        """
         saved = state.get("length", "another kind of")
         if saved != self._length:
             raise MismatchError(
                 f"The data's position was saved for {saved or 'a stream of'} samples, and this "
-                f"dataset {f'has {self._length}' if self._length else 'is a stream'}. Go on with "
+                f"dataset {f'has {self._length}' if self._length else 'is a stream'}. Resume with "
                 "the same data, or start anew."
             )
 
     def fit_to_ranks(self, state: dict[str, Any], saved_by: SavedBy) -> dict[str, Any]:
-        """For the store. On other ranks, a place in a stream is made of several ranks' places."""
+        """Prepares a stream's state for another number of ranks. A restore calls it.
+
+        Args:
+            state: The saved state that this rank was given.
+            saved_by: Returns the state of any share of the batch, out of a number of shares.
+
+        Returns:
+            A state for `load_state_dict`, through which that can read the other ranks' positions.
+        """
         if self._length is not None or "stream" not in state:
             return state
         shares = state["stream"]["share"][1]
@@ -209,32 +256,62 @@ class Loader:
         return state | {"stream_of": lambda share: saved_by(share, shares)["stream"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Moves to a saved position, and takes over its seed. The next batch comes from there.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The state is of other data, or is another rank's position in a stream.
+        """
         self.check_state_dict(state)
         self.close()
         self._ending = _RESUMED if state.get("in_last_batch") else None
         self._epoch, self._is_epoch_known = state["epoch"] - bool(self._ending), False
-        self.position, self.seed, self._place = state["position"], state["seed"], None
+        self.position, self.seed, self._in_stream = state["position"], state["seed"], None
         self._order = state.get("order", "")
         if "stream" in state:
-            self._place = place_among(state["stream"], state.get("stream_of"), self._share)
-            self.position = self.position if self._place else 0
+            self._in_stream = position_on_rank(state["stream"], state.get("stream_of"), self._share)
+            self.position = self.position if self._in_stream else 0
 
     def position_after(self, batches: int) -> dict[str, int]:
-        """The epoch and position after so many batches. Raises TypeError without a length."""
+        """Works out where a new loader would stand after some batches, without loading them.
+
+        Args:
+            batches: The number of batches since the start of epoch 0.
+
+        Returns:
+            The keys "epoch" and "position" of the state at that point.
+
+        Raises:
+            TypeError: The data is a stream, or its sampler has no length.
+        """
         epoch, rest = divmod(batches, len(self))
         return {"epoch": epoch, "position": self._indexed.position_after(self.seed, epoch, rest)}
 
     def copy(self) -> Self:
-        """A loader at the same position, which moves on its own."""
+        """Makes a loader that moves on its own, and that one rank may draw from without the others.
+
+        Returns:
+            A loader at the same position, over the same dataset.
+        """
         twin = copy.copy(self)
         twin._batches, twin._is_together = None, False
         return twin
 
     def restarted(self, samples: int | None = None, *, together: bool = True) -> Self:
-        """A copy at the very beginning, whose epochs end after at most `samples`."""
+        """Makes a copy that stands at the start of epoch 0.
+
+        Args:
+            samples: Ends each of the copy's epochs after at most this many samples.
+            together: Whether all ranks will draw from their copies in step.
+
+        Returns:
+            The copy. This loader doesn't move.
+        """
         twin = self.copy()
         twin._epoch, twin.position, twin._limit, twin._ending = 0, 0, samples, None
-        twin._place, twin._order, twin._is_together = None, "", together
+        twin._in_stream, twin._order, twin._is_together = None, "", together
         return twin
 
     def close(self) -> None:
@@ -249,7 +326,7 @@ class Loader:
 
     @property
     def _indexed(self) -> IndexedBatches:
-        """A user may change `batch_size` between epochs."""
+        """The source of batches, with the current `batch_size`, which a user may change."""
         assert isinstance(self._source, IndexedBatches)
         return dataclasses.replace(self._source, batch_size=self.batch_size)
 
@@ -260,41 +337,41 @@ class Loader:
     def _draw(self) -> Any:
         if self._ending:
             self._end_epoch(self._ending)
-        # Taken out meanwhile, so that after an exception the same batch is tried afresh.
+        # The iterator is taken out meanwhile, so that a batch that raises is tried afresh.
         batches, self._batches = self._batches or self._start(), None
-        mark, batch = next(batches)
-        self._epoch, self.position, self.examples, self._place, self._order = mark
+        after, batch = next(batches)
+        self._epoch, self.position, self.examples, self._in_stream, self._order = after
         self._batches = batches
         return batch
 
     def _end_epoch(self, loop: object) -> None:
-        """Does nothing for a loop that has been abandoned, and is only now being closed."""
+        """Advances the epoch, unless `loop` was abandoned earlier and is only now being closed."""
         if self._ending is loop:
             self._epoch, self._ending = self._epoch + 1, None
 
-    def _start(self) -> Iterator[tuple[Mark, Any]]:
+    def _start(self) -> Iterator[tuple[BatchPosition, Any]]:
         if isinstance(self._source, IndexedBatches):
-            here = Mark(self._epoch, self.position, 0, order=self._order)
+            here = BatchPosition(self._epoch, self.position, 0, order=self._order)
             return self._indexed.start(self.seed, here, self._limit)
-        # Drawn by a copy, so that no cycle keeps a dropped loader's workers alive.
+        # A copy draws them, so that no cycle keeps a dropped loader's workers alive.
         return copy.copy(self)._of_stream(self._source)
 
-    def _of_stream(self, stream: StreamBatches) -> Iterator[tuple[Mark, Any]]:
+    def _of_stream(self, stream: StreamBatches) -> Iterator[tuple[BatchPosition, Any]]:
         ranks = distributed.data_ranks() if self._is_together else distributed.Ranks(alone=True)
-        position, place = self.position, self._place
+        position, in_stream = self.position, self._in_stream
         for epoch in itertools.count(self._epoch):
             seed = rng.derive(self.seed, epoch)
-            place = stream.confirmed(place, epoch, seed, ranks)
-            position = position if place else 0
+            in_stream = stream.confirm_position(in_stream, epoch, seed, ranks)
+            position = position if in_stream else 0
             limit = self._limit and self._limit - position
             drawn = None
-            for drawn in stream.epoch(epoch, seed, self._share, place, ranks, limit):
+            for drawn in stream.epoch(epoch, seed, self._share, in_stream, ranks, limit):
                 position += drawn.total
-                where = (epoch, position) if drawn.place else (epoch + 1, 0)
-                yield Mark(*where, drawn.examples, drawn.place), drawn.batch
+                where = (epoch, position) if drawn.position else (epoch + 1, 0)
+                yield BatchPosition(*where, drawn.examples, drawn.position), drawn.batch
             if drawn is None:
-                yield Mark(epoch + 1, 0, 0), _NO_BATCH
-            place = None
+                yield BatchPosition(epoch + 1, 0, 0), _NO_BATCH
+            in_stream = None
 
 
 def _refuse_keywords(names: Iterable[str]) -> None:

@@ -1,4 +1,8 @@
-"""Passes over evaluation data, each from the beginning."""
+"""Reads evaluation data in passes, each of which starts at the beginning.
+
+Scoring and export use this, so that every checkpoint sees the same examples. Training data goes
+through `endless` instead.
+"""
 
 import copy
 import itertools
@@ -13,7 +17,10 @@ from milepost.data.loader import Loader
 
 
 class Passes:
-    """`build` runs again for each pass, unless its data is of a kind that can be rewound."""
+    """Starts any number of passes over the data that `build` returns.
+
+    A Loader or a stock DataLoader is built once and rewound. Other data is built for each pass.
+    """
 
     def __init__(self, build: Callable[[], Any]) -> None:
         self._build = build
@@ -22,9 +29,10 @@ class Passes:
     def start(
         self, steps: int | None = None, samples: int | None = None, *, together: bool = False
     ) -> Iterator[tuple[Any, int]]:
-        """Each batch, with how many of its examples count on this rank.
+        """Begins a pass, which yields each batch and how many of its examples count on this rank.
 
-        `together` says that all the ranks make this pass.
+        The pass ends after `steps` batches or `samples` examples, if either is given. `together`
+        says that all the ranks make this pass.
         """
         source = checked_source(self._build()) if self._kept is None else self._kept
         is_rewindable = has_stock_samplers(source) and not source.persistent_workers
@@ -40,7 +48,11 @@ class Passes:
 
 
 def rewindable(data: Any) -> Callable[[], Any]:
-    """A builder for data that a user hands over once: a function, an iterator or a collection."""
+    """Makes a builder for `Passes` of data that a user hands over only once.
+
+    `data` is a function, an iterator or a collection. An iterator without a state keeps its batches
+    in memory, for later passes.
+    """
     if callable(data) and not hasattr(data, "__iter__"):
         return data  # type: ignore[no-any-return]
     if isinstance(checked_source(data), Loader):

@@ -1,4 +1,8 @@
-"""Tells the epoch to whatever has `set_epoch`: a loader, its samplers and its datasets."""
+"""Tells the epoch to whatever has `set_epoch`: a loader, its samplers and its datasets.
+
+Such an object is called a *listener* here. This module remembers what each was last told, since
+training and scoring may share a dataset, and a repeated call may reset it.
+"""
 
 import weakref
 from collections.abc import Iterable
@@ -12,11 +16,14 @@ from milepost.tensors import private
 _HOLDERS = ("sampler", "batch_sampler", "dataset", "datasets", "base_dataloader")
 
 _told: dict[int, int] = {}
-"""The epoch that each object was last told, by its id. Training and scoring may share a dataset."""
+"""The epoch that each object was last told, by its id."""
 
 
 def listeners(*sources: Any) -> list[Any]:
-    """Inner ones first, so that an outer one that passes the epoch on has the last word."""
+    """Finds the objects with `set_epoch` among the sources and their samplers and datasets.
+
+    Inner ones come first, so that an outer one that passes the epoch on has the last word.
+    """
     found, waiting, seen = [], list(sources), {}
     while waiting:
         value = waiting.pop(0)
@@ -33,14 +40,12 @@ def listeners(*sources: Any) -> list[Any]:
 
 
 def is_outdated(found: Iterable[Any], epoch: int) -> bool:
+    """Says whether any of the listeners was last told another epoch, or none."""
     return any(_told.get(id(listener)) != epoch for listener in found)
 
 
 def tell(found: Iterable[Any], epoch: int, *, again: bool = False) -> None:
-    """Calls `set_epoch`.
-
-    Unless `again`, it skips objects that have this epoch already, since the call may reset them.
-    """
+    """Calls `set_epoch` on the listeners that have another epoch, or with `again` on all."""
     for listener in found:
         if again or _told.get(id(listener)) != epoch:
             listener.set_epoch(epoch)
@@ -51,11 +56,11 @@ def tell(found: Iterable[Any], epoch: int, *, again: bool = False) -> None:
 
 
 def rewind(source: Any) -> None:
-    """For a pass that scores: undoes what the training has told any object that it shares."""
+    """Tells epoch 0 to the listeners that training has used, before a pass that scores."""
     tell([listener for listener in listeners(source) if id(listener) in _told], 0)
 
 
 def restart_workers(source: Any) -> None:
-    """Persistent workers would go on with their copies of the dataset, which were never told."""
+    """Ends a DataLoader's persistent workers, if their copies of the dataset need the new epoch."""
     if isinstance(source, DataLoader) and source.persistent_workers and listeners(source.dataset):
         private.drop_iterator(getattr(source, "base_dataloader", source))

@@ -1,6 +1,8 @@
-"""Makes data workers sit out signals to the whole job, and end with their parent.
+"""Starts the processes that load data, shields them from signals, and explains their deaths.
 
-A worker that died of Ctrl-C or of a scheduler's SIGTERM would crash the step before its save.
+Ctrl-C and a scheduler's SIGTERM go to every process of a job, and a worker that died of one would
+crash the step before its save. A *shielded* worker ignores the stop signals, except a SIGTERM from
+its parent, and ends when its parent does.
 """
 
 import os
@@ -47,7 +49,10 @@ class WorkerInit:
 def in_workers(
     dataset: Any, workers: int, seed: int, *, pins: bool = False, **options: Any
 ) -> Iterator[Any]:
-    """A dataset's items, made in shielded workers. With `pins`, a thread pins their tensors."""
+    """Iterates over a dataset's items, which shielded workers load.
+
+    With `pins`, a thread pins their tensors. `options` are for torch's DataLoader.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         source: DataLoader[Any] = DataLoader(
@@ -57,7 +62,8 @@ def in_workers(
             collate_fn=Pinnable if pins else unchanged,
             pin_memory=pins,
             worker_init_fn=WorkerInit(),
-            generator=torch.Generator().manual_seed(seed),  # Or it draws from the model's.
+            # Without a generator of its own, it would draw from the one that the model uses.
+            generator=torch.Generator().manual_seed(seed),
             **options,
         )
         return iter(source)
@@ -111,18 +117,22 @@ def _shield() -> None:
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
-    def stand_guard() -> None:
+    # torch's own check for a dead parent doesn't run in a worker that is blocked.
+    def watch_parent() -> None:
         while os.getppid() == parent:
             received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
             if received and received.si_signo == signal.SIGTERM and received.si_pid == parent:
                 break
         os._exit(0)
 
-    threading.Thread(target=stand_guard, daemon=True).start()
+    threading.Thread(target=watch_parent, daemon=True).start()
 
 
 def _shield_if_a_worker() -> None:
-    """The user's other children, such as a pool's, keep their own ways with signals."""
+    """Shields a forked child during a job, if a DataLoader has started it.
+
+    The user's other children, such as a pool's, keep their own handling of signals.
+    """
     if is_in_a_job.get():
         frames = traceback.walk_stack(sys._getframe())
         callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)

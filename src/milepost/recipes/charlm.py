@@ -1,4 +1,7 @@
-"""A character-level language model: `milepost run charlm RUN [--task.text FILE]`."""
+"""A character-level language model: `milepost run charlm RUN [--task.text FILE]`.
+
+It shows a whole task: training, scoring, decoding samples, and export with a vocabulary file.
+"""
 
 import json
 import math
@@ -20,7 +23,7 @@ from milepost.recipes.gpt import GPT
 
 @dataclass(frozen=True)
 class Windows:
-    """Stretches of text, each with the same stretch one character later as its target."""
+    """A dataset of stretches of text, each with the stretch one character later as its target."""
 
     tokens: Tensor
     starts: range
@@ -36,6 +39,29 @@ class Windows:
 
 @dataclass(frozen=True)
 class CharLM(mp.Task):
+    """Trains a small GPT to predict a text's next character.
+
+    Args:
+        text: The text file. The default is Python's own reference text.
+        encoding: The file's encoding, if it is neither UTF-8 nor marked.
+        layers: The number of Transformer blocks.
+        heads: The number of attention heads, which must divide `width`.
+        width: The size of each token's vector.
+        context: The most characters that the model sees at once.
+        dropout: The dropout rate on each block's two outputs.
+        batch_size: The windows in a training batch, summed over all ranks.
+        lr: AdamW's highest learning rate.
+        final_lr_ratio: The fraction of `lr` that the cosine schedule ends at.
+        warmup_steps: The steps over which the rate rises to `lr`.
+        weight_decay: AdamW's decay, which applies to matrices only.
+        sample_length: The characters that the decoder adds to each prompt.
+        temperature: The temperature at which it samples them.
+
+    Raises:
+        ValueError: A number is out of its range.
+        UsageError: The text can't be read, or is too short.
+    """
+
     text: Path | None = None
     encoding: str | None = None
     layers: int = 4
@@ -78,7 +104,7 @@ class CharLM(mp.Task):
 
     @cached_property
     def corpus(self) -> tuple[str, Tensor]:
-        """The alphabet, and the text as places in it."""
+        """The text's alphabet, and the text as indices into it."""
         points = np.frombuffer(self._read().encode("utf-32-le"), np.uint32)
         alphabet, tokens = np.unique(points, return_inverse=True)
         return "".join(map(chr, alphabet)), torch.from_numpy(tokens)
@@ -124,7 +150,7 @@ class CharLM(mp.Task):
         return mp.Output(per_example={"prompt": self.spell(prompts), "sample": self.spell(samples)})
 
     def signatures(self, model: GPT) -> dict[str, mp.Signature]:
-        """Up to `context` tokens, which are places in `alphabet.json`, to the next ones' logits."""
+        """Exports a map from up to `context` indices into `alphabet.json` to the next logits."""
         alphabet, tokens = self.corpus
         length = Dim("length", min=1, max=self.context) if self.context > 2 else None
         shapes = ({0: Dim("batch", min=1), 1: length},)
@@ -132,6 +158,7 @@ class CharLM(mp.Task):
         return {"default": mp.Signature(model, (tokens[None, : self.context],), shapes, files)}
 
     def spell(self, tokens: Tensor) -> list[str]:
+        """Returns the text of each row of tokens."""
         return ["".join(self.corpus[0][token] for token in row) for row in tokens.tolist()]
 
 

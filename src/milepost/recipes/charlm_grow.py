@@ -1,4 +1,7 @@
-"""The character model, grown in stages: each doubles the depth by stacking the layers it has."""
+"""The character model, grown in stages: `milepost run charlm-grow RUN [--task.text FILE]`.
+
+Each stage doubles the depth by stacking the layers that it has. It shows `mp.Progressive`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +13,7 @@ from milepost.recipes.gpt import GPT
 
 
 def stack(old: GPT, new: GPT) -> None:
+    """Gives a deeper model the old one's weights, with the old blocks repeated in order."""
     weights = {key: value for key, value in old.state_dict().items() if "blocks." not in key}
     new.load_state_dict(weights, strict=False)
     for index, block in enumerate(new.blocks):
@@ -18,6 +22,20 @@ def stack(old: GPT, new: GPT) -> None:
 
 @dataclass(frozen=True)
 class GrowingCharLM(mp.Progressive):
+    """Trains `CharLM` with one layer, then two, then four, and so on, on the same data.
+
+    Args:
+        text: The text file. The default is Python's own reference text.
+        encoding: The file's encoding, if it is neither UTF-8 nor marked.
+        lengths: The steps of each stage.
+        width: The size of each token's vector.
+        lr: AdamW's highest learning rate.
+
+    Raises:
+        ValueError: A number is out of its range.
+        UsageError: The text can't be read, or is too short.
+    """
+
     text: Path | None = None
     encoding: str | None = None
     lengths: tuple[int, ...] = (700, 600, 900)

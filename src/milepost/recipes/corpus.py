@@ -1,4 +1,4 @@
-"""The text that the recipes learn from."""
+"""Loads the text that the recipes and examples learn from, and holds out its last tenth."""
 
 from pathlib import Path
 
@@ -6,7 +6,10 @@ import milepost as mp
 
 
 def load_text(path: Path | None, encoding: str | None, least: int) -> str:
-    """The user's file, or else Python's own reference text, of at least `least` characters."""
+    """Returns the file's text, or Python's own reference text if `path` is None.
+
+    Raises UsageError if it can't be read, is blank, or has fewer than `least` characters.
+    """
     if path is None:
         from pydoc_data.topics import topics
 
@@ -24,7 +27,10 @@ def load_text(path: Path | None, encoding: str | None, least: int) -> str:
 
 
 def split_range(length: int, split: str) -> range:
-    """The last tenth is held out."""
+    """Returns a split's indices: the first nine tenths for "train", and the rest for "dev".
+
+    Raises UsageError for any other split.
+    """
     if split not in ("train", "dev"):
         raise mp.UsageError(f"This recipe has the splits train and dev, not {split}.")
     border = length * 9 // 10

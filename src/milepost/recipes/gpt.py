@@ -1,4 +1,4 @@
-"""A small decoder-only Transformer."""
+"""The small decoder-only Transformer that `charlm` and `charlm_grow` train."""
 
 import math
 
@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 
 class Block(nn.Module):
+    """One layer: causal self-attention and then an MLP, each after a LayerNorm and added back."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
@@ -20,6 +22,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, stream: Tensor) -> Tensor:
+        """Updates the residual stream, whose shape is (batch, length, width)."""
         packed = self.attention_in(self.attention_norm(stream)).unflatten(-1, (3, self.heads, -1))
         query, key, value = packed.permute(2, 0, 3, 1, 4).unbind()
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -29,6 +32,11 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """Predicts each next token from up to `context` earlier ones, out of `symbols` kinds.
+
+    Its positions are learned, and its output layer shares the embedding's weights.
+    """
+
     def __init__(
         self, symbols: int, context: int, width: int, layers: int, heads: int, dropout: float
     ) -> None:
@@ -47,14 +55,16 @@ class GPT(nn.Module):
                 nn.init.normal_(weight, std=0.02 / shrink)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        stream = self.embedding(tokens) + self.position(places)
+        """Maps tokens of shape (batch, length) to logits of shape (batch, length, symbols)."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        stream = self.embedding(tokens) + self.position(positions)
         for block in self.blocks:
             stream = block(stream)
         logits: Tensor = self.head(self.norm(stream))
         return logits
 
     def continue_text(self, tokens: Tensor, length: int, temperature: float) -> Tensor:
+        """Samples `length` more tokens for each row, and returns only the new ones."""
         for _ in range(length):
             odds = (self(tokens[:, -self.context :])[:, -1] / temperature).softmax(-1)
             tokens = torch.cat([tokens, torch.multinomial(odds, 1)], dim=1)

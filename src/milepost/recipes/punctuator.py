@@ -1,12 +1,18 @@
-"""Restores capitals and punctuation: `milepost run punctuator RUN [--task.text FILE]`."""
+"""Restores capitals and punctuation: `milepost run punctuator RUN [--task.text FILE]`.
+
+The model sees bare lower-case words, and tags each with a case and with the mark that follows it.
+The recipe shows padded batches, averaged weights, and metrics over a whole set in a decoder.
+"""
 
 import json
 import math
+import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +22,85 @@ from torch.nn.utils.rnn import pad_sequence
 
 import milepost as mp
 from milepost.recipes.corpus import load_text, split_range
-from milepost.recipes.punctuation import CASES, MARKS, Agreement, Word, read_sentences, spell
 
 Batch = dict[str, Any]
 
+CASES = (str.lower, str.capitalize, str.upper)
+MARKS = ("", ",", ".", "?", "!", ":", ";")
+
+_WORD_AND_GAP = re.compile(r"(\w+(?:['\u2019.-]\w+)*)(\W*)")
+_PARAGRAPH_BREAK = re.compile(r"\n\s*\n")
+
+
+class Word(NamedTuple):
+    """A lower-case word, with its indices into `CASES` and `MARKS`."""
+
+    bare: str
+    case: int = 0
+    mark: int = 0
+
+
+def read_sentences(text: str, longest: int) -> list[list[Word]]:
+    """Splits a text into sentences of words.
+
+    One of more than `longest` words comes in pieces. Signs that aren't in `MARKS` are dropped.
+    """
+    sentences: list[list[Word]] = [[]]
+    for written, gap in _WORD_AND_GAP.findall(text):
+        case = 2 if written.isupper() and len(written) > 1 else int(written[0].isupper())
+        mark = next((sign for sign in gap if sign in MARKS), "")
+        sentences[-1].append(Word(written.lower(), case, MARKS.index(mark)))
+        if mark in (".", "?", "!") or _PARAGRAPH_BREAK.search(gap) or len(sentences[-1]) == longest:
+            sentences.append([])
+    return [sentence for sentence in sentences if sentence]
+
+
+def spell(words: Sequence[Word]) -> str:
+    """Writes words out as text, each in its case and followed by its mark."""
+    return " ".join(CASES[word.case](word.bare) + MARKS[word.mark] for word in words)
+
+
+class Agreement:
+    """Compares restored words with the reference, over a whole set.
+
+    F1 counts capitals and marks: a hit is the right one on the right word. Accuracy is the share
+    of words with both case and mark right.
+    """
+
+    def __init__(self) -> None:
+        self._hits = self._claimed = self._wanted = self._right = self._words = 0
+
+    def update(self, predictions: list[list[Word]], references: list[list[Word]]) -> None:
+        """Counts a batch of predicted passages against their references."""
+        for prediction, reference in zip(predictions, references, strict=True):
+            for found, wanted in zip(prediction, reference, strict=True):
+                self._words += 1
+                self._right += found == wanted
+                for guess, truth in ((found.case, wanted.case), (found.mark, wanted.mark)):
+                    self._hits += guess == truth != 0
+                    self._claimed += guess != 0
+                    self._wanted += truth != 0
+
+    def compute(self) -> dict[str, float]:
+        """Returns F1, precision, recall and accuracy over all batches so far."""
+        return {
+            "f1": 2 * self._hits / max(1, self._claimed + self._wanted),
+            "precision": self._hits / max(1, self._claimed),
+            "recall": self._hits / max(1, self._wanted),
+            "accuracy": self._right / max(1, self._words),
+        }
+
 
 def word_id(bare: str) -> int:
-    """A hash needs no vocabulary, here or where the exported program runs. 0 is padding."""
+    """Returns a word's id, which is a hash, so that an exported program needs no vocabulary.
+
+    The id 0 stands for padding.
+    """
     return zlib.crc32(bare.encode())
 
 
 class Tagger(nn.Module):
-    """Gated convolutions over words, each layer looking further both ways. Any length will do."""
+    """Tags words by gated convolutions, each of which looks further both ways, at any length."""
 
     def __init__(self, buckets: int, width: int, layers: int, dropout: float) -> None:
         super().__init__()
@@ -46,7 +119,7 @@ class Tagger(nn.Module):
         self.is_word = nn.Parameter(0.1 * torch.randn(width))
 
     def forward(self, words: Tensor) -> dict[str, Tensor]:
-        """Logits for each word's case, and for the mark after it."""
+        """Returns the logits of each word's case, and of the mark after it."""
         present = (words != 0).unsqueeze(-1)
         stream = self.embedding(words % self.embedding.num_embeddings)
         if self.training:
@@ -61,7 +134,10 @@ class Tagger(nn.Module):
 
 
 def passages(sentences: list[list[Word]], limit: int, overlap: bool) -> list[list[Word]]:
-    """Whole sentences of up to `limit` words together; with `overlap`, from each sentence on."""
+    """Joins whole sentences into passages of up to `limit` words.
+
+    With `overlap`, a passage begins at every sentence. Without it, each sentence is in one passage.
+    """
     found: list[list[Word]] = []
     start = 0
     while start < len(sentences):
@@ -75,6 +151,7 @@ def passages(sentences: list[list[Word]], limit: int, overlap: bool) -> list[lis
 
 
 def collate(examples: list[list[Word]]) -> Batch:
+    """Pads passages into tensors of word ids, cases and marks, and adds their bare text."""
     rows = [torch.tensor([(word_id(w.bare), w.case, w.mark) for w in row]) for row in examples]
     words, cases, marks = pad_sequence(rows, batch_first=True).unbind(-1)
     source = [" ".join(word.bare for word in row) for row in examples]
@@ -82,12 +159,32 @@ def collate(examples: list[list[Word]]) -> Batch:
 
 
 def tagged(source: list[str], cases: Tensor, marks: Tensor) -> list[list[Word]]:
+    """Turns bare texts and their padded rows of cases and marks back into words."""
     rows = zip(source, cases.tolist(), marks.tolist(), strict=True)
     return [list(map(Word, text.split(" "), *tags)) for text, *tags in rows]
 
 
 @dataclass(frozen=True)
 class Punctuator(mp.Task):
+    """Trains a `Tagger` to restore a text's capitals and punctuation.
+
+    Args:
+        text: The text file. The default is Python's own reference text.
+        encoding: The file's encoding, if it is neither UTF-8 nor marked.
+        buckets: The number of embeddings that words are hashed into.
+        width: The size of each word's vector.
+        layers: The number of convolutions.
+        dropout: The rate at which whole words, and each layer's outputs, are dropped.
+        passage_words: The most words in one example.
+        batch_size: The passages in a batch, summed over all ranks.
+        lr: AdamW's highest learning rate.
+        weight_decay: AdamW's decay.
+
+    Raises:
+        ValueError: A number is out of its range.
+        UsageError: The text can't be read, is too short, or has no capitals or punctuation.
+    """
+
     text: Path | None = None
     encoding: str | None = None
     buckets: int = 16384
@@ -118,6 +215,7 @@ class Punctuator(mp.Task):
 
     @cached_property
     def sentences(self) -> list[list[Word]]:
+        """The text's sentences, of which the last tenth is held out."""
         return read_sentences(load_text(self.text, self.encoding, least=1), self.passage_words)
 
     def build_model(self) -> Tagger:
@@ -134,7 +232,7 @@ class Punctuator(mp.Task):
         )
 
     def build_data(self, split: str) -> mp.Loader:
-        """Scoring takes each held-out sentence once."""
+        """Training takes overlapping passages. Scoring takes each held-out sentence once."""
         part, trains = split_range(len(self.sentences), split), split == "train"
         examples = passages(self.sentences[part.start : part.stop], self.passage_words, trains)
         return mp.Loader(
@@ -153,7 +251,10 @@ class Punctuator(mp.Task):
         return {"restored": Agreement(), "baseline": Agreement(), "ends_only": Agreement()}
 
     def decode(self, model: Tagger, batch: Batch) -> mp.Output:
-        """The baseline leaves the source as it is. `ends_only` takes it for one sentence."""
+        """Tags a batch, and scores that beside two guesses that need no model.
+
+        "baseline" leaves the source as it is, and "ends_only" takes it for one sentence.
+        """
         logits, source = model(batch["words"]), batch["source"]
         references = tagged(source, batch["case"], batch["mark"])
         predictions = tagged(source, logits["case"].argmax(-1), logits["mark"].argmax(-1))

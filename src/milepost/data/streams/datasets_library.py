@@ -1,4 +1,8 @@
-"""What has to be known of a stream of the `datasets` library, which keeps all of it private."""
+"""Looks into the streams of Hugging Face's `datasets` library, through its private attributes.
+
+Such a stream may hold a shuffle buffer that its state leaves out, or count samples in a way that
+dividing would change. Nothing here imports the library.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +16,13 @@ _MOST_ITEMS = 1000
 """A longer list or dict holds samples, and no streams."""
 
 
-def is_one(value: Any) -> bool:
+def is_iterable_dataset(value: Any) -> bool:
+    """Says whether the value is a `datasets.IterableDataset`."""
     return isinstance(value, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 def streams_in(source: Any) -> list[Any]:
-    """Itself if it is one, and else those among its attributes, however deep."""
+    """Finds the `datasets` streams that the source is, or holds at any depth."""
     found, seen = [], set[int]()
     waiting = [source] if "datasets" in sys.modules else []
     while waiting:
@@ -25,7 +30,7 @@ def streams_in(source: Any) -> list[Any]:
         if id(value) in seen or isinstance(value, type | ModuleType | FunctionType):
             continue
         seen.add(id(value))
-        if is_one(value):
+        if is_iterable_dataset(value):
             found.append(value)
         elif not isinstance(value, dict | list | tuple):
             waiting += getattr(value, "__dict__", {}).values()
@@ -35,12 +40,12 @@ def streams_in(source: Any) -> list[Any]:
 
 
 def renumbers(stream: Any) -> bool:
-    """Whether a step counts samples, which it does anew in each part of a divided stream."""
+    """Says whether a step counts samples, which it does anew in each part of a divided stream."""
     return bool(_counting_steps(stream))
 
 
 def is_renumbered_by_node(stream: Any) -> bool:
-    """Whether a split by node changes what a step counts, by giving each node its own files.
+    """Says whether a split by node changes what a step counts, by giving each node its own files.
 
     A `skip` or a `take` that comes after the split is meant to count on each node.
     """
@@ -55,30 +60,34 @@ def is_renumbered_by_node(stream: Any) -> bool:
 
 
 def nodes_of(stream: Any) -> int:
-    """Between how many `split_dataset_by_node` has divided it."""
+    """Returns between how many nodes `split_dataset_by_node` has divided the stream, or 1."""
     split = getattr(stream, "_distributed", None)
     return int(split.world_size) if split else 1
 
 
 def dataset_of(source: Any) -> Any:
+    """Returns a DataLoader's dataset, and anything else as it is."""
     return source.dataset if isinstance(source, DataLoader) else source
 
 
 def shuffle_generators(source: Any) -> list[Any]:
-    """The bit generator of each shuffle buffer in the streams that it is, holds or loads."""
+    """Returns the bit generator of each shuffle buffer in a source, or in its dataset."""
     found = [step for stream in streams_in(dataset_of(source)) for step in _steps(stream)]
     buffers = [one for one in found if type(one).__name__ == "BufferShuffledExamplesIterable"]
     return [buffer.generator.bit_generator for buffer in buffers]
 
 
 def is_unseeded(generator: Any) -> bool:
-    """NumPy takes 128 bits from the system for a generator that has no seed."""
+    """Says whether a bit generator got no seed, which shows in its 128 bits from the system."""
     seed = getattr(generator.seed_seq, "entropy", 0)
     return isinstance(seed, int) and bool(seed >> 64)
 
 
 def resume_one_pass_only(source: Any) -> None:
-    """Left alone, a stream begins each later pass too where a loaded state says."""
+    """Has a state that is loaded into the source's streams apply to the next pass alone.
+
+    Left alone, a stream also begins each later pass where that state says.
+    """
     for stream in streams_in(source):
         stream._prepare_ex_iterable_for_iteration = _PassPreparer(stream)
 
@@ -107,8 +116,8 @@ def _counting_steps(stream: Any) -> list[Any]:
 
 
 def _steps(stream: Any) -> list[Any]:
-    """A stream is a tree of iterables, each of which holds those that it reads."""
-    if not (is_one(stream) or type(stream).__module__.startswith("datasets.")):
+    """Lists the iterables of a stream, which form a tree: each holds those that it reads."""
+    if not (is_iterable_dataset(stream) or type(stream).__module__.startswith("datasets.")):
         return []
     inner = [getattr(stream, name, None) for name in ("_ex_iterable", "ex_iterable")]
     inner += getattr(stream, "ex_iterables", ())

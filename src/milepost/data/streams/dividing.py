@@ -1,4 +1,8 @@
-"""Divides a stream between ranks and workers, as far as it hasn't been divided already."""
+"""Divides a stream between ranks and workers, as far as it hasn't been divided already.
+
+A user may have given each rank its own stream, and a stream may divide itself by its worker's id.
+Where nothing says so, the first samples are compared to find out.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,14 @@ import dataclasses
 from milepost.data import rng
 from milepost.data.batches import sample_fingerprint
 from milepost.data.streams.kinds import Stream
-from milepost.data.streams.reading import LAST, Cursor, Landmarks, Reading
-from milepost.data.streams.sharding import Lane, Place, Share, among_workers, count_groups
+from milepost.data.streams.reading import LAST, Cursor, Landmarks, ReadSettings
+from milepost.data.streams.sharding import (
+    Partition,
+    Share,
+    StreamPosition,
+    among_workers,
+    count_groups,
+)
 from milepost.errors import require
 from milepost.log import Logger
 from milepost.runtime import distributed
@@ -22,15 +32,22 @@ _PAST_HEADERS = 1000
 
 
 class Divider:
+    """Chooses each epoch's partitions, and checks that no samples are lost or repeated by them.
+
+    `divided` is the Loader's argument. All ranks must call each method together.
+    """
+
     def __init__(self, kind: Stream, workers: int, divided: bool | None) -> None:
         self._kind, self._workers, self._divided = kind, workers, divided
         self._is_repeatable: bool | None = None
         """Whether the stream begins alike each time. None until that has mattered."""
         self._is_first_epoch = True
 
-    def first_place(self, reading: Reading, share: Share, ranks: distributed.Ranks) -> Place:
-        """The lanes with which this rank begins an epoch."""
-        is_own = self._is_divided(reading, share.total, ranks)
+    def first_position(
+        self, settings: ReadSettings, share: Share, ranks: distributed.Ranks
+    ) -> StreamPosition:
+        """Returns the position, and with it the partitions, at which this rank begins an epoch."""
+        is_own = self._is_divided(settings, share.total, ranks)
         is_first, self._is_first_epoch = self._is_first_epoch, False
         if is_own and self._known(share.total) is None and is_first and ranks.is_first:
             logger.notice(
@@ -41,23 +58,29 @@ class Divider:
         # A stream that the user has divided may have another number of shards on each rank.
         shards = min(ranks.exchange(self._kind.shards)) if is_own else self._kind.shards
         groups = count_groups(shards, part.total, self._workers)
-        starts = self._by_worker(reading)
-        lanes = [
+        starts = self._by_worker(settings)
+        partitions = [
             start._replace(
-                seed=rng.derive(reading.seed, group, number, share.number if is_own else None),
+                seed=rng.derive(settings.seed, group, number, share.number if is_own else None),
                 shard=(group, groups) if groups > 1 else None,
             ).cut(cut)
             for group, cut in part.of(groups)
             for number, start in enumerate(starts)
         ]
-        # Workers that take turns at one lane must all read the same samples in it.
-        if self._workers >= 2 * len(lanes) and self._repeats(reading):
-            lanes = among_workers(lanes, self._workers, share.size)
-        return Place((share.number, share.total), tuple(lanes), is_ranks_own=is_own)
+        # Workers that take turns at one partition must all read the same samples in it.
+        if self._workers >= 2 * len(partitions) and self._repeats(settings):
+            partitions = among_workers(partitions, self._workers, share.size)
+        return StreamPosition((share.number, share.total), tuple(partitions), is_ranks_own=is_own)
 
-    def taken_over(self, place: Place, reading: Reading, ranks: distributed.Ranks) -> Place | None:
-        """A stream that was whole on one rank may divide itself on several. Then it is None."""
-        if self._is_divided(reading, place.share[1], ranks):
+    def taken_over(
+        self, position: StreamPosition, settings: ReadSettings, ranks: distributed.Ranks
+    ) -> StreamPosition | None:
+        """Confirms a position that was made from another number of ranks.
+
+        A stream that was whole on one rank may divide itself on several. The result is then None,
+        with a warning, and the epoch begins again.
+        """
+        if self._is_divided(settings, position.share[1], ranks):
             if ranks.is_first:
                 logger.inexact(
                     "Each rank now has a stream of its own, so the epoch begins again, and repeats "
@@ -66,11 +89,15 @@ class Divider:
             return None
         if ranks.is_first:
             logger.info("On these ranks, the stream's remaining samples come in another order.")
-        return place._replace(is_taken_over=False)
+        return position._replace(is_taken_over=False)
 
-    def compare(self, seen: Landmarks, place: Place, ranks: distributed.Ranks) -> None:
-        """Ranks must find the same samples in one lane, but not in streams of their own."""
-        if place.is_ranks_own:
+    def compare(self, seen: Landmarks, position: StreamPosition, ranks: distributed.Ranks) -> None:
+        """Raises UsageError if the samples so far show that the stream was divided wrongly.
+
+        Ranks must find the same samples in a shard that they share, and different ones in streams
+        of their own.
+        """
+        if position.is_ranks_own:
             is_telling = any(number == LAST or number >= _PAST_HEADERS for _, number in seen)
             shares = ranks.exchange_by_share(tuple(seen.values()) if is_telling else None)
             told = list(filter(None, shares))
@@ -80,7 +107,7 @@ class Divider:
                 "it. Give each rank its own share, or give each the whole stream and leave divided "
                 "out.",
             )
-        elif self._known(place.share[1]) is None:
+        elif self._known(position.share[1]) is None:
             found = {pair for theirs in ranks.exchange(list(seen.items())) for pair in theirs}
             require(
                 len(found) == len(dict(found)),
@@ -90,7 +117,7 @@ class Divider:
             )
 
     def _known(self, shares: int) -> bool | None:
-        """Whether the user has divided the stream. None where only its samples can tell."""
+        """Says whether the user has divided the stream, or None if only its samples can tell."""
         shown = self._kind.is_divided_into(shares)
         if shown is None:
             return self._divided
@@ -98,27 +125,27 @@ class Divider:
         require(self._divided in (None, shown), f"The stream is {fact}. Leave divided out.")
         return shown
 
-    def _is_divided(self, reading: Reading, shares: int, ranks: distributed.Ranks) -> bool:
+    def _is_divided(self, settings: ReadSettings, shares: int, ranks: distributed.Ranks) -> bool:
         if (known := self._known(shares)) is not None:
             return known and shares > 1
         if ranks.size == 1:
             return False
-        openings = set(ranks.exchange(_opening(reading, self._whole(reading))))
+        openings = set(ranks.exchange(_opening(settings, self._whole(settings))))
         if len(openings) == 1:
             return False
         are_reordered = len(set(map(frozenset, openings))) == 1
         require(
-            all(ranks.exchange(self._repeats(reading))) and not are_reordered,
+            all(ranks.exchange(self._repeats(settings))) and not are_reordered,
             "The stream's order differs between the ranks, so the Loader can't tell whether each "
             "has its own share. If it has, give the Loader divided=True. If not, every rank would "
             "get all the samples: make the stream alike on all ranks, with a seed.",
         )
         return True
 
-    def _repeats(self, reading: Reading) -> bool:
+    def _repeats(self, settings: ReadSettings) -> bool:
         if self._is_repeatable is None:
-            whole = self._whole(reading)
-            self._is_repeatable = _opening(reading, whole) == _opening(reading, whole)
+            whole = self._whole(settings)
+            self._is_repeatable = _opening(settings, whole) == _opening(settings, whole)
             if not self._is_repeatable:
                 logger.inexact(
                     "The stream begins differently each time, so it can't be resumed exactly, and "
@@ -127,20 +154,20 @@ class Divider:
                 )
         return self._is_repeatable
 
-    def _whole(self, reading: Reading) -> Lane:
+    def _whole(self, settings: ReadSettings) -> Partition:
         is_told = self._workers and self._kind.may_ask_for_its_worker and self._kind.shards == 1
-        return Lane(reading.seed, worker=(0, 1) if is_told else None)
+        return Partition(settings.seed, worker=(0, 1) if is_told else None)
 
-    def _by_worker(self, reading: Reading) -> list[Lane]:
-        """A lane for each worker if the stream divides itself between them, and otherwise one."""
-        whole, count = self._whole(reading), min(self._workers, self._kind.most_workers)
-        if not whole.worker or count < 2 or not self._repeats(reading):
+    def _by_worker(self, settings: ReadSettings) -> list[Partition]:
+        """Returns a partition for each worker if the stream divides itself, and else one."""
+        whole, count = self._whole(settings), min(self._workers, self._kind.most_workers)
+        if not whole.worker or count < 2 or not self._repeats(settings):
             return [whole]
         told = [whole._replace(worker=(number, count)) for number in range(count)]
-        return [whole] if _opening(reading, told[0]) == _opening(reading, told[1]) else told
+        return [whole] if _opening(settings, told[0]) == _opening(settings, told[1]) else told
 
 
-def _opening(reading: Reading, lane: Lane) -> tuple[str, ...]:
-    """Fingerprints of a lane's first samples."""
-    probe = dataclasses.replace(reading, size=_COMPARED, prepare=sample_fingerprint)
-    return tuple(Cursor(probe, lane).take().content or ())
+def _opening(settings: ReadSettings, partition: Partition) -> tuple[str, ...]:
+    """Returns the fingerprints of a partition's first samples."""
+    probe = dataclasses.replace(settings, size=_COMPARED, prepare=sample_fingerprint)
+    return tuple(Cursor(probe, partition).take().content or ())

@@ -1,4 +1,7 @@
-"""What differs between streams: how one is copied and divided, and how its place is found."""
+"""Hides what differs between streams: how one is copied and divided, and how it seeks.
+
+`Stream` serves any iterable, and its subclasses serve the libraries `datasets` and litdata.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +27,13 @@ _SHUFFLE_HERE = "Leave its shuffle() out, and give the Loader shuffle=True and a
 
 
 def is_stream(dataset: Any) -> bool:
+    """Says whether a dataset is a stream: an IterableDataset, or anything without indices."""
     has_indices = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     return isinstance(dataset, IterableDataset) or not has_indices
 
 
 def require_stream(stream: Any) -> None:
+    """Raises UsageError unless a Loader can iterate over this again in each epoch."""
     name = type(stream).__name__
     require(
         isinstance(stream, Iterable) and not isinstance(stream, DataLoader | set | frozenset),
@@ -42,37 +47,48 @@ def require_stream(stream: Any) -> None:
 
 
 def kind_of(stream: Any) -> Stream:
+    """Wraps a user's stream in the `Stream` class that knows its library."""
     litdata = sys.modules.get("litdata")
     if litdata and isinstance(stream, litdata.StreamingDataset):
         return LitDataStream(stream)
-    return DatasetsStream(stream) if datasets_library.is_one(stream) else Stream(stream)
+    return (
+        DatasetsStream(stream) if datasets_library.is_iterable_dataset(stream) else Stream(stream)
+    )
 
 
 class Stream:
-    """Any iterable. It may have `state_dict`, and `shard` with `num_shards`, as `datasets` has."""
+    """Wraps any iterable, and says what it can do.
+
+    `shards` is its `num_shards` if it has `shard`, as in `datasets`, and else 1. `has_state` says
+    whether it has a `state_dict` that a resume can seek by.
+    """
 
     may_ask_for_its_worker = True
     """Whether it may divide itself by torch's `get_worker_info`."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
-        # On its type, since a wrapper may pass unknown names on to the stream that it changes.
+        # Ask its type, since a wrapper may pass unknown names on to the stream that it changes.
         can_shard = callable(getattr(type(stream), "shard", None))
         self.shards: int = getattr(stream, "num_shards", 1) if can_shard else 1
         self.has_state = hasattr(stream, "load_state_dict") and _needs_no_argument(
             getattr(stream, "state_dict", None)
         )
         self.most_workers = sys.maxsize
-        """Between how many it can divide itself."""
+        """The most workers between which it can divide itself."""
         for inner in datasets_library.streams_in(stream):
             self._allow_for(inner)
 
     def is_divided_into(self, shares: int) -> bool | None:
-        """Whether it is one rank's share already. None where its kind doesn't tell."""
+        """Says whether it is already one of that many ranks' shares, or None if it can't tell."""
         return None
 
     def open(self, shard: tuple[int, int] | None) -> Any:
-        """A copy, or that of one shard out of so many. The user's own object is never read."""
+        """Returns a copy to read, so that the user's own object is never moved.
+
+        With a `shard`, which is an index and a count, the copy has only that part. Raises
+        UsageError if the stream can't be copied.
+        """
         # A deep copy would read a mapped file into memory.
         held = leaves(getattr(self.stream, "__dict__", {}))
         mapped: dict[int, Any] = {id(value): value for value in held if type(value) is np.memmap}
@@ -86,9 +102,11 @@ class Stream:
         return self._shard(twin, *shard) if shard else twin
 
     def state_of(self, twin: Any) -> Any:
+        """Returns the state of a copy that `open` made, for `seek`."""
         return copy.deepcopy(twin.state_dict())
 
     def seek(self, twin: Any, state: Any, read: int) -> None:
+        """Moves a new copy to a saved state, at which `read` samples had come out of it."""
         datasets_library.resume_one_pass_only(twin)
         twin.load_state_dict(copy.deepcopy(state))
 
@@ -96,7 +114,7 @@ class Stream:
         return twin.shard(num_shards=count, index=index)
 
     def _allow_for(self, inner: Any) -> None:
-        """Takes in the limits of a `datasets` stream that this one is, or holds."""
+        """Applies the limits of a `datasets` stream that this one is, or holds."""
         # It divides its files between the workers, and a loop would spin in one that gets none.
         self.most_workers = min(self.most_workers, inner.num_shards)
         if datasets_library.renumbers(inner):
@@ -115,13 +133,15 @@ class Stream:
             if self.has_state:
                 logger.notice(
                     "The stream's state leaves out its shuffle buffer, so a resume will read the "
-                    "epoch again up to its place. %s",
+                    "epoch again up to its position. %s",
                     _SHUFFLE_HERE,
                 )
             self.has_state = False
 
 
 class DatasetsStream(Stream):
+    """An IterableDataset of the `datasets` library, which knows whether it is split by node."""
+
     may_ask_for_its_worker = False
 
     def is_divided_into(self, shares: int) -> bool | None:
@@ -129,7 +149,7 @@ class DatasetsStream(Stream):
 
 
 class LitDataStream(Stream):
-    """It divides itself into any number of shares, and finds its place from a count of samples."""
+    """litdata's StreamingDataset, which has any number of shards and seeks by a count."""
 
     may_ask_for_its_worker = False
 
@@ -158,7 +178,7 @@ class LitDataStream(Stream):
 
 
 def generator_states(stream: Any) -> list[Any]:
-    """Of the random generators among a stream's attributes."""
+    """Returns the states of the random generators among a stream's attributes."""
     states: list[Any] = []
     for value in getattr(stream, "__dict__", {}).values():
         if type(value) is random.Random:

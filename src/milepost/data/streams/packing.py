@@ -1,4 +1,7 @@
-"""Samples as bytes, which is how a shuffle buffer holds them. There is no pickle in them."""
+"""Turns samples into bytes and back, without pickle.
+
+A shuffle buffer holds its samples in this form, so that a save only has to join them.
+"""
 
 import json
 import struct
@@ -15,7 +18,11 @@ _LENGTH = struct.Struct("<Q")
 
 
 def pack(sample: Any) -> bytes:
-    """The length of a JSON outline, that outline, and the raw data that it refers to."""
+    """Returns a sample as the length of a JSON outline, that outline, and the raw data in it.
+
+    Raises UsageError for anything but tensors, arrays, bytes, text and numbers, in dicts, lists and
+    tuples.
+    """
     data = bytearray()
 
     def span(raw: Any) -> list[int]:
@@ -51,6 +58,7 @@ def pack(sample: Any) -> bytes:
 
 
 def unpack(packed: bytes) -> Any:
+    """Rebuilds the sample that `pack` was given. Any mapping comes back as a dict."""
     start = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
     data = memoryview(packed)[start:]
 

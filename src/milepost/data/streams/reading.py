@@ -1,4 +1,8 @@
-"""Reads lanes a batch's worth at a time, in the training's process or in workers."""
+"""Reads partitions of a stream a chunk at a time, in the training process or in workers.
+
+Each chunk arrives with its partition's new position, so the training process always knows where
+every reader stands. A resume seeks by the stream's own state, or else reads up to the position.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from torch.utils.data import IterableDataset
 from milepost.data import rng, set_epoch
 from milepost.data.batches import sample_fingerprint
 from milepost.data.streams.kinds import Stream, generator_states
-from milepost.data.streams.sharding import Lane
+from milepost.data.streams.sharding import Partition
 from milepost.data.workers import in_workers
 from milepost.log import Logger
 from milepost.tensors import private
@@ -22,112 +26,125 @@ logger = Logger(__name__)
 _END = object()
 
 Landmarks = dict[tuple[int, int], str]
-"""By a lane's seed and a sample's number, fingerprints of ever fewer samples, and of the last."""
+"""Fingerprints that the ranks compare, by a partition's seed and a sample's number.
+
+They are of the samples at powers of two, and of the last one under `LAST`.
+"""
 LAST = -1
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What all of an epoch's lanes have in common."""
+class ReadSettings:
+    """The settings that all of an epoch's partitions are read with."""
 
     kind: Stream
     epoch: int
     seed: int
-    """For opening the stream. It is alike on all ranks, which must shuffle its files alike."""
+    """The seed for opening the stream. All ranks have the same, to shuffle its files alike."""
     seed_samples: bool
     size: int
     prepare: Callable[[Any], Any]
-    """For each sample, before the stream goes on."""
+    """It is applied to each sample before the next is read, which may reuse its memory."""
     finish: Callable[[list[Any]], Any]
+    """It makes a chunk's content of its prepared samples."""
 
 
 class Chunk(NamedTuple):
+    """Up to `size` samples of one partition: what `finish` made of them, and their number."""
+
     content: Any
     samples: int
-    lane: Lane | None
-    """The lane after these samples, or None at its end."""
+    partition: Partition | None
+    """The partition after these samples, or None at its end."""
     landmarks: Landmarks
 
 
 class Cursor:
-    """One lane's copy of the stream, which has always given one sample more than is used."""
+    """Reads one partition through its own copy of the stream, from where the partition stands.
 
-    def __init__(self, reading: Reading, lane: Lane) -> None:
-        self._reading, self._kind, self._lane = reading, reading.kind, lane
+    It is always one sample ahead, whose fingerprint lets a resume check that it is at the same
+    position. The stream's randomness comes from the partition's seed, and not from the caller.
+    """
+
+    def __init__(self, settings: ReadSettings, partition: Partition) -> None:
+        self._settings, self._kind, self._partition = settings, settings.kind, partition
         self._stream: Any = None
         self._draws = ""
         with self._apart():
-            if lane.read:
-                self._find_place()
+            if partition.read:
+                self._find_position()
             else:
                 self._open()
-                self._lane = lane._replace(first=self._upcoming())
+                self._partition = partition._replace(first=self._upcoming())
 
     def take(self) -> Chunk:
-        reading, own = self._reading, None
+        """Reads the next chunk, which at the end of the partition may be short or empty."""
+        settings, own = self._settings, None
         samples: list[Any] = []
         landmarks: Landmarks = {}
         with self._apart():
-            while (sample := self._sample) is not _END and len(samples) < reading.size:
+            while (sample := self._sample) is not _END and len(samples) < settings.size:
                 if self._read.bit_count() == 1:
-                    landmarks[self._lane.seed, self._read] = sample_fingerprint(sample)
-                if self._lane.keeps(self._read):
-                    samples.append(reading.prepare(sample))
-                    if len(samples) == reading.size and self._kind.has_state:
+                    landmarks[self._partition.seed, self._read] = sample_fingerprint(sample)
+                if self._partition.keeps(self._read):
+                    samples.append(settings.prepare(sample))
+                    if len(samples) == settings.size and self._kind.has_state:
                         own = self._kind.state_of(self._stream)
                 self._advance()
                 if self._sample is _END:
-                    landmarks[self._lane.seed, LAST] = sample_fingerprint([self._read, sample])
-            rng.seed_host(rng.derive(self._lane.seed, self._lane.cuts, self._read))
-            content = reading.finish(samples) if samples else None
+                    landmarks[self._partition.seed, LAST] = sample_fingerprint([self._read, sample])
+            rng.seed_host(rng.derive(self._partition.seed, self._partition.cuts, self._read))
+            content = settings.finish(samples) if samples else None
         if self._sample is _END:
             return Chunk(content, len(samples), None, landmarks)
-        self._lane = self._lane._replace(
+        self._partition = self._partition._replace(
             read=self._read,
             own=own,
             upcoming=self._upcoming(),
             drew_at=self._drew_at,
             draws=self._draws,
         )
-        return Chunk(content, len(samples), self._lane, landmarks)
+        return Chunk(content, len(samples), self._partition, landmarks)
 
-    def _find_place(self) -> None:
-        """The stream's own state is trusted only if it leads to the sample that came next."""
-        lane, name = self._lane, type(self._kind.stream).__name__
+    def _find_position(self) -> None:
+        """Seeks by the stream's state if that leads to the right sample, and else reads again."""
+        partition, name = self._partition, type(self._kind.stream).__name__
         why = "has no state_dict that says where it is"
         if self._kind.has_state:
             with suppress(Exception):  # If reading it again fails too, that is the error to see.
-                self._open(at_its_place=True)
-                if self._upcoming() == lane.upcoming and self._draws in ("", lane.draws):
-                    self._draws = lane.draws
+                self._open(at_saved_state=True)
+                if self._upcoming() == partition.upcoming and self._draws in ("", partition.draws):
+                    self._draws = partition.draws
                     return
             why = "has a state_dict that leaves something out, or draws random numbers in batches"
         self._open()
-        if self._upcoming() != lane.first and self._kind.has_state:
-            self._open(at_its_place=True)
+        if self._upcoming() != partition.first and self._kind.has_state:
+            self._open(at_saved_state=True)
         else:
             logger.notice(
-                "The stream (a %s) %s, so %d samples are read again to find its place.",
-                *(name, why, lane.read),
+                "The stream (a %s) %s, so %d samples are read again to find its position.",
+                *(name, why, partition.read),
             )
-            while self._sample is not _END and self._read < lane.read:
+            while self._sample is not _END and self._read < partition.read:
                 self._advance()
-        if self._upcoming() != lane.upcoming:
+        if self._upcoming() != partition.upcoming:
             logger.inexact(
                 "The stream (a %s) gives other samples than before, so this resume is not exact. "
                 "It has changed, or has randomness or state that no seed controls.",
                 name,
             )
 
-    def _open(self, *, at_its_place: bool = False) -> None:
-        lane = self._lane
+    def _open(self, *, at_saved_state: bool = False) -> None:
+        partition = self._partition
         self._seed_for(0)
-        self._stream = self._kind.open(lane.shard)
+        self._stream = self._kind.open(partition.shard)
         self._tell_worker()
-        set_epoch.tell(set_epoch.listeners(self._stream), self._reading.epoch, again=True)
-        self._read, self._drew_at = (lane.read, lane.drew_at) if at_its_place else (0, 0)
-        if at_its_place:
-            self._kind.seek(self._stream, lane.own, lane.read)
+        set_epoch.tell(set_epoch.listeners(self._stream), self._settings.epoch, again=True)
+        self._read, self._drew_at = (
+            (partition.read, partition.drew_at) if at_saved_state else (0, 0)
+        )
+        if at_saved_state:
+            self._kind.seek(self._stream, partition.own, partition.read)
         # A stream that works in batches makes its current one again, and needs that one's seed.
         self._seed_for(self._drew_at)
         draws = rng.watch_host()
@@ -137,7 +154,7 @@ class Cursor:
 
     def _advance(self) -> None:
         self._read += 1
-        if not self._reading.seed_samples:
+        if not self._settings.seed_samples:
             self._sample = next(self._samples, _END)
             return
         self._seed_for(self._read)
@@ -147,64 +164,76 @@ class Cursor:
             self._drew_at, self._draws = self._read, digest
 
     def _seed_for(self, index: int) -> None:
-        rng.seed_host(rng.derive(self._lane.seed, index) if index else self._reading.seed)
+        rng.seed_host(rng.derive(self._partition.seed, index) if index else self._settings.seed)
 
     def _upcoming(self) -> str:
-        """The stream's own generators count too, since their effect may not show in one sample."""
+        """Hashes the next sample and the stream's generators, whose effect may show later."""
         if self._sample is _END:
             return ""
         return sample_fingerprint([self._sample, generator_states(self._stream)])
 
     def _tell_worker(self) -> None:
-        """The lane decides what the stream learns, whichever process reads it."""
-        base_seed = self._reading.seed >> 33  # NumPy takes no more than 32 bits.
-        private.pose_as_worker(self._lane.worker, base_seed, self._stream)
+        """Has `get_worker_info` give the partition's worker, whichever process reads it."""
+        base_seed = self._settings.seed >> 33  # NumPy takes no more than 32 bits.
+        private.pose_as_worker(self._partition.worker, base_seed, self._stream)
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
-        with rng.isolated(self._lane.seed, self._lane.read), private.keeping_worker_info():
+        with (
+            rng.isolated(self._partition.seed, self._partition.read),
+            private.keeping_worker_info(),
+        ):
             self._tell_worker()
             yield
 
 
-def next_lane(lanes: Mapping[int, Lane]) -> int:
-    """The one that is furthest behind. A worker's own lanes come in the same order by this."""
-    return min(lanes, key=lambda number: (lanes[number].read, number))
+def next_partition(partitions: Mapping[int, Partition]) -> int:
+    """Returns the number of the partition that is furthest behind, which is read next.
+
+    A worker applies the same rule to its own partitions, so its chunks come in the order wanted.
+    """
+    return min(partitions, key=lambda number: (partitions[number].read, number))
 
 
-def move_on(lanes: dict[int, Lane], number: int, chunk: Chunk) -> None:
-    if chunk.lane is None:
-        del lanes[number]
+def note_progress(partitions: dict[int, Partition], number: int, chunk: Chunk) -> None:
+    """Moves a partition past a chunk that was read from it, or removes it at its end."""
+    if chunk.partition is None:
+        del partitions[number]
     else:
-        lanes[number] = chunk.lane
+        partitions[number] = chunk.partition
 
 
 class _Reader(IterableDataset[Chunk]):
-    def __init__(self, reading: Reading, lanes: dict[int, Lane]) -> None:
-        self._reading, self._lanes = reading, lanes
+    def __init__(self, settings: ReadSettings, partitions: dict[int, Partition]) -> None:
+        self._settings, self._partitions = settings, partitions
 
     def __iter__(self) -> Iterator[Chunk]:
-        lanes, cursors = dict(self._lanes), {}
-        while lanes:
-            number = next_lane(lanes)
+        partitions, cursors = dict(self._partitions), {}
+        while partitions:
+            number = next_partition(partitions)
             if number not in cursors:
-                cursors[number] = Cursor(self._reading, lanes[number])
+                cursors[number] = Cursor(self._settings, partitions[number])
             chunk = cursors[number].take()
-            move_on(lanes, number, chunk)
-            if chunk.lane is None:
+            note_progress(partitions, number, chunk)
+            if chunk.partition is None:
                 del cursors[number]
             yield chunk
 
 
 def start_readers(
-    reading: Reading, lanes: dict[int, Lane], workers: int
+    settings: ReadSettings, partitions: dict[int, Partition], workers: int
 ) -> dict[int, Iterator[Chunk]]:
-    """For each lane, where its chunks come from."""
-    count = min(max(workers, 1), len(lanes))
+    """Deals the partitions out to workers, and returns for each the iterator of its chunks.
+
+    Partitions with one reader share an iterator, so take from them as `next_partition` says.
+    """
+    count = min(max(workers, 1), len(partitions))
     sources: dict[int, Iterator[Chunk]] = {}
     for worker in range(count):
-        own = dict(list(lanes.items())[worker::count])
-        reader = _Reader(reading, own)
-        chunks = in_workers(reader, 1, reading.seed, prefetch_factor=4) if workers else iter(reader)
+        own = dict(list(partitions.items())[worker::count])
+        reader = _Reader(settings, own)
+        chunks = (
+            in_workers(reader, 1, settings.seed, prefetch_factor=4) if workers else iter(reader)
+        )
         sources |= dict.fromkeys(own, chunks)
     return sources

@@ -1,4 +1,8 @@
-"""Who reads which samples of an epoch, and how that changes with the number of ranks."""
+"""Says which rank reads which samples of a stream, and how that changes with the ranks' number.
+
+These are plain values, which a checkpoint holds. `dividing` makes an epoch's first partitions, and
+`reading` advances them.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +23,29 @@ _EVEN_ENOUGH = 8
 
 
 class Cut(NamedTuple):
-    """Of every `period` samples, keeps those from `low` up to `high`."""
+    """A filter that keeps, of every `period` samples, those from `low` up to `high`.
+
+    Its `repr` is part of a seed, so other names would change the random numbers of saved runs.
+    """
 
     period: int
     low: int
     high: int
 
 
-class Lane(NamedTuple):
+class Partition(NamedTuple):
+    """A subset of an epoch's samples, and how far it has been read.
+
+    `seed` is for the randomness of its samples. The fields' names are keys in checkpoints.
+    """
+
     seed: int
     shard: tuple[int, int] | None = None
     """Which of how many parts of the stream, for one that can be divided."""
     worker: tuple[int, int] | None = None
     """The worker's id and the number of workers that the stream is told."""
     cuts: tuple[Cut, ...] = ()
-    """Each applies to what the one before it has kept."""
+    """Each cut applies to what the one before it has kept."""
     read: int = 0
     """How many samples have come out of the stream, kept or not."""
     own: Any = None
@@ -47,6 +59,7 @@ class Lane(NamedTuple):
     """A digest of those numbers."""
 
     def keeps(self, index: int) -> bool:
+        """Says whether the sample with that index in the shard belongs to this partition."""
         for period, low, high in self.cuts:
             rounds, rest = divmod(index, period)
             if not low <= rest < high:
@@ -54,12 +67,13 @@ class Lane(NamedTuple):
             index = rounds * (high - low) + rest - low
         return True
 
-    def cut(self, cut: Cut) -> Lane:
+    def cut(self, cut: Cut) -> Partition:
+        """Returns the partition that has only those of these samples that pass the cut."""
         return self if cut.high - cut.low == cut.period else self._replace(cuts=(*self.cuts, cut))
 
 
 class Share(NamedTuple):
-    """A rank's part of each batch."""
+    """A rank's part of each batch: part `number` of `total`, of `batch_size` samples in all."""
 
     number: int
     total: int
@@ -67,11 +81,15 @@ class Share(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of samples that this rank takes of each batch."""
         low, high = self._bounds
         return high - low
 
     def of(self, groups: int) -> Iterator[tuple[int, Cut]]:
-        """Lays that many equal groups of samples end to end, and takes this share of the whole."""
+        """Lays that many equal groups of samples end to end, and takes this share of the whole.
+
+        Yields the number of each group that it overlaps, and the cut that keeps its part of that.
+        """
         low, high = (groups * bound for bound in self._bounds)
         period = self.batch_size
         for group in range(low // period, -(-high // period)):
@@ -84,37 +102,43 @@ class Share(NamedTuple):
         return size * number // self.total, size * (number + 1) // self.total
 
 
-class Place(NamedTuple):
-    """Where one rank stands within an epoch."""
+class StreamPosition(NamedTuple):
+    """The position of one rank within an epoch of a stream.
+
+    `share` is the rank's number and total, as in `Share`. `buffer` has the packed samples that wait
+    in its shuffle buffer.
+    """
 
     share: tuple[int, int]
-    lanes: tuple[Lane, ...]
-    """Those that have samples left."""
+    partitions: tuple[Partition, ...]
+    """The partitions that have samples left."""
     buffer: tuple[bytes, ...] = ()
     is_ranks_own: bool = False
-    """The user has divided the stream, so no other rank can read these lanes."""
+    """The user has divided the stream, so no other rank can read these partitions."""
     is_taken_over: bool = False
-    """From another number of ranks, and nothing has been drawn since."""
+    """It was made from another number of ranks, and nothing has been drawn since."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the position as plain values and two tensors."""
         # One tensor for the whole buffer keeps a save's cost apart from its number of samples.
         data = np.frombuffer(bytearray().join(self.buffer), np.uint8)
         return {
             "share": self.share,
             "is_ranks_own": self.is_ranks_own,
             "is_taken_over": self.is_taken_over,
-            "lanes": [x._asdict() | {"cuts": list(map(tuple, x.cuts))} for x in self.lanes],
+            "lanes": [x._asdict() | {"cuts": list(map(tuple, x.cuts))} for x in self.partitions],
             "buffer": torch.from_numpy(data),
             "sizes": torch.tensor(list(map(len, self.buffer)), dtype=torch.int64),
         }
 
     @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> Place:
+    def from_state_dict(cls, state: dict[str, Any]) -> StreamPosition:
+        """Makes the position that `state_dict` was called on."""
         data, ends = state["buffer"].cpu().numpy(), [0, *state["sizes"].cumsum(0).tolist()]
-        lanes = [x | {"cuts": tuple(Cut(*cut) for cut in x["cuts"])} for x in state["lanes"]]
+        partitions = [x | {"cuts": tuple(Cut(*cut) for cut in x["cuts"])} for x in state["lanes"]]
         return cls(
             tuple(state["share"]),
-            tuple(Lane(**lane) for lane in lanes),
+            tuple(Partition(**partition) for partition in partitions),
             tuple(data[start:end].tobytes() for start, end in itertools.pairwise(ends)),
             state["is_ranks_own"],
             state["is_taken_over"],
@@ -122,53 +146,58 @@ class Place(NamedTuple):
 
 
 def count_groups(shards: int, ranks: int, workers: int) -> int:
-    """Into how many parts to divide a stream's shards, so that each rank gets about as much."""
+    """Returns into how many groups to divide a stream's shards, so that the ranks get as much."""
     readers = ranks * max(workers, 1)
     if ranks == 1 or shards % readers == 0 or shards >= _EVEN_ENOUGH * readers:
         return min(shards, readers)
     return shards
 
 
-def among_workers(lanes: Sequence[Lane], workers: int, size: int) -> list[Lane]:
-    """Where there are fewer lanes than workers, several take turns at one, a batch at a time."""
-    count = max(workers // len(lanes), 1)
+def among_workers(partitions: Sequence[Partition], workers: int, size: int) -> list[Partition]:
+    """Cuts the partitions finer where there are fewer of them than workers.
+
+    Several workers then take turns at one partition, `size` samples at a time.
+    """
+    count = max(workers // len(partitions), 1)
     turns = [Cut(count * size, turn * size, (turn + 1) * size) for turn in range(count)]
-    return [lane.cut(turn) for lane in lanes for turn in turns]
+    return [partition.cut(turn) for partition in partitions for turn in turns]
 
 
-def place_among(
+def position_on_rank(
     own: dict[str, Any], saved_by: Callable[[int], dict[str, Any]] | None, share: Share
-) -> Place | None:
-    """This rank's place, out of the saved ones. None where the epoch has to begin again.
+) -> StreamPosition | None:
+    """Works out this rank's position from the saved ones, which may be of other ranks.
 
-    `saved_by` gives any share's, and is None where only `own` can be had.
+    `own` is the saved position that this rank was given. `saved_by` returns that of any share, and
+    is None where only `own` can be had. The result is None, with a warning, where the epoch has to
+    begin again. Raises MismatchError if `own` is another rank's and the right one can't be had.
     """
     before, now = tuple(own["share"]), (share.number, share.total)
     if before == now:
-        return Place.from_state_dict(own)
-    change = f"The stream's place was saved on {before[1]} ranks, and there are {now[1]} now."
+        return StreamPosition.from_state_dict(own)
+    change = f"The stream's position was saved on {before[1]} ranks, and there are {now[1]} now."
     if before[1] == now[1]:
         if saved_by is None:
             raise MismatchError(
-                f"This place in the stream is rank {before[0]}'s, and not rank {now[0]}'s. Each "
+                f"This position in the stream is rank {before[0]}'s, and not rank {now[0]}'s. Each "
                 "rank has to save and load its own, as it does through a Checkpointer."
             )
-        return Place.from_state_dict(saved_by(share.number))
+        return StreamPosition.from_state_dict(saved_by(share.number))
     if own["is_ranks_own"] or (saved_by is None and before[1] > 1):
         why = "Each rank had a stream of its own"
         if not own["is_ranks_own"]:
-            why = "Each rank has loaded just one of the saved places"
+            why = "Each rank has loaded just one of the saved positions"
         if share.number == 0:
             logger.inexact(
                 "%s %s, so the epoch begins again, and repeats the samples that it gave.",
                 *(change, why),
             )
         return None
-    lanes: list[Lane] = []
+    partitions: list[Partition] = []
     buffer: list[bytes] = []
     for number, cut in share.of(before[1]):
-        theirs = Place.from_state_dict(saved_by(number) if saved_by else own)
-        lanes += [lane.cut(cut) for lane in theirs.lanes]
+        theirs = StreamPosition.from_state_dict(saved_by(number) if saved_by else own)
+        partitions += [partition.cut(cut) for partition in theirs.partitions]
         low, high = (len(theirs.buffer) * bound // cut.period for bound in cut[1:])
         buffer += theirs.buffer[low:high]
-    return Place(now, tuple(lanes), tuple(buffer), is_taken_over=True)
+    return StreamPosition(now, tuple(partitions), tuple(buffer), is_taken_over=True)
