@@ -6,7 +6,7 @@ from torch import nn
 
 import milepost as mp
 from milepost.checkpoint.load import tensor_reader
-from tests.checkpoint.load.test_holdings import follow, save_run
+from tests.checkpoint.load.test_read_cache import follow, save_run
 from tests.checkpoint.support import file_of, fine_tuning, flip, save
 from tests.cuda.support import Average, keep_the_gpu_busy
 

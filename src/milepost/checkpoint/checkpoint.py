@@ -15,10 +15,7 @@ from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.format.notes import within as notes_within
 from milepost.checkpoint.layouts.discovery import open_layout
-from milepost.checkpoint.layouts.native import PLAIN_MARK as PLAIN_MARK
 from milepost.checkpoint.layouts.native import MilepostLayout, find_manifest
-from milepost.checkpoint.layouts.native import describe_lost_note as describe_lost_note
-from milepost.checkpoint.layouts.native import read_scores as read_scores
 from milepost.checkpoint.layouts.protocol import CheckpointLayout
 from milepost.errors import DamagedError, MismatchError, UsageError, VanishedError, require
 from milepost.runtime.distributed import Ranks
@@ -287,9 +284,8 @@ class Checkpoint:
         return f"Checkpoint({str(self.location)!r})"
 
 
-def checkpoints(directory: Place) -> list[Checkpoint]:
-    """Milepost's checkpoints directly in `directory`, oldest first, damaged ones included."""
-    root = locate(directory)
+def checkpoints_in(root: Location) -> list[Checkpoint]:
+    """Milepost's checkpoints directly in `root`, oldest first, damaged ones included."""
     require(
         not (root / names.MANIFEST).exists() or names.step_of(root.name) is None,
         f"{root} is one checkpoint, not a directory of them. Open it with Checkpoint(path).",

@@ -7,8 +7,7 @@ module looks inside the others.
 
 from __future__ import annotations
 
-from milepost.checkpoint import checkpoint as listing
-from milepost.checkpoint.checkpoint import Checkpoint, newest_first
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in, newest_first
 from milepost.checkpoint.directory.writer_status import status_file
 from milepost.checkpoint.format import names
 from milepost.checkpoint.layouts import discovery
@@ -39,12 +38,12 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
         UsageError: `directory` is itself one checkpoint.
     """
     location = locate(directory)
-    if found := listing.checkpoints(location):
+    if found := checkpoints_in(location):
         return found
     if not (present := location.names()):
         return []
     if {_RUN_RECORD, _RUNS_JOBS} & {*present}:
-        return listing.checkpoints(location / _RUNS_CHECKPOINTS)
+        return checkpoints_in(location / _RUNS_CHECKPOINTS)
     if names.STORE not in present:
         if (inner := directory_of(location)) is not location:
             logger.notice("%s holds no checkpoint itself. They are in %s.", location, inner)
@@ -121,7 +120,7 @@ def resolve_all(location: Location) -> list[Checkpoint]:
     if is_one_checkpoint(location, prefer_weights=False):
         return [resolve(location)]
     require(location.exists(), f"{location} doesn't exist.")
-    return listing.checkpoints(directory_of(location)) or _foreign_saves(location)
+    return checkpoints_in(directory_of(location)) or _foreign_saves(location)
 
 
 def _foreign_saves(location: Location) -> list[Checkpoint]:

@@ -11,9 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from milepost.checkpoint.checkpoint import PLAIN_MARK, Checkpoint
+from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format import names
-from milepost.checkpoint.format.manifest import MAX_BYTES, is_sealed
 from milepost.errors import VanishedError
 from milepost.log import Logger
 from milepost.storage import Location
@@ -99,24 +98,6 @@ def leased_saves(folder: Location, members: list[names.Member], *, repair: bool 
         if is_alive(record):
             leased.add(member.save_id)
     return leased
-
-
-def mark_done(checkpoint: Checkpoint, follower: str) -> None:
-    """Records that a follower has finished with a checkpoint, so that retention needn't wait.
-
-    The mark holds a copy of the follower's scores, so that losing their own file loses nothing.
-    """
-    note, mark = (
-        checkpoint.location / names.note_file(kind, checkpoint.manifest.save_id, follower)
-        for kind in ("scores", "done")
-    )
-    copy = b""
-    with suppress(FileNotFoundError):
-        copy = note.read(MAX_BYTES)
-    if is_sealed(copy):
-        mark.write(copy)
-    elif not mark.exists():
-        mark.write(PLAIN_MARK)
 
 
 def register_follower(root: Location, name: str, first_step: int = 0) -> None:

@@ -6,7 +6,7 @@ Unlike `retention`, it reads the whole directory each time, and gives a verdict 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoints
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in
 from milepost.checkpoint.directory import leases, owner, preservation, retention
 from milepost.checkpoint.directory.removal import drop_optimizers, tidy, unpublish
 from milepost.checkpoint.directory.writer_status import read_status, recorded_pins
@@ -27,7 +27,7 @@ def plan_pruning(root: Location, keep: Keep) -> Verdicts:
 
     Raises UsageError if `keep` ranks by a metric that no checkpoint has.
     """
-    found = checkpoints(root)
+    found = checkpoints_in(root)
     entries = [retention.entry_of(one.manifest) for one in found if one.save_id]
     for entry in entries:
         retention.refresh(root, entry)

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.format import chunks, names
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.errors import DamagedError, MilepostError, UsageError, first_few
 from milepost.log import Logger
 from milepost.runtime.distributed import Ranks
@@ -107,7 +108,7 @@ def restore_newest(
         if step in damage:
             put_aside(step)
         is_fetched = bool(spares and spares.fetch(step))
-        if is_fetched and step in moved and (found := inspect(moved[step])):
+        if is_fetched and step in moved and (found := find_manifest(moved[step])):
             # Older checkpoints may share its damage, and now there is a twin.
             repair(Checkpoint.of(moved[step], found))
         return is_fetched

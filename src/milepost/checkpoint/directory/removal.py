@@ -4,10 +4,10 @@
 while its `unfinished` mark is there. Only the holder of the directory's lock calls these.
 """
 
-from milepost.checkpoint.checkpoint import inspect
 from milepost.checkpoint.directory.leases import leased_saves
 from milepost.checkpoint.format import names, slim
 from milepost.checkpoint.format.manifest import MAX_BYTES, Manifest, decode
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.errors import DamagedError
 from milepost.storage import Location
 from milepost.storage.heartbeat import stamp
@@ -101,7 +101,7 @@ def tidy(folder: Location) -> bool:
 
     A folder with a damaged manifest is left as it is, and one that ends up empty is removed.
     """
-    found = inspect(folder)
+    found = find_manifest(folder)
     if isinstance(found, DamagedError) or folder.is_link():
         return True
     published = found.save_id if found else None

@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect, newest_first
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory.leases import leasing
 from milepost.checkpoint.directory.preservation import KnownSave
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.errors import DamagedError, MilepostError, VanishedError, first_few
 from milepost.log import Logger
 from milepost.runtime.threads import for_each
@@ -270,7 +271,7 @@ def shared_files(checkpoint: Checkpoint | None) -> list[StoredFile]:
 
 
 def _checkpoint_of(stored: StoredFile) -> Checkpoint:
-    found = inspect(stored.folder)
+    found = find_manifest(stored.folder)
     if isinstance(found, Manifest) and stored.file.name in (f.name for f in found.files.values()):
         return Checkpoint.of(stored.folder, found)
     raise VanishedError(f"{stored.location} is no longer a checkpoint's.")

@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from milepost.checkpoint.checkpoint import inspect, read_scores
 from milepost.checkpoint.directory import leases, preservation
 from milepost.checkpoint.directory.preservation import BACKLOG, KnownSave
 from milepost.checkpoint.directory.removal import (
@@ -23,6 +22,7 @@ from milepost.checkpoint.directory.removal import (
 from milepost.checkpoint.directory.retention_index import RetentionIndex
 from milepost.checkpoint.format import names, slim
 from milepost.checkpoint.format.manifest import Manifest
+from milepost.checkpoint.layouts.native import find_manifest, read_scores
 from milepost.checkpoint.policy import Keep
 from milepost.errors import DamagedError
 from milepost.log import Logger
@@ -103,7 +103,7 @@ class Retention:
     def take_stock(self) -> None:
         """Builds the index, and clears what earlier writers have left unfinished."""
         for step in names.steps_in(self._root.names()):
-            found = inspect(self._folder(step))
+            found = find_manifest(self._folder(step))
             manifest = found if isinstance(found, Manifest) else None
             if manifest:
                 self._index.add(entry_of(manifest))
@@ -155,7 +155,7 @@ class Retention:
         """Clears up after a failed save, which may have failed just after publishing."""
         self._untidy.add(step)
         self._check_lock()
-        found = inspect(self._folder(step))
+        found = find_manifest(self._folder(step))
         if isinstance(found, Manifest):
             self._index.add(entry_of(found))
         else:
@@ -387,7 +387,7 @@ class Retention:
             raise
         if is_done:
             entry.optimizer_bytes = 0
-            if isinstance(found := inspect(folder), Manifest):
+            if isinstance(found := find_manifest(folder), Manifest):
                 now = entry_of(found)
                 entry.is_resumable, entry.nbytes = now.is_resumable, now.nbytes
                 entry.own_bytes = now.own_bytes

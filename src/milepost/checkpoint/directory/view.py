@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TypedDict
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoints, describe_lost_note, newest_first
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in, newest_first
 from milepost.checkpoint.directory import leases, missing_checkpoints, preservation, retention
 from milepost.checkpoint.directory.writer_status import (
     MirrorStatus,
@@ -22,6 +22,7 @@ from milepost.checkpoint.directory.writer_status import (
 )
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
+from milepost.checkpoint.layouts.native import describe_lost_note
 from milepost.checkpoint.policy import Keep
 from milepost.errors import DamagedError
 from milepost.storage import Location
@@ -104,7 +105,7 @@ class DirectoryView:
     def reached_by_followers(self) -> dict[str, int]:
         """Returns the newest step that each follower has scored or finished with, by its name."""
         reached = {}
-        for checkpoint in checkpoints(self._root):
+        for checkpoint in checkpoints_in(self._root):
             for note in names.members(checkpoint.location.names()):
                 if note.kind in ("scores", "done") and note.save_id == checkpoint.save_id:
                     reached[note.owner] = checkpoint.step
@@ -119,7 +120,7 @@ class DirectoryView:
         sentence on each file of scores that is damaged or missing.
         """
         described, entries = [], []
-        found = checkpoints(self._root)
+        found = checkpoints_in(self._root)
         for checkpoint in found:
             members = names.members(checkpoint.location.names())
             damage = _damage(checkpoint, members, measure=checkpoint in found[-_MEASURED:])

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from milepost.checkpoint.checkpoint import PLAIN_MARK
 from milepost.checkpoint.directory.preservation import KnownSave
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_BYTES, is_sealed
+from milepost.checkpoint.layouts.native import PLAIN_MARK
 from milepost.storage import Location
 
 Notes = dict[str, bytes]

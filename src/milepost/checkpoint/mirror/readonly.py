@@ -1,6 +1,6 @@
 """What a process that isn't the directory's writer may do with its mirror. It needs no torch."""
 
-from milepost.checkpoint.checkpoint import checkpoints
+from milepost.checkpoint.checkpoint import checkpoints_in
 from milepost.checkpoint.directory import owner, retention
 from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.directory.writer_status import read_status, recorded_mirror, writer_state
@@ -51,7 +51,7 @@ def hand_over(root: Location, target: MirrorTarget) -> None:
             return
         own.refuse_if_copy(target.top, own.turns)
         ours, theirs = (
-            [retention.entry_of(found.manifest) for found in checkpoints(side) if found.save_id]
+            [retention.entry_of(found.manifest) for found in checkpoints_in(side) if found.save_id]
             for side in (root, far)
         )
         step = theirs[-1].step if theirs else None

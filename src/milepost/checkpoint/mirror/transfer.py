@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import TypeVar
 
-from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, inspect, newest_first
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory import leases
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.preservation import Donors
@@ -16,6 +16,7 @@ from milepost.checkpoint.directory.writer_status import WriterState
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.mirror.history import History, read_turns, write_turns
 from milepost.checkpoint.mirror.marks import read_notes
 from milepost.checkpoint.policy import Keep
@@ -95,7 +96,7 @@ class Receiver:
         held: dict[str, File] = {}
         if folder.is_link():
             folder.remove()
-        found = inspect(folder)
+        found = find_manifest(folder)
         same = found if isinstance(found, Manifest) and found.save_id == manifest.save_id else None
         if same and same.dropped and not manifest.dropped:
             held = dict(same.files)

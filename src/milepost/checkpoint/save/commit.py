@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from milepost.checkpoint.checkpoint import Checkpoint, inspect
+from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.preservation import Donors
 from milepost.checkpoint.directory.removal import set_aside
@@ -25,6 +25,7 @@ from milepost.checkpoint.directory.repair import StoredFile
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.save import pipeline_merge
 from milepost.checkpoint.save.dedup import Deduplicator, SteadyFiles
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
@@ -202,7 +203,7 @@ def _open_folder(folder: Location) -> str:
     """Makes the step's folder, marks a new save in it as unfinished, and returns that save's id."""
     if folder.is_link():  # Writing through it would replace another directory's checkpoint.
         folder.remove()
-    elif isinstance(inspect(folder), DamagedError):
+    elif isinstance(find_manifest(folder), DamagedError):
         set_aside(folder)
     save_id = names.new_id()
     folder.make_folder()
