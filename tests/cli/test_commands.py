@@ -202,3 +202,10 @@ def test_every_argument_of_every_command_is_explained():
     for name, parser in build()[1].items():
         assert [action.dest for action in parser._actions if not action.help] == [], name
         assert parser.format_help()
+
+
+def test_train_shows_scores_in_its_summary_and_not_in_a_line_for_each(tmp_path, capsys):
+    assert command("train", "tests.tasks:regress", tmp_path, "--eval.every_steps", 4) == 0
+    printed = capsys.readouterr()
+    assert "eval_dev at step 12: " in printed.out
+    assert "End of evaluation" not in printed.err
