@@ -158,10 +158,11 @@ def forge_manifest(folder, fields):
 
 
 def litter_in(directory):
-    """All that is neither a published checkpoint's file nor the writer's lock or records."""
+    """All that is neither a published checkpoint's file nor the writer's lock, log or records."""
     store = directory / ".milepost"
     wanted = {store, store / "writer.lock", store / "writer.json", store / "saved.json"}
     wanted |= {*store.glob("writer.lock.held"), *store.glob("writer.lock.held/*")}
+    wanted |= {directory / "metrics.jsonl", store / "jobs", *store.glob("jobs/trainer.*.json")}
     for checkpoint in mp.checkpoints(directory):
         files = [file.name for file in checkpoint.manifest.files.values()]
         wanted |= {checkpoint.path, *(checkpoint.path / name for name in ["manifest.json", *files])}

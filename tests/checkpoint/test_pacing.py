@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import milepost as mp
-from milepost.checkpoint.save_schedule import Pace
+from milepost.lifecycle.save_schedule import Pace
 from tests.checkpoint.disks import StallingDisk, WatchedDisk
 from tests.checkpoint.support import numbered, steps_in
 
@@ -77,7 +77,7 @@ def test_a_write_that_hangs_makes_the_next_save_due(tmp_path):
     with mp.Checkpointer(disk.at(tmp_path), every=mp.Every(overhead=0.01)) as saver:
         saver.save(1, numbered(1))
         answers = [saver.is_due(2)]
-        saver._last_saved_at -= 3600
+        saver._cycle.schedule._last_saved_at -= 3600
         answers.append(saver.is_due(3))
         released.set()
     assert answers == [False, True]

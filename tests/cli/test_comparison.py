@@ -9,7 +9,6 @@ import torch
 
 import milepost as mp
 from milepost.cli.views.report_charts import drawable_limit
-from milepost.integrations.hosting import MetricsFile
 from milepost.run.reading.run_comparison import short_names
 from tests.cli.pages import HOSTILE, Page
 from tests.support import command, score_in, train
@@ -33,11 +32,16 @@ def runs(tmp_path_factory):
     return root / "a/run", root / "b/run"
 
 
+def log_row(folder, step, metrics):
+    with (folder / "metrics.jsonl").open("a") as log:
+        print(json.dumps({"step": step, **metrics}), file=log)
+
+
 def own_loop(folder, scores, metric="eval_f1", mode="max"):
-    """Leaves what the plug-ins for other libraries' trainers do."""
+    """A loop that keeps its own log."""
     with mp.Checkpointer(folder, keep=mp.Keep(last=1, best=1, metric=metric, mode=mode)) as saver:
         for step, score in enumerate(scores, 1):
-            MetricsFile(folder).write(step, {"loss": 1 / step, metric: score})
+            log_row(folder, step, {"loss": 1 / step, metric: score})
             saver.save(step, {"weights": torch.ones(1)}, {metric: score})
     return folder
 
@@ -90,9 +94,10 @@ def test_the_checkpoints_scores_are_drawn_only_where_the_log_does_not_have_them(
     logged = [own_loop(tmp_path / name, [0.1, 0.5]) for name in "abc"]
     kept = "eval_f1 of the kept checkpoints"
     assert kept not in compare(tmp_path, *logged).charts()
-    MetricsFile(logged[1]).write(2, {"eval_f1": 0.9})
+    log_row(logged[1], 2, {"eval_f1": 0.9})
     assert compare(tmp_path, *logged[:2]).charts()[kept] == ["a", "b"]
-    (logged[2] / "metrics.jsonl").unlink()
+    for log in logged[2].rglob("metrics.jsonl"):
+        log.unlink()
     assert compare(tmp_path, logged[0], logged[2]).charts()[kept] == ["a", "c"]
 
 

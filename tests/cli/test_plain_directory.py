@@ -59,7 +59,7 @@ def test_the_report_draws_the_later_row_of_a_step_and_the_checkpoints_scores(tmp
     history = read_report(RunDirectory(tmp_path), describe_plain(locate(tmp_path))).history
     assert history.curves == {
         "loss": {"train": {10: 0.9, 20: 0.8, 30: 0.75}, "judge": {10: 2}},
-        "val/loss": {"train": {20: 0.5}, "checkpoints": {10: 0.4, 20: 0.5}},
+        "val/loss": {"train": {10: 0.4, 20: 0.5}, "checkpoints": {10: 0.4, 20: 0.5}},
         "norm": {"train": {30: float("inf")}},
     }
     assert (history.best_curve, history.best.step) == ("val/loss", 10)

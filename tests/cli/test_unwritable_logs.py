@@ -10,9 +10,9 @@ import sys
 import pytest
 
 import milepost as mp
-from milepost.integrations.hosting import MetricsFile
-from milepost.run.logs import TrainingLogs
+from milepost.run.directory import RunDirectory
 from milepost.run.metrics_log import read_metrics
+from milepost.run.training_log import TrainingLog
 from milepost.storage import locate
 from milepost.storage.local import LocalLocation
 from milepost.storage.local_files import LocalLog, LocalWriter
@@ -69,6 +69,12 @@ def test_metrics_that_cannot_be_logged_cost_one_warning_and_no_step(tmp_path, mo
     assert logged_steps(tmp_path / "train") == ([2, 4, 6], [2, 4, 6])
 
 
+def log_in(folder):
+    run = RunDirectory(folder)
+    run.train = run.root
+    return TrainingLog(run)
+
+
 def logged_steps(folder):
     rows = [row["step"] for row in read_metrics(locate(folder))]
     return rows, [step for step, _ in scalars(folder)["loss"]]
@@ -118,7 +124,7 @@ def test_rows_that_can_be_put_nowhere_are_named_at_the_end(tmp_path, monkeypatch
 def test_a_kill_leaves_no_hole_before_a_checkpoint_whose_rows_were_held(
     tmp_path, monkeypatch, resumed_step
 ):
-    killed = TrainingLogs(locate(tmp_path), lambda step: 0)
+    killed = log_in(tmp_path)
     killed.open(0)
     with monkeypatch.context() as patch:
         patch.setattr(LocalLog, "append", no_space)
@@ -126,7 +132,7 @@ def test_a_kill_leaves_no_hole_before_a_checkpoint_whose_rows_were_held(
             killed.write(step, 0, {"loss": step / 7})
             if step % 2 == 0:
                 killed._before_publishing()
-    logs = TrainingLogs(locate(tmp_path), lambda step: 0)
+    logs = log_in(tmp_path)
     assert logs.open(resumed_step) == {"loss": resumed_step / 7}
     logs.end(resumed_step)
     steps = list(range(1, resumed_step + 1))
@@ -134,7 +140,7 @@ def test_a_kill_leaves_no_hole_before_a_checkpoint_whose_rows_were_held(
 
 
 def test_rows_outlast_a_roll_back_on_a_full_disk_however_many_they_are(tmp_path, monkeypatch):
-    logs = TrainingLogs(locate(tmp_path), lambda step: 0)
+    logs = log_in(tmp_path)
     with monkeypatch.context() as patch:
         fill_disk_for(patch, "")
         logs.open(0)
@@ -149,7 +155,7 @@ def test_rows_outlast_a_roll_back_on_a_full_disk_however_many_they_are(tmp_path,
 def test_rows_for_a_bucket_that_is_away_are_written_or_reported(tmp_path, monkeypatch, comes_back):
     folder = locate(f"memory://{tmp_path}")
     folder.make_folder()
-    logs = TrainingLogs(folder, lambda step: 0)
+    logs = log_in(folder)
     logs.open(0)
     monkeypatch.setattr(Store, "put", no_space)
     logs.write(1, 0, {"loss": 1.0})
@@ -170,7 +176,7 @@ def test_rows_that_met_a_full_disk_are_written_once_there_is_room(
     tmp_path, monkeypatch, failing, last_full_step
 ):
     monkeypatch.setattr(*failing, no_space)
-    logs = TrainingLogs(locate(tmp_path), lambda step: 0)
+    logs = log_in(tmp_path)
     logs.open(0)
     for step in range(1, 9):
         logs.write(step, 0, {"loss": step / 8})
@@ -183,7 +189,7 @@ def test_rows_that_met_a_full_disk_are_written_once_there_is_room(
 
 
 def test_a_checkpoint_is_published_after_the_rows_that_were_waiting(tmp_path, monkeypatch):
-    logs = TrainingLogs(locate(tmp_path), lambda step: 0)
+    logs = log_in(tmp_path)
     logs.open(0)
     with monkeypatch.context() as full_disk:
         full_disk.setattr(LocalLog, "append", no_space)
@@ -192,13 +198,3 @@ def test_a_checkpoint_is_published_after_the_rows_that_were_waiting(tmp_path, mo
         saver.save(1, numbered(1))
     assert [row["step"] for row in read_metrics(locate(tmp_path))] == [1]
     logs.close()
-
-
-def test_another_trainer_s_log_goes_on_once_it_can_be_written(tmp_path, caplog):
-    log = MetricsFile(tmp_path / "late")
-    for step in (1, 2):
-        log.write(step, {"loss": 1.0})
-    (tmp_path / "late").mkdir()
-    log.write(3, {"loss": 1.0})
-    assert [row["step"] for row in read_metrics(locate(tmp_path / "late"))] == [1, 2, 3]
-    assert caplog.text.count("rows wait in memory") == 1

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pytest
@@ -14,7 +13,6 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import milepost as mp
-from milepost.integrations.hosting import StopSignals
 from tests.checkpoint.disks import quick
 from tests.checkpoint.support import assert_same, copy_of, resume, save, steps_in
 from tests.cuda.support import fine_tuning_on_the_gpu, keep_the_gpu_busy, step, trained
@@ -124,7 +122,7 @@ def save_after_disagreeing(directory):
     """The ranks plan differently, so each takes its snapshot again, with another layout."""
     state = fine_tuning_on_the_gpu()
     with mp.Checkpointer(quick(directory)) as saver:
-        saver._pipeline._grouping.takes_hints = dist.get_rank() == 1
+        saver._writer._pipeline._grouping.takes_hints = dist.get_rank() == 1
         assert_same(saver.save(0, state).result().load(), copy_of(state))
 
 
@@ -228,17 +226,19 @@ def test_a_sidecar_takes_the_spare_gpu_and_a_bare_cuda_call_means_that_one(tmp_p
     assert torch.cuda.current_device() == 0
 
 
-def agree_on_a_signal():
+def agree_on_a_signal(folder):
     dist.new_group = None  # Its sockets would bind to whatever the host's name resolves to.
-    with suppress(mp.Interrupted), StopSignals() as signals:
+    state = {"weights": torch.ones(2).cuda()}
+    with pytest.raises(mp.Interrupted) as stop, mp.Checkpointer(folder, every=mp.Every(9)) as saver:
+        saver.maybe_save(1, state)
         if dist.get_rank():
             signal.raise_signal(signal.SIGUSR1)
-        agreed = signals.agreed()
-    return agreed
+        saver.maybe_save(2, state)
+    return stop.value.code - 128
 
 
-def test_the_plug_ins_agree_on_a_signal_through_mileposts_own_channel():
-    assert on_two_gpus(agree_on_a_signal) == [signal.SIGUSR1] * 2
+def test_the_ranks_agree_on_a_signal_through_mileposts_own_channel(tmp_path):
+    assert on_two_gpus(agree_on_a_signal, tmp_path) == [signal.SIGUSR1] * 2
 
 
 class FailingOnOneRank(Regress):

@@ -104,7 +104,7 @@ def test_deterministic_modes_filling_of_new_memory_never_lands_on_the_snapshot(t
             saver.save(number, state).result()
             step(state)
         expected = copy_of(state)
-        [stream] = saver._pipeline._streams.of([state["model"][0].weight])
+        [stream] = saver._writer._pipeline._streams.of([state["model"][0].weight])
         with torch.cuda.stream(stream._side):
             keep_the_gpu_busy()
         torch.use_deterministic_algorithms(True)

@@ -91,7 +91,7 @@ def test_one_pinned_buffer_serves_every_save(tmp_path):
     state = trained(8)
     with mp.Checkpointer(tmp_path) as saver:
         saver.warm(state)
-        buffer = saver._pipeline.buffer
+        buffer = saver._writer._pipeline.buffer
         memory = torch.frombuffer(buffer.view(0, buffer.size), dtype=torch.uint8)
         for number in range(3):
             saver.save(number, state).result()
@@ -107,7 +107,7 @@ def test_a_state_larger_than_the_ring_is_saved_as_it_was(tmp_path, overlap):
         for number in range(2):
             saved.append((copy_of(state), saver.save(number, state)))
             step(state)
-        assert 0 < saver._pipeline.buffer.size <= ring
+        assert 0 < saver._writer._pipeline.buffer.size <= ring
     for expected, future in saved:
         assert future.result().nbytes > 5 * ring
         assert_same(future.result().load(), expected)
@@ -239,7 +239,7 @@ def test_a_step_that_could_be_captured_overlaps_as_long_as_it_is_not(tmp_path):
     with mp.Checkpointer(tmp_path, overlap="auto") as saver:
         saver.warm(state)
         expected, future = copy_of(step(state)), saver.save(1, state)
-        assert saver._unsettled.snapshot.is_deferred
+        assert saver._writer._unsettled.snapshot.is_deferred
         step(state)
     assert_same(future.result().load(), expected)
 
@@ -258,7 +258,7 @@ def test_after_an_untracked_write_the_save_is_taken_again_at_a_later_step(tmp_pa
             for slots in state["optimizer"].state.values():
                 slots["exp_avg_sq"].data.fill_(7)
             disk.release()
-            saver._join()
+            saver._writer._join()
             assert bool(future) == (number < 102)
     assert steps_in(tmp_path) == [101]
     assert_same(mp.checkpoints(tmp_path)[0].load(), expected[101])

@@ -210,7 +210,7 @@ def test_a_task_that_writes_moments_in_its_loss_trains_on_and_saves_whole_steps(
             if result.step == 4:
                 has_written.clear()
             if result.step == 5:
-                trainer._checkpointer._join()
+                trainer._cycle.writer._join()
 
     complete = Snapshot.complete
     monkeypatch.setattr(Snapshot, "complete", lambda s: has_written.wait(PATIENCE) and complete(s))

@@ -2,9 +2,9 @@
 
 import pytest
 
+from milepost.lifecycle.stopwatch import Stopwatch
 from milepost.lifecycle.watchdog.board import Board
 from milepost.lifecycle.watchdog.monitor import Judge
-from milepost.trainer.stopwatch import Stopwatch
 
 
 class Watched:

@@ -35,7 +35,6 @@ from milepost.checkpoint.resolver import (
     resolve_all,
 )
 from milepost.checkpoint.watching import Watcher, watch
-from milepost.checkpoint.writer_registry import Tenancy, take_over_from_idle
 
 if TYPE_CHECKING:
     from milepost.checkpoint.conversion import convert
@@ -77,7 +76,6 @@ __all__ = [
     "Rehearsal",
     "ScoreName",
     "StateIndex",
-    "Tenancy",
     "TorchSaveLayout",
     "Watcher",
     "amend_values",
@@ -116,7 +114,6 @@ __all__ = [
     "resolve",
     "resolve_all",
     "step_of",
-    "take_over_from_idle",
     "walk",
     "watch",
     "writer_state",

@@ -1,8 +1,11 @@
-"""The directory's one writer, as a training loop sees it."""
+"""The one writer of a directory of checkpoints, which saves states and restores the newest.
+
+This is the store's front for writing. It knows nothing of steps that don't save, of signals or of
+logs: `milepost.lifecycle` adds those for a training loop. Exports use it bare.
+"""
 
 from __future__ import annotations
 
-import errno
 import operator
 import sys
 import time
@@ -20,15 +23,12 @@ from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.locations import Places
 from milepost.checkpoint.mirror.target import MirrorTarget
-from milepost.checkpoint.policy import Every, Keep, Overlap
+from milepost.checkpoint.policy import Keep, Overlap
 from milepost.checkpoint.save.commit import Save, explain_failure
 from milepost.checkpoint.save.overlap import StepWatches
 from milepost.checkpoint.save.pipeline import Pipeline, Request
 from milepost.checkpoint.save.staging import Buffer
-from milepost.checkpoint.save_schedule import EpochCount, Pace
 from milepost.checkpoint.state.parts import StateIndex, check_state
-from milepost.checkpoint.writer_registry import Tenancy, in_use, take_over_from_idle
-from milepost.device import cuda
 from milepost.errors import (
     MilepostError,
     OvertakenError,
@@ -42,13 +42,17 @@ from milepost.runtime.distributed import Ranks
 from milepost.runtime.launcher import end_with_launcher
 from milepost.runtime.threads import WaitableThread
 from milepost.storage import Place, locate
-from milepost.tensors import buffers
+from milepost.storage.failures import is_over_quota
 
 logger = Logger(__name__)
 
 
-class Listeners:
-    """Calls the user's listeners. One's failure is raised later, so that it costs no checkpoint."""
+State = Mapping[str, Any]
+Outcome = Literal["finished", "stopped", "failed"]
+
+
+class _Listeners:
+    """Calls the user's listeners, and keeps a failure for later, so that it costs no checkpoint."""
 
     def __init__(self, listeners: Iterable[object]) -> None:
         self._listeners = list(listeners)
@@ -74,30 +78,17 @@ class Listeners:
         return failure
 
 
-State = Mapping[str, Any]
-Outcome = Literal["finished", "stopped", "failed"]
-
-
 class CheckpointWriter:
-    """Saves a state in the background and resumes it. Leaving its `with` waits and raises.
+    """Holds a directory's lock, saves states there in the background, and restores the newest.
 
-    A save first copies the state, and then writes the copy in the background. With `overlap`, the
-    copying also runs in the background, during the next forward and backward pass: `"optimizer"`
-    for the optimizers' state, and `"all"` for the parameters too, if only optimizers write them.
-    `"auto"` is `"optimizer"` for state on a CUDA GPU, and `"none"` elsewhere.
-    `memory` is the most host bytes that a save may hold; what doesn't fit holds the loop longer.
-    `mirror` is a second place, to which checkpoints are copied and from which they are resumed.
-    Under `torch.distributed` every rank makes the same calls, unless `collective` is False.
-    `take_over` first closes an idle Checkpointer or Trainer of this process that has the directory.
-    A save below the directory's newest step is refused, since a resume would pass it over. Where
-    nobody resumes, as in a folder of exported weights, `in_order=False` allows it.
+    A save first copies the state, and then writes the copy on a thread. Leaving the `with` block
+    waits for that, and raises its error. The arguments are those of `milepost.Checkpointer`.
     """
 
     def __init__(
         self,
         directory: Place,
         *,
-        every: Every | None = None,
         keep: Keep = Keep(),  # noqa: B008
         listeners: Iterable[object] = (),
         background: bool = True,
@@ -106,21 +97,16 @@ class CheckpointWriter:
         collective: bool = True,
         memory: int | None = None,
         mirror: Place | MirrorTarget | None = None,
-        take_over: bool = False,
         in_order: bool = True,
     ) -> None:
-        require(every is None or isinstance(every, Every), "every must be like Every(steps=500).")
         require(isinstance(keep, Keep), "keep must be like Keep(last=3).")
         require_choice("overlap", overlap, get_args(Overlap))
         require_count("memory", memory, optional=True)
         self.metrics = CheckpointMetrics(label)
         self.resumed: Checkpoint | None = None
-        self._every = every
         self.checks_metric = True
         """Whether a `Keep.metric` that the scores refute raises. A Trainer checks it itself."""
-        self._pace = Pace(every.overhead) if every and every.overhead else None
-        self._epochs = EpochCount(every.epochs) if every and every.epochs else None
-        self._listeners = Listeners(listeners)
+        self._listeners = _Listeners(listeners)
         self._background = background
         self._overlap: Overlap = overlap if background else "none"
         self._worker: WaitableThread | None = None
@@ -128,53 +114,51 @@ class CheckpointWriter:
         """The save in flight, while it still relies on tensors that the next step will write."""
         self._may_need_retake = False
         self._pinned, self._ranked_metric = frozenset[int](), keep.best and keep.metric
-        self._rnn_hooks = ExitStack()
         self._watches = StepWatches(self.finish_copy, only_on_gpus=overlap == "auto")
-        self._has_seen_state = False
         self._failure: Exception | None = None
         self._failure_raised = False
         self._last_step: int | None = None
         self._in_order = in_order
         self._newest_step: int | None = None
         """The directory's, as every rank knows it. None where rank 0 must be asked."""
-        self._previous_step: int | None = None
-        """The last that was saved, resumed or found not to be due."""
         self._durable_step = 0
-        self._last_saved_at = self._protected_until = time.monotonic()
+        self._protected_until = time.monotonic()
         self._closed = False
         end_with_launcher()
         self._root = locate(directory)
         self._places = places = Places(self._root, mirror)
-        if take_over:
-            take_over_from_idle(self._root)
         # The loop and the writing thread run at the same time, so each has a channel of its own.
         with ExitStack() as stack:
-            self._ranks = stack.enter_context(closing(Ranks(alone=not collective)))
+            self.ranks = stack.enter_context(closing(Ranks(alone=not collective)))
+            """The channel of the loop's thread, which its caller may use too."""
             self._writing_ranks = stack.enter_context(closing(Ranks(alone=not collective)))
             stack.callback(places.abandon, "failed")
             places.open(self._writing_ranks, keep, label)
             own_root = places.nodes.writing_root
-            self._pipeline = Pipeline(own_root, memory, self._ranks.rank, self._ranks.size)
+            self._pipeline = Pipeline(own_root, memory, self.ranks.rank, self.ranks.size)
             stack.pop_all()
         self._owner = places.owner
         if self._owner:
             notify = partial(self._listeners.notify, "_before_publishing")
             self._owner.before_publishing = partial(places.before_publishing, notify)
         self._finalizer = weakref.finalize(self, _release_unclosed, self._pipeline.buffer, places)
-        self._tenancy = Tenancy(self._root, "Checkpointer", self._leave, self._ranks.size)
-        with self._tenancy:
-            self._listeners.notify("begin")
+        self._listeners.notify("begin")
 
     @property
     def directory(self) -> Path | str:
+        """The directory's path, or its URL."""
         return self._root.path
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether this rank's last save is still being written."""
+        return bool(self._worker and not self._worker.has_ended)
 
     @property
     def last_step(self) -> int | None:
         """The step last saved or resumed. None once that is retired, or a failure is raised."""
         return self._last_step
 
-    @in_use
     def resume(
         self, state: State | Callable[[Checkpoint], State], *, step: int | None = None
     ) -> int:
@@ -186,8 +170,7 @@ class CheckpointWriter:
         self._require_open()
         require_count("step", step, least=0, optional=True)
         if not callable(state) or hasattr(state, "state_dict"):
-            self._watch_optimizers(state)  # type: ignore[arg-type]
-            self._following(state)  # type: ignore[arg-type]
+            self.watch_optimizers(state)  # type: ignore[arg-type]
         self._join()
         started = time.monotonic()
         if self._was_overtaken:  # The state that it would have held is given up now.
@@ -195,63 +178,33 @@ class CheckpointWriter:
 
         def restore(checkpoint: Checkpoint) -> None:
             def get_state() -> State:
-                return self._following(state(checkpoint) if callable(state) else state)
+                return state(checkpoint) if callable(state) else state
 
-            checkpoint.restore_among(self._ranks, get_state)
+            checkpoint.restore_among(self.ranks, get_state)
 
-        self.resumed = self._places.restore(self._ranks, restore, step)
+        self.resumed = self._places.restore(self.ranks, restore, step)
         self._pipeline.start_over(self.resumed)
-        self._newest_step, self._previous_step = None, self.resumed.step if self.resumed else 0
+        self._newest_step = None
         if self.resumed is None:
             return 0
-        if self._epochs:
-            self._epochs.note_saved()
         self._last_step = self._durable_step = self.resumed.step
-        self._last_saved_at = self._protected_until = time.monotonic()
-        self.metrics.read.observe(self._last_saved_at - started)
+        self._protected_until = time.monotonic()
+        self.metrics.read.observe(self._protected_until - started)
         return self.resumed.step
 
-    def maybe_save(
-        self, step: int, state: State, metrics: Mapping[str, Any] | None = None
-    ) -> Future[Checkpoint] | None:
-        """Saves where `every` says that it is time."""
-        if not self._has_seen_state:
-            self._watch_optimizers(state)
-        self._following(state)
-        return self.save(step, state, metrics) if self.is_due(step) else None
-
-    @in_use
-    def is_due(self, step: int) -> bool:
-        """With `Every(overhead=…)` it also times the steps, so ask at each one."""
-        every = self._every
-        require(every, "maybe_save needs an interval: Checkpointer(…, every=Every(steps=500)).")
-        assert every is not None
-        if self.needs_retake():
-            return True
-        if step == self._last_step:
-            return False
-        if every.steps:
-            return self._has_passed_multiple(step, every.steps)
-        if self._epochs:
-            return self._epochs.is_due()
-        if self._pace:
-            return self._ranks.largest([self._seconds_left(self._pace, step)])[0] <= 0
-        waited = time.monotonic() - self._last_saved_at
-        return self._ranks.largest([waited])[0] >= (every.seconds or 0)
-
     def needs_retake(self) -> bool:
-        """Whether the last save was dropped, since the state changed under it. `is_due` asks this.
+        """Whether the last save was dropped, since the state changed under it.
 
         That is so from when it is known until the next save. All ranks must ask together.
         """
         if not self._may_need_retake:
             return False
-        is_writing = bool(self._worker and not self._worker.has_ended)
-        is_writing_anywhere, was_dropped = self._ranks.largest([is_writing, self._was_overtaken])
+        is_writing_anywhere, was_dropped = self.ranks.largest(
+            [self.is_writing, self._was_overtaken]
+        )
         self._may_need_retake = bool(is_writing_anywhere or was_dropped)
         return bool(was_dropped)
 
-    @in_use
     def save(
         self, step: int, state: State, metrics: Mapping[str, Any] | None = None
     ) -> Future[Checkpoint]:
@@ -275,16 +228,11 @@ class CheckpointWriter:
         request = Request(
             step, time.time(), state, metrics or {}, self._overlap, vouch_for, may_assume
         )
-        save = self._pipeline.begin(request, self._ranks)
+        save = self._pipeline.begin(request, self.ranks)
         self._unsettled = save if save.snapshot.is_deferred or save.survey.is_assumed else None
-        self._may_need_retake = save.may_be_overtaken or self._ranks.size == 1
-        if self._pace:
-            self._pace.note_save(step, started)
-        if self._epochs:
-            self._epochs.note_saved()
-        self._failure, self._last_step = None, step
-        self._newest_step = self._previous_step = step
-        self._last_saved_at = taken = time.monotonic()
+        self._may_need_retake = save.may_be_overtaken or self.ranks.size == 1
+        self._failure, self._last_step, self._newest_step = None, step, step
+        taken = time.monotonic()
         earlier = self._listeners.take_failure()
         future: Future[Checkpoint] = Future()
         future.set_running_or_notify_cancel()
@@ -300,13 +248,19 @@ class CheckpointWriter:
             self.wait()
         return future
 
-    @in_use
     def warm(self, state: State) -> None:
         """Prepares the buffer for this state in the background, so that its first save is fast."""
         self._require_open()
         self._join()
-        self._watch_optimizers(state)
+        self.watch_optimizers(state)
         self._start(self._pipeline.warm(state))
+
+    def watch_optimizers(self, state: State) -> None:
+        """Hooks the state's optimizers early, since a copy overlaps only after a step is seen."""
+        check_state(state)
+        if self._overlap != "none" and not self._closed:
+            for optimizer in StateIndex(state).optimizers:
+                self._watches.add(optimizer)
 
     def finish_copy(self) -> None:
         """Waits for an overlapped copy. The optimizers' steps call this by themselves."""
@@ -333,6 +287,11 @@ class CheckpointWriter:
             self._raise_failure()
         if failure := self._listeners.take_failure():
             raise failure
+
+    def wait_unless_dropped(self) -> None:
+        """As `wait`, for a caller that is about to save again or to give up the saved step."""
+        with suppress(OvertakenError):
+            self.wait()
 
     def pin(self, step: int | Iterable[int] | None) -> None:
         """Keeps this step, or these, whatever `keep` says, in place of any pinned before."""
@@ -377,16 +336,14 @@ class CheckpointWriter:
             return
         self._join()
         self._closed = True
-        self._tenancy.end()
         self._finalizer.detach()
         self._watches.close()
-        self._rnn_hooks.close()
         with ExitStack() as stack:
-            stack.callback(self._ranks.close)
+            stack.callback(self.ranks.close)
             stack.callback(self._writing_ranks.close)
             ending: Outcome = "failed" if self._failure else outcome
             if ending == "stopped":
-                stack.callback(self._places.leave_together, self._ranks)
+                stack.callback(self._places.leave_together, self.ranks)
             stack.callback(self._listeners.guard, lambda: self._places.release(ending))
             stack.callback(self._pipeline.buffer.release)
             if self._owner and ending == "finished":
@@ -398,13 +355,11 @@ class CheckpointWriter:
         self.wait()
 
     def __enter__(self) -> Self:
-        self._tenancy.__enter__()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._tenancy.__exit__()
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return self.close()
         try:
@@ -413,9 +368,6 @@ class CheckpointWriter:
             if failure is not error:  # What ended the loop stays the error that the caller sees.
                 error.add_note(f"Closing the checkpointer failed too: {failure}")
         return None
-
-    def _leave(self) -> None:
-        self.close(outcome="stopped")  # So that followers wait for the next writer.
 
     def _prune(self, *, thorough: bool = False, is_final: bool = False) -> None:
         def prune(owner: DirectoryOwner) -> None:
@@ -426,54 +378,18 @@ class CheckpointWriter:
         if self._owner:
             self._listeners.guard(partial(prune, self._owner))
 
-    def _has_passed_multiple(self, step: int, interval: int) -> bool:
-        """A step may advance by more than 1, as a count of tokens does, and so skip a multiple."""
-        previous = step if self._previous_step is None else self._previous_step
-        if step % interval == 0 or step // interval > previous // interval:
-            return True
-        self._previous_step = int(step)  # A tensor that counts the steps changes in place.
-        return False
-
     def _require_in_order(self, step: int) -> None:
         if not self._in_order:
             return
         # Whether ranks ask mustn't depend on the step, in which they may wrongly differ.
-        if (newest := self._newest_step) is None or (step < newest and self._ranks.size == 1):
-            newest = self._ranks.on_first(lambda: self._owner.newest_step if self._owner else None)
+        if (newest := self._newest_step) is None or (step < newest and self.ranks.size == 1):
+            newest = self.ranks.on_first(lambda: self._owner.newest_step if self._owner else None)
         require(
             newest is None or step >= newest,
             f"{self._root} already holds the later step {newest}, so a resume would pass over step "
             f"{step}, and Keep would delete it first. To go on from there, call resume(state) and "
             "count from the step that it returns. To go back, call resume(state, step=…). For a "
             "new run, use another directory.",
-        )
-
-    def _watch_optimizers(self, state: State) -> None:
-        """Hooks the optimizers early, since a copy overlaps only after a step has been seen."""
-        check_state(state)
-        self._has_seen_state = True
-        index = StateIndex(state)
-        for module in index.modules.values():
-            buffers.note_as_built(module)
-            self._rnn_hooks.enter_context(cuda.resumable_rnn_dropout(module))
-        if self._overlap != "none" and not self._closed:
-            for optimizer in index.optimizers:
-                self._watches.add(optimizer)
-
-    def _following(self, state: State) -> State:
-        if self._epochs:
-            self._epochs.follow(state)
-        return state
-
-    def _seconds_left(self, pace: Pace, step: int) -> float:
-        now, is_writing = time.monotonic(), self._worker and not self._worker.has_ended
-        done = None if is_writing else (self.metrics.blocked.last, self.metrics.written.last)
-        pace.note_step(step, now, done)
-        # Behind a write that hangs no save would ever be due, and nobody would notice.
-        written = self.metrics.written
-        patience = max(60.0, 10 * written.last) if written.count else 1800.0
-        return (
-            0.0 if is_writing and now - self._last_saved_at > patience else pace.seconds_left(now)
         )
 
     @property
@@ -485,7 +401,7 @@ class CheckpointWriter:
             checkpoint = self._commit(save, is_needed)
         except Exception as error:
             # The caller of an interrupted save has had its exception, and may want to save again.
-            was_heard = save.snapshot.was_interrupted and self._ranks.size == 1
+            was_heard = save.snapshot.was_interrupted and self.ranks.size == 1
             self._failure, self._failure_raised = error, was_heard
             self._last_step = None if was_heard else self._last_step
             future.set_exception(error)
@@ -526,7 +442,7 @@ class CheckpointWriter:
                 with suppress(OSError, MilepostError):  # The next writer clears what stays.
                     owner.clear_failed_save(save.step)
                     # A quota doesn't show in the free space, so only a failure tells of it.
-                    if isinstance(error, OSError) and error.errno == errno.EDQUOT:
+                    if is_over_quota(error):
                         owner.make_room(needed, is_over_quota=True)
             if not isinstance(error, Exception):
                 raise
@@ -558,7 +474,6 @@ class CheckpointWriter:
         raise self._failure
 
     def _require_open(self) -> None:
-        self._tenancy.require_not_taken()
         require(not self._closed, f"The checkpointer of {self._root} is closed.")
 
 

@@ -31,8 +31,8 @@ from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status, status_file
-from milepost.run.logs import TrainingLogs
 from milepost.run.scores import scored_steps
+from milepost.run.training_log import TrainingLog
 
 logger, waiting_logger = Logger(__name__), Logger(WAITING_LOGGER)
 
@@ -149,7 +149,7 @@ class Ending:
             set_aside_after(run, checkpointer, stop.step)
             if experiment.export.every_steps:
                 export_last(run, experiment, stop.step)
-            with closing(TrainingLogs(run.train, experiment.stage_after)) as logs:
+            with closing(TrainingLog(run)) as logs:
                 means = logs.open(stop.step)
             file = status_file(run, "trainer")
             if status := file.read_record():

@@ -142,7 +142,7 @@ def _scrub_parameters(parts: dict[str, Any]) -> None:
 def _copy_history(
     experiment: Experiment, old: RunDirectory, new: RunDirectory, step: int, rollbacks: Any
 ) -> None:
-    copy_logs(old.train, new.train, step, experiment)
+    copy_logs(old.train, new.train, step)
     for job in old.sidecar_names():
         journal = Journal(old.sidecar(job))
         journal.read()

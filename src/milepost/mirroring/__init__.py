@@ -93,7 +93,7 @@ class _RunCompanion(Companion):
     ) -> None:
         self._near, self._far, self._only = near, far, only
         self._experiment = experiment
-        self._logs = LogSender(near.train, far.train, experiment)
+        self._logs = LogSender(near.train, far.train)
         self._files = FileSender(near, far, only)
         self._scores = ScoreExchange(near, far, only)
         self._step: int | None = None
@@ -106,8 +106,8 @@ class _RunCompanion(Companion):
         self._warn_of_other_parameters()
         # Under `milepost run`, the trackers' files have been fetched, and are in use.
         fetch_records(self._far, self._near, with_trackers=not supervisor.is_managed())
-        mend_logs(self._far.train, step, self._experiment)
-        copy_logs(self._far.train, self._near.train, step, self._experiment, check)
+        mend_logs(self._far.train, step)
+        copy_logs(self._far.train, self._near.train, step, check)
         with closing(ScoreExchange(self._near, self._far, None)) as scores:
             scores.receive(step, check)
             scores.note_on_checkpoints(self._near)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 from milepost.checkpoint import DirectoryView, Keep, checkpoint_at, copy_checkpoints
@@ -16,7 +17,6 @@ from milepost.run import job_status
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.records import number
 from milepost.storage import Location
-from milepost.trackers import supervisor
 
 logger = Logger(__name__)
 
@@ -167,7 +167,7 @@ def _records(source: RunDirectory, target: RunDirectory, with_trackers: bool) ->
     endings: list[tuple[Callable[[RunDirectory], Location], tuple[str, ...]]] = [
         (lambda run: run.control, (".txt", ".control")),
         (lambda run: run.jobs, (job_status.ATTEMPT,)),
-        (supervisor.folder_of, (".json", ".jsonl") if with_trackers else ()),
+        (attrgetter("trackers"), (".json", ".jsonl") if with_trackers else ()),
     ]
     for folder_of, wanted in endings:
         for name in folder_of(source).names() if wanted else ():

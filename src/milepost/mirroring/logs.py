@@ -4,32 +4,26 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 from milepost.checkpoint import DirectoryView
-from milepost.experiment.experiment import Experiment
-from milepost.run.logs import open_logs, waiting_lines
-from milepost.run.metrics_log import FILE_NAME, Line, intact_line, numbers_of
+from milepost.run.metrics_log import FILE_NAME, Line, intact_line, waiting_lines
+from milepost.run.training_log import LogFiles
 from milepost.storage import Location
 
 
-class _Logs:
+class _Logs(LogFiles):
     """Both logs of one folder, cut back to a step."""
 
-    def __init__(self, folder: Location, last_step: int, experiment: Experiment) -> None:
+    def __init__(self, folder: Location, last_step: int) -> None:
         folder.make_folder()
-        self._rows, self._events = open_logs(folder, last_step, experiment.stage_after)
-
-    def close(self) -> None:
-        with closing(self._rows):
-            self._events.close()
+        super().__init__(folder, last_step)
 
     @property
     def last_step(self) -> int:
-        return self._rows.last.step if self._rows.last else 0
+        return max(0, self.rows.last_step)
 
     def extend(self, lines: Iterable[Line], check: Callable[[], None]) -> None:
         """Returns once they are durable."""
@@ -37,37 +31,34 @@ class _Logs:
         for line in lines:
             if line.step > self.last_step:
                 check()
-                self._rows.write(line)
-                self._events.write(line.step, numbers_of(json.loads(line.text)), line.time)
+                self.write(line)
         if self.last_step != before:
-            self._rows.flush()
-            self._events.flush()
+            self.flush()
 
 
-def mend_logs(folder: Location, step: int, experiment: Experiment) -> None:
-    _Logs(folder, step, experiment).close()
+def mend_logs(folder: Location, step: int) -> None:
+    _Logs(folder, step).close()
 
 
 def copy_logs(
     source: Location,
     target: Location,
     step: int,
-    experiment: Experiment,
     check: Callable[[], None] = lambda: None,
 ) -> None:
     """Up to `step`. The target keeps its own rows as far as its checkpoints vouch for them."""
     waiting = waiting_lines(source)
     written = filter(None, map(intact_line, (source / FILE_NAME).read_log().splitlines()))
     lines = heapq.merge(written, waiting)
-    with closing(_Logs(target, DirectoryView(target).newest_step() or 0, experiment)) as logs:
+    with closing(_Logs(target, DirectoryView(target).newest_step() or 0)) as logs:
         logs.extend((line for line in lines if line.step <= step), check)
 
 
 class LogSender:
     """Reads on from where it has stopped, so that a pass costs the same however long the run."""
 
-    def __init__(self, near: Location, far: Location, experiment: Experiment) -> None:
-        self._near, self._far, self._experiment = near, far, experiment
+    def __init__(self, near: Location, far: Location) -> None:
+        self._near, self._far = near, far
         self._file = Path(near.path) / FILE_NAME
         self._logs: _Logs | None = None
         self._offset, self._last_text = 0, b""
@@ -96,7 +87,7 @@ class LogSender:
     def _open(self, last_step: int) -> None:
         self.close()
         self._offset, self._last_text = 0, b""
-        self._logs = _Logs(self._far, last_step, self._experiment)
+        self._logs = _Logs(self._far, last_step)
 
     def _is_in_place(self) -> bool:
         """False once the last row that was read has been redone, or has got its save's costs."""

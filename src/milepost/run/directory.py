@@ -94,20 +94,36 @@ def parse_job(name: str) -> Job:
 
 
 class RunDirectory:
-    def __init__(self, place: Place) -> None:
-        self.root = locate(place)
-        self.record_file = self.root / "run.json"
-        self.control = self.root / "control"
-        self.train = self.root / "train"
-        self.record_copy = self.train / "run.copy.json"
-        self.rollbacks = self.train / "rollbacks.json"
-        self.exported = self.root / "exported_ckpts"
-        self.inference = self.root / "inference_graphs"
-        self.jobs = self.root / ".jobs"
+    """Names the files of a run, and reads and writes its own records.
+
+    A *plain* directory is a Checkpointer's or a plug-in's. It has its checkpoints and its log at
+    the top, among the user's own files, so all else goes into its hidden folder.
+    """
+
+    def __init__(self, place: Place, is_plain: bool = False) -> None:
+        self.root, self.is_plain = locate(place), is_plain
+        self.own = self.root / ".milepost" if is_plain else self.root
+        """The folder in which every name is Milepost's."""
+        self.record_file = self.own / "run.json"
+        self.control = self.own / "control"
+        self.train = self.root if is_plain else self.root / "train"
+        """The folder of the checkpoints."""
+        records = self.own if is_plain else self.train
+        self.record_copy = records / "run.copy.json"
+        self.rollbacks = records / "rollbacks.json"
+        self.exported = self.own / "exported_ckpts"
+        self.inference = self.own / "inference_graphs"
+        self.trackers = self.own / "trackers"
+        self.jobs = self.own / ("jobs" if is_plain else ".jobs")
         """Each job's status, and requests to the trainer."""
         self.stop_request = self.jobs / "stop.json"
-        self.unfinished_fork = self.root / ".fork.unfinished"
-        """There from the first file that `fork` writes until the last."""
+        self.unfinished_fork = self.own / ".fork.unfinished"
+        """Exists from the first file that `fork` writes until the last."""
+
+    @property
+    def address(self) -> tuple[str, bool]:
+        """The arguments from which another process makes the same RunDirectory."""
+        return self.root.address, self.is_plain
 
     def __str__(self) -> str:
         return str(self.root)
@@ -118,10 +134,10 @@ class RunDirectory:
         return self if isinstance(self.root.path, Path) else without_secrets(self.root.address)
 
     def sidecar(self, job: str) -> Location:
-        return self.root / job
+        return self.own / job
 
     def sidecar_names(self) -> list[str]:
-        return [name for name in self.root.names() if _SIDECAR.fullmatch(name)]
+        return [name for name in self.own.names() if _SIDECAR.fullmatch(name)]
 
     def read_record(self) -> RunRecord | None:
         """`run.json`; None where no run has started here."""

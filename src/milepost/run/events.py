@@ -23,6 +23,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 from tensorboardX.summary import text as text_summary
 
+from milepost.run.metrics_log import Line
 from milepost.scrubbing import escape_surrogates
 from milepost.storage import Location, Log
 
@@ -163,13 +164,44 @@ class Curves:
         return later
 
 
-def read_scalars(folder: Location, name: str = TRAINER) -> Iterator[Point | Restart]:
-    """One writer's records, in order. Damage ends a file, as it does for TensorBoard."""
-    return _decoded(itertools.chain(*_files(folder, name)))
+class MissingPoints:
+    """Walks the trainer's events beside its log, to find the first row that they lack."""
+
+    def __init__(self, folder: Location, last_step: int) -> None:
+        self._points = _surviving_points(folder, last_step)
+        self._next: Point | None = None
+        self.first_missing: int | None = None
+
+    def check(self, line: Line) -> None:
+        """Looks for this row's point. Call it with each row, in order."""
+        is_charted = False
+        while (point := self._next or next(self._points, None)) and point.step <= line.step:
+            # An older point is a withdrawn one, whose withdrawal has been lost.
+            is_charted |= point.step == line.step and point.time > line.time - 0.001
+            self._next = None
+        self._next = point
+        if not is_charted and self.first_missing is None:
+            self.first_missing = line.step
 
 
-def read_steps(folder: Location) -> Iterator[Point | Restart]:
-    """As `read_scalars` for the trainer, but quickly: unchecked, and without the scalars."""
+def _surviving_points(folder: Location, last_step: int) -> Iterator[Point]:
+    """The points up to a step that no later start has dropped, as far as they can be read."""
+    with suppress(OSError):
+        restarts = [
+            record.step - 1 for record in _read_steps(folder) if isinstance(record, Restart)
+        ]
+        limits = list(itertools.accumulate([last_step, *reversed(restarts)], min))
+        latest = 1
+        for record in _read_steps(folder):
+            if isinstance(record, Restart):
+                del limits[max(1, len(limits) - 1) :]
+            elif latest <= record.step <= limits[-1]:
+                latest = record.step
+                yield record
+
+
+def _read_steps(folder: Location) -> Iterator[Point | Restart]:
+    """Yields the trainer's records in order, but quickly: unchecked, and without the scalars."""
     for event in _events(itertools.chain(*_files(folder, TRAINER)), is_checked=False):
         values = event.summary.value
         if values and values[0].HasField("simple_value"):

@@ -83,7 +83,7 @@ def note_process_start() -> None:
 class _Reporter(Heartbeat):
     """A record that can't be written neither ends the job nor hides its error."""
 
-    _has_written = _has_warned = False
+    _has_written = _has_warned = keeps_durably = False
     last_attempt: JobRecord | None = None
     """Goodput is summed over all starts of the trainer, so the last one's record gets a file of its
     own, before a heartbeat replaces it."""
@@ -94,7 +94,9 @@ class _Reporter(Heartbeat):
                 self._location.parent.make_folder()
             if earlier := self.last_attempt:
                 name = f"trainer.{earlier['started']:.6f}{ATTEMPT}"
-                (self._location.parent / name).write_record(dict(earlier))
+                (self._location.parent / name).write_record(
+                    dict(earlier), durable=self.keeps_durably
+                )
                 self.last_attempt = None
             super().beat(durable=durable)
             self._has_written = True
@@ -117,15 +119,20 @@ def _last_attempt(file: Location) -> JobRecord | None:
 
 
 class JobStatus:
-    """Keeps a job's record current. `describe` adds fields, on the heartbeat's thread."""
+    """Keeps a job's record current. `describe` adds fields, on the heartbeat's thread.
+
+    The job counts as started with its process, if that exists only for it, or else at `started`.
+    """
 
     def __init__(
         self,
         run: RunDirectory,
         job: str,
         describe: Callable[[], Mapping[str, Any]] = dict,
+        started: float | None = None,
     ) -> None:
-        self.started = _process_start.pop() if _process_start else time.time()
+        self.started = _process_start.pop() if _process_start else started or time.time()
+        self._is_durable = not run.is_plain  # There the writer's own record says how it ended.
         self._fields: JobRecord = {"state": "running", "started": self.started}
         # The trainer's record is written more often, since it drives the progress bar.
         period = max(0.5, 5 * run.root.poll_seconds) if job == "trainer" else None
@@ -134,6 +141,7 @@ class JobStatus:
         )
         if job == "trainer":
             self._heartbeat.last_attempt = _last_attempt(status_file(run, job))
+            self._heartbeat.keeps_durably = self._is_durable
         self._heartbeat.start()
 
     def end(self, state: JobState, reason: str = "") -> None:
@@ -141,7 +149,7 @@ class JobStatus:
         if self._fields["state"] == "running":
             self._fields = self._fields | {"state": state, "reason": reason}
         self._heartbeat.stop()
-        self._heartbeat.beat(durable=True)
+        self._heartbeat.beat(durable=self._is_durable)
 
     def __enter__(self) -> JobStatus:
         return self

@@ -1,4 +1,4 @@
-"""A stall as a trainer's record has it, and in words."""
+"""Describes a stall, in which a trainer makes no progress: in its status record, and in words."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _MOST_RANKS = 8
 
 
 class Stall(TypedDict):
+    """What a stalled trainer is doing, for how long, and which ranks the others wait for."""
+
     activity: str
     step: int
     """The one that was begun last."""
@@ -27,7 +29,7 @@ class Stall(TypedDict):
 
 
 def stall_in(record: Any) -> Stall | None:
-    """Of a running trainer. The record may be damaged."""
+    """Returns the stall in a running trainer's record, if it has one. The record may be damaged."""
     found = record.get("stall")
     if record.get("state") != "running" or not isinstance(found, dict):
         return None
@@ -41,7 +43,7 @@ def stall_in(record: Any) -> Stall | None:
 
 
 def details(stall: Stall) -> str:
-    """What follows the word "stalled"."""
+    """Returns the words that follow "stalled", such as "for 10 s, in step 6"."""
     doing = _PHRASES.get(stall["activity"], "at work").format(step=stall["step"])
     text, behind = f"for {duration(stall['seconds'])}, {doing}", stall["ranks_behind"]
     if len(behind) == 1:
@@ -52,21 +54,31 @@ def details(stall: Stall) -> str:
 
 
 def sentence(rank: int | None, stall: Stall) -> str:
+    """Says that this rank has stalled. The rank is None in a single process."""
     return f"{_who(rank)} has stalled {details(stall)}."
 
 
-def ending(exit_code: int, stall: Stall) -> tuple[Literal["stopped", "failed"], str]:
-    """The state and the reason to record for a trainer that its watchdog ends."""
+def ending(
+    exit_code: int, stall: Stall, *, is_overdue: bool
+) -> tuple[Literal["stopped", "failed"], str]:
+    """Returns the state and the reason to record for a trainer that its watchdog ends.
+
+    `is_overdue` says that one signal has waited in vain for a step to end.
+    """
     if exit_code > 128:
-        return "stopped", f"by a second {signal.Signals(exit_code - 128).name}, without a save"
+        name = signal.Signals(exit_code - 128).name
+        cause = f"{name}, as no step ended," if is_overdue else f"a second {name},"
+        return "stopped", f"by {cause} without a save"
     return "failed", f"stall_timeout ended it, as it had stalled {details(stall)}"
 
 
 def farewell(rank: int | None, reason: str) -> str:
+    """Says why the watchdog ends this rank, and what to do next."""
     return f"{_who(rank)} ends here: {reason}. The same command resumes from the last checkpoint."
 
 
 def duration(seconds: float) -> str:
+    """Writes a time in its two largest units, such as "3 min 20 s"."""
     if seconds < 59.5:
         return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
     minutes, rest = divmod(round(seconds), 60)

@@ -15,7 +15,7 @@ def main() -> None:
     from milepost.run.directory import RunDirectory
     from milepost.trackers.sending import follow
 
-    follow(RunDirectory(job.orders["run"]), job.orders["tracker"], ending)
+    follow(RunDirectory(*job.orders["run"]), job.orders["tracker"], ending)
     os._exit(0)  # A client's exit handlers may wait for its server.
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
-from milepost.run.metrics_log import numbers_of, read_metrics
+from milepost.run.metrics_log import log_folders, numbers_of, read_metrics
 from milepost.run.records import number, read_rollbacks
 from milepost.run.scores import ScoreHistory
 from milepost.scrubbing import without_secrets
@@ -41,7 +41,7 @@ class Journal:
     """Any process may read it. Only the one with the tracker's lock may write."""
 
     def __init__(self, run: RunDirectory, tracker: str) -> None:
-        self.folder = supervisor.folder_of(run)
+        self.folder = run.trackers
         self.started_over = supervisor.times_started_over(run)
         self._record_file = self.folder / f"{tracker}.json"
         record = self._record_file.read_record() or {}
@@ -101,16 +101,22 @@ def read_news(run: RunDirectory, journal: Journal) -> News:
     # A directory that only holds the scores of another run's checkpoints has no trainer.
     unknown = "running" if run.record_file.exists() else "finished"
     state = (read_status(run, "trainer") or {}).get("state", unknown)
-    last_sent = max(journal.steps_of(TRAINING), default=0)
-    logged = read_metrics(run.train, after=last_sent)
-    rows = [Row(TRAINING, row["step"], number(row, "time"), numbers_of(row)) for row in logged]
+    last_sent = max(journal.steps_of(TRAINING), default=-1)
+    logged: dict[int, Row] = {}
+    for folder in log_folders(run):
+        for row in read_metrics(folder, after=last_sent):
+            earlier = logged[step].metrics if (step := row["step"]) in logged else {}
+            logged[step] = Row(TRAINING, step, number(row, "time"), earlier | numbers_of(row))
+    rows = [logged[step] for step in sorted(logged)]
+    if run.is_plain and state == "running":  # There the last step may get more rows.
+        del rows[-1:]
     for job in run.sidecar_names():
         history = ScoreHistory(run.sidecar(job)).read()
         for step in sorted(history.keys() - journal.steps_of(job)):
             rows.append(Row(job, step, time.time(), history[step]))
     # Last, since a trainer records its parameters before it logs anything with them.
     params = without_secrets((run.read_record() or {}).get("params", {}))
-    settled = _last_settled_step(run, params, state, logged[-1]["step"] if logged else last_sent)
+    settled = _last_settled_step(run, params, state, max(logged, default=last_sent))
     return News([row for row in rows if row.step <= settled], params, state)
 
 

@@ -93,7 +93,7 @@ def _send_under_lock(
 
     A failure frees the lock, since a job on another machine may be able to reach the tracker.
     """
-    folder = supervisor.folder_of(run)
+    folder = run.trackers
     folder.make_folder()
     lock = (folder / f".{tracker}.lock").lock()
     if not lock.acquire():

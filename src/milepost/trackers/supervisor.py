@@ -20,7 +20,6 @@ from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import number
 from milepost.runtime.child_process import ChildProcess
-from milepost.storage import Location
 
 logger = Logger(__name__)
 
@@ -42,10 +41,6 @@ def is_managed() -> bool:
     return _is_managed
 
 
-def folder_of(run: RunDirectory) -> Location:
-    return run.root / "trackers"
-
-
 def check_setup(names: Iterable[str]) -> None:
     """Raises `UsageError` if a tracker's client isn't installed, or the timeout is no number."""
     for name in names:
@@ -60,13 +55,13 @@ def check_setup(names: Iterable[str]) -> None:
 
 def note_start_over(run: RunDirectory) -> None:
     """Gives a run that starts over new runs at its trackers. Call it once its old log is gone."""
-    if (folder := folder_of(run)).names():
+    if (folder := run.trackers).names():
         (folder / "starts.json").write_record({"started_over": times_started_over(run) + 1})
 
 
 def times_started_over(run: RunDirectory) -> int:
     """Returns how often `note_start_over` has found trackers' files in this run."""
-    return int(number((folder_of(run) / "starts.json").read_record(), "started_over"))
+    return int(number((run.trackers / "starts.json").read_record(), "started_over"))
 
 
 class Trackers:
@@ -125,7 +120,7 @@ class _TrackerProcess:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
-        self._process.send_orders(run=run.root.address, tracker=name, timeout=timeout)
+        self._process.send_orders(run=run.address, tracker=name, timeout=timeout)
         threading.Thread(target=self._watch, name="milepost-tracker", daemon=True).start()
 
     def release(self) -> None:

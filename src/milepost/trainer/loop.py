@@ -6,13 +6,12 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from milepost.checkpoint import CheckpointWriter, newest_first
+from milepost.checkpoint import newest_first
 from milepost.data import rng
-from milepost.errors import DivergedError, MilepostError, OvertakenError, require
+from milepost.errors import DivergedError, Interrupted, MilepostError, require
 from milepost.export.withdrawing import has_later_results, set_aside_after
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
-from milepost.run.directory import RunDirectory
-from milepost.run.logs import TrainingLogs
 from milepost.trainer.duties.divergence import LossCheck, WeightCheck
 from milepost.trainer.duties.duty import Due, Duty, Fault, Progress, Step
 from milepost.trainer.duties.epochs import EpochCheck
@@ -35,21 +34,18 @@ _NOTHING_DUE = Due(log=False, evaluation=False, export=False, save=False)
 
 
 class Loop:
-    """Call `restore` first, then `run` any number of times, then `conclude` and `close`."""
+    """Takes an experiment's steps, changes its stages, and rolls back after a divergence.
 
-    def __init__(
-        self,
-        run: RunDirectory,
-        context: TrainerContext,
-        checkpointer: CheckpointWriter,
-        logs: TrainingLogs,
-        hooks: Iterable[Hook],
-    ) -> None:
-        self._run, self._context, self._checkpointer = run, context, checkpointer
+    Call `restore` first, then `run` any number of times, then `conclude` and `close`.
+    """
+
+    def __init__(self, context: TrainerContext, cycle: LifeCycle, hooks: Iterable[Hook]) -> None:
+        self._run = run = cycle.run
+        self._context, self._cycle, self._writer = context, cycle, cycle.writer
         self._experiment = context.experiment
         self._may_go_back = context.experiment.stops_by_sidecar
         self.progress = progress = Progress()
-        self.stopper = Stopper(run, context)
+        self.stopper = Stopper(context, cycle)
         self._rollbacks = Rollbacks(run, context.experiment, context.ranks)
 
         self._loss_check = LossCheck(context, progress)
@@ -57,12 +53,8 @@ class Loop:
         self._means = IntervalMeans(context.ranks, totals)
         self._hooks = Hooks(hooks)
         self._weight_check = WeightCheck(context, progress)
-        self.saving = Saving(
-            run, context, progress, checkpointer, self._loss_check, self._rollbacks, totals
-        )
-        self.log = LogWriter(
-            logs, context, progress, self._means, checkpointer.metrics, self.stopper
-        )
+        self.saving = Saving(context, cycle, progress, self._loss_check, self._rollbacks, totals)
+        self.log = LogWriter(context, cycle, progress, self._means, self.stopper)
         self.evaluation = InlineEvaluation(
             run, context, progress, self.saving, self.stopper, self._saving_on_failure
         )
@@ -84,7 +76,7 @@ class Loop:
         ]
 
     def add_probe(self, probe: Probe) -> None:
-        """The probe sees a step as the hooks leave it."""
+        """Adds the duty of `milepost check`, which sees a step as the hooks leave it."""
         self._duties.insert(self._duties.index(self._hooks) + 1, probe)
         self._probe = probe
         probe.watch_data(self.progress.stage)
@@ -120,8 +112,8 @@ class Loop:
         stage, number, task = progress.stage, progress.step + 1, self._next_draw()
         self._context.stopwatch.note_step(number, task)
         outcome = stage.take_step(task)
-        self.saving.book_optimizer_wait()
-        progress.step, progress.steps_taken = number, progress.steps_taken + 1
+        progress.step = number
+        self._cycle.end_step(number)
 
         # Decided before any duty runs, since the two checks look harder when something is due.
         is_last = number == self._experiment.steps
@@ -156,7 +148,7 @@ class Loop:
 
     def restore(self) -> bool:
         """Goes to the newest intact checkpoint. Without one, starts afresh and returns False."""
-        self._rollbacks.carry_out(self._checkpointer)
+        self._rollbacks.carry_out(self._writer)
         self.stopper.reset()
         self.close()
         self._drop_stage()
@@ -187,8 +179,7 @@ class Loop:
         return self.stopper.last_step
 
     def _roll_back(self, fault: Fault) -> None:
-        with suppress(OvertakenError):  # Its step is undone anyway.
-            self._checkpointer.wait()
+        self._writer.wait_unless_dropped()
         self._rollbacks.decide(fault)
         with self._context.stopwatch.doing("starting"):
             self.restore()
@@ -207,12 +198,11 @@ class Loop:
         step, run, ranks = self.stopper.last_step, self._run, self._context.ranks
         if step is None:
             return False
-        with suppress(OvertakenError):  # If it is still needed, `conclude` takes it again.
-            self._checkpointer.wait()
+        self._writer.wait_unless_dropped()  # If it is still needed, `conclude` takes it again.
         if ranks.on_first(lambda: has_later_results(run, step)):
             # Moving checkpoints in a bucket, and telling a mirror, may take long and is no stall.
             with self._context.stopwatch.unwatched():
-                ranks.on_first(lambda: set_aside_after(run, self._checkpointer, step))
+                ranks.on_first(lambda: set_aside_after(run, self._writer, step))
         elif not self._has_passed_stop:
             return False
         with self._context.stopwatch.doing("starting"):
@@ -237,6 +227,7 @@ class Loop:
         is_last = stage.index == len(experiment.stages) - 1
         self._stage_end = experiment.steps if is_last else experiment.stage_start(stage.index + 1)
         self.progress.stage, self.progress.stage_index = stage, stage.index
+        self._cycle.attempt.facts = self._cycle.attempt.facts | {"stage": stage.index}
         self._context.stopwatch.note_stage()
         self.saving.begin_stage()
         self._hooks.follow(stage)
@@ -256,12 +247,13 @@ class Loop:
 
     @property
     def is_over(self) -> bool:
+        """Whether the run has taken its last step or stopped early, and owes no evaluation."""
         has_ended = self.progress.step >= self._experiment.steps or self.stopper.reason is not None
         return has_ended and not self.progress.owes_evaluation
 
     def save_now(self) -> None:
         """Saves at the start, for a signal or a stop, or when asked. A fault rolls back first."""
-        resumed = self._checkpointer.resumed
+        resumed = self._writer.resumed
         require(
             not resumed or resumed.is_resumable,
             f"{self._run} has ended at a checkpoint without its optimizers' state, so there is no "
@@ -277,26 +269,27 @@ class Loop:
 
     def conclude(self) -> None:
         """Leaves this step saved and logged; and exported, if the run has stopped early here."""
-        if self._checkpointer.last_step != self.progress.step:
+        if self._writer.last_step != self.progress.step:
             self.save_now()
         if self.stopper.reason:
             self._exporting.export_last()
         with self._context.stopwatch.doing("saving"):
-            self._checkpointer.wait(retake=self.save_now)
+            self._writer.wait(retake=self.save_now)
         self.log.conclude()
 
     def close(self) -> None:
+        """Closes the data, the scores' files and the log. `restore` opens them again."""
         if self.progress.has_stage:
             self.progress.stage.close()
         self.evaluation.close()
-        self.log.close()
+        self._cycle.log.close()
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Saves if the user's code fails between two steps, since the state is still whole."""
+        """Saves if the user's code fails or is given up between two steps, where all is whole."""
         try:
             yield
-        except Exception:
+        except (Exception, Interrupted):
             if self._context.ranks.size == 1:  # Other ranks may not have failed, and wouldn't join.
                 with suppress(MilepostError):
                     self.save_now()

@@ -16,7 +16,7 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
 from milepost.checkpoint import newest_first
-from milepost.data.adapters import Feed
+from milepost.data.endless import TrainingData
 from milepost.device import accelerator
 from milepost.errors import Interrupted, first_few, require, require_choice
 from milepost.experiment.builders import TENSOR_PARALLEL, MeshShape, batches_in_epoch, mesh_shape
@@ -24,11 +24,11 @@ from milepost.experiment.config import changes, epoch_length, params
 from milepost.experiment.context import Context, job_context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
+from milepost.lifecycle.stopwatch import Stopwatch
 from milepost.run.directory import RunDirectory
 from milepost.runtime import distributed, memory
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.rendezvous import meet
-from milepost.trainer.stopwatch import Stopwatch
 
 _has_failed = threading.Event()
 
@@ -44,8 +44,8 @@ class TrainerContext:
     allow_change: Collection[str]
     trial: Trial | None
     """None on every rank but the first."""
-    batch_observers: dict[Feed, Callable[[Any], None]] = field(default_factory=dict)
-    """For `milepost check`: what to call with each batch that a feed gives."""
+    batch_observers: dict[TrainingData, Callable[[Any], None]] = field(default_factory=dict)
+    """For `milepost check`: what to call with each batch of that data."""
 
     @property
     def parallel(self) -> str | None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import (
+    ExitStack,
+    closing,
+    contextmanager,
+    suppress,
+)
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
@@ -15,9 +18,9 @@ from torch import nn
 
 from milepost import checkpoint as store
 from milepost import mirroring
-from milepost.checkpoint import Checkpoint, CheckpointMetrics, CheckpointWriter, Outcome
+from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome
 from milepost.data.rng import RNG
-from milepost.errors import Interrupted, require, require_count
+from milepost.errors import require, require_count
 from milepost.evaluation.scorer import GivenUp
 from milepost.experiment import ranking
 from milepost.experiment.config import run_record
@@ -26,32 +29,41 @@ from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.best_pretrained import rehearse
-from milepost.lifecycle.watchdog.watch import StallWatch
+from milepost.lifecycle.life_cycle import LifeCycle, is_clean_exit
+from milepost.lifecycle.stopwatch import Activity
+from milepost.lifecycle.writer_registry import take_over_from_idle
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.job_status import ending
-from milepost.run.logs import TrainingLogs
 from milepost.runtime.distributed import Ranks
 from milepost.storage import Place
 from milepost.tensors import modes, wrappers
-from milepost.trackers import supervisor
 from milepost.trainer import setup, starting
-from milepost.trainer.attempt import Attempt
 from milepost.trainer.duties.probe import Probe, Recorder
 from milepost.trainer.duties.reporting import Hook
 from milepost.trainer.loop import Loop
 from milepost.trainer.setup import TrainerContext
-from milepost.trainer.stopwatch import Activity, Stopwatch
 
 logger = Logger(__name__)
 
 
 class Trainer:
-    """A context manager, which saves on a clean exit.
+    """Trains an experiment, from the newest checkpoint in its run directory if there is one.
 
-    `hooks` get each step's `StepResult`, and `listeners` are the Checkpointer's. `allow_change`
-    names the parameters that may differ from those that the run was trained with. `take_over` first
-    closes an idle Trainer or Checkpointer of this process that has the directory.
+    Use it in a `with` block, which saves on a clean exit.
+
+    Args:
+        experiment: What to train, and how.
+        run_dir: A path or a URL, for the checkpoints, the logs and the scores.
+        trial: The tuning trial to report to, which may stop the run.
+        hooks: Functions that are called with each step's `StepResult`.
+        listeners: As for a `Checkpointer`.
+        allow_change: The parameters that may differ from those that the run was trained with.
+        take_over: Whether to close an idle writer of this process that has the directory.
+
+    Raises:
+        LockedError: Another writer has the directory.
+        MismatchError: The run was trained with other parameters, or its checkpoint doesn't fit.
     """
 
     def __init__(
@@ -66,43 +78,41 @@ class Trainer:
         take_over: bool = False,
     ) -> None:
         require(not callable(hooks), "hooks must be a list of functions.")
-        stopwatch, run = Stopwatch(), RunDirectory(run_dir)
+        run = RunDirectory(run_dir)
         if take_over:
-            store.take_over_from_idle(run.train)
+            take_over_from_idle(run.train)
         # A command has applied the recorded overrides already.
         recorded_in = run if experiment.origin else mirroring.leading(run, experiment)
-        experiment = run_record.with_recorded_overrides(
+        self.experiment = experiment = run_record.with_recorded_overrides(
             experiment, recorded_in, trial, allow_change
         )
-        self.experiment = experiment
-        self._watch = StallWatch(run, self.experiment.stall_timeout)
-        stopwatch.show_on(self._watch.board)
+        self._cycle = cycle = LifeCycle(run, "Trainer", experiment.stall_timeout)
+        cycle.watch_for_stalls(at_once=bool(experiment.origin))
         try:
-            self._start(run, stopwatch, trial, hooks, listeners, allow_change)
+            self._start(run, trial, hooks, listeners, allow_change)
         except BaseException as error:
             setup.note_ending(error)
-            self._watch.close()
+            cycle.watch.close()
             raise
-        stopwatch.switch("idle")
+        cycle.stopwatch.switch("idle")
 
     def _start(
         self,
         run: RunDirectory,
-        stopwatch: Stopwatch,
         trial: Trial | None,
         hooks: Iterable[Hook],
         listeners: Iterable[object],
         allow_change: Collection[str],
     ) -> None:
-        job = setup.set_up_process(self.experiment)
-        self._watch.meet_ranks()
-        ranks = Ranks(shares=job.world_size)
+        cycle, job = self._cycle, setup.set_up_process(self.experiment)
+        cycle.watch.meet_ranks()
+        ranks = cycle.resources.enter_context(closing(Ranks(shares=job.world_size)))
         self.experiment = experiment = setup.measured(self.experiment, job, ranks)
         mirror = mirroring.target_of(run, experiment)
         own_trial = trial if ranks.is_first else None
-        self._context = TrainerContext(experiment, job, ranks, stopwatch, allow_change, own_trial)
-        self._folder = run.train
-        ranks.on_first(lambda: supervisor.check_setup(experiment.log.to))
+        self._context = TrainerContext(
+            experiment, job, ranks, cycle.stopwatch, allow_change, own_trial
+        )
         ranks.on_first(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
         ranks.on_first(lambda: setup.refuse_misplaced_checkpoint(run, experiment))
         if mirror:
@@ -120,49 +130,44 @@ class Trainer:
         """The training's random generators, kept here while the caller's code runs."""
         self._in_evaluation_mode: set[nn.Module] | None = None
         """The modules that the training left in evaluation mode, for the same span."""
-        self._is_active = self._is_closed = False
+        self._is_active = False
         self._is_torn = False
         """Whether `train` may have left a step half done. Such a state must never be saved."""
-        logs = TrainingLogs(run.train, experiment.stage_after)
-        with self._waiting_for_mirror():
-            self._checkpointer = CheckpointWriter(
-                run.train,
-                every=None if experiment.save.epochs else experiment.save,
-                keep=experiment.retention,
-                listeners=[*listeners, logs],
-                overlap=experiment.overlap,
-                memory=experiment.save_memory,
-                mirror=mirror,
-            )
-        self._checkpointer.checks_metric = False  # The scoring does, and it knows of stages.
-        self._tenancy = store.Tenancy(run.train, "Trainer", self.close, ranks.size)
-        self._attempt = Attempt(run, self._context, self._checkpointer.metrics, self._watch)
-        self._trackers = supervisor.Trackers()
-        self._finalizer = weakref.finalize(
-            self, self._attempt.abandon, self._checkpointer, self._trackers, os.getpid()
+        cycle.open(
+            self,
+            every=None if experiment.save.epochs else experiment.save,
+            log=experiment.log,
+            listeners=listeners,
+            leave=self.close,
+            keep=experiment.retention,
+            overlap=experiment.overlap,
+            memory=experiment.save_memory,
+            mirror=mirror,
         )
+        cycle.writer.checks_metric = False  # The scoring does, and it knows of stages.
+        cycle.attempt.facts = {"steps": experiment.steps, "stages": len(experiment.stages)}
         try:
             if mirror:  # It may have answered only now.
                 record = ranks.on_first(lambda: plan_record(run))
                 self._threads = record["threads"]
             ranks.on_first(lambda: self._begin_attempt(run, record))
-            self._loop = Loop(run, self._context, self._checkpointer, logs, hooks)
+            self._loop = Loop(self._context, cycle, hooks)
             with self._active("starting"):
                 resumed = self._loop.restore()
                 step = self.step if resumed else None
                 ranks.on_first(lambda: starting.record_start(run, record, step))
-                self._attempt.follow(self._loop)
                 if not resumed:
                     self._loop.save_now()
                 if experiment.export.pretrained and self.step < experiment.steps:
                     self._rehearse_export()
-            self._trackers.start(run, experiment.log.to if ranks.is_first else ())
+            cycle.start_trackers()
         except BaseException as error:
             self._shut_down(error)
             raise
 
     @property
     def step(self) -> int:
+        """How many steps the run has taken."""
         return self._loop.progress.step
 
     @property
@@ -172,32 +177,40 @@ class Trainer:
 
     @property
     def is_last_stage(self) -> bool:
+        """Whether `stage` is the experiment's last."""
         return self.stage == len(self.experiment.stages) - 1
 
     @property
     def model(self) -> nn.Module:
+        """The present stage's model. A roll-back or a new stage replaces it."""
         return self._loop.progress.stage.model
 
     @property
     def optimizer(self) -> Any:
-        """What the task built; for a MultiTask, that by each task's name."""
+        """The optimizer that the task built. For a MultiTask, a dict of them by task."""
         stage = self._loop.progress.stage
         return stage.by_task({name: x.optimization.built for name, x in stage.learners.items()})
 
     @property
     def train_data(self) -> Any:
-        """A copy, so looking into it doesn't move the training's position."""
+        """A copy of the training data, so that looking into it doesn't move the position."""
         stage = self._loop.progress.stage
-        return stage.by_task({name: x.feed.view() for name, x in stage.learners.items()})
+        return stage.by_task({name: x.data.copy() for name, x in stage.learners.items()})
 
     @property
     def checkpoint_metrics(self) -> CheckpointMetrics:
-        return self._checkpointer.metrics
+        """How long the saves and restores have taken, and how large the checkpoints were."""
+        return self._cycle.writer.metrics
 
     def train(self, steps: int | None = None) -> dict[str, float]:
-        """Takes that many more steps, or all. Returns the means of the last logging interval.
+        """Takes `steps` more steps, or all that are left.
 
-        SIGTERM, SIGINT, SIGHUP or SIGUSR1 ends the step, saves, and raises `Interrupted`.
+        Returns:
+            The metrics' means over the last logging interval.
+
+        Raises:
+            Interrupted: SIGTERM, SIGINT, SIGHUP or SIGUSR1 has come, and the step is saved.
+            DivergedError: The loss or the weights aren't finite, and no roll-back is left.
         """
         require_count("steps", steps, least=0, optional=True)
         require(not self._is_active, "train can't be called from a hook.")
@@ -209,7 +222,7 @@ class Trainer:
             if loop.is_over:
                 loop.conclude()
             self._is_torn = False
-        return _with_loss_named(loop.log.latest, "training_loss")
+        return _with_loss_named(self._cycle.attempt.metrics, "training_loss")
 
     def evaluate(self, steps: int | None = None, split: str = "dev") -> dict[str, float]:
         """Scores the weights now, over at most `steps` batches, and changes no later training."""
@@ -224,11 +237,12 @@ class Trainer:
         """Saves this step, and returns the checkpoint once it is durable."""
         with self._active("saving"):
             self._loop.save_now()
-            self._checkpointer.wait(retake=self._loop.save_now)
+            self._cycle.writer.wait(retake=self._loop.save_now)
             return self._loop.saving.latest()
 
     def close(self) -> None:
-        if self._is_closed:
+        """Saves this step, unless it was left half done, and frees the directory."""
+        if self._cycle.is_closed:
             return
         try:
             if not self._is_torn:
@@ -244,16 +258,16 @@ class Trainer:
         self._loop.evaluation.complete_events()
 
     def __enter__(self) -> Self:
-        self._tenancy.__enter__()
+        self._cycle.registration.__enter__()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._tenancy.__exit__()
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        self._cycle.registration.__exit__()
+        if error is None or is_clean_exit(error):
             self.close()
-        elif not self._is_closed:
+        elif not self._cycle.is_closed:
             self._shut_down(error)
 
     def _undo_evaluation_mode(self) -> None:
@@ -270,8 +284,8 @@ class Trainer:
 
     def _begin_attempt(self, run: RunDirectory, record: RunRecord) -> None:
         starting.check_remains(run)
-        self._attempt.begin()
-        starting.before_resuming(run, record, self.experiment, self._checkpointer)
+        self._cycle.attempt.begin()
+        starting.before_resuming(run, record, self.experiment, self._cycle.writer)
         if self.experiment.stops_by_sidecar:
             # Retention then keeps the stop's checkpoint, even if its scorer follows the mirror.
             rule = EarlyStopping(run, self.experiment)
@@ -286,11 +300,11 @@ class Trainer:
 
     def _rehearse_export(self) -> None:
         """From this step's checkpoint, which has any warm start, and whole weights on any rank."""
-        self._checkpointer.wait()
+        self._cycle.writer.wait()
         optimized = self._loop.progress.stage.optimized
         named = wrappers.named_parameters(self.model)
         names = {name for name, p in named.items() if p.requires_grad and p in optimized}
-        start = self._folder / store.folder_name(self.step)
+        start = self._cycle.run.train / store.folder_name(self.step)
         self._context.ranks.on_first(lambda: rehearse(self.experiment, Checkpoint(start), names))
 
     @contextmanager
@@ -300,16 +314,16 @@ class Trainer:
         So nothing that the caller does between two calls changes the result. A call from a hook
         finds them in place already.
         """
-        self._tenancy.require_not_taken()
-        require(not self._is_closed, "This Trainer is closed.")
+        self._cycle.registration.require_not_taken()
+        require(not self._cycle.is_closed, "This Trainer is closed.")
         if self._is_active:
             yield
             return
         with ExitStack() as stack:
-            stack.enter_context(self._tenancy)
+            stack.enter_context(self._cycle.registration)
             stack.enter_context(self._context.stopwatch.doing(activity))
-            self._watch.board.calls += 1
-            stack.enter_context(self._watch.hearing_signals())
+            self._cycle.watch.forget_signals()
+            stack.enter_context(self._cycle.watch.hearing_signals())
             stack.enter_context(entered(self._context.job))
             stack.enter_context(setup.numerics(self._threads, self.experiment.deterministic))
             generators = RNG()
@@ -332,42 +346,24 @@ class Trainer:
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
         """Defers a stop signal to the block's end, and then saves and raises `Interrupted`."""
-        stopper = self._loop.stopper
-        if stopper.signals.are_caught:
+        cycle = self._cycle
+        if cycle.is_listening:
             # This call comes from a hook. The loop handles the signal once the step is over.
-            with stopper.signals.withheld():
+            with cycle.signals.withheld():
                 yield
             return
-        with stopper.signals.caught():
+        cycle.listen()
+        try:
             yield
-            if received := int(self._context.ranks.largest([stopper.signals.received])[0]):
+            if number := cycle.stop_signal():
                 self._loop.conclude()
-                if self._context.ranks.is_first:
-                    logger.info("Stopped by a signal. Step %d is saved.", self.step)
-                raise Interrupted(received)
-
-    def _waiting_for_mirror(self) -> AbstractContextManager[None]:
-        """A large transfer is no stall, and each wait for a mirror has a limit of its own."""
-        return self._context.stopwatch.unwatched() if self.experiment.mirror else nullcontext()
-
-    def _close_checkpointer(self, outcome: Outcome) -> None:
-        """A launcher signals the other ranks once one has ended. That mustn't cost the mirror."""
-        loop: Loop | None = getattr(self, "_loop", None)
-        if not (self.experiment.mirror and loop) or loop.stopper.signals.are_caught:
-            self._checkpointer.close(outcome=outcome)
-            return
-        signals = loop.stopper.signals
-        with self._waiting_for_mirror(), signals.caught(impatient=True):
-            self._checkpointer.close(outcome=outcome)
-            if signals.received and outcome == "finished":
-                raise Interrupted(signals.received)
+                cycle.stop(number)
+        finally:
+            cycle.stop_listening()
 
     def _shut_down(self, error: BaseException | None) -> None:
         """Records how the run ended and frees everything, without saving."""
-        self._is_closed = True
         setup.note_ending(error)
-        self._tenancy.end()
-        self._finalizer.detach()
         loop: Loop | None = getattr(self, "_loop", None)
         state: Outcome = "stopped"
         reason = "its program left it before the end"
@@ -375,21 +371,7 @@ class Trainer:
             state, reason = "finished", loop.stopper.reason or ""
         elif error:
             state, reason = ending(error)
-        self._context.stopwatch.switch("closing")
-        try:
-            with ExitStack() as stack:
-                stack.callback(self._trackers.close, error)  # Last, so that it holds up nothing.
-                stack.callback(self._watch.close)
-                stack.callback(self._context.ranks.close)
-                stack.callback(self._close_checkpointer, state)
-                stack.callback(self._attempt.end, state, reason)
-                if loop:
-                    loop.close()
-        except Exception as failure:
-            if error is None:
-                raise
-            if failure is not error:
-                error.add_note(f"Closing the trainer failed too: {failure}")
+        self._cycle.close(state, reason, error, first=loop.close if loop else None)
         trial = self._context.trial
         if trial and (state == "finished" or is_infeasible(error)):
             trial.report_done(state != "finished", reason)
@@ -400,7 +382,7 @@ def train_with_probe(
 ) -> None:
     """Trains up to step `until` for `milepost check`, with a `Probe` among the duties."""
     trainer = Trainer(experiment, run_dir)
-    loop, probe = trainer._loop, Probe(trainer._context, trainer._checkpointer, record, kill_at)
+    loop, probe = trainer._loop, Probe(trainer._context, trainer._cycle.writer, record, kill_at)
     loop.add_probe(probe)
     while trainer.step < until and not loop.is_over:
         trainer.train(1)

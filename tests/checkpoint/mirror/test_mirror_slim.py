@@ -103,7 +103,7 @@ def test_a_run_that_ends_in_a_slim_checkpoint_comes_to_an_empty_machine(near, fa
     with mp.Checkpointer(near, mirror=far, keep=keep) as saver:
         for step in (1, 2, 3):
             send(saver, far, step, train(state))
-        saver.set_aside_after(1)
+        saver._writer.set_aside_after(1)
     mp.Checkpointer(other, mirror=far, keep=keep).close()
     assert (steps_in(other), resumable_in(other), steps_in(far)) == ([1], [], [1])
 

@@ -42,7 +42,7 @@ def test_training_on_at_once_mixes_no_steps(tmp_path, small_chunks, memory, opti
     with mp.Checkpointer(quick(tmp_path), memory=memory, **options) as saver:
         for step in range(3):
             saved.append((copy_of(train(state)), saver.save(step, state)))
-            assert saver._pipeline.buffer.size <= max(memory, 2 * CHUNK)
+            assert saver._writer._pipeline.buffer.size <= max(memory, 2 * CHUNK)
         train(state)
     for expected, future in saved:
         assert_same(future.result().load(), expected)
@@ -161,9 +161,9 @@ def test_by_default_a_save_takes_no_more_than_the_machine_can_spare(
     state = wide()
     with mp.Checkpointer(quick(tmp_path)) as saver:
         assert_same(saver.save(1, state).result().load(), copy_of(state))
-        assert saver._pipeline.buffer.size == 8 * CHUNK
+        assert saver._writer._pipeline.buffer.size == 8 * CHUNK
         monkeypatch.setattr(staging, "available_bytes", lambda: 1 << 30)
-        assert saver.save(2, train(state)).result().nbytes <= saver._pipeline.buffer.size
+        assert saver.save(2, train(state)).result().nbytes <= saver._writer._pipeline.buffer.size
 
 
 @pytest.mark.slow

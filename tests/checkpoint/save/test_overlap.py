@@ -263,7 +263,7 @@ def test_nothing_is_deferred_for_updates_that_pass_no_hook(tmp_path, overlap):
         for step in range(2):
             replay(optimizer)
             expected, future = copy_of(state), saver.save(step, state)
-            assert saver._unsettled is None
+            assert saver._writer._unsettled is None
             replay(optimizer)
             assert_same(future.result().load(), expected)
 
@@ -292,7 +292,7 @@ def test_a_loop_defers_from_its_first_save_and_closing_removes_the_hooks(tmp_pat
     with mp.Checkpointer(tmp_path, every=mp.Every(steps=2), overlap="optimizer") as saver:
         for step in (1, 2):
             saver.maybe_save(step, train(state))
-        assert saver._unsettled.snapshot.is_deferred
+        assert saver._writer._unsettled.snapshot.is_deferred
     optimizer = state["optimizer"]
     assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
 

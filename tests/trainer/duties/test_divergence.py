@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.checkpoint import CheckpointWriter
 from tests.support import Crash, differences, saved, saved_steps, scalars, train
 from tests.tasks import Regress
 
@@ -92,7 +93,7 @@ def test_a_kill_in_the_middle_of_a_roll_back_changes_nothing(tmp_path, monkeypat
         raise Crash
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(mp.Checkpointer, "retire", crash)
+        patch.setattr(CheckpointWriter, "retire", crash)
         train(BASE, tmp_path / "killed")
     assert samples(train(BASE, tmp_path / "killed")) == [4, 5, 7, 8, 9, 10]
     assert saved_steps(tmp_path / "killed") == [0, 4, 8, 10]

@@ -48,8 +48,8 @@ def _progress_lines(facts: RunFacts) -> list[str]:
     if risk["steps"] and risk["seconds"]:
         amount += f" ({duration(risk['seconds'])})"
     start = "the start" if risk["checkpoint"] is None else f"step {risk['checkpoint']:,}"
-    if facts["kind"] == "checkpoints" and not facts["metrics"] and state == "running":
-        return [f"A crash now would go back to {start}."]  # With no log, the step is unknown.
+    if facts["kind"] == "checkpoints" and not risk["steps"] and state == "running":
+        return [f"A crash now would go back to {start}."]  # Its loop may be further on.
     if state in ("running", "stalled"):
         return [f"A crash now would lose {amount}, back to {start}."]
     if state in ("dead", "failed", "stopped") or risk["steps"]:

@@ -23,7 +23,7 @@ from milepost.checkpoint import TorchSaveLayout
 from milepost.integrations.lightning import names
 from milepost.integrations.lightning.state import contents, hyperparameters, position
 from milepost.log import Logger
-from milepost.storage import links, locate
+from milepost.storage import links
 
 logger = Logger(__name__)
 
@@ -121,23 +121,6 @@ def normal(path: Any) -> str:
     if names.is_remote(path):
         return str(path).rstrip("/")
     return os.path.realpath(os.path.expanduser(str(path)))
-
-
-def set_aside(directory: str, later_than: int) -> None:
-    """Moves the checkpoints that a resume would otherwise take for this run's newest."""
-    files = get_filesystem(directory)
-    number = 1
-    while files.exists(target := f"{directory}/set-aside-{number}"):
-        number += 1
-    later = [c for c in mp.checkpoints(directory) if c.step > later_than]
-    files.makedirs(target)
-    # The oldest goes first, so that after a kill the same command finds the same newest one.
-    for checkpoint in later:
-        checkpoint.location.move_to(locate(target) / checkpoint.location.name)
-    logger.notice(
-        "This fit starts from ckpt_path, so %d other checkpoints are moved to %s.",
-        *(len(later), target),
-    )
 
 
 def newest_stock_file(trainer: pl.Trainer) -> str | None:

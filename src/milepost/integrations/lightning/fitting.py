@@ -110,7 +110,7 @@ class Fitting:
             self._saving.record |= self._check_setup()
             self._saving.validation_keys.update(self._record.get("validation_keys", ()))
             if self._origin.set_aside_after is not None:  # Only now is ckpt_path known to fit.
-                self._saving.set_aside(self._origin.set_aside_after)
+                self._saving.cycle.go_back(self._origin.set_aside_after)
             self._saving.start(self._stack)
         self._position.note_start()
         stock()
@@ -177,6 +177,7 @@ class Fitting:
             self._trainer.fit_loop.epoch_progress.increment_completed()
         if self._saving:
             self._saving.finish(self._between_epochs, is_accumulating=self._is_accumulating)
+            self._saving.cycle.end_steps()
         if self._restoration and self._trainer.global_step == self._restoration.checkpoint.step:
             logger.notice(
                 "The run in %s has already ended, at step %d, so nothing was trained.",

@@ -17,12 +17,12 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 import milepost as mp
-from milepost.errors import OvertakenError
+from milepost.checkpoint import CheckpointWriter
 from milepost.integrations.lightning.state import contents
 from milepost.storage import links
 
 _FOLDER = re.compile(r"ckpt-[0-9]{8,}")
-writers: weakref.WeakSet[mp.Checkpointer] = weakref.WeakSet()
+writers: weakref.WeakSet[CheckpointWriter] = weakref.WeakSet()
 """Those that are open. A name leads to its newest step only once that save is durable."""
 
 
@@ -40,8 +40,7 @@ def find(path: Any) -> mp.Checkpoint | None:
     if not isinstance(path, str | os.PathLike) or str(path).startswith(("http://", "https://")):
         return None
     for writer in writers:
-        with suppress(OvertakenError):  # Such a save has no name, and is taken again.
-            writer.wait()
+        writer.wait_unless_dropped()  # A dropped save has no name, and is taken again.
     place = str(path).rstrip("/") if is_remote(path) else links.resolve(os.path.expanduser(path))
     files, (parent, _, name) = get_filesystem(place), place.rpartition("/")
     if _FOLDER.fullmatch(name) or files.isfile(f"{place}/manifest.json"):

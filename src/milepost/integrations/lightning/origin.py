@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 import milepost as mp
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.state import contents, hyperparameters
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.scrubbing import comparable
 from milepost.tensors.sketches import are_alike
@@ -128,7 +129,7 @@ def limits_of(trainer: pl.Trainer) -> list[int | None]:
     return [trainer.max_epochs, trainer.max_steps]
 
 
-def newest_intact(trainer: pl.Trainer, saver: mp.Checkpointer) -> mp.Checkpoint | None:
+def newest_intact(trainer: pl.Trainer, cycle: LifeCycle) -> mp.Checkpoint | None:
     """Lightning restores in several stages, so all of a checkpoint is checked before the first."""
 
     def check(checkpoint: mp.Checkpoint) -> dict[str, Any]:
@@ -142,8 +143,8 @@ def newest_intact(trainer: pl.Trainer, saver: mp.Checkpointer) -> mp.Checkpoint 
             )
         return {"run": {}}
 
-    saver.resume(check)
-    return saver.resumed
+    cycle.resume(check)
+    return cycle.writer.resumed
 
 
 def locate(trainer: pl.Trainer, asked: Any, home: str | None) -> mp.Checkpoint | str | None:

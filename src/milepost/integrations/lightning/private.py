@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 import milepost as mp
 from milepost.integrations.hosting import require_methods
+from milepost.runtime.signals import is_main_thread
 
 TESTED = "lightning 2.6.6"
 
@@ -146,6 +148,14 @@ def extend_load_from_checkpoint(
 def is_only_tuning(trainer: pl.Trainer) -> bool:
     """A Tuner calls `fit` with a callback that ends it before it trains."""
     return any(getattr(callback, "_early_exit", False) for callback in callbacks_of(trainer))
+
+
+def remove_sigterm_handler(trainer: Any) -> None:
+    """Puts the script's handler back. Lightning's would end the other ranks before they save."""
+    handlers = getattr(signal.getsignal(signal.SIGTERM), "signal_handlers", None)
+    if handlers and is_main_thread():
+        is_lightnings = getattr(handlers[-1], "__self__", None) is trainer._signal_connector
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if is_lightnings else handlers[-1])
 
 
 def callbacks_of(trainer: Any) -> list[pl.Callback]:

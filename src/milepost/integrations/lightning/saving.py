@@ -6,95 +6,85 @@ its turn. Here such a call only names the step, and the save follows once the st
 
 from __future__ import annotations
 
-import signal
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from difflib import get_close_matches
-from typing import Any, Self
+from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import milepost as mp
 from milepost.device import cuda
-from milepost.errors import OvertakenError
-from milepost.integrations.hosting import (
-    MetricsFile,
-    Options,
-    StopSignals,
-    numbers_in,
-    require_logged,
-)
-from milepost.integrations.lightning import directory, names, private
+from milepost.integrations.hosting import Options, require_logged
+from milepost.integrations.lightning import names, private
 from milepost.integrations.lightning.overlap import ClosureFirst
 from milepost.integrations.lightning.state import contents, position
+from milepost.lifecycle.life_cycle import numbers_in
 
 KEEP = mp.Keep(last=2)
 """Beside the named ones: the newest, and one to fall back on."""
 
 
 class Saving:
-    def __init__(self, trainer: pl.Trainer, options: Options, home: str) -> None:
+    """Tells a life cycle where a fit's steps end, and what to save. `home` is its directory."""
+
+    def __init__(self, trainer: pl.Trainer, options: Options, home: str, stack: ExitStack) -> None:
         self._trainer, self._options, self.home = trainer, options, home
         self.names = names.Names(trainer, home)
         self.record: dict[str, Any] = {}
         """What each checkpoint says of the run."""
-        self._log = MetricsFile(home)
-        self._listeners = [self.names, self._log] if trainer.is_global_zero else [self.names]
-        self.saver = self._open()
+        self.cycle = cycle = stack.enter_context(options.open(self, home, KEEP, [self.names]))
+        # Lightning would swallow a KeyboardInterrupt, and exit with 1.
+        self._writer, cycle.ctrl_c = cycle.writer, mp.Interrupted
+        self._writer.checks_metric = False  # Until `check_metrics`, some names aren't logged yet.
         self._hook = ClosureFirst()
-        self._signals = StopSignals()
         self._is_warm = self._has_unsaved_work = self._has_checked_metrics = False
         self._step = 0
         self._validation: tuple[int, dict[str, Any]] = (-1, {})
         self.validation_keys: set[str] = set()
         """The metrics that stay in `callback_metrics`, but are of one step's weights alone."""
         self._before_validation: dict[str, Any] = {}
-        self._requeue: Any = None
-
-    def __enter__(self) -> Self:
-        self.saver.__enter__()
-        return self
-
-    def __exit__(self, *failure: Any) -> None:
-        self.saver.__exit__(*failure)
-
-    def set_aside(self, later_than: int) -> None:
-        if self._trainer.is_global_zero:
-            directory.set_aside(self.home, later_than)
-        # A Checkpointer knows its directory's checkpoints from when it was opened.
-        self.saver.close(outcome="stopped")
-        self.saver = self._open().__enter__()
 
     def start(self, stack: ExitStack) -> None:
-        trainer = self._trainer
+        """Begins the training, once all is restored. `stack` undoes what this sets up."""
+        trainer, cycle = self._trainer, self.cycle
         self._step = trainer.global_step
+        if trainer.is_global_zero and 0 < (steps := trainer.estimated_stepping_batches) < 2**63:
+            cycle.attempt.facts = {"steps": int(steps)}
+        cycle.continue_from(self._step, is_fresh=not self._step)
         stack.enter_context(cuda.resumable_rnn_dropout(trainer.lightning_module))
         self.names.mend_links()
-        self.saver.pin(self.names.steps.values())
+        self._writer.pin(self.names.steps.values())
         for saver in contents.savers_of(trainer):
             for seam in ("exists", "link", "remove"):
                 stack.enter_context(private.wrapped(saver, seam, getattr(self.names, seam)))
         for optimizer in filter(ClosureFirst.suits, trainer.optimizers):
             stack.callback(optimizer.register_step_pre_hook(self._hook).remove)
-        names.writers.add(self.saver)
-        stack.callback(names.writers.discard, self.saver)
-        self._requeue = signal.getsignal(signal.SIGUSR1) if SLURMEnvironment.detect() else None
-        stack.enter_context(self._signals)
+        names.writers.add(self._writer)
+        stack.callback(names.writers.discard, self._writer)
+        private.remove_sigterm_handler(trainer)
+        cycle.listen()
+        stack.callback(cycle.stop_listening)
+        cycle.begin_step()
 
     def note_validation_start(self) -> None:
-        self.saver.finish_copy()  # Weight averaging swaps the parameters for a validation.
+        """Remembers the metrics so far, to tell from them those that the validation logs."""
+        self.cycle.stopwatch.switch("evaluating")
+        self._writer.finish_copy()  # Weight averaging swaps the parameters for a validation.
         self._before_validation = dict(self._trainer.callback_metrics)
 
     def note_validation_end(self) -> None:
+        """Logs the validation's metrics, and keeps them as the scores of this step."""
+        self.cycle.stopwatch.switch("steps")
+        self.cycle.stopwatch.board.evaluations_done += 1
         trainer, before = self._trainer, self._before_validation
         fresh = {k: v for k, v in trainer.callback_metrics.items() if v is not before.get(k)}
         self._validation = (trainer.global_step, fresh)
         self.validation_keys |= fresh.keys()
-        self._write_metrics(fresh)
+        self.cycle.log_metrics(trainer.global_step, fresh)
         # An epoch may last for the whole run, so a slip of the pen isn't left to its end.
         metric = self._options.metric
         if metric and not self._has_checked_metrics and get_close_matches(metric, fresh, 1, 0.85):
-            self._options.check_metric(self.saver, set(trainer.callback_metrics))
+            self._options.check_metric(self._writer, set(trainer.callback_metrics))
 
     def check_metrics(self) -> None:
         """At an epoch's end, refuses a name to rank by that isn't logged once all others are."""
@@ -105,7 +95,7 @@ class Saving:
         awaits_validation = trainer.enable_validation and self._validation[0] < 0
         if not (self._has_checked_metrics or awaits_validation):
             self._has_checked_metrics = True
-            self._options.check_metric(self.saver, logged)
+            self._options.check_metric(self._writer, logged)
         # Lightning refuses an unknown monitor itself, but only after a validation.
         for saver in () if trainer.enable_validation else contents.savers_of(trainer):
             was_due = saver.save_top_k and trainer.current_epoch >= (saver.every_n_epochs or 1)
@@ -113,31 +103,34 @@ class Saving:
                 require_logged("ModelCheckpoint monitors", saver.monitor, logged)
 
     def note_batch(self) -> None:
+        """Ends a batch, and logs its metrics if Lightning's interval says so."""
         trainer, self._has_unsaved_work = self._trainer, True
+        self.cycle.end_step(trainer.global_step)
         every = trainer.log_every_n_steps
         if every and trainer.global_step != self._step and not trainer.global_step % every:
-            self._write_metrics(self._training_metrics())
+            self.cycle.log_metrics(trainer.global_step, self._training_metrics())
         if not self._is_warm and trainer.global_step != self._step:
             # By now the optimizers have their state. This also refuses what can't be saved.
             self._is_warm = True
             others = {"lightning": contents.hookless_states(trainer)}
-            self.saver.warm(contents.live_parts(trainer) | others)
+            self.cycle.warm(contents.live_parts(trainer) | others)
+        self.cycle.begin_step()
 
     def save_if_due(self, read_position: Any, *, is_accumulating: bool = False) -> None:
-        """A signal and `every` wait for the optimizer's step. A name is for these very weights."""
+        """Saves for a new name, for `every` or for a stop signal, at which it then raises.
+
+        The last two wait for the optimizer's step, while a name is for these very weights.
+        """
         step, stop = self._trainer.global_step, 0
         is_due = self.names.have_changed
         if not is_accumulating:
             if step != self._step and self._options.every:
-                is_due |= self.saver.is_due(step)
-            self._step, stop = step, self._signals.agreed()
+                is_due |= self.cycle.schedule.is_due(step)
+            self._step, stop = step, self.cycle.stop_signal()
         if is_due or (stop and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
         if stop:
-            self.saver.wait(retake=lambda: self._save(read_position(), is_accumulating))
-            if stop == signal.SIGUSR1 and callable(self._requeue):
-                self._requeue(stop, None)  # Lightning's handler puts the job back in the queue.
-            raise mp.Interrupted(stop)
+            self.cycle.stop(stop, lambda: self._save(read_position(), is_accumulating))
 
     def finish(self, read_position: Any, *, is_accumulating: bool) -> None:
         """Saves the last step, so that the same command finds nothing left to do."""
@@ -145,13 +138,9 @@ class Saving:
         is_wanted = self._options.every or any(s.save_top_k or s.save_last for s in savers)
         if self.names.have_changed or (is_wanted and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
-        self.saver.wait(retake=lambda: self._save(read_position(), is_accumulating))
-        self._trainer.strategy.barrier()  # The first rank makes the links.
-
-    def _open(self) -> mp.Checkpointer:
-        saver = self._options.open(self.home, KEEP, self._listeners)
-        saver.checks_metric = False  # Until `check_metrics`, some names are yet to be logged.
-        return saver
+        with self.cycle.saving():
+            self._writer.wait(retake=lambda: self._save(read_position(), is_accumulating))
+        self._trainer.strategy.barrier()  # Rank 0 makes the links.
 
     def _save(self, place: dict[str, Any], is_accumulating: bool) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
@@ -172,18 +161,12 @@ class Saving:
         step, (validated, scores) = trainer.global_step, self._validation
         metrics = self._training_metrics() | (scores if validated == step else {})
         # The last save's retention may be yet to run, and must still see the last save's names.
-        with suppress(OvertakenError):  # This save takes the place of one that was dropped.
-            self.saver.wait()
-        self.saver.pin(self.names.steps.values())
-        self.saver.save(step, state, numbers_in(metrics))
+        with self.cycle.saving():
+            self._writer.wait_unless_dropped()
+        self._writer.pin(self.names.steps.values())
+        self.cycle.save(step, state, numbers_in(metrics))
         self._has_unsaved_work, self._hook.is_copying = False, self._options.overlap != "none"
 
     def _training_metrics(self) -> dict[str, Any]:
         metrics = self._trainer.callback_metrics
         return {name: metrics[name] for name in metrics if name not in self.validation_keys}
-
-    def _write_metrics(self, metrics: dict[str, Any]) -> None:
-        trainer = self._trainer
-        if trainer.is_global_zero:
-            steps = trainer.estimated_stepping_batches
-            self._log.write(trainer.global_step, metrics, int(steps) if 0 < steps < 2**63 else None)

@@ -81,6 +81,14 @@ class Session(pl.Callback):
         if self.saving and not trainer.sanity_checking:
             self.saving.note_validation_start()
 
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.saving:
+            self.saving.cycle.stopwatch.switch("steps")
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self.saving:
+            self.saving.cycle.stopwatch.note_progress()
+
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         loaders.rewind(trainer.val_dataloaders)
         if self.saving and not trainer.sanity_checking:
@@ -117,11 +125,6 @@ class Session(pl.Callback):
         else:
             stock(start.source, weights_only)
             self._check_stock_file(start)
-        if start.set_aside_after is not None and self._memory.options.mirror:
-            raise mp.UsageError(
-                f"{self._home} and its mirror have later checkpoints than ckpt_path. Use a new "
-                "dirpath and a new mirror, or leave out ckpt_path to go on from the newest."
-            )
         if self.saving:
             self.saving.names.steps.update(start.names)
             self.saving.record |= {
@@ -134,17 +137,17 @@ class Session(pl.Callback):
 
     def _open(self, asked: Any, home: str) -> origin.Origin:
         trainer, memory = self._trainer, self._memory
-        self.saving = self._stack.enter_context(Saving(trainer, memory.options, home))
+        self.saving = Saving(trainer, memory.options, home, self._stack)
         if memory.defaulted and trainer.is_global_zero:
             command = memory.command_for(trainer.lightning_module)
             directory.mark(str(memory.defaulted[0].dirpath), command)
         self._settings = origin.settings_of(trainer)
         self._places = [home, *map(directory.normal, filter(None, [memory.options.mirror]))]
         self._first_weights = sketch_weights(trainer.lightning_module)
-        newest = origin.newest_intact(trainer, self.saving.saver)
+        newest = origin.newest_intact(trainer, self.saving.cycle)
         if newest and contents.is_ours(newest):
             # Followers delete by the last writer's pins, even if that one trained nothing.
-            self.saving.saver.pin(names.record_of(newest)["names"].values())
+            self.saving.cycle.writer.pin(names.record_of(newest)["names"].values())
         start = origin.choose(trainer, asked, home, newest, self._settings, memory.earlier_fits)
         if newest and asked is None and not memory.earlier_fits:
             origin.refuse_a_loop(trainer, self._places, self._first_weights)

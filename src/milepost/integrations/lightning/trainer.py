@@ -19,7 +19,8 @@ from milepost.integrations.lightning.state import contents, hyperparameters
 class Resumable(private.Running):
     """Gives a Lightning Trainer Milepost's checkpoints. Put it first among the bases.
 
-    It takes `every`, `keep`, `overlap`, `memory` and `mirror`, as a Checkpointer does.
+    It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log` and
+    `stall_timeout`.
     """
 
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import milepost as mp
-from milepost.checkpoint import HuggingFaceLayout
+from milepost.checkpoint import HuggingFaceLayout, step_of
 from milepost.log import Logger
 from milepost.scrubbing import comparable, without_secrets
 from milepost.storage import Location, locate
@@ -48,6 +48,12 @@ class Origin:
                 "output_dir for a new run, or leave that argument out to go on with this one."
             )
 
+    @property
+    def own_step(self) -> int | None:
+        """The step of the named checkpoint, if that is one of this directory's."""
+        named = Path(str(self.named))
+        return step_of(named.name) if named.parent == self._directory else None
+
     def as_recorded(self, path: str | None) -> str | None:
         """By name alone where it is in the directory, which can then be moved."""
         return path and without_secrets(path.removeprefix(f"{self._directory}/"))
@@ -57,9 +63,7 @@ class Origin:
         if comparable(self.as_recorded(self.named)) in (None, comparable(its_origin)):
             return True
         # The named one is this one, or a later one that has turned out to be damaged.
-        named = Path(str(self.named))
-        is_own = named.parent == self._directory and named.name.startswith("ckpt-")
-        return is_own and named.name >= Path(checkpoint.path).name
+        return self.own_step is not None and self.own_step >= checkpoint.step
 
 
 def _is_intact(folder: Location) -> bool:

@@ -14,6 +14,7 @@ from milepost.integrations.hosting import changes
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin, has_gone
 from milepost.integrations.transformers.progress import History, Position
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.tensors.sketches import are_alike, is_other_data, sketch_weights
 
@@ -39,14 +40,21 @@ def live_parts(trainer: Any) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
+class _BeganElsewhereError(mp.UsageError):
+    """The directory's newest checkpoint doesn't descend from the one that the user has named."""
+
+
 class Resumption:
-    """`identity` has this run's `settings` and `data_sketch`, as each checkpoint records them."""
+    """Restores the trainer when it is made, and then knows where the loop is to resume.
+
+    `identity` has this run's `settings` and `data_sketch`, as each checkpoint records them.
+    """
 
     def __init__(
-        self, trainer: Any, saver: mp.Checkpointer, origin: Origin, identity: dict[str, Any]
+        self, trainer: Any, cycle: LifeCycle, origin: Origin, identity: dict[str, Any]
     ) -> None:
         self._trainer, self._origin, self._identity = trainer, origin, identity
-        self._directory = Path(saver.directory)
+        self._directory = Path(cycle.writer.directory)
         self._restored: dict[str, Any] = {}
         self.saved: dict[str, Any] = {}
         """The plain parts of Milepost's checkpoint. Empty for a new run, and for a stock one."""
@@ -57,11 +65,17 @@ class Resumption:
         self.first_step = 0
         """The step from which the loss has been summed."""
         weights = sketch_weights(trainer.model)
-        saver.resume(self._open_own)
-        self.checkpoint = saver.resumed
+        try:
+            cycle.resume(self._open_own)
+        except _BeganElsewhereError:
+            if origin.own_step is None:
+                raise
+            cycle.resume(self._open_own, origin.own_step)
+        self.checkpoint = cycle.writer.resumed
         if self.checkpoint is None and origin.named and not origin.stock_folder:
             self.checkpoint = mp.Checkpoint(origin.named)
-            self.checkpoint.restore(self._open(self.checkpoint))
+            self._read(self.checkpoint)
+            self.checkpoint.restore(self._live_state(self.checkpoint))
         if self.checkpoint:
             self._take_up(self.checkpoint)
         elif origin.stock_folder:
@@ -98,24 +112,27 @@ class Resumption:
         mp.RNG().load_state_dict(self.saved["rng"])
 
     def _open_own(self, checkpoint: mp.Checkpoint) -> dict[str, Any]:
-        state, origin = self._open(checkpoint), self._origin
-        began_at = self.saved["trainer"]["origin"]
+        origin, began_at = self._origin, self._read(checkpoint)["origin"]
         if not origin.allows(checkpoint, began_at):
-            raise mp.UsageError(
+            raise _BeganElsewhereError(
                 f"{self._directory} has a run at step {checkpoint.step}, which didn't begin at "
                 f"{origin.named}. To begin there, use a new output_dir. To go on with this run, "
                 "leave resume_from_checkpoint out."
             )
         self.began_at = origin.as_recorded(origin.named) or began_at
-        return state
+        return self._live_state(checkpoint)
 
-    def _open(self, checkpoint: mp.Checkpoint) -> dict[str, Any]:
-        """Reads and checks the plain parts, and returns the state that is restored in place."""
+    def _read(self, checkpoint: mp.Checkpoint) -> Any:
+        """Reads the plain parts into `saved`, and returns the trainer's own."""
         if not set(_PLAIN_PARTS) <= set(checkpoint.parts):
             raise mp.UsageError(
                 f"{checkpoint.path} wasn't written by this Trainer. Use another output_dir."
             )
         self.saved = checkpoint.load(*_PLAIN_PARTS)
+        return self.saved["trainer"]
+
+    def _live_state(self, checkpoint: mp.Checkpoint) -> dict[str, Any]:
+        """Checks the parts that were read, and returns the state that is restored in place."""
         before, now = self.saved["trainer"], self._identity
         differences = changes(before["settings"], now["settings"])
         if is_other_data(before["data_sketch"], now["data_sketch"]):

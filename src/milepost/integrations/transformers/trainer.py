@@ -47,7 +47,8 @@ else:
 class Resumable(_Host):
     """Gives any subclass of the Trainer Milepost's checkpoints: `class T(Resumable, SFTTrainer)`.
 
-    It takes the optional keywords `every`, `keep`, `overlap`, `memory` and `mirror`.
+    It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log` and
+    `stall_timeout`.
     """
 
     args: Any
@@ -83,7 +84,7 @@ class Resumable(_Host):
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **keywords: Any
     ) -> Any:
-        """Goes on from the newest intact checkpoint in `output_dir`, if there is one."""
+        """Trains, from the newest intact checkpoint in `output_dir` if there is one."""
         options = self._milepost_options
         saves = self.args.save_strategy != "no" or options.every or self.args.enable_jit_checkpoint
         if trial is not None or not (saves or resume_from_checkpoint):
@@ -116,7 +117,7 @@ class Resumable(_Host):
         return loader
 
     def push_to_hub(self, *arguments: Any, **keywords: Any) -> Any:
-        """The host uploads all of `output_dir` but its own checkpoints, and heeds `.gitignore`."""
+        """Keeps our checkpoints off the Hub, by a `.gitignore` that the host's upload respects."""
         if self.args.should_save:
             rules = Path(self.args.output_dir, ".gitignore")
             present = rules.read_bytes().splitlines() if rules.exists() else []

@@ -1,11 +1,11 @@
-"""One call of `train`: where its loop stands, and when and what it saves."""
+"""Follows one call of Transformers' `train`: where its loop stands, and when and what it saves."""
 
 from __future__ import annotations
 
 import dataclasses
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,12 @@ from transformers.trainer_utils import has_length
 import milepost as mp
 from milepost.data.adapter import Method, ResumableLoader
 from milepost.device import cuda
-from milepost.errors import OvertakenError
-from milepost.integrations.hosting import MetricsFile, Options, StopSignals, numbers_in
+from milepost.integrations.hosting import Options
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin
 from milepost.integrations.transformers.progress import History, Position
 from milepost.integrations.transformers.resumption import Resumption, live_parts
-
-
-class CtrlC(mp.Interrupted, KeyboardInterrupt):
-    """So that a script's `except KeyboardInterrupt` still runs."""
+from milepost.lifecycle.life_cycle import numbers_in
 
 
 def _resumable(loader: Any) -> ResumableLoader:
@@ -34,19 +30,21 @@ def _resumable(loader: Any) -> ResumableLoader:
 
 
 class Training(TrainerCallback):
-    """It is also the trainer's last callback, so it sees what all the others have decided."""
+    """Tells a life cycle where the host's steps end, until `stack` closes.
+
+    It is the trainer's last callback, so it sees what all the others have decided. `request` is the
+    caller's `resume_from_checkpoint`.
+    """
 
     def __init__(self, trainer: Any, options: Options, request: Any, stack: ExitStack) -> None:
         args = trainer.args
         self._trainer, self._options, self._stack = trainer, options, stack
         self._directory = Path(args.output_dir).resolve()
         self._limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
-        self._signals = stack.enter_context(StopSignals())
-        self._log = MetricsFile(self._directory) if trainer.is_world_process_zero() else None
-        keep, listeners = mp.Keep(last=self._limit), [self._log] if self._log else []
-        self.saver = stack.enter_context(options.open(self._directory, keep, listeners))
+        cycle = options.open(self, self._directory, mp.Keep(last=self._limit))
+        self._cycle, self._writer = stack.enter_context(cycle), cycle.writer
         # Saves before the first evaluation lack its metrics, and say nothing of their names.
-        self.saver.checks_metric = args.eval_strategy == "no"
+        self._writer.checks_metric = args.eval_strategy == "no"
         self._has_checked_metric = False
         self.origin = Origin(self._directory, request)
         self._history = History()
@@ -60,7 +58,7 @@ class Training(TrainerCallback):
         stack.callback(setattr, args, "eval_on_start", args.eval_on_start)
 
     def take_loader(self, loader: Any) -> None:
-        """Accelerate's loaders divide the batches and move them, around a torch DataLoader."""
+        """Makes the training's loader resumable. It is Accelerate's, around a torch DataLoader."""
         inner: Any = getattr(loader, "base_dataloader", None)
         if inner is not None:
             inner = inner.loader if isinstance(inner, ResumableLoader) else inner
@@ -81,12 +79,14 @@ class Training(TrainerCallback):
             ),
             "data_sketch": self._data_sketch,
         }
-        self.resumption = resumed = Resumption(trainer, self.saver, self.origin, self._identity)
+        self.resumption = resumed = Resumption(trainer, self._cycle, self.origin, self._identity)
+        self._cycle.attempt.facts = {"steps": trainer.state.max_steps}
+        self._cycle.continue_from(trainer.state.global_step, is_fresh=resumed.position is None)
         if resumed.position is None:
             return 0, 0
         self._position = resumed.position
         args.eval_on_start = False  # It would count against early stopping's patience.
-        self.saver.pin(self._best_step())
+        self._writer.pin(self._best_step())
         if resumed.is_over and resumed.position.is_closed:
             return trainer.state.num_train_epochs, 0
         epoch, steps = resumed.position.next_place()
@@ -94,7 +94,7 @@ class Training(TrainerCallback):
         return epoch, steps * args.gradient_accumulation_steps
 
     def begin_epoch(self, epoch: int) -> int:
-        """Returns how many batches the host is to count as done."""
+        """Positions the data for this epoch, and returns how many batches count as done."""
         steps, self._skipped_steps, resumed = self._skipped_steps, None, self.resumption
         if not steps:
             self._position = Position(epoch)
@@ -112,7 +112,10 @@ class Training(TrainerCallback):
         return done or self._steps_per_epoch * accumulation
 
     def ask_for_save(self) -> None:
-        """Only the host's own saves can be the best, or timing would decide which model that is."""
+        """Stands in for the host's save, which follows once the step is over.
+
+        Only such saves can be the best, or timing would decide which model that is.
+        """
         self._is_save_wanted = True
         state = self._trainer.state
         if state.best_global_step == state.global_step:
@@ -121,38 +124,42 @@ class Training(TrainerCallback):
     @contextmanager
     def saving_after(self) -> Iterator[None]:
         """Saves once the host has logged, evaluated and told its callbacks, which may all draw."""
+        cycle, step = self._cycle, self._trainer.state.global_step
         evaluates = self._trainer.control.should_evaluate
+        cycle.end_step(step)
         try:
-            yield
+            with cycle.stopwatch.doing("evaluating" if evaluates else "steps"):
+                yield
         except BaseException:
             if self._is_save_wanted and self._trainer.args.world_size == 1:  # `on_save` raised.
                 self._save(whole=not self._trainer.args.save_only_model)
             raise
-        step, control = self._trainer.state.global_step, self._trainer.control
-        self._position.is_cut_short |= control.should_epoch_stop
+        self._position.is_cut_short |= self._trainer.control.should_epoch_stop
         if not self._is_warm:  # Only now does the optimizer have its state.
-            self.saver.warm(self._state(whole=not self._trainer.args.save_only_model))
+            cycle.warm(self._state(whole=not self._trainer.args.save_only_model))
             self._is_warm = True
-        stop_signal = self._signals.agreed()
+        stop_signal = cycle.stop_signal()
         is_due = self._options.every and self._is_due(step)
-        if self._is_save_wanted or is_due or stop_signal or self.saver.needs_retake():
+        if self._is_save_wanted or is_due or stop_signal or self._writer.needs_retake():
             self._save(whole=bool(stop_signal) or not self._trainer.args.save_only_model)
         if stop_signal:
-            self.saver.wait(retake=lambda: self._save(whole=True))
-            if not (self._trainer.args.enable_jit_checkpoint and stop_signal == signal.SIGTERM):
-                self._signals.pass_on(stop_signal)
-            raise (CtrlC if stop_signal == signal.SIGINT else mp.Interrupted)(stop_signal)
+            # With this setting, the handler is the host's, which would only save again.
+            is_hosts = self._trainer.args.enable_jit_checkpoint and stop_signal == signal.SIGTERM
+            cycle.stop(stop_signal, lambda: self._save(whole=True), passes_on=not is_hosts)
         if evaluates and not self._has_checked_metric:
             self._has_checked_metric = True
-            self._options.check_metric(self.saver, {"loss", *self._scores})
+            self._options.check_metric(self._writer, {"loss", *self._scores})
+        cycle.begin_step()
 
     def finish(self) -> None:
         """Returns once the last save is durable."""
         is_whole = not self._trainer.args.save_only_model
-        self.saver.wait(retake=lambda: self._save(whole=is_whole))
+        with self._cycle.saving():
+            self._writer.wait(retake=lambda: self._save(whole=is_whole))
+        self._cycle.end_steps()
 
     def trim(self) -> None:
-        """The stock trainer counts the best one towards its limit, so one more may have to go.
+        """Deletes one more checkpoint if need be, as the host counts the best towards its limit.
 
         The last stays, to show that the run is over, and so does all that a sidecar may await.
         """
@@ -160,12 +167,20 @@ class Training(TrainerCallback):
         has_followers = any(self._directory.glob(".milepost/followers/*.json"))
         if self._options.keep is None and limit and best is not None and not has_followers:
             others = [c for c in mp.checkpoints(self._directory) if c.step != best]
-            self.saver.retire(others[: -max(1, limit - 1)])
+            self._writer.retire(others[: -max(1, limit - 1)])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = self.resumption.saved
         self._trainer._milepost_start_loss_totals(saved["trainer"]["loss"] if saved else None)
         self.resumption.undo("on_train_begin")
+        self._cycle.listen()
+        self._cycle.begin_step()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._cycle.stopwatch.switch("steps")
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._cycle.stopwatch.note_progress()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._position.steps += 1
@@ -180,26 +195,26 @@ class Training(TrainerCallback):
         self._was_stopping = control.should_training_stop
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._cycle.stopwatch.board.evaluations_done += 1
         if control.should_training_stop and not self._was_stopping:
             self._position.has_stopped_early = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         numbers = progress.without_timings(numbers_in(logs))
         self._scores |= {k: v for k, v in numbers.items() if k == "loss" or k.startswith("eval_")}
-        if self._log:
-            self._log.write(state.global_step, numbers, state.max_steps)
+        self._cycle.log_metrics(state.global_step, numbers)
 
     def _is_due(self, step: int) -> bool:
         if not self._position.is_closed:
-            return self.saver.is_due(step)
-        return bool(self._trainer.control.should_training_stop) and self.saver.last_step != step
+            return self._cycle.schedule.is_due(step)
+        return bool(self._trainer.control.should_training_stop) and self._writer.last_step != step
 
     def _save(self, *, whole: bool) -> None:
         self._is_save_wanted = False
-        with suppress(OvertakenError):  # This save takes the place of one that was dropped.
-            self.saver.wait()  # Or the last save's pruning would take the old best too soon.
-        self.saver.pin(self._best_step())
-        self.saver.save(self._trainer.state.global_step, self._state(whole=whole), self._scores)
+        with self._cycle.saving():
+            self._writer.wait_unless_dropped()  # Or its pruning would take the old best too soon.
+        self._writer.pin(self._best_step())
+        self._cycle.save(self._trainer.state.global_step, self._state(whole=whole), self._scores)
 
     def _best_step(self) -> int | None:
         best = Path(self._trainer.state.best_model_checkpoint or "")

@@ -13,7 +13,10 @@ ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 
 
 class Board(ctypes.Structure):
-    """Each field is one machine word, so a reader never sees half of a write."""
+    """What a trainer and its watchdog tell each other.
+
+    Each field is one machine word, so a reader never sees half of a write.
+    """
 
     # The trainer writes these.
     position: int
@@ -30,7 +33,9 @@ class Board(ctypes.Structure):
     save_seconds: float
     """How long the last save took to write, which the loop may have to wait for."""
     calls: int
-    """How many of the Trainer's methods have been called."""
+    """Goes up whenever the signals so far no longer count, as when one has been answered."""
+    reminded: int
+    """The last `overdue` position at which the trainer's signal handler was able to run."""
     pulse: int
     """Goes up for as long as the trainer's threads can run."""
     compiling: int
@@ -45,10 +50,14 @@ class Board(ctypes.Structure):
     """The position, once it is stalled."""
     stalled_seconds: ctypes.Array[ctypes.c_double]
     """The sum of all stalls, for each activity."""
+    overdue: int
+    """The position, once it has lasted too long for a held signal to wait any more."""
     exit_code: int
     """Tells the trainer to end."""
 
-    # And either of them writes this.
+    # And either of them writes these.
+    held_signal: int
+    """A stop signal that waits for a step to end, or 0."""
     logged: int
     """The last position whose stacks were logged."""
 
@@ -59,10 +68,12 @@ class Board(ctypes.Structure):
     )
 
     def stalled_by_activity(self) -> dict[str, float]:
+        """The seconds of all stalls so far, for each activity that has had any."""
         return {name: s for name, s in zip(ACTIVITIES, self.stalled_seconds, strict=True) if s}
 
 
 def activity_at(position: int) -> Activity:
+    """Returns the activity that a board's `position` stands for."""
     return ACTIVITIES[position % len(ACTIVITIES)]
 
 
@@ -74,11 +85,12 @@ def new_file() -> IO[bytes]:
 
 
 def open_board(descriptor: int) -> Board:
+    """Maps the board in this file, so that each write shows in all processes that have it."""
     os.ftruncate(descriptor, ctypes.sizeof(Board))
     return Board.from_buffer(mmap.mmap(descriptor, ctypes.sizeof(Board)))
 
 
 def read_board(descriptor: int) -> Board:
-    """A copy. It is blank where nobody has opened the board."""
+    """Returns a copy of the board in this file. It is blank where nobody has opened the board."""
     size = ctypes.sizeof(Board)
     return Board.from_buffer_copy(os.pread(descriptor, size, 0).ljust(size, b"\0"))

@@ -1,22 +1,32 @@
-"""Learns how long each of a trainer's activities takes, and says when one is overdue."""
+"""The watchdog's own process, which needs neither torch nor the trainer's GIL.
 
-import json
+It reads the trainer's `Board` ten times a second, learns how long each activity takes, and marks
+the one that has stalled. It ends a trainer that has timed out, or that can't answer a signal.
+"""
+
 import math
 import os
+import signal
 import socket
+import statistics
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from milepost.errors import STOP_SIGNALS
 from milepost.lifecycle.watchdog.board import ACTIVITIES, Activity, Board, activity_at, open_board
 from milepost.runtime import launcher
+from milepost.runtime.child_process import Parent
 from milepost.runtime.signals import ECHO_SECONDS
 
 FACTOR = 10
 LEAST_SECONDS = 10.0
 """An activity is stalled after `FACTOR` times its usual time, and at least after this long."""
+LEAST_SECONDS_IN_OWN_LOOP = 600.0
+"""One's own loop may evaluate between two steps without saying so, which is no stall."""
 UNKNOWN_SECONDS = 1800.0
 """The same for one that has no usual time yet."""
 FIRST_SECONDS = 60.0
@@ -24,6 +34,9 @@ START_SECONDS = 600.0
 """The least time-outs for a first step, save or evaluation, and for starting or closing."""
 COMPILE_SECONDS = 3600.0
 """How much compiling doesn't count, in one step. A compiler can hang too."""
+HOLD_SECONDS = 15.0
+HOLD_FACTOR = 3
+"""A signal waits for this many times a step's usual time, and at least `HOLD_SECONDS`."""
 
 _SUSPECT_SECONDS = 4.0
 _SIGHTING_SECONDS = 1.0
@@ -32,13 +45,22 @@ _STOPPING_SECONDS = 3.0
 
 
 class Judge:
-    """`tick` is told how much time has passed, so that a paused machine's doesn't count.
+    """Decides from a board's positions whether the trainer has stalled or timed out.
 
-    `timeout` is the experiment's `stall_timeout`.
+    `timeout` is the user's `stall_timeout`, and `hold` the least time that a signal waits.
     """
 
-    def __init__(self, board: Board, timeout: float | None) -> None:
-        self._board, self._timeout = board, timeout or math.inf
+    def __init__(
+        self,
+        board: Board,
+        timeout: float | None,
+        *,
+        hold: float = HOLD_SECONDS,
+        is_own_loop: bool = False,
+    ) -> None:
+        self._board, self._timeout, self._hold = board, timeout or math.inf, hold
+        self._is_own_loop = is_own_loop
+        self._recent_steps: deque[float] = deque(maxlen=21)
         self._longest: dict[Activity, list[float]] = {}
         """The two longest times of each activity, in this stage."""
         self._stages, self._compiling = board.stages, board.compiling
@@ -48,26 +70,41 @@ class Judge:
 
     @property
     def is_stalled(self) -> bool:
+        """Whether the activity has taken far longer than it usually does."""
         return self._still >= min(self._alarm, self._limit)
 
     @property
     def has_timed_out(self) -> bool:
+        """Whether the activity has used up the time that `stall_timeout` gives it."""
         return self._still >= self._limit
 
     @property
     def is_worth_waiting_for(self) -> bool:
-        """For a trainer that was told twice to stop. Only a save is given all of its time."""
+        """Whether to wait for a trainer that was told twice to stop. A save gets all its time."""
         if self._activity in ("saving", "closing"):
             return not self.is_stalled
         return self._still + self._excused < max(_STOPPING_SECONDS, FACTOR * self._usual)
 
+    def is_overdue(self, held: float) -> bool:
+        """Whether a signal that has waited for `held` seconds should end the run without a save."""
+        is_slow_by_nature = self._activity in ("starting", "closing") and not self.is_stalled
+        if self._activity == "saving" or is_slow_by_nature:
+            return False
+        usual = self._usual
+        if self._is_own_loop:  # Its longest steps have evaluations in them.
+            usual = statistics.median_high(self._recent_steps or [0.0])
+        return min(held, self._still) >= max(self._hold, HOLD_FACTOR * usual)
+
     def tick(self, seconds: float) -> None:
+        """Lets this much time pass. The caller leaves out the time of a paused machine."""
         board = self._board
         if board.compiling != self._compiling:
             self._compiling, self._excused_for = board.compiling, _SIGHTING_SECONDS
-        if (position := board.position) != self._position:
+        if (position := board.position) != self.position:
             times = self._longest.get(self._activity, [])
             self._longest[self._activity] = sorted([*times, self._still])[-2:]
+            if self._activity == "steps":
+                self._recent_steps.append(self._still)
             self._begin(position)
         elif self._excused_for > 0 and self._excused < COMPILE_SECONDS:
             self._excused += seconds
@@ -83,7 +120,7 @@ class Judge:
 
     def _begin(self, position: int) -> None:
         board, activity = self._board, activity_at(position)
-        self._position, self._activity = position, activity
+        self.position, self._activity = position, activity
         self._still = self._excused = self._booked = 0.0
         if board.stages != self._stages:
             self._stages, self._longest = board.stages, {}
@@ -99,7 +136,9 @@ class Judge:
         self._usual = times[0] if done > 1 else times[-1]
         if activity == "saving":
             self._usual = max(self._usual, board.save_seconds)
-        self._alarm, self._limit = max(LEAST_SECONDS, FACTOR * self._usual), self._timeout
+        is_opaque = self._is_own_loop and activity == "steps"
+        least = LEAST_SECONDS_IN_OWN_LOOP if is_opaque else LEAST_SECONDS
+        self._alarm, self._limit = max(least, FACTOR * self._usual), self._timeout
         if not done:
             least = START_SECONDS if activity in ("starting", "closing") else FIRST_SECONDS
             self._alarm, self._limit = UNKNOWN_SECONDS, max(least, FACTOR * self._timeout)
@@ -113,15 +152,18 @@ _LONGEST_TICK_SECONDS = 0.5
 _SILENCE_SECONDS = 2.0
 """How long the trainer's thread has to answer."""
 _FAREWELL_SECONDS = 5.0
-"""How long a last record may hold up the end."""
+"""How long a last record may hold up the end, and how long a reminded trainer has to answer."""
 _RECORD_SECONDS = 1.0
 
 
 class Watchdog:
-    def __init__(self, orders: dict[str, Any]) -> None:
-        self._orders, self._pid = orders, orders["pid"]
+    """Watches the parent process until that ends, by the orders that its `StallWatch` has sent."""
+
+    def __init__(self, parent: Parent) -> None:
+        self._orders = orders = parent.orders
+        self._pid = parent.pid
         self._board = open_board(orders["board"])
-        self._judge = Judge(self._board, orders["timeout"])
+        self._judge = Judge(self._board, orders["timeout"], **orders["judging"])
         self._signals = socket.socket(fileno=orders["signals"])
         self._signals.settimeout(TICK_SECONDS)
         self._now = self._answered = self._recorded = 0.0
@@ -129,13 +171,17 @@ class Watchdog:
         self._pulse, self._calls = self._board.pulse, self._board.calls
         self._first_signals: dict[int, float] = {}
         self._repeated_signal = 0
+        self._held = self._overdue = 0.0
+        """For how long a signal has waited, and for how much of that it has been overdue."""
         self._lineage, self._launcher_seen = dict(orders["lineage"]), 0.0
         self._writing: threading.Thread | None = None
 
     def run(self) -> None:
+        """Returns once it has ended the trainer. If that ends by itself, the process exits."""
         board, judge = self._board, self._judge
         while not board.exit_code:
-            judge.tick(self._tick())
+            judge.tick(seconds := self._tick())
+            self._time_held_signal(seconds)
             self._end_orphan()
             if judge.has_timed_out:
                 board.exit_code = 1
@@ -166,6 +212,10 @@ class Watchdog:
             self._pulse, self._answered = board.pulse, self._now
         if board.calls != self._calls or activity_at(board.position) == "idle":
             self._calls, self._first_signals, self._repeated_signal = board.calls, {}, 0
+        if board.overdue == board.position:  # The trainer repeats the signal to itself then.
+            return seconds
+        if received in STOP_SIGNALS:
+            board.held_signal = board.held_signal or received
         if received in self._first_signals:
             self._repeated_signal = received
             if self._now - self._first_signals[received] > ECHO_SECONDS:
@@ -173,6 +223,18 @@ class Watchdog:
         elif received in self._orders["ending_signals"]:
             self._first_signals[received] = self._now
         return seconds
+
+    def _time_held_signal(self, seconds: float) -> None:
+        """Has the trainer give up a step that doesn't end, and ends a trainer that can't do so."""
+        board, number = self._board, self._board.held_signal
+        self._held = self._held + seconds if number else 0.0
+        if not self._judge.is_overdue(self._held):
+            self._overdue = 0.0
+            return
+        board.overdue, self._overdue = self._judge.position, self._overdue + seconds
+        may_end = number != signal.SIGINT or number in self._orders["ending_signals"]
+        if may_end and self._overdue > _FAREWELL_SECONDS and board.reminded != board.overdue:
+            board.exit_code = 128 + number
 
     def _end_orphan(self) -> None:
         """A trainer ends itself after its launcher, unless it hangs with the GIL."""
@@ -213,7 +275,10 @@ class Watchdog:
 
             if self._judge.is_stalled:
                 self._log_stacks()
-            state, reason = stall.ending(self._board.exit_code, self._stall())
+            is_overdue = self._board.overdue == self._board.position
+            state, reason = stall.ending(
+                self._board.exit_code, self._stall(), is_overdue=is_overdue
+            )
             self._say(stall.farewell(self._orders["rank"], reason))
             self._await_record()
             self._record(state=state, reason=reason)
@@ -246,7 +311,7 @@ class Watchdog:
         from milepost.run.job_status import record_for_trainer
 
         with suppress(OSError, MilepostError):
-            record_for_trainer(RunDirectory(self._orders["run"]), self._pid, self._stall(), fields)
+            record_for_trainer(RunDirectory(*self._orders["run"]), self._pid, self._stall(), fields)
 
     def _await_record(self) -> None:
         if self._writing:
@@ -264,6 +329,5 @@ class Watchdog:
 
 
 if __name__ == "__main__":
-    if text := sys.stdin.read():
-        Watchdog(json.loads(text)).run()
+    Watchdog(Parent()).run()
     os._exit(0)

@@ -1,5 +1,8 @@
-"""What the ranks tell each other while they stand still. It goes by the process group's store,
-since a collective would wait for the very rank that hangs."""
+"""Finds out which ranks the others are waiting for, while the training stands still.
+
+The ranks tell each other through the process group's store, since a collective would wait for the
+very rank that hangs.
+"""
 
 import json
 from contextlib import suppress
@@ -12,7 +15,7 @@ from milepost.tensors import private
 
 
 class Peers:
-    """Every rank makes one. A store that has gone only makes the answers empty."""
+    """One rank's connection to the others. If the store has gone, its answers are empty."""
 
     def __init__(self) -> None:
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
@@ -23,7 +26,7 @@ class Peers:
         self._compiling = 0
 
     def post_progress(self) -> None:
-        """A rank's progress is how many collectives it has begun, in each of its groups."""
+        """Tells the others how many collectives this rank has begun, in each of its groups."""
         with suppress(RuntimeError):
             counts = private.collectives_begun() | channel.collectives_begun()
             if counts != self._posted:
@@ -31,7 +34,7 @@ class Peers:
                 self._posted = counts
 
     def is_any_compiling(self, is_this_one: bool) -> bool:
-        """Whether any rank has said so since the last call."""
+        """Says whether this rank is compiling, and returns whether any has since the last call."""
         before = self._compiling
         with suppress(RuntimeError):
             self._compiling = self._store.add("compiling", int(is_this_one))

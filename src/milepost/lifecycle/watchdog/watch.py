@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
-import json
+import math
 import os
 import signal
 import socket
@@ -14,20 +14,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 from milepost.checkpoint import CheckpointMetrics
-from milepost.errors import STOP_SIGNALS, MilepostError
+from milepost.errors import MilepostError
+from milepost.lifecycle.watchdog import monitor
 from milepost.lifecycle.watchdog.board import Board, activity_at, new_file, open_board
-from milepost.lifecycle.watchdog.monitor import TICK_SECONDS
 from milepost.lifecycle.watchdog.peers import Peers
 from milepost.log import Logger
 from milepost.run import stall
 from milepost.run.directory import RunDirectory
 from milepost.runtime import distributed, launcher
-from milepost.runtime.signals import is_interactive
+from milepost.runtime.child_process import ChildProcess
+from milepost.runtime.signals import Signals, is_interactive, is_main_thread
 
 logger = Logger(__name__)
 
@@ -41,130 +41,188 @@ _COMPILERS = (
     "triton.testing",
 )
 """A thread that is in one of these modules is compiling, or tuning a kernel."""
+_DELAY_SECONDS = 1.0
+"""A watchdog that nothing calls for at once starts after this long, so a short run needs none."""
 
 _given_board: list[IO[bytes]] = []
+_spawning = threading.RLock()
+"""A data worker that was forked meanwhile would hold the pipe for whose closing `Popen` waits."""
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
+)
 
 
 def use_board(descriptor: int) -> None:
-    """For a job's process under `milepost run`, which reads from it the step that it died in."""
+    """Makes the next StallWatch use this file, from which `milepost run` reads the last step."""
     _given_board[:] = [open(descriptor, "r+b", buffering=0)]  # noqa: SIM115
 
 
 class StallWatch:
-    """The stopwatch writes to `board`. Until `close`, any activity but "idle" can stall."""
+    """Keeps a watchdog beside this process, from `start` until `close`.
 
-    def __init__(self, run: RunDirectory, timeout: float | None) -> None:
+    The stopwatch writes to `board`, and any activity there but "idle" can stall. A thread logs the
+    stacks at a stall, reminds the loop of an overdue signal, and ends the process at a time-out.
+    """
+
+    def __init__(self, run: RunDirectory, timeout: float | None, *, is_own_loop: bool) -> None:
         # This comes before the rendezvous, which would wait for a torchrun that has been killed.
         self._lineage = launcher.end_with_launcher()
-        self._run, self._timeout, self._pid = run, timeout, os.getpid()
-        self._rank = int(os.environ["RANK"]) if distributed.launched_by_torchrun() else None
+        self._run, self._timeout, self._is_own_loop = run, timeout, is_own_loop
+        self._pid, self._rank = os.getpid(), None
         if distributed.world_size() > 1:
             self._rank = distributed.rank()
-        self._file = _given_board.pop() if _given_board else new_file()
+        elif distributed.launched_by_torchrun():
+            self._rank = int(os.environ["RANK"])
+        self.board = Board()
+        self.signals = Signals()
+        """Where a stop signal waits for a step to end."""
         self._peers: Peers | None = None
         self._saving: CheckpointMetrics | None = None
         self._record_end: Callable[[Any, str], None] = lambda *_: None
         self._behind: list[int] = []
-        self._reported = 0
+        self._reported = self._reminded = 0
+        self._is_reminding = False
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="milepost-watch", daemon=True)
-        self._watchdog: subprocess.Popen[bytes] | None = None
-        self._signals, self._their_signals = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._signals.setblocking(False)
-        if hasattr(socket, "SO_PASSCRED"):
-            self._their_signals.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self.board = Board()
-        try:
+        self._thread: threading.Thread | None = None
+        self._watchdog: ChildProcess | None = None
+        self._resources = ExitStack()
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a signal has waited too long for the present activity to end."""
+        return self.board.overdue == self.board.position
+
+    def start(self, *, at_once: bool = False) -> None:
+        """Replaces `board` by a shared one, and begins to watch that.
+
+        Raises MilepostError if there is a time-out, and the watchdog can't start.
+        """
+        keep = self._resources.enter_context
+        with self._explaining_failure():
+            self._file = keep(_given_board.pop() if _given_board else new_file())
+            self._ours, self._theirs = map(keep, socket.socketpair(type=socket.SOCK_DGRAM))
+            self._ours.setblocking(False)
+            self._theirs.setblocking(False)
+            if hasattr(socket, "SO_PASSCRED"):
+                self._theirs.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
             self.board = open_board(self._file.fileno())
+            self._thread = threading.Thread(target=self._follow, name="milepost-watch", daemon=True)
             self._thread.start()
-            self._start_watchdog()
-        except OSError as error:
-            if timeout:
-                self.close()
-                raise MilepostError(
-                    f"stall_timeout needs a watchdog process, which can't start: {error}"
-                ) from None
-            logger.trouble("A stall won't be noticed, as the watchdog can't start: %s", error)
+            if at_once or self._timeout or self._rank is not None:
+                self._start_watchdog()
 
     def meet_ranks(self) -> None:
-        """Every rank calls this, once the process group is up."""
+        """Lets a stall name the ranks that are behind. Call it once the process group is up."""
         if distributed.world_size() > 1:
-            self._peers = Peers()
+            with suppress(RuntimeError):  # Some stores can't be cloned.
+                self._peers = Peers()
 
     def follow(self, saving: CheckpointMetrics, record_end: Callable[[Any, str], None]) -> None:
+        """Takes the times of the saves, and what to call before the watchdog ends the process."""
         self._saving, self._record_end = saving, record_end
 
     def describe(self) -> dict[str, Any]:
-        """The fields for the trainer's record."""
+        """Returns the fields for the trainer's status record."""
         board = self.board
         fields: dict[str, Any] = {"stalled_seconds": board.stalled_by_activity()}
         return fields | {"stall": self._stall()} if board.stalled == board.position else fields
 
     @contextmanager
     def hearing_signals(self) -> Iterator[None]:
-        """Lets the watchdog count them, since a Python handler can't run while a call hangs."""
-        is_ours = False
-        if threading.current_thread() is threading.main_thread() and not self._closed.is_set():
-            with self._signals.dup() as channel:  # Stays open if the block closes the watch.
-                before = signal.set_wakeup_fd(channel.fileno(), warn_on_full_buffer=False)
-                if not (is_ours := before == -1):  # An event loop needs it, or a caller has it.
-                    signal.set_wakeup_fd(before)
-                try:
-                    yield
-                finally:
-                    if is_ours and (now := signal.set_wakeup_fd(-1)) != channel.fileno():
-                        signal.set_wakeup_fd(now)
-        else:
+        """Lets the watchdog count signals, since a Python handler can't run while a call hangs."""
+        if not (self._thread and is_main_thread()) or self._closed.is_set():
             yield
+            return
+        with self._ours.dup() as channel:  # Stays open if the block closes the watch.
+            before = signal.set_wakeup_fd(channel.fileno(), warn_on_full_buffer=False)
+            if before != -1:  # An event loop needs it, or a caller has it.
+                signal.set_wakeup_fd(before)
+            try:
+                yield
+            finally:
+                if not is_main_thread():  # Python goes on writing to it, so it must stay open.
+                    channel.detach()
+                elif before == -1 and (now := signal.set_wakeup_fd(-1)) != channel.fileno():
+                    signal.set_wakeup_fd(now)
+
+    def hear(self, number: int) -> bool:
+        """Notes a signal in its handler, and returns whether it is only this watch's reminder."""
+        is_reminder, self._is_reminding = self._is_reminding, False
+        self.board.held_signal = self.board.held_signal or number
+        if is_reminder:
+            self.board.reminded = self.board.overdue
+        return is_reminder
+
+    def forget_signals(self) -> None:
+        """Tells the watchdog that the signals so far no longer count."""
+        with suppress(OSError):  # The socket is empty, or closed.
+            while self._thread and os.getpid() == self._pid:
+                self._theirs.recv(1)
+        self.board.held_signal = 0
+        self.board.calls += 1
 
     def close(self) -> None:
+        """Ends the watchdog. In a forked child it does nothing."""
         if os.getpid() != self._pid or self._closed.is_set():
             return
         self._closed.set()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(1)  # It may be waiting for a store that has gone.
-        if self._watchdog:
-            self._watchdog.kill()
-            self._watchdog.wait()
-        for resource in (self._signals, self._their_signals, self._file):
-            resource.close()
+        with _spawning:
+            self._end_watchdog()
+        self._resources.close()
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._timeout and self._thread is not threading.current_thread():
+                self.close()
+                raise MilepostError(
+                    f"stall_timeout needs a watchdog process, which can't start: {error}"
+                ) from None
+            logger.trouble("A stall won't be noticed, as the watchdog can't start: %s", error)
 
     def _start_watchdog(self) -> None:
-        faulthandler.register(_STACKS_SIGNAL, file=2)
-        orders = {
-            "pid": self._pid,
-            "lineage": list(self._lineage.items()),
-            "rank": self._rank,
-            "run": None if self._rank else self._run.root.address,
-            "timeout": self._timeout,
-            "board": self._file.fileno(),
-            "signals": self._their_signals.fileno(),
-            "ending_signals": [signal.SIGTERM, *([] if is_interactive() else [signal.SIGINT])],
-            # Linux signals the thread that is named, so no call of the user's is cut short.
-            "thread": self._thread.native_id if sys.platform == "linux" else self._pid,
-            "stacks_signal": _STACKS_SIGNAL,
-            "kill_signal": _deadly_signal(),
-        }
-        path = [str(Path(__file__).parents[3]), *map(str, sys.path)]
-        # It inherits the mask, and so sits out the signals that a scheduler sends to the whole job.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            self._watchdog = watchdog = subprocess.Popen(
-                [sys.executable, "-S", "-P", "-m", "milepost.lifecycle.watchdog.monitor"],
-                stdin=subprocess.PIPE,
+        assert self._thread
+        with _spawning:
+            self._end_watchdog()
+            if self._closed.is_set():
+                return
+            faulthandler.register(_STACKS_SIGNAL, file=2)
+            self._watchdog = ChildProcess(
+                monitor.__name__,
+                flags=["-S"],
+                ignores_stop_signals=True,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[self._file.fileno(), self._their_signals.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                pass_fds=[self._file.fileno(), self._theirs.fileno()],
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        assert watchdog.stdin
-        with watchdog.stdin as stream:
-            stream.write(json.dumps(orders).encode())
+            self._watchdog.send_orders(
+                lineage=list(self._lineage.items()),
+                rank=self._rank,
+                run=None if self._rank else self._run.address,
+                timeout=self._timeout,
+                judging={"hold": monitor.HOLD_SECONDS, "is_own_loop": self._is_own_loop},
+                board=self._file.fileno(),
+                signals=self._theirs.fileno(),
+                ending_signals=[signal.SIGTERM, *([] if is_interactive() else [signal.SIGINT])],
+                # Linux signals the thread that is named, so no call of the user's is cut short.
+                thread=self._thread.native_id if sys.platform == "linux" else self._pid,
+                stacks_signal=_STACKS_SIGNAL,
+                kill_signal=_deadly_signal(),
+            )
+
+    def _end_watchdog(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog:
+            watchdog.kill()
+            watchdog.wait()
+            watchdog.close()
 
     def _follow(self) -> None:
-        board = self.board
-        while not self._closed.wait(TICK_SECONDS):
+        board, due = self.board, time.monotonic() + _DELAY_SECONDS
+        while not self._closed.wait(monitor.TICK_SECONDS):
             board.pulse += 1
             if self._saving:
                 board.save_seconds = self._saving.written.last
@@ -175,12 +233,26 @@ class StallWatch:
                     self._look_closer()
                 if board.stalled == position != self._reported:
                     self._report(position)
+                if board.overdue == position != self._reminded:
+                    self._remind(position)
             finally:
                 if exit_code:
                     self._end(exit_code)
-            if self._watchdog and (self._watchdog.poll() or 0) < 0:  # Someone has killed it.
-                with suppress(OSError):
+            watchdog = self._watchdog  # A negative status means that someone has killed it.
+            if (watchdog.poll() or 0) < 0 if watchdog else time.monotonic() > due:
+                due = math.inf
+                with self._explaining_failure():
                     self._start_watchdog()
+
+    def _remind(self, position: int) -> None:
+        """Repeats the held signal to the main thread, whose handler then gives up the step."""
+        self._reminded, number = position, self.board.held_signal
+        if number and self.signals.handles(number):
+            self._is_reminding = True
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+        else:  # The script's own handler has had it.
+            self.board.overdue = self._reminded = 0
+            self.forget_signals()
 
     def _look_closer(self) -> None:
         is_compiling = any(
@@ -203,7 +275,7 @@ class StallWatch:
 
     def _end(self, exit_code: int) -> None:
         try:
-            state, reason = stall.ending(exit_code, self._stall())
+            state, reason = stall.ending(exit_code, self._stall(), is_overdue=self.is_overdue)
             logger.failure("%s", stall.farewell(self._rank, reason))
             self._record_end(state, reason)
             if self._peers and exit_code == 1:

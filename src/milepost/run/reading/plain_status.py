@@ -1,7 +1,7 @@
-"""The facts of a plain Checkpointer's directory, in the same form as a run's.
+"""The facts of a plain directory, a Checkpointer's or a plug-in's, in the same form as a run's.
 
-Its program may append rows to a `metrics.jsonl` there. A step can have several rows, and after a
-restart steps repeat, so the order in the file says which row is the latest.
+Its program may keep a `metrics.jsonl` of its own there. In that, steps repeat after a restart, so
+the order in the file says which row is the latest.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ import time
 from typing import Any
 
 from milepost.checkpoint import CheckpointFacts, DirectoryView, writer_state
+from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory
-from milepost.run.metrics_log import read_metrics
+from milepost.run.metrics_log import log_folders, metrics_of, read_metrics
 from milepost.run.reading.run_status import (
     RunFacts,
     SidecarFacts,
@@ -23,26 +24,28 @@ from milepost.run.reading.run_status import (
     mirror_facts,
     progress_facts,
     sidecar_facts,
+    speed_of,
 )
 from milepost.run.records import number
 from milepost.storage import Location
 
-_NOT_METRICS = ("step", "steps", "stage", "time")
 _TIMED_ROWS = 20
 _STATES = {"absent": "unknown", "expected": "starting"}
 
 
 def is_plain(root: Location) -> bool:
-    """Its program's own files may have any names, such as `train` or `run.json`."""
+    """Whether this is a plain directory, whose program's files may be named like a run's."""
     return DirectoryView(root).has_been_written() and not RunDirectory(root).jobs.exists()
 
 
 def describe_plain(root: Location) -> RunFacts:
+    """Returns the facts of a plain directory. What can't be read is among their `problems`."""
     now, problems, view = time.time(), list[str](), DirectoryView(root)
     saved = describe_checkpoints(root, now, problems)
     writer: dict[str, Any] = {"state": "unknown"}
     rows: list[dict[str, Any]] = []
     followers: dict[str, SidecarFacts] = {}
+    attempts: list[job_status.JobRecord] = []
     mirror = None
     with collecting_errors(problems):
         record = view.writer()
@@ -54,36 +57,41 @@ def describe_plain(root: Location) -> RunFacts:
         followers = _follower_facts(view, saved)
     with collecting_errors(problems):
         mirror = mirror_facts(root, saved)
-    progress = {
-        "state": writer["state"],
-        "step": rows[-1]["step"] if rows else 0,
-        "steps": next((row["steps"] for row in reversed(rows) if "steps" in row), None),
-        "metrics": {name: value for row in rows for name, value in metrics_in(row).items()},
+    with collecting_errors(problems):
+        attempts = job_status.read_attempts(RunDirectory(root, is_plain=True), problems)
+    last: dict[str, Any] = dict(attempts[-1]) if attempts else {}
+    # The writer's record says how it has ended, since a Checkpointer that only saves has no other.
+    if last.get("state") == writer["state"] and last.get("pid") == writer.get("pid"):
+        writer |= {key: last[key] for key in ("stall", "reason") if key in last}
+    lengths = [row["steps"] for row in rows if "steps" in row and "stage" not in row]
+    logged = {name: value for row in rows for name, value in metrics_of(row).items()}
+    progress = writer | {
+        "step": max(number(last, "step"), rows[-1]["step"] if rows else 0),
+        "steps": last.get("steps", lengths[-1] if lengths else None),
+        "metrics": last.get("metrics", {}) | logged,
     }
+    jobs = {"writer": job_facts(writer, now)}
     return {
         "kind": "checkpoints",
         "path": str(root),
-        "state": writer["state"],
-        **progress_facts(progress, saved, _speed(rows)),
-        "jobs": {"writer": job_facts(writer, now)},
+        "state": jobs["writer"]["state"],
+        **progress_facts(progress, saved, _speed(rows) or speed_of(last)),
+        "jobs": jobs,
         "sidecars": followers,
         "checkpoints": saved,
         "mirror": mirror,
-        "restarts": None,
-        "goodput_seconds": {},
+        "restarts": len(goodput.restarts(attempts)) if attempts else None,
+        "goodput_seconds": goodput.split_time(attempts) if attempts else {},
         "problems": problems,
     }
 
 
 def current_rows(root: Location, saved: list[CheckpointFacts]) -> list[dict[str, Any]]:
     """The log's rows, less those of steps that a restart has undone and not yet reached again."""
-    rows = read_metrics(root)
-    reached = max((entry["step"] for entry in [*rows[-1:], *saved]), default=0)
-    return [row for row in rows if 0 <= row["step"] <= reached]
-
-
-def metrics_in(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in row.items() if name not in _NOT_METRICS}
+    logs = [read_metrics(folder) for folder in log_folders(RunDirectory(root, is_plain=True))]
+    ends = [*(rows[-1] for rows in logs if rows), *saved]
+    reached = max((entry["step"] for entry in ends), default=0)
+    return [row for rows in logs for row in rows if 0 <= row["step"] <= reached]
 
 
 def _speed(rows: list[dict[str, Any]]) -> float:

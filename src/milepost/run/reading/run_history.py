@@ -10,8 +10,8 @@ from typing import Any
 from milepost.checkpoint import CheckpointFacts, ScoreName
 from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory, RunRecord
-from milepost.run.metrics_log import metrics_of, read_metrics
-from milepost.run.reading.plain_status import current_rows, metrics_in
+from milepost.run.metrics_log import COSTS, metrics_of, read_metrics
+from milepost.run.reading.plain_status import current_rows
 from milepost.run.reading.run_status import RunFacts, collecting_errors
 from milepost.run.reading.run_summary import BestCheckpoint, best_checkpoint
 from milepost.run.records import number, read_rollbacks
@@ -24,7 +24,6 @@ Curve = dict[int, float]
 
 TRAINING = "train"
 _CHECKPOINTS = "checkpoints"
-_SAVING = "checkpoint/"
 _SAMPLES = 6
 
 
@@ -85,8 +84,7 @@ def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list
             for step, metrics in ScoreHistory(run.sidecar(job)).read().items():
                 _add_points(history, job, step, metrics)
     with collecting_errors(problems):
-        resumed = goodput.restarts(job_status.read_attempts(run))
-        history.restarts = sorted({step for step in resumed if step is not None})
+        history.restarts = _restarts(run)
     with collecting_errors(problems):
         entries = read_rollbacks(run.rollbacks) or []
         history.rollbacks = sorted({int(number(entry, "to_step")) for entry in entries})
@@ -107,15 +105,21 @@ def _plain_history(root: Location, facts: RunFacts) -> History:
 
     with collecting_errors(facts["problems"]):
         for row in current_rows(root, saved):
-            _add_points(history, TRAINING, row["step"], metrics_in(row))
+            _add_points(history, TRAINING, row["step"], metrics_of(row))
     for checkpoint in saved:
         for score, value in checkpoint["scores"].items():
             source, metric = source_and_metric(score)
             _add_points(history, source, checkpoint["step"], {metric: value})
     with collecting_errors(facts["problems"]):
+        history.restarts = _restarts(RunDirectory(root, is_plain=True))
         history.best = _best(root, saved)
     history.best_curve = source_and_metric(history.best.metric)[1] if history.best else ""
     return history
+
+
+def _restarts(run: RunDirectory) -> list[int]:
+    resumed = goodput.restarts(job_status.read_attempts(run))
+    return sorted({step for step in resumed if step is not None})
 
 
 def _best(root: Location, saved: list[CheckpointFacts]) -> BestCheckpoint | None:
@@ -128,16 +132,16 @@ def _add_training(history: History, rows: list[dict[str, Any]]) -> None:
         step = int(number(row, "step"))
         own = metrics_of(row)
         _add_points(
-            history, TRAINING, step, {k: v for k, v in own.items() if not k.startswith(_SAVING)}
+            history, TRAINING, step, {k: v for k, v in own.items() if not k.startswith(COSTS)}
         )
         # A stage's last step is always logged, so the row before is where the new stage began.
         if before and number(row, "stage") != number(before, "stage"):
             history.stages[int(number(before, "step"))] = int(number(row, "stage"))
-        total = f"{_SAVING}written_seconds"
+        total = f"{COSTS}written_seconds"
         # The running total grows only where a save has finished since the row before.
         if number(row, total) and number(row, total) != number(before, total):
             for name in ("blocked", "written"):
-                seconds = number(row, f"{_SAVING}last_{name}_seconds")
+                seconds = number(row, f"{COSTS}last_{name}_seconds")
                 history.saves.setdefault(name, {})[step] = seconds
         before = row
 

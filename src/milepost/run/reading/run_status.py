@@ -119,7 +119,7 @@ def describe_run(run: RunDirectory) -> RunFacts:
         "kind": "run",
         "path": str(run),
         "state": state,
-        **progress_facts({**trainer, "steps": steps}, saved, _speed(trainer)),
+        **progress_facts({**trainer, "steps": steps}, saved, speed_of(trainer)),
         "jobs": jobs,
         "sidecars": sidecars,
         "checkpoints": saved,
@@ -184,7 +184,8 @@ def job_facts(record: Mapping[str, Any], now: float) -> JobFacts:
     }
 
 
-def _speed(trainer: Mapping[str, Any]) -> float:
+def speed_of(trainer: Mapping[str, Any]) -> float:
+    """Returns the steps per second that a trainer's record shows, or 0."""
     taken, seconds = number(trainer, "steps_taken"), trainer.get("seconds")
     working = number(seconds, "steps") + number(seconds, "data")
     return number(trainer.get("metrics"), "steps/sec") or (taken / working if working else 0.0)

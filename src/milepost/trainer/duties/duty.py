@@ -18,8 +18,6 @@ class Progress:
     def __init__(self) -> None:
         self.step = 0
         self.stage_index = 0
-        self.steps_taken = 0
-        """By this process, counting the steps that a roll-back has undone."""
         self.draws = 0
         """How many steps' data has been drawn: more than `step` once a roll-back skips some."""
         self.owes_evaluation = False
@@ -27,6 +25,7 @@ class Progress:
 
     @property
     def has_stage(self) -> bool:
+        """False while a restore builds the stage anew."""
         return hasattr(self, "stage")
 
 
@@ -70,5 +69,7 @@ class Fault(NamedTuple):
 
 
 class Duty(Protocol):
+    """A piece of work that the loop does after each step, such as logging or saving."""
+
     def after_step(self, step: Step) -> Fault | None:
-        """On a fault, the loop skips the later duties and rolls back."""
+        """Does the work if it is due. On a fault, the loop skips later duties and rolls back."""

@@ -128,7 +128,7 @@ class InlineEvaluation:
 
     def _between_batches(self) -> int:
         self._context.stopwatch.note_progress()
-        return self._stopper.signals.received
+        return self._stopper.signal
 
     def _score_and_publish(self) -> dict[str, float]:
         """Writes the same files as the evaluator jobs would."""

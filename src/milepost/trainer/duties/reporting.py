@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from milepost.checkpoint import CheckpointMetrics
 from milepost.evaluation.aggregation import Mean, Tally
 from milepost.experiment.multitask import qualified
 from milepost.experiment.task import StepResult, defines
-from milepost.run.logs import TrainingLogs
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.runtime.distributed import Ranks
 from milepost.trainer.duties.duty import Progress, Step
 from milepost.trainer.duties.stopping import Stopper
@@ -32,10 +31,12 @@ class IntervalMeans:
         self.reset()
 
     def reset(self) -> None:
+        """Begins an interval, and drops what the last one has gathered."""
         self._tally, self._steps = Tally(), 0
         self.restart_clock()
 
     def restart_clock(self) -> None:
+        """Times the interval's speed from now."""
         self._since = time.perf_counter()
 
     def after_step(self, step: Step) -> None:
@@ -47,7 +48,7 @@ class IntervalMeans:
         self._rate = metrics.get("learning_rate")
 
     def end_interval(self) -> dict[str, float] | None:
-        """The means over all ranks; None if the interval had no step."""
+        """Returns the means over all ranks, or None if the interval had no step."""
         if not self._steps:
             return None
         means = self._totals.of_all_ranks() | self._tally.results(self._ranks)
@@ -66,7 +67,7 @@ class Hooks:
         self._by_task: dict[str | None, list[Hook]] = {}
 
     def follow(self, stage: ActiveStage | None) -> None:
-        """None lets go of the old stage's model."""
+        """Finds this stage's hooks. None only lets go of the old stage's model."""
         self._by_task = {}
         for name, learner in stage.learners.items() if stage else ():
             own = [learner.task.on_step] if defines(learner.task, "on_step") else []
@@ -86,22 +87,19 @@ class LogWriter:
 
     def __init__(
         self,
-        logs: TrainingLogs,
         context: TrainerContext,
+        cycle: LifeCycle,
         progress: Progress,
         means: IntervalMeans,
-        checkpoint_metrics: CheckpointMetrics,
         stopper: Stopper,
     ) -> None:
-        self.latest: dict[str, float] = {}
-        """The means over the last interval."""
-        self._logs, self._ranks, self._trial = logs, context.ranks, context.trial
+        self._cycle, self._ranks, self._trial = cycle, context.ranks, context.trial
         self._interval = context.experiment.log.every_steps
         self._progress, self._means, self._stopper = progress, means, stopper
-        self._checkpoint_metrics = checkpoint_metrics
         self._owes_costs = False
 
     def is_due(self, step: int) -> bool:
+        """Whether this step ends an interval."""
         return step % self._interval == 0
 
     def after_step(self, step: Step) -> None:
@@ -109,36 +107,33 @@ class LogWriter:
             self.write(is_last=step.is_last)
 
     def write(self, *, is_last: bool = False) -> None:
-        """The run's last row comes before its last save, since nothing would log it after a kill.
+        """Ends the interval with a row, if it has had a step.
 
+        The run's last row comes before its last save, since nothing would log it after a kill.
         `conclude` then adds the costs of saving, so that they include that save.
         """
         means, step = self._means.end_interval(), self._progress.step
         if means is None:
             return
-        self.latest, self._owes_costs = means, is_last
-        costs = {} if is_last else self._checkpoint_metrics.scalars()
-        self._logs.write(step, self._progress.stage_index, means | costs)
+        self._cycle.attempt.metrics, self._owes_costs = means, is_last
+        costs = {} if is_last else self._cycle.writer.metrics.scalars()
+        self._cycle.log.write(step, self._progress.stage_index, means | costs)
         if self._trial and self._trial.report_train(step, means):
             self._stopper.stop_for_trial()
 
     def conclude(self) -> None:
-        """For once this step's save is durable."""
+        """Completes the log up to this step. Call it once this step's save is durable."""
         if self._owes_costs:
-            self._owes_costs, progress = False, self._progress
-            costs = self._checkpoint_metrics.scalars()
-            self._logs.add_to_last(progress.step, progress.stage_index, self.latest, costs)
+            self._owes_costs = False
+            self._cycle.log.add_to_last(self._progress.step, self._cycle.writer.metrics.scalars())
         self.write()
 
     def reopen(self) -> None:
         """Continues the logs from the step that has just been restored."""
         self._means.reset()
-        self._owes_costs = False
-        last_means = self._logs.open(self._progress.step) if self._ranks.is_first else {}
-        self.latest = self._ranks.exchange(last_means)[0]
-
-    def close(self) -> None:
-        self._logs.close()
+        self._owes_costs, attempt = False, self._cycle.attempt
+        self._cycle.continue_from(self._progress.step)
+        attempt.metrics = self._ranks.broadcast(attempt.metrics, 0)
 
 
 def _joined(parts: list[Mapping[str, Any]]) -> dict[str, Any]:

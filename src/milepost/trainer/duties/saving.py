@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import Any
 
-from milepost.checkpoint import Checkpoint, CheckpointWriter, DirectoryView, checkpoint_at
+from milepost.checkpoint import Checkpoint, DirectoryView, checkpoint_at
 from milepost.data.rng import RNG
 from milepost.experiment.builders import PROGRESS
 from milepost.experiment.config import params
 from milepost.experiment.config.changes import learning_params
-from milepost.run.directory import RunDirectory
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.trainer.duties.divergence import LossCheck
 from milepost.trainer.duties.duty import Progress, Step
 from milepost.trainer.duties.rollback import Rollbacks
@@ -24,20 +22,21 @@ from milepost.trainer.stage.rebuilding import Resumer
 
 
 class Saving:
+    """The duty that saves. It also knows which parts make up the state, and so resumes."""
+
     def __init__(
         self,
-        run: RunDirectory,
         context: TrainerContext,
+        cycle: LifeCycle,
         progress: Progress,
-        checkpointer: CheckpointWriter,
         loss_check: LossCheck,
         rollbacks: Rollbacks,
         totals: Totals,
     ) -> None:
-        self._totals = totals
         experiment = context.experiment
-        self._folder, self._context, self._progress = run.train, context, progress
-        self._checkpointer, self._loss_check, self._rollbacks = checkpointer, loss_check, rollbacks
+        self._context, self._cycle, self._writer = context, cycle, cycle.writer
+        self._folder, self._progress, self._totals = cycle.run.train, progress, totals
+        self._loss_check, self._rollbacks = loss_check, rollbacks
         self._params = learning_params(params.flatten(experiment))
         self._keeps_best = bool(experiment.retention.best)
         self._is_on_interval = experiment.is_on_save_interval
@@ -48,17 +47,12 @@ class Saving:
         self._last_scores: dict[int, dict[str, float]] = {}
         """By the last save's step, in case that has to be taken again."""
         self._is_warm = False
-        self._booked_seconds = 0.0
-        """How much of the checkpointer's blocked time the stopwatch already has under "saving"."""
 
     def is_due(self, step: int, is_last: bool, is_evaluated: bool) -> bool:
-        """Where the best checkpoints are kept, any step with a score may be one of them."""
-        return is_last or self._is_time(step) or (is_evaluated and self._keeps_best)
-
-    def _is_time(self, step: int) -> bool:
-        if self._counts_epochs:
-            return self._is_on_interval(step) or self._checkpointer.needs_retake()
-        return self._checkpointer.is_due(step)
+        """Whether to save this step. If the best are kept, any step with a score may be one."""
+        is_time = self._cycle.schedule.is_due(step)
+        is_epochs_end = self._counts_epochs and self._is_on_interval(step)
+        return is_last or is_time or is_epochs_end or (is_evaluated and self._keeps_best)
 
     def after_step(self, step: Step) -> None:
         if step.due.save:
@@ -66,30 +60,32 @@ class Saving:
         elif not self._is_warm:
             # Only after a stage's first step does the optimizers' state have its full size.
             self._is_warm = True
-            with self._timed():
-                self._checkpointer.warm(self._state())
+            with self._cycle.saving():
+                self._cycle.warm(self._state())
 
     def begin_stage(self) -> None:
+        """Has the buffer prepared again after the next step, for the new stage's state."""
         self._is_warm = False
 
     def save(self, scores: dict[str, float]) -> None:
+        """Starts a save of the present step, with these scores."""
         progress = self._progress
-        with self._timed():
-            self._checkpointer.finish_copy()
+        with self._cycle.saving():
+            self._writer.finish_copy()
             progress.stage.check_resumable()
             last = self._last_save
             if last and last.done() and last.exception():  # It was dropped.
                 self.pin_for_rollback()
                 scores = scores or self._last_scores.get(progress.step, {})
             self._last_scores = {progress.step: scores}
-            self._last_save = self._checkpointer.save(progress.step, self._state(), scores)
+            self._last_save = self._cycle.save(progress.step, self._state(), scores)
             if self._pins and self._is_on_interval(progress.step):
-                self._checkpointer.pin(progress.step)
+                self._writer.pin(progress.step)
             elif last and last.exception():  # That may have shown only while `save` waited for it.
                 self.pin_for_rollback()
 
     def latest(self) -> Checkpoint:
-        """The last save, once it is durable."""
+        """Returns the last save's checkpoint, once it is durable."""
         assert self._last_save
         return self._last_save.result()
 
@@ -105,7 +101,7 @@ class Saving:
             dropped = () if last_step is None else checkpoint.manifest.dropped
             return {name: part for name, part in state.items() if name not in dropped}
 
-        progress.step = self._checkpointer.resume(state_for, step=last_step)
+        progress.step = self._cycle.resume(state_for, last_step)
         resumption = resumer.latest
         self._rollbacks.mend(resumption.progress.get("rollbacks", []) if resumption else [])
         self._totals.restore(resumption.progress.get("totals") if resumption else [])
@@ -125,28 +121,12 @@ class Saving:
         if self._pins:
             steps = reversed(DirectoryView(self._folder).steps())
             found = (s for s in steps if self._is_on_interval(s) and checkpoint_at(self._folder, s))
-            self._checkpointer.pin(next(found, None))
+            self._writer.pin(next(found, None))
 
     def finish_copy(self) -> None:
         """Waits for a save's background copy. Call it before anything may change the weights."""
-        with self._timed():
-            self._checkpointer.finish_copy()
-
-    def book_optimizer_wait(self) -> None:
-        """An optimizer's step waits for that copy by itself. That time counts as saving too."""
-        blocked = self._checkpointer.metrics.blocked.sum
-        if blocked > self._booked_seconds:
-            self._context.stopwatch.move(blocked - self._booked_seconds, "steps", "saving")
-            self._booked_seconds = blocked
-
-    @contextmanager
-    def _timed(self) -> Iterator[None]:
-        self.book_optimizer_wait()
-        with self._context.stopwatch.doing("saving"):
-            try:
-                yield
-            finally:
-                self._booked_seconds = self._checkpointer.metrics.blocked.sum
+        with self._cycle.saving():
+            self._writer.finish_copy()
 
     def _loop_parts(self) -> dict[str, Any]:
         """The parts of the state that belong to no stage."""

@@ -6,33 +6,37 @@ import math
 import time
 
 from milepost.experiment.early_stopping import EarlyStopping
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
-from milepost.run.directory import TRIAL_STOPPED, RunDirectory
-from milepost.runtime.signals import Signals
+from milepost.run.directory import TRIAL_STOPPED
 from milepost.trainer.setup import TrainerContext
 
 logger = Logger(__name__)
 
 
 class Stopper:
-    """The loop asks this before each step, and all ranks get the same answer.
+    """Tells the loop before each step whether to stop. All ranks get the same answer.
 
     `reason` says why the run is over. It stays None at a signal, which only pauses the run.
     `last_step` is where an early stop ends it. With a sidecar's scores, that is usually behind.
     """
 
-    def __init__(self, run: RunDirectory, context: TrainerContext) -> None:
-        self.signals = Signals()
-        self._run, self._experiment, self._ranks = run, context.experiment, context.ranks
-        self._trial = context.trial
+    def __init__(self, context: TrainerContext, cycle: LifeCycle) -> None:
+        self._run, self._experiment, self._ranks = cycle.run, context.experiment, context.ranks
+        self._cycle, self._trial = cycle, context.trial
         self.reset()
 
+    @property
+    def signal(self) -> int:
+        """The stop signal that this rank has had, or 0."""
+        return self._cycle.signals.received if self._cycle.is_listening else 0
+
     def reset(self) -> None:
-        """For after going back to a checkpoint, which withdraws the later steps' scores."""
+        """Forgets any stop, since going back to a checkpoint withdraws the later steps' scores."""
         self.reason: str | None = None
         self.last_step: int | None = None
         self._request: tuple[str, int | None] | None = None
-        """The first rank's reason and last step, before the other ranks have heard them."""
+        """Rank 0's reason and last step, before the other ranks have heard them."""
         self._next_check = 0.0
         self._stop_ahead = math.inf
         """The step of a stop that is known already, where its steps are being done again."""
@@ -40,6 +44,7 @@ class Stopper:
         self._rule = EarlyStopping(self._run, self._experiment) if has_rule else None
 
     def stop_for_trial(self) -> None:
+        """Ends the run at this step because its trial says so, and records that for a restart."""
         self._request = TRIAL_STOPPED, None
         self._run.request_stop(self._experiment.steps)
 
@@ -48,7 +53,7 @@ class Stopper:
         self._next_check = 0.0
 
     def should_stop(self, step: int) -> bool:
-        self.signals.reclaim_sigterm()
+        """Whether to take no step after this one, for a signal or for a `reason`."""
         if self._trial and not self._request and self._trial.should_stop():
             self.stop_for_trial()
         now = time.monotonic()
@@ -62,10 +67,8 @@ class Stopper:
             cost = time.monotonic() - now
             self._next_check = now + max(5 * self._run.root.poll_seconds, 100 * cost)
         if self._ranks.size == 1 and self._request is None:
-            return bool(self.signals.received)
-        received, requested = self._ranks.largest(
-            [self.signals.received, self._request is not None]
-        )
+            return bool(self.signal)
+        received, requested = self._ranks.largest([self.signal, self._request is not None])
         if requested:
             self.reason, self.last_step = self._ranks.exchange(self._request)[0] or (None, None)
         return bool(received or requested)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +47,6 @@ class Learner:
         precision: Precision,
     ) -> None:
         self.task, self.model, self.data = task, model, data
-        self.feed = SimpleNamespace(view=data.copy)
         self.optimization = Optimization(task, model, steps)
         self._optimizers = self.optimization.optimizers
         self._context, self._precision = context, precision

@@ -1,27 +1,29 @@
-"""Which object in this process writes each directory, so that a new one can take over from it."""
+"""Records which object in this process writes each directory, so that a new one can take over.
+
+That is for notebooks, where running a cell again leaves the last Checkpointer or Trainer open.
+"""
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
 
-from milepost.checkpoint.mirror.history import real_path
+from milepost.checkpoint import real_path
 from milepost.errors import LockedError, UsageError
 from milepost.storage import Location
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+_registry: weakref.WeakValueDictionary[tuple[int, str], Registration] = (
+    weakref.WeakValueDictionary()
+)
 
-_tenancies: weakref.WeakValueDictionary[tuple[int, str], Tenancy] = weakref.WeakValueDictionary()
 
+class Registration:
+    """Enters a writer in the registry. `kind` names it in messages, and `leave` closes it.
 
-class Tenancy:
-    """A writer's hold on its directory. The writer enters it for each call, and for its `with`.
-
-    A later one for the same directory replaces it, as a Trainer's does its Checkpointer's.
+    The writer enters this context for each call and for its own `with` block. Meanwhile it is busy,
+    and can't be taken over.
     """
 
     def __init__(self, root: Location, kind: str, leave: Callable[[], None], ranks: int) -> None:
@@ -31,7 +33,7 @@ class Tenancy:
         self._depth = 0
         self._user = threading.current_thread()
         self._is_taken = self._has_ended = False
-        _tenancies[_key(root)] = self
+        _registry[_key(root)] = self
 
     def __enter__(self) -> None:
         with self._lock:
@@ -43,6 +45,7 @@ class Tenancy:
             self._depth = max(0, self._depth - 1)
 
     def require_not_taken(self) -> None:
+        """Raises UsageError if a newer writer has closed this one."""
         if self._is_taken:
             raise UsageError(
                 f"This {self._kind} is closed, since a newer one has taken over {self._root}. Use "
@@ -50,9 +53,11 @@ class Tenancy:
             )
 
     def end(self) -> None:
+        """Notes that the writer has closed."""
         self._has_ended = True
 
     def hand_over(self) -> None:
+        """Closes the writer for a newer one. Raises LockedError if it may still be in use."""
         with self._lock:
             if self._has_ended or not (leave := self._leave()):
                 return
@@ -78,21 +83,10 @@ class Tenancy:
         return "has several ranks, which must close it together" if self._ranks > 1 else None
 
 
-def in_use(method: Method) -> Method:
-    """For a method of an object that has a `_tenancy`."""
-
-    @functools.wraps(method)
-    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        with self._tenancy:
-            return method(self, *arguments, **keywords)
-
-    return cast(Method, call)
-
-
 def take_over_from_idle(root: Location) -> None:
     """Closes this process's writer of `root`, if it has one. Raises LockedError if that is busy."""
-    if tenancy := _tenancies.get(_key(root)):
-        tenancy.hand_over()
+    if registration := _registry.get(_key(root)):
+        registration.hand_over()
 
 
 def _key(root: Location) -> tuple[int, str]:

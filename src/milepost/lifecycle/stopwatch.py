@@ -1,4 +1,4 @@
-"""Where a trainer's wall time goes."""
+"""Books a training process's wall time to its activities, for the goodput and the watchdog."""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ _CODES = {activity: code for code, activity in enumerate(ACTIVITIES)}
 
 
 class Stopwatch:
-    """Every moment is booked to exactly one activity. The watchdog sees each switch on `board`."""
+    """Books every moment to exactly one activity. The watchdog sees each switch on `board`."""
 
     def __init__(self) -> None:
         self.began = time.time()
@@ -22,11 +22,12 @@ class Stopwatch:
         self._steps_by_task: dict[str | None, int] = {}
 
     def show_on(self, board: Board) -> None:
+        """Shows the activities on this board from now on."""
         self.board = board
         self.note_progress()
 
     def switch(self, activity: Activity) -> Activity:
-        """Returns the activity that ends."""
+        """Begins an activity, and returns the one that ends."""
         (ended, since), now = self._running, time.perf_counter()
         self._running = activity, now
         self._seconds[ended] += now - since
@@ -35,23 +36,24 @@ class Stopwatch:
         return ended
 
     def note_progress(self) -> None:
-        """For a long activity that has parts, such as an evaluation's batches."""
+        """Shows that a long activity has finished a part, such as an evaluation's batch."""
         self.switch(self._running[0])
 
     def note_stage(self) -> None:
-        """The first step of a newly built stage may take much longer."""
+        """Notes that a model has been built, whose first step may take much longer."""
         self._steps_by_task = {}
         self.board.steps_done = 0
         self.board.stages += 1
 
-    def note_step(self, number: int, task: str | None) -> None:
-        """Before the step draws its data."""
+    def note_step(self, number: int, task: str | None = None) -> None:
+        """Notes that this step is the next. Call it before the step draws its data."""
         self.board.step = number
         self.board.steps_done = done = self._steps_by_task.get(task, 0)
         self._steps_by_task[task] = done + 1
 
     @contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
+        """Books the block to this activity, and then returns to the one before."""
         outer = self.switch(activity)
         try:
             yield
@@ -60,7 +62,7 @@ class Stopwatch:
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
-        """The time is booked as before, but the watchdog takes it for idle."""
+        """Books the block as before, but has the watchdog take it for idle."""
         self.board.position = self._position + _STRIDE + _CODES["idle"]
         self._position += _STRIDE
         try:
@@ -74,6 +76,7 @@ class Stopwatch:
         self._seconds[target] += seconds
 
     def totals(self) -> dict[str, float]:
+        """Returns the seconds of each activity so far. Any thread may call it."""
         seconds = {str(name): spent for name, spent in self._seconds.items()}
         activity, since = self._running
         seconds[activity] += time.perf_counter() - since
