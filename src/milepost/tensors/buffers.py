@@ -77,7 +77,7 @@ def to_restore(model: nn.Module, saved: Changes) -> Changes:
     return {key: saved.get(key, key in built) for key in record.changed}
 
 
-class Refit:
+class BufferRefit:
     """Gives a model's buffers the forms that they have in a checkpoint, though not the values.
 
     `stored` has the id and the form of each of the `wanted` keys that the checkpoint holds.

@@ -33,14 +33,14 @@ def add_group(
     optimizer.add_param_group({"params": parameters} | named | settings)
 
 
-def is_divided(optimizer: Any) -> bool:
+def is_zero_sharded(optimizer: Any) -> bool:
     """Whether each rank has the state of only some parameters, as under ZeRO."""
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
 
 
 def local_optimizer(optimizer: Any) -> Optimizer:
     """Returns the optimizer that holds this rank's state: ZeRO's inner one, or the one given."""
-    local: Optimizer = optimizer.optim if is_divided(optimizer) else optimizer
+    local: Optimizer = optimizer.optim if is_zero_sharded(optimizer) else optimizer
     return local
 
 
@@ -52,7 +52,7 @@ def state_tensors(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
     """Returns `state_dict()`. Under ZeRO it has this rank's state alone, and sends nothing."""
-    if not is_divided(optimizer):
+    if not is_zero_sharded(optimizer):
         return optimizer.state_dict()
     local = local_optimizer(optimizer)
     numbers = {parameter: number for number, parameter in enumerate(parameters_of(optimizer))}

@@ -55,7 +55,7 @@ class TransferReport:
     """The model's keys that keep their values."""
 
 
-class Variant(nn.Module):
+class ModelVariant(nn.Module):
     """A model as it is saved, but with other tensors in the place of some of its parameters.
 
     Averaged weights are saved and restored in this way. `stand_ins` maps each such parameter to the

@@ -23,7 +23,14 @@ from milepost.checkpoint.load.tree import Tree
 from milepost.errors import MismatchError, first_few
 from milepost.tensors import buffers, modes, subclasses, wrappers
 from milepost.tensors.backup import Backup
-from milepost.tensors.weights import ABSENT, UNKNOWN, Metadata, Variant, WeightReceiver, shape_of
+from milepost.tensors.weights import (
+    ABSENT,
+    UNKNOWN,
+    Metadata,
+    ModelVariant,
+    WeightReceiver,
+    shape_of,
+)
 
 
 def metadata_and_mode(tree: Tree, node: Node) -> tuple[Metadata | None, Collection[str] | None]:
@@ -48,7 +55,7 @@ class ModuleRestore:
 
     def __init__(self, restoration: Restoration, node: Node, module: nn.Module, path: str) -> None:
         self._restoration, self._tree, self._path = restoration, restoration.tree, path
-        self._variant = module if isinstance(module, Variant) else None
+        self._variant = module if isinstance(module, ModelVariant) else None
         self._receiver = receiver = (
             WeightReceiver(self._variant.model) if self._variant else self._refitted(module, node)
         )
@@ -122,7 +129,7 @@ class ModuleRestore:
             self._restoration.may_be_refused(by_foreign_code=True)
         return self._restoration.then(self._path, load, lambda backup: backup.module(module))
 
-    def _plan_variant(self, variant: Variant) -> None:
+    def _plan_variant(self, variant: ModelVariant) -> None:
         """Restores only the stand-ins. The other entries are restored with the model itself."""
         for key, tensor in variant.replaced(self._receiver.live).items():
             if found := self._stored.get(key):
@@ -142,7 +149,7 @@ class ModuleRestore:
                 tree.reader.check(found[1])
                 forms[key] = found[0], (tuple(found[1].shape), getattr(torch, found[1].dtype))
         with Backup() as backup:  # Nothing may change until every misfit has been looked for.
-            if refit := buffers.Refit(module, wanted, forms):
+            if refit := buffers.BufferRefit(module, wanted, forms):
                 refit.apply(backup)
                 self._restoration.first(refit.apply)
             return WeightReceiver(module)

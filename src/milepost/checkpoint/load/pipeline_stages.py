@@ -21,7 +21,7 @@ from milepost.checkpoint.state.optimizer_form import Group
 from milepost.runtime import distributed
 from milepost.tensors import optimizers, wrappers
 from milepost.tensors.dtensors import can_be_sharded, is_dtensor
-from milepost.tensors.weights import Variant, WeightReceiver
+from milepost.tensors.weights import ModelVariant, WeightReceiver
 
 State = Mapping[str, Any]
 
@@ -54,7 +54,7 @@ def _names_in(state: State) -> Iterator[str]:
     for path, value in parts.walk(state):
         if isinstance(value, Optimizer):
             yield from (f"{path}:{index.name_of(p)}" for p in optimizers.parameters_of(value))
-        elif isinstance(value, nn.Module) and not isinstance(value, Variant):
+        elif isinstance(value, nn.Module) and not isinstance(value, ModelVariant):
             receiver = WeightReceiver(value)
             yield from (f"{path}.{key}" for key in (*receiver.live, *receiver.wrapped))
     if can_be_sharded():

@@ -30,7 +30,7 @@ from milepost.scrubbing import escape_surrogates
 from milepost.tensors import modes, optimizers, private, subclasses, wrappers
 from milepost.tensors.buffers import changed_buffers
 from milepost.tensors.dtensors import identity, is_dtensor, local_part, sharding_of
-from milepost.tensors.weights import Variant, metadata_of
+from milepost.tensors.weights import ModelVariant, metadata_of
 
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
@@ -236,7 +236,7 @@ class Capture:
 
     def _module(self, module: nn.Module, path: str) -> Node:
         state = module.state_dict()
-        module = module.model if isinstance(module, Variant) else module
+        module = module.model if isinstance(module, ModelVariant) else module
         prefix = f"{path}." if path else ""
         role = self._role
         buffers = _buffers_in(module, state) if self._world_size > 1 else set()
@@ -283,7 +283,7 @@ class Capture:
         labels = self._cache.labels(self._position(path), parameters, _addresses(parameters))
         self._defer, self._is_in_place = optimizer in self._deferring, True
         role = self._role
-        self._role = "own" if optimizers.is_divided(optimizer) else role
+        self._role = "own" if optimizers.is_zero_sharded(optimizer) else role
 
         def encode() -> Node:
             slots = []

@@ -26,7 +26,7 @@ from milepost.runtime.distributed import Ranks
 from milepost.tensors import subclasses
 from milepost.tensors.dtensors import identity
 from milepost.tensors.optimizers import parameters_of
-from milepost.tensors.weights import Variant
+from milepost.tensors.weights import ModelVariant
 
 Hint = Literal["frozen", "untrained", None]
 """Why a tensor is likely to be steady: it needs no gradient, or no optimizer has it."""
@@ -213,7 +213,7 @@ def hints_for(capture: Capture) -> list[Hint]:
 
 
 def _hints_of_parameters(state: StateIndex) -> dict[Hashable, Hint]:
-    modules = [m.model if isinstance(m, Variant) else m for m in state.modules.values()]
+    modules = [m.model if isinstance(m, ModelVariant) else m for m in state.modules.values()]
     parameters: list[torch.Tensor] = [p for module in modules for p in module.parameters()]
     parameters += [tensor for tensor in state.loose.values() if tensor.requires_grad]
     trained = {p for optimizer in state.optimizers for p in parameters_of(optimizer)}
@@ -225,7 +225,7 @@ def _hints_of_parameters(state: StateIndex) -> dict[Hashable, Hint]:
             _identities(parameter), hint if parameter.requires_grad else "frozen"
         )
     for variant in state.modules.values():
-        if isinstance(variant, Variant):
+        if isinstance(variant, ModelVariant):
             known |= {key: None for t in variant.stand_ins.values() for key in _identities(t)}
     return known
 

@@ -48,7 +48,7 @@ def node_of(
         content["frozen"] = frozen
     if getattr(optimizer, "per_rank", False):
         content["per_rank"] = True
-    is_divided = optimizers.is_divided(optimizer)
+    is_divided = optimizers.is_zero_sharded(optimizer)
     is_training = any(group.get("train_mode") for group in optimizer.param_groups)
     note = {"type": "optimizer", "divided": is_divided, "training": is_training}
     node = {"optimizer": content}

@@ -123,7 +123,7 @@ class ResumeProof:
     def _require_equal_replicas(self) -> None:
         """The ranks share the writing of replicated optimizer state, so their copies must agree."""
         for optimizer in self._optimizers if self._ranks.size > 1 else ():
-            if optimizers.is_divided(optimizer) or getattr(optimizer, "per_rank", False):
+            if optimizers.is_zero_sharded(optimizer) or getattr(optimizer, "per_rank", False):
                 continue
             whole = [t for t in optimizers.state_tensors(optimizer) if not is_dtensor(t)]
             plain = [part for tensor in whole for part in subclasses.local_tensors(tensor)]

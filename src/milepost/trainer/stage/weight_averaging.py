@@ -17,10 +17,10 @@ from milepost.tensors import modes, private, wrappers
 from milepost.tensors.backup import Backup
 from milepost.tensors.dtensors import is_dtensor, local_part
 from milepost.tensors.optimizers import parameters_of
-from milepost.tensors.weights import Variant, tie_of
+from milepost.tensors.weights import ModelVariant, tie_of
 
 
-class ScoredWeights(Variant):
+class ScoredWeights(ModelVariant):
     """The model with its stand-ins, also where its `state_dict` converts some parameters.
 
     `hidden` is what `hidden_parameters` gives. A stand-in may be for a parameter outside the model.
@@ -141,7 +141,7 @@ def swapped_weights(model: nn.Module, weights: nn.Module, world_size: int) -> It
     Those are `weights`, and rank 0's buffers. Afterwards the model is as it was.
     """
     with ExitStack() as stack:
-        if isinstance(weights, Variant):
+        if isinstance(weights, ModelVariant):
             stack.enter_context(_swapped(weights))
         backup = stack.enter_context(Backup())
         stack.callback(modes.reshard, model)
@@ -154,7 +154,7 @@ def swapped_weights(model: nn.Module, weights: nn.Module, world_size: int) -> It
 
 
 @contextmanager
-def _swapped(weights: Variant) -> Iterator[None]:
+def _swapped(weights: ModelVariant) -> Iterator[None]:
     _swap(weights)
     try:
         yield
@@ -163,7 +163,7 @@ def _swapped(weights: Variant) -> Iterator[None]:
 
 
 @torch.no_grad()
-def _swap(weights: Variant) -> None:
+def _swap(weights: ModelVariant) -> None:
     """Exchanges one tensor at a time, so that memory never holds another copy of the model."""
     for pair in weights.stand_ins.items():
         parameter, stand_in = _locals(pair)
