@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.checkpoint import Watcher
 from milepost.run.events import Curves
 from milepost.storage import retry
 from milepost.storage.disk import Disk
@@ -129,13 +130,13 @@ SIX = mp.Experiment(Mortal(), 5, save=mp.Every(steps=1), keep=mp.Keep(last=None)
 
 
 def die_after_publishing(run):
-    record = mp.Checkpoint.record
+    record = Watcher.write_scores
 
-    def record_or_die(checkpoint, *arguments):
+    def record_or_die(watcher, checkpoint, scores):
         meet_fate(f"record{checkpoint.step}")
-        record(checkpoint, *arguments)
+        record(watcher, checkpoint, scores)
 
-    mp.Checkpoint.record = record_or_die
+    Watcher.write_scores = record_or_die
     return command("eval", run, "--all")
 
 

@@ -18,8 +18,8 @@ import torch
 from milepost.checkpoint import Checkpoint, checkpoints
 from milepost.device import accelerator
 from milepost.errors import MilepostError
+from milepost.evaluation.scorer import SplitScorer
 from milepost.evaluation.sidecar_job import JobWork
-from milepost.evaluation.split_scorer import SplitScorer
 from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment

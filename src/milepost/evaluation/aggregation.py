@@ -1,4 +1,8 @@
-"""Reads the metrics that a task returns, and averages them by their weights."""
+"""Reads the metrics that a task returns for a batch, and averages them by their weights.
+
+Training and evaluation both use it. It runs at every training step, so it never waits for a GPU
+until `Tally.results` is called.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +27,15 @@ class Mean(NamedTuple):
 
 
 class Total(Mean):
-    """A value that adds up."""
+    """A metric whose values are added up over batches, and not averaged."""
 
 
 def as_output(result: Any) -> Output:
-    """A mapping holds metrics, perhaps with a `loss` among them. Anything else is the loss."""
+    """Returns what a task's `loss`, `evaluate` or `decode` gave as an `Output`.
+
+    A mapping holds metrics, perhaps with a `loss` among them. Anything else is the loss. Raises
+    UsageError for a `(loss, metrics)` tuple.
+    """
     if isinstance(result, Output):
         return result
     if type(result) is not torch.Tensor and isinstance(result, Mapping):
@@ -40,7 +48,11 @@ def as_output(result: Any) -> Output:
 
 
 def read_metrics(output: Output, examples: int, skip: Collection[str] = ()) -> dict[str, Mean]:
-    """A plain number weighs as much as its batch has examples."""
+    """Returns one batch's loss and metrics, each with its weight, less those named in `skip`.
+
+    A plain number weighs as much as the batch has `examples`. A nested dict is flattened to names
+    like `outer/inner`. Raises UsageError for a value that is no metric.
+    """
     metrics: dict[str, Mean] = {}
     if output.loss is not None:
         _read("loss", output.loss, examples, metrics)
@@ -71,10 +83,10 @@ def _read(name: str, value: Any, examples: int, into: dict[str, Mean]) -> None:
 
 
 def scalar_of(tensor: torch.Tensor) -> Any:
-    """A tensor's one value as a float, or on CUDA as a copy, since reading it would wait.
+    """Returns a tensor's one value as a float, or on CUDA as a copy, since reading it would wait.
 
-    The tensor itself may be reused, as a CUDA graph's output is. Other accelerators may lack the
-    float64 in which values are added up.
+    It is copied because the tensor may be reused, as a CUDA graph's output is. Other accelerators
+    give a float, since they may lack the float64 in which values are added up.
     """
     if tensor.is_cuda:
         return tensor.detach().reshape(()).to(torch.float32, copy=True)
@@ -98,7 +110,7 @@ def _number(name: str, value: Any) -> Any:
 
 
 class Tally:
-    """Weighted means and sums, over batches."""
+    """Accumulates weighted means and sums over batches. It is false while it is empty."""
 
     def __init__(self) -> None:
         self._sums: dict[str, list[Any]] = {}
@@ -107,6 +119,7 @@ class Tally:
         return bool(self._sums)
 
     def add(self, metrics: Mapping[str, Mean], prefix: str = "") -> None:
+        """Adds one batch's metrics, each under its name with `prefix` before it."""
         for name, metric in metrics.items():
             value, weight = metric
             entry = self._sums.get(prefix + name)
@@ -121,14 +134,17 @@ class Tally:
             entry[1] = entry[1] + weight
 
     def combined(self) -> dict[str, Mean]:
-        """As one batch's metrics, without waiting for a GPU."""
+        """Returns all that was added as one batch's metrics, without waiting for a GPU."""
         return {
             name: Total(total, 1.0) if adds_up else Mean(_divide(total, weight), weight)
             for name, (total, weight, adds_up) in self._sums.items()
         }
 
     def results(self, ranks: Ranks | None = None) -> dict[str, float]:
-        """Over all ranks, where they are given; then each of them must call this."""
+        """Returns each metric's mean or sum as a float. A mean with no weight is NaN.
+
+        With `ranks` the results are over all ranks, and each of them must call this.
+        """
         own = {name: (float(t), float(w), adds_up) for name, (t, w, adds_up) in self._sums.items()}
         merged: dict[str, tuple[float, float, bool]] = {}
         for sums in ranks.exchange_by_share(own) if ranks else [own]:

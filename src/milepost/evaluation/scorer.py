@@ -1,11 +1,16 @@
-"""One pass of a model over a data set, with fixed randomness, so that scores compare."""
+"""Makes one pass of a model over a data set, with fixed randomness so that scores compare.
+
+`Scorer` takes any function and data. `SplitScorer` builds one for each task of an experiment.
+Sidecars and the trainer's own evaluation use the same two, so they give the same scores.
+"""
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,9 +19,11 @@ from milepost.data.batches import require_same_for_peers, to_device, transform
 from milepost.data.passes import Passes
 from milepost.errors import require
 from milepost.evaluation.aggregation import Tally, as_output, read_metrics
-from milepost.experiment.builders import building
+from milepost.experiment.builders import building, data_builder, task_models
 from milepost.experiment.context import Context
-from milepost.experiment.task import Output
+from milepost.experiment.experiment import Experiment
+from milepost.experiment.multitask import qualified
+from milepost.experiment.task import Output, defines
 from milepost.log import Logger
 from milepost.runtime.distributed import Ranks
 from milepost.tensors.modes import evaluating
@@ -29,12 +36,16 @@ _LONG_SECONDS = 60.0
 
 
 class GivenUp(Exception):
-    """A pass was cut short, on all ranks, since the process is to end."""
+    """Raised on all ranks when a pass is cut short, because the process is to end."""
 
 
 @dataclass
 class Scorer:
-    """Runs `function(model, batch)` over the data. With `ranks`, every rank must call `score`."""
+    """Runs `function(model, batch)` over the data, and averages the metrics that it returns.
+
+    `build_metrics` makes new objects with `update` and `compute` for each pass. `should_give_up` is
+    asked between batches. With `ranks`, every rank must call `score`.
+    """
 
     function: Callable[[Any, Any], Any]
     data: Passes
@@ -51,6 +62,12 @@ class Scorer:
         samples: int | None = None,
         on_output: Callable[[Output, int], None] | None = None,
     ) -> dict[str, float]:
+        """Returns the metrics of one pass in evaluation mode, with the count as `total_samples`.
+
+        `steps` and `samples` limit the batches and the examples. `on_output` gets each batch's
+        output and its number of examples. Raises GivenUp if the pass is cut short, and UsageError
+        if the data is empty.
+        """
         tally, count = Tally(), 0
         with building(self.job, "evaluation"), evaluating(model):
             whole_set = _WholeSet(self.build_metrics(), self.ranks, self.job.device)
@@ -68,7 +85,11 @@ class Scorer:
             return tally.results(self.ranks) | whole_set.compute() | {TOTAL_SAMPLES: float(total)}
 
     def _in_step(self, batches: Iterator[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
-        """A sharded model needs every rank in every pass, so one that runs out repeats a batch."""
+        """Yields each batch with its number of examples, until all ranks have run out.
+
+        A sharded model needs every rank in every forward pass, so a rank that runs out early
+        repeats its last batch, with a count of 0.
+        """
         last, started = None, time.monotonic()
         while True:
             item = next(batches, None)
@@ -90,7 +111,7 @@ class Scorer:
 
 
 class _WholeSet:
-    """Metrics such as AUC, which can't be averaged over batches."""
+    """Feeds and computes the metrics, such as AUC, that can't be averaged over batches."""
 
     def __init__(self, objects: Mapping[str, Any], ranks: Ranks, device: torch.device) -> None:
         self.objects = objects
@@ -129,8 +150,66 @@ class _WholeSet:
 
 
 def _by_class(result: Any) -> Any:
-    """A result with a value for each class is no value per example, and isn't averaged."""
+    """Turns a result with a value for each class into a dict, so that it isn't averaged."""
     if isinstance(result, Mapping):
         return {name: _by_class(value) for name, value in result.items()}
     values = result.tolist() if hasattr(result, "tolist") else result
     return _by_class(dict(enumerate(values))) if isinstance(values, list | tuple) else values
+
+
+class SplitScorer:
+    """Scores an experiment's model on one split, with each task's `evaluate` or `decode`.
+
+    It keeps a stage's data from one pass to the next. The other arguments are as for `Scorer`.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        split: str,
+        job: Context,
+        method: Literal["evaluate", "decode"] = "evaluate",
+        ranks: Ranks | None = None,
+        should_give_up: Callable[[], object] = lambda: False,
+    ) -> None:
+        self._experiment = experiment
+        self._split = split
+        self._job = job
+        self._method = method
+        self._ranks = ranks or Ranks(alone=True)
+        self._options = experiment.eval if method == "evaluate" else experiment.decode
+        self._should_give_up = should_give_up
+        self._stage: int | None = None
+        self._scorers: dict[str | None, Scorer] = {}
+
+    def score(
+        self,
+        stage: int,
+        model: nn.Module,
+        steps: int | None = None,
+        on_output: Callable[[str | None, Output, int], None] | None = None,
+    ) -> dict[str, float]:
+        """Returns the metrics of a stage's model, in a `MultiTask` each after its task's name.
+
+        `steps` replaces the experiment's limit on batches. `on_output` gets the task's name, or
+        None, with each batch's output and its number of examples.
+        """
+        if stage != self._stage:
+            self._stage, self._scorers = stage, {}
+        scores: dict[str, float] = {}
+        total = 0.0
+        for name, task, part in task_models(self._experiment, stage, model):
+            if self._method == "decode" and not defines(task, "decode"):
+                continue
+            if name not in self._scorers:
+                data = Passes(data_builder(task, self._split, self._job))
+                function = getattr(task, self._method)
+                self._scorers[name] = Scorer(
+                    function, data, self._job, task.build_metrics, self._ranks, self._should_give_up
+                )
+            listener = functools.partial(on_output, name) if on_output else None
+            limits = steps or self._options.steps, self._options.samples
+            results = self._scorers[name].score(part, *limits, listener)
+            scores |= {qualified(name, metric): value for metric, value in results.items()}
+            total += results[TOTAL_SAMPLES]
+        return scores | {TOTAL_SAMPLES: total}

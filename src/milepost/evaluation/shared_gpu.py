@@ -1,4 +1,8 @@
-"""Lets a sidecar use a machine's only GPU, within the memory that the trainer leaves."""
+"""Lets a sidecar use a machine's only GPU, within the memory that the trainer leaves.
+
+The sidecar starts on the CPU. Once the trainer has reached its peak, `SharedGpu` measures what is
+free, and either takes a capped share of that or takes nothing.
+"""
 
 from __future__ import annotations
 
@@ -19,17 +23,20 @@ _CONTEXT_BYTES = 1 << 30
 
 
 def share_of(memory: Memory, sidecars: int) -> int:
-    """The most that one sidecar may allocate, even if all decide at the same moment."""
+    """Returns the bytes that one sidecar may allocate, even if all decide at the same moment."""
     return max(0, (memory.free - margin_of(memory.total)) // sidecars - _CONTEXT_BYTES)
 
 
 class SharedGpu:
-    """Decides once for each stage, at the first checkpoint for which it is safe."""
+    """Decides whether one sidecar moves to the trainer's GPU, once for each stage.
+
+    `job` is the sidecar's name. `peers` are the sidecars that the run is expected to have, whether
+    or not they have started.
+    """
 
     def __init__(
         self, experiment: Experiment, run: RunDirectory, job: str, peers: set[str], card: Card
     ) -> None:
-        """`peers` are the sidecars that the run is expected to have, started or not."""
         self._experiment, self._run, self._job, self._peers = experiment, run, job, peers
         self._card = card
         self._decided_stage: int | None = None
@@ -37,6 +44,10 @@ class SharedGpu:
         """The GPU, while this sidecar has a share of it."""
 
     def decide(self, checkpoint: Checkpoint, stage: int) -> None:
+        """Sets `device` if this checkpoint's model fits in the sidecar's share, and logs why.
+
+        It does nothing if the stage has been decided, or the trainer's memory may still grow.
+        """
         if stage == self._decided_stage or not self._is_past_peak(checkpoint):
             return
         self._decided_stage = stage
@@ -64,13 +75,13 @@ class SharedGpu:
             logger.info("%s shares the GPU, and takes at most %.1f GiB.", self._job, share / 2**30)
 
     def give_up(self, error: Exception) -> None:
-        """Stays on the CPU for the rest of this stage."""
+        """Warns of an error on the GPU, and stays on the CPU for the rest of this stage."""
         self.device = None
         # As text, since a record with the error itself would keep the model alive.
         logger.trouble("%s goes back to the CPU after %.200s.", self._job, repr(error))
 
     def release(self) -> None:
-        """Call it once the model is freed, so that its memory goes back to the driver."""
+        """Gives the GPU's memory back to the driver. Call it once the model has been freed."""
         self.device = None
         self._card.give_back()
 

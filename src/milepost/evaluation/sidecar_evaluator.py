@@ -1,11 +1,15 @@
-"""Scores any trainer's checkpoints from another process, with no Experiment."""
+"""`mp.SidecarEvaluator`, which scores any training loop's checkpoints from another process.
+
+It needs no experiment and no run directory. Its scores are noted on the checkpoints, and written as
+TensorBoard events. An experiment's sidecars are in `sidecar_job`.
+"""
 
 from __future__ import annotations
 
 import copy
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -42,13 +46,32 @@ from milepost.tensors import modes
 
 
 class SidecarEvaluator:
-    """Restores each checkpoint's weights into `model`, and runs `evaluate(model, batch)` on `data`.
+    """Restores each checkpoint's weights into a model, and scores it on a data set.
 
-    `checkpoint_dir` may also be a run, one checkpoint, another trainer's output folder, or one of
-    another tool's checkpoints. `step` is for one of those that doesn't tell its own.
-    `metrics` holds objects with `update` and `compute`; `callbacks` get the step and the metrics.
-    The weights are the checkpoint's `part`: by default `averaged` where it has one, else `model`.
-    Those of a schedule-free optimizer are scored as its `eval()` would set them.
+    The weights of a schedule-free optimizer are scored as its `eval()` would set them.
+
+    Args:
+        model: The model to restore into. It is scored on the device that it is on.
+        data: The batches to score, which are read from the beginning for each checkpoint.
+        checkpoint_dir: A directory of checkpoints, a run, one checkpoint, another trainer's output
+            folder, or one of another tool's checkpoints.
+        evaluate: Called as `evaluate(model, batch)`. It returns a loss, a dict of metrics or an
+            `Output`.
+        name: The scores are noted on each checkpoint as `NAME/metric`.
+        log_dir: If given, TensorBoard events are written to its folder `validation`.
+        steps: The most batches to score for each checkpoint.
+        max_evaluations: `start` returns after this many evaluations.
+        all_checkpoints: Whether to score every checkpoint, oldest first, or only the newest.
+        callbacks: Functions that get the step and the metrics after each evaluation.
+        metrics: Objects with `update` and `compute`, by name, for metrics over the whole set.
+            Whatever `evaluate` returns under that name is passed to `update`.
+        part: The checkpoint's part that has the weights. By default it is `averaged` if there is
+            one, and otherwise `model`.
+        step: The step of another tool's file that doesn't record its own.
+        timeout: The most seconds to wait for a new checkpoint. None waits for ever.
+
+    Raises:
+        UsageError: The name, a count or the time-out isn't valid.
     """
 
     def __init__(
@@ -99,11 +122,13 @@ class SidecarEvaluator:
             )
 
     def start(self) -> None:
-        """Returns once the run has ended and is scored, or after `max_evaluations`.
+        """Scores checkpoints until the run has ended and is scored, or `max_evaluations` is met.
 
         Raises:
+            MismatchError: A checkpoint's weights don't fit the model.
             DamagedError: The run's `Keep` ranks by these scores, and a checkpoint that may have
                 been the best couldn't be scored. The others have been.
+            MilepostError: No new checkpoint came within `timeout`.
         """
         self._evaluations = 0
         with closing(self._work):
@@ -143,7 +168,7 @@ class SidecarEvaluator:
 
 
 class _Evaluation:
-    """The `Work` of a `SidecarEvaluator`."""
+    """The `SidecarWork` of a `SidecarEvaluator`."""
 
     def __init__(
         self,
@@ -162,7 +187,7 @@ class _Evaluation:
         self._withdrawals = Withdrawals()
 
     def follow_roll_backs(self, place: Location) -> None:
-        """Only a run records them. `place` may be one, or its folder of checkpoints."""
+        """Has the events follow the withdrawals of `place`: a run, or its `train` folder."""
         self._run = place.parent if place.name == "train" else place
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -216,10 +241,9 @@ class _Evaluation:
             raise
 
     def close(self) -> None:
-        curves, self._curves = self._curves, None
-        if curves:
-            with suppress(OSError):  # Each point has been flushed.
-                curves.close()
+        if self._curves:
+            self._curves.close()
+        self._curves = None
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
         """Nothing to write: the follower logs the error, and marks the checkpoint as done."""

@@ -1,4 +1,8 @@
-"""A decoder's per-example outputs, as JSON Lines."""
+"""An experiment's `eval_<split>` and `decoder_<split>` jobs, which score a run's checkpoints.
+
+`run_sidecar` runs one job. It hands a `JobWork` to the loop in `follower`: that builds each stage's
+model, scores it, publishes to the job's folder and keeps the best export up to date.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import gc
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +19,7 @@ import torch
 from torch import nn
 
 from milepost import mirroring
-from milepost.checkpoint import Checkpoint, DirectoryView
+from milepost.checkpoint import Checkpoint, DirectoryView, checkpoints
 from milepost.device import accelerator
 from milepost.device.cuda import Card
 from milepost.errors import (
@@ -29,13 +33,13 @@ from milepost.errors import (
 from milepost.evaluation.follower import (
     Follower,
     Metrics,
+    OnScored,
     refuse_incomplete_ranking,
     score_checkpoint,
 )
-from milepost.evaluation.scorer import TOTAL_SAMPLES
+from milepost.evaluation.scorer import TOTAL_SAMPLES, SplitScorer
 from milepost.evaluation.shared_gpu import SharedGpu
-from milepost.evaluation.sidecar_stop import Ending
-from milepost.evaluation.split_scorer import SplitScorer
+from milepost.evaluation.sidecar_stop import SidecarEarlyStop
 from milepost.experiment import builders
 from milepost.experiment.config import epoch_length, params
 from milepost.experiment.context import Context
@@ -44,9 +48,9 @@ from milepost.experiment.extra_state import restore_extra_state
 from milepost.experiment.ranking import can_decode, check_metric, ranking_score, scoring_jobs
 from milepost.experiment.task import Output
 from milepost.experiment.trial import Trial
-from milepost.export.best import export_if_best, mend_best
+from milepost.export.best import export_if_best, repair_best
 from milepost.export.best_pretrained import BestPretrained, rehearse
-from milepost.export.choosing import WhichCheckpoint, holding, is_own
+from milepost.export.checkpoint_choice import WhichCheckpoint, is_own, leased_checkpoint
 from milepost.export.graph import graph_text
 from milepost.export.withdrawing import withdraw_best
 from milepost.log import Logger
@@ -55,54 +59,27 @@ from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import JobStatus, read_status
 from milepost.run.records import write_report
 from milepost.run.score_writer import ScoreWriter, log_end_of_evaluation, restore_note
-from milepost.run.scores import ScoreHistory
+from milepost.run.scores import ScoreHistory, scored_steps
 from milepost.scrubbing import escape_surrogates
 from milepost.storage.retry import retrying
 from milepost.trackers.supervisor import Trackers
-
-
-def to_lines(task: str | None, output: Output) -> list[bytes]:
-    columns = {name: _to_json_value(name, column) for name, column in output.per_example.items()}
-    lengths = {name: len(c) if isinstance(c, list) else None for name, c in columns.items()}
-    if None in lengths.values() or len(set(lengths.values())) > 1:
-        raise UsageError(
-            "Each of decode's per_example columns needs one value for each example, but their "
-            f"lengths are {lengths}."
-        )
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    texts = [json.dumps(({"task": task} if task else {}) | row, ensure_ascii=False) for row in rows]
-    # Escape the Unicode line separators, at which readers such as `str.splitlines` would split.
-    breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-    return [escape_surrogates(text).translate(breaks).encode() + b"\n" for text in texts]
-
-
-def _to_json_value(name: str, value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _to_json_value(name, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_json_value(name, item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise UsageError(f"decode's {name} holds a {type(value).__name__}, which JSON can't.")
-
 
 waiting_logger = Logger(WAITING_LOGGER)
 
 T = TypeVar("T")
 
+_HARMLESS = ("device", "threads", "mirror", "stall_timeout", "first_step", "splits", "to")
+"""The last words of the parameters that have no bearing on a score."""
+
 
 def sidecar_names(experiment: Experiment) -> list[str]:
-    """The sidecars that a run has by default."""
+    """Returns the names of the sidecars that a run has by default."""
     jobs = scoring_jobs(experiment)
     return [job for job in jobs if not (experiment.eval.is_in_place and job.startswith("eval_"))]
 
 
 def ranks_checkpoints(experiment: Experiment, job: Job) -> bool:
-    """Whether this job's scores choose the best checkpoint, so that it should take every one."""
+    """Returns whether this job's scores choose the best checkpoint, so that it takes every one."""
     return ranking_score(experiment).scorer == job.name
 
 
@@ -118,27 +95,58 @@ def run_sidecar(
     strict: bool = False,
     timeout: float | None = None,
 ) -> int:
-    """Returns how many checkpoints it has scored."""
+    """Runs an evaluator or decoder until the run has ended, and returns how many it has scored.
+
+    It takes the newest checkpoint each time, or every one with `all_checkpoints` or if its scores
+    rank them. With `checkpoint` it scores that one alone, and with `once` only what is there. The
+    experiment's reporting job passes its scores on to `trial`.
+
+    Raises MilepostError after `timeout` seconds without a checkpoint, or with `strict` if nothing
+    was new. A job that ranks the checkpoints raises DamagedError at its end if it couldn't score
+    one.
+    """
     require(
         job.kind == "eval" or can_decode(experiment),
         f"{job.name} needs a task with a decode method.",
     )
+
+    def on_scored(scored: Checkpoint, metrics: Metrics) -> None:
+        log_end_of_evaluation(job.name, scored.step, metrics)
+        reports = job.name == experiment.reporting_job
+        if trial and reports and trial.report_eval(scored.step, metrics, scored):
+            run.request_stop(epoch_length.with_recorded_epoch(experiment, run).steps)
+
     with ExitStack() as stack:
         chosen = None
         if checkpoint is not None:
-            chosen = stack.enter_context(holding(run, experiment.retention, checkpoint))
+            chosen = stack.enter_context(leased_checkpoint(run, experiment.retention, checkpoint))
             _check_choice(run, chosen)
         repair_writer_status(run)
-        count = _score(
-            experiment,
-            run,
-            job,
-            trial,
-            chosen,
-            all_checkpoints=all_checkpoints,
-            once=once,
-            timeout=timeout,
+        _rehearse_export(experiment, run, job)
+        # In a study, another trial's trainer may start on the same GPU at any time.
+        work = JobWork(experiment, run, job, card=None if trial else Card())
+        trackers = stack.enter_context(Trackers())
+        stack.enter_context(JobStatus(run, job.name))
+        stack.callback(work.close)
+        # A mirror's scores go back to the run, whose own jobs send them on.
+        trackers.start(run, () if mirroring.is_mirror(run, experiment) else experiment.log.to)
+        follower = Follower(
+            run.train,
+            job.name,
+            work,
+            all_checkpoints=chosen is None and (all_checkpoints or work.ranks_checkpoints),
+            first_step=experiment.options_of(job).first_step,
+            pauses_at=work.early_stop.pauses_at if work.early_stop else lambda _: False,
         )
+        if chosen is None:
+            count = _follow(experiment, run, work, follower, on_scored, once=once, timeout=timeout)
+        else:
+            count = _score_chosen(run, work, follower, on_scored, chosen)
+        work.scores.complete_events()
+        if work.ranks_checkpoints and follower.unscorable:
+            # A damaged checkpoint that the trainer has since taken back no longer matters.
+            (history := ScoreHistory(run.sidecar(job.name))).read()
+            refuse_incomplete_ranking(job.name, run, follower.unscorable & history.failed_steps())
     mirroring.hand_over(run, experiment, [job.name])
     if not count:
         if strict:
@@ -157,106 +165,109 @@ def _check_choice(run: RunDirectory, chosen: Checkpoint | None) -> None:
     )
 
 
-def _score(
+def _follow(
     experiment: Experiment,
     run: RunDirectory,
-    job: Job,
-    trial: Trial | None,
-    chosen: Checkpoint | None,
+    work: JobWork,
+    follower: Follower,
+    on_scored: OnScored,
     *,
-    all_checkpoints: bool,
     once: bool,
     timeout: float | None,
 ) -> int:
-    _rehearse_export(experiment, run, job)
-    # In a study, another trial's trainer may start on the same GPU at any time.
-    work = JobWork(experiment, run, job, card=None if trial else Card())
-    ending = work.ending
-
-    def on_scored(scored: Checkpoint, metrics: Metrics) -> None:
-        log_end_of_evaluation(job.name, scored.step, metrics)
-        reports = trial and job.name == experiment.reporting_job
-        if trial and reports and trial.report_eval(scored.step, metrics, scored):
-            run.request_stop(epoch_length.with_recorded_epoch(experiment, run).steps)
-
-    def new_follower(everything: bool) -> Follower:
-        return Follower(
-            run.train,
-            job.name,
-            work,
-            all_checkpoints=everything,
-            first_step=experiment.options_of(job).first_step,
-            holds=ending.holds if ending else lambda _: False,
-        )
-
-    with Trackers() as trackers, JobStatus(run, job.name), closing(work):
-        # A mirror's scores go back to the run, whose own jobs send them on.
-        trackers.start(run, () if mirroring.is_mirror(run, experiment) else experiment.log.to)
-        if chosen is not None:
-            metrics = _score_chosen(run, work, new_follower(False), chosen)
-            if metrics is not None:
-                on_scored(chosen, metrics)
-            work.results.complete_events()
-            return int(metrics is not None)
-        ranks = ranks_checkpoints(experiment, job)
-        follower = new_follower(all_checkpoints or ranks)
-        follow = partial(follower.follow, on_scored, once=once, timeout=timeout)
-        count = ending.follow(follower, follow, once=once, timeout=timeout) if ending else follow()
-        if experiment.stops_by_sidecar and not (ending or once):
-            # The run may yet go back, to a last step that this job has passed over.
-            _wait_for_job(run, ranking_score(experiment).scorer)
-            count += follow()
-        work.results.complete_events()
-        if ranks and follower.unscorable:
-            # One that the trainer has taken back no longer matters.
-            (history := ScoreHistory(run.sidecar(job.name))).read()
-            refuse_incomplete_ranking(job.name, run, follower.unscorable & history.failed_steps())
-        return count
+    follow = partial(follower.follow, on_scored, once=once, timeout=timeout)
+    if work.early_stop:
+        return work.early_stop.follow(follower, follow, once=once, timeout=timeout)
+    count = follow()
+    if experiment.stops_by_sidecar and not once:
+        # The run may yet go back, to a last step that this job has passed over.
+        scorer = ranking_score(experiment).scorer
+        while (retrying(lambda: read_status(run, scorer)) or {}).get("state") == "running":
+            time.sleep(5 * run.root.poll_seconds)
+        count += follow()
+    return count
 
 
 def _score_chosen(
-    run: RunDirectory, work: JobWork, follower: Follower, chosen: Checkpoint
-) -> Metrics | None:
-    """None where it had been scored already."""
+    run: RunDirectory, work: JobWork, follower: Follower, on_scored: OnScored, chosen: Checkpoint
+) -> int:
+    """Returns 1, or 0 if the checkpoint had been scored already."""
     retrying(work.catch_up)
     if chosen.location.parent.path == run.train.path and work.counts(chosen.step):
         metrics = None if follower.is_done(chosen) else follower.score_one(chosen)
     else:  # The checkpoint gets no note of its scores, so they don't rank it.
-        metrics = None if work.results.has_processed(chosen) else score_checkpoint(work, chosen)
-    if work.ending:
-        work.ending.finish(follower)
-    return metrics
-
-
-def _wait_for_job(run: RunDirectory, job: str) -> None:
-    while (retrying(lambda: read_status(run, job)) or {}).get("state") == "running":
-        time.sleep(5 * run.root.poll_seconds)
+        metrics = None if work.scores.has_processed(chosen) else score_checkpoint(work, chosen)
+    if work.early_stop:
+        work.early_stop.finish(follower)
+    if metrics is None:
+        return 0
+    on_scored(chosen, metrics)
+    return 1
 
 
 def _rehearse_export(experiment: Experiment, run: RunDirectory, job: Job) -> None:
-    """A trainer does this, unless the option was given to this job alone."""
+    """Tries `export.pretrained` at the start, if the trainer didn't have that option to try it."""
     if experiment.export.pretrained and ranks_checkpoints(experiment, job):
         recorded = (run.read_record() or {}).get("params", {})
         if not recorded.get("export.pretrained"):
-            with holding(run, experiment.retention, "newest") as newest:
+            with leased_checkpoint(run, experiment.retention, "newest") as newest:
                 rehearse(experiment, newest)
 
 
+def changed_settings(
+    experiment: Experiment, run: RunDirectory, job: Job, overridden: Collection[str]
+) -> list[str]:
+    """Returns the `overridden` keys whose values differ from those behind the job's scores so far.
+
+    A score that is made with such settings can't be compared with the others.
+    """
+    folder = run.sidecar(job.name)
+    if not scored_steps(folder):
+        return []
+    then = _as_written((run.read_record() or {}).get("params", {}))
+    with suppress(FileNotFoundError):  # Only a sidecar writes it.
+        then = (folder / "params.txt").read()
+    now = params.flatten(experiment)
+    keys = [key for key in overridden if key in now and key.rpartition(".")[2] not in _HARMLESS]
+    keys = [key for key in keys if not key.startswith(("keep.", "export.", "early_stop."))]
+    return [key for key in keys if b"\n" + _as_written({key: now[key]}) not in b"\n" + then]
+
+
+def _as_written(values: Mapping[str, object]) -> bytes:
+    return escape_surrogates(params.to_text(values)).encode()
+
+
+def score_without_recording(
+    experiment: Experiment, run: RunDirectory, job: Job, which: WhichCheckpoint | None
+) -> None:
+    """Scores one checkpoint, or all if `which` is None, and only logs the results."""
+    with closing(JobWork(experiment, run, job)) as work:
+        for choice in checkpoints(run.train) if which is None else [which]:
+            with leased_checkpoint(run, experiment.retention, choice) as checkpoint:
+                if checkpoint is None:
+                    raise MilepostError(f"{run} has no checkpoint yet.")
+                work.restore(checkpoint)
+            log_end_of_evaluation(job.name, checkpoint.step, work.run())
+
+
 class JobWork:
-    """The `Work` of a run's evaluator or decoder. It builds a model for each stage.
+    """The `SidecarWork` of a run's evaluator or decoder. It builds a model for each stage.
 
     With a `card`, it may share the trainer's GPU where it would otherwise be left with the CPU.
+    Close it when the job ends.
     """
 
     def __init__(
         self, experiment: Experiment, run: RunDirectory, job: Job, card: Card | None = None
     ) -> None:
-        self.results = ScoreWriter(run.sidecar(job.name))
+        self.scores = ScoreWriter(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job
         self._best_pretrained = BestPretrained(run, experiment)
-        self._ranks = ranks = ranks_checkpoints(experiment, job)
+        self.ranks_checkpoints = ranks = ranks_checkpoints(experiment, job)
         self._exports_best = experiment.export.best and ranks
-        self.ending = Ending(run, experiment) if ranks and experiment.stops_by_sidecar else None
+        self.early_stop = (
+            SidecarEarlyStop(run, experiment) if ranks and experiment.stops_by_sidecar else None
+        )
         self._is_best_unsettled = False
         trainer_ranks = (run.read_record() or {}).get("world_size", 1)
         chosen = experiment.options_of(job).device
@@ -276,6 +287,7 @@ class JobWork:
         self._lines: list[bytes] = []
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Loads a checkpoint's weights and extra state, into a new model if its stage is new."""
         stage = builders.stage_of(checkpoint, self._experiment)
         self._restore = lambda: self._load(checkpoint, stage)
         if self._wanted_stage not in (None, stage):  # Before the next stage's model is built.
@@ -286,38 +298,48 @@ class JobWork:
         self._falling_back(self._restore)
 
     def run(self) -> Metrics:
+        """Scores the restored model on the job's split. A decoder keeps its outputs to publish."""
         return self._falling_back(self._score)
 
     def catch_up(self) -> None:
-        self._is_best_unsettled |= self.results.catch_up() and self._exports_best
+        """Brings the job's folder and the best export in line with the journal and roll-backs."""
+        self._is_best_unsettled |= self.scores.catch_up() and self._exports_best
         if self._is_best_unsettled:
-            withdraw_best(self._run, self.results.withdrawn.__contains__, waits=True)
-            mend_best(self._run, self._experiment)
+            withdraw_best(self._run, self.scores.withdrawn.__contains__, waits=True)
+            repair_best(self._run, self._experiment)
             self._best_pretrained.update()
             self._is_best_unsettled = False
 
     def has_results(self, checkpoint: Checkpoint) -> bool:
-        if not self.results.has_processed(checkpoint):
+        """Returns whether the journal has this save, and restores its note if that is lost."""
+        if not self.scores.has_processed(checkpoint):
             return False
-        if self._ranks:  # Without its note, retention would keep the checkpoint for ever.
+        if (
+            self.ranks_checkpoints
+        ):  # Without its note, retention would keep the checkpoint for ever.
             with suppress(VanishedError, OSError):
-                restore_note(checkpoint, self._job.name, self.results.entries[checkpoint.step])
+                restore_note(checkpoint, self._job.name, self.scores.entries[checkpoint.step])
         return True
 
     def counts(self, step: int) -> bool:
-        """False for a step that early stopping has cut off, or may yet cut off."""
-        return self.ending is None or self.ending.counts(step)
+        """Returns False for a step that early stopping has cut off, or may yet cut off."""
+        return self.early_stop is None or self.early_stop.counts(step)
 
     def publish(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
+        """Records the scores, and exports the weights if they are the best so far.
+
+        Raises UsageError if the experiment ranks by a metric of this job that isn't among them.
+        """
         check_metric(self._experiment, self._run, self._job.name, self._stage, metrics)
         self._falling_back(lambda: self._publish(checkpoint, metrics))
 
     def fail(self, checkpoint: Checkpoint, error: DamagedError) -> None:
-        self.results.publish_failure(checkpoint, error)
+        """Records the checkpoint as failed, so that it isn't tried again."""
+        self.scores.publish_failure(checkpoint, error)
 
     def close(self) -> None:
-        """The process may go on to other work, which mustn't inherit the limit on the GPU."""
-        self.results.close()
+        """Closes the job's logs, and lifts the limit on the GPU for the process's later work."""
+        self.scores.close()
         if self._gpu and self._gpu.device is not None:
             self._free_model()
 
@@ -364,7 +386,7 @@ class JobWork:
         self._lines, started = [], time.perf_counter()
 
         def collect(task: str | None, output: Output, _examples: int) -> None:
-            self._lines += to_lines(task, output)
+            self._lines += _to_json_lines(task, output)
 
         metrics = self._scorer.score(self._stage, self._model, on_output=collect)
         return metrics | {"examples/sec": metrics[TOTAL_SAMPLES] / (time.perf_counter() - started)}
@@ -372,7 +394,7 @@ class JobWork:
     def _publish(self, checkpoint: Checkpoint, metrics: Metrics) -> None:
         name, experiment = self._job.name, self._experiment
         outputs = b"".join(self._lines) if self._job.kind == "decoder" else None
-        self.results.publish(checkpoint.step, metrics, outputs, checkpoint.save_id)
+        self.scores.publish(checkpoint.step, metrics, outputs, checkpoint.save_id)
         scores = {f"{name}/{metric}": value for metric, value in metrics.items()}
         is_ranked = experiment.retention.metric in scores
         if self._exports_best and is_ranked and self.counts(checkpoint.step):
@@ -381,8 +403,38 @@ class JobWork:
             export_if_best(self._run, measured, checkpoint.step, self._model, scores)
             self._best_pretrained.update(self._model)
         if self._described_stage != self._stage:
-            folder, text = self.results.folder, params.to_text(params.flatten(experiment))
+            folder, text = self.scores.folder, params.to_text(params.flatten(experiment))
             write_report(folder / "params.txt", text)
             graph = graph_text(experiment, self._stage, self._model, self._job.split, self._context)
             write_report(folder / f"{name}.graph.txt", graph)
             self._described_stage = self._stage
+
+
+def _to_json_lines(task: str | None, output: Output) -> list[bytes]:
+    """A decoder's per-example outputs for one batch, as JSON Lines."""
+    columns = {name: _to_json_value(name, column) for name, column in output.per_example.items()}
+    lengths = {name: len(c) if isinstance(c, list) else None for name, c in columns.items()}
+    if None in lengths.values() or len(set(lengths.values())) > 1:
+        raise UsageError(
+            "Each of decode's per_example columns needs one value for each example, but their "
+            f"lengths are {lengths}."
+        )
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    texts = [json.dumps(({"task": task} if task else {}) | row, ensure_ascii=False) for row in rows]
+    # Escape the Unicode line separators, at which readers such as `str.splitlines` would split.
+    breaks = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    return [escape_surrogates(text).translate(breaks).encode() + b"\n" for text in texts]
+
+
+def _to_json_value(name: str, value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _to_json_value(name, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_to_json_value(name, item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UsageError(f"decode's {name} holds a {type(value).__name__}, which JSON can't.")

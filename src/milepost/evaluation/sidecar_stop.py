@@ -1,8 +1,9 @@
-"""Early stopping, as the sidecar whose scores decide it takes part.
+"""The part that a sidecar plays in early stopping, if its scores are those that the rule watches.
 
 That sidecar scores the checkpoints in order, and none beyond the stop, so no later score can push
 the run's best out. It doesn't mark the stop's checkpoint as done while there are later ones, so
-retention keeps that too. If the trainer has finished by then, this takes the run back to the stop.
+retention keeps that too. If the trainer has finished by then, the sidecar takes the run back to the
+stop. The rule itself is in `experiment.early_stopping`.
 """
 
 from __future__ import annotations
@@ -40,7 +41,9 @@ _LABEL = "early stop"
 """Shows in the writer's status that a sidecar has begun to end the run, in case it is killed."""
 
 
-class Ending:
+class SidecarEarlyStop:
+    """Keeps the deciding sidecar from scoring beyond the stop, and ends a finished run there."""
+
     def __init__(self, run: RunDirectory, experiment: Experiment) -> None:
         self._run, self._experiment = run, experiment
         self._rule = EarlyStopping(run, experiment)
@@ -50,10 +53,11 @@ class Ending:
         """What the follower waits for, since it has left a checkpoint alone."""
 
     def counts(self, step: int) -> bool:
+        """Returns whether this step is known to belong to the run, so that it may be the best."""
         return self._verdict().counts(step)
 
-    def holds(self, checkpoint: Checkpoint) -> bool:
-        """Whether the follower must neither score this checkpoint now nor mark it as done."""
+    def pauses_at(self, checkpoint: Checkpoint) -> bool:
+        """Returns whether the follower must neither score this checkpoint now nor mark it done."""
         step, last = checkpoint.step, self._verdict().last_step
         if last is not None and (step > last or (step == last and self._is_noted(checkpoint))):
             self._awaited = f"the trainer to end the run at step {last}"
@@ -66,7 +70,10 @@ class Ending:
     def follow(
         self, follower: Follower, follow: Callable[[], int], *, once: bool, timeout: float | None
     ) -> int:
-        """Calls `follow` until the run has ended. Returns how many checkpoints that has scored."""
+        """Calls `follow` until the run has ended, and returns how many checkpoints it has scored.
+
+        With `once` it doesn't wait. Raises MilepostError after waiting for `timeout` seconds.
+        """
         count, idle_since, announced = 0, time.monotonic(), ""
         while True:
             self._awaited = ""
@@ -84,7 +91,7 @@ class Ending:
             time.sleep(5 * self._run.root.poll_seconds)
 
     def finish(self, follower: Follower) -> bool:
-        """Ends a finished trainer's run at the stop. Returns whether there was anything to do."""
+        """Ends the run at the stop if its trainer has finished. Returns whether it acted."""
         stop, last_step, _ = self._verdict()
         if stop is None or last_step is None:
             return False
@@ -107,7 +114,7 @@ class Ending:
         return self._rule.verdict(epoch_length.with_recorded_epoch(self._experiment, self._run))
 
     def _trainer_has_other_rule(self) -> bool:
-        """As after a restart with a wider window, which this job mustn't undo with its old one."""
+        """True after a restart with a wider window, say, which this job's old rule mustn't undo."""
         recorded = (self._run.read_record() or {}).get("params", {})
         keys = changes.changed_keys(recorded, self._params)
         if not any(changes.is_under(key, ["early_stop"]) for key in keys):
@@ -115,9 +122,10 @@ class Ending:
         # A trainer that is starting hasn't recorded its rule yet.
         status = read_status(self._run, "trainer") or {}
         is_loading = status.get("state") == "running" and "first_step" not in status
-        return (
-            not is_loading and writer_state(DirectoryView(self._run.train).writer()) != "expected"
-        )
+        return not is_loading and self._writer_state() != "expected"
+
+    def _writer_state(self) -> str:
+        return writer_state(DirectoryView(self._run.train).writer())
 
     def _is_noted(self, checkpoint: Checkpoint) -> bool:
         return self._experiment.retention.metric in checkpoint.scores
@@ -128,7 +136,7 @@ class Ending:
         A mirror that lags gets the newest checkpoint first, and the ones before it afterwards.
         """
         run, experiment = self._run, epoch_length.with_recorded_epoch(self._experiment, self._run)
-        if writer_state(DirectoryView(run.train).writer()) == "finished":
+        if self._writer_state() == "finished":
             return None
         at = experiment.regular_save_before(step)
         if at is None or at < self._rule.first_step or checkpoint_at(run.train, at):

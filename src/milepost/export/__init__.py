@@ -1,1 +1,7 @@
-"""Inference programs, plain weights, and graphs as text."""
+"""Turns a run's checkpoints into files for use elsewhere: inference programs and plain weights.
+
+`export_job` is `milepost export`. It loads a checkpoint (`checkpoint_choice`), finds the model's
+`signatures`, writes and verifies each of the `formats` in a local `draft`, and only then replaces
+the last export (`publishing`). While a run trains, `best` and `best_pretrained` keep its best
+weights, and `withdrawing` takes back those of steps that it has undone.
+"""

@@ -1,4 +1,4 @@
-"""Makes one checkpoint of the mean of several checkpoints' weights."""
+"""`milepost average`, which makes one checkpoint of the mean of several checkpoints' weights."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext

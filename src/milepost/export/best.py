@@ -1,9 +1,12 @@
-"""Keeps the best weights so far as a checkpoint of their own, which retention doesn't touch."""
+"""Keeps the best weights so far as a checkpoint of their own, in `exported_ckpts/best/`.
+
+Whichever job makes the scores that the run ranks by calls this: a sidecar, or the trainer if it
+evaluates in place. The run's retention doesn't touch that folder.
+"""
 
 import time
 from collections.abc import Mapping
 
-import torch
 from torch import nn
 
 from milepost.checkpoint import (
@@ -18,10 +21,15 @@ from milepost.checkpoint import (
 )
 from milepost.errors import DamagedError
 from milepost.experiment import builders
-from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
-from milepost.export.choosing import WhichCheckpoint, best_of, holding, scores_by_step
-from milepost.export.withdrawing import once_unlocked
+from milepost.export.checkpoint_choice import (
+    WhichCheckpoint,
+    best_of,
+    leased_checkpoint,
+    load_model,
+    scores_by_step,
+)
+from milepost.export.withdrawing import retry_while_locked
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.scores import ScoreHistory
@@ -38,7 +46,11 @@ def export_if_best(
     scores: Mapping[str, float],
     ranks: Ranks | None = None,
 ) -> None:
-    """Saves to `exported_ckpts/best/` if `scores`, keyed like `keep.metric`, beat those there."""
+    """Saves `weights` as the best export, if `scores` beat those of the export that is there.
+
+    `scores` are keyed like `keep.metric`, and nothing happens if they lack it. With `ranks`, every
+    rank must call this.
+    """
     keep = experiment.retention
     if keep.metric is None or keep.metric not in scores:
         return
@@ -46,7 +58,7 @@ def export_if_best(
 
     def improves() -> bool:
         if not best_export(run, keep):
-            mend_best(run, experiment, other_than=step)
+            repair_best(run, experiment, other_than=step)
         exported = scores_by_step(run, metric, checkpoints(run.exported / "best"))
         rivals = {at: score for at, (_, score) in exported.items()}
         return best_step(rivals | {step: scores[metric]}, keep.mode) == step
@@ -54,15 +66,20 @@ def export_if_best(
     if ranks and ranks.on_first(improves):
         _save(run, experiment, step, weights, scores, ranks)
     elif not ranks and improves():
-        once_unlocked(run, lambda: _save(run, experiment, step, weights, scores))
+        retry_while_locked(run, lambda: _save(run, experiment, step, weights, scores))
 
 
 def best_export(run: RunDirectory, keep: Keep) -> Checkpoint | None:
+    """Returns the best checkpoint in `exported_ckpts/best/`, if any there has a score."""
     return best_of(scores_by_step(run, keep.metric or "", checkpoints(run.exported / "best")), keep)
 
 
-def mend_best(run: RunDirectory, experiment: Experiment, other_than: int | None = None) -> None:
-    """Where the export is lost, damaged or withdrawn, makes it from the best checkpoint left."""
+def repair_best(run: RunDirectory, experiment: Experiment, other_than: int | None = None) -> None:
+    """Makes the best export again from the best checkpoint left, if it is lost or damaged.
+
+    It also does so after a withdrawal. The step `other_than` is left out, as its caller is about to
+    export it.
+    """
     keep, metric = experiment.retention, experiment.retention.metric or ""
     facts = DirectoryView(run.exported / "best").describe(time.time())
     damage = {fact["step"]: fact["damage"] for fact in facts if fact["damage"]}
@@ -94,7 +111,7 @@ def mend_best(run: RunDirectory, experiment: Experiment, other_than: int | None 
 
 def _export_again(run: RunDirectory, experiment: Experiment, source: Checkpoint) -> None:
     scores, model = source.scores, _scored_model(run, experiment, source)
-    once_unlocked(run, lambda: _save(run, experiment, source.step, model, scores))
+    retry_while_locked(run, lambda: _save(run, experiment, source.step, model, scores))
     logger.trouble(
         "%s lacked the best weights, and has got those of %s.",
         *(run.exported / "best", source.location),
@@ -102,7 +119,7 @@ def _export_again(run: RunDirectory, experiment: Experiment, source: Checkpoint)
 
 
 def export_last(run: RunDirectory, experiment: Experiment, step: int) -> None:
-    """The plain export of a run's last step, where no trainer is left to make it."""
+    """Makes the plain export of a run's last step, where no trainer is left to make it."""
     if checkpoint_at(run.exported, step) is None:
         keep, memory = Keep(last=experiment.export.keep), experiment.save_memory
         with CheckpointWriter(
@@ -112,13 +129,9 @@ def export_last(run: RunDirectory, experiment: Experiment, step: int) -> None:
 
 
 def _scored_model(run: RunDirectory, experiment: Experiment, which: WhichCheckpoint) -> nn.Module:
-    """A model on the CPU, with that checkpoint's weights."""
-    job = Context(0, 1, torch.device("cpu"), experiment.seed)
-    with holding(run, experiment.retention, which) as source:
+    with leased_checkpoint(run, experiment.retention, which) as source:
         assert source
-        model = builders.build_model(experiment, builders.stage_of(source, experiment), job)
-        source.restore({builders.weights_part(source): model})
-    return model
+        return load_model(experiment, source)
 
 
 def _save(

@@ -1,4 +1,8 @@
-"""Keeps the best weights in the form that `from_pretrained` loads, too."""
+"""Keeps the best weights in the form that `from_pretrained` loads, in `best_pretrained/`.
+
+It follows the checkpoint that `best` exports. `rehearse` finds out at a run's start whether the
+model can be written that way.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,14 @@ from torch import nn
 from milepost.checkpoint import Checkpoint
 from milepost.errors import MilepostError, UsageError
 from milepost.experiment import builders
-from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.export import publishing
 from milepost.export.best import best_export
-from milepost.export.checking import reason
-from milepost.export.drafting import Staging
+from milepost.export.checkpoint_choice import cpu_context, load_model
+from milepost.export.draft import Draft
 from milepost.export.formats.pretrained import holds_pretrained, write_pretrained
-from milepost.export.withdrawing import once_unlocked
+from milepost.export.verification import summarize_error
+from milepost.export.withdrawing import retry_while_locked
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.tensors import wrappers
@@ -29,9 +33,10 @@ logger = Logger(__name__)
 
 
 class BestPretrained:
-    """Copies the checkpoint in `exported_ckpts/best/`, through a plain model on the CPU.
+    """Converts the checkpoint in `exported_ckpts/best/`, through a plain model on the CPU.
 
-    So it is the same whether a sidecar or a sharded trainer calls it, and it changes neither.
+    So the result is the same whether a sidecar or a sharded trainer calls it, and neither's model
+    is changed.
     """
 
     def __init__(self, run: RunDirectory, experiment: Experiment) -> None:
@@ -39,9 +44,12 @@ class BestPretrained:
         self._experiment, self._wanted = experiment, experiment.export.pretrained
 
     def update(self, like: nn.Module | None = None) -> None:
-        """Call it after each score. It goes by what is on disk, and so finishes after a kill.
+        """Writes the folder if it doesn't hold the best export. Call it after each score.
 
-        Without a model to go by, it mends only a folder that is asked for or is there already.
+        It goes by what is on disk, and so finishes its work after a kill. `like` is the live model,
+        which shows whether the format applies. Without one, only a folder that is asked for or
+        exists already is written. A failure is raised if `export.pretrained` asked for the folder,
+        and is otherwise a warning.
         """
         is_apt = self._folder.exists() if like is None else holds_pretrained(like)
         if self._wanted is False or not (self._wanted or is_apt):
@@ -59,28 +67,27 @@ class BestPretrained:
             if self._wanted:
                 raise
             self._wanted = False
-            if publishing.standing_step(self._folder) is not None:  # It would pass for the best.
-                once_unlocked(self._run, partial(publishing.withdraw, self._folder))
+            if publishing.exported_step(self._folder) is not None:  # It would pass for the best.
+                retry_while_locked(self._run, partial(publishing.withdraw, self._folder))
             logger.notice(
                 "%s is left out: %s With export.pretrained=False it isn't tried.",
                 *(self._folder, error),
             )
 
     def _write(self, best: Checkpoint) -> None:
-        job, stage = _on_cpu(self._experiment), builders.stage_of(best, self._experiment)
+        job, stage = cpu_context(self._experiment), builders.stage_of(best, self._experiment)
         build = partial(builders.build_model, self._experiment, stage, job)
         with tempfile.TemporaryDirectory() as scratch, builders.building(job, "export"):
-            model, staging = build(), Staging(Path(scratch), {"pretrained"}, ())
-            best.restore({builders.MODEL: model})
-            staging.add_pretrained(model, build)
+            draft = Draft(Path(scratch), {"pretrained"}, ())
+            draft.add_pretrained(load_model(self._experiment, best), build)
             record: publishing.ExportRecord = {
                 "step": best.step,
                 "save_id": best.save_id,
                 "stage": stage,
                 "torch": str(torch.__version__),
-                "left_out": staging.left_out,
+                "left_out": draft.left_out,
             }
-            once_unlocked(
+            retry_while_locked(
                 self._run, partial(publishing.publish, Path(scratch), self._folder, record)
             )
 
@@ -88,19 +95,19 @@ class BestPretrained:
 def rehearse(
     experiment: Experiment, start: Checkpoint | None, optimized: Collection[str] | None = None
 ) -> None:
-    """Refuses a model that `export.pretrained` would fail on later, in any stage from `start` on.
+    """Raises UsageError if `export.pretrained` would fail later, in any stage from `start` on.
 
     It changes each weight that will be trained, so that a format which drops one is found out.
     `optimized` names those of the checkpoint's stage. Elsewhere `requires_grad` says which.
     """
-    job, first = _on_cpu(experiment), builders.stage_of(start, experiment) if start else 0
+    job, first = cpu_context(experiment), builders.stage_of(start, experiment) if start else 0
     for stage in range(first, len(experiment.stages)):
         build = partial(builders.build_model, experiment, stage, job)
         with tempfile.TemporaryDirectory() as scratch, builders.building(job, "export"):
-            model = build()
             if start and stage == first:
-                start.restore({builders.weights_part(start): model})
+                model = load_model(experiment, start)
             else:
+                model = build()
                 builders.init_lazy_modules(experiment, stage, model, job)
             _disturb(model, optimized if stage == first else None)
             try:
@@ -108,8 +115,9 @@ def rehearse(
             except Exception as error:
                 which = f"the model of stage {stage}" if experiment.stages[1:] else "this model"
                 raise UsageError(
-                    f"export.pretrained can't be done for {which}: {reason(error)}. Otherwise "
-                    "leave that option out: exported_ckpts/best/ still gets the best weights."
+                    f"export.pretrained can't be done for {which}: {summarize_error(error)}. "
+                    "Otherwise leave that option out: exported_ckpts/best/ still gets the best "
+                    "weights."
                 ) from error
 
 
@@ -118,7 +126,3 @@ def _disturb(model: nn.Module, optimized: Collection[str] | None) -> None:
     for name, parameter in wrappers.named_parameters(model).items():
         if parameter.requires_grad if optimized is None else name in optimized:
             parameter.add_(1)
-
-
-def _on_cpu(experiment: Experiment) -> Context:
-    return Context(0, 1, torch.device("cpu"), experiment.seed)

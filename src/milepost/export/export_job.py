@@ -1,4 +1,4 @@
-"""The export job: one checkpoint's inference programs and weights."""
+"""`milepost export`, which writes one checkpoint's inference programs and weights."""
 
 from __future__ import annotations
 
@@ -17,10 +17,15 @@ from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.extra_state import restore_extra_state
 from milepost.export import publishing
-from milepost.export.choosing import WhichCheckpoint, holding
-from milepost.export.drafting import Staging
+from milepost.export.checkpoint_choice import (
+    WhichCheckpoint,
+    cpu_context,
+    leased_checkpoint,
+    load_model,
+)
+from milepost.export.draft import Draft
 from milepost.export.formats import onnx_programs
-from milepost.export.signatures import gather
+from milepost.export.signatures import gather_signatures
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place, locate
@@ -42,32 +47,42 @@ def run_export(
     formats: Iterable[str] | str | None = None,
     output: Place | None = None,
 ) -> list[Path | str]:
-    """Nothing is published until all is made and checked, so a failure leaves the last export."""
+    """Exports a checkpoint to `output`, or to `inference_graphs/`, and returns the files' paths.
+
+    `signatures` and `formats` choose among them, as names or as one string with commas. A format
+    that is named must succeed, while by default the accelerated and ONNX files may be left out. A
+    run with no trained checkpoint gives programs alone, with a warning.
+
+    Nothing is published until all is made and verified, so a failure leaves the last export as it
+    was.
+    """
     chosen = _words("signatures", signatures)
     wanted, optional = _formats(_words("formats", formats))
     folder = run.inference if output is None else locate(output)
-    job = Context(0, 1, torch.device("cpu"), experiment.seed)
+    job = cpu_context(experiment)
     model, record = _load(experiment, run, checkpoint, job)
     if record["step"] is None:
         wanted = _without_weights(wanted, run, folder)
     stage, has_programs = record["stage"], not wanted.isdisjoint(_PROGRAMS)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        staging = Staging(Path(scratch), wanted, optional)
-        staging.add_weights(model, record["step"])
+        draft = Draft(Path(scratch), wanted, optional)
+        draft.add_weights(model, record["step"])
         if "pretrained" in wanted:
             with builders.building(job, "export"):
-                staging.add_pretrained(model, partial(builders.build_model, experiment, stage, job))
-            record["left_out"] = staging.left_out
+                draft.add_pretrained(model, partial(builders.build_model, experiment, stage, job))
+            record["left_out"] = draft.left_out
         stack.enter_context(modes.evaluating(model))
-        entries = gather(experiment, stage, model, job, chosen, infer=has_programs or bool(chosen))
-        staging.add_companions(entries)
+        entries = gather_signatures(
+            experiment, stage, model, job, chosen, infer=has_programs or bool(chosen)
+        )
+        draft.add_companions(entries)
         with builders.building(job, "export"):
             for entry in entries:
-                staging.add_dynamic(entry)
+                draft.add_dynamic(entry)
             for entry in entries if "accel" in wanted else ():
-                staging.add_accelerated(entry)
-        require(staging.files, "There is nothing to export: the task has no signatures.")
-        record |= {"torch": str(torch.__version__), "skipped": staging.skipped}
+                draft.add_accelerated(entry)
+        require(draft.files, "There is nothing to export: the task has no signatures.")
+        record |= {"torch": str(torch.__version__), "skipped": draft.skipped}
         try:
             return publishing.publish(Path(scratch), folder, record)
         except OSError as error:
@@ -103,15 +118,14 @@ def _load(
     experiment: Experiment, run: RunDirectory, choice: WhichCheckpoint, job: Context
 ) -> tuple[nn.Module, publishing.ExportRecord]:
     """The model, and where its weights are from."""
-    with holding(run, experiment.retention, choice) as found:
+    with leased_checkpoint(run, experiment.retention, choice) as found:
         stage = builders.stage_of(found, experiment) if found else len(experiment.stages) - 1
-        model = builders.build_model(experiment, stage, job)
         # The Trainer saves before its first step, so a run that failed early has that checkpoint.
         if found is None or (choice == "newest" and found.step == 0 and not found.origin):
+            model = builders.build_model(experiment, stage, job)
             builders.init_lazy_modules(experiment, stage, model, job)
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
-        part = builders.weights_part(found)
-        found.restore({part: model})
+        model, part = load_model(experiment, found), builders.weights_part(found)
         restore_extra_state(experiment, stage, model, job, found)
     averaged = ", with its averaged weights" if part == builders.AVERAGED else ""
     logger.info("Exporting %s%s.", found.location, averaged)
@@ -119,8 +133,8 @@ def _load(
 
 
 def _without_weights(wanted: set[str], run: RunDirectory, folder: Location) -> set[str]:
-    """The formats to make where there is no checkpoint. Weights would pass for trained ones."""
-    if (step := publishing.standing_step(folder)) is not None:
+    """The formats to make for an untrained model, whose weights would pass for trained ones."""
+    if (step := publishing.exported_step(folder)) is not None:
         raise MilepostError(
             f"{run} has no trained checkpoint, and untrained weights won't replace the export of "
             f"step {step} in {folder}. Name a --checkpoint, or choose another --output."

@@ -1,4 +1,7 @@
-"""A model's computation as text, for people to read."""
+"""Shows a model's computation as text, for the `.graph.txt` files of a run.
+
+It also has the helpers around `torch.export` that the inference programs share.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.task import Task
+from milepost.export.verification import summarize_error
 from milepost.scrubbing import censor
 from milepost.tensors.modes import evaluating
 
@@ -25,21 +29,24 @@ from milepost.tensors.modes import evaluating
 def graph_text(
     experiment: Experiment, stage: int, model: nn.Module, split: str, job: Context
 ) -> str:
-    """The exported graph of each task's loss; or the module tree, and why it can't be traced."""
+    """Returns the exported graph of each task's loss, traced on the first batch of `split`.
+
+    For a model that can't be traced, it returns the reason and the module tree.
+    """
     sections = []
     for name, task, part in builders.task_models(experiment, stage, model):
         try:
             with builders.building(job, "graph"), evaluating(part), quietly():
                 text = _trace(task, part, builders.first_batch(task, split, job))
         except Exception as error:  # Tracing fails in many ways, and none should stop a job.
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            reason = summarize_error(error)
             text = censor(f"This model can't be traced ({reason}). Its modules are:\n\n{part}")
         sections.append(f"# Task {name}\n\n{text}" if name else text)
     return "\n\n".join(sections) + "\n"
 
 
 def nodes_of(program: ExportedProgram) -> Iterator[torch.fx.Node]:
-    """Those of the program's graph and of the graphs within it, such as a condition's branches."""
+    """Yields the nodes of a program's graph and of those within it, such as a branch's."""
     for graph in program.graph_module.modules():
         if isinstance(graph, torch.fx.GraphModule):
             yield from graph.graph.nodes
@@ -53,7 +60,7 @@ def forget_sources(program: ExportedProgram) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """torch.export logs, warns and prints at length about what it then raises anyway."""
+    """Silences logs, warnings and stderr, where torch.export says at length what it then raises."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -71,7 +78,8 @@ class _Loss(nn.Module):
         super().__init__()
         self.model = model
         self._task = task
-        self._batch: Callable[[], Any] = lambda: batch  # Or its tensors become constants.
+        # As a plain attribute, the batch's tensors would become constants of the graph.
+        self._batch: Callable[[], Any] = lambda: batch
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)

@@ -1,8 +1,9 @@
 """Replaces one export with the next, so that files of two never lie side by side.
 
+The folder may also hold a user's own files, so only what an export has listed is ever removed.
 `export.json` is there only while the folder holds a whole export. Meanwhile a second record lists
-the files that are in doubt, for the next export to clear after a kill. A third stands in
-for a lost `export.json`.
+the files that are in doubt, for the next export to clear after a kill. A third stands in for a lost
+`export.json`.
 """
 
 from __future__ import annotations
@@ -44,17 +45,18 @@ class ExportRecord(TypedDict, total=False):
 
 
 def last_record(folder: Location) -> ExportRecord:
+    """Returns the folder's `export.json`, which is empty if the file is missing or damaged."""
     return cast(ExportRecord, (folder / RECORD).read_record() or {})
 
 
-def standing_step(folder: Location) -> int | None:
-    """That of the export in the folder, even where its record is lost."""
+def exported_step(folder: Location) -> int | None:
+    """Returns the step whose weights the folder's export has, even if `export.json` is lost."""
     step = last_record(folder).get("step", _copied_record(folder).get("step"))
     return step if isinstance(step, int) else None
 
 
 def is_whole(folder: Location) -> bool:
-    """Whether the export has its record, and each of its files the size that was written."""
+    """Returns whether the export has its record, and each file the size that was written."""
     files, copy = _files(last_record(folder)), (folder / _COPY).read_record() or {}
     sizes = copy["sizes"] if isinstance(copy.get("sizes"), dict) else {}
     for name in files:
@@ -68,7 +70,7 @@ def is_whole(folder: Location) -> bool:
 
 
 def _copied_record(folder: Location) -> ExportRecord:
-    """It vouches only for files that are as they were written, since others may be the user's."""
+    """The copy's record, with only the files that are unchanged, as others may be the user's."""
     copy = (folder / _COPY).read_record() or {}
     revisions = copy["revisions"] if isinstance(copy.get("revisions"), dict) else {}
     files = []
@@ -81,7 +83,11 @@ def _copied_record(folder: Location) -> ExportRecord:
 def publish(
     staged: Path, folder: Location, record: ExportRecord, only: Collection[str] | None = None
 ) -> list[Path | str]:
-    """Copies a folder. Only files that an earlier export listed are removed or replaced."""
+    """Replaces the export in `folder` with the local folder `staged`, and returns the new paths.
+
+    `only` limits the files that are copied. Raises UsageError if a file that no export has recorded
+    is in the way, and LockedError if another export is writing there.
+    """
     names = sorted(f.relative_to(staged).as_posix() for f in staged.rglob("*") if f.is_file())
     names = [name for name in names if only is None or name in only]
     folder.make_folder()
@@ -104,7 +110,7 @@ def publish(
 
 
 def withdraw(folder: Location) -> None:
-    """Removes the export's own files."""
+    """Removes the export from a folder, and leaves any other files. Raises LockedError if busy."""
     with _locked(folder):
         _clear(folder, [])
         for name in (_COPY, _IN_DOUBT):
@@ -156,7 +162,10 @@ def _at(folder: Location, name: str) -> Location:
 
 
 def _folders(names: list[Any]) -> list[str]:
-    """Those within the export that hold these files, parents first. A record may be damaged."""
+    """The folders within the export that hold these files, parents first.
+
+    The names may come from a damaged record, so any that lead outside are ignored.
+    """
     paths = [PurePosixPath(name) for name in names if isinstance(name, str)]
     inside = [path for path in paths if not path.is_absolute() and ".." not in path.parts]
     return sorted({str(parent) for path in inside for parent in path.parents[:-1]})

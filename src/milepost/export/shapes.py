@@ -1,4 +1,7 @@
-"""A signature's inputs at the sizes that tracing and checking need."""
+"""Makes a signature's example inputs at the sizes that tracing and verification need.
+
+A program with dynamic shapes is traced at one size, and then compared with the model at others.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,9 @@ Inputs = tuple[Any, ...]
 
 
 def copied(inputs: Inputs) -> Inputs:
-    """Copies of the inputs.
+    """Returns contiguous copies of the tensors among the inputs, in the same structure.
 
-    A function may write to them, and saving a view would save its whole storage.
+    A function may write to its inputs, and saving a view would save its whole storage.
     """
     twin: Inputs = pytree.tree_map_only(
         Tensor, lambda x: x.detach().clone(memory_format=torch.contiguous_format), inputs
@@ -29,6 +32,7 @@ def copied(inputs: Inputs) -> Inputs:
 
 
 def parameter_names(function: Any) -> list[str]:
+    """Returns the names of a function's or module's positional parameters, if they can be told."""
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
     except (TypeError, ValueError):
@@ -37,7 +41,10 @@ def parameter_names(function: Any) -> list[str]:
 
 
 def dynamic_shapes(signature: Signature) -> Inputs:
-    """One specification for each input."""
+    """Returns torch.export's specification for each input. By default the batch is dynamic.
+
+    Raises UsageError if the signature's own `dynamic_shapes` don't match its inputs.
+    """
     given, inputs = signature.dynamic_shapes, signature.inputs
     if given is None:
         batched: Inputs = pytree.tree_map(
@@ -59,7 +66,7 @@ def dynamic_shapes(signature: Signature) -> Inputs:
 
 
 def widened(value: Any, shapes: Any) -> Any:
-    """Tracing takes a size of 1 for a constant, so dynamic dimensions get at least 2."""
+    """Returns the inputs with each dynamic size of 1 made 2, as tracing takes 1 for a constant."""
     if shapes is None:
         return value
     if isinstance(value, Tensor):
@@ -77,7 +84,7 @@ def widened(value: Any, shapes: Any) -> Any:
 
 
 def other_sizes(program: ExportedProgram, inputs: Inputs, any_size: bool) -> Iterator[Inputs]:
-    """`inputs`, as traced, with each dynamic dimension smaller and larger in turn.
+    """Yields the traced `inputs` with each dynamic dimension smaller and larger in turn.
 
     With `any_size` the limits that tracing found are disregarded, since none were asked for.
     """
@@ -107,6 +114,7 @@ def other_sizes(program: ExportedProgram, inputs: Inputs, any_size: bool) -> Ite
 
 
 def describe(inputs: Inputs) -> str:
+    """Returns the shapes of the tensors among the inputs, for a message."""
     return ", ".join(str(list(x.shape)) for x in pytree.tree_leaves(inputs) if torch.is_tensor(x))
 
 

@@ -1,4 +1,8 @@
-"""Gathers the ways into a model that its tasks declare, under the names of their files."""
+"""Gathers a model's signatures: the functions, with example inputs, that become its programs.
+
+A task may declare them. Otherwise one is inferred from how its loss calls the model, with care that
+no training data ends up in the program as a constant.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import qualified
 from milepost.experiment.task import Signature, Task, defines
-from milepost.export.checking import Buffers, answer
+from milepost.export.verification import BufferGuard, outputs_of
 from milepost.scrubbing import quoted
 
 DEFAULT = "default"
@@ -29,26 +33,31 @@ DEFAULT = "default"
 
 @dataclass(frozen=True)
 class NamedSignature:
+    """A signature with its name, its task's name in a `MultiTask`, and that task's model."""
+
     task: str | None
     name: str
     signature: Signature
     model: nn.Module
-    buffers: Buffers
+    buffers: BufferGuard
 
     @property
     def label(self) -> str:
+        """The name by which a user chooses this signature, which includes its task's."""
         return qualified(self.task, self.name)
 
     @property
     def prefix(self) -> str:
+        """What the names of this task's files start with."""
         return f"{self.task}_" if self.task else ""
 
     @property
     def stem(self) -> str:
+        """The name of this signature's programs, without an ending, such as `a_inference`."""
         return f"{self.prefix}inference" + ("" if self.name == DEFAULT else f"_{self.name}")
 
 
-def gather(
+def gather_signatures(
     experiment: Experiment,
     stage: int,
     model: nn.Module,
@@ -57,8 +66,12 @@ def gather(
     *,
     infer: bool = True,
 ) -> list[NamedSignature]:
-    """With `infer`, a task that declares none gets the call that its loss makes."""
-    entries, buffers = [], Buffers(model.modules() if infer else ())
+    """Returns the signatures of a stage's tasks, or those that `chosen` names by name or by task.
+
+    With `infer`, a task that declares none gets the call that its loss makes. Raises UsageError for
+    a signature that is unknown, malformed or can't be inferred.
+    """
+    entries, buffers = [], BufferGuard(model.modules() if infer else ())
     for task_name, task, part in builders.task_models(experiment, stage, model):
         with builders.building(job, "signatures"):
             declared = task.signatures(part)
@@ -125,7 +138,7 @@ def _inferred(task: Task, model: nn.Module, job: Context) -> Signature:
         return model(*inputs[: len(args)], **fixed | named)
 
     try:
-        expected = answer(partial(call, kwargs), inputs)
+        expected = outputs_of(partial(call, kwargs), inputs)
     except Exception:  # Tracing fails alike, and explains it.
         return Signature(partial(call, kwargs), inputs)
     try:
@@ -139,7 +152,7 @@ def _inferred(task: Task, model: nn.Module, job: Context) -> Signature:
         return call(other_kwargs, *_filled(tensors, others))
 
     with suppress(Exception):
-        if fingerprint(answer(standalone, public)) == fingerprint(expected):
+        if fingerprint(outputs_of(standalone, public)) == fingerprint(expected):
             is_as_called = not kwargs and fingerprint(public) == fingerprint(inputs)
             return Signature(model if is_as_called else standalone, public)
     raise UsageError(

@@ -1,4 +1,8 @@
-"""Takes back what was made from steps that the run has undone."""
+"""Takes back the scores and exports that were made from steps which the run has undone.
+
+A run goes back at a roll-back after a divergence, at an early stop that it has passed, and when it
+redoes steps with other parameters.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ def set_aside_after(
 
 
 def has_later_results(run: RunDirectory, last_step: int) -> bool:
-    """Whether `set_aside_after` has anything to do, as it may after a kill in the middle of it."""
+    """Returns whether `set_aside_after` has anything to do, as after a kill in its middle."""
     folders = run.train, run.exported, run.exported / "best"
     steps = [DirectoryView(folder).newest_step() for folder in folders]
     if any(step is not None and step > last_step for step in steps):
@@ -38,14 +42,15 @@ def has_later_results(run: RunDirectory, last_step: int) -> bool:
 
 
 def withdraw_after(run: RunDirectory, last_step: int) -> None:
-    """Scores and exports of later steps. Call it once their checkpoints are gone, before any save.
+    """Withdraws the scores and the exported checkpoints of all steps after `last_step`.
 
-    It can be repeated after a kill, and never waits for a sidecar.
+    Call it once those steps' checkpoints are gone, and before any save. It can be repeated after a
+    kill, and never waits for a sidecar. Inference programs stay, with a warning.
     """
     withdraw_scores(run, last_step)
     _retire(run.exported, lambda step: step > last_step)
     withdraw_best(run, lambda step: step > last_step, waits=False)
-    if (step := publishing.standing_step(run.inference)) is not None and step > last_step:
+    if (step := publishing.exported_step(run.inference)) is not None and step > last_step:
         logger.notice(
             "%s was exported from step %d, which the run has undone. Export again to replace it.",
             *(run.inference, step),
@@ -53,23 +58,30 @@ def withdraw_after(run: RunDirectory, last_step: int) -> None:
 
 
 def withdraw_best(run: RunDirectory, is_withdrawn: Callable[[int], bool], *, waits: bool) -> None:
-    """The trainer needn't wait for the lock: the sidecar that has it comes here next."""
+    """Removes the best exports, in both forms, whose steps `is_withdrawn` picks.
+
+    Unless it `waits`, it gives up if a folder is locked. The trainer can afford that, since the
+    sidecar that has the lock calls this next.
+    """
 
     def withdraw() -> None:
         folder = run.exported / "best_pretrained"
-        if (step := publishing.standing_step(folder)) is not None and is_withdrawn(step):
+        if (step := publishing.exported_step(folder)) is not None and is_withdrawn(step):
             publishing.withdraw(folder)
         _retire(run.exported / "best", is_withdrawn)
 
     try:
-        once_unlocked(run, withdraw) if waits else withdraw()
+        retry_while_locked(run, withdraw) if waits else withdraw()
     except LockedError:
         if waits:
             raise
 
 
-def once_unlocked(run: RunDirectory, action: Callable[[], object]) -> None:
-    """For a sidecar, since the trainer has the best export's lock for a moment at a roll-back."""
+def retry_while_locked(run: RunDirectory, action: Callable[[], object]) -> None:
+    """Repeats an action while it raises LockedError, for up to two minutes.
+
+    A sidecar needs this, since at a roll-back the trainer has the best export's lock for a moment.
+    """
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:

@@ -10,7 +10,7 @@ from milepost.errors import LockedError, MilepostError, UsageError, require
 from milepost.experiment.builders import PROGRESS
 from milepost.experiment.config import epoch_length, params, provenance, run_record
 from milepost.experiment.experiment import Experiment
-from milepost.export.choosing import WhichCheckpoint, holding
+from milepost.export.checkpoint_choice import WhichCheckpoint, leased_checkpoint
 from milepost.mirroring.logs import copy_logs
 from milepost.run.directory import RunDirectory
 from milepost.run.score_journal import Journal
@@ -45,7 +45,7 @@ def fork(
         # The mirror stays the old run's.
         experiment = provenance.with_overrides(experiment, {"mirror": None})
     experiment = epoch_length.with_measured_epoch(experiment, old)
-    with holding(old, experiment.retention, which) as source:
+    with leased_checkpoint(old, experiment.retention, which) as source:
         require(
             source and source.location.parent.path == old.train.path,
             f"A fork needs a checkpoint in {old.train}, which has the optimizer's and the data's "

@@ -22,7 +22,7 @@ from milepost.experiment.config import epoch_length, run_record
 from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
-from milepost.export.choosing import WhichCheckpoint
+from milepost.export.checkpoint_choice import WhichCheckpoint
 from milepost.export.export_job import run_export
 from milepost.launch import cores
 from milepost.launch.job_processes import (

@@ -41,12 +41,14 @@ _MERGED_BYTES = 4 << 20
 
 
 class Point(NamedTuple):
+    """The values of some metrics at one step, and the time at which they were logged."""
+
     step: int
     time: float
     scalars: Mapping[str, float]
 
     def agrees_with(self, scalars: Mapping[str, float]) -> bool:
-        """As far as an event file's float32 can tell."""
+        """Returns whether these are the point's own values, as far as float32 can tell."""
         rounded = Event.FromString(_body(_scalars(self._replace(scalars=scalars)))).summary.value
         return len(rounded) == len(self.scalars) and all(
             _is_close(value.simple_value, self.scalars.get(value.tag)) for value in rounded
@@ -54,14 +56,17 @@ class Point(NamedTuple):
 
 
 class Restart(NamedTuple):
-    """Drops the points from this step on."""
+    """A record that makes TensorBoard drop the earlier points from this step on."""
 
     step: int
 
 
 class EventLog:
-    """The trainer's file. It starts by telling TensorBoard to drop what is after `last_step`,
-    and goes on with `points`."""
+    """A new event file for one start of the trainer.
+
+    It begins by telling TensorBoard to drop the steps after `last_step`, which will be redone, and
+    continues with `points`.
+    """
 
     def __init__(self, folder: Location, last_step: int, points: Iterable[Point] = ()) -> None:
         dropping = _dropping(last_step + 1, _tags_after(folder, last_step))
@@ -70,24 +75,32 @@ class EventLog:
             _merge_older_files(folder, TRAINER)
 
     def write(self, step: int, scalars: Mapping[str, float], moment: float | None = None) -> None:
+        """Appends one step's scalars, logged at the time `moment`, or now."""
         self._log.append(_scalars(Point(step, moment or time.time(), scalars)))
 
     def flush(self) -> None:
+        """Makes all that has been written durable."""
         self._log.flush()
 
     def close(self) -> None:
+        """Flushes and closes the file."""
         self._log.close()
 
 
 class Curves:
-    """What TensorBoard shows of a scorer's folder. Scores may come twice, and in any order."""
+    """The curves that TensorBoard shows for a scorer's folder, and a way to change them.
+
+    Unlike the trainer's rows, scores may come twice and in any order. So this reads what the
+    folder's files show, in `points`, and writes the records that get a running TensorBoard from
+    there to the right picture. `name` ends the names of the files that it writes.
+    """
 
     def __init__(self, folder: Location, name: str) -> None:
         self._folder, self._name = folder, name
         self.points: dict[int, Point] = {}
         self._steps: list[int] = []
         self._last_steps: dict[str, int] = {}
-        """Each tag's. The Rust loader drops whatever isn't before a tag's next point."""
+        """Each tag's last step. The Rust loader drops all that isn't before a tag's next point."""
         self._disorder = math.inf
         """The first step that the files have twice or out of order."""
         self._log: Log | None = None
@@ -102,11 +115,15 @@ class Curves:
 
     @property
     def needs_tidying(self) -> bool:
+        """Whether the files are too many or out of order, which any `update` puts right."""
         return self._is_crowded or self._disorder < math.inf
 
     def update(self, points: Collection[Point] = (), dropped: Collection[int] = ()) -> None:
-        """Drops those steps, and adds the points. After a failure, make a new `Curves`."""
-        points = sorted(points, key=lambda point: point.step)
+        """Drops the steps in `dropped` and adds `points`, durably.
+
+        After an OSError this object no longer knows what the files show, so make a new one.
+        """
+        points = sorted(map(_as_tagged, points), key=lambda point: point.step)
         dropped = {step for step in dropped if step in self.points}
         first = min([self._disorder, *dropped, *(p.step for p in points if self._is_late(p))])
         records = []
@@ -126,9 +143,11 @@ class Curves:
         self._write(b"".join(records))
 
     def close(self) -> None:
+        """Closes the open file. It never fails, since each update has been flushed."""
         log, self._log = self._log, None
         if log:
-            log.close()
+            with suppress(OSError):
+                log.close()
 
     def _write(self, records: bytes) -> None:
         if self._log:
@@ -141,16 +160,13 @@ class Curves:
         self._is_crowded = False
 
     def _is_late(self, point: Point) -> bool:
-        return any(
-            self._last_steps.get(escape_surrogates(name), -1) >= point.step
-            for name in point.scalars
-        )
+        return any(self._last_steps.get(tag, -1) >= point.step for tag in point.scalars)
 
     def _add(self, point: Point) -> None:
         if point.step not in self.points:
             bisect.insort(self._steps, point.step)
         self.points[point.step] = _joined(self.points.get(point.step), point)
-        for tag in map(escape_surrogates, point.scalars):
+        for tag in point.scalars:
             self._last_steps[tag] = max(point.step, self._last_steps.get(tag, -1))
 
     def _cut(self, step: int) -> list[Point]:
@@ -217,7 +233,11 @@ def write_events(
     scalars: Mapping[str, float],
     texts: Mapping[str, str] | None = None,
 ) -> None:
-    """One whole file, for a job that writes once. Writing it again replaces it."""
+    """Writes one whole event file, for a job that writes only once.
+
+    `texts` appear as code blocks under their tags. Writing the same step and name again replaces
+    the file.
+    """
     records = [_opening(), _scalars(Point(step, time.time(), scalars))]
     for tag, text in (texts or {}).items():
         block = "\n".join(f"    {line}" for line in text.splitlines())  # A Markdown code block.
@@ -226,8 +246,13 @@ def write_events(
 
 
 def _joined(earlier: Point | None, point: Point) -> Point:
+    return point._replace(scalars={**earlier.scalars, **point.scalars}) if earlier else point
+
+
+def _as_tagged(point: Point) -> Point:
+    """A tag must be valid UTF-8, which a metric that is named after a file needn't be."""
     scalars = {escape_surrogates(name): value for name, value in point.scalars.items()}
-    return point._replace(scalars={**earlier.scalars, **scalars} if earlier else scalars)
+    return point._replace(scalars=scalars)
 
 
 def _is_close(first: float, second: float | None) -> bool:
@@ -252,8 +277,8 @@ def _opening() -> bytes:
 
 def _scalars(point: Point) -> bytes:
     event = Event(step=point.step, wall_time=point.time)
-    for name, value in point.scalars.items():
-        event.summary.value.add(tag=escape_surrogates(name), simple_value=value)
+    for tag, value in _as_tagged(point).scalars.items():
+        event.summary.value.add(tag=tag, simple_value=value)
     return _framed(event)
 
 
@@ -274,7 +299,7 @@ def _dropping(step: int, tags: Collection[str]) -> bytes:
 
 
 def _frames(file: Location, *, is_checked: bool) -> Iterator[bytes]:
-    """Up to the first that is torn or damaged. The checksums take most of the time."""
+    """Yields a file's records up to the first that is torn or damaged."""
     data = b""
     for piece in file.log_pieces():
         data, at = data + piece, 0
@@ -312,7 +337,10 @@ def _decoded(files: Iterable[Location]) -> Iterator[Point | Restart]:
 
 
 def _tags_after(folder: Location, last_step: int) -> set[str]:
-    """The trainer's. Files before the last that went back to this step have none left."""
+    """The trainer's tags that still have a point after `last_step`.
+
+    The search ends at the newest file that went back to that step, which dropped all earlier ones.
+    """
     tags: set[str] = set()
     for files in reversed(_files(folder, TRAINER)):
         has_gone_back = False
@@ -330,14 +358,14 @@ def _tags_after(folder: Location, last_step: int) -> set[str]:
 
 
 def _files(folder: Location, name: str | None = None) -> list[list[Location]]:
-    """Of one writer, or of all. An object store may have several segments for each."""
+    """The event files of one writer, or of all. On an object store each is a list of segments."""
     matches = [m for m in map(_FILE.fullmatch, folder.names()) if m and name in (None, m[2])]
     groups = itertools.groupby(matches, key=lambda match: match.groups())
     return [[folder / match[0] for match in group] for _, group in groups]
 
 
 def _begin_file(folder: Location, name: str, records: Iterable[bytes]) -> Log:
-    """Its name sorts last, even where this machine's clock is behind."""
+    """Opens a new event file, whose name sorts last even if this machine's clock is behind."""
     earlier = [int(match[1]) for match in map(_FILE.fullmatch, folder.names()) if match]
     stamp = max(int(time.time()), max(earlier, default=0) + 1)
     folder.make_folder()
@@ -345,10 +373,10 @@ def _begin_file(folder: Location, name: str, records: Iterable[bytes]) -> Log:
 
 
 def _merge_older_files(folder: Location, name: str) -> None:
-    """Joins neighbours under the first one's name, so TensorBoard reads the same records.
+    """Joins neighbouring files under the first one's name, so TensorBoard reads the same records.
 
-    After a kill it reads some twice. Each of the trainer's files begins by dropping its own steps,
-    and `Curves` notices the others.
+    After a kill it reads some records twice. That does no harm: each of the trainer's files begins
+    by dropping its own steps, and `Curves` notices the repeats in a scorer's.
     """
     logs = _files(folder, name)
     if len(logs) <= _MOST_FILES:

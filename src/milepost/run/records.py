@@ -1,4 +1,4 @@
-"""Reads the small JSON files, or records, that describe a run or a study.
+"""Reads and writes the small JSON files, or records, that describe a run or a study.
 
 A record's type says what Milepost writes. The file may have been edited or damaged since, so only
 the fields that its format requires are sure to be there. Read other figures with `number`.
@@ -32,7 +32,10 @@ def _warn_once(text: str) -> None:
 
 @dataclass(frozen=True)
 class RecordFormat(Generic[Record]):
-    """One kind of record that has a `format_version`. Nothing can rebuild it, so it has a copy."""
+    """One kind of record that has a `format_version`, and is kept in two copies.
+
+    The second copy is there because nothing else could rebuild the record.
+    """
 
     version: int
     required: Mapping[str, type]
@@ -45,7 +48,11 @@ class RecordFormat(Generic[Record]):
     """What the user can do about a damaged file."""
 
     def read(self, file: Location, copy: Location) -> Record | None:
-        """None where there is neither file. Raises for one too new, or damaged with no copy."""
+        """Returns the record from `file`, or with a warning from `copy`, or None if neither exists.
+
+        Raises MilepostError if the record is of a later version, or is damaged and has no intact
+        copy.
+        """
         damage = None
         try:
             if record := self._read(file):
@@ -64,14 +71,14 @@ class RecordFormat(Generic[Record]):
         return record
 
     def write(self, file: Location, copy: Location, record: Record) -> None:
-        """Writes whichever of the two says something else."""
+        """Writes the record to each of the two files that doesn't hold it already."""
         for place in (file, copy):
             if place.read_record() != record:
                 place.parent.make_folder()
                 place.write_record(dict(record))
 
     def problems(self, file: Location, copy: Location) -> list[str]:
-        """A sentence for either file, where it is lost and the other stands in."""
+        """Returns a sentence if one of the two files is lost, and the other stands in for it."""
         intact = []
         for place in (file, copy):
             with suppress(MilepostError):
@@ -95,7 +102,7 @@ class RecordFormat(Generic[Record]):
 
 
 class Rollback(TypedDict):
-    """One entry of rollbacks.json."""
+    """One entry of `rollbacks.json`: training diverged at `step`, and went back to `to_step`."""
 
     step: int
     reason: str
@@ -109,7 +116,7 @@ class Rollback(TypedDict):
 
 
 def read_rollbacks(file: Location) -> list[Rollback] | None:
-    """None where the file is missing or damaged."""
+    """Returns the entries of `rollbacks.json`, or None if the file is missing or damaged."""
     entries = (file.read_record() or {}).get("rollbacks")
     return entries if isinstance(entries, list) and all(map(_is_rollback, entries)) else None
 
@@ -124,13 +131,13 @@ def _is_rollback(entry: object) -> bool:
 
 
 def number(record: object, name: str) -> float:
-    """A record's count or time; 0 where it is missing or damaged."""
+    """Returns a record's count or time, or 0 if that field or the record is missing or damaged."""
     value = record.get(name) if isinstance(record, dict) else None
     return float(value) if isinstance(value, int | float) and 0 <= value < 2**63 else 0.0
 
 
 def write_report(file: Location, text: str) -> None:
-    """For a file that only people read. Failing to write one is no reason to end a job."""
+    """Writes a file that only people read. A failure is a warning, and doesn't end the job."""
     try:
         file.parent.make_folder()
         file.write_text(text)

@@ -304,10 +304,9 @@ class ScoreWriter:
                 logger.trouble(
                     "TensorBoard will be behind the scores in %s: %s", self.folder, error
                 )
-            curves, self._curves, self._are_events_failing = self._curves, None, True
-            with suppress(OSError):
-                if curves:
-                    curves.close()
+            if self._curves:
+                self._curves.close()
+            self._curves, self._are_events_failing = None, True
 
     # Sharing the folder with other writers
 

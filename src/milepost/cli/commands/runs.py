@@ -48,26 +48,25 @@ def _follow(options: argparse.Namespace, kind: str) -> None:
         experiment = experiment_of_run(options, run)
         import torch
 
-        from milepost.evaluation import one_off
-        from milepost.evaluation.sidecar_job import run_sidecar
+        from milepost.evaluation import sidecar_job
         from milepost.launch import cores
 
         torch.set_num_threads(cores.follower_threads(run))
         is_one_off = options.once or checkpoint is not None
         if is_one_off and (options.overrides or options.params):
             keys = _newly_overridden(experiment, run)
-            if others := one_off.other_settings(experiment, run, job, keys):
+            if others := sidecar_job.changed_settings(experiment, run, job, keys):
                 logger.notice(
                     "%s has scores that were made with another %s. These are only printed.",
                     run.sidecar(job.name),
                     first_few(others),
                 )
                 newest = None if options.all else "newest"
-                one_off.score_aside(
+                sidecar_job.score_without_recording(
                     experiment, run, job, newest if checkpoint is None else checkpoint
                 )
                 return
-        run_sidecar(
+        sidecar_job.run_sidecar(
             experiment,
             run,
             job,

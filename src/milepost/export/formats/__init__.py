@@ -1,1 +1,4 @@
-"""A writer for each format, which reads back and checks what it has written."""
+"""A writer for each export format, which reads back and verifies what it has written.
+
+Each raises VerificationError for a file that doesn't match the model. `export.draft` calls them.
+"""

@@ -10,22 +10,26 @@ from typing import Any
 import torch
 
 from milepost.errors import import_extra
-from milepost.export.checking import check
 from milepost.export.formats.programs import Traced
 from milepost.export.shapes import parameter_names
 from milepost.export.signatures import NamedSignature
+from milepost.export.verification import check_outputs
 from milepost.tensors.private import pytree
 
 _TOLERANCE = 1e-3  # Another runtime adds up in another order.
 
 
 def require_extra() -> None:
+    """Raises UsageError, with the command that installs them, if ONNX's packages are missing."""
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
 
 
 def write_onnx(entry: NamedSignature, traced: Traced, path: Path) -> None:
-    """Weights beyond ONNX's limit of 2 GB go to a second file beside it."""
+    """Converts a signature's traced program, saves it, and runs the saved file on its cases.
+
+    Weights beyond ONNX's limit of 2 GB go to a second file beside it.
+    """
     import onnxruntime
 
     with redirect_stdout(io.StringIO()):
@@ -48,7 +52,7 @@ def write_onnx(entry: NamedSignature, traced: Traced, path: Path) -> None:
         feed = {given.name: x for given, x in zip(session.get_inputs(), arrays, strict=True)}
         return [torch.from_numpy(x) for x in session.run(None, feed)]
 
-    check(run, traced.cases, _TOLERANCE)
+    check_outputs(run, traced.cases, _TOLERANCE)
 
 
 def _input_names(entry: NamedSignature) -> list[str] | None:
@@ -58,7 +62,7 @@ def _input_names(entry: NamedSignature) -> list[str] | None:
 
 
 def _output_names(entry: NamedSignature, traced: Traced) -> list[str] | None:
-    """The keys of a flat dict of tensors."""
+    """The keys of an output that is a flat dict of tensors. None leaves the naming to ONNX."""
     structure = traced.program.call_spec.out_spec
     outputs = pytree.tree_unflatten([None] * structure.num_leaves, structure)
     if not isinstance(outputs, dict) or any(outputs.values()):

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from milepost.errors import first_few, import_extra
-from milepost.export.checking import UnfitError
 from milepost.export.graph import quietly
+from milepost.export.verification import VerificationError
 from milepost.scrubbing import has_mask, map_leaves, unset_credential, without_secrets
 from milepost.tensors import modes, subclasses, wrappers
 
@@ -25,18 +25,20 @@ Builder = Callable[[], nn.Module]
 
 
 def holds_pretrained(model: nn.Module) -> bool:
+    """Returns whether the model, or any module in it, can be written in this format."""
     return any(map(_is_part, model.modules()))
 
 
 def write_pretrained(model: nn.Module, folder: Path, build: Builder) -> list[str]:
-    """Returns the names of what it leaves out, none of which has been trained.
+    """Writes the model's trained parts, and returns the names of what it leaves out.
 
-    Several trained parts get a folder each. It takes the wrappers out of `model`.
+    Several trained parts get a folder each. It takes the wrappers out of `model`. Raises
+    VerificationError if a trained weight would be lost, or a config would publish a secret.
     """
     model, untrained = _unwrapped(model), functools.cache(lambda: _unwrapped(build()))
     parts = dict(_outermost_parts(model))
     if not parts:
-        raise UnfitError(
+        raise VerificationError(
             f"neither {type(model).__name__} nor a module in it has save_pretrained and "
             "from_pretrained, as the models of Transformers and peft do"
         )
@@ -60,7 +62,7 @@ def _is_peft(module: nn.Module) -> bool:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers that would put their own names into the file's keys."""
+    """The module without the wrappers that would put their own names into the file's keys."""
     while (inner := wrappers.unwrap(module)._modules.get(wrappers.RECOMPUTED)) is not None:
         module = inner
     module = wrappers.unwrap(module)
@@ -90,7 +92,7 @@ def _choose(
         return parts, []
     changed = set(_differing(saved, untrained().state_dict()))
     if lost := [key for key in outside if key in changed and not _is_counter(saved[key])]:
-        raise UnfitError(
+        raise VerificationError(
             f"{first_few(lost)} would be lost, being trained but outside {first_few([*parts])}. "
             f"Give {type(model).__name__} a save_pretrained and a from_pretrained of its own, as "
             "huggingface_hub's PyTorchModelHubMixin does"
@@ -102,7 +104,7 @@ def _choose(
 
 
 def _is_counter(tensor: torch.Tensor) -> bool:
-    """Any other buffer that training has changed, such as a running mean, is part of the result."""
+    """Only a counter may be lost. Any other changed buffer, like a running mean, is a result."""
     return not (tensor.ndim or tensor.is_floating_point())
 
 
@@ -121,21 +123,21 @@ def _save_and_check(part: Any, folder: Path, untrained: Any) -> None:
     options = {"adapter_name": part.active_adapters()[0]} if has_adapter else {}
     loaded = type(part).from_pretrained(str(folder), **options).eval()
     if wrong := _differing(part.state_dict(), loaded.state_dict(), both_ways=True):
-        raise UnfitError(
+        raise VerificationError(
             f"from_pretrained doesn't give back {first_few(wrong)}. The model's config must "
             "describe any change to its layers"
         )
 
 
 def _remove_secrets(folder: Path) -> None:
-    """A config holds whatever its model was built with, which may include a token."""
+    """Scrubs the configs, which hold whatever the model was built with, perhaps a token."""
     for card in folder.rglob("README.md"):
         card.write_text(without_secrets(card.read_text("utf-8")), "utf-8")
     for file in folder.rglob("*config.json"):
         config = json.loads(file.read_bytes())
         clean = map_leaves(without_secrets(config), "", unset_credential)
         if unclear := [key for key, value in clean.items() if has_mask(value, key)]:
-            raise UnfitError(
+            raise VerificationError(
                 f"{file.name} would publish {first_few(unclear)}, which may be a secret. Keep it "
                 "out of the model's config"
             )
@@ -144,7 +146,7 @@ def _remove_secrets(folder: Path) -> None:
 
 
 def _check_adapters(part: Any, folder: Path, untrained: Any) -> None:
-    """Loads them onto the base that `build_model` makes, as their user will."""
+    """Loads the adapters onto the base that `build_model` makes, as their user will."""
     peft, names = import_extra("peft", "dev"), list(part.peft_config)
     is_prompt = untrained.active_peft_config.is_prompt_learning
     loaded = untrained.get_base_model() if is_prompt else untrained.unload()
@@ -158,16 +160,16 @@ def _check_adapters(part: Any, folder: Path, untrained: Any) -> None:
     for name in names:
         both = [adapter_of(model, adapter_name=name) for model in (part, loaded)]
         if wrong := _differing(*both, both_ways=True):
-            raise UnfitError(f"from_pretrained doesn't give back {first_few(wrong)}")
+            raise VerificationError(f"from_pretrained doesn't give back {first_few(wrong)}")
     if lost := _differing(_base_of(part, names), loaded.state_dict()):
-        raise UnfitError(
+        raise VerificationError(
             f"the adapter alone would lose {first_few(lost)}, which isn't as build_model makes "
             "it. Name each trained layer in modules_to_save, and load the base in build_model"
         )
 
 
 def _base_of(part: nn.Module, adapters: Collection[str]) -> dict[str, Any]:
-    """peft puts an adapter's name into the key of each of its tensors."""
+    """The base model's state. peft puts an adapter's name into the key of each of its tensors."""
     return {k: v for k, v in part.state_dict().items() if set(k.split(".")).isdisjoint(adapters)}
 
 
@@ -185,7 +187,7 @@ def _tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def _is_same(expected: torch.Tensor, found: torch.Tensor) -> bool:
-    """In the dtype that was found, since `from_pretrained` gives all weights the same one."""
+    """Compares in the dtype that was found, since `from_pretrained` gives all weights one dtype."""
     if nn.parameter.is_lazy(expected) or nn.parameter.is_lazy(found):
         return False
     expected, found = expected.detach().to("cpu", found.dtype), found.detach().cpu()

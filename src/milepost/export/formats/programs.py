@@ -1,4 +1,4 @@
-"""Traces a signature with torch.export, saves it, and checks what was saved."""
+"""Writes `.pt2` programs: traces a signature with torch.export, saves it, and verifies the file."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from milepost.export import shapes
-from milepost.export.checking import Case, UnfitError, check, plain
 from milepost.export.graph import forget_sources, nodes_of
 from milepost.export.signatures import NamedSignature
+from milepost.export.verification import Case, VerificationError, check_outputs, to_plain
 from milepost.tensors.private import pytree
 
 _TOLERANCE = 1e-4
@@ -25,13 +25,14 @@ _TORCH_OPERATORS = ("aten", "prims", "higher_order", "quantized", "quantized_dec
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """A program with dynamic shapes, and the model's own answers at several sizes."""
+    """A program with dynamic shapes, and the model's own outputs at several sizes."""
 
     program: ExportedProgram
     cases: list[Case]
 
 
 def trace(entry: NamedSignature) -> Traced:
+    """Exports a signature with its dynamic shapes, and collects the cases to verify it by."""
     dynamic, example = shapes.dynamic_shapes(entry.signature), shapes.copied(entry.signature.inputs)
     module = _Standalone(entry)
     cases = [entry.buffers.first_case(module, example)]
@@ -45,11 +46,15 @@ def trace(entry: NamedSignature) -> Traced:
 
 
 def write_portable(traced: Traced, path: Path) -> None:
+    """Saves a traced program, loads it again, and verifies it on each case."""
     _save(traced.program, path, traced.cases, _TOLERANCE)
 
 
 def write_accelerated(entry: NamedSignature, path: Path) -> None:
-    """Static shapes, in bfloat16. It casts the model in place, so other formats come first."""
+    """Saves and verifies a program with static shapes, in bfloat16.
+
+    It casts the model in place, so write the other formats first.
+    """
     module = _Standalone(entry).bfloat16()
     inputs = pytree.tree_map_only(
         Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, entry.signature.inputs
@@ -75,9 +80,9 @@ def _export(module: nn.Module, inputs: shapes.Inputs, dynamic: Any = None) -> Ex
 def _save(program: ExportedProgram, path: Path, cases: list[Case], tolerance: float) -> None:
     for node in nodes_of(program):
         if getattr(node.target, "namespace", "aten") not in _TORCH_OPERATORS:
-            raise UnfitError(f"it calls {node.target}, an operator that torch alone lacks")
+            raise VerificationError(f"it calls {node.target}, an operator that torch alone lacks")
     torch.export.save(program, path)
-    check(torch.export.load(path).module(), cases, tolerance)
+    check_outputs(torch.export.load(path).module(), cases, tolerance)
 
 
 class _Standalone(nn.Module):
@@ -91,4 +96,4 @@ class _Standalone(nn.Module):
         self._call = functools.partial(function)
 
     def forward(self, *inputs: Any) -> Any:
-        return plain(self._call(*inputs))
+        return to_plain(self._call(*inputs))

@@ -8,10 +8,9 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 
 from milepost.checkpoint import ScoreName
-from milepost.evaluation.scorer import GivenUp
-from milepost.evaluation.split_scorer import SplitScorer
+from milepost.evaluation.scorer import GivenUp, SplitScorer
 from milepost.experiment.ranking import check_metric
-from milepost.export.best import export_if_best, mend_best
+from milepost.export.best import export_if_best, repair_best
 from milepost.export.best_pretrained import BestPretrained
 from milepost.run.directory import RunDirectory
 from milepost.run.score_writer import ScoreWriter, log_end_of_evaluation
@@ -54,7 +53,7 @@ class InlineEvaluation:
                 results.catch_up()
             experiment, metric = self._experiment, self._experiment.retention.metric or ""
             if experiment.export.best and experiment.is_scored_in_place(metric):
-                mend_best(self._run, experiment)
+                repair_best(self._run, experiment)
                 self._best_pretrained.update()
 
         if self._experiment.eval.is_in_place:

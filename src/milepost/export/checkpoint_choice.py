@@ -1,10 +1,17 @@
-"""Finds the checkpoint that `--checkpoint` names, and keeps it from retention while it is read."""
+"""Finds the checkpoint that `--checkpoint` names, leases it, and loads its model.
+
+Export, `fork` and the sidecars share this. It looks among the run's checkpoints and its exported
+ones.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+import torch
+from torch import nn
 
 from milepost.checkpoint import (
     Checkpoint,
@@ -18,6 +25,9 @@ from milepost.checkpoint import (
     resolve,
 )
 from milepost.errors import MilepostError, UsageError, command_line, require
+from milepost.experiment import builders
+from milepost.experiment.context import Context
+from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
 from milepost.run.score_journal import quote_metric
 from milepost.run.scores import ScoreHistory
@@ -28,8 +38,15 @@ WhichCheckpoint = int | Place | Checkpoint
 
 
 @contextmanager
-def holding(run: RunDirectory, keep: Keep, choice: WhichCheckpoint) -> Iterator[Checkpoint | None]:
-    """None where the newest is asked for and there is none. Another run's files are only read."""
+def leased_checkpoint(
+    run: RunDirectory, keep: Keep, choice: WhichCheckpoint
+) -> Iterator[Checkpoint | None]:
+    """Yields the chosen checkpoint, which retention can't delete until the block ends.
+
+    `keep` says which is the best. It yields None if the newest is asked for and there is none, and
+    raises MilepostError if any other choice can't be found. A checkpoint from outside the run gets
+    no lease, so that its folder is only read.
+    """
     passed_over = None
     while (found := _find(run, keep, choice)) and is_own(run, found):
         lease = Lease(found)
@@ -46,11 +63,25 @@ def holding(run: RunDirectory, keep: Keep, choice: WhichCheckpoint) -> Iterator[
     yield found
 
 
+def cpu_context(experiment: Experiment) -> Context:
+    """Returns the context in which exports build their models: one rank, on the CPU."""
+    return Context(0, 1, torch.device("cpu"), experiment.seed)
+
+
+def load_model(experiment: Experiment, checkpoint: Checkpoint) -> nn.Module:
+    """Builds the model of a checkpoint's stage on the CPU, with the weights that are scored."""
+    stage = builders.stage_of(checkpoint, experiment)
+    model = builders.build_model(experiment, stage, cpu_context(experiment))
+    checkpoint.restore({builders.weights_part(checkpoint): model})
+    return model
+
+
 def _folders(run: RunDirectory) -> list[Location]:
     return [run.train, run.exported / "best", run.exported]
 
 
 def is_own(run: RunDirectory, checkpoint: Checkpoint) -> bool:
+    """Returns whether a checkpoint is one of the run's, or one of its exported ones."""
     return checkpoint.location.parent.path in [folder.path for folder in _folders(run)]
 
 
@@ -79,9 +110,10 @@ def _at_step(run: RunDirectory, step: int) -> Checkpoint:
 def scores_by_step(
     run: RunDirectory, metric: str, candidates: Iterable[Checkpoint]
 ) -> dict[int, tuple[Checkpoint, float]]:
-    """Of several copies of a step, the first that is intact.
+    """Returns, by step, each candidate that has a value for `metric`, with that value.
 
-    Where a checkpoint's manifest or its note is damaged, the job's own record still has `metric`.
+    Of several copies of a step it takes the first that is intact. The value is the checkpoint's
+    own, by which retention ranks it. The job's journal stands in where that is lost.
     """
     job, name = ScoreName.parse(metric)
     published = functools.cache(lambda: ScoreHistory(run.sidecar(job)).of(name) if job else {})
@@ -96,6 +128,7 @@ def scores_by_step(
 
 
 def best_of(scored: dict[int, tuple[Checkpoint, float]], keep: Keep) -> Checkpoint | None:
+    """Returns the best checkpoint among the results of `scores_by_step`, if there is one."""
     best = best_step({step: score for step, (_, score) in scored.items()}, keep.mode)
     return None if best is None else scored[best][0]
 

@@ -1,4 +1,4 @@
-"""Makes and checks an export's files in a local folder, before any is published."""
+"""Makes and verifies an export's files in a local folder, before any of them is published."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from safetensors import SafetensorError
 from torch import nn
 
 from milepost.errors import MilepostError, first_few, require
-from milepost.export.checking import reason
 from milepost.export.formats import programs
 from milepost.export.formats.onnx_programs import write_onnx
 from milepost.export.formats.plain_weights import write_weights
@@ -19,6 +18,7 @@ from milepost.export.formats.pretrained import Builder, write_pretrained
 from milepost.export.graph import quietly
 from milepost.export.publishing import RECORD
 from milepost.export.signatures import NamedSignature
+from milepost.export.verification import summarize_error
 from milepost.log import Logger
 
 logger = Logger(__name__)
@@ -28,8 +28,13 @@ Result = TypeVar("Result")
 _ADVICE = "Give the task a signatures method that avoids this, or pass --formats weights."
 
 
-class Staging:
-    """A format in `optional` is left out, with a warning, where the model doesn't allow it."""
+class Draft:
+    """The files of one export, as they are being written to the empty local `folder`.
+
+    Only the kinds in `formats` are written. If the model doesn't allow one that is `optional`, it
+    is left out with a warning, and `skipped` has the reason by file name. Any other failure raises
+    MilepostError.
+    """
 
     def __init__(self, folder: Path, formats: Collection[str], optional: Collection[str]) -> None:
         self._folder, self._formats, self._optional = folder, formats, optional
@@ -40,9 +45,11 @@ class Staging:
 
     @property
     def files(self) -> list[Path]:
+        """The files and folders that have been written so far."""
         return sorted(self._folder.iterdir())
 
     def add_weights(self, model: nn.Module, step: int | None) -> None:
+        """Writes `model.safetensors`, if the weights format is wanted."""
         if "weights" in self._formats:
             path = self._claim("model.safetensors")
             try:
@@ -51,7 +58,10 @@ class Staging:
                 raise _refusal(path, error, "Leave weights out of --formats.") from error
 
     def add_pretrained(self, model: nn.Module, build: Builder) -> None:
-        """Call it before `add_companions`. The model loses its wrappers."""
+        """Writes the folder that `from_pretrained` loads. Call it before `add_companions`.
+
+        The model loses its wrappers. `build` makes the untrained model, to compare with.
+        """
         # Both formats have a model.safetensors, with other keys.
         folder = self._claim("pretrained") if "weights" in self._formats else self._folder
         try:
@@ -67,6 +77,7 @@ class Staging:
             )
 
     def add_companions(self, entries: list[NamedSignature]) -> None:
+        """Writes the files that the signatures ask to have beside them, such as a vocabulary."""
         contents: dict[str, bytes] = {}
         for entry in entries:
             for name, content in entry.signature.files.items():
@@ -76,6 +87,7 @@ class Staging:
                     self._claim(entry.prefix + name).write_bytes(data)
 
     def add_dynamic(self, entry: NamedSignature) -> None:
+        """Traces a signature once, and writes its portable and ONNX files, where wanted."""
         endings = {"portable": "pt2", "onnx": "onnx"}
         paths = {
             kind: self._claim(f"{entry.stem}.{ending}")
@@ -94,6 +106,7 @@ class Staging:
             self._attempt(kind, path, partial(writers[kind], path))
 
     def add_accelerated(self, entry: NamedSignature) -> None:
+        """Writes a signature's static bfloat16 program. It casts the model, so call it last."""
         path = self._claim(f"{entry.stem}_accel.pt2")
         self._attempt("accel", path, partial(programs.write_accelerated, entry, path))
 
@@ -117,8 +130,8 @@ class Staging:
                 raise _refusal(path, error, _ADVICE) from error
             for leftover in (path, path.with_name(f"{path.name}.data")):
                 leftover.unlink(missing_ok=True)
-            self.skipped[path.name] = reason(error)
-            logger.notice("%s is left out: %s.", path.name, reason(error))
+            self.skipped[path.name] = summarize_error(error)
+            logger.notice("%s is left out: %s.", path.name, summarize_error(error))
             return None
 
 
@@ -126,4 +139,4 @@ def _refusal(path: Path, error: Exception, advice: str) -> MilepostError:
     # safetensors has its own class for a failed write.
     if isinstance(error, OSError | SafetensorError):
         advice = f"Files are first made in {path.parent.parent}: set TMPDIR to use another folder."
-    return MilepostError(f"{path.name} can't be exported: {reason(error)}. {advice}")
+    return MilepostError(f"{path.name} can't be exported: {summarize_error(error)}. {advice}")

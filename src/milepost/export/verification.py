@@ -1,4 +1,4 @@
-"""Compares an exported file's outputs with the eager model's."""
+"""Compares an exported file's outputs with the eager model's, before the file is published."""
 
 from __future__ import annotations
 
@@ -14,39 +14,45 @@ from milepost.scrubbing import censor
 from milepost.tensors.private import pytree, version_of
 
 
-class UnfitError(Exception):
-    """Why a file can't be published, as the end of a sentence."""
+class VerificationError(Exception):
+    """Says why a file can't be published, in words that end a sentence."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """Some inputs, and the eager model's outputs for them."""
+
     inputs: Inputs
     expected: list[Tensor]
 
 
-def answer(function: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
-    """With the same random draws each time, so that a function that samples can be compared."""
+def outputs_of(function: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
+    """Calls a function on copies of the inputs, and returns its outputs as a flat list of tensors.
+
+    The random draws are the same each time, so that a function that samples can be compared.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        outputs = pytree.tree_leaves(plain(function(*copied(inputs))))
+        outputs = pytree.tree_leaves(to_plain(function(*copied(inputs))))
     return [torch.as_tensor(x).clone() for x in outputs if not isinstance(x, str | None)]
 
 
-def plain(value: Any) -> Any:
-    """The same output in dicts, tuples and lists, with none of the user's classes."""
+def to_plain(value: Any) -> Any:
+    """Returns the same output in dicts, tuples and lists, with none of the user's classes."""
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_plain(item) for key, item in value.items()}
     if is_dataclass(value):
-        return {f.name: plain(getattr(value, f.name)) for f in fields(value)}
+        return {f.name: to_plain(getattr(value, f.name)) for f in fields(value)}
     if isinstance(value, tuple | list):
-        return (list if isinstance(value, list) else tuple)(map(plain, value))
+        return (list if isinstance(value, list) else tuple)(map(to_plain, value))
     return value
 
 
-class Buffers:
-    """Keeps examples out of the buffers that a model writes at each call, as a memory bank is.
+class BufferGuard:
+    """Keeps examples out of the buffers that a model writes at each call, such as a memory bank.
 
-    A program is saved with its model's buffers. Make this before the model has seen an example.
+    A program is saved with its model's buffers, so those are reset after each example. Make this
+    before the model has seen any.
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -58,13 +64,13 @@ class Buffers:
         self._written: set[tuple[nn.Module, str]] = set()
 
     def first_case(self, function: Callable[..., Any], inputs: Inputs) -> Case:
-        """As `case`, once it has found out which buffers each call of this function writes.
+        """Finds out which buffers each call of this function writes, and then does as `case`.
 
         A cache is written by the first call alone. It stays, so that tracing needn't fill it.
         """
-        answer(function, inputs)
+        outputs_of(function, inputs)
         before = {key: (getattr(*key), version_of(getattr(*key))) for key in self._originals}
-        answer(function, inputs)
+        outputs_of(function, inputs)
         for key, (buffer, version) in before.items():
             if getattr(*key) is not buffer or version_of(buffer) != version:
                 self._written.add(key)
@@ -72,9 +78,9 @@ class Buffers:
         return self.case(function, inputs)
 
     def case(self, function: Callable[..., Any], inputs: Inputs) -> Case:
-        """The model's own answer to these inputs, of which it keeps nothing."""
+        """Returns the inputs with the function's outputs, and resets the buffers that it wrote."""
         try:
-            return Case(inputs, answer(function, inputs))
+            return Case(inputs, outputs_of(function, inputs))
         finally:
             self._reset()
 
@@ -84,26 +90,30 @@ class Buffers:
             buffer.data = self._originals[key].to(buffer.dtype, copy=True)
 
 
-def check(function: Callable[..., Any], cases: list[Case], tolerance: float) -> None:
+def check_outputs(function: Callable[..., Any], cases: list[Case], tolerance: float) -> None:
+    """Raises VerificationError unless the function gives each case's expected outputs.
+
+    `tolerance` is a share of an output's largest value. Integers must be equal.
+    """
     for case in cases:
         where = f"on inputs of shape {describe(case.inputs)}"
         try:
-            actual = answer(function, case.inputs)
+            actual = outputs_of(function, case.inputs)
         except Exception as error:
-            raise UnfitError(f"it fails {where}: {reason(error)}") from error
+            raise VerificationError(f"it fails {where}: {summarize_error(error)}") from error
         if [x.shape for x in actual] != [x.shape for x in case.expected]:
-            raise UnfitError(f"its outputs' shapes aren't the model's {where}")
+            raise VerificationError(f"its outputs' shapes aren't the model's {where}")
         for index, (found, expected) in enumerate(zip(actual, case.expected, strict=True)):
-            if (distance := difference(found, expected)) > (
+            if (distance := _relative_difference(found, expected)) > (
                 tolerance if _is_inexact(expected) else 0
             ):
-                raise UnfitError(
+                raise VerificationError(
                     f"its output {index} differs from the model's {where}, by {distance:.2g} of "
                     "the largest value"
                 )
 
 
-def difference(found: Tensor, expected: Tensor) -> float:
+def _relative_difference(found: Tensor, expected: Tensor) -> float:
     """The largest difference, as a share of the largest expected value."""
     wide = torch.complex128 if expected.is_complex() else torch.float64
     differs = (found != expected) & ~(found.isnan() & expected.isnan())
@@ -116,9 +126,9 @@ def difference(found: Tensor, expected: Tensor) -> float:
     return float(gap.nan_to_num(torch.inf, torch.inf)) / scale
 
 
-def reason(error: Exception) -> str:
-    """The gist of an error, from exporters whose messages run to pages."""
-    if isinstance(error, UnfitError):
+def summarize_error(error: Exception) -> str:
+    """Returns an error's gist in one scrubbed line, as the exporters' messages run to pages."""
+    if isinstance(error, VerificationError):
         return str(error)
     cause: BaseException = error
     while cause.__cause__ and type(cause).__module__.startswith("torch.onnx"):
