@@ -66,6 +66,26 @@ class Scratch:
         """Plain memory is unmapped with its last reference."""
 
 
+def for_each_chunk(
+    wanted: Mapping[str, Iterable[int]],
+    open_file: Callable[[str], BulkReader],
+    read: Callable[[str, BulkReader, int], object],
+    threads: int,
+) -> None:
+    """Calls `read(file, reader, index)` for the `wanted` chunks of each file, on several threads.
+
+    Only a few dozen files are open at a time, since a checkpoint may have thousands.
+    """
+    files = list(wanted)
+    for first in range(0, len(files), _OPEN_FILES):
+        with ExitStack() as stack:
+            chunks = []
+            for file in files[first : first + _OPEN_FILES]:
+                reader = stack.enter_context(closing(open_file(file)))
+                chunks += [(file, reader, index) for index in sorted(wanted[file])]
+            for_each(chunks, lambda chunk: read(*chunk), threads)
+
+
 class Files:
     """The tensor files in one checkpoint's folder, given their manifest's entries by label.
 
@@ -109,10 +129,21 @@ class Files:
         It calls `use(label, index, data)` for each, from several threads. `data` is valid only
         until that returns.
         """
-        labels, scratch = list(wanted), scratch or Scratch()
-        for first in range(0, len(labels), _OPEN_FILES):
-            batch = labels[first : first + _OPEN_FILES]
-            self._read_batch({label: wanted[label] for label in batch}, use, scratch)
+        files, buffers = self._files, scratch or Scratch()
+        room = max((min(files[label].chunk_size, files[label].size) for label in wanted), default=0)
+
+        def read(label: str, reader: BulkReader, index: int) -> None:
+            file = files[label]
+            start = index * file.chunk_size
+            stop = min(start + file.chunk_size, file.size)
+            with buffers.lent(room) as memory:
+                data = self._read(file, reader, start, stop - start, memory)
+                if checksum(data) != file.checksums[index]:
+                    reason = f"bytes {start:,} to {stop:,} don't match their checksum"
+                    raise self._damaged(file, reason)
+                use(label, index, data)
+
+        for_each_chunk(wanted, lambda key: self._open(files[key]), read, self._folder.parallelism)
 
     def problems(self) -> list[str]:
         """Reads every file whole, and returns a sentence on each damaged one."""
@@ -124,34 +155,6 @@ class Files:
             except DamagedError as error:
                 found.append(str(error))
         return found
-
-    def _read_batch(
-        self,
-        wanted: Mapping[str, Iterable[int]],
-        use: Callable[[str, int, memoryview], object],
-        scratch: Scratch,
-    ) -> None:
-        files = self._files
-        room = max(min(files[label].chunk_size, files[label].size) for label in wanted)
-
-        def read(chunk: tuple[str, int]) -> None:
-            label, index = chunk
-            file = files[label]
-            start = index * file.chunk_size
-            stop = min(start + file.chunk_size, file.size)
-            with scratch.lent(room) as memory:
-                data = self._read(file, readers[label], start, stop - start, memory)
-                if checksum(data) != file.checksums[index]:
-                    reason = f"bytes {start:,} to {stop:,} don't match their checksum"
-                    raise self._damaged(file, reason)
-                use(label, index, data)
-
-        with ExitStack() as stack:
-            readers = {
-                label: stack.enter_context(closing(self._open(files[label]))) for label in wanted
-            }
-            chunks = [(label, index) for label in wanted for index in sorted(wanted[label])]
-            for_each(chunks, read, self._folder.parallelism)
 
     def _open(self, file: File) -> BulkReader:
         try:

@@ -13,20 +13,18 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from milepost.checkpoint.format.chunks import Scratch, allocate
+from milepost.checkpoint.format.chunks import Scratch, allocate, for_each_chunk
 from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.layouts.readers import file_types, limits
 from milepost.checkpoint.layouts.readers.file_contents import check
 from milepost.errors import DamagedError, MilepostError, UsageError
-from milepost.runtime.threads import for_each
 from milepost.storage import ALIGNMENT, BulkReader, Location
 
 CHUNK_BYTES = 8 << 20
-_OPEN_FILES = 64
 _ODD = (*MALFORMED, EOFError, struct.error, zipfile.BadZipFile, NotImplementedError)
 
 
@@ -146,24 +144,17 @@ class ForeignFiles:
         `CHUNK_BYTES`, and `data` is valid only until `use` returns.
         """
 
-        def read(chunk: tuple[str, int]) -> None:
-            name, index = chunk
+        def read(name: str, reader: BulkReader, index: int) -> None:
             size = min(CHUNK_BYTES, self.sizes[name] - index * CHUNK_BYTES)
             with scratch.lent(min(CHUNK_BYTES, self.sizes[name])) as memory:
                 view = memoryview(memory)
-                self._fill(name, readers[name], index * CHUNK_BYTES, size, view)
+                self._fill(name, reader, index * CHUNK_BYTES, size, view)
                 use(name, index, view[:size])
 
-        names = list(wanted)
-        for first in range(0, len(names), _OPEN_FILES):
-            batch = names[first : first + _OPEN_FILES]
-            with ExitStack() as stack:
-                readers = {name: stack.enter_context(closing(self._open(name))) for name in batch}
-                chunks = [(name, index) for name in batch for index in sorted(wanted[name])]
-                for_each(chunks, read, self.folder.parallelism)
-            for name in batch:
-                with suppress(FileNotFoundError):  # One that is deleted while open stays whole.
-                    self._note_revision(name)
+        for_each_chunk(wanted, self._open, read, self.folder.parallelism)
+        for name in wanted:
+            with suppress(FileNotFoundError):  # One that is deleted while open stays whole.
+                self._note_revision(name)
 
     def note_unread(self, listing: list[str]) -> None:
         """Adds to `left_out` the folder's other files of tensors, such as a second model's."""
