@@ -101,6 +101,19 @@ def _same_start_for_every_test():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_fsync_in_fast_tests(request):
+    """Saves a third of a small run's time. Slow tests, storage's tests and ranks still sync.
+
+    Only a power cut could show the difference, and `tests.checkpoint.power_loss` simulates those.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        is_about_storage = request.path.is_relative_to(_TESTS / "storage")
+        if not (is_about_storage or request.node.get_closest_marker("slow")):
+            patch.setattr(os, "fsync", os.fstat)  # It still refuses a closed descriptor.
+        yield
+
+
 @pytest.fixture(autouse=bool(simulated_gpu.KIND))
 def _no_race_on_the_simulated_gpu():
     """The code under test may have caught the error, or met it on another thread."""
