@@ -103,7 +103,7 @@ class Entry:
     @cached_property
     def metrics(self) -> dict[str, float]:
         """The scores as the score file shows them, so that a user can check a decision by it."""
-        return parse_scores(self.score_text)
+        return {name: float(f"{value:.8g}") for name, value in parse_scores(self.text).items()}
 
     @property
     def processed_line(self) -> bytes:

@@ -45,6 +45,12 @@ class ScoreHistory:
         """Reads again, and returns one metric's values by step."""
         return {step: found[metric] for step, found in self.read().items() if metric in found}
 
+    def latest(self) -> Scores | None:
+        """Reads again, and returns the scores of the highest step that has any."""
+        self._journal.read()
+        steps = _scored_steps(self._journal)
+        return Scores(steps[-1], self._journal.entries[steps[-1]].metrics) if steps else None
+
     def failed_steps(self) -> set[int]:
         """Returns the steps that the job has given up on, as of the last `read`."""
         entries = self._journal.entries.values()
@@ -63,8 +69,7 @@ def last_scored_step(folder: Location) -> int | None:
 
 def latest_scores(folder: Location) -> Scores | None:
     """Returns the scores of the highest step that has any."""
-    steps = _scored_steps(journal := _read(folder))
-    return Scores(steps[-1], journal.entries[steps[-1]].metrics) if steps else None
+    return ScoreHistory(folder).latest()
 
 
 def latest_samples(folder: Location, limit: int) -> Samples | None:

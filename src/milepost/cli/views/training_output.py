@@ -22,7 +22,7 @@ from milepost.run import goodput
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobRecord, job_names, read_status, seconds_left
 from milepost.run.reading.run_summary import RunSummary
-from milepost.run.scores import latest_scores
+from milepost.run.scores import ScoreHistory
 from milepost.run.stall import details, duration, stall_in
 
 _LINE_SECONDS = 10.0
@@ -30,7 +30,7 @@ _LINE_SECONDS = 10.0
 _Show = Callable[[JobRecord, str], None]
 
 
-def _describe(run: RunDirectory, status: JobRecord, metric: str) -> str:
+def _describe(run: RunDirectory, status: JobRecord, metric: str, history: ScoreHistory) -> str:
     metrics, fields = status["metrics"], []
     if stalled := stall_in(status):
         fields.append(f"stalled {details(stalled)}")
@@ -41,7 +41,7 @@ def _describe(run: RunDirectory, status: JobRecord, metric: str) -> str:
     if (left := seconds_left(status)) is not None and status["state"] == "running" and not stalled:
         fields += [f"{metrics['steps/sec']:.1f} steps/s", f"{duration(left)} left"]
     job, name = ScoreName.parse(metric)
-    if latest := latest_scores(run.sidecar(job)):
+    if latest := history.latest():
         step, found = latest
         name = name if name in found else next(iter(found), "")
         if name:
@@ -78,13 +78,14 @@ def showing_progress(run: RunDirectory, metric: str) -> Iterator[None]:
     """
     # Until the new trainer writes its record, the file holds that of the start before.
     earlier = (read_status(run, "trainer") or {}).get("started")
+    history = ScoreHistory(run.sidecar(ScoreName.parse(metric).scorer))
     ended = threading.Event()
 
     def update(show: _Show) -> None:
         with suppress(OSError):
             status = read_status(run, "trainer") or {}
             if status.get("started") != earlier and "step" in status:
-                show(status, _describe(run, status, metric))
+                show(status, _describe(run, status, metric, history))
 
     def follow(show: _Show) -> None:
         cost = 0.0  # It grows with the number of scores, and the training shares this GIL.
