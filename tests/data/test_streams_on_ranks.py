@@ -2,7 +2,6 @@
 
 import logging
 import logging.handlers
-import multiprocessing
 
 import pytest
 import torch
@@ -41,14 +40,8 @@ def with_messages(function, *arguments):
     return function(*arguments), " ".join(record.getMessage() for record in handler.buffer)
 
 
-def fork_workers():
-    """As under torchrun. A test's ranks would start each worker with a new import of torch."""
-    multiprocessing.set_start_method("fork", force=True)
-
-
 def read_epochs(cases, size=6):
     """Takes part in a collective at each batch, as a training step does."""
-    fork_workers()
     results = []
     for stream, options in cases:
         loader, epochs = mp.Loader(stream, size, **options), [[], []]
@@ -60,6 +53,7 @@ def read_epochs(cases, size=6):
     return results
 
 
+@pytest.mark.slow
 def test_the_ranks_take_as_many_batches_and_each_sample_once():
     cases = [*DIVISIBLE, (ByRank(101), {}), (ByRank(101), SHUFFLED | {"workers": 2})]
     for by_rank in zip(*run_ranks(3, read_epochs, cases, 7), strict=True):
@@ -86,7 +80,6 @@ def test_uneven_shares_lose_no_more_than_a_last_short_batch():
 
 def go_on(cases, folder, batches):
     """Resumes each case, and takes that many batches and saves, or takes the rest of the epoch."""
-    fork_workers()
     results = []
     for number, (stream, options) in enumerate(cases):
         state = {"data": {"train": (loader := mp.Loader(stream, 6, **options))}}

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics.classification import BinaryAUROC, MulticlassRecall
 
 import milepost as mp
 from tests.checkpoint.support import flip
@@ -127,7 +126,11 @@ def test_each_evaluation_takes_the_same_limited_batches_and_randomness(tmp_path,
     assert calls[0][1]["n"] == 96
 
 
+@pytest.mark.slow
 def test_whole_set_metrics_start_afresh_for_each_checkpoint(tmp_path):
+    # It takes seconds, which collecting this module would cost each process.
+    from torchmetrics.classification import BinaryAUROC, MulticlassRecall
+
     class Median:
         def __init__(self):
             self.values = []

@@ -1,6 +1,5 @@
 import io
 
-import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
@@ -11,7 +10,6 @@ from tests.export.models import experiment, trained
 from tests.s3.conftest import bucket_url, s3_client, s3_endpoint  # noqa: F401
 
 
-@pytest.mark.slow
 def test_a_run_on_s3_is_exported_there(bucket_url):  # noqa: F811
     short = mp.Experiment(experiment.task, steps=1)
     model, x = trained(short, bucket_url), torch.randn(5, 3)

@@ -49,6 +49,7 @@ class Answer:
     value: torch.Tensor
 
 
+@pytest.mark.slow
 def test_programs_load_without_milepost_or_the_users_classes(tmp_path):
     export(wrapping(lambda model, x: Answer(model(x))), tmp_path, formats="portable,accel")
     script = """
@@ -158,6 +159,7 @@ def test_a_program_that_isnt_the_model_is_never_published(tmp_path, function, wh
     assert export(wrapping(function), tmp_path, formats="weights") == ["model.safetensors"]
 
 
+@pytest.mark.slow
 def test_a_format_that_the_model_cant_take_is_left_out_unless_it_was_named(tmp_path, caplog):
     # The inverse has no bfloat16 kernel, and onnxruntime draws other random numbers.
     awkward = wrapping(lambda m, x: (m(x) + 9)[..., None].inverse()[..., 0] + torch.rand_like(x))

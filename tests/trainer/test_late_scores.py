@@ -281,6 +281,7 @@ def last_step_of(experiment, run):
         return trainer.step
 
 
+@pytest.mark.slow
 def test_all_ranks_go_back_together(tmp_path):
     run_ranks(2, train, plateau, tmp_path, 50)
     score(plateau, tmp_path, once=True)

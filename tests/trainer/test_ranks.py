@@ -176,6 +176,7 @@ def diverge(mode, folder):
     )
 
 
+@pytest.mark.slow
 @MODES
 def test_all_ranks_react_together_to_one_ranks_nan(tmp_path, mode):
     assert run_ranks(2, diverge, mode, tmp_path) == [
@@ -210,6 +211,7 @@ def sharded_units(task, run):
     return [name for name, module in trainer.model.named_modules() if hasattr(module, "reshard")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "units"), [(Regress(), ["", "0", "4"]), (SelfSharding(), [""])])
 def test_a_task_may_shard_its_own_model(tmp_path, task, units):
     assert run_ranks(2, sharded_units, task, tmp_path) == [units, units]

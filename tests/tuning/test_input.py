@@ -129,6 +129,7 @@ def test_a_study_that_has_lost_its_record_and_the_copy_is_refused(study, capsys)
     assert "has trials, but study.json and its copy are missing" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_studies_share_a_database_whose_url_reaches_no_file_or_log(tmp_path, capfd):
     url = f"sqlite:///{tmp_path}/secret-name.db"
     for name, trials in [("a", 1), ("b", 1), ("a", 2)]:

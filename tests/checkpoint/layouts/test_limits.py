@@ -147,6 +147,7 @@ def test_the_pieces_of_thousands_of_ranks_are_within_the_limits(tmp_path):
     assert mp.Checkpoint(tmp_path).nbytes == 2 * 4096 * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_zipped", [True, False])
 def test_a_large_honest_file_is_read(tmp_path, is_zipped):
     weights = {f"experts.{n}.weight": torch.full([1], n + 0.5) for n in range(3000)}

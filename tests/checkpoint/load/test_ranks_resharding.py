@@ -25,6 +25,7 @@ def resume_train_and_save(directory, parallel):
     return resumed, saved
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_numbers_of_ranks_and_kinds_of_parallelism(tmp_path):
     expected = None
     for size, parallel in [

@@ -70,6 +70,7 @@ states = st.dictionaries(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_arbitrary_states_come_back_the_same_by_every_way_of_reading(tmp_path):
     with mp.Checkpointer(quick(tmp_path)) as saver:

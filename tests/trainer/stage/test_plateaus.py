@@ -110,6 +110,7 @@ def test_the_rates_are_those_of_a_plain_loop(tmp_path, task, options, metric):
     assert found[-1] < task.lr
 
 
+@pytest.mark.slow
 def test_a_crash_at_every_step_changes_nothing(tmp_path, straight):
     for step in range(2, 25):
         train_until_crash(experiment, tmp_path, step)
@@ -300,6 +301,7 @@ def train_on_ranks(folder):
     return found
 
 
+@pytest.mark.slow
 def test_ranks_reduce_together_and_resume(tmp_path):
     first, second = run_ranks(2, train_on_ranks, tmp_path)
     assert first == second
@@ -307,6 +309,7 @@ def test_ranks_reduce_together_and_resume(tmp_path):
     assert differences(tmp_path / "straight", tmp_path / "paused") == []
 
 
+@pytest.mark.slow
 def test_check_refuses_what_a_run_would(capsys):
     assert command("check", "tests.trainer.stage.test_plateaus:unscored") == 2
     assert "needs scores from evaluation in place" in capsys.readouterr().err
