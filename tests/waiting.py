@@ -1,3 +1,5 @@
+"""Waiting on a condition, which tests do in place of sleeping for a guessed time."""
+
 import time
 
 PATIENCE = 180
