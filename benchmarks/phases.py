@@ -10,7 +10,7 @@ from benchmarks.workload import Workload
 from milepost.checkpoint.format.manifest import checksum
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.save.pipeline import Pipeline, Request
+from milepost.checkpoint.save.pipeline import SavePipeline, SaveRequest
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.runtime import memory
 from milepost.runtime.distributed import Ranks
@@ -20,7 +20,7 @@ from milepost.storage import locate
 def measure(settings: Settings, samples: Samples) -> None:
     """Times each stage on its own, after a change of every tensor."""
     workload = Workload(settings.size, settings.device)
-    pipeline = Pipeline(locate(settings.folder / "phases"), None, 0, 1)
+    pipeline = SavePipeline(locate(settings.folder / "phases"), None, 0, 1)
     pipeline.warm(workload.parts)()
     if pipeline.buffer.size < workload.nbytes:
         raise MemoryError("With no disk to drain it, the ring must hold the whole state.")
@@ -35,9 +35,9 @@ def measure(settings: Settings, samples: Samples) -> None:
 
     def begin(overlap: Overlap) -> Snapshot:
         save = pipeline.begin(
-            Request(0, time.time(), workload.parts, {}, overlap, lambda _: True, False), Ranks()
+            SaveRequest(0, time.time(), workload.parts, {}, overlap, lambda _: True, False), Ranks()
         )
-        if save.survey.files:
+        if save.steady.files:
             raise RuntimeError("Part of the state was taken to be steady.")
         return save.snapshot
 

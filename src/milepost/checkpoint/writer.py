@@ -25,9 +25,9 @@ from milepost.checkpoint.mirror.locations import Places
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.policy import Keep, Overlap
 from milepost.checkpoint.save.commit import Save, explain_failure
-from milepost.checkpoint.save.overlap import StepWatches
-from milepost.checkpoint.save.pipeline import Pipeline, Request
-from milepost.checkpoint.save.staging import Buffer
+from milepost.checkpoint.save.overlap import StepHooks
+from milepost.checkpoint.save.pipeline import SavePipeline, SaveRequest
+from milepost.checkpoint.save.staging import StagingBuffer
 from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.errors import (
     MilepostError,
@@ -114,7 +114,7 @@ class CheckpointWriter:
         """The save in flight, while it still relies on tensors that the next step will write."""
         self._may_need_retake = False
         self._pinned, self._ranked_metric = frozenset[int](), keep.best and keep.metric
-        self._watches = StepWatches(self.finish_copy, only_on_gpus=overlap == "auto")
+        self._step_hooks = StepHooks(self.finish_copy, only_on_gpus=overlap == "auto")
         self._failure: Exception | None = None
         self._failure_raised = False
         self._last_step: int | None = None
@@ -135,7 +135,7 @@ class CheckpointWriter:
             stack.callback(places.abandon, "failed")
             places.open(self._writing_ranks, keep, label)
             own_root = places.nodes.writing_root
-            self._pipeline = Pipeline(own_root, memory, self.ranks.rank, self.ranks.size)
+            self._pipeline = SavePipeline(own_root, memory, self.ranks.rank, self.ranks.size)
             stack.pop_all()
         self._owner = places.owner
         if self._owner:
@@ -220,16 +220,16 @@ class CheckpointWriter:
             self._raise_failure()
         self._require_in_order(step)
         self._listeners.notify("before_save", step)
-        vouch_for = self._watches.vouch_for
+        will_wait = self._step_hooks.will_wait
         # No later step can stand in for one that is pinned, or that may be the best.
         is_ranked = isinstance(metrics, Mapping) and self._ranked_metric in metrics
         is_needed = is_ranked or step in self._pinned
         may_assume = self._overlap != "none" and not is_needed
-        request = Request(
-            step, time.time(), state, metrics or {}, self._overlap, vouch_for, may_assume
+        request = SaveRequest(
+            step, time.time(), state, metrics or {}, self._overlap, will_wait, may_assume
         )
         save = self._pipeline.begin(request, self.ranks)
-        self._unsettled = save if save.snapshot.is_deferred or save.survey.is_assumed else None
+        self._unsettled = save if save.snapshot.is_deferred or save.steady.is_assumed else None
         self._may_need_retake = save.may_be_overtaken or self.ranks.size == 1
         self._failure, self._last_step, self._newest_step = None, step, step
         taken = time.monotonic()
@@ -260,7 +260,7 @@ class CheckpointWriter:
         check_state(state)
         if self._overlap != "none" and not self._closed:
             for optimizer in StateIndex(state).optimizers:
-                self._watches.add(optimizer)
+                self._step_hooks.add(optimizer)
 
     def finish_copy(self) -> None:
         """Waits for an overlapped copy. The optimizers' steps call this by themselves."""
@@ -268,7 +268,7 @@ class CheckpointWriter:
             started = time.monotonic()
             if save.snapshot.is_deferred:
                 save.snapshot.settle()
-            if save.survey.mistaken():  # The writer has to read those tensors after all.
+            if save.steady.mistaken():  # The writer has to read those tensors after all.
                 self._join()
             if self._unsettled is save:  # A signal's handler may have saved meanwhile.
                 self._unsettled = None
@@ -337,7 +337,7 @@ class CheckpointWriter:
         self._join()
         self._closed = True
         self._finalizer.detach()
-        self._watches.close()
+        self._step_hooks.close()
         with ExitStack() as stack:
             stack.callback(self.ranks.close)
             stack.callback(self._writing_ranks.close)
@@ -428,8 +428,7 @@ class CheckpointWriter:
     def _commit(self, save: Save, is_needed: bool) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
         owner, ranks, nodes = self._owner, self._writing_ranks, self._places.nodes
-        written = (f.size for f in save.plan.files if f.label not in save.survey.unchanged)
-        needed = sum(written) * ranks.size
+        needed = save.new_bytes * ranks.size
         try:
             if owner:
                 owner.make_room(needed)
@@ -477,7 +476,7 @@ class CheckpointWriter:
         require(not self._closed, f"The checkpointer of {self._root} is closed.")
 
 
-def _release_unclosed(buffer: Buffer, places: Places) -> None:
+def _release_unclosed(buffer: StagingBuffer, places: Places) -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     buffer.release()
     places.abandon("failed" if crashed else "finished")

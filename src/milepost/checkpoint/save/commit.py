@@ -52,7 +52,7 @@ class Save:
     scores: dict[str, float | str]
     trees: dict[str, Node]
     plan: SavePlan
-    survey: SteadyFiles
+    steady: SteadyFiles
     live: list[torch.Tensor]
     """The tensor of each of the plan's slots."""
     snapshot: Snapshot
@@ -66,11 +66,11 @@ class Save:
     @property
     def new_bytes(self) -> int:
         """The size of this rank's files, without those that are unchanged since an earlier save."""
-        return sum(f.size for f in self.plan.files if f.label not in self.survey.unchanged)
+        return sum(f.size for f in self.plan.files if f.label not in self.steady.unchanged)
 
     def digests(self) -> dict[int, Hashable]:
         """Returns a digest of what was saved of each spec, by its index, for `Grouping.observe`."""
-        seen: dict[int, Hashable] = {**self.samples, **self.survey.fingerprints()}
+        seen: dict[int, Hashable] = {**self.samples, **self.steady.fingerprints()}
         return {self.plan.slots[slot].tensor: digest for slot, digest in seen.items()}
 
 
@@ -123,19 +123,19 @@ def commit(
     def write() -> dict[str, File]:
         _check_agreement(save, agreement, ranks.rank)
         files = _write_files(folder, agreement.save_id, save)
-        save.survey.contents()  # One thread waits for the GPU, and not each of those below.
-        finish = partial(finish_steady, files, save.survey.mistaken())
-        for_each(save.survey.files, finish, folder.parallelism)
+        save.steady.contents()  # One thread waits for the GPU, and not each of those below.
+        finish = partial(finish_steady, files, save.steady.mistaken())
+        for_each(save.steady.files, finish, folder.parallelism)
         save.snapshot.confirm()
         return {layout.label: files[layout.label] for layout in save.plan.files}
 
     def finish_steady(files: dict[str, File], mistaken: set[str], layout: FileLayout) -> None:
         label, save_id = layout.label, agreement.save_id
-        target, content = folder / names.tensor_file(label, save_id), save.survey.contents()[label]
-        if not (same := save.survey.unchanged.get(label)):
+        target, content = folder / names.tensor_file(label, save_id), save.steady.contents()[label]
+        if not (same := save.steady.unchanged.get(label)):
             files[label] = deduplicator.as_written(files[label], target, content, save_id)
         elif label in mistaken:
-            written = deduplicator.write_changed(save.survey, target, layout, save.plan, save.live)
+            written = deduplicator.write_changed(save.steady, target, layout, save.plan, save.live)
             files[label] = deduplicator.as_written(written, target, content, save_id)
         elif linked := deduplicator.share(same, agreement.donors, target):
             files[label] = linked
@@ -146,7 +146,7 @@ def commit(
 
     with save.snapshot.filling():
         save.check_replicas(ranks)
-        [may_share] = ranks.largest([len(save.survey.unchanged)])
+        [may_share] = ranks.largest([len(save.steady.unchanged)])
         agreement = ranks.on_first(begin)
         files = ranks.together(write)
     gather(folder, files, agreement.donors)
@@ -251,7 +251,7 @@ def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
 
     with ExitStack() as stack:
         for layout in save.plan.files:
-            if layout.label in save.survey.unchanged:
+            if layout.label in save.steady.unchanged:
                 continue
             name = names.tensor_file(layout.label, save_id)
             writer = stack.enter_context(closing((folder / name).open_writer(layout.size)))

@@ -1,7 +1,7 @@
 """Makes it safe to copy tensors in the background, during the next forward and backward pass.
 
-A copy may be deferred only if the optimizer's next update waits for it. `StepWatches` hooks the
-step for that, and tracks whether updates really pass the hook, which those of a replayed CUDA graph
+A copy may be deferred only if the optimizer's next update waits for it. `StepHooks` hooks the step
+for that, and tracks whether updates really pass the hook, which those of a replayed CUDA graph
 don't. `WriteCheck` catches any write that gets past it, so that the save is dropped rather than
 mixing two steps.
 """
@@ -24,7 +24,7 @@ from milepost.tensors.fingerprints import CheckedReader, hash_of_memory, hash_of
 from milepost.tensors.optimizers import parameters_of
 
 
-class StepWatches:
+class StepHooks:
     """Has each optimizer that is added call `before_step` at the start of its steps.
 
     That is a bound method, held weakly so that an optimizer keeps nothing open. With
@@ -34,35 +34,35 @@ class StepWatches:
     def __init__(self, before_step: Callable[[], None], *, only_on_gpus: bool = False) -> None:
         self._only_on_gpus = only_on_gpus
         self._before_step = weakref.WeakMethod(before_step)
-        self._watches: weakref.WeakKeyDictionary[Optimizer, _Watch] = weakref.WeakKeyDictionary()
+        self._hooks: weakref.WeakKeyDictionary[Optimizer, _StepHook] = weakref.WeakKeyDictionary()
 
     def add(self, optimizer: Optimizer) -> None:
         """Hooks an optimizer's step, unless it has the hook already or can't take one."""
         # A wrapper that skips `Optimizer.__init__` takes no hooks.
         takes_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
-        if not takes_hooks or optimizer in self._watches:
+        if not takes_hooks or optimizer in self._hooks:
             return
         if not self._only_on_gpus or any(p.is_cuda for p in parameters_of(optimizer)):
-            self._watches[optimizer] = _Watch(optimizer, self._before_step)
+            self._hooks[optimizer] = _StepHook(optimizer, self._before_step)
 
-    def vouch_for(self, optimizer: Optimizer) -> bool:
+    def will_wait(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer's next step can be trusted to call `before_step`.
 
         That is so if it has stepped through the hook since this was last asked, and never in a CUDA
         graph. One that has no hook yet is given it.
         """
         self.add(optimizer)
-        watch = self._watches.get(optimizer)
-        return watch is not None and watch.has_seen_a_step()
+        hook = self._hooks.get(optimizer)
+        return hook is not None and hook.has_seen_a_step()
 
     def close(self) -> None:
         """Removes the hooks from all the optimizers."""
-        for watch in list(self._watches.values()):
-            watch.handle.remove()
-        self._watches.clear()
+        for hook in list(self._hooks.values()):
+            hook.handle.remove()
+        self._hooks.clear()
 
 
-class _Watch:
+class _StepHook:
     def __init__(self, optimizer: Optimizer, before_step: weakref.WeakMethod[Any]) -> None:
         self._before_step = before_step
         self._has_stepped = self._is_in_a_graph = False

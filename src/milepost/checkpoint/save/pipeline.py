@@ -28,7 +28,13 @@ from milepost.checkpoint.save.grouping import Grouping
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
 from milepost.checkpoint.save.plan_cache import CacheEntries
 from milepost.checkpoint.save.snapshot import Snapshot, Sources
-from milepost.checkpoint.save.staging import AT_LEISURE, AT_ONCE, BEFORE_STEP, Buffer, CopySchedule
+from milepost.checkpoint.save.staging import (
+    AT_LEISURE,
+    AT_ONCE,
+    BEFORE_STEP,
+    CopySchedule,
+    StagingBuffer,
+)
 from milepost.checkpoint.state import parts
 from milepost.data.rng import RNG
 from milepost.data.streams.datasets_library import shuffle_generators
@@ -44,7 +50,7 @@ from milepost.tensors.dtensors import local_part
 logger = Logger(__name__)
 
 
-class Request(NamedTuple):
+class SaveRequest(NamedTuple):
     """What to save, and how much of the work may be left until after `save` has returned."""
 
     step: int
@@ -66,7 +72,7 @@ class _ScheduleKey(NamedTuple):
     urgency: list[int]
 
 
-class Pipeline:
+class SavePipeline:
     """One rank's saves to one directory, through at most `memory` bytes of host memory.
 
     `warm` and `begin` run on the loop's thread, and `finish` on the writer's, never at the same
@@ -74,7 +80,7 @@ class Pipeline:
     """
 
     def __init__(self, root: Location, memory: int | None, rank: int, world_size: int) -> None:
-        self.buffer = Buffer(memory, world_size)
+        self.buffer = StagingBuffer(memory, world_size)
         self._root, self._rank_and_size = root, (rank, world_size)
         self._cached: CacheEntries = {}
         self._metadata = GlobalMetadata()
@@ -114,7 +120,7 @@ class Pipeline:
             return functools.partial(self.buffer.pin, streams[0].device)
         return self.buffer.touch
 
-    def begin(self, request: Request, ranks: Ranks) -> Save:
+    def begin(self, request: SaveRequest, ranks: Ranks) -> Save:
         """Captures the state and starts its snapshot. All ranks call it together.
 
         The caller starts `finish` within the snapshot's `holding`, and leaves the state as it is
@@ -145,14 +151,14 @@ class Pipeline:
         self.buffer.release_if_scarce()
         return checkpoint
 
-    def _take_snapshot(self, request: Request, capture: GlobalCapture) -> Save:
+    def _take_snapshot(self, request: SaveRequest, capture: GlobalCapture) -> Save:
         step, time, state, metrics, *_ = request
         scores = encode_scores(metrics)
         with gc_paused():
             plan = self._plan_for(capture)
             live = _local_pieces(list(map(capture.sources.__getitem__, plan.order)), plan)
-            survey = self._deduplicator.find_unchanged(plan, live, may_assume=request.may_assume)
-            skipped = set(survey.unchanged)
+            steady = self._deduplicator.find_unchanged(plan, live, may_assume=request.may_assume)
+            skipped = set(steady.unchanged)
             try:
                 snapshot = self._snapshot(plan, live, capture.deferred, skipped)
             except torch.OutOfMemoryError:  # The GPU has no room to check an overlapped copy.
@@ -165,7 +171,7 @@ class Pipeline:
             capture.is_on_gpus if request.overlap == "auto" else request.overlap != "none"
         )
         checks = capture.check_replicas, may_be_overtaken
-        return Save(step, time, scores, capture.trees, plan, survey, live, snapshot, *checks)
+        return Save(step, time, scores, capture.trees, plan, steady, live, snapshot, *checks)
 
     def _capture(
         self,

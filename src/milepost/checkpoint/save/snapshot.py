@@ -18,7 +18,7 @@ import torch
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.device_copies import CopyStreams, DeviceCopy
 from milepost.checkpoint.save.overlap import WriteCheck
-from milepost.checkpoint.save.staging import Buffer, CopySchedule, Segment
+from milepost.checkpoint.save.staging import CopySchedule, Segment, StagingBuffer
 from milepost.device.cuda import CopyStream, Wait
 from milepost.errors import OvertakenError, SaveError
 from milepost.runtime.threads import WaitableThread, for_each
@@ -44,7 +44,7 @@ class Snapshot:
     `torch.OutOfMemoryError`, where a GPU has no memory for the check of deferred copies.
     """
 
-    def __init__(self, sources: Sources, schedule: CopySchedule, buffer: Buffer) -> None:
+    def __init__(self, sources: Sources, schedule: CopySchedule, buffer: StagingBuffer) -> None:
         self.schedule = schedule
         self._sources, self._buffer = sources, buffer
         self._streams = CopyStreams.distinct(sources.streams)

@@ -126,7 +126,7 @@ class CopySchedule:
             position += size
 
 
-class Buffer:
+class StagingBuffer:
     """The ring's memory: aligned, of at most `limit` bytes, and at most what can be spared."""
 
     def __init__(self, limit: int | None = None, world_size: int = 1) -> None:
