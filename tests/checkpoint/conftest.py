@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from milepost.checkpoint import writer
+from milepost.lifecycle import life_cycle, save_schedule
 
 settings.register_profile(
     "seeded",
@@ -21,5 +22,6 @@ def clock(monkeypatch):
     """The Checkpointer's time, which moves only when a test adds to `now`."""
     clock = SimpleNamespace(now=time.time() // 1)
     clock.time = clock.monotonic = lambda: clock.now
-    monkeypatch.setattr(writer, "time", clock)
+    for module in (writer, life_cycle, save_schedule):
+        monkeypatch.setattr(module, "time", clock)
     return clock
