@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.device.cuda import Card
+from milepost.device.cuda import SoleGpu
 from milepost.evaluation import shared_gpu, sidecar_job
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status
@@ -39,7 +39,7 @@ class OnlyCard:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
         # This process has counted its GPUs already, and trains on one as well.
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-        monkeypatch.setattr(Card, "is_candidate", lambda _: True)
+        monkeypatch.setattr(SoleGpu, "is_candidate", lambda _: True)
 
     def show(self, free_mebibytes):
         row = f"0, GPU-aa11, NVIDIA H100, {free_mebibytes}, {80 << 10}, Default"
@@ -185,23 +185,23 @@ def test_a_trial_leaves_the_gpu_to_the_trainers_of_its_study(tmp_path):
 
 
 def test_the_limit_makes_the_sidecar_fail_and_is_lifted_afterwards():
-    card = Card()
+    card = SoleGpu()
     torch.cuda.empty_cache()
     size = torch.cuda.memory_reserved() + (512 << 20)
-    card.take((size - (256 << 20)) / torch.cuda.mem_get_info()[1])
+    card.limit_memory((size - (256 << 20)) / torch.cuda.mem_get_info()[1])
     try:
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(size, dtype=torch.uint8, device="cuda")
     finally:
-        card.give_back()
+        card.lift_limit()
     assert torch.empty(size, dtype=torch.uint8, device="cuda").is_cuda
 
 
 SIDECAR = """
 import sys, torch, milepost as mp
-from milepost.device.cuda import Card
+from milepost.device.cuda import SoleGpu
 from tests.tasks import lenet
-card = Card()
+card = SoleGpu()
 assert card.is_candidate() and card.memory() and not torch.cuda.is_initialized()
 mp.RunnerManager(lenet, sys.argv[1]).run("eval_dev")
 assert torch.cuda.max_memory_allocated() and torch.cuda.get_per_process_memory_fraction() == 1

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from milepost.checkpoint.save.device_copies import clones_in
-from milepost.device.cuda import Card, Memory, memory_in, room_beside_training
+from milepost.device.cuda import Memory, SoleGpu, memory_in, room_beside_training
 from milepost.evaluation.shared_gpu import share_of
 from tests.checkpoint.support import assert_same
 
@@ -95,4 +95,4 @@ def test_without_a_figure_from_nvidia_smi_the_memory_is_unknown(
         (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert Card().memory() == memory
+    assert SoleGpu().memory() == memory

@@ -123,6 +123,14 @@ class LocationContract:
         assert (folder / "new" / "a").read() == b"1"
         assert (folder / "new" / "inner" / "b").read() == b"2"
 
+    def test_a_tree_to_remove_may_be_a_folder_a_file_or_nothing(self, folder):
+        (folder / "tree" / "inner").make_folder()
+        for name in ("tree/inner/a", "file", "kept"):
+            (folder / name).write(b"1")
+        for name in ("tree", "file", "missing"):
+            (folder / name).remove_tree()
+        assert folder.names() == ["kept"]
+
     @pytest.mark.parametrize("size", [0, 5, CHUNK, 2 * CHUNK + 5])
     def test_chunks_in_any_order_make_the_file_without_padding(self, folder, size):
         data = random.Random(size).randbytes(size)
@@ -204,3 +212,14 @@ def test_a_failure_has_the_systems_class_and_one_that_says_it_is_the_storages(tm
     assert caught.value.filename == str(tmp_path / "missing")
     sent = pickle.loads(pickle.dumps(caught.value))
     assert (type(sent), str(sent)) == (FileNotFoundError, str(caught.value))
+
+
+def test_removing_a_tree_leaves_what_its_links_lead_to(tmp_path):
+    for name in ("target", "tree"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "target/file").touch()
+    for link in ("link", "tree/link"):
+        (tmp_path / link).symlink_to(tmp_path / "target")
+    for name in ("link", "tree"):
+        locate(tmp_path / name).remove_tree()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "target"]

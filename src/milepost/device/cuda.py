@@ -1,7 +1,7 @@
 """What only CUDA has, and `torch.accelerator` lacks.
 
 Saves and restores pin memory in place, and copy on a `CopyStream`, with waits that sleep. A sidecar
-limits its share of a GPU through `Card`. CUDA graphs and cuDNN's dropout need care too.
+limits its share of a GPU through `SoleGpu`. CUDA graphs and cuDNN's dropout need care too.
 """
 
 import os
@@ -185,7 +185,7 @@ class Memory(NamedTuple):
     total: int
 
 
-class Card:
+class SoleGpu:
     """A machine's only GPU, of which this process may take a limited share."""
 
     device = torch.device("cuda", 0)
@@ -211,13 +211,13 @@ class Card:
             return memory_in(table.stdout, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
         return None
 
-    def take(self, fraction: float) -> None:
+    def limit_memory(self, fraction: float) -> None:
         """Limits this process to a fraction of the GPU's memory. A lower limit stays in force."""
         self._earlier_limit = torch.cuda.get_per_process_memory_fraction(0)
         torch.cuda.set_per_process_memory_fraction(min(fraction, self._earlier_limit), 0)
 
-    def give_back(self) -> None:
-        """Undoes `take`, and returns torch's cached memory to the driver."""
+    def lift_limit(self) -> None:
+        """Undoes `limit_memory`, and returns torch's cached memory to the driver."""
         limit, self._earlier_limit = self._earlier_limit, None
         if limit is not None:
             with suppress(RuntimeError):  # After some errors, every CUDA call fails.

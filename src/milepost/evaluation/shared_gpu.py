@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 
 from milepost.checkpoint import Checkpoint, DirectoryView, writer_state
-from milepost.device.cuda import Card, Memory, margin_of
+from milepost.device.cuda import Memory, SoleGpu, margin_of
 from milepost.experiment.builders import MODEL, weights_part
 from milepost.experiment.experiment import Experiment
 from milepost.log import Logger
@@ -35,7 +35,7 @@ class SharedGpu:
     """
 
     def __init__(
-        self, experiment: Experiment, run: RunDirectory, job: str, peers: set[str], card: Card
+        self, experiment: Experiment, run: RunDirectory, job: str, peers: set[str], card: SoleGpu
     ) -> None:
         self._experiment, self._run, self._job, self._peers = experiment, run, job, peers
         self._card = card
@@ -67,7 +67,7 @@ class SharedGpu:
             logger.info(text, self._job, needed / 2**30, share / 2**30)
             return
         try:
-            self._card.take(share / memory.total)
+            self._card.limit_memory(share / memory.total)
         except RuntimeError as error:
             self.give_up(error)
         else:
@@ -83,7 +83,7 @@ class SharedGpu:
     def release(self) -> None:
         """Gives the GPU's memory back to the driver. Call it once the model has been freed."""
         self.device = None
-        self._card.give_back()
+        self._card.lift_limit()
 
     def _is_past_peak(self, checkpoint: Checkpoint) -> bool:
         """Whether the trainer already holds all the memory that it is going to."""

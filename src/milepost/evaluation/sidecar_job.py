@@ -21,7 +21,7 @@ from torch import nn
 from milepost import mirroring
 from milepost.checkpoint import Checkpoint, DirectoryView, checkpoints
 from milepost.device import accelerator
-from milepost.device.cuda import Card
+from milepost.device.cuda import SoleGpu
 from milepost.errors import (
     WAITING_LOGGER,
     DamagedError,
@@ -124,7 +124,7 @@ def run_sidecar(
         repair_writer_status(run)
         _rehearse_export(experiment, run, job)
         # In a study, another trial's trainer may start on the same GPU at any time.
-        work = JobWork(experiment, run, job, card=None if trial else Card())
+        work = JobWork(experiment, run, job, card=None if trial else SoleGpu())
         trackers = stack.enter_context(Trackers())
         stack.enter_context(JobStatus(run, job.name))
         stack.callback(work.close)
@@ -258,7 +258,7 @@ class JobWork:
     """
 
     def __init__(
-        self, experiment: Experiment, run: RunDirectory, job: Job, card: Card | None = None
+        self, experiment: Experiment, run: RunDirectory, job: Job, card: SoleGpu | None = None
     ) -> None:
         self.scores = ScoreWriter(run.sidecar(job.name))
         self._experiment, self._run, self._job = experiment, run, job

@@ -16,7 +16,7 @@ from milepost.run.directory import RunDirectory
 from milepost.run.score_journal import Journal
 from milepost.run.score_writer import ScoreWriter
 from milepost.scrubbing import without_secrets
-from milepost.storage import Location, locate
+from milepost.storage import locate
 
 _LOCK = ".fork.lock"
 
@@ -121,16 +121,8 @@ def _marked_unfinished(new: RunDirectory) -> Iterator[None]:
 
 def _clear(new: RunDirectory) -> None:
     for place in (new.record_file, new.train, *map(new.sidecar, new.sidecar_names())):
-        _remove(place)
+        place.remove_tree()
     new.root.clear_partial_writes()
-
-
-def _remove(place: Location) -> None:
-    for name in [] if place.is_link() else place.names():
-        _remove(place / name)
-    place.clear_partial_writes()
-    place.remove_if_empty()
-    place.remove()
 
 
 def _scrub_parameters(parts: dict[str, Any]) -> None:

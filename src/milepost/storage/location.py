@@ -243,6 +243,12 @@ class Location(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
 
+    def remove_tree(self) -> None:
+        """Removes whatever is here: a file, a link but not its target, or a whole folder."""
+        if not self.is_link():
+            self._remove_tree()
+        self.remove()
+
     def write_text(self, text: str) -> None:
         """Replaces the file with UTF-8 text, atomically and durably."""
         self.write(escape_surrogates(text).encode())
