@@ -189,7 +189,7 @@ class Ranks:
         return shared
 
     def fail(self, error: Exception) -> None:
-        """Reports an error to the other ranks, which must be in `together`, so that they raise."""
+        """Makes the other ranks, which must be in `together`, raise this error too."""
         ours = isinstance(error, MilepostError)
         kind, text = (type(error), str(error)) if ours else (MilepostError, repr(error))
         self.exchange((kind, f"On rank {self.rank}: {text}"))
