@@ -103,7 +103,7 @@ class Meddling(Regress):
 
 def test_rehearsing_a_resume_leaves_the_run_as_it_would_be(tmp_path, monkeypatch):
     train(mp.Experiment(Meddling(), 3), tmp_path / "rehearsed")
-    monkeypatch.setattr("milepost.trainer.stage.proof.require_resumable", lambda *_: [])
+    monkeypatch.setattr("milepost.trainer.stage.proof.rehearse", lambda *_: None)
     train(mp.Experiment(Meddling(), 3), tmp_path / "not")
     assert differences(tmp_path / "rehearsed", tmp_path / "not") == []
 

@@ -1,3 +1,5 @@
+"""Signals to a command, and in a Trainer's stages and evaluations. `lifecycle` has the rest."""
+
 import multiprocessing
 import os
 import signal
@@ -54,18 +56,6 @@ def train_in_own_group(run, data):
     train(replace(regress, task=WholeJob(workers=2, data=data, notes=run)), run)
 
 
-@dataclass(frozen=True)
-class Tracked(Fated):
-    """Starts a library that has a handler of its own, at its first step."""
-
-    run: Path | None = None
-
-    def on_step(self, result):
-        if result.step == 1:
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(saved_steps(self.run)[-1]))
-        super().on_step(result)
-
-
 @pytest.mark.parametrize(
     ("fate", "last_step"),
     [("7.SIGTERM", 7), ("6.SIGHUP", 6), ("evaluation.SIGINT", 5), ("grow.SIGUSR1", 3)],
@@ -90,29 +80,11 @@ def test_an_evaluation_gives_way_to_a_signal_and_is_made_up_for(tmp_path):
     assert saved(tmp_path / "run")[-1].scores["eval_dev/total_samples"] == 11
 
 
-def test_a_second_sigint_exits_at_once(tmp_path):
-    (tmp_path / "3.SIGINT+SIGINT").touch()
-    assert exit_code(fork(command, *LINE, tmp_path / "run", FATE=tmp_path)) == 130
-    assert 3 not in saved_steps(tmp_path / "run")
-
-
 @pytest.mark.parametrize("data", ["loader", "torch", "inside a generator"])
 def test_a_signal_to_the_whole_job_leaves_the_workers_alive_for_the_save(tmp_path, data):
     assert exit_code(fork(train_in_own_group, tmp_path, data)) == 128 + signal.SIGTERM
     assert saved_steps(tmp_path) == [0, 3]
     assert len(list(tmp_path.glob("worker *"))) == (0 if data == "loader" else 2)
-
-
-def test_a_handler_that_a_hook_installs_runs_after_the_save(tmp_path):
-    (tmp_path / "7.SIGTERM").touch()
-    experiment = replace(regress, task=Tracked(run=tmp_path / "run"))
-    assert exit_code(fork(train, experiment, tmp_path / "run", FATE=tmp_path)) == 7
-
-
-def test_the_callers_handlers_come_back(tmp_path):
-    before = signal.getsignal(signal.SIGINT)
-    train(regress, tmp_path, 1)
-    assert signal.getsignal(signal.SIGINT) is before
 
 
 def command_under_nohup(*arguments):

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from milepost.checkpoint.checkpoint import (
     Checkpoint,
     checkpoint_at,
-    inspect,
     newest_first,
 )
 from milepost.checkpoint.directory.leases import Lease, leasing, register_follower
@@ -22,6 +21,7 @@ from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
 from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
 from milepost.checkpoint.layouts.foreign import HuggingFaceLayout, TorchSaveLayout
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.history import real_path
 from milepost.checkpoint.mirror.readonly import hand_over, is_mirror_ahead
@@ -38,7 +38,7 @@ from milepost.checkpoint.watching import Watcher, watch
 
 if TYPE_CHECKING:
     from milepost.checkpoint.conversion import convert
-    from milepost.checkpoint.dry_restore import Rehearsal
+    from milepost.checkpoint.dry_restore import DryRestore
     from milepost.checkpoint.inspection import compare, digest_of, outline
     from milepost.checkpoint.load.peft_adapters import require_fitting_adapter
     from milepost.checkpoint.load.tree import ORIGIN
@@ -64,6 +64,7 @@ __all__ = [
     "CheckpointWriter",
     "Companion",
     "DirectoryView",
+    "DryRestore",
     "EvaluationPoint",
     "Every",
     "HuggingFaceLayout",
@@ -73,7 +74,6 @@ __all__ = [
     "Mode",
     "Outcome",
     "Overlap",
-    "Rehearsal",
     "ScoreName",
     "StateIndex",
     "TorchSaveLayout",
@@ -92,9 +92,9 @@ __all__ = [
     "directory_of",
     "encode_scores",
     "expect_writer",
+    "find_manifest",
     "folder_name",
     "hand_over",
-    "inspect",
     "is_mirror_ahead",
     "is_one_checkpoint",
     "is_record",
@@ -126,7 +126,7 @@ _WITH_TORCH = {
     "load.peft_adapters": ["require_fitting_adapter"],
     "load.tree": ["ORIGIN"],
     "mirror.transfer": ["copy_checkpoints"],
-    "dry_restore": ["Rehearsal"],
+    "dry_restore": ["DryRestore"],
     "schedule_free": ["EvaluationPoint"],
     "state.parts": [
         "StateIndex",

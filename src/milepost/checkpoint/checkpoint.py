@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from milepost.checkpoint.load.read_cache import ReadHistory
     from milepost.tensors.weights import Weights
 
-inspect = find_manifest
-
 
 class Checkpoint:
     """One save of one step, opened for reading.

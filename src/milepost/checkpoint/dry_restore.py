@@ -45,8 +45,8 @@ _TRIED_BYTES = 1 << 30
 _NOT_COPIED = (type, types.ModuleType, types.FunctionType)
 
 
-class Rehearsal:
-    """Is made from a state that has just been built. A part that can't be copied is left out."""
+class DryRestore:
+    """Keeps copies of a state that has just been built. A part that can't be copied is left out."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         found = parts.StateIndex(state)
@@ -78,12 +78,14 @@ class Rehearsal:
         return name in self._copies
 
     def run(self, state: Mapping[str, Any]) -> list[str]:
-        """Returns the parts that come back changed.
+        """Restores this state into the copies, and returns the parts that come back changed.
 
         Raises MismatchError where a restore would, and UsageError if a loader has reached beyond
         its copy and altered the live state.
         """
         state = {name: part for name, part in state.items() if self.covers(name)}
+        if not state:
+            return []
         started, saved = time.monotonic(), Capture(state, "none")
         changed = self._restore_into_copies(saved, state)
         after = Capture(state, "none")

@@ -21,7 +21,6 @@ from milepost.checkpoint import CheckpointWriter, Overlap, ScoreName
 from milepost.errors import require, suggest
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.run.directory import RunDirectory
-from milepost.scrubbing import comparable, without_secrets
 
 
 def import_host(name: str) -> ModuleType:
@@ -130,13 +129,3 @@ def require_logged(who: str, metric: str, logged: Collection[str]) -> None:
         f"{who} {metric!r}, which this run doesn't log, so its best checkpoint wouldn't be kept."
         f"{suggest(metric, logged)} It logs: {', '.join(sorted(logged)) or 'nothing'}.",
     )
-
-
-def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """How the settings that both runs have differ, in words. Credentials may be rotated."""
-    return [
-        f"{name} was {without_secrets(before[name], name)!s:.60} "
-        f"and is {without_secrets(value, name)!s:.60}"
-        for name, value in now.items()
-        if comparable(before.get(name, value), name) != comparable(value, name)
-    ]

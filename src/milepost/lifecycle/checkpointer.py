@@ -104,6 +104,8 @@ class Checkpointer:
         self._cycle, self._writer = cycle, cycle.writer
         self._every, self._log_every = every, log.every_steps
         self._is_entered = self._is_watched = self._has_adopted = self._has_log = False
+        self._state: State = {}
+        """The latest that was given, until the first step has ended."""
         self._stop_signal = 0
         self._last_names: set[str] = set()
         """Those of the metrics in the last call to `maybe_save`."""
@@ -155,8 +157,11 @@ class Checkpointer:
             if callable(state) and not hasattr(state, "state_dict"):
                 resumed = cycle.resume(state, step)
             else:
+                self._has_adopted = False  # This may be another state than the last.
                 self._follow(state)  # type: ignore[arg-type]
                 resumed = cycle.resume(lambda _: state, step)  # type: ignore[arg-type,return-value]
+                if self._every and self.resumed is None:
+                    cycle.plan_rehearsal(self._state)
             cycle.continue_from(resumed, is_fresh=self.resumed is None)
         self._has_log, self._last_row = True, (-1, ())
         self._watch()
@@ -199,6 +204,8 @@ class Checkpointer:
             # A loop that accumulates gradients may ask again in the middle of the next step.
             if number != cycle.attempt.step and not cycle.is_closed:
                 cycle.end_step(number)
+                state, self._state = self._state, {}
+                cycle.rehearse(state)
                 if self._watch():
                     cycle.listen()
                 cycle.begin_step()
@@ -300,6 +307,7 @@ class Checkpointer:
             self._cycle.adopt(state)
             self._has_adopted = True
         self._cycle.schedule.follow(state)
+        self._state = {} if self._cycle.attempt.steps_taken else state
 
     def _watch(self) -> bool:
         """Returns whether steps are watched. At a prompt, a loop may have ended long ago."""

@@ -3,7 +3,8 @@
 A way in makes these calls, in this order:
 
 1. `open`, which takes the directory, and `watch_for_stalls`.
-2. `resume`, and then `continue_from` once the whole state is in place.
+2. `resume`, and then `continue_from` once the whole state is in place. A new run also calls
+   `plan_rehearsal` now, and `rehearse` after its first step.
 3. `listen`, after which a stop signal waits for a step to end.
 4. Around each step: `begin_step` and `end_step`, and then `log_metrics` and `save` as they are due.
    If `stop_signal` gives one, it saves and calls `stop`, which raises.
@@ -40,6 +41,7 @@ from milepost.device import cuda
 from milepost.errors import Interrupted, require, require_positive
 from milepost.experiment.options import Logging
 from milepost.lifecycle.attempt import Attempt
+from milepost.lifecycle.rehearsal import Rehearsal
 from milepost.lifecycle.save_schedule import SaveSchedule
 from milepost.lifecycle.stopwatch import Stopwatch
 from milepost.lifecycle.watchdog.watch import StallWatch
@@ -79,6 +81,7 @@ class LifeCycle:
         self._has_listened = self._has_stopped = self._has_gone_back = False
         self._listening = ExitStack()
         self._trackers = supervisor.Trackers()
+        self._rehearsal: Rehearsal | None = None
         self._booked_seconds = 0.0
         """How much of the writer's blocked time the stopwatch already has under "saving"."""
 
@@ -157,12 +160,25 @@ class LifeCycle:
         if self.ranks.is_first:
             attempt.metrics = self.log.open(step - is_fresh)
         if self.run.is_plain and self.ranks.is_first:  # A Trainer does these in its own order.
-            if self._has_gone_back:  # A tracker can't take a step back.
-                supervisor.note_start_over(self.run)
+            if self._has_gone_back:
+                supervisor.note_start_over(self.run)  # A tracker can't take a step back.
+                logger.notice("Later checkpoints in %s are set aside, as abandoned-*.", self.run)
             if is_first_call:
                 attempt.begin()
                 self.start_trackers()
         self._has_gone_back = False
+
+    def plan_rehearsal(self, state: State) -> None:
+        """Takes a new run's state as it was built, which is what a resume would restore into."""
+        self._rehearsal = Rehearsal(state)
+
+    def rehearse(self, state: State) -> None:
+        """Raises UsageError if the state couldn't be resumed. Only the first call does anything."""
+        rehearsal, self._rehearsal = self._rehearsal, None
+        if rehearsal:
+            with self.stopwatch.doing("starting"):
+                self.writer.finish_copy()
+                self.ranks.together(lambda: rehearsal.run(state))
 
     def start_trackers(self) -> None:
         """Begins to send the log to the trackers that were named to `open`."""

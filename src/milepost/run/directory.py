@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, inspect
+from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, find_manifest
 from milepost.errors import MilepostError, UsageError, require, suggest
 from milepost.log import Logger
 from milepost.run.records import RecordFormat, number, read_rollbacks
@@ -190,7 +190,7 @@ def find_checkpoints(path: str, *, with_exports: bool = False) -> list[Checkpoin
     location = locate(path)
     if location.name == MANIFEST:
         location = location.parent
-    if inspect(location):
+    if find_manifest(location):
         return [Checkpoint(location)]
     run = RunDirectory(location)
     folders = [location, run.train, *([run.exported, run.exported / "best"] * with_exports)]

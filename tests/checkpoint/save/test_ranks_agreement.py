@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint import writer
+from milepost.lifecycle import save_schedule
 from tests.checkpoint.disks import FillingDisk, WatchedDisk
 from tests.checkpoint.sharded import gathered, odd_training
 from tests.checkpoint.support import (
@@ -47,7 +47,7 @@ def test_fifty_saves_beside_the_trainings_collectives_with_a_jittering_writer(tm
 
 
 def save_by_unequal_clocks(directory):
-    clock = writer.time = SimpleNamespace(now=0, time=time.time)
+    clock = save_schedule.time = SimpleNamespace(now=0, time=time.time)
     clock.monotonic = lambda: clock.now
     saved = []
     with mp.Checkpointer(directory, every=mp.Every(seconds=60)) as saver:

@@ -111,7 +111,8 @@ def test_going_back_sets_later_checkpoints_aside_and_then_resumes_by_itself(ckpt
     assert first.checkpoint_callback.best_model_path.endswith("step=4.ckpt")
     path = ckpt_path if ckpt_path == "best" else tmp_path / ckpt_path
     crash(tmp_path, 9, saving=saving, ckpt_path=path)
-    assert (steps(tmp_path), steps(tmp_path / "set-aside-1")) == ([4, 8], [8, 12])
+    aside = sorted(mp.Checkpoint(folder).step for folder in tmp_path.glob("abandoned-*"))
+    assert (steps(tmp_path), aside) == ([4, 8], [8, 12])
     resumed = fit(tmp_path, saving=saving, ckpt_path=path)
     assert resumed.ckpt_path.endswith("08")
     assert_ends_alike(resumed, first)
@@ -126,6 +127,15 @@ def test_a_run_goes_on_from_another_directorys_checkpoint_which_it_leaves_alone(
     straight = fit(tmp_path / "a")
     assert_ends_alike(forked, straight)
     assert_ends_alike(unsaved, straight)
+
+
+def test_a_start_from_elsewhere_sets_the_whole_run_aside_in_its_mirror_too(tmp_path, caplog):
+    crash(tmp_path / "a", 6)
+    start, far = mp.checkpoints(tmp_path / "a")[-1].path, tmp_path / "far"
+    fit(tmp_path / "b", mirror=far)
+    crash(tmp_path / "b", 6, ckpt_path=start, mirror=far)
+    assert "are set aside" in caplog.text and steps(tmp_path / "b") == steps(far) == []
+    assert_ends_alike(fit(tmp_path / "b", ckpt_path=start), fit(tmp_path / "a"))
 
 
 def test_a_path_that_leads_nowhere_or_doesnt_fit_moves_no_checkpoint(tmp_path):

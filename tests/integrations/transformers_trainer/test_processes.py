@@ -24,13 +24,6 @@ def test_after_a_sigkill_it_ends_bit_for_bit_and_the_stock_trainer_does_not(tmp_
     assert not same_weights(finish(jobs.augmenting(tmp_path / "stock", Stock), True), straight)
 
 
-def test_a_sigterm_to_the_whole_job_saves_the_step(tmp_path):
-    assert exit_code_of("struck", tmp_path / "run", "ours", 15, 100) == 128 + signal.SIGTERM
-    assert steps_in(tmp_path / "run") == [9]
-    straight = finish(jobs.augmenting(tmp_path / "straight"))
-    assert same_weights(finish(jobs.augmenting(tmp_path / "run")), straight)
-
-
 def test_ddp_a_stream_and_fsdp2_resume_exactly_on_two_ranks(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 32}
     config = transformers.LlamaConfig(num_hidden_layers=1, attention_dropout=0.1, **sizes)

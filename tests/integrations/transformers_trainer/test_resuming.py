@@ -10,6 +10,7 @@ from transformers.trainer_callback import ExportableState
 import milepost as mp
 from milepost.integrations.transformers import Resumable, Trainer
 from tests.integrations.transformers_trainer.scripts import (
+    Fault,
     Stock,
     Stream,
     Tokens,
@@ -22,6 +23,7 @@ from tests.integrations.transformers_trainer.scripts import (
     steps_in,
     tiny_model,
 )
+from tests.support import Crash
 
 
 class OwnLoader(Trainer):
@@ -190,11 +192,21 @@ def test_a_named_checkpoint_is_where_a_run_begins_and_not_where_it_restarts(kind
     assert mp.checkpoints(tmp_path / "second") == before
 
 
-def test_going_back_over_later_checkpoints_is_refused(tmp_path):
-    finish(build(tmp_path))
+def test_a_run_goes_back_once_and_the_same_command_then_resumes(tmp_path):
+    first, named = finish(build(tmp_path)), str(tmp_path / "ckpt-00000003")
+    with pytest.raises(Crash):
+        build(tmp_path, callbacks=[Fault(7)]).train(named)
+    assert steps_in(tmp_path)[-1] < 9 and len(list(tmp_path.glob("abandoned-*"))) == 9
+    assert same_weights(finish(build(tmp_path), named), first)
+    assert len(list(tmp_path.glob("abandoned-*"))) == 9
+
+
+def test_another_directorys_checkpoint_is_refused_where_a_run_has_begun_elsewhere(tmp_path):
+    for name in "ab":
+        finish(build(tmp_path / name))
     with pytest.raises(mp.UsageError, match="at step 12, which didn't begin at"):
-        build(tmp_path).train(str(tmp_path / "ckpt-00000003"))
-    assert steps_in(tmp_path) == list(range(1, 13))
+        build(tmp_path / "a").train(str(tmp_path / "b/ckpt-00000003"))
+    assert steps_in(tmp_path / "a") == list(range(1, 13))
 
 
 @pytest.mark.parametrize("length", [4, 6])

@@ -105,21 +105,6 @@ def test_ctrl_c_saves_and_does_not_change_which_model_is_the_best(tmp_path):
     assert same_weights(finish(script(tmp_path / "ours")), stock)
 
 
-def test_a_scripts_own_handler_runs_after_the_save(tmp_path):
-    class Warns(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            signal.raise_signal(signal.SIGUSR1)
-
-    seen = []
-    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(steps_in(tmp_path)))
-    try:
-        with pytest.raises(mp.Interrupted):
-            build(tmp_path, save_steps=100, callbacks=[Warns()]).train()
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    assert seen == [[1]]
-
-
 def test_a_warm_start_takes_the_model_that_was_saved_at_the_end(tmp_path):
     trainer = finish(build(tmp_path, **peaking_at_step_4()))
     trainer.save_model()

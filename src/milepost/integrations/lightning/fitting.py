@@ -15,11 +15,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import milepost as mp
 from milepost.data.workers import shield_workers
-from milepost.integrations.hosting import changes
 from milepost.integrations.lightning import names, origin, private
 from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, position
 from milepost.integrations.lightning.state.loaders import Unopened
+from milepost.lifecycle.identity import changes
 from milepost.log import Logger
 from milepost.tensors.sketches import is_other_data
 

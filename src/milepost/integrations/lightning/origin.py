@@ -15,16 +15,14 @@ from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 import milepost as mp
 from milepost.integrations.lightning import directory, names, private
 from milepost.integrations.lightning.state import contents, hyperparameters
+from milepost.lifecycle import identity
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.scrubbing import comparable
-from milepost.tensors.sketches import are_alike
 
 logger = Logger(__name__)
 
 _FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "overfit_batches")
-finished: dict[str, tuple[list[int | None], float]] = {}
-"""The limits and first weights' sketch of each run that this process has finished, by its place."""
 
 
 @dataclass
@@ -85,22 +83,18 @@ def optimizers_of(trainer: pl.Trainer) -> dict[str, str]:
 
 
 def refuse_other_run(path: object, differences: list[str]) -> None:
-    if differences:
-        raise mp.UsageError(
-            f"{path} seems to be of another run: {'; '.join(differences[:5])}. For a new run, give "
-            "ModelCheckpoint a new dirpath, and any mirror a new place. To go on all the same, "
-            'call fit(…, ckpt_path="last"). If the script draws any of this at random, it needs '
-            "seed_everything."
-        )
+    """Raises UsageError if there are any differences, and says what to do about it in Lightning."""
+    remedy = (
+        "For a new run, give ModelCheckpoint a new dirpath, and any mirror a new place. To resume "
+        'all the same, call fit(…, ckpt_path="last"). If the script draws any of this at random, '
+        "it needs seed_everything."
+    )
+    identity.refuse_other_run(path, differences, remedy)
 
 
 def refuse_a_loop(trainer: pl.Trainer, places: list[str], weights: float) -> None:
-    """A script that trains several models into one place would get the first one each time."""
-    earlier = [finished[place] for place in places if place in finished]
-    # With other limits, the run is being extended.
-    is_other = any(
-        to == limits_of(trainer) and not are_alike(first, weights) for to, first in earlier
-    )
+    """Refuses a second model in one place, which would only get the first one's weights."""
+    is_other = identity.began_otherwise(places, weights, limits_of(trainer))
     if trainer.strategy.reduce_boolean_decision(is_other, all=False):
         refuse_other_run(places[0], ["this process has finished one there, from other weights"])
 
@@ -119,7 +113,7 @@ def refuse_other_stock_run(
         differences.append("its folder has files of several runs, with -v1 in their names")
     if differences:
         raise mp.UsageError(
-            f"{path} may be of another run: {'; '.join(differences[:5])}. For a new run, give "
+            f"{path} may be of another run: {identity.listed(differences)}. For a new run, give "
             "ModelCheckpoint a new dirpath. To go on from a file, name it as ckpt_path."
         )
     logger.inexact("Going on from %s, which the stock Trainer wrote.", path)

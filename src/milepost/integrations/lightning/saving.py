@@ -51,6 +51,10 @@ class Saving:
         if trainer.is_global_zero and 0 < (steps := trainer.estimated_stepping_batches) < 2**63:
             cycle.attempt.facts = {"steps": int(steps)}
         cycle.continue_from(self._step, is_fresh=not self._step)
+        # These let a module load what it wasn't built with.
+        is_lenient = contents.has_hook(trainer, "on_load_checkpoint")
+        if not (self._step or is_lenient) and trainer.lightning_module.strict_loading:
+            cycle.plan_rehearsal(contents.live_parts(trainer))
         stack.enter_context(cuda.resumable_rnn_dropout(trainer.lightning_module))
         self.names.mend_links()
         self._writer.pin(self.names.steps.values())
@@ -112,6 +116,7 @@ class Saving:
         if not self._is_warm and trainer.global_step != self._step:
             # By now the optimizers have their state. This also refuses what can't be saved.
             self._is_warm = True
+            self.cycle.rehearse(contents.live_parts(trainer))
             others = {"lightning": contents.hookless_states(trainer)}
             self.cycle.warm(contents.live_parts(trainer) | others)
         self.cycle.begin_step()

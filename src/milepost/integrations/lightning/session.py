@@ -17,6 +17,7 @@ from milepost.integrations.hosting import Options
 from milepost.integrations.lightning import directory, fitting, names, origin, private, refusals
 from milepost.integrations.lightning.saving import Saving
 from milepost.integrations.lightning.state import contents, loaders, position
+from milepost.lifecycle import identity
 from milepost.log import Logger
 from milepost.scrubbing import without_secrets
 from milepost.tensors.sketches import sketch_weights
@@ -102,8 +103,7 @@ class Session(pl.Callback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.saving and not self._memory.earlier_fits and not position.is_paused(trainer):
-            run = origin.limits_of(trainer), self._first_weights
-            origin.finished.update(dict.fromkeys(self._places, run))
+            identity.note_run(self._places, self._first_weights, origin.limits_of(trainer))
 
     def _read(self, stock: Any, asked: Any = None, weights_only: bool | None = None) -> None:
         trainer = self._trainer

@@ -10,19 +10,17 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers import TrainerCallback
 
 import milepost as mp
-from milepost.integrations.hosting import changes
 from milepost.integrations.transformers import progress, settings
 from milepost.integrations.transformers.origin import Origin, has_gone
 from milepost.integrations.transformers.progress import History, Position
+from milepost.lifecycle.identity import began_otherwise, changes, listed, note_run, refuse_other_run
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
-from milepost.tensors.sketches import are_alike, is_other_data, sketch_weights
+from milepost.tensors.sketches import is_other_data, sketch_weights
 
 logger = Logger(__name__)
 
 _PLAIN_PARTS = ("trainer", "history", "data", "rng")
-_first_weights: dict[Path, float] = {}
-"""A sketch of the model that this process began each directory's run with."""
 
 
 def live_parts(trainer: Any) -> dict[str, Any]:
@@ -191,26 +189,25 @@ class Resumption:
     def _refuse_other_run(self, path: object, step: int, differences: list[str]) -> None:
         if step > (length := self._trainer.state.max_steps):
             differences.append(f"it is at step {step}, and this run has only {length}")
-        if differences and not self._origin.is_asked_for:
-            raise mp.UsageError(
-                f"{path} seems to be of another run: {'; '.join(differences[:5])}. For a new run, "
-                "use a new output_dir. To go on all the same, call "
+        if not self._origin.is_asked_for:
+            remedy = (
+                "For a new run, use a new output_dir. To resume all the same, call "
                 "train(resume_from_checkpoint=True)."
             )
-        if differences:
+            refuse_other_run(path, differences, remedy)
+        elif differences:
             logger.inexact(
-                "Going on from %s, with its optimizer's rates, though %s.",
-                *(path, "; ".join(differences[:5])),
+                "Resuming from %s, with its optimizer's rates, though %s.",
+                *(path, listed(differences)),
             )
 
     def _refuse_a_loop(self, weights: float) -> None:
         """A script that trains several models into one folder would get the first one each time."""
+        places = [str(self._directory)]
         if not self.position:
-            _first_weights[self._directory] = weights
-        first = _first_weights.get(self._directory)
-        if first is None or not self.is_over or self._origin.is_asked_for:
-            return
-        if not are_alike(first, weights) or self._identity["data_sketch"] is None:
+            note_run(places, weights)
+        known = None if self._identity["data_sketch"] is None else weights
+        if self.is_over and not self._origin.is_asked_for and began_otherwise(places, known):
             raise mp.UsageError(
                 f"This process has already finished a run in {self._directory}, and the model now "
                 "has its weights. For another run, use another output_dir. To train on, raise the "

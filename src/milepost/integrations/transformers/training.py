@@ -83,6 +83,7 @@ class Training(TrainerCallback):
         self._cycle.attempt.facts = {"steps": trainer.state.max_steps}
         self._cycle.continue_from(trainer.state.global_step, is_fresh=resumed.position is None)
         if resumed.position is None:
+            self._cycle.plan_rehearsal(live_parts(trainer))
             return 0, 0
         self._position = resumed.position
         args.eval_on_start = False  # It would count against early stopping's patience.
@@ -136,6 +137,7 @@ class Training(TrainerCallback):
             raise
         self._position.is_cut_short |= self._trainer.control.should_epoch_stop
         if not self._is_warm:  # Only now does the optimizer have its state.
+            cycle.rehearse(live_parts(self._trainer))
             cycle.warm(self._state(whole=not self._trainer.args.save_only_model))
             self._is_warm = True
         stop_signal = cycle.stop_signal()

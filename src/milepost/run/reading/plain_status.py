@@ -61,8 +61,9 @@ def describe_plain(root: Location) -> RunFacts:
         attempts = job_status.read_attempts(RunDirectory(root, is_plain=True), problems)
     last: dict[str, Any] = dict(attempts[-1]) if attempts else {}
     # The writer's record says how it has ended, since a Checkpointer that only saves has no other.
-    if last.get("state") == writer["state"] and last.get("pid") == writer.get("pid"):
-        writer |= {key: last[key] for key in ("stall", "reason") if key in last}
+    # A writer that its watchdog has ended counts as dead there.
+    if last and last.get("pid") == writer.get("pid") and writer["state"] in (last["state"], "dead"):
+        writer |= {key: last[key] for key in ("state", "stall", "reason") if key in last}
     lengths = [row["steps"] for row in rows if "steps" in row and "stage" not in row]
     logged = {name: value for row in rows for name, value in metrics_of(row).items()}
     progress = writer | {

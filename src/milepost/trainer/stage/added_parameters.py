@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from milepost.checkpoint import StateIndex
 from milepost.errors import MismatchError
+from milepost.lifecycle.rehearsal import unresumable
 from milepost.tensors import private
 from milepost.tensors.optimizers import add_group
-from milepost.trainer.stage.proof import unresumable
 
 Addition = dict[str, Any]
 """`optimizer` and `group` by number, the parameters' `names`, the stage's `step`, and for a new

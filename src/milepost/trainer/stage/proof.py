@@ -14,25 +14,17 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from milepost.checkpoint import Rehearsal, StateIndex
-from milepost.data import rng
-from milepost.errors import MismatchError, UsageError, first_few, require
+from milepost.checkpoint import DryRestore, StateIndex
+from milepost.errors import first_few, require
 from milepost.experiment.builders import MODEL
-from milepost.log import Logger
+from milepost.lifecycle.rehearsal import ADVICE, rehearse, unresumable
 from milepost.tensors import modes, optimizers, subclasses, wrappers
 from milepost.tensors.dtensors import is_dtensor
 from milepost.tensors.weights import shape_of, tie_of
 from milepost.trainer.setup import TrainerContext
 
-logger = Logger(__name__)
-
 _PATIENCE = 50
 """How many steps to wait for every optimizer to have state. In float16 the first may be skipped."""
-
-_ADVICE = (
-    '"There" is the state now, and "here" is as it was built. Build all of it in its final form, '
-    "or give it a load_state_dict that takes what its state_dict gives."
-)
 
 
 class ResumeProof:
@@ -44,7 +36,7 @@ class ResumeProof:
     def __init__(
         self, parts: Mapping[str, Any], built: Sequence[Optimizer], context: TrainerContext
     ) -> None:
-        self._rehearsal = Rehearsal(parts)
+        self._restore = DryRestore(parts)
         self._optimizers, self._ranks, self._device = built, context.ranks, context.job.device
         self._steps = 0
         self._with_state = -1
@@ -88,19 +80,11 @@ class ResumeProof:
         self._architecture.check()
         names = set(also)
         for name, part in followed.items():
-            if self._layouts[name].has_changed(part, can_rehearse=self._rehearsal.covers(name)):
+            if self._layouts[name].has_changed(part, can_rehearse=self._restore.covers(name)):
                 names.add(name)
-        if not names:
-            return
-        with rng.isolated(device=self._device):
+        if names:
             chosen = {name: part for name, part in parts.items() if name in names}
-            changed = require_resumable(self._rehearsal, chosen)
-        if changed and self._ranks.is_first:
-            logger.inexact(
-                "A resume may not be exact: after load_state_dict, %s gives another state_dict "
-                "than the one that it was given.",
-                first_few(changed),
-            )
+            rehearse(self._restore, chosen, self._device)
 
     def _require_trained_saved(self, model: nn.Module) -> None:
         """A parameter that no part holds would start afresh at a resume and in every sidecar."""
@@ -133,18 +117,6 @@ class ResumeProof:
                 f"The state of {type(optimizer).__name__} differs between the ranks, so this run "
                 "couldn't be resumed. Set optimizer.per_rank = True, and each rank's is saved.",
             )
-
-
-def require_resumable(rehearsal: Rehearsal, parts: Mapping[str, Any]) -> list[str]:
-    """Returns the parts whose state comes back different."""
-    try:
-        return rehearsal.run(parts)
-    except MismatchError as error:
-        raise unresumable(str(error), _ADVICE) from error
-
-
-def unresumable(reason: str, advice: str) -> UsageError:
-    return UsageError(f"This run couldn't be resumed: {reason}. {advice}")
 
 
 def _followed(parts: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,7 +174,7 @@ class _Layout:
         for path, (shape, dtype) in self._built.items():
             if shape and 0 not in shape and loose[path] not in ((shape, dtype), (None, None)):
                 raise unresumable(
-                    f"{path} was built as {dtype} {list(shape)}, and has changed its form", _ADVICE
+                    f"{path} was built as {dtype} {list(shape)}, and has changed its form", ADVICE
                 )
 
 

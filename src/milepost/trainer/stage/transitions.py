@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import Rehearsal
+from milepost.checkpoint import DryRestore
 from milepost.errors import first_few, require
 from milepost.experiment import builders
 from milepost.experiment.builders import MODEL
 from milepost.experiment.options import WarmStart
+from milepost.lifecycle.rehearsal import rehearse
 from milepost.log import Logger
 from milepost.storage import Location
 from milepost.tensors import explicit_eval, wrappers
@@ -23,7 +24,6 @@ from milepost.tensors.weights import transfer, weights_of
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage import parallel
 from milepost.trainer.stage.active import ActiveStage, new_model
-from milepost.trainer.stage.proof import require_resumable
 from milepost.trainer.stage.warm_start import warm_start
 
 logger = Logger(__name__)
@@ -80,14 +80,14 @@ def log_eval_modules(model: nn.Module, optimized: Collection[torch.Tensor]) -> N
 
 
 def _grow(grow: Callable[[Any, Any], object], old_model: nn.Module, model: nn.Module) -> None:
-    rehearsal = Rehearsal({MODEL: model})
+    as_built = DryRestore({MODEL: model})
     with explicit_eval.recording():
         result = grow(old_model, model)
     require(
         not isinstance(result, nn.Module) or result in model.modules(),
         "grow must change the new model in place. A model that it returns would be lost.",
     )
-    require_resumable(rehearsal, {MODEL: model})  # A resume builds the model without `grow`.
+    rehearse(as_built, {MODEL: model})  # A resume builds the model without `grow`.
 
 
 def _copy_what_fits(old_model: nn.Module, model: nn.Module, *, warns: bool) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import milepost as mp
-from milepost.integrations import hosting
+from milepost.lifecycle import identity
 from milepost.scrubbing import has_mask, map_leaves, unset_credential, without_secrets
 
 _OWNERS: Any = (pl.LightningModule, pl.LightningDataModule)
@@ -112,7 +112,7 @@ def describe_each(hparams: Any) -> dict[str, str]:
 
 def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """How two results of `describe_each` differ, in words."""
-    return hosting.changes(*({k: _literal(v) for k, v in each.items()} for each in (before, now)))
+    return identity.changes(*({k: _literal(v) for k, v in each.items()} for each in (before, now)))
 
 
 def _literal(text: str) -> Any:

@@ -1,0 +1,248 @@
+"""One small training, written for each way in: 12 steps, a save every 4, and a row every 2.
+
+Each way's `train` calls `acts[step]`, if there is one, after that step's update and before the step
+has ended. It returns the last weights.
+"""
+
+import functools
+import logging
+import multiprocessing
+import os
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import milepost as mp
+from milepost.run.directory import RunDirectory
+from milepost.run.metrics_log import read_metrics
+from milepost.run.reading.plain_status import describe_plain
+from milepost.run.reading.run_status import describe_run
+from milepost.storage import locate
+from tests.support import Crash, exit_code
+from tests.tasks import Points
+
+STEPS, BATCH = 12, 4
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+
+    def forward(self, x, y, index=None):
+        return {"loss": nn.functional.mse_loss(self.layers(x), y)}
+
+
+class Resized(Net):
+    """Resizes a parameter in its first step, so that a new model could not load it."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(2))
+
+    def forward(self, x, y, index=None):
+        self.table.data = torch.zeros(3)
+        return super().forward(x, y)
+
+
+def crash():
+    raise Crash
+
+
+def in_a_child(function):
+    """Returns the exit code of a fork of this process, which has any host imported already."""
+    return exit_code(start_child(function))
+
+
+def start_child(function):
+    def run():
+        os.setsid()
+        sys.exit(function() and 0)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    return process
+
+
+class Way:
+    def __init__(self, folder):
+        self.folder = self.checkpoints = folder
+
+    def saved_steps(self):
+        return [found.step for found in mp.checkpoints(self.checkpoints) if found.step]
+
+    def losses(self):
+        rows = read_metrics(locate(self.checkpoints))
+        return [(row["step"], row["loss"]) for row in rows if "loss" in row]
+
+    def logged_steps(self):
+        return [step for step, _ in self.losses() if step % 2 == 0]
+
+    def facts(self):
+        return describe_plain(locate(self.folder))
+
+    def go_back_and_crash(self, **options):
+        """Gets past step 8, goes back to step 4, and fails in step 7."""
+        self.train(**options)
+        self.train({7: crash}, back_to=4, **options)
+
+    @property
+    def trackers(self):
+        return self.folder / ".milepost"
+
+
+class OwnLoop(Way):
+    def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
+        model = net()
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        state = {"model": model, "optimizer": optimizer, "rng": mp.RNG()}
+        options |= {"every": mp.Every(steps=4), "log": mp.Logging(2, to=to)}
+        with mp.Checkpointer(self.folder, **options) as saver:
+            done = saver.resume(state, step=back_to)
+            rest = range(BATCH * done, BATCH * STEPS)
+            points, seeds = Points(BATCH * STEPS), torch.Generator()
+            loader = DataLoader(points, BATCH, sampler=rest, num_workers=workers, generator=seeds)
+            for step, batch in enumerate(loader, done + 1):
+                optimizer.zero_grad()
+                (loss := model(**batch)["loss"]).backward()
+                optimizer.step()
+                dict(acts).get(step, int)()
+                saver.maybe_save(step, state, {"loss": loss})
+        return model.state_dict()
+
+
+@dataclass(frozen=True)
+class Task(mp.Task):
+    is_resized: bool = False
+    workers: int = 0
+    poison: tuple[int, ...] = ()
+
+    def build_model(self):
+        return Resized() if self.is_resized else Net()
+
+    def build_optimizer(self, model):
+        return torch.optim.AdamW(model.parameters(), 0.01)
+
+    def build_data(self, split):
+        return DataLoader(
+            Points(BATCH * STEPS, poison=self.poison), BATCH, num_workers=self.workers
+        )
+
+    def loss(self, model, batch):
+        return model(**batch)["loss"]
+
+
+class Experiment(Way):
+    def __init__(self, folder):
+        self.folder, self.checkpoints = folder, folder / "train"
+
+    def train(self, acts=(), *, net=Net, workers=0, to=(), poison=(), mirror=None, **options):
+        experiment = mp.Experiment(
+            Task(net is Resized, workers, poison),
+            STEPS,
+            save=mp.Every(steps=4),
+            log=mp.Logging(2, to=to),
+            mirror=mirror and str(mirror),
+            divergence=mp.Divergence(1, skip_steps=6),
+            **options,
+        )
+
+        def act(result):
+            dict(acts).get(result.step, int)()
+
+        with mp.Trainer(experiment, self.folder, hooks=[act]) as trainer:
+            trainer.train()
+            return trainer.model.state_dict()
+
+    def facts(self):
+        return describe_run(RunDirectory(self.folder))
+
+    def go_back_and_crash(self, **options):
+        """A Trainer goes back by itself, when the batch of step 10 makes it diverge."""
+        visits = iter([int, crash])
+        self.train = functools.partial(self.train, poison=(9 * BATCH,))
+        self.train({7: lambda: next(visits)()}, **options)
+
+    @property
+    def trackers(self):
+        return self.folder
+
+
+class Transformers(Way):
+    def __init__(self, folder):
+        import milepost.integrations.transformers  # noqa: F401
+
+        super().__init__(folder)
+
+    def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
+        import transformers
+
+        from milepost.integrations.transformers import Trainer
+
+        class Acting(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                dict(acts).get(state.global_step, int)()
+
+        arguments = transformers.TrainingArguments(
+            self.folder,
+            max_steps=STEPS,
+            per_device_train_batch_size=BATCH,
+            save_steps=4,
+            logging_steps=2,
+            dataloader_num_workers=workers,
+            disable_tqdm=True,
+            use_cpu=True,
+        )
+        options |= {"callbacks": [Acting()], "log": mp.Logging(to=to)}
+        trainer = Trainer(net(), arguments, train_dataset=Points(BATCH * STEPS), **options)
+        trainer.train(back_to and str(self.folder / f"ckpt-{back_to:08d}"))
+        return trainer.model.state_dict()
+
+
+class Lightning(Way):
+    def __init__(self, folder):
+        import milepost.integrations.lightning  # noqa: F401
+
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        super().__init__(folder)
+
+    def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
+        import lightning.pytorch as pl
+
+        from milepost.integrations.lightning import Trainer
+
+        class Module(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = net()
+
+            def training_step(self, batch):
+                self.log("loss", loss := self.net(**batch)["loss"])
+                return loss
+
+            def on_train_batch_end(self, *_):
+                dict(acts).get(self.global_step, int)()
+
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters(), 0.01)
+
+        saving = pl.callbacks.ModelCheckpoint(self.folder, every_n_train_steps=4, save_top_k=-1)
+        trainer = Trainer(
+            max_epochs=1,
+            callbacks=[saving],
+            log_every_n_steps=2,
+            log=mp.Logging(to=to),
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            **options,
+        )
+        loader = DataLoader(Points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
+        with mock.patch.dict(os.environ):
+            trainer.fit(Module(), loader, ckpt_path=back_to and self.folder / f"ckpt-{back_to:08d}")
+        return trainer.lightning_module.state_dict()
