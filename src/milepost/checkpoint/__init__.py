@@ -1,16 +1,21 @@
-"""The checkpoint store. Other packages import only the names here, and no module inside it.
+"""The checkpoint store: saves a training state, keeps a directory of such saves, and reads them.
 
-Listing, leasing and verifying work without torch, so what needs torch is imported on first use.
+`writer` saves through `save/`, and `checkpoint` restores through `load/`. `state/` says what a
+state may hold, `format/` how it lies on disk, and `layouts/` opens other tools' files too.
+`directory/` has the lock, retention and recovery, and `mirror/` the copy in a second place.
+
+Other packages import only the names here, and no module inside the store. Listing, leasing and
+verifying work without torch, so what needs torch is imported on first use.
 """
+
+# Every name that is imported here is exported, so no `__all__` lists them again.
+# mypy: implicit-reexport
+# ruff: noqa: F401
 
 import importlib
 from typing import TYPE_CHECKING
 
-from milepost.checkpoint.checkpoint import (
-    Checkpoint,
-    checkpoint_at,
-    newest_first,
-)
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory.leases import Lease, leasing, register_follower
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
 from milepost.checkpoint.directory.preservation import best_step
@@ -18,7 +23,7 @@ from milepost.checkpoint.directory.pruning import SLIMMED, plan_pruning, prune
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
-from milepost.checkpoint.format.manifest import amend_values, decode_scores, encode_scores
+from milepost.checkpoint.format.manifest import amend_values, encode_scores
 from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
 from milepost.checkpoint.layouts.foreign import HuggingFaceLayout, TorchSaveLayout
 from milepost.checkpoint.layouts.native import find_manifest
@@ -54,71 +59,6 @@ if TYPE_CHECKING:
     )
     from milepost.checkpoint.writer import CheckpointWriter, Outcome
 
-__all__ = [
-    "MANIFEST",
-    "ORIGIN",
-    "SLIMMED",
-    "Checkpoint",
-    "CheckpointFacts",
-    "CheckpointMetrics",
-    "CheckpointWriter",
-    "Companion",
-    "DirectoryView",
-    "DryRestore",
-    "EvaluationPoint",
-    "Every",
-    "HuggingFaceLayout",
-    "Keep",
-    "Lease",
-    "MirrorTarget",
-    "Mode",
-    "Outcome",
-    "Overlap",
-    "ScoreName",
-    "StateIndex",
-    "TorchSaveLayout",
-    "Watcher",
-    "amend_values",
-    "best_step",
-    "check_follower_name",
-    "check_state",
-    "checkpoint_at",
-    "checkpoints",
-    "compare",
-    "convert",
-    "copy_checkpoints",
-    "decode_scores",
-    "digest_of",
-    "directory_of",
-    "encode_scores",
-    "expect_writer",
-    "find_manifest",
-    "folder_name",
-    "hand_over",
-    "is_mirror_ahead",
-    "is_one_checkpoint",
-    "is_record",
-    "is_restored_in_place",
-    "is_stateful",
-    "leasing",
-    "locate_mirror",
-    "newest_first",
-    "note_writer_finished",
-    "outline",
-    "plan_pruning",
-    "prune",
-    "real_path",
-    "register_follower",
-    "repair",
-    "require_fitting_adapter",
-    "resolve",
-    "resolve_all",
-    "step_of",
-    "walk",
-    "watch",
-    "writer_state",
-]
-
 _WITH_TORCH = {
     "writer": ["CheckpointWriter", "Outcome"],
     "inspection": ["compare", "digest_of", "outline"],
@@ -138,7 +78,7 @@ _WITH_TORCH = {
     ],
 }
 
-if not TYPE_CHECKING:  # Or type checkers would accept any name.
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
 
     def __getattr__(name: str) -> object:
         for module, names in _WITH_TORCH.items():
