@@ -269,7 +269,7 @@ class DirectoryOwner:
     def _lower_reached(self, step: int) -> None:
         """Call it before checkpoints are removed. Otherwise they would seem lost after a kill."""
         if step < (self._status.get("reached") or 0):
-            self._status["reached"] = step
+            self._status["reached"] = max(0, step)
             self._heartbeat.beat(durable=True)
 
     def release(self, state: WriterState) -> None:
