@@ -201,7 +201,19 @@ def test_going_back_abandons_the_later_steps_in_the_mirror_too(way, tmp_path, is
     taken = []
     way.train({n: lambda n=n: taken.append(n) for n in range(13)}, mirror=tmp_path / "far")
     assert taken == list(range(5, 13))
-    assert way.logged_steps()[-4:] == EVERY_ROW[-4:]
+    assert way.logged_steps() == EVERY_ROW
+
+
+def test_a_new_machine_gets_the_log_and_the_earlier_attempts_from_the_mirror(way, tmp_path):
+    for step in (7, 11):
+        with pytest.raises(Crash):
+            way.train({step: crash}, mirror=tmp_path / "far")
+        shutil.rmtree(way.folder)
+    way.train(mirror=tmp_path / "far")
+    for side in (way, type(way)(tmp_path / "far")):
+        assert side.logged_steps() == EVERY_ROW
+        assert side.losses() == way.losses()
+        assert side.facts()["restarts"] == 2
 
 
 def test_a_state_that_could_not_be_resumed_is_refused_after_its_first_step(way):

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import milepost as mp
-from milepost import mirroring
 from milepost.run.directory import RunDirectory
 from milepost.run.metrics_log import read_metrics
+from milepost.run.mirrored_run import run_to_resume
 from milepost.storage import locate
 from tests.support import (
     Crash,
@@ -212,7 +212,7 @@ def test_an_original_takes_no_record_of_a_copy_that_got_its_mirror(near, far, tm
     copy, away = shutil.copytree(near, tmp_path / "copy"), near.rename(tmp_path / "away")
     assert command(*LINE, copy, "--steps", 8, "--task.lr", 0.3, "--allow-change", "task.lr") == 0
     record = (away.rename(near) / "run.json").read_text()
-    assert mirroring.leading(RunDirectory(near), replace(regress, mirror=far)).root.path == near
+    assert run_to_resume(RunDirectory(near), far).root.path == near
     assert command(*LINE, near) != 0
     assert "are copies of one directory" in capsys.readouterr().err
     assert ((near / "run.json").read_text(), saved_steps(near)) == (record, [0, 4])

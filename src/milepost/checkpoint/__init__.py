@@ -29,8 +29,8 @@ from milepost.checkpoint.layouts.foreign import HuggingFaceLayout, TorchSaveLayo
 from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.history import real_path
-from milepost.checkpoint.mirror.readonly import hand_over, is_mirror_ahead
-from milepost.checkpoint.mirror.target import Companion, MirrorTarget, locate_mirror
+from milepost.checkpoint.mirror.readonly import is_mirror_ahead, send_without_writer
+from milepost.checkpoint.mirror.target import MirrorTarget, locate_mirror
 from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
 from milepost.checkpoint.resolver import (
     checkpoints,
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint.inspection import compare, digest_of, outline
     from milepost.checkpoint.load.peft_adapters import require_fitting_adapter
     from milepost.checkpoint.load.tree import ORIGIN
+    from milepost.checkpoint.mirror.file_rules import Check, CheckpointRule, FileRule, RecordRule
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
     from milepost.checkpoint.schedule_free import EvaluationPoint
     from milepost.checkpoint.state.parts import (
@@ -65,6 +66,7 @@ _WITH_TORCH = {
     "conversion": ["convert"],
     "load.peft_adapters": ["require_fitting_adapter"],
     "load.tree": ["ORIGIN"],
+    "mirror.file_rules": ["Check", "CheckpointRule", "FileRule", "RecordRule"],
     "mirror.transfer": ["copy_checkpoints"],
     "dry_restore": ["DryRestore"],
     "schedule_free": ["EvaluationPoint"],

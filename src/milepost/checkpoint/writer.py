@@ -21,7 +21,7 @@ from typing import Any, Literal, Self, get_args
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.metrics import CheckpointMetrics
-from milepost.checkpoint.mirror.locations import Places
+from milepost.checkpoint.mirror.destinations import Places
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.policy import Keep, Overlap
 from milepost.checkpoint.save.commit import Save, explain_failure
@@ -82,7 +82,8 @@ class CheckpointWriter:
     """Holds a directory's lock, saves states there in the background, and restores the newest.
 
     A save first copies the state, and then writes the copy on a thread. Leaving the `with` block
-    waits for that, and raises its error. The arguments are those of `milepost.Checkpointer`.
+    waits for that, and raises its error. The arguments are those of `milepost.Checkpointer`,
+    except that `mirror` has been located already.
     """
 
     def __init__(
@@ -96,7 +97,7 @@ class CheckpointWriter:
         label: str = "checkpoint",
         collective: bool = True,
         memory: int | None = None,
-        mirror: Place | MirrorTarget | None = None,
+        mirror: MirrorTarget | None = None,
         in_order: bool = True,
     ) -> None:
         require(isinstance(keep, Keep), "keep must be like Keep(last=3).")

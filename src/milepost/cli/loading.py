@@ -64,9 +64,9 @@ def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Exper
     experiment, here = named_experiment(options, run), os.getcwd()
     _enter_recorded_directory(options, experiment, run)
     if experiment.mirror:
-        from milepost.mirroring import leading
+        from milepost.run.mirrored_run import run_to_resume
 
-        if (ahead := leading(run, experiment)) is not run:
+        if (ahead := run_to_resume(run, experiment.mirror)) is not run:
             with contextlib.chdir(here):  # The command line's own paths hold there.
                 return named_experiment(options, ahead)
     return experiment

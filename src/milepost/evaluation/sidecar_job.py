@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from milepost import mirroring
 from milepost.checkpoint import Checkpoint, DirectoryView, checkpoints
 from milepost.device import accelerator
 from milepost.device.cuda import SoleGpu
@@ -52,14 +51,15 @@ from milepost.export.best import export_if_best, repair_best
 from milepost.export.best_pretrained import BestPretrained, rehearse
 from milepost.export.checkpoint_choice import WhichCheckpoint, is_own, leased_checkpoint
 from milepost.export.graph import graph_text
-from milepost.export.withdrawing import withdraw_best
 from milepost.log import Logger
+from milepost.run import mirrored_run
 from milepost.run.consistency import repair_writer_status
 from milepost.run.directory import Job, RunDirectory
 from milepost.run.job_status import JobStatus, read_status
 from milepost.run.records import write_report
 from milepost.run.score_writer import ScoreWriter, log_end_of_evaluation, restore_note
 from milepost.run.scores import ScoreHistory, scored_steps
+from milepost.run.withdrawing import withdraw_best
 from milepost.scrubbing import escape_surrogates
 from milepost.storage.retry import retrying
 from milepost.trackers.supervisor import Trackers
@@ -129,7 +129,9 @@ def run_sidecar(
         stack.enter_context(JobStatus(run, job.name))
         stack.callback(work.close)
         # A mirror's scores go back to the run, whose own jobs send them on.
-        trackers.start(run, () if mirroring.is_mirror(run, experiment) else experiment.log.to)
+        trackers.start(
+            run, () if mirrored_run.is_mirror(run, experiment.mirror) else experiment.log.to
+        )
         follower = Follower(
             run.train,
             job.name,
@@ -147,7 +149,7 @@ def run_sidecar(
             # A damaged checkpoint that the trainer has since taken back no longer matters.
             (history := ScoreHistory(run.sidecar(job.name))).read()
             refuse_incomplete_ranking(job.name, run, follower.unscorable & history.failed_steps())
-    mirroring.hand_over(run, experiment, [job.name])
+    mirrored_run.send_late_results(run, experiment.mirror, [job.name])
     if not count:
         if strict:
             raise MilepostError(f"{job.name} found no new checkpoint to score in {run}.")

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from milepost import mirroring
 from milepost.checkpoint import (
     Checkpoint,
     CheckpointWriter,
@@ -28,12 +27,14 @@ from milepost.experiment.config import changes, epoch_length, params
 from milepost.experiment.early_stopping import EarlyStopping, Stop, Verdict
 from milepost.experiment.experiment import Experiment
 from milepost.export.best import export_last
-from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.log import Logger
+from milepost.run import mirrored_run
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import read_status, status_file
 from milepost.run.scores import scored_steps
 from milepost.run.training_log import TrainingLog
+from milepost.run.withdrawing import has_later_results, set_aside_after
+from milepost.trackers import supervisor
 
 logger, waiting_logger = Logger(__name__), Logger(WAITING_LOGGER)
 
@@ -48,7 +49,7 @@ class SidecarEarlyStop:
         self._run, self._experiment = run, experiment
         self._rule = EarlyStopping(run, experiment)
         self._params = params.recorded(experiment)
-        self._is_mirror = mirroring.is_mirror(run, experiment)
+        self._is_mirror = mirrored_run.is_mirror(run, experiment.mirror)
         self._awaited = ""
         """What the follower waits for, since it has left a checkpoint alone."""
 
@@ -147,12 +148,15 @@ class SidecarEarlyStop:
         """Leaves the run as a trainer does that learns of the stop in time."""
         run, experiment = self._run, epoch_length.with_recorded_epoch(self._experiment, self._run)
         logger.info("%s ends at step %d: %s.", run, stop.step, stop.reason)
+        mirror = None if self._is_mirror else experiment.mirror
         with CheckpointWriter(
             run.train,
             keep=DirectoryView(run.train).keep() or experiment.retention,
             label=_LABEL,
             collective=False,
-            mirror=None if self._is_mirror else mirroring.target_of(run, experiment),
+            mirror=mirrored_run.mirror_target(
+                run, mirror, fetches_trackers=not supervisor.is_managed()
+            ),
         ) as checkpointer:
             set_aside_after(run, checkpointer, stop.step)
             if experiment.export.every_steps:

@@ -29,10 +29,10 @@ from milepost.export.checkpoint_choice import (
     load_model,
     scores_by_step,
 )
-from milepost.export.withdrawing import retry_while_locked
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.scores import ScoreHistory
+from milepost.run.withdrawing import retry_while_locked
 from milepost.runtime.distributed import Ranks
 
 logger = Logger(__name__)

@@ -18,15 +18,15 @@ from milepost.checkpoint import Checkpoint
 from milepost.errors import MilepostError, UsageError
 from milepost.experiment import builders
 from milepost.experiment.experiment import Experiment
-from milepost.export import publishing
 from milepost.export.best import best_export
 from milepost.export.checkpoint_choice import cpu_context, load_model
 from milepost.export.draft import Draft
 from milepost.export.formats.pretrained import holds_pretrained, write_pretrained
 from milepost.export.verification import summarize_error
-from milepost.export.withdrawing import retry_while_locked
 from milepost.log import Logger
+from milepost.run import publishing
 from milepost.run.directory import RunDirectory
+from milepost.run.withdrawing import retry_while_locked
 from milepost.tensors import wrappers
 
 logger = Logger(__name__)

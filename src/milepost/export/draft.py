@@ -16,10 +16,10 @@ from milepost.export.formats.onnx_programs import write_onnx
 from milepost.export.formats.plain_weights import write_weights
 from milepost.export.formats.pretrained import Builder, write_pretrained
 from milepost.export.graph import quietly
-from milepost.export.publishing import RECORD
 from milepost.export.signatures import NamedSignature
 from milepost.export.verification import summarize_error
 from milepost.log import Logger
+from milepost.run.publishing import RECORD
 
 logger = Logger(__name__)
 

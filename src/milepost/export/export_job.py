@@ -16,7 +16,6 @@ from milepost.experiment import builders
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.extra_state import restore_extra_state
-from milepost.export import publishing
 from milepost.export.checkpoint_choice import (
     WhichCheckpoint,
     cpu_context,
@@ -27,6 +26,7 @@ from milepost.export.draft import Draft
 from milepost.export.formats import onnx_programs
 from milepost.export.signatures import gather_signatures
 from milepost.log import Logger
+from milepost.run import publishing
 from milepost.run.directory import RunDirectory
 from milepost.storage import Location, Place, locate
 from milepost.tensors import modes

@@ -11,8 +11,8 @@ from milepost.experiment.builders import PROGRESS
 from milepost.experiment.config import epoch_length, params, provenance, run_record
 from milepost.experiment.experiment import Experiment
 from milepost.export.checkpoint_choice import WhichCheckpoint, leased_checkpoint
-from milepost.mirroring.logs import copy_logs
 from milepost.run.directory import RunDirectory
+from milepost.run.mirrored_run import copy_log
 from milepost.run.score_journal import Journal
 from milepost.run.score_writer import ScoreWriter
 from milepost.scrubbing import without_secrets
@@ -134,7 +134,7 @@ def _scrub_parameters(parts: dict[str, Any]) -> None:
 def _copy_history(
     experiment: Experiment, old: RunDirectory, new: RunDirectory, step: int, rollbacks: Any
 ) -> None:
-    copy_logs(old.train, new.train, step)
+    copy_log(old, new, step)
     for job in old.sidecar_names():
         journal = Journal(old.sidecar(job))
         journal.read()

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from milepost import mirroring
 from milepost.checkpoint import checkpoint_at, expect_writer, register_follower
 from milepost.device import accelerator
 from milepost.errors import DivergedError, Interrupted, require, require_count
@@ -34,7 +33,7 @@ from milepost.launch.job_processes import (
     supervise,
 )
 from milepost.launch.jobs import default_jobs, run_job
-from milepost.mirroring.files import fetch_records
+from milepost.run import mirrored_run
 from milepost.run.directory import Job, RunDirectory, parse_job
 from milepost.run.job_status import read_status
 from milepost.run.metrics_log import numbers_of, read_metrics
@@ -109,8 +108,10 @@ class RunnerManager:
         allow_change: Collection[str] = (),
     ) -> None:
         self._run, self._trial, self._allow_change = RunDirectory(run_dir), trial, allow_change
-        is_settled = experiment.origin or mirroring.is_mirror(self._run, experiment)
-        recorded_in = self._run if is_settled else mirroring.leading(self._run, experiment)
+        is_settled = experiment.origin or mirrored_run.is_mirror(self._run, experiment.mirror)
+        recorded_in = (
+            self._run if is_settled else mirrored_run.run_to_resume(self._run, experiment.mirror)
+        )
         self.experiment = run_record.experiment_to_run(experiment, recorded_in, trial, allow_change)
 
     def run(
@@ -241,7 +242,7 @@ class RunnerManager:
             formats=formats,
             output=output,
         )
-        mirroring.hand_over(self._run, self.experiment)
+        mirrored_run.send_late_results(self._run, self.experiment.mirror)
         return paths
 
     def _choose_jobs(self, jobs: Iterable[str] | str | None) -> list[Job]:
@@ -269,14 +270,14 @@ class RunnerManager:
                 ranking.check_jobs(experiment, run, has_trial=bool(self._trial))
             elif job.kind != "controller":
                 accelerator.for_sidecar(experiment.options_of(job).device, experiment.device)
-        ahead = mirroring.leading(run, experiment) if trains else run
+        ahead = mirrored_run.run_to_resume(run, experiment.mirror) if trains else run
         record = run_record.plan_record(
             ahead, experiment, threads=cores.trainer_threads(), allow_change=self._allow_change
         )
         if trains:
             expect_writer(run.train, experiment.retention)
         if ahead is not run:  # The trackers start before the trainer has fetched anything.
-            fetch_records(ahead, run, with_trackers=True)
+            mirrored_run.fetch_records(ahead, run)
         # Only a new run is recorded here. The trainer records a change once it has resumed with it.
         if not run.read_record():
             run.root.make_folder()

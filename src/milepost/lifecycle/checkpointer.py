@@ -13,7 +13,6 @@ from milepost.checkpoint import (
     DirectoryView,
     Every,
     Keep,
-    MirrorTarget,
     Outcome,
     Overlap,
 )
@@ -74,7 +73,7 @@ class Checkpointer:
         label: str = "checkpoint",
         collective: bool = True,
         memory: int | None = None,
-        mirror: Place | MirrorTarget | None = None,
+        mirror: Place | None = None,
         take_over: bool = False,
         in_order: bool = True,
         log: Logging = Logging(),  # noqa: B008

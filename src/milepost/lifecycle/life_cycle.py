@@ -49,9 +49,11 @@ from milepost.lifecycle.writer_registry import Registration
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
+from milepost.run.mirrored_run import mirror_target
 from milepost.run.training_log import TrainingLog
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.signals import KeyboardInterrupted, Signals, is_main_thread
+from milepost.storage import Place
 from milepost.tensors import buffers
 from milepost.trackers import supervisor
 
@@ -95,21 +97,33 @@ class LifeCycle:
         log: Logging,
         listeners: Iterable[object] = (),
         leave: Callable[[], None] | None = None,
+        mirror: Place | None = None,
+        look_back: int = 0,
         **options: Any,
     ) -> None:
         """Takes the directory, with a CheckpointWriter that gets `listeners` and the `options`.
 
         The directory is freed if `owner`, the way in, is dropped unclosed. `leave` is its method
-        that a newer writer calls to take over, which by default closes this life cycle.
+        that a newer writer calls to take over, which by default closes this life cycle. A new
+        machine fetches the last `look_back` steps from the `mirror`, and not only the newest.
         """
         require(every is None or isinstance(every, Every), "every must be like Every(steps=500).")
         require(isinstance(log, Logging), 'log must be like Logging(to=("wandb",)).')
-        self._tracker_names, self._has_mirror = log.to, options.get("mirror") is not None
+        self._tracker_names, self._has_mirror = log.to, mirror is not None
         if log.to:
             with closing(Ranks(alone=not options.get("collective", True))) as ranks:
                 ranks.on_first(lambda: supervisor.check_setup(log.to))
+        target = mirror_target(
+            self.run,
+            mirror,
+            is_hosted=self._way_in == "plug-in",
+            fetches_trackers=not supervisor.is_managed(),  # A manager has fetched them already.
+            look_back=look_back,
+        )
         with self._waiting_for_mirror():
-            writer = CheckpointWriter(self.run.train, listeners=[*listeners, self.log], **options)
+            writer = CheckpointWriter(
+                self.run.train, listeners=[*listeners, self.log], mirror=target, **options
+            )
         self.writer, self.ranks, self.schedule = writer, writer.ranks, SaveSchedule(every, writer)
         self.attempt = Attempt(self.run, self.stopwatch, self.watch, writer.metrics)
         self.registration = Registration(

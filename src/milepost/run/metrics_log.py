@@ -121,6 +121,11 @@ def log_folders(run: RunDirectory) -> list[Location]:
     return [run.own, run.train] if run.is_plain else [run.train]
 
 
+def is_our_row(text: bytes, *, is_hosted: bool) -> bool:
+    """Returns whether a line in a plain directory's log is Milepost's, and not the program's."""
+    return bool(_OUR_ROW.fullmatch(text) or (is_hosted and _PLUG_INS_ROW.fullmatch(text)))
+
+
 def folder_to_log_in(run: RunDirectory, *, is_hosted: bool) -> Location:
     """Returns the folder of the log that Milepost writes.
 
@@ -131,9 +136,9 @@ def folder_to_log_in(run: RunDirectory, *, is_hosted: bool) -> Location:
         return run.train
     if any(_texts(run.own)):
         return run.own
-    forms, has_ours = [_OUR_ROW, *[_PLUG_INS_ROW] * is_hosted], False
+    has_ours = False
     for text in _texts(run.train):
-        if any(form.fullmatch(text) for form in forms):
+        if is_our_row(text, is_hosted=is_hosted):
             has_ours = True
         elif not _TORN_ROW.fullmatch(text):
             return run.own

@@ -57,7 +57,7 @@ def withdraw_scores(run: RunDirectory, last_step: int) -> None:
                 writer.catch_up()
 
     catch_up()  # An earlier release's scores must enter the journal first, to count as older.
-    Withdrawals.add(run.root, last_step)
+    Withdrawals.add(run.own, last_step)
     catch_up()
 
 

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from milepost.checkpoint import newest_first
 from milepost.data import rng
 from milepost.errors import DivergedError, Interrupted, MilepostError, require
-from milepost.export.withdrawing import has_later_results, set_aside_after
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
+from milepost.run.withdrawing import has_later_results, set_aside_after
 from milepost.trainer.duties.divergence import LossCheck, WeightCheck
 from milepost.trainer.duties.duty import Due, Duty, Fault, Progress, Step
 from milepost.trainer.duties.epochs import EpochCheck

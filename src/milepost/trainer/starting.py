@@ -1,19 +1,39 @@
 """Brings a run's records in line with a new start of its trainer. Only the first rank does this."""
 
+from typing import Any
+
 from milepost.checkpoint import CheckpointWriter, DirectoryView, checkpoints
+from milepost.errors import first_few
 from milepost.experiment.config import changes, params, run_record, secrets
 from milepost.experiment.experiment import Experiment
-from milepost.export.withdrawing import withdraw_after
 from milepost.log import Logger
 from milepost.run import consistency
 from milepost.run.directory import RunDirectory, RunRecord, steps_of
 from milepost.run.metrics_log import MetricsLog, read_metrics
 from milepost.run.records import write_report
+from milepost.run.withdrawing import withdraw_after
 from milepost.trackers import supervisor
 
 logger = Logger(__name__)
 
 _EVALUATING = ("eval.every_steps", "eval.every_epochs")
+
+
+def recorded_params(run: RunDirectory) -> dict[str, Any]:
+    """Returns the recorded parameters that affect learning, or none if `run.json` can't be read."""
+    return changes.learning_params((run.record_file.read_record() or {}).get("params", {}))
+
+
+def warn_of_fetched_params(run: RunDirectory, before: dict[str, Any]) -> None:
+    """Warns if the mirror's record has replaced the `recorded_params` that the run had `before`."""
+    now = recorded_params(run)
+    keys = [key for key in changes.changed_keys(before, now) if key not in changes.LENGTH]
+    if before and now and keys:
+        logger.notice(
+            "%s resumes from its mirror, where another directory has trained it with other "
+            "parameters: %s.",
+            *(run, first_few([changes.describe(k, before.get(k), now.get(k)) for k in keys], 5)),
+        )
 
 
 def check_remains(run: RunDirectory) -> None:

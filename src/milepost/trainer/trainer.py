@@ -17,7 +17,6 @@ import torch
 from torch import nn
 
 from milepost import checkpoint as store
-from milepost import mirroring
 from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome
 from milepost.data.rng import RNG
 from milepost.errors import require, require_count
@@ -35,6 +34,7 @@ from milepost.lifecycle.writer_registry import take_over_from_idle
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.job_status import ending
+from milepost.run.mirrored_run import run_to_resume
 from milepost.runtime.distributed import Ranks
 from milepost.storage import Place
 from milepost.tensors import modes, wrappers
@@ -82,7 +82,7 @@ class Trainer:
         if take_over:
             take_over_from_idle(run.train)
         # A command has applied the recorded overrides already.
-        recorded_in = run if experiment.origin else mirroring.leading(run, experiment)
+        recorded_in = run if experiment.origin else run_to_resume(run, experiment.mirror)
         self.experiment = experiment = run_record.with_recorded_overrides(
             experiment, recorded_in, trial, allow_change
         )
@@ -108,14 +108,13 @@ class Trainer:
         cycle.watch.meet_ranks()
         ranks = cycle.resources.enter_context(closing(Ranks(shares=job.world_size)))
         self.experiment = experiment = setup.measured(self.experiment, job, ranks)
-        mirror = mirroring.target_of(run, experiment)
         own_trial = trial if ranks.is_first else None
         self._context = TrainerContext(
             experiment, job, ranks, cycle.stopwatch, allow_change, own_trial
         )
         ranks.on_first(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
         ranks.on_first(lambda: setup.refuse_misplaced_checkpoint(run, experiment))
-        if mirror:
+        if experiment.mirror:
             setup.require_same_parameters(experiment, ranks)
         plan_record = partial(
             run_record.plan_record,
@@ -124,7 +123,7 @@ class Trainer:
             world_size=ranks.size,
             allow_change=allow_change,
         )
-        record = ranks.on_first(lambda: plan_record(mirroring.leading(run, experiment)))
+        record = ranks.on_first(lambda: plan_record(run_to_resume(run, experiment.mirror)))
         self._threads: int = record["threads"]
         self._generators: dict[str, Any] | None = None
         """The training's random generators, kept here while the caller's code runs."""
@@ -133,6 +132,9 @@ class Trainer:
         self._is_active = False
         self._is_torn = False
         """Whether `train` may have left a step half done. Such a state must never be saved."""
+        params_before = (
+            starting.recorded_params(run) if experiment.mirror and ranks.is_first else {}
+        )
         cycle.open(
             self,
             every=None if experiment.save.epochs else experiment.save,
@@ -142,12 +144,14 @@ class Trainer:
             keep=experiment.retention,
             overlap=experiment.overlap,
             memory=experiment.save_memory,
-            mirror=mirror,
+            mirror=experiment.mirror,
+            look_back=experiment.divergence.rollbacks * experiment.divergence.skip_steps,
         )
         cycle.writer.checks_metric = False  # The scoring does, and it knows of stages.
         cycle.attempt.facts = {"steps": experiment.steps, "stages": len(experiment.stages)}
         try:
-            if mirror:  # It may have answered only now.
+            if experiment.mirror:  # It may have answered only now.
+                ranks.on_first(lambda: starting.warn_of_fetched_params(run, params_before))
                 record = ranks.on_first(lambda: plan_record(run))
                 self._threads = record["threads"]
             ranks.on_first(lambda: self._begin_attempt(run, record))

@@ -6,7 +6,7 @@ from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.directory.writer_status import read_status, recorded_mirror, writer_state
 from milepost.checkpoint.mirror import history
 from milepost.checkpoint.mirror.history import Conflict, History
-from milepost.checkpoint.mirror.marks import NoteExchange
+from milepost.checkpoint.mirror.note_exchange import NoteExchange
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.mirror.timeouts import FIRST_ANSWER_SECONDS, limit, start_call
 from milepost.storage import Location
@@ -34,7 +34,7 @@ def is_mirror_ahead(root: Location, target: MirrorTarget) -> bool:
         return False
 
 
-def hand_over(root: Location, target: MirrorTarget) -> None:
+def send_without_writer(root: Location, target: MirrorTarget) -> None:
     """Sends the scores that were made after the writer had ended.
 
     Raises OSError, or LockedError where the mirror is that of a copy of the directory.
@@ -57,7 +57,7 @@ def hand_over(root: Location, target: MirrorTarget) -> None:
         step = theirs[-1].step if theirs else None
 
         def send_files() -> None:
-            target.companion.send(step, lambda: None)
+            target.send_files(step, lambda: None)
 
         send_files()
         NoteExchange(root, far, send_files).exchange_all(ours, theirs, thorough=True)

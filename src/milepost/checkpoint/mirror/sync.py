@@ -17,13 +17,13 @@ from milepost.checkpoint.directory.writer_status import WriterState
 from milepost.checkpoint.format import names
 from milepost.checkpoint.mirror import history
 from milepost.checkpoint.mirror.history import Conflict, History, Turn
-from milepost.checkpoint.mirror.marks import NoteExchange
+from milepost.checkpoint.mirror.note_exchange import NoteExchange
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.mirror.transfer import Receiver
 from milepost.checkpoint.policy import Keep, ScoreName
 from milepost.errors import DamagedError, LockedError, SaveError, VanishedError
 from milepost.log import Logger
-from milepost.storage import LapsedLockError
+from milepost.storage import LapsedLockError, Location
 
 logger = Logger(__name__)
 
@@ -39,7 +39,7 @@ class Pair:
         self, own: History, owner: DirectoryOwner, target: MirrorTarget, keep: Keep, label: str
     ) -> None:
         self._history, self.near, self.far = own, own.root, target.checkpoints
-        self._target, self._companion = target, target.companion
+        self._target = target
         self.far_saves: list[KnownSave] = []
         """As last seen, oldest first."""
         self.is_given_up = False
@@ -128,16 +128,21 @@ class Pair:
     def release(self, state: WriterState) -> None:
         owner, self._far_owner = self._far_owner, None
         if owner:
-            self._companion.disconnect()
+            self._target.close_rules()
             owner.release(state)
 
     def bring_back(self) -> None:
         """Fetches the newest checkpoint that can be resumed, and others that the run may need."""
         newest = max((save.step for save in self._near_owner.saves()), default=-1)
         far_step, has_other_turns = self._far_step, history.read_turns(self.near) != self._turns
-        is_behind = far_step is not None and (far_step > newest or has_other_turns)
-        # The other files come first, so that a directory with the checkpoint has them too.
-        self._companion.fetch(far_step, is_behind, self._keep_fetching)
+        if far_step is None:
+            logger.info(
+                "The mirror %s has no checkpoint yet, and is filled from here.", self._target.top
+            )
+        elif far_step > newest or has_other_turns:
+            # The other files come first, so that a directory with the checkpoint has them too.
+            for rule in self._target.rules:
+                rule.fetch(far_step, self._keep_fetching)
         if far_step is not None and far_step > newest:
             self._near_owner.make_room(self.far_saves[-1].nbytes)
         for checkpoint in takewhile(lambda found: found.step > newest, newest_first(self.far)):
@@ -172,7 +177,7 @@ class Pair:
         """Sends the latest checkpoint and some older ones. True once nothing is left to send."""
         owner = self._far_owner
         assert owner is not None
-        owner.on_heartbeat = self._companion.beat
+        owner.on_heartbeat = self._on_heartbeat
         self._history.note_meeting(self._target.top, self._target.relative_path)
         self._set_damaged_aside(owner)
         for save in self.far_saves[-1:]:
@@ -263,15 +268,24 @@ class Pair:
 
         # A directory that has lost its newest step has cut its log, which the mirror's still needs.
         if step is None or (latest and latest.step >= step):
-            self._companion.send(step if arriving is None else max(arriving, step or 0), check)
+            self._target.send_files(step if arriving is None else max(arriving, step or 0), check)
 
     def _receive_files(self) -> None:
         self._carry_on()
-        step = self._companion.receive()
+        steps = [step for rule in self._target.rules if (step := rule.receive()) is not None]
         with self.near_changes:  # A retirement may have come while they were on their way.
             after = _earliest_end(self._untold_retirements(self._turns))
-        if step is not None and after is not None and step > after:
-            self._companion.withdraw_after(self.near, after)
+        if after is not None and any(step > after for step in steps):
+            self._withdraw_after(self.near, after)
+
+    def _on_heartbeat(self) -> None:
+        for rule in self._target.rules:
+            rule.on_heartbeat()
+
+    def _withdraw_after(self, checkpoints: Location, step: int) -> None:
+        """The rules are closed first, so that they read both sides again and cut the log."""
+        self._target.close_rules()
+        self._target.withdraw_after(checkpoints, step)
 
     def _match_histories(self, far: list[KnownSave]) -> None:
         theirs, near = history.read_turns(self.far), self._near_owner.saves()
@@ -321,7 +335,7 @@ class Pair:
                     *(self.far, save.step, target),
                 )
             if after is not None:
-                self._companion.withdraw_after(self.near, after)
+                self._withdraw_after(self.near, after)
             self._history.turns = turns
 
     def _refuse_if_lost(self) -> None:
@@ -371,7 +385,7 @@ class Pair:
             owner.retire({save.save_id for save in gone})
         if (after := _earliest_end(untold)) is not None:
             owner.check_lock()
-            self._companion.withdraw_after(self.far, after)
+            self._withdraw_after(self.far, after)
         self.far_saves = owner.saves()
         if turns != self._far_turns:
             owner.check_lock()

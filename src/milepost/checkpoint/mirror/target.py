@@ -1,59 +1,51 @@
-"""Where a mirror is, and what goes there beside the checkpoints."""
+"""Says where a mirror is and what it carries, and refuses a place that can't serve as one."""
+
+from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from milepost.checkpoint.mirror.history import read_home, real_path
 from milepost.errors import require
 from milepost.storage import Location, Place, locate
 
+if TYPE_CHECKING:  # It imports torch.
+    from milepost.checkpoint.mirror.file_rules import Check, FileRule
+
 MOUNT_TABLE = Path("/etc/fstab")
 
 
-class Companion:
-    """Carries the files that belong with a directory's checkpoints. This one has none.
-
-    `check` raises once the work should stop. Call it before each file or piece is written.
-    """
-
-    def fetch(self, step: int | None, is_behind: bool, check: Callable[[], None]) -> None:
-        """At the start, before any checkpoint comes. `step` is the mirror's newest."""
-
-    def send(self, step: int | None, check: Callable[[], None]) -> None:
-        """Sends what is new, up to the step that the mirror has, or is just about to have."""
-
-    def receive(self) -> int | None:
-        """Brings what followers have added to the mirror, and returns the highest such step."""
-        return None
-
-    def withdraw_after(self, root: Location, step: int) -> None:
-        """For the side whose checkpoints in `root` have just been retired or abandoned."""
-
-    def beat(self) -> None:
-        """Comes with each heartbeat of the mirror's writer, on that thread."""
-
-    def disconnect(self) -> None:
-        """Frees what is open in the mirror, and forgets what is known of it. It never fails."""
-
-
 class MirrorTarget(NamedTuple):
-    """What `mirror=` stands for. Milepost's own Trainer passes one whole."""
+    """A mirror as a CheckpointWriter takes it. `locate_mirror` makes one for checkpoints alone."""
 
     checkpoints: Location
     top: Location
     """The place that the user has named: `checkpoints`, or a folder above it."""
-    companion: Companion = Companion()
-    look_back: int = 0
-    """How many steps a run may have to go back, so that a new machine fetches those too."""
     relative_path: str | None = None
     """What the user gave for `top`, if that was a relative path."""
+    rules: Sequence[FileRule] = ()
+    """They carry the files beside the checkpoints, in this order."""
+    withdraw_after: Callable[[Location, int], None] = lambda checkpoints, step: None
+    """Takes back one side's results of later steps, once those have left its checkpoints."""
+    look_back: int = 0
+    """How many steps a run may have to go back, so that a new machine fetches those too."""
+
+    def send_files(self, step: int | None, check: Check) -> None:
+        """Has each rule send what is new, up to `step`."""
+        for rule in self.rules:
+            rule.send(step, check)
+
+    def close_rules(self) -> None:
+        """Has each rule free its files, and forget what it knows of the mirror."""
+        for rule in self.rules:
+            rule.close()
 
     def require_mounted(self, has_held_run: bool) -> None:
-        """An unmounted file system would look like a new, empty mirror. Raises OSError."""
+        """Raises OSError if the file system seems unmounted, which looks like a new mirror."""
         top = self.top
         if not isinstance(top.path, Path):
             return
@@ -70,33 +62,30 @@ class MirrorTarget(NamedTuple):
             )
 
 
-def locate_mirror(
-    mirror: Place | MirrorTarget, root: Location, checkpoints: Location | None = None
-) -> MirrorTarget:
-    """The mirror of `root`, whose checkpoints lie in `checkpoints`, or else in `root` itself.
+def locate_mirror(mirror: Place, root: Location, checkpoints: Location) -> MirrorTarget:
+    """Finds the mirror that a user has named for `root`, whose checkpoints lie in `checkpoints`.
 
     A relative path means what it meant when the directory was last opened with it, whatever the
     working directory is now. That ends once the directory itself moves, as with its whole project.
+    Raises UsageError if `mirror` is no place, or if one of the two lies within the other.
     """
-    if isinstance(mirror, MirrorTarget):
-        return mirror
     require(
         isinstance(mirror, str | os.PathLike | Location) and mirror != "",
         f"mirror must be a path or a URL, not {mirror!r}.",
     )
-    far, relative, checkpoints = locate(mirror), None, checkpoints or root
-    is_path = isinstance(far.path, Path) and not isinstance(mirror, Location)
+    top, relative = locate(mirror), None
+    is_path = isinstance(top.path, Path) and not isinstance(mirror, Location)
     if is_path and not os.path.isabs(os.path.expanduser(str(mirror).removeprefix("file://"))):
         relative, home = os.path.normpath(str(mirror)), read_home(checkpoints)
         here = real_path(checkpoints.path)
         if home and home.relative_mirror == relative and home.directory == here:
-            far = locate(home.mirror)
-    first, second = (f"{real_path(place.path)}/" for place in (root, far))
+            top = locate(home.mirror)
+    first, second = (f"{real_path(place.path)}/" for place in (root, top))
     require(
         not first.startswith(second) and not second.startswith(first),
-        f"The mirror {far} must be apart from {root}: neither can be or hold the other.",
+        f"The mirror {top} must be apart from {root}: neither can be or hold the other.",
     )
-    return MirrorTarget(far, far, relative_path=relative)
+    return MirrorTarget(top, top, relative_path=relative)
 
 
 def _missing_mount(path: Path) -> Path | None:

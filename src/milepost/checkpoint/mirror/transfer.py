@@ -18,7 +18,7 @@ from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.mirror.history import History, read_turns, write_turns
-from milepost.checkpoint.mirror.marks import read_notes
+from milepost.checkpoint.mirror.note_exchange import read_notes
 from milepost.checkpoint.policy import Keep
 from milepost.errors import DamagedError, MilepostError
 from milepost.runtime.threads import for_each

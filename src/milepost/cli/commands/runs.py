@@ -97,7 +97,7 @@ def export(options: argparse.Namespace) -> None:
     with exiting_on_signals():
         experiment = experiment_of_run(options, run)
         from milepost.export.export_job import run_export
-        from milepost.mirroring import hand_over
+        from milepost.run.mirrored_run import send_late_results
 
         paths = run_export(
             experiment,
@@ -107,7 +107,7 @@ def export(options: argparse.Namespace) -> None:
             formats=options.formats,
             output=output,
         )
-        hand_over(run, experiment)
+        send_late_results(run, experiment.mirror)
     print(*paths, sep="\n")
 
 

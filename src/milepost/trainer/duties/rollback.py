@@ -11,10 +11,10 @@ from typing import Any
 from milepost.checkpoint import CheckpointWriter, checkpoints
 from milepost.errors import DivergedError
 from milepost.experiment.experiment import Experiment
-from milepost.export.withdrawing import withdraw_after
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.records import Rollback, read_rollbacks
+from milepost.run.withdrawing import withdraw_after
 from milepost.runtime.distributed import Ranks
 from milepost.trainer.duties.duty import Fault
 

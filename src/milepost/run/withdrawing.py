@@ -12,8 +12,8 @@ from collections.abc import Callable
 from milepost import checkpoint as store
 from milepost.checkpoint import DirectoryView, Keep, checkpoint_at
 from milepost.errors import LockedError
-from milepost.export import publishing
 from milepost.log import Logger
+from milepost.run import publishing
 from milepost.run.directory import RunDirectory
 from milepost.run.score_writer import withdraw_scores
 from milepost.run.scores import has_scores_after

@@ -10,13 +10,13 @@ from milepost.checkpoint.directory.writer_status import WriterState
 from milepost.checkpoint.mirror.background import Mirror
 from milepost.checkpoint.mirror.history import History
 from milepost.checkpoint.mirror.nodes import Nodes
-from milepost.checkpoint.mirror.target import MirrorTarget, locate_mirror
+from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.mirror.timeouts import limit, start_call
 from milepost.checkpoint.policy import Keep
 from milepost.errors import MilepostError, SaveError, require
 from milepost.log import Logger
 from milepost.runtime.distributed import Ranks
-from milepost.storage import Location, Place
+from milepost.storage import Location
 
 logger = Logger(__name__)
 
@@ -24,11 +24,11 @@ logger = Logger(__name__)
 class Places:
     """Every rank has one, but only the first rank's has an owner and a mirror."""
 
-    def __init__(self, root: Location, mirror: Place | MirrorTarget | None) -> None:
+    def __init__(self, root: Location, mirror: MirrorTarget | None) -> None:
         self.root = root
         self.owner: DirectoryOwner | None = None
         self.nodes = Nodes(root)
-        self._target = None if mirror is None else locate_mirror(mirror, root)
+        self._target = mirror
         self._mirror: Mirror | None = None
         self._history: History | None = None
 
