@@ -16,7 +16,7 @@ import pytest
 
 import milepost as mp
 from milepost.cli.parser import build
-from milepost.integrations.hosting import Options
+from milepost.integrations.common import Options
 from tests.support import ROOT
 from tests.tasks import Regress
 

@@ -4,7 +4,7 @@ import pytest
 from torch import nn
 
 import milepost as mp
-from milepost.integrations.hosting import Options
+from milepost.integrations.common import Options
 
 
 def new_state():

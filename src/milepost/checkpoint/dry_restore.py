@@ -111,19 +111,19 @@ class DryRestore:
             for model in self._modules:
                 now.module(model, values=bool(self._holders & state.keys()))
             self._as_built.put_back()
-            _Rehearsing(Tree(_Unwritten(saved)), copies).restore()
+            _RehearsingMatcher(Tree(_CaptureManifest(saved)), copies).restore()
         changed = _changed_parts(saved, Capture(copies, "none"))
         for blank in self._blanks.values():
             vars(blank).update(vars(optimizers.blank_copy(blank)))
         return changed
 
 
-class _Rehearsing(Matcher):
+class _RehearsingMatcher(Matcher):
     def _module(self, module: ModuleRestore) -> None:
         module.rehearse(_TRIED_BYTES)
 
 
-class _Unwritten(InMemoryManifest):
+class _CaptureManifest(InMemoryManifest):
     """The manifest that a capture would get. `_LiveReader` finds its tensors by their ids."""
 
     def __init__(self, saved: Capture) -> None:

@@ -24,7 +24,7 @@ from milepost.checkpoint import (
 from milepost.errors import WAITING_LOGGER, MilepostError
 from milepost.evaluation.follower import Follower
 from milepost.experiment.config import changes, epoch_length, params
-from milepost.experiment.early_stopping import EarlyStopping, Stop, Verdict
+from milepost.experiment.early_stopping import EarlyStopping, Stop, StopDecision
 from milepost.experiment.experiment import Experiment
 from milepost.export.best import export_last
 from milepost.log import Logger
@@ -55,11 +55,11 @@ class SidecarEarlyStop:
 
     def counts(self, step: int) -> bool:
         """Returns whether this step is known to belong to the run, so that it may be the best."""
-        return self._verdict().counts(step)
+        return self._decide().counts(step)
 
     def pauses_at(self, checkpoint: Checkpoint) -> bool:
         """Returns whether the follower must neither score this checkpoint now nor mark it done."""
-        step, last = checkpoint.step, self._verdict().last_step
+        step, last = checkpoint.step, self._decide().last_step
         if last is not None and (step > last or (step == last and self._is_noted(checkpoint))):
             self._awaited = f"the trainer to end the run at step {last}"
         elif self._is_mirror and (missing := self._missing_before(step)) is not None:
@@ -93,7 +93,7 @@ class SidecarEarlyStop:
 
     def finish(self, follower: Follower) -> bool:
         """Ends the run at the stop if its trainer has finished. Returns whether it acted."""
-        stop, last_step, _ = self._verdict()
+        stop, last_step, _ = self._decide()
         if stop is None or last_step is None:
             return False
         writer = DirectoryView(self._run.train).writer()
@@ -109,10 +109,10 @@ class SidecarEarlyStop:
             return True
         return went_back
 
-    def _verdict(self) -> Verdict:
+    def _decide(self) -> StopDecision:
         if self._trainer_has_other_rule():
-            return Verdict(None, None, math.inf)
-        return self._rule.verdict(epoch_length.with_recorded_epoch(self._experiment, self._run))
+            return StopDecision(None, None, math.inf)
+        return self._rule.decide(epoch_length.with_recorded_epoch(self._experiment, self._run))
 
     def _trainer_has_other_rule(self) -> bool:
         """True after a restart with a wider window, say, which this job's old rule mustn't undo."""
@@ -157,8 +157,8 @@ class SidecarEarlyStop:
             mirror=mirrored_run.mirror_target(
                 run, mirror, fetches_trackers=not supervisor.is_managed()
             ),
-        ) as checkpointer:
-            set_aside_after(run, checkpointer, stop.step)
+        ) as writer:
+            set_aside_after(run, writer, stop.step)
             if experiment.export.every_steps:
                 export_last(run, experiment, stop.step)
             with closing(TrainingLog(run)) as logs:

@@ -53,7 +53,7 @@ def find_stop(
     return None
 
 
-class Verdict(NamedTuple):
+class StopDecision(NamedTuple):
     """What the rule makes of the scores so far."""
 
     stop: Stop | None
@@ -86,7 +86,7 @@ class EarlyStopping:
         self._is_late = experiment.stops_by_sidecar
         self._history = ScoreHistory(run.sidecar(self.job))
 
-    def verdict(self, measured: Experiment) -> Verdict:
+    def decide(self, measured: Experiment) -> StopDecision:
         """Reads the scores so far, and returns whether and where they end the run.
 
         `measured` is the experiment with its epoch's length, if it counts in epochs.
@@ -107,7 +107,7 @@ class EarlyStopping:
         unscorable = [s for s in (*failed, *self._deleted_unscored(measured, history)) if s < gap]
         stop = find_stop(self._rule, regular, measured.epoch, unscorable)
         last_step = stop.step if stop and self._can_end_at(stop.step, scores) else None
-        return Verdict(stop, last_step, gap)
+        return StopDecision(stop, last_step, gap)
 
     def _saved_for_signals(self, measured: Experiment, steps: Collection[int]) -> set[int]:
         """Returns the steps that only a signal saved. An undisturbed run has no score there."""

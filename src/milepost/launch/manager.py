@@ -296,7 +296,7 @@ class RunnerManager:
         rule = EarlyStopping(run, experiment)
         scorer = [job for job in jobs if job.name == rule.job]
         if failure is None:
-            last = rule.verdict(experiment).last_step
+            last = rule.decide(experiment).last_step
             behind = [
                 job
                 for job in jobs
@@ -311,7 +311,7 @@ class RunnerManager:
             scoring = run_all(scorer, once=True)
             if scoring and isinstance(scoring.error, Interrupted):
                 return scoring
-            if rule.verdict(experiment).last_step is not None:
+            if rule.decide(experiment).last_step is not None:
                 return run_all(jobs)
         return failure
 

@@ -267,8 +267,7 @@ class Checkpointer:
         Raises:
             SaveError: The last save has failed.
         """
-        with self._cycle.saving():
-            self._writer.wait(retake=retake)
+        self._cycle.wait(retake)
 
     def pin(self, step: int | Iterable[int] | None) -> None:
         """Keeps this step, or these, whatever `keep` says, in place of any pinned before."""

@@ -233,6 +233,11 @@ class LifeCycle:
             if self.writer.metrics.blocked.count > before:
                 self.schedule.note_saved(step, started)
 
+    def wait(self, retake: Callable[[], object] | None = None) -> None:
+        """Returns once the last save is durable. `retake` saves again if that one was dropped."""
+        with self.saving():
+            self.writer.wait(retake=retake)
+
     def warm(self, state: State) -> None:
         """Adopts the state, and prepares the buffer for its first save."""
         with self.saving():
@@ -295,8 +300,7 @@ class LifeCycle:
         `retake` saves again if that save was dropped. A Checkpointer returns at its first call if
         another loop has yet to save for this signal, which then raises.
         """
-        with self.saving():
-            self.writer.wait(retake=retake)
+        self.wait(retake)
         if self._way_in == "Checkpointer" and not self._has_stopped:
             self._has_stopped = True
             if self.ranks.largest([not all(other._has_stopped for other in _listeners)])[0]:

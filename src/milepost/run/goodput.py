@@ -29,7 +29,7 @@ def split_time(attempts: Attempts) -> dict[str, float]:
     A killed attempt's last moments, up to a heartbeat's length, count as down time.
     """
     split = dict.fromkeys(LABELS, 0.0)
-    attempts = _without_idle_visits(attempts)
+    attempts = _without_idle_starts(attempts)
     later_start = math.inf
     for attempt in reversed(attempts):
         spent, stalled = attempt.get("seconds"), attempt.get("stalled_seconds")
@@ -57,11 +57,11 @@ def split_time(attempts: Attempts) -> dict[str, float]:
 
 def restarts(attempts: Attempts) -> list[int | None]:
     """The step that each later start went on from; None for one that didn't get that far."""
-    later = _without_idle_visits(attempts)[1:]
+    later = _without_idle_starts(attempts)[1:]
     return [int(number(a, "first_step")) if "first_step" in a else None for a in later]
 
 
-def _without_idle_visits(attempts: Attempts) -> Attempts:
+def _without_idle_starts(attempts: Attempts) -> Attempts:
     """Leaves out each start of a finished run that took no step, as one to see its summary."""
     kept: list[JobRecord] = []
     for attempt in attempts:

@@ -24,11 +24,9 @@ logger = Logger(__name__)
 _PATIENCE_SECONDS = 120.0
 
 
-def set_aside_after(
-    run: RunDirectory, checkpointer: store.CheckpointWriter, last_step: int
-) -> None:
+def set_aside_after(run: RunDirectory, writer: store.CheckpointWriter, last_step: int) -> None:
     """Ends the run at a step that it has passed. Later checkpoints are moved aside, whole."""
-    checkpointer.set_aside_after(last_step)
+    writer.set_aside_after(last_step)
     withdraw_after(run, last_step)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from milepost.errors import MilepostError, import_extra
 from milepost.experiment.config.params import show
 from milepost.scrubbing import without_secrets
-from milepost.trackers.outbox import Journal, Row
+from milepost.trackers.outbox import Outbox, Row
 
 T = TypeVar("T")
 
@@ -31,18 +31,18 @@ class MlflowRun:
     drop it, since its times and values are the same.
     """
 
-    def __init__(self, journal: Journal, name: str) -> None:
+    def __init__(self, outbox: Outbox, name: str) -> None:
         os.environ.update(_DEFAULTS | dict(os.environ))
         self._mlflow = import_extra("mlflow", "mlflow")
         self._client = self._mlflow.MlflowClient()
-        run = self._noted_run(journal) or self._find_or_create(journal, name)
+        run = self._noted_run(outbox) or self._find_or_create(outbox, name)
         self._id = run.info.run_id
         if run.info.lifecycle_stage != "active":
             raise MilepostError(
                 f"Its run {self._id} has been deleted. Restore it, or delete "
-                f"{journal.folder / 'mlflow.json'} to have everything sent to a new one."
+                f"{outbox.folder / 'mlflow.json'} to have everything sent to a new one."
             )
-        journal.note(run_id=self._id)
+        outbox.note(run_id=self._id)
         self._client.update_run(self._id, status="RUNNING")
         self._first_params: dict[str, str] = dict(run.data.params)
         self._tags = set(run.data.tags)
@@ -88,23 +88,23 @@ class MlflowRun:
         if state != "running":
             self._client.set_terminated(self._id, _STATUS.get(state, "KILLED"))
 
-    def _noted_run(self, journal: Journal) -> Any:
+    def _noted_run(self, outbox: Outbox) -> Any:
         """Returns the run noted earlier, or None if there is none or the store doesn't have it."""
         try:
-            return journal.notes.get("run_id") and self._client.get_run(journal.notes["run_id"])
+            return outbox.notes.get("run_id") and self._client.get_run(outbox.notes["run_id"])
         except self._mlflow.MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
 
-    def _find_or_create(self, journal: Journal, name: str) -> Any:
+    def _find_or_create(self, outbox: Outbox, name: str) -> Any:
         """Searches before it creates, since a kill may come between making a run and noting it."""
         experiment = self._experiment_id()
-        found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{journal.id}'")
+        found = self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{outbox.id}'")
         if found:
             return found[0]
-        began = int(journal.rows[0].time * 1000)
-        return self._client.create_run(experiment, began, {_ID_TAG: journal.id}, name)
+        began = int(outbox.rows[0].time * 1000)
+        return self._client.create_run(experiment, began, {_ID_TAG: outbox.id}, name)
 
     def _experiment_id(self) -> str:
         if not (name := os.environ.get("MLFLOW_EXPERIMENT_NAME")):

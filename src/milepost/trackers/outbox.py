@@ -37,7 +37,7 @@ class Row(NamedTuple):
         return {f"{self.source}/{name}": value for name, value in self.metrics.items()}
 
 
-class Journal:
+class Outbox:
     """Any process may read it. Only the one with the tracker's lock may write."""
 
     def __init__(self, run: RunDirectory, tracker: str) -> None:
@@ -89,19 +89,19 @@ def _lines(rows: list[Row]) -> bytes:
     return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
-class News(NamedTuple):
+class Update(NamedTuple):
     rows: list[Row]
     params: dict[str, Any]
     state: str
     """The trainer's."""
 
 
-def read_news(run: RunDirectory, journal: Journal) -> News:
+def read_update(run: RunDirectory, outbox: Outbox) -> Update:
     """A step that a resume redoes isn't news, since it comes out as it did the first time."""
     # A directory that only holds the scores of another run's checkpoints has no trainer.
     unknown = "running" if run.record_file.exists() else "finished"
     state = (read_status(run, "trainer") or {}).get("state", unknown)
-    last_sent = max(journal.steps_of(TRAINING), default=-1)
+    last_sent = max(outbox.steps_of(TRAINING), default=-1)
     logged: dict[int, Row] = {}
     for folder in log_folders(run):
         for row in read_metrics(folder, after=last_sent):
@@ -112,12 +112,12 @@ def read_news(run: RunDirectory, journal: Journal) -> News:
         del rows[-1:]
     for job in run.sidecar_names():
         history = ScoreHistory(run.sidecar(job)).read()
-        for step in sorted(history.keys() - journal.steps_of(job)):
+        for step in sorted(history.keys() - outbox.steps_of(job)):
             rows.append(Row(job, step, time.time(), history[step]))
     # Last, since a trainer records its parameters before it logs anything with them.
     params = without_secrets((run.read_record() or {}).get("params", {}))
     settled = _last_settled_step(run, params, state, max(logged, default=last_sent))
-    return News([row for row in rows if row.step <= settled], params, state)
+    return Update([row for row in rows if row.step <= settled], params, state)
 
 
 def _last_settled_step(run: RunDirectory, params: dict[str, Any], state: str, step: int) -> float:

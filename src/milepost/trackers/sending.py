@@ -19,7 +19,7 @@ from milepost.scrubbing import censor
 from milepost.storage import Lock
 from milepost.trackers import supervisor
 from milepost.trackers.mlflow_run import MlflowRun
-from milepost.trackers.outbox import Journal, Row, read_news
+from milepost.trackers.outbox import Outbox, Row, read_update
 from milepost.trackers.wandb_run import WandbRun
 
 logger = Logger(__name__)
@@ -34,7 +34,7 @@ class TrackerRun(Protocol):
     """A run at a tracker, created or resumed. Each call may fail, or never return."""
 
     row_count: int
-    """How many of the journal's rows the tracker has."""
+    """How many of the outbox's rows the tracker has."""
     address: str
     """Where a person can find the run, for the log."""
 
@@ -48,7 +48,7 @@ class TrackerRun(Protocol):
         """Returns once the tracker has everything. `state` is the trainer's, such as "failed"."""
 
 
-_TRACKERS: dict[str, Callable[[Journal, str], TrackerRun]] = {
+_TRACKERS: dict[str, Callable[[Outbox, str], TrackerRun]] = {
     "wandb": WandbRun,
     "mlflow": MlflowRun,
 }
@@ -97,61 +97,61 @@ def _send_under_lock(
     folder.make_folder()
     lock = (folder / f".{tracker}.lock").lock()
     if not lock.acquire():
-        return ending.is_set() and not read_news(run, Journal(run, tracker)).rows
+        return ending.is_set() and not read_update(run, Outbox(run, tracker)).rows
     try:
-        with closing(Journal(run, tracker)) as journal:
-            return _Sender(run, tracker, journal, lock).follow(ending, on_sent)
+        with closing(Outbox(run, tracker)) as outbox:
+            return _Sender(run, tracker, outbox, lock).follow(ending, on_sent)
     finally:
         lock.release()
 
 
 class _Sender:
-    """Sends while the lock is held. It opens the tracker's run only once there is news for it."""
+    """Sends while the lock is held. It opens the tracker's run only once there is a row."""
 
-    def __init__(self, run: RunDirectory, tracker: str, journal: Journal, lock: Lock) -> None:
-        self._run, self._tracker, self._journal, self._lock = run, tracker, journal, lock
+    def __init__(self, run: RunDirectory, tracker: str, outbox: Outbox, lock: Lock) -> None:
+        self._run, self._tracker, self._outbox, self._lock = run, tracker, outbox, lock
         self._opened: TrackerRun | None = None
         self._params: dict[str, Any] | None = None
 
     def follow(self, ending: threading.Event, on_sent: Callable[[], None]) -> bool:
         """Sends until `ending` is set. Returns False if the run has started over before that."""
-        journal = self._journal
+        outbox = self._outbox
         while True:
             is_last, began = ending.is_set(), time.monotonic()
-            news = read_news(self._run, journal)
+            update = read_update(self._run, outbox)
             reading = time.monotonic() - began
-            if supervisor.times_started_over(self._run) != journal.started_over:
+            if supervisor.times_started_over(self._run) != outbox.started_over:
                 with suppress(Exception):
                     if self._opened:
                         self._opened.close("stopped")
                 return False
             self._lock.check()
-            journal.add(news.rows)
-            summary = {"rows": len(journal.rows), "state": news.state, "params": news.params}
-            if self._opened or (journal.rows and _is_news(summary, journal.notes.get("closed"))):
-                opened = self._send(news.params)
+            outbox.add(update.rows)
+            summary = {"rows": len(outbox.rows), "state": update.state, "params": update.params}
+            if self._opened or (outbox.rows and _has_changed(summary, outbox.notes.get("closed"))):
+                opened = self._send(update.params)
                 on_sent()
                 if is_last:
-                    opened.close(news.state)
-                    journal.note(closed=summary)
+                    opened.close(update.state)
+                    outbox.note(closed=summary)
             if is_last:
                 return True
             ending.wait(max(_POLL_SECONDS, reading / _READING_SHARE))
 
     def _send(self, params: dict[str, Any]) -> TrackerRun:
-        journal = self._journal
+        outbox = self._outbox
         if self._opened is None:
-            journal.note(closed=None)
-            self._opened = _TRACKERS[self._tracker](journal, self._run.root.name)
+            outbox.note(closed=None)
+            self._opened = _TRACKERS[self._tracker](outbox, self._run.root.name)
             logger.info("Sending to %s: %s", self._tracker, self._opened.address)
         if not same(params, self._params):
             self._opened.set_params(params)
             self._params = params
-        self._opened.send(journal.rows[self._opened.row_count :])
+        self._opened.send(outbox.rows[self._opened.row_count :])
         return self._opened
 
 
-def _is_news(summary: dict[str, Any], closed: object) -> bool:
+def _has_changed(summary: dict[str, Any], closed: object) -> bool:
     """Whether `summary` differs from the one noted at the last close, by more than a restart."""
     if not isinstance(closed, dict):
         return True

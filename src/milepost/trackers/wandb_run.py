@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from milepost.errors import import_extra
-from milepost.trackers.outbox import Journal, Row
+from milepost.trackers.outbox import Outbox, Row
 
 STEP = "step"
 
@@ -41,21 +41,21 @@ class WandbRun:
     sent, and the charts are drawn against a metric named `step`.
     """
 
-    def __init__(self, journal: Journal, name: str) -> None:
+    def __init__(self, outbox: Outbox, name: str) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         wandb = import_extra("wandb", "wandb")
         with suppress(Exception, SystemExit):  # It raises where its helper process has died.
             wandb.teardown(1)  # This ends whatever an earlier failure has left.
         # This would name the helper that has just ended, or one of the user's own program.
         os.environ.pop("WANDB_SERVICE", None)
-        self._journal, folder = journal, journal.folder.path
+        self._outbox, folder = outbox, outbox.folder.path
         self._run = wandb.init(
-            id=journal.id,
+            id=outbox.id,
             resume="allow",
             name=os.environ.get("WANDB_NAME") or name,
             # A job with another environment must still find the same run.
-            project=journal.notes.get("project"),
-            entity=journal.notes.get("entity"),
+            project=outbox.notes.get("project"),
+            entity=outbox.notes.get("entity"),
             dir=os.environ.get("WANDB_DIR") or (folder if isinstance(folder, Path) else None),
             settings=wandb.Settings(**_SETTINGS),
         )
@@ -65,12 +65,12 @@ class WandbRun:
         if self._run.offline:
             # A kill loses what wandb had not yet written, so its files are asked.
             root = Path(self._run.settings.wandb_dir)
-            files = root.glob(f"offline-run-*/run-{journal.id}.wandb")
-            self.row_count = max([journal.notes.get("held", 0), *map(_rows_in, files)])
+            files = root.glob(f"offline-run-*/run-{outbox.id}.wandb")
+            self.row_count = max([outbox.notes.get("held", 0), *map(_rows_in, files)])
             self.address = f"offline, in {Path(self._run.dir).parent}"
         else:
             self.row_count, self.address = self._run.step, self._run.url
-            journal.note(project=self._run.project, entity=self._run.entity)
+            outbox.note(project=self._run.project, entity=self._run.entity)
         self._run.define_metric(STEP, hidden=True)
         self._run.define_metric("*", step_metric=STEP, step_sync=False)
 
@@ -90,7 +90,7 @@ class WandbRun:
         is_disabled = self._run.disabled
         self._run.finish(_EXIT_CODES.get(state, _INTERRUPTED))
         if not is_disabled:
-            self._journal.note(held=self.row_count)
+            self._outbox.note(held=self.row_count)
 
 
 def _rows_in(file: Path) -> int:

@@ -12,18 +12,14 @@ from milepost.errors import DivergedError, Interrupted, MilepostError, require
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.run.withdrawing import has_later_results, set_aside_after
+from milepost.trainer.duties.checks import EpochCheck, Probe, ResumeCheck
 from milepost.trainer.duties.divergence import LossCheck, WeightCheck
 from milepost.trainer.duties.duty import Due, Duty, Fault, Progress, Step
-from milepost.trainer.duties.epochs import EpochCheck
 from milepost.trainer.duties.evaluating import InlineEvaluation
-from milepost.trainer.duties.exporting import InlineExport
-from milepost.trainer.duties.probe import Probe
-from milepost.trainer.duties.proving import ResumeCheck
-from milepost.trainer.duties.reporting import Hook, Hooks, IntervalMeans, LogWriter
+from milepost.trainer.duties.reporting import Hook, Hooks, IntervalMeans, LogWriter, Totals
 from milepost.trainer.duties.rollback import Rollbacks
-from milepost.trainer.duties.saving import Saving
+from milepost.trainer.duties.saving import InlineExport, Saving
 from milepost.trainer.duties.stopping import Stopper
-from milepost.trainer.duties.totals import Totals
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage import transitions
 from milepost.trainer.stage.active import ActiveStage
@@ -102,7 +98,7 @@ class Loop:
                 self._begin_next_stage()
             if progress.step == progress.stage.first_step:
                 self.evaluation.check_plateau_metric()
-            if fault := self._do_duties(self._take_step(last_step)):
+            if fault := self._run_duties(self._take_step(last_step)):
                 self.check_for_stop()
                 if not self._has_passed_stop:
                     self._roll_back(fault)
@@ -128,7 +124,7 @@ class Loop:
         due = Due(log, evaluation, export, save) if is_busy else _NOTHING_DUE
         return Step(number, stage, task, outcome, is_last, due)
 
-    def _do_duties(self, step: Step) -> Fault | None:
+    def _run_duties(self, step: Step) -> Fault | None:
         for duty in self._duties:
             if fault := duty.after_step(step):
                 return fault
@@ -152,11 +148,11 @@ class Loop:
         self.stopper.reset()
         self.close()
         self._drop_stage()
-        self.evaluation.mend()
+        self.evaluation.repair()
         self._loss_check.reset()
         job = self._context.job
         rng.seed_all(rng.derive(job.seed, "training", job.rank))
-        if stage := self.saving.resume(self._stop_among_slim()):
+        if stage := self.saving.resume(self._stop_at_slim_checkpoint()):
             self._enter(stage)
             self.saving.pin_for_rollback()
         else:
@@ -164,7 +160,7 @@ class Loop:
         self.log.reopen()
         return stage is not None
 
-    def _stop_among_slim(self) -> int | None:
+    def _stop_at_slim_checkpoint(self) -> int | None:
         """The step of an early stop, if going back to that has left no resumable checkpoint on top.
 
         Retention drops the optimizers' state from a long backlog. An ended run doesn't need it.
@@ -273,8 +269,7 @@ class Loop:
             self.save_now()
         if self.stopper.reason:
             self._exporting.export_last()
-        with self._context.stopwatch.doing("saving"):
-            self._writer.wait(retake=self.save_now)
+        self._cycle.wait(self.save_now)
         self.log.conclude()
 
     def close(self) -> None:

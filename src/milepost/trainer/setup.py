@@ -15,17 +15,15 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
-from milepost.checkpoint import newest_first
 from milepost.data.endless import TrainingData
 from milepost.device import accelerator
-from milepost.errors import Interrupted, first_few, require, require_choice
+from milepost.errors import Interrupted, require, require_choice
 from milepost.experiment.builders import TENSOR_PARALLEL, MeshShape, batches_in_epoch, mesh_shape
-from milepost.experiment.config import changes, epoch_length, params
+from milepost.experiment.config import epoch_length
 from milepost.experiment.context import Context, job_context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
 from milepost.lifecycle.stopwatch import Stopwatch
-from milepost.run.directory import RunDirectory
 from milepost.runtime import distributed, memory
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.rendezvous import meet
@@ -96,7 +94,7 @@ def _leave_process_group(device: torch.device) -> None:
         dist.destroy_process_group()
 
 
-def measured(experiment: Experiment, job: Context, ranks: Ranks) -> Experiment:
+def with_epoch_length(experiment: Experiment, job: Context, ranks: Ranks) -> Experiment:
     """The experiment with its `epoch`, if it counts in those. A rank may have its own loader."""
     if not experiment.in_epochs:
         return experiment
@@ -129,26 +127,3 @@ def numerics(threads: int, deterministic: bool) -> Iterator[None]:
         if turn_on:
             torch.use_deterministic_algorithms(False)
             torch.backends.cudnn.benchmark = benchmark_before
-
-
-def refuse_misplaced_checkpoint(run: RunDirectory, experiment: Experiment) -> None:
-    """One that was converted into the run's own folder would be passed over in silence."""
-    found = None if experiment.init_from else next(newest_first(run.root), None)
-    if found and found.save_id and found.origin:
-        require(
-            next(newest_first(run.train), None),
-            f"{found.location} isn't where a Trainer looks for checkpoints. Move it into "
-            f"{run.train} to go on from it, or use another run directory.",
-        )
-
-
-def require_same_parameters(experiment: Experiment, ranks: Ranks) -> None:
-    """With a disk for each node, only the first is sure to have the run's recorded overrides."""
-    own = changes.learning_params(params.recorded(experiment))
-    first = ranks.broadcast(own, 0)
-    differences = [
-        f"{key} is {params.show(own.get(key))} here and {params.show(first.get(key))} on rank 0"
-        for key in changes.changed_keys(first, own)
-    ]
-    message = f"{first_few(differences)}. Give every node the same command, with all its flags."
-    ranks.together(lambda: require(not differences, message))

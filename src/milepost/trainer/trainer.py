@@ -16,15 +16,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from milepost import checkpoint as store
-from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome
+from milepost.checkpoint import Checkpoint, CheckpointMetrics, Outcome, folder_name
 from milepost.data.rng import RNG
 from milepost.errors import require, require_count
 from milepost.evaluation.scorer import GivenUp
 from milepost.experiment import ranking
 from milepost.experiment.config import run_record
 from milepost.experiment.context import entered
-from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
 from milepost.export.best_pretrained import rehearse
@@ -32,14 +30,14 @@ from milepost.lifecycle.life_cycle import LifeCycle, is_clean_exit
 from milepost.lifecycle.stopwatch import Activity
 from milepost.lifecycle.writer_registry import take_over_from_idle
 from milepost.log import Logger
-from milepost.run.directory import RunDirectory, RunRecord
+from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
 from milepost.run.mirrored_run import run_to_resume
 from milepost.runtime.distributed import Ranks
 from milepost.storage import Place
 from milepost.tensors import modes, wrappers
-from milepost.trainer import setup, starting
-from milepost.trainer.duties.probe import Probe, Recorder
+from milepost.trainer import setup, startup
+from milepost.trainer.duties.checks import Probe, Recorder
 from milepost.trainer.duties.reporting import Hook
 from milepost.trainer.loop import Loop
 from milepost.trainer.setup import TrainerContext
@@ -107,15 +105,15 @@ class Trainer:
         cycle, job = self._cycle, setup.set_up_process(self.experiment)
         cycle.watch.meet_ranks()
         ranks = cycle.resources.enter_context(closing(Ranks(shares=job.world_size)))
-        self.experiment = experiment = setup.measured(self.experiment, job, ranks)
+        self.experiment = experiment = setup.with_epoch_length(self.experiment, job, ranks)
         own_trial = trial if ranks.is_first else None
         self._context = TrainerContext(
             experiment, job, ranks, cycle.stopwatch, allow_change, own_trial
         )
         ranks.on_first(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
-        ranks.on_first(lambda: setup.refuse_misplaced_checkpoint(run, experiment))
+        ranks.on_first(lambda: startup.refuse_misplaced_checkpoint(run, experiment))
         if experiment.mirror:
-            setup.require_same_parameters(experiment, ranks)
+            startup.require_same_parameters(experiment, ranks)
         plan_record = partial(
             run_record.plan_record,
             experiment=experiment,
@@ -130,11 +128,9 @@ class Trainer:
         self._in_evaluation_mode: set[nn.Module] | None = None
         """The modules that the training left in evaluation mode, for the same span."""
         self._is_active = False
-        self._is_torn = False
+        self._is_mid_step = False
         """Whether `train` may have left a step half done. Such a state must never be saved."""
-        params_before = (
-            starting.recorded_params(run) if experiment.mirror and ranks.is_first else {}
-        )
+        params_before = startup.recorded_params(run) if experiment.mirror and ranks.is_first else {}
         cycle.open(
             self,
             every=None if experiment.save.epochs else experiment.save,
@@ -151,15 +147,15 @@ class Trainer:
         cycle.attempt.facts = {"steps": experiment.steps, "stages": len(experiment.stages)}
         try:
             if experiment.mirror:  # It may have answered only now.
-                ranks.on_first(lambda: starting.warn_of_fetched_params(run, params_before))
+                ranks.on_first(lambda: startup.warn_of_fetched_params(run, params_before))
                 record = ranks.on_first(lambda: plan_record(run))
                 self._threads = record["threads"]
-            ranks.on_first(lambda: self._begin_attempt(run, record))
+            ranks.on_first(lambda: startup.begin_attempt(cycle, record, experiment))
             self._loop = Loop(self._context, cycle, hooks)
             with self._active("starting"):
                 resumed = self._loop.restore()
                 step = self.step if resumed else None
-                ranks.on_first(lambda: starting.record_start(run, record, step))
+                ranks.on_first(lambda: startup.record_start(run, record, step))
                 if not resumed:
                     self._loop.save_now()
                 if experiment.export.pretrained and self.step < experiment.steps:
@@ -221,11 +217,11 @@ class Trainer:
         loop, end = self._loop, self.experiment.steps
         with self._active("steps"), self._interruptible():
             last_step = end if steps is None else min(end, loop.progress.step + steps)
-            self._is_torn = True
+            self._is_mid_step = True
             loop.run(last_step)
             if loop.is_over:
                 loop.conclude()
-            self._is_torn = False
+            self._is_mid_step = False
         return _with_loss_named(self._cycle.attempt.metrics, "training_loss")
 
     def evaluate(self, steps: int | None = None, split: str = "dev") -> dict[str, float]:
@@ -241,7 +237,7 @@ class Trainer:
         """Saves this step, and returns the checkpoint once it is durable."""
         with self._active("saving"):
             self._loop.save_now()
-            self._cycle.writer.wait(retake=self._loop.save_now)
+            self._cycle.wait(self._loop.save_now)
             return self._loop.saving.latest()
 
     def close(self) -> None:
@@ -249,7 +245,7 @@ class Trainer:
         if self._cycle.is_closed:
             return
         try:
-            if not self._is_torn:
+            if not self._is_mid_step:
                 with self._active("saving"), self._interruptible():
                     # Jobs that follow the run need to know whether it has ended or only paused.
                     self._loop.check_for_stop()
@@ -274,7 +270,7 @@ class Trainer:
         elif not self._cycle.is_closed:
             self._shut_down(error)
 
-    def _undo_evaluation_mode(self) -> None:
+    def _restore_modes(self) -> None:
         """Undoes any `eval()` that the caller has called on the model or an optimizer."""
         if self._in_evaluation_mode is not None:
             if not self.model.training:
@@ -286,29 +282,13 @@ class Trainer:
         if self._loop.progress.has_stage:
             self._in_evaluation_mode = modes.in_evaluation_mode(self.model)
 
-    def _begin_attempt(self, run: RunDirectory, record: RunRecord) -> None:
-        starting.check_remains(run)
-        self._cycle.attempt.begin()
-        starting.before_resuming(run, record, self.experiment, self._cycle.writer)
-        if self.experiment.stops_by_sidecar:
-            # Retention then keeps the stop's checkpoint, even if its scorer follows the mirror.
-            rule = EarlyStopping(run, self.experiment)
-            store.register_follower(run.train, rule.job, rule.first_step)
-        job = ranking.ranking_score(self.experiment).scorer
-        if job and job not in ranking.scoring_jobs(self.experiment):
-            logger.notice(
-                "Checkpoints are ranked by %s, which this experiment doesn't score. They are kept "
-                "until you start %s yourself.",
-                *(self.experiment.retention.metric, job),
-            )
-
     def _rehearse_export(self) -> None:
         """From this step's checkpoint, which has any warm start, and whole weights on any rank."""
         self._cycle.writer.wait()
         optimized = self._loop.progress.stage.optimized
         named = wrappers.named_parameters(self.model)
         names = {name for name, p in named.items() if p.requires_grad and p in optimized}
-        start = self._cycle.run.train / store.folder_name(self.step)
+        start = self._cycle.run.train / folder_name(self.step)
         self._context.ranks.on_first(lambda: rehearse(self.experiment, Checkpoint(start), names))
 
     @contextmanager
@@ -339,12 +319,12 @@ class Trainer:
             # The caller may write to the weights next.
             stack.callback(self._loop.saving.finish_copy)
             stack.callback(self._note_modes)
-            self._undo_evaluation_mode()
+            self._restore_modes()
             self._is_active = True
-            if self._is_torn:
+            if self._is_mid_step:
                 logger.notice("A step failed midway, so training goes back to its last checkpoint.")
                 self._loop.restore()
-                self._is_torn = False
+                self._is_mid_step = False
             yield
 
     @contextmanager
@@ -371,7 +351,7 @@ class Trainer:
         loop: Loop | None = getattr(self, "_loop", None)
         state: Outcome = "stopped"
         reason = "its program left it before the end"
-        if loop and loop.is_over and not self._is_torn and not isinstance(error, Exception):
+        if loop and loop.is_over and not self._is_mid_step and not isinstance(error, Exception):
             state, reason = "finished", loop.stopper.reason or ""
         elif error:
             state, reason = ending(error)

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 import milepost as mp
-from milepost.integrations.lightning import directory
+from milepost.integrations.lightning import dirpath
 from tests.integrations.lightning_trainer.support import (
     Act,
     Net,
@@ -57,8 +57,8 @@ def test_without_a_dirpath_only_a_script_that_did_not_end_resumes(
     has_logger, tmp_path, monkeypatch
 ):
     def start(**settings):
-        monkeypatch.setattr(directory, "script", directory.Script())
-        monkeypatch.setattr(directory, "_finished", directory.Counter())
+        monkeypatch.setattr(dirpath, "marker_cleanup", dirpath.MarkerCleanup())
+        monkeypatch.setattr(dirpath, "_finished", dirpath.Counter())
         monkeypatch.delattr("sys.last_value", raising=False)
         logger = has_logger and CSVLogger(tmp_path)
         try:
@@ -67,7 +67,7 @@ def test_without_a_dirpath_only_a_script_that_did_not_end_resumes(
                 fit(tmp_path, saving=None, logger=logger and CSVLogger(tmp_path), **settings),
             ]
         finally:
-            directory.script.end()
+            dirpath.marker_cleanup.end()
 
     with pytest.raises(mp.Interrupted):
         start(also=[Act(5, lambda: signal.raise_signal(signal.SIGTERM))])

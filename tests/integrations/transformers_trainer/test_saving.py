@@ -227,7 +227,10 @@ def test_the_mixin_in_the_wrong_place_is_refused():
 
 def test_a_push_to_the_hub_leaves_the_checkpoints_out(tmp_path, monkeypatch):
     """The Hub applies `.gitignore`, so git says what it would take."""
-    trainer = finish(build(tmp_path, max_steps=1))
+    finish(build(tmp_path, max_steps=2))
+    trainer = build(tmp_path, max_steps=2)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "ckpt-00000001"))
+    assert any(tmp_path.glob("abandoned-*"))
     (tmp_path / ".gitignore").write_text("notes.txt")
     (tmp_path / "notes.txt").touch()
     monkeypatch.setattr(Stock, "push_to_hub", lambda self: None)

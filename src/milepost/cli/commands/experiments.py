@@ -17,7 +17,7 @@ from milepost.experiment.experiment import Experiment
 from milepost.launch import cores, spawning
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory
-from milepost.run.reading.run_summary import summarise_run
+from milepost.run.reading.run_status import summarise_run
 from milepost.runtime.signals import exiting_on_signals
 
 

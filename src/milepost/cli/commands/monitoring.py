@@ -14,9 +14,8 @@ from milepost.cli.terminal import printable
 from milepost.cli.views.status_text import run_text, study_text
 from milepost.errors import import_extra, require
 from milepost.run.directory import RunDirectory
-from milepost.run.reading.disk_use import bytes_counted_again
 from milepost.run.reading.plain_status import describe_plain, is_plain
-from milepost.run.reading.run_status import RunFacts, describe_run
+from milepost.run.reading.run_status import RunFacts, bytes_counted_again, describe_run
 from milepost.storage import Location, locate
 from milepost.tuning.study_directory import StudyDirectory
 from milepost.tuning.study_status import StudyFacts, describe_study

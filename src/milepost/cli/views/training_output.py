@@ -21,7 +21,7 @@ from milepost.cli.views.formatting import BOOKKEEPING_SCORES, short_number
 from milepost.run import goodput
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import JobRecord, job_names, read_status, seconds_left
-from milepost.run.reading.run_summary import RunSummary
+from milepost.run.reading.run_status import RunSummary
 from milepost.run.scores import ScoreHistory
 from milepost.run.stall import details, duration, stall_in
 

@@ -1,9 +1,9 @@
 """Lightning's Trainer with Milepost's checkpoints. See docs/guides/lightning.md."""
 
-from milepost.integrations.hosting import import_host
+from milepost.integrations.common import import_host
 
 import_host("lightning.pytorch")
 
-from milepost.integrations.lightning.trainer import Resumable, Trainer  # noqa: E402
+from milepost.integrations.lightning.lightning_trainer import Resumable, Trainer  # noqa: E402
 
 __all__ = ["Resumable", "Trainer"]

@@ -15,8 +15,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import milepost as mp
 from milepost.data.workers import shield_workers
-from milepost.integrations.lightning import names, origin, private
-from milepost.integrations.lightning.saving import Saving
+from milepost.integrations.lightning import file_names, internals, resume_plan
+from milepost.integrations.lightning.fit_saving import FitSaving
 from milepost.integrations.lightning.state import contents, position
 from milepost.integrations.lightning.state.loaders import Unopened
 from milepost.lifecycle.identity import changes
@@ -35,35 +35,35 @@ class Fitting:
     def __init__(
         self,
         trainer: pl.Trainer,
-        start: origin.Origin,
+        plan: resume_plan.ResumePlan,
         restoration: contents.Restoration | None,
-        saving: Saving | None,
+        saving: FitSaving | None,
     ) -> None:
-        self._trainer, self._origin, self._restoration = trainer, start, restoration
+        self._trainer, self._plan, self._restoration = trainer, plan, restoration
         self._saving = saving
         self._position = position.Position(trainer)
         self._stack = ExitStack()
         self._saved: dict[str, Any] = {}
         """The position to go on from, until the loop is there."""
         self._record: dict[str, Any] = {}
-        self._cut: dict[str, Any] = {}
+        self._cut_short_at: dict[str, Any] = {}
         """The position at which a limit has ended this epoch early. A longer run goes on there."""
         self._is_accumulating = self._has_started = False
         if restoration and contents.is_ours(restoration.checkpoint):
             self._saved = restoration.checkpoint.load("position")["position"]
-            self._record = names.record_of(restoration.checkpoint)
+            self._record = file_names.record_of(restoration.checkpoint)
 
     def train(self, stock: Any) -> None:
         trainer = self._trainer
-        if self._origin.is_past:
+        if self._plan.is_already_done:
             return
         if self._saved:
-            private.forget_restart(trainer)
-            trainer.should_stop |= self._origin.is_newest and self._record["has_stopped"]
-        elif trainer.ckpt_path and private.is_in_an_epochs_last_hook(trainer):
+            internals.clear_restart_flags(trainer)
+            trainer.should_stop |= self._plan.is_newest and self._record["has_stopped"]
+        elif trainer.ckpt_path and internals.is_in_an_epochs_last_hook(trainer):
             # Under max_steps, Lightning would add one more batch to that epoch.
             trainer.fit_loop.epoch_progress.increment_completed()
-            private.forget_restart(trainer)
+            internals.clear_restart_flags(trainer)
         with self._stack:
             self._stack.callback(self._position.loaders.close)
             stock()
@@ -74,29 +74,29 @@ class Fitting:
                 trainer.fit_loop.on_run_end()
 
     def make_loaders(self, stock: Any) -> None:
-        trainer, before = self._trainer, private.loaders_epochs(self._trainer)[0]
-        is_first = private.training_loaders(trainer) is None
+        trainer, before = self._trainer, internals.loaders_epochs(self._trainer)[0]
+        is_first = internals.training_loaders(trainer) is None
         generators = mp.RNG().state_dict() if position.reloads(trainer) else None
         try:
             stock()
         finally:
-            if (combined := private.training_loaders(trainer)) is not None:
+            if (combined := internals.training_loaders(trainer)) is not None:
                 combined.flattened[:] = [
                     each.loader if isinstance(each, Unopened) else each
                     for each in combined.flattened
                 ]
-        if generators and (is_first or before != private.loaders_epochs(trainer)[0]):
+        if generators and (is_first or before != internals.loaders_epochs(trainer)[0]):
             self._position.generators["loaders"] = generators
 
     def before_first_opening(self, stock: Any) -> None:
         """Lightning would draw the first epoch's order now, before any position is restored."""
         stock()
-        loaders = private.training_loaders(self._trainer).flattened
+        loaders = internals.training_loaders(self._trainer).flattened
         loaders[:] = map(Unopened, loaders)
 
     def make_validation_loaders(self, stock: Any) -> None:
         stock()
-        for loader in private.validation_loaders(self._trainer):
+        for loader in internals.validation_loaders(self._trainer):
             shield_workers(loader)
 
     def start_training(self, stock: Any) -> None:
@@ -104,23 +104,25 @@ class Fitting:
         if saved:
             self._position.remake_loaders(saved)
             for saver in contents.savers_of(trainer):
-                if memory := self._record["savers"].get(saver.state_key):
-                    private.remind(saver, memory)
+                if state := self._record["savers"].get(saver.state_key):
+                    internals.restore_saver_state(saver, state)
         if self._saving:
             self._saving.record |= self._check_setup()
             self._saving.validation_keys.update(self._record.get("validation_keys", ()))
-            if self._origin.set_aside_after is not None:  # Only now is ckpt_path known to fit.
-                self._saving.cycle.go_back(self._origin.set_aside_after)
+            if self._plan.set_aside_after is not None:  # Only now is ckpt_path known to fit.
+                self._saving.cycle.go_back(self._plan.set_aside_after)
             self._saving.start(self._stack)
         self._position.note_start()
         stock()
         if saved:
-            self._undo("on_train_start", self._rates())  # Scripts set a new rate in this hook.
+            self._revert_hook(
+                "on_train_start", self._rates()
+            )  # Scripts set a new rate in this hook.
         if saved and not saved["mid_epoch"]:
-            self._arrive()
+            self._restore_position()
 
     def start_epoch(self, stock: Any) -> None:
-        self._cut = {}
+        self._cut_short_at = {}
         if not self._saved:
             self._position.generators["epoch"] = mp.RNG().state_dict()
             stock()
@@ -128,17 +130,17 @@ class Fitting:
         rates = self._rates()
         mp.RNG().load_state_dict(self._saved["generators"]["epoch"])
         stock()
-        self._undo("on_train_epoch_start", rates)
+        self._revert_hook("on_train_epoch_start", rates)
 
     def open_epoch(self, stock: Any, fetcher: Any) -> None:
         trainer, tracked = self._trainer, self._position.loaders
-        combined = private.training_loaders(trainer)
+        combined = internals.training_loaders(trainer)
         progress = trainer.fit_loop.epoch_loop.batch_progress
         fetcher.setup(CombinedLoader(range(0)))
         stock(fetcher)
         if self._saved:
-            self._arrive()
-        elif not private.has_used_all_batches(trainer):
+            self._restore_position()
+        elif not internals.has_used_all_batches(trainer):
             for loader in tracked.of(combined):
                 loader.skip(progress.current.ready)
         tracked.open(combined, fetcher, progress.current.ready)
@@ -149,18 +151,18 @@ class Fitting:
         if not self._saving:
             return
         self._saving.note_batch()
-        self._is_accumulating = private.is_accumulating(trainer)
+        self._is_accumulating = internals.is_accumulating(trainer)
         trainer.fit_loop.epoch_loop.on_iteration_done()
         if not trainer.fit_loop.epoch_loop.done:
             self._saving.save_if_due(
                 lambda: self._position.read(mid_epoch=True), is_accumulating=self._is_accumulating
             )
-        elif not private.has_used_all_batches(trainer):
-            self._cut = self._position.read(mid_epoch=True)
+        elif not internals.has_used_all_batches(trainer):
+            self._cut_short_at = self._position.read(mid_epoch=True)
 
     def end_epoch(self, stock: Any) -> None:
         stock()
-        self._is_accumulating &= bool(self._cut)
+        self._is_accumulating &= bool(self._cut_short_at)
         if self._saving:
             self._saving.save_if_due(self._between_epochs, is_accumulating=self._is_accumulating)
             try:
@@ -171,8 +173,8 @@ class Fitting:
 
     def end_training(self, stock: Any) -> None:
         if self._saved:  # The limit that cut this epoch short still holds.
-            self._cut, self._saved = self._saved, self._saved | {"logged": {}}
-            self._arrive()
+            self._cut_short_at, self._saved = self._saved, self._saved | {"logged": {}}
+            self._restore_position()
             self._trainer.fit_loop.epoch_progress.increment_processed()
             self._trainer.fit_loop.epoch_progress.increment_completed()
         if self._saving:
@@ -194,7 +196,7 @@ class Fitting:
         schedules = [(each, copy.deepcopy(each.state_dict())) for each in schedulers]
         return [copy.copy(group.get("lr")) for group in groups], schedules
 
-    def _undo(self, hook: str, rates: tuple[list[Any], list[Any]]) -> None:
+    def _revert_hook(self, hook: str, rates: tuple[list[Any], list[Any]]) -> None:
         """A resume runs hooks again, for what they set up that no checkpoint holds.
 
         Whatever they do to the state that it does hold, they had done before the save.
@@ -208,14 +210,14 @@ class Fitting:
             group.update({} if rate is None else {"lr": rate})
         for scheduler, schedule in rates[1]:
             scheduler.load_state_dict(schedule)
-        private.forget_restart(trainer)
+        internals.clear_restart_flags(trainer)
 
     def _between_epochs(self) -> dict[str, Any]:
-        if self._cut:
-            return self._cut | self._position.latest_metrics()
+        if self._cut_short_at:
+            return self._cut_short_at | self._position.latest_metrics()
         return self._position.read(mid_epoch=False)
 
-    def _arrive(self) -> None:
+    def _restore_position(self) -> None:
         saved, self._saved = self._saved, {}
         if saved["gradients"] and self._restoration:
             module, checkpoint = self._trainer.lightning_module, self._restoration.checkpoint
@@ -225,14 +227,16 @@ class Fitting:
     def _check_setup(self) -> dict[str, Any]:
         """Refuses to take another run for this one, by what is known only once all is set up."""
         trainer, record = self._trainer, self._record
-        tracked = self._position.loaders.of(private.training_loaders(trainer))
+        tracked = self._position.loaders.of(internals.training_loaders(trainer))
         has_state = is_overridden("load_state_dict", trainer.datamodule)
         may_change = position.reloads(trainer) or has_state
         data = [] if may_change else [loader.sketch_data() for loader in tracked]
-        optimizers = origin.optimizers_of(trainer)
+        optimizers = resume_plan.optimizers_of(trainer)
         # Batches of another size would make the saved position another place in the data.
-        batches = None if may_change or origin.has_finder(trainer) else trainer.num_training_batches
-        if self._saved and not self._origin.is_asked_for:
+        batches = (
+            None if may_change or resume_plan.has_finder(trainer) else trainer.num_training_batches
+        )
+        if self._saved and not self._plan.is_asked_for:
             differences = changes(record["optimizers"], optimizers)
             # Ranks may each have their own share of the data.
             if self._saved["size"][0] == trainer.world_size:
@@ -242,5 +246,5 @@ class Fitting:
                 counts = trainer.strategy.broadcast((record["batches"], batches))
                 if all(counts) and counts[0] != counts[1]:
                     differences.append(f"an epoch had {counts[0]} batches and has {counts[1]}")
-            origin.refuse_other_run(trainer.ckpt_path, differences)
+            resume_plan.refuse_other_run(trainer.ckpt_path, differences)
         return {"data": data, "optimizers": optimizers, "batches": batches}

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 import milepost as mp
-from milepost.integrations.hosting import Options
-from milepost.integrations.lightning import private
+from milepost.integrations.common import Options
+from milepost.integrations.lightning import internals
 from milepost.integrations.lightning.state import contents
 
 _STOCK = "or use Lightning's own Trainer"
@@ -65,14 +65,14 @@ def check_fit(trainer: pl.Trainer, options: Options) -> None:
             f"plug-in, {_STOCK}. dirpath and mirror= may be URLs."
         )
     for saver in savers:
-        if methods := private.own_file_handling(saver):
+        if methods := internals.own_file_handling(saver):
             raise mp.UsageError(
                 f"{type(saver).__name__} overrides {methods[0]}, which expects a file that "
                 f"Milepost doesn't write. Move that work to on_save_checkpoint, {_STOCK}."
             )
     layers = trainer.lightning_module.modules()
     has_batch_norm = any("BatchNorm" in type(layer).__name__ for layer in layers)
-    for callback in private.callbacks_of(trainer):
+    for callback in internals.callbacks_of(trainer):
         if isinstance(callback, ModelPruning):
             raise mp.UsageError(
                 "ModelPruning leaves its masks out of a checkpoint, so a resume would lose them. "
@@ -84,7 +84,7 @@ def check_fit(trainer: pl.Trainer, options: Options) -> None:
                 f"Use the callback WeightAveraging, {_STOCK}."
             )
     for logger in trainer.loggers:
-        if private.uploads_checkpoints(logger):
+        if internals.uploads_checkpoints(logger):
             raise mp.UsageError(
                 f"{type(logger).__name__}'s log_model uploads only files, and Milepost's "
                 "checkpoints are folders. Turn it off, and upload a file from "

@@ -14,13 +14,18 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 import milepost as mp
+from milepost.checkpoint import folder_name, step_of
 from milepost.data.adapter import Method, ResumableLoader
 from milepost.device import cuda
-from milepost.integrations.hosting import Options
-from milepost.integrations.transformers import progress, settings
-from milepost.integrations.transformers.origin import Origin
-from milepost.integrations.transformers.progress import History, Position
-from milepost.integrations.transformers.resumption import Resumption, live_parts
+from milepost.integrations.common import Options, pin_and_save
+from milepost.integrations.transformers import trainer_state
+from milepost.integrations.transformers.resumption import (
+    Resumption,
+    StartingPoint,
+    live_parts,
+    run_settings,
+)
+from milepost.integrations.transformers.trainer_state import LogHistory, Position
 from milepost.lifecycle.life_cycle import numbers_in
 
 
@@ -46,8 +51,8 @@ class Training(TrainerCallback):
         # Saves before the first evaluation lack its metrics, and say nothing of their names.
         self._writer.checks_metric = args.eval_strategy == "no"
         self._has_checked_metric = False
-        self.origin = Origin(self._directory, request)
-        self._history = History()
+        self.starting_point = StartingPoint(self._directory, request)
+        self._history = LogHistory()
         self._position = Position()
         self._scores: dict[str, float] = {}
         self._skipped_steps: int | None = None
@@ -57,7 +62,7 @@ class Training(TrainerCallback):
         stack.callback(trainer.remove_callback, self)
         stack.callback(setattr, args, "eval_on_start", args.eval_on_start)
 
-    def take_loader(self, loader: Any) -> None:
+    def wrap_loader(self, loader: Any) -> None:
         """Makes the training's loader resumable. It is Accelerate's, around a torch DataLoader."""
         inner: Any = getattr(loader, "base_dataloader", None)
         if inner is not None:
@@ -74,12 +79,12 @@ class Training(TrainerCallback):
         trainer, args, self._steps_per_epoch = self._trainer, self._trainer.args, steps_per_epoch
         self._stack.enter_context(cuda.resumable_rnn_dropout(trainer.model))
         self._identity = {
-            "settings": settings.of_run(
-                trainer, steps_per_epoch if has_length(self.loader) else None
-            ),
+            "settings": run_settings(trainer, steps_per_epoch if has_length(self.loader) else None),
             "data_sketch": self._data_sketch,
         }
-        self.resumption = resumed = Resumption(trainer, self._cycle, self.origin, self._identity)
+        self.resumption = resumed = Resumption(
+            trainer, self._cycle, self.starting_point, self._identity
+        )
         self._cycle.attempt.facts = {"steps": trainer.state.max_steps}
         self._cycle.continue_from(trainer.state.global_step, is_fresh=resumed.position is None)
         if resumed.position is None:
@@ -90,7 +95,7 @@ class Training(TrainerCallback):
         self._writer.pin(self._best_step())
         if resumed.is_over and resumed.position.is_closed:
             return trainer.state.num_train_epochs, 0
-        epoch, steps = resumed.position.next_place()
+        epoch, steps = resumed.position.resume_point()
         self._skipped_steps = steps = 0 if args.ignore_data_skip and not resumed.is_over else steps
         return epoch, steps * args.gradient_accumulation_steps
 
@@ -102,7 +107,7 @@ class Training(TrainerCallback):
             if steps == 0:
                 self._batches.resume_at(resumed.saved.get("data"), 0)
             return 0
-        resumed.undo("on_epoch_begin")
+        resumed.revert_event("on_epoch_begin")
         position = self._position
         position.is_closed = position.was_left = False
         self._trainer.control.should_training_stop = resumed.is_over
@@ -112,7 +117,7 @@ class Training(TrainerCallback):
         self._batches.resume_at(resumed.saved.get("data"), done)
         return done or self._steps_per_epoch * accumulation
 
-    def ask_for_save(self) -> None:
+    def request_save(self) -> None:
         """Stands in for the host's save, which follows once the step is over.
 
         Only such saves can be the best, or timing would decide which model that is.
@@ -120,7 +125,7 @@ class Training(TrainerCallback):
         self._is_save_wanted = True
         state = self._trainer.state
         if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = str(self._directory / f"ckpt-{state.global_step:08d}")
+            state.best_model_checkpoint = str(self._directory / folder_name(state.global_step))
 
     @contextmanager
     def saving_after(self) -> Iterator[None]:
@@ -133,21 +138,21 @@ class Training(TrainerCallback):
                 yield
         except BaseException:
             if self._is_save_wanted and self._trainer.args.world_size == 1:  # `on_save` raised.
-                self._save(whole=not self._trainer.args.save_only_model)
+                self._save()
             raise
         self._position.is_cut_short |= self._trainer.control.should_epoch_stop
         if not self._is_warm:  # Only now does the optimizer have its state.
             cycle.rehearse(live_parts(self._trainer))
-            cycle.warm(self._state(whole=not self._trainer.args.save_only_model))
+            cycle.warm(self._state())
             self._is_warm = True
         stop_signal = cycle.stop_signal()
         is_due = self._options.every and self._is_due(step)
         if self._is_save_wanted or is_due or stop_signal or self._writer.needs_retake():
-            self._save(whole=bool(stop_signal) or not self._trainer.args.save_only_model)
+            self._save(for_signal=bool(stop_signal))
         if stop_signal:
             # With this setting, the handler is the host's, which would only save again.
             is_hosts = self._trainer.args.enable_jit_checkpoint and stop_signal == signal.SIGTERM
-            cycle.stop(stop_signal, lambda: self._save(whole=True), passes_on=not is_hosts)
+            cycle.stop(stop_signal, lambda: self._save(for_signal=True), passes_on=not is_hosts)
         if evaluates and not self._has_checked_metric:
             self._has_checked_metric = True
             self._options.check_metric(self._writer, {"loss", *self._scores})
@@ -155,12 +160,10 @@ class Training(TrainerCallback):
 
     def finish(self) -> None:
         """Returns once the last save is durable."""
-        is_whole = not self._trainer.args.save_only_model
-        with self._cycle.saving():
-            self._writer.wait(retake=lambda: self._save(whole=is_whole))
+        self._cycle.wait(self._save)
         self._cycle.end_steps()
 
-    def trim(self) -> None:
+    def apply_total_limit(self) -> None:
         """Deletes one more checkpoint if need be, as the host counts the best towards its limit.
 
         The last stays, to show that the run is over, and so does all that a sidecar may await.
@@ -174,7 +177,7 @@ class Training(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = self.resumption.saved
         self._trainer._milepost_start_loss_totals(saved["trainer"]["loss"] if saved else None)
-        self.resumption.undo("on_train_begin")
+        self.resumption.revert_event("on_train_begin")
         self._cycle.listen()
         self._cycle.begin_step()
 
@@ -202,7 +205,7 @@ class Training(TrainerCallback):
             self._position.has_stopped_early = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        numbers = progress.without_timings(numbers_in(logs))
+        numbers = trainer_state.without_timings(numbers_in(logs))
         self._scores |= {k: v for k, v in numbers.items() if k == "loss" or k.startswith("eval_")}
         self._cycle.log_metrics(state.global_step, numbers)
 
@@ -211,27 +214,26 @@ class Training(TrainerCallback):
             return self._cycle.schedule.is_due(step)
         return bool(self._trainer.control.should_training_stop) and self._writer.last_step != step
 
-    def _save(self, *, whole: bool) -> None:
+    def _save(self, *, for_signal: bool = False) -> None:
         self._is_save_wanted = False
-        with self._cycle.saving():
-            self._writer.wait_unless_dropped()  # Or its pruning would take the old best too soon.
-        self._writer.pin(self._best_step())
-        self._cycle.save(self._trainer.state.global_step, self._state(whole=whole), self._scores)
+        step, state = self._trainer.state.global_step, self._state(for_signal=for_signal)
+        pin_and_save(self._cycle, self._best_step(), step, state, self._scores)
 
     def _best_step(self) -> int | None:
         best = Path(self._trainer.state.best_model_checkpoint or "")
-        is_own = best.parent == self._directory and best.name.startswith("ckpt-")
-        return int(best.name.removeprefix("ckpt-")) if is_own else None
+        return step_of(best.name) if best.parent == self._directory else None
 
-    def _state(self, *, whole: bool) -> dict[str, Any]:
+    def _state(self, *, for_signal: bool = False) -> dict[str, Any]:
+        """A save for a signal is there to be resumed, so it overrules `save_only_model`."""
         trainer = self._trainer
-        return (live_parts(trainer) if whole else {"model": trainer.model}) | {
+        is_whole = for_signal or not trainer.args.save_only_model
+        return (live_parts(trainer) if is_whole else {"model": trainer.model}) | {
             "trainer": {
-                "counters": progress.counters_of(trainer, str(self._directory)),
+                "counters": trainer_state.counters_of(trainer, str(self._directory)),
                 "position": dataclasses.asdict(self._position),
                 "loss": trainer._milepost_loss_totals()
                 | {"first_step": self.resumption.first_step},
-                "callbacks": progress.callback_states(trainer),
+                "callbacks": trainer_state.callback_states(trainer),
                 "origin": self.resumption.began_at,
                 **self._identity,
             },

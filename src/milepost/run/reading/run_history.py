@@ -12,8 +12,12 @@ from milepost.run import goodput, job_status
 from milepost.run.directory import RunDirectory, RunRecord
 from milepost.run.metrics_log import COSTS, metrics_of, read_metrics
 from milepost.run.reading.plain_status import current_rows
-from milepost.run.reading.run_status import RunFacts, collecting_errors
-from milepost.run.reading.run_summary import BestCheckpoint, best_checkpoint
+from milepost.run.reading.run_status import (
+    BestCheckpoint,
+    RunFacts,
+    best_checkpoint,
+    collecting_errors,
+)
 from milepost.run.records import number, read_rollbacks
 from milepost.run.scores import Samples, ScoreHistory, latest_samples
 from milepost.scrubbing import remember, without_secrets

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import math
+import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Literal, TypedDict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from milepost.checkpoint import CheckpointFacts, DirectoryView, encode_scores, writer_state
+from milepost.checkpoint import (
+    CheckpointFacts,
+    DirectoryView,
+    best_step,
+    checkpoints,
+    encode_scores,
+    writer_state,
+)
 from milepost.errors import MilepostError, UsageError
-from milepost.run import goodput, job_status, scores, stall
+from milepost.run import goodput, job_status, stall
 from milepost.run.directory import RunDirectory, steps_of
 from milepost.run.job_status import JobRecord
 from milepost.run.records import number
+from milepost.run.scores import Samples, Scores, latest_samples, latest_scores, problems_in
 from milepost.scrubbing import censor
 from milepost.storage import Location
 
@@ -104,7 +115,7 @@ def describe_run(run: RunDirectory) -> RunFacts:
     with collecting_errors(problems):
         sidecars = _sidecars(run, saved)
         for job in run.sidecar_names():
-            problems += scores.problems_in(run.sidecar(job))
+            problems += problems_in(run.sidecar(job))
     mirror = None
     with collecting_errors(problems):
         mirror = mirror_facts(run.train, saved)
@@ -224,7 +235,7 @@ def _sidecars(run: RunDirectory, saved: list[CheckpointFacts]) -> dict[str, Side
     registered = DirectoryView(run.train).followers()
     own = run.sidecar_names()
     for job in sorted({*own, *(name for name in registered if name.startswith("eval_"))}):
-        last, found = scores.latest_scores(run.sidecar(job)) or (None, {})
+        last, found = latest_scores(run.sidecar(job)) or (None, {})
         described[job] = sidecar_facts(last, encode_scores(found), registered.get(job, 0), saved)
     return described
 
@@ -256,3 +267,69 @@ def _lag(last: int | None, first_step: int, saved: list[CheckpointFacts]) -> tup
     since = first_step if last is None else last + 1
     ahead = [c["step"] for c in saved if c["step"] >= since and not c["damage"]]
     return len(ahead), max(ahead) - (last or 0) if ahead else 0
+
+
+def bytes_counted_again(saved: list[CheckpointFacts]) -> int:
+    """By how much the sum of their sizes overstates the room that they take.
+
+    This asks the disk and not the manifests, since a copy of the directory has lost its hard links,
+    and an object store never has any.
+    """
+    seen, repeated = set[tuple[int, int]](), 0
+    for checkpoint in saved:
+        if checkpoint["bytes"] is None:
+            continue
+        # The path may be a URL, and a trainer may have deleted the checkpoint since.
+        with suppress(OSError), os.scandir(checkpoint["path"]) as files:
+            for status in (file.stat() for file in files):
+                if status.st_nlink > 1:
+                    identity = status.st_dev, status.st_ino
+                    repeated += status.st_size if identity in seen else 0
+                    seen.add(identity)
+    return repeated
+
+
+class BestCheckpoint(NamedTuple):
+    metric: str
+    """As `Checkpoint.scores` names it, such as `eval_dev/loss`."""
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    checkpoint: Location | None
+    """The best one, or the newest where none is ranked."""
+    best: BestCheckpoint | None
+    scores: dict[str, Scores]
+    """The latest of each sidecar."""
+    goodput_seconds: dict[str, float]
+    samples: dict[str, Samples]
+
+
+def best_checkpoint(
+    root: Location, candidates: Iterable[tuple[int, Mapping[str, float | str]]]
+) -> BestCheckpoint | None:
+    """The best of these steps and their scores, by the metric that `root` keeps checkpoints for.
+
+    None where it has no such metric, and then `candidates` isn't read.
+    """
+    keep = DirectoryView(root).keep()
+    if not keep or not keep.metric:
+        return None
+    values = {step: float(scores.get(keep.metric, math.nan)) for step, scores in candidates}
+    step = best_step(values, keep.mode)
+    return None if step is None else BestCheckpoint(keep.metric, step, values[step])
+
+
+def summarise_run(run: RunDirectory) -> RunSummary:
+    saved = {checkpoint.step: checkpoint for checkpoint in checkpoints(run.train)}
+    best = best_checkpoint(run.train, ((step, found.scores) for step, found in saved.items()))
+    folders = {job: run.sidecar(job) for job in run.sidecar_names()}
+    return RunSummary(
+        checkpoint=saved[best.step if best else max(saved)].location if saved else None,
+        best=best,
+        scores={job: found for job, at in folders.items() if (found := latest_scores(at))},
+        goodput_seconds=goodput.split_time(job_status.read_attempts(run)),
+        samples={job: rows for job, at in folders.items() if (rows := latest_samples(at, 1))},
+    )

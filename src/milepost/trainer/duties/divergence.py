@@ -45,7 +45,7 @@ class LossCheck:
     def after_step(self, step: Step) -> Fault | None:
         series = step.stage.index, step.task
         if self._reads_are_free:
-            reason = self._judge(series, step.outcome.metrics)
+            reason = self._fault_reason(series, step.outcome.metrics)
             fault = Fault(step.number, self._progress.draws, reason) if reason else None
             return _first_on_any_rank(fault, self._ranks)
         self._unread.append((step.number, self._progress.draws, series, step.outcome.metrics))
@@ -55,12 +55,12 @@ class LossCheck:
         """The first fault on any rank, among the steps that haven't been checked yet."""
         unread, self._unread, fault = self._unread, [], None
         for step, draw, series, metrics in unread:
-            if reason := self._judge(series, metrics):
+            if reason := self._fault_reason(series, metrics):
                 fault = Fault(step, draw, reason)
                 break
         return _first_on_any_rank(fault, self._ranks)
 
-    def _judge(self, series: _Series, metrics: Mapping[str, Mean]) -> str | None:
+    def _fault_reason(self, series: _Series, metrics: Mapping[str, Mean]) -> str | None:
         options = self._options
         if "loss" in metrics and metrics["loss"].weight:
             loss = float(metrics["loss"].value)

@@ -37,7 +37,7 @@ class InlineEvaluation:
         self._progress, self._saving, self._stopper = progress, saving, stopper
         self._saving_on_failure = saving_on_failure
         self._scorers: dict[str, SplitScorer] = {}
-        self._results = {
+        self._score_writers = {
             split: ScoreWriter(run.sidecar(f"eval_{split}"))
             for split in self._experiment.eval.splits
         }
@@ -45,27 +45,27 @@ class InlineEvaluation:
         """The watchdog gives the first pass of each kind more time."""
         self._best_pretrained = BestPretrained(run, context.experiment)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Rebuilds what the scores' folders and the best export have lost. No sidecar will."""
 
-        def mend() -> None:
-            for results in self._results.values():
-                results.catch_up()
+        def rebuild() -> None:
+            for writer in self._score_writers.values():
+                writer.catch_up()
             experiment, metric = self._experiment, self._experiment.retention.metric or ""
             if experiment.export.best and experiment.is_scored_in_place(metric):
                 repair_best(self._run, experiment)
                 self._best_pretrained.update()
 
         if self._experiment.eval.is_in_place:
-            self._context.ranks.on_first(mend)
+            self._context.ranks.on_first(rebuild)
 
     def close(self) -> None:
-        for results in self._results.values():
-            results.close()
+        for writer in self._score_writers.values():
+            writer.close()
 
     def complete_events(self) -> None:
-        for results in self._results.values():
-            results.complete_events()
+        for writer in self._score_writers.values():
+            writer.complete_events()
 
     def is_due(self, step: int, is_last: bool) -> bool:
         options = self._experiment.eval
@@ -140,8 +140,8 @@ class InlineEvaluation:
             )
             scores |= {f"{job}/{name}": value for name, value in metrics.items()}
             if ranks.is_first:
-                self._results[split].catch_up()
-                self._results[split].publish(step, metrics)
+                self._score_writers[split].catch_up()
+                self._score_writers[split].publish(step, metrics)
                 log_end_of_evaluation(job, step, metrics)
         if self._experiment.export.best:
             with self._context.stopwatch.doing("saving"):

@@ -35,7 +35,7 @@ class Rollbacks:
             for entry in self._entries
         ]
 
-    def mend(self, carried: list[dict[str, Any]]) -> None:
+    def repair(self, carried: list[dict[str, Any]]) -> None:
         """Rebuilds a record that lacks what the restored checkpoint carries.
 
         A roll-back that came after that checkpoint is decided again, when its fault comes again.
@@ -72,13 +72,13 @@ class Rollbacks:
         self._entries = self._ranks.on_first(lambda: self._record(fault))
         self.skipped = self._skipped_draws()
 
-    def carry_out(self, checkpointer: CheckpointWriter) -> None:
+    def carry_out(self, writer: CheckpointWriter) -> None:
         """Removes the checkpoints and scores that the last roll-back undoes, unless it has."""
 
         def retire() -> None:
             entry = self._entries[-1]
             existing = checkpoints(self._run.train)
-            checkpointer.retire(c for c in existing if c.save_id in entry["retire"])
+            writer.retire(c for c in existing if c.save_id in entry["retire"])
             withdraw_after(self._run, entry["to_step"])
             self._write([*self._entries[:-1], entry | {"done": True}])
 

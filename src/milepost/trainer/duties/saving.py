@@ -6,16 +6,17 @@ import dataclasses
 from concurrent.futures import Future
 from typing import Any
 
-from milepost.checkpoint import Checkpoint, DirectoryView, checkpoint_at
+from milepost.checkpoint import Checkpoint, CheckpointWriter, DirectoryView, Keep, checkpoint_at
 from milepost.data.rng import RNG
-from milepost.experiment.builders import PROGRESS
+from milepost.experiment.builders import MODEL, PROGRESS
 from milepost.experiment.config import params
 from milepost.experiment.config.changes import learning_params
 from milepost.lifecycle.life_cycle import LifeCycle
+from milepost.run.directory import RunDirectory
 from milepost.trainer.duties.divergence import LossCheck
 from milepost.trainer.duties.duty import Progress, Step
+from milepost.trainer.duties.reporting import Totals
 from milepost.trainer.duties.rollback import Rollbacks
-from milepost.trainer.duties.totals import Totals
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage.active import ActiveStage
 from milepost.trainer.stage.rebuilding import Resumer
@@ -60,7 +61,7 @@ class Saving:
         elif not self._is_warm:
             # Only after a stage's first step does the optimizers' state have its full size.
             self._is_warm = True
-            with self._cycle.saving():
+            with self._cycle.saving():  # Gathering the state takes time too.
                 self._cycle.warm(self._state())
 
     def begin_stage(self) -> None:
@@ -103,7 +104,7 @@ class Saving:
 
         progress.step = self._cycle.resume(state_for, last_step)
         resumption = resumer.latest
-        self._rollbacks.mend(resumption.progress.get("rollbacks", []) if resumption else [])
+        self._rollbacks.repair(resumption.progress.get("rollbacks", []) if resumption else [])
         self._totals.restore(resumption.progress.get("totals") if resumption else [])
         if resumption is None:
             progress.draws, progress.owes_evaluation = 0, False
@@ -147,3 +148,48 @@ class Saving:
             notes["rollbacks"] = decisions
         parts = progress.stage.parts_to_save() | self._loop_parts()
         return parts | {PROGRESS: progress.stage.notes() | notes}
+
+
+class InlineExport:
+    """Comes before `Saving`. Otherwise a kill between the two would lose the export for good."""
+
+    def __init__(
+        self, run: RunDirectory, context: TrainerContext, progress: Progress, saving: Saving
+    ) -> None:
+        self._folder, self._stopwatch, self._ranks = run.exported, context.stopwatch, context.ranks
+        self._progress, self._saving = progress, saving
+        self._options, self._memory = context.experiment.export, context.experiment.save_memory
+        self._last_stage = len(context.experiment.stages) - 1
+
+    def is_due(self, step: int, is_last: bool) -> bool:
+        interval = self._options.every_steps
+        if interval is None:
+            return False
+        in_stage = self._options.stages == "all" or self._progress.stage_index == self._last_stage
+        return is_last or (step % interval == 0 and in_stage)
+
+    def after_step(self, step: Step) -> None:
+        if step.due.export:
+            self.export()
+
+    def export_last(self) -> None:
+        """For a run that has stopped early at this step. An earlier start may have exported it."""
+        step = self._progress.step
+
+        def is_missing() -> bool:
+            return checkpoint_at(self._folder, step) is None
+
+        if self.is_due(step, is_last=True) and self._ranks.on_first(is_missing):
+            self.export()
+
+    def export(self) -> None:
+        """Returns once the export is durable."""
+        self._saving.finish_copy()  # `scored_weights` may move the weights, by `optimizer.eval()`.
+        progress, keep = self._progress, Keep(last=self._options.keep)
+        with (
+            self._stopwatch.doing("saving"),
+            CheckpointWriter(
+                self._folder, keep=keep, label="export", memory=self._memory, in_order=False
+            ) as writer,
+        ):
+            writer.save(progress.step, {MODEL: progress.stage.scored_weights()})

@@ -75,7 +75,7 @@ class Stopper:
 
     def _read_request(self, step: int) -> tuple[str, int | None] | None:
         if self._rule:
-            stop, last_step, _ = self._rule.verdict(self._experiment)
+            stop, last_step, _ = self._rule.decide(self._experiment)
             if stop and stop.step <= step:
                 return stop.reason, last_step
             self._stop_ahead = stop.step if stop else math.inf

@@ -23,7 +23,7 @@ from milepost.tensors.dtensors import is_dtensor
 from milepost.tensors.weights import shape_of, tie_of
 from milepost.trainer.setup import TrainerContext
 
-_PATIENCE = 50
+_MAX_WAITING_STEPS = 50
 """How many steps to wait for every optimizer to have state. In float16 the first may be skipped."""
 
 
@@ -42,11 +42,13 @@ class ResumeProof:
         self._with_state = -1
         """How many optimizers had state at the last step."""
         self._architecture = _Architecture(parts[MODEL])
-        self._layouts = {name: _Layout(name, part) for name, part in _followed(parts).items()}
+        self._forms_by_part = {
+            name: _PartForm(name, part) for name, part in _followed(parts).items()
+        }
 
     def is_due(self) -> bool:
         """After a step: whether it was the first, or has given one more optimizer its state."""
-        if self._steps >= _PATIENCE or self._with_state == len(self._optimizers):
+        if self._steps >= _MAX_WAITING_STEPS or self._with_state == len(self._optimizers):
             return False
         self._steps += 1
         own = sum(bool(optimizers.state_tensors(optimizer)) for optimizer in self._optimizers)
@@ -63,16 +65,18 @@ class ResumeProof:
         self._ranks.together(lambda: self.check(parts, also=names))
         if self._steps == 1:
             self._architecture.settle()
-            for layout in self._layouts.values():
-                layout.settle()
+            for form in self._forms_by_part.values():
+                form.settle()
         self._require_equal_replicas()
-        if self._layouts.keys() == {MODEL}:  # An object of `extra_state` might save any tensor.
+        if self._forms_by_part.keys() == {
+            MODEL
+        }:  # An object of `extra_state` might save any tensor.
             self._ranks.together(lambda: self._require_trained_saved(parts[MODEL]))
 
     def check(self, parts: Mapping[str, Any], also: Iterable[str] = ()) -> None:
         """Rehearses a resume of the parts whose form has changed. Call it before each save."""
         followed = _followed(parts)
-        if others := sorted(followed.keys() ^ self._layouts.keys()):
+        if others := sorted(followed.keys() ^ self._forms_by_part.keys()):
             raise unresumable(
                 f"extra_state has gained or lost {first_few(others)} since the stage was built",
                 "Return the same parts from the start.",
@@ -80,7 +84,7 @@ class ResumeProof:
         self._architecture.check()
         names = set(also)
         for name, part in followed.items():
-            if self._layouts[name].has_changed(part, can_rehearse=self._restore.covers(name)):
+            if self._forms_by_part[name].has_changed(part, can_rehearse=self._restore.covers(name)):
                 names.add(name)
         if names:
             chosen = {name: part for name, part in parts.items() if name in names}
@@ -124,7 +128,7 @@ def _followed(parts: Mapping[str, Any]) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if name not in ("optimizer", "schedule")}
 
 
-class _Layout:
+class _PartForm:
     """The shapes and dtypes in one part of the state, as it was built and as it was last seen."""
 
     def __init__(self, name: str, part: Any) -> None:

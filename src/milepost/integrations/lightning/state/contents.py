@@ -21,7 +21,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 import milepost as mp
 from milepost.checkpoint import EvaluationPoint
-from milepost.integrations.lightning import private
+from milepost.integrations.lightning import internals
 from milepost.integrations.lightning.state import hyperparameters
 
 _HERE = "{directory}"
@@ -29,7 +29,7 @@ _HERE = "{directory}"
 
 
 def savers_of(trainer: pl.Trainer) -> list[ModelCheckpoint]:
-    return [c for c in private.callbacks_of(trainer) if isinstance(c, ModelCheckpoint)]
+    return [c for c in internals.callbacks_of(trainer) if isinstance(c, ModelCheckpoint)]
 
 
 def live_parts(trainer: pl.Trainer) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def live_parts(trainer: pl.Trainer) -> dict[str, Any]:
 
 def hookless_states(trainer: Any) -> dict[str, Any]:
     """What Lightning collects from `state_dict` methods, without calling `on_save_checkpoint`."""
-    holders = {callback.state_key: callback for callback in private.callbacks_of(trainer)}
+    holders = {callback.state_key: callback for callback in internals.callbacks_of(trainer)}
     holders |= {f"scheduler {n}": c.scheduler for n, c in enumerate(trainer.lr_scheduler_configs)}
     holders |= {"datamodule": trainer.datamodule} if trainer.datamodule else {}
     states = {}
@@ -65,10 +65,10 @@ def gather(trainer: pl.Trainer, directory: str) -> dict[str, Any]:
     }
     # The strategy's own methods would copy and gather the tensors, which is the store's work.
     with (
-        private.replaced(strategy, "lightning_module_state_dict", lambda: weights),
-        private.replaced(strategy, "optimizer_state", lambda optimizer: slots[id(optimizer)]),
+        internals.replaced(strategy, "lightning_module_state_dict", lambda: weights),
+        internals.replaced(strategy, "optimizer_state", lambda optimizer: slots[id(optimizer)]),
     ):
-        rest = private.dump(trainer)
+        rest = internals.dump(trainer)
     edited = {}
     for key, leaves in before.items():
         value = rest.pop(key, None)
@@ -85,7 +85,7 @@ def gather(trainer: pl.Trainer, directory: str) -> dict[str, Any]:
     hyperparameters.make_storable(rest)
     for saver in savers_of(trainer):
         if saved := rest.get("callbacks", {}).get(saver.state_key):
-            rest["callbacks"][saver.state_key] = portable(saved, directory)
+            rest["callbacks"][saver.state_key] = with_placeholder(saved, directory)
     keys = list(edited.get("state_dict", weights or trainer.lightning_module.state_dict()))
     # The store drops what torch.compile and other wrappers add to the keys.
     is_wrapped = any(part.startswith("_") for key in keys for part in key.split("."))
@@ -97,11 +97,11 @@ def is_sharded(trainer: pl.Trainer) -> bool:
     return isinstance(trainer.strategy, ModelParallelStrategy)
 
 
-def portable(value: Any, directory: str) -> Any:
+def with_placeholder(value: Any, directory: str) -> Any:
     return _rebased(value, directory, _HERE)
 
 
-def placed(value: Any, directory: str) -> Any:
+def with_directory(value: Any, directory: str) -> Any:
     return _rebased(value, _HERE, directory)
 
 
@@ -117,14 +117,14 @@ def read(checkpoint: mp.Checkpoint, trainer: pl.Trainer | None = None) -> dict[s
     """The dict as Lightning built it, without the weights and the optimizers' states."""
     if not is_ours(checkpoint):
         return _read_converted(checkpoint)
-    hyperparameters.expect_configs()
+    hyperparameters.import_omegaconf()
     receiver = _Receiver(trainer)
     checkpoint.restore({"lightning": receiver})
     rest = receiver.received
-    hyperparameters.revive(rest)
+    hyperparameters.rebuild_configs(rest)
     for key, saved in rest.get("callbacks", {}).items():
         if isinstance(saved, dict) and "best_model_path" in saved:
-            rest["callbacks"][key] = placed(saved, directory_of(checkpoint))
+            rest["callbacks"][key] = with_directory(saved, directory_of(checkpoint))
     return rest
 
 
@@ -159,15 +159,15 @@ class Restoration:
         self.checkpoint, self._trainer, self._for_fit = checkpoint, trainer, for_fit
         self._is_in_place = False
 
-    def hand_over(self) -> None:
+    def load(self) -> None:
         trainer, checkpoint = self._trainer, self.checkpoint
         if self._for_fit:  # Lightning would go on with a fresh optimizer for one that is missing.
             checkpoint.require_parts(_optimizer_names(len(checkpoint.parts)))
         rest = read(checkpoint, trainer)
         if self._for_fit and "loops" not in rest:
             raise mp.UsageError(
-                f"{checkpoint.path} isn't of a Lightning run, so fit can't go on from it. To start "
-                'from its weights, call milepost.Checkpoint(path).restore({"model": module}).'
+                f"{checkpoint.path} isn't of a Lightning run, so fit can't resume from it. To "
+                'start from its weights, call milepost.Checkpoint(path).restore({"model": module}).'
             )
         needs_dicts = (
             rest.get("milepost", {"is_edited": True})["is_edited"]
@@ -181,7 +181,7 @@ class Restoration:
             rest["optimizer_states"] = self._optimizer_states() if self._for_fit else []
             if trainer.precision == "64-true":  # Lightning converts only after it has loaded.
                 trainer.lightning_module.double()
-        private.hand_over(trainer, str(checkpoint.path), rest)
+        internals.set_loaded(trainer, str(checkpoint.path), rest)
 
     def restore_model(self, stock: Any) -> None:
         if is_sharded(self._trainer):  # It has its optimizers by now, and loads nothing itself.
@@ -195,8 +195,8 @@ class Restoration:
         stock()
 
     def repeat(self) -> None:
-        self.hand_over()
-        private.restore_all(self._trainer)
+        self.load()
+        internals.restore_all(self._trainer)
 
     def _restore_live_parts(self) -> None:
         trainer = self._trainer
@@ -246,7 +246,7 @@ def _optimizer_names(count: int) -> list[str]:
 def has_hook(trainer: pl.Trainer, name: str) -> bool:
     """Whether the module or a callback overrides it, other than those that change no state."""
     harmless = ProgressBar | ModelCheckpoint
-    callbacks = [c for c in private.callbacks_of(trainer) if not isinstance(c, harmless)]
+    callbacks = [c for c in internals.callbacks_of(trainer) if not isinstance(c, harmless)]
     defaults = (getattr(pl.LightningModule, name), getattr(pl.Callback, name))
     hooks = [getattr(holder, name) for holder in (trainer.lightning_module, *callbacks)]
     return any(getattr(hook, "__func__", None) not in defaults for hook in hooks)

@@ -44,13 +44,13 @@ def make_storable(checkpoint: dict[str, Any]) -> None:
             checkpoint.setdefault(_LEFT_OUT, {})[key] = left_out
 
 
-def expect_configs() -> None:
+def import_omegaconf() -> None:
     """The store rebuilds an OmegaConf config only where that library has been imported."""
     with suppress(ImportError):
         importlib.import_module("omegaconf")
 
 
-def revive(checkpoint: dict[str, Any]) -> None:
+def rebuild_configs(checkpoint: dict[str, Any]) -> None:
     for owner in _OWNERS:
         key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
         if checkpoint.pop(type_key, None) is True:
@@ -59,7 +59,7 @@ def revive(checkpoint: dict[str, Any]) -> None:
             checkpoint[type_key] = functools.partial(config, flags={"allow_objects": True})
 
 
-def require_given(cls: Any, checkpoint: dict[str, Any], keywords: Mapping[str, Any]) -> None:
+def require_left_out(cls: Any, checkpoint: dict[str, Any], keywords: Mapping[str, Any]) -> None:
     """Without this, a default or a mask would silently stand in for a value that was left out.
 
     A credential has no bearing on the weights, so one that isn't given again becomes None.

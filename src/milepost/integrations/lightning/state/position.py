@@ -11,7 +11,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
 import milepost as mp
-from milepost.integrations.lightning import private
+from milepost.integrations.lightning import internals
 from milepost.integrations.lightning.state.loaders import TrackedLoaders
 from milepost.log import Logger
 
@@ -35,9 +35,9 @@ class Position:
         trainer = self._trainer
         loop = trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)
-        tracked = self.loaders.of(private.training_loaders(trainer))
+        tracked = self.loaders.of(internals.training_loaders(trainer))
         metrics = {
-            name: private.metric_state(module)
+            name: internals.metric_state(module)
             for name, module in trainer.lightning_module.named_modules()
             if isinstance(module, Metric)
         }
@@ -48,14 +48,14 @@ class Position:
             "accumulation": trainer.accumulate_grad_batches,
             "generators": self.generators | {"now": mp.RNG().state_dict()},
             "feeds": [loader.position(mid_epoch=mid_epoch) for loader in tracked],
-            "loaders_epochs": private.loaders_epochs(trainer) if reloads(trainer) else (0, 0),
+            "loaders_epochs": internals.loaders_epochs(trainer) if reloads(trainer) else (0, 0),
             "validation_workers": [
-                private.has_staying_workers(loader)
-                for loader in private.validation_loaders(trainer)
+                internals.has_persistent_workers(loader)
+                for loader in internals.validation_loaders(trainer)
             ],
             "flags": dict(self._flags().items() - self._first_flags.items()),
             "metrics": _copied(metrics),
-            "logged": private.logged_sums(trainer) if mid_epoch else {},
+            "logged": internals.logged_sums(trainer) if mid_epoch else {},
         } | self.latest_metrics()
 
     def latest_metrics(self) -> dict[str, Any]:
@@ -66,38 +66,38 @@ class Position:
         trainer, (training, validation) = self._trainer, saved["loaders_epochs"]
         if reloads(trainer) and "loaders" in saved["generators"]:
             mp.RNG().load_state_dict(saved["generators"]["loaders"])
-            private.remake_loaders(trainer, training, for_validation=False)
+            internals.remake_loaders(trainer, training, for_validation=False)
         is_stale = reloads(trainer) or not trainer.val_dataloaders
         if saved["validation_workers"] and trainer.enable_validation and is_stale:
-            private.remake_loaders(trainer, validation, for_validation=True)
+            internals.remake_loaders(trainer, validation, for_validation=True)
 
     def restore(self, saved: dict[str, Any]) -> None:
         trainer, mid_epoch = self._trainer, saved["mid_epoch"]
         trainer.fit_loop.load_state_dict(saved["loop"])
-        private.forget_restart(trainer)
+        internals.clear_restart_flags(trainer)
         self._restore_data(saved)
         self._restore_flags(saved["flags"])
         device, modules = trainer.strategy.root_device, trainer.lightning_module.named_modules()
         for name, module in modules:
             if isinstance(module, Metric) and name in saved["metrics"]:
                 # Tensors that were saved as one would now be added to twice.
-                private.restore_metric_state(module, _copied(saved["metrics"][name], device))
+                internals.restore_metric_state(module, _copied(saved["metrics"][name], device))
         trainer.callback_metrics.update(_copied(saved["callback_metrics"], device))
         if mid_epoch:
             trainer.accumulate_grad_batches = saved["accumulation"]
-            private.restore_logged_sums(trainer, _copied(saved["logged"], device))
+            internals.restore_logged_sums(trainer, _copied(saved["logged"], device))
         self.generators = dict(saved["generators"])
         mp.RNG().load_state_dict(self.generators.pop("now"))
 
     def _restore_data(self, saved: dict[str, Any]) -> None:
         trainer = self._trainer
         staying = zip(
-            private.validation_loaders(trainer), saved["validation_workers"], strict=False
+            internals.validation_loaders(trainer), saved["validation_workers"], strict=False
         )
         for loader, had_workers in staying:
-            if had_workers and not private.has_staying_workers(loader):
+            if had_workers and not internals.has_persistent_workers(loader):
                 iter(loader)
-        tracked = self.loaders.of(private.training_loaders(trainer))
+        tracked = self.loaders.of(internals.training_loaders(trainer))
         kinds = [loader.is_stateful for loader in tracked]
         if is_alike := kinds == [position["is_stateful"] for position in saved["feeds"]]:
             for loader, position in zip(tracked, saved["feeds"], strict=True):
@@ -130,7 +130,7 @@ def reloads(trainer: Any) -> bool:
 
 def has_stopped_early(trainer: pl.Trainer) -> bool:
     """Other reasons to stop, such as a time limit or a preemption, needn't outlast the process."""
-    stoppers = [c for c in private.callbacks_of(trainer) if isinstance(c, EarlyStopping)]
+    stoppers = [c for c in internals.callbacks_of(trainer) if isinstance(c, EarlyStopping)]
     return trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers)
 
 

@@ -19,7 +19,7 @@ from typing import Any, Self
 import milepost as mp
 from milepost.checkpoint import CheckpointWriter, Overlap, ScoreName
 from milepost.errors import require, suggest
-from milepost.lifecycle.life_cycle import LifeCycle
+from milepost.lifecycle.life_cycle import LifeCycle, State
 from milepost.run.directory import RunDirectory
 
 
@@ -36,17 +36,38 @@ def import_host(name: str) -> ModuleType:
 
 
 def require_methods(owner: type, signatures: Mapping[str, str], *, tested: str) -> None:
-    """Refuses a host whose private methods, each given as its parameters' names, have changed."""
+    """Raises UsageError if one of these methods of a host is missing, or has other parameters.
+
+    `signatures` gives each method's parameters after `self`, with spaces between them. `tested` is
+    the host's package and the version to recommend, such as "lightning 2.6.6".
+    """
     for name, expected in signatures.items():
         method = getattr(owner, name, None)
         found = list(inspect.signature(method).parameters)[1:] if callable(method) else None
         if found != expected.split():
-            version = sys.modules[owner.__module__.partition(".")[0]].__version__
-            raise mp.UsageError(
-                f"Milepost relies on {owner.__name__}.{name}({', '.join(expected.split())}), which "
-                f"has {'gone' if found is None else 'changed'} in version {version}. "
-                f"Install {tested}, which is tested, or a newer Milepost."
-            )
+            member = f"{owner.__name__}.{name}({', '.join(expected.split())})"
+            raise _unknown_host(member, "gone" if found is None else "changed", tested)
+
+
+def require_attributes(owner: object, names: Iterable[str], *, tested: str) -> None:
+    """Raises UsageError if a host's object lacks one of these. See `require_methods`."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise _unknown_host(f"the attribute {name}", "gone", tested)
+
+
+def _unknown_host(member: str, fate: str, tested: str) -> mp.UsageError:
+    package = tested.split()[0]
+    return mp.UsageError(
+        f"Milepost relies on {member}, which has {fate} in {package} "
+        f"{sys.modules[package].__version__}. Install {tested}, which is tested, or a newer "
+        "Milepost."
+    )
+
+
+def is_remote(path: object) -> bool:
+    """Whether this is a URL, as opposed to a path on a local disk."""
+    return "://" in str(path)
 
 
 @dataclass(frozen=True)
@@ -120,6 +141,22 @@ class Options:
         prefixes = {"", *(ScoreName.parse(name).scorer for name in logged)}
         if metric and ScoreName.parse(metric).scorer in prefixes:
             require_logged("Keep ranks by", metric, logged)
+
+
+def pin_and_save(
+    cycle: LifeCycle,
+    pinned: int | Iterable[int] | None,
+    step: int,
+    state: State,
+    scores: Mapping[str, float],
+) -> None:
+    """Starts a save, and keeps the `pinned` steps, which the host refers to, in place of others."""
+    # The last save's retention may be yet to run. With the new pins, it would delete a checkpoint
+    # before the one that replaces it exists.
+    with cycle.saving():
+        cycle.writer.wait_unless_dropped()
+    cycle.writer.pin(pinned)
+    cycle.save(step, state, scores)
 
 
 def require_logged(who: str, metric: str, logged: Collection[str]) -> None:

@@ -11,32 +11,34 @@ from difflib import get_close_matches
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 
 import milepost as mp
 from milepost.device import cuda
-from milepost.integrations.hosting import Options, require_logged
-from milepost.integrations.lightning import names, private
-from milepost.integrations.lightning.overlap import ClosureFirst
+from milepost.integrations.common import Options, pin_and_save, require_logged
+from milepost.integrations.lightning import file_names, internals
 from milepost.integrations.lightning.state import contents, position
 from milepost.lifecycle.life_cycle import numbers_in
 
-KEEP = mp.Keep(last=2)
+_KEEP = mp.Keep(last=2)
 """Beside the named ones: the newest, and one to fall back on."""
 
 
-class Saving:
-    """Tells a life cycle where a fit's steps end, and what to save. `home` is its directory."""
+class FitSaving:
+    """Tells a life cycle where a fit's steps end, and what to save in `directory`."""
 
-    def __init__(self, trainer: pl.Trainer, options: Options, home: str, stack: ExitStack) -> None:
-        self._trainer, self._options, self.home = trainer, options, home
-        self.names = names.Names(trainer, home)
+    def __init__(
+        self, trainer: pl.Trainer, options: Options, directory: str, stack: ExitStack
+    ) -> None:
+        self._trainer, self._options, self.directory = trainer, options, directory
+        self.names = file_names.FileNames(trainer, directory)
         self.record: dict[str, Any] = {}
         """What each checkpoint says of the run."""
-        self.cycle = cycle = stack.enter_context(options.open(self, home, KEEP, [self.names]))
+        self.cycle = cycle = stack.enter_context(options.open(self, directory, _KEEP, [self.names]))
         # Lightning would swallow a KeyboardInterrupt, and exit with 1.
         self._writer, cycle.ctrl_c = cycle.writer, mp.Interrupted
         self._writer.checks_metric = False  # Until `check_metrics`, some names aren't logged yet.
-        self._hook = ClosureFirst()
+        self._hook = _ClosureFirst()
         self._is_warm = self._has_unsaved_work = self._has_checked_metrics = False
         self._step = 0
         self._validation: tuple[int, dict[str, Any]] = (-1, {})
@@ -56,16 +58,16 @@ class Saving:
         if not (self._step or is_lenient) and trainer.lightning_module.strict_loading:
             cycle.plan_rehearsal(contents.live_parts(trainer))
         stack.enter_context(cuda.resumable_rnn_dropout(trainer.lightning_module))
-        self.names.mend_links()
+        self.names.repair_links()
         self._writer.pin(self.names.steps.values())
         for saver in contents.savers_of(trainer):
             for seam in ("exists", "link", "remove"):
-                stack.enter_context(private.wrapped(saver, seam, getattr(self.names, seam)))
-        for optimizer in filter(ClosureFirst.suits, trainer.optimizers):
+                stack.enter_context(internals.wrapped(saver, seam, getattr(self.names, seam)))
+        for optimizer in filter(_ClosureFirst.suits, trainer.optimizers):
             stack.callback(optimizer.register_step_pre_hook(self._hook).remove)
-        names.writers.add(self._writer)
-        stack.callback(names.writers.discard, self._writer)
-        private.remove_sigterm_handler(trainer)
+        file_names.open_writers.add(self._writer)
+        stack.callback(file_names.open_writers.discard, self._writer)
+        internals.remove_sigterm_handler(trainer)
         cycle.listen()
         stack.callback(cycle.stop_listening)
         cycle.begin_step()
@@ -143,35 +145,53 @@ class Saving:
         is_wanted = self._options.every or any(s.save_top_k or s.save_last for s in savers)
         if self.names.have_changed or (is_wanted and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
-        with self.cycle.saving():
-            self._writer.wait(retake=lambda: self._save(read_position(), is_accumulating))
+        self.cycle.wait(lambda: self._save(read_position(), is_accumulating))
         self._trainer.strategy.barrier()  # Rank 0 makes the links.
 
-    def _save(self, place: dict[str, Any], is_accumulating: bool) -> None:
+    def _save(self, at: dict[str, Any], is_accumulating: bool) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
-        epochs_done = place["loop"]["epoch_progress"]["current"]["completed"]
-        with private.as_in_epoch(trainer, epochs_done - (not place["mid_epoch"])):
-            state = contents.gather(trainer, self.home)
-        state["lightning"]["loops"]["fit_loop"] = place["loop"]
+        epochs_done = at["loop"]["epoch_progress"]["current"]["completed"]
+        with internals.as_in_epoch(trainer, epochs_done - (not at["mid_epoch"])):
+            state = contents.gather(trainer, self.directory)
+        state["lightning"]["loops"]["fit_loop"] = at["loop"]
         # A manual loop may accumulate at any time.
         is_pending = is_accumulating or not module.automatic_optimization
         gradients = position.gradients_of(module) if is_pending else {}
         state |= {"gradients": gradients} if gradients else {}
-        state["position"] = place | {"gradients": list(gradients)}
-        savers = {s.state_key: private.memory_of(s) for s in contents.savers_of(trainer)}
-        paths = contents.portable({"names": self.names.steps, "savers": savers}, self.home)
+        state["position"] = at | {"gradients": list(gradients)}
+        savers = {s.state_key: internals.saver_state(s) for s in contents.savers_of(trainer)}
+        paths = contents.with_placeholder(
+            {"names": self.names.steps, "savers": savers}, self.directory
+        )
         state["run"] = self.record | paths
         state["run"]["has_stopped"] = position.has_stopped_early(trainer)
         state["run"]["validation_keys"] = sorted(self.validation_keys)
         step, (validated, scores) = trainer.global_step, self._validation
         metrics = self._training_metrics() | (scores if validated == step else {})
-        # The last save's retention may be yet to run, and must still see the last save's names.
-        with self.cycle.saving():
-            self._writer.wait_unless_dropped()
-        self._writer.pin(self.names.steps.values())
-        self.cycle.save(step, state, numbers_in(metrics))
+        pin_and_save(self.cycle, self.names.steps.values(), step, state, numbers_in(metrics))
         self._has_unsaved_work, self._hook.is_copying = False, self._options.overlap != "none"
 
     def _training_metrics(self) -> dict[str, Any]:
         metrics = self._trainer.callback_metrics
         return {name: metrics[name] for name in metrics if name not in self.validation_keys}
+
+
+class _ClosureFirst:
+    """A hook that runs the closure ahead of `step`, and must come before the store's own."""
+
+    def __init__(self) -> None:
+        self.is_copying = False
+
+    @staticmethod
+    def suits(optimizer: torch.optim.Optimizer) -> bool:
+        """Whether `step` is known to call its closure once, and before it does anything else."""
+        is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+        return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
+
+    def __call__(self, _optimizer: object, args: Any, keywords: dict[str, Any]) -> Any:
+        is_copying, self.is_copying = self.is_copying, False
+        if not is_copying or keywords.get("closure") is None:
+            return None
+        with torch.enable_grad():
+            loss = keywords["closure"]()
+        return args, keywords | {"closure": lambda: loss}

@@ -10,13 +10,13 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from milepost.integrations.hosting import Options
-from milepost.integrations.lightning import directory, names, origin, private, refusals
-from milepost.integrations.lightning.session import Memory, Session
+from milepost.integrations.common import Options
+from milepost.integrations.lightning import dirpath, file_names, internals, refusals, resume_plan
+from milepost.integrations.lightning.session import PluginState, Session
 from milepost.integrations.lightning.state import contents, hyperparameters
 
 
-class Resumable(private.Running):
+class Resumable(internals.RunWrapper):
     """Gives a Lightning Trainer Milepost's checkpoints. Put it first among the bases.
 
     It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log` and
@@ -29,29 +29,29 @@ class Resumable(private.Running):
         refusals.check_strategy(keywords.get("strategy", "auto"))
         super().__init__(*args, **keywords)
         refusals.check_strategy(self.strategy)
-        private.check_host(self)
-        self._milepost = Memory(options)
+        internals.check_internals(self)
+        self._milepost = PluginState(options)
         self._session: Session | None = None
-        private.leave_paths_to_us(self)
+        internals.defer_ckpt_path(self)
 
     def fit(self: Any, model: pl.LightningModule, *args: Any, **keywords: Any) -> None:
         refusals.check_package(model)
-        is_tuning = private.is_only_tuning(self)
+        is_tuning = internals.is_only_tuning(self)
         # Both are noted here, since a strategy may run all the rest in other processes.
-        command = self._milepost.command_for(model) if hasattr(model, "hparams") else None
-        directory.script.is_within_fit = True
+        fit_id = self._milepost.identity_for(model) if hasattr(model, "hparams") else None
+        dirpath.marker_cleanup.is_within_fit = True
         super().fit(model, *args, **keywords)  # type: ignore[misc]
-        directory.script.is_within_fit = False
-        if command and not is_tuning:
-            directory.script.note_finished(self, command)
-            self._milepost.earlier_fits.append(origin.limits_of(self))
+        dirpath.marker_cleanup.is_within_fit = False
+        if fit_id and not is_tuning:
+            dirpath.marker_cleanup.note_finished(self, fit_id)
+            self._milepost.earlier_fits.append(resume_plan.limits_of(self))
 
     def save_checkpoint(self: Any, filepath: Any, *args: Any, **keywords: Any) -> None:
         """Writes Lightning's own file, unless it is a ModelCheckpoint that asks."""
         saving = self._session and self._session.saving
         if saving and saving.names.claim(filepath):
             return
-        if self.is_global_zero and names.is_link(filepath):
+        if self.is_global_zero and file_names.is_link(filepath):
             os.unlink(filepath)  # Or the file would land inside the folder that it leads to.
         super().save_checkpoint(filepath, *args, **keywords)  # type: ignore[misc]
 
@@ -78,10 +78,10 @@ def _signature() -> inspect.Signature:
 
 
 def _read_for_a_new_module(path: Any, map_location: Any) -> dict[str, Any] | None:
-    checkpoint = names.find(path)
+    checkpoint = file_names.find(path)
     return contents.read_for_a_new_module(checkpoint, map_location) if checkpoint else None
 
 
 Resumable.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
 Resumable.fit.__signature__ = inspect.signature(pl.Trainer.fit)  # type: ignore[attr-defined]
-private.extend_load_from_checkpoint(_read_for_a_new_module, hyperparameters.require_given)
+internals.extend_load_from_checkpoint(_read_for_a_new_module, hyperparameters.require_left_out)

@@ -20,7 +20,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 import milepost as mp
 from milepost.checkpoint import TorchSaveLayout
-from milepost.integrations.lightning import names
+from milepost.integrations.common import is_remote
 from milepost.integrations.lightning.state import contents, hyperparameters, position
 from milepost.log import Logger
 from milepost.storage import links
@@ -31,7 +31,7 @@ _MARKER = "command.txt"
 _finished: Counter[str] = Counter()
 
 
-class Command:
+class FitIdentity:
     """Tells a start of the same script from other runs, where the logger's version can't.
 
     A script may train several models alike, as for k folds, so those are counted.
@@ -50,11 +50,11 @@ class Command:
         _finished[self._digest] = max(_finished[self._digest], self._number + 1)
 
 
-def default_directory(trainer: pl.Trainer, command: Command) -> str:
+def default_directory(trainer: pl.Trainer, fit_id: FitIdentity) -> str:
     """Lightning's own default, unless this command has one from an earlier start."""
     if (first := trainer.logger) is None:
         return _without_a_logger(
-            normal(os.path.join(trainer.default_root_dir, "checkpoints")), command
+            normalize(os.path.join(trainer.default_root_dir, "checkpoints")), fit_id
         )
     root = os.path.join(first.save_dir or trainer.default_root_dir, str(first.name))
     is_named = isinstance(first.version, str)
@@ -62,33 +62,33 @@ def default_directory(trainer: pl.Trainer, command: Command) -> str:
     # For these two, a version that is text is the user's choice. Others make up an id.
     if not (is_named and isinstance(first, TensorBoardLogger | CSVLogger)):
         for earlier in _listing(root):
-            if _is_marked(os.path.join(root, earlier, "checkpoints"), command):
+            if _is_marked(os.path.join(root, earlier, "checkpoints"), fit_id):
                 version = earlier
-    return normal(os.path.join(root, version, "checkpoints"))
+    return normalize(os.path.join(root, version, "checkpoints"))
 
 
-def _without_a_logger(default: str, command: Command) -> str:
+def _without_a_logger(default: str, fit_id: FitIdentity) -> str:
     """Lightning would put all runs into one folder, and number their files."""
     for number in itertools.count():
         folder = f"{default}-v{number}" if number else default
-        if _is_marked(folder, command) or not mp.checkpoints(folder):
+        if _is_marked(folder, fit_id) or not mp.checkpoints(folder):
             break
     return folder
 
 
-def _is_marked(directory: str, command: Command) -> bool:
+def _is_marked(directory: str, fit_id: FitIdentity) -> bool:
     files, marker = get_filesystem(directory), f"{directory}/{_MARKER}"
-    return bool(files.isfile(marker) and files.cat_file(marker) == str(command).encode())
+    return bool(files.isfile(marker) and files.cat_file(marker) == str(fit_id).encode())
 
 
-def mark(directory: str, command: Command) -> None:
-    if not _is_marked(directory, command):
+def mark(directory: str, fit_id: FitIdentity) -> None:
+    if not _is_marked(directory, fit_id):
         files = get_filesystem(directory)
         files.makedirs(directory, exist_ok=True)
-        files.pipe_file(f"{directory}/{_MARKER}", str(command).encode())
+        files.pipe_file(f"{directory}/{_MARKER}", str(fit_id).encode())
 
 
-class Script:
+class MarkerCleanup:
     """Unmarks the directories of a script that ends well, so that its next start is a new run.
 
     Its author may edit it in ways that no checkpoint shows. This waits for the exit, since a script
@@ -96,29 +96,29 @@ class Script:
     """
 
     def __init__(self) -> None:
-        self._marked: dict[str, Command] = {}
+        self._marked: dict[str, FitIdentity] = {}
         self.is_within_fit = False
         """It stays set if `fit` raises."""
         atexit.register(self.end)
 
-    def note_finished(self, trainer: pl.Trainer, command: Command) -> None:
-        command.note_finished()
+    def note_finished(self, trainer: pl.Trainer, fit_id: FitIdentity) -> None:
+        fit_id.note_finished()
         if trainer.is_global_zero and not position.is_paused(trainer):
-            self._marked[default_directory(trainer, command)] = command
+            self._marked[default_directory(trainer, fit_id)] = fit_id
 
     def end(self) -> None:
         has_failed = self.is_within_fit or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
-        for directory, command in () if has_failed else self._marked.items():
+        for directory, fit_id in () if has_failed else self._marked.items():
             with suppress(OSError):
-                if _is_marked(directory, command):
+                if _is_marked(directory, fit_id):
                     get_filesystem(directory).rm_file(f"{directory}/{_MARKER}")
 
 
-script = Script()
+marker_cleanup = MarkerCleanup()
 
 
-def normal(path: Any) -> str:
-    if names.is_remote(path):
+def normalize(path: Any) -> str:
+    if is_remote(path):
         return str(path).rstrip("/")
     return os.path.realpath(os.path.expanduser(str(path)))
 
@@ -164,6 +164,6 @@ def _step_in(path: str) -> int | None:
         logger.trouble("%s is damaged, or isn't Lightning's, so it is passed over.", path)
         return None
     if "lr_schedulers" not in values:
-        logger.notice("%s has only weights, so training can't go on from it.", path)
+        logger.notice("%s has only weights, so training can't resume from it.", path)
         return None
     return step

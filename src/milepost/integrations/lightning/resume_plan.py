@@ -13,7 +13,8 @@ import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 
 import milepost as mp
-from milepost.integrations.lightning import directory, names, private
+from milepost.integrations.common import is_remote
+from milepost.integrations.lightning import dirpath, file_names, internals
 from milepost.integrations.lightning.state import contents, hyperparameters
 from milepost.lifecycle import identity
 from milepost.lifecycle.life_cycle import LifeCycle
@@ -26,7 +27,7 @@ _FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "overfit_
 
 
 @dataclass
-class Origin:
+class ResumePlan:
     source: mp.Checkpoint | str | None = None
     """Text is a path for the stock trainer to load."""
     is_asked_for: bool = False
@@ -37,7 +38,7 @@ class Origin:
     set_aside_after: int | None = None
     is_newest: bool = False
     """Whether it is the directory's newest checkpoint, so that the run simply goes on."""
-    is_past: bool = False
+    is_already_done: bool = False
     """Whether an earlier start got to a later call of `fit`, so that this one is over."""
 
 
@@ -66,7 +67,7 @@ def _digest_of_layers(module: pl.LightningModule) -> str:
 
 def has_finder(trainer: pl.Trainer) -> bool:
     finders = LearningRateFinder | BatchSizeFinder
-    return any(isinstance(callback, finders) for callback in private.callbacks_of(trainer))
+    return any(isinstance(callback, finders) for callback in internals.callbacks_of(trainer))
 
 
 def optimizers_of(trainer: pl.Trainer) -> dict[str, str]:
@@ -92,7 +93,7 @@ def refuse_other_run(path: object, differences: list[str]) -> None:
     identity.refuse_other_run(path, differences, remedy)
 
 
-def refuse_a_loop(trainer: pl.Trainer, places: list[str], weights: float) -> None:
+def refuse_second_model(trainer: pl.Trainer, places: list[str], weights: float) -> None:
     """Refuses a second model in one place, which would only get the first one's weights."""
     is_other = identity.began_otherwise(places, weights, limits_of(trainer))
     if trainer.strategy.reduce_boolean_decision(is_other, all=False):
@@ -109,14 +110,14 @@ def refuse_other_stock_run(
     limits = (trainer.max_epochs, epochs), (trainer.max_steps, loaded["global_step"])
     if any(limit is not None and 0 <= limit <= done for limit, done in limits):
         differences.append("that run has ended")
-    if directory.has_several_stock_runs(os.path.dirname(path)):
+    if dirpath.has_several_stock_runs(os.path.dirname(path)):
         differences.append("its folder has files of several runs, with -v1 in their names")
-    if differences:
-        raise mp.UsageError(
-            f"{path} may be of another run: {identity.listed(differences)}. For a new run, give "
-            "ModelCheckpoint a new dirpath. To go on from a file, name it as ckpt_path."
-        )
-    logger.inexact("Going on from %s, which the stock Trainer wrote.", path)
+    remedy = (
+        "For a new run, give ModelCheckpoint a new dirpath. To resume from a file, name it as "
+        "ckpt_path."
+    )
+    identity.refuse_other_run(path, differences, remedy)
+    logger.inexact("Resuming from %s, which the stock Trainer wrote.", path)
 
 
 def limits_of(trainer: pl.Trainer) -> list[int | None]:
@@ -141,39 +142,41 @@ def newest_intact(trainer: pl.Trainer, cycle: LifeCycle) -> mp.Checkpoint | None
     return cycle.writer.resumed
 
 
-def locate(trainer: pl.Trainer, asked: Any, home: str | None) -> mp.Checkpoint | str | None:
+def resolve_ckpt_path(
+    trainer: pl.Trainer, asked: Any, directory: str | None
+) -> mp.Checkpoint | str | None:
     """What a `ckpt_path` stands for. "best" and "last" also work in a new process."""
-    newest = names.newest_in(home) if home and asked in ("best", "last") else None
+    newest = file_names.newest_in(directory) if directory and asked in ("best", "last") else None
     if newest and asked == "last":
         return newest
     savers = contents.savers_of(trainer)
     if newest and savers and not savers[0].best_model_path:
         saved = contents.read(newest).get("callbacks", {}).get(savers[0].state_key, {})
         asked = saved.get("best_model_path") or asked
-    path = private.stock_choice(trainer, asked)
-    return names.find(path) or (path and os.fspath(path))
+    path = internals.stock_ckpt_path(trainer, asked)
+    return file_names.find(path) or (path and os.fspath(path))
 
 
 def choose(
     trainer: pl.Trainer,
     asked: Any,
-    home: str,
+    directory: str,
     newest: mp.Checkpoint | None,
     settings: dict[str, str],
     earlier_fits: list[Any],
-) -> Origin:
+) -> ResumePlan:
     """`earlier_fits` has the limits of each `fit` that this trainer has finished."""
-    asked = _spelled(trainer, asked) if asked else None
+    asked = _canonical(trainer, asked) if asked else None
     if newest is None or not contents.is_ours(newest):
         if newest is None and asked is None and not earlier_fits:
-            file = directory.newest_stock_file(trainer) if trainer.is_global_zero else None
+            file = dirpath.newest_stock_file(trainer) if trainer.is_global_zero else None
             if file := trainer.strategy.broadcast(file):
-                return Origin(file)
+                return ResumePlan(file)
         if newest and asked is None:
-            return Origin(None if earlier_fits else newest)
-        return _as_asked(trainer, asked, home, newest)
-    record = names.record_of(newest)
-    ours = Origin(
+            return ResumePlan(None if earlier_fits else newest)
+        return _plan_as_asked(trainer, asked, directory, newest)
+    record = file_names.record_of(newest)
+    ours = ResumePlan(
         newest,
         is_asked_for=asked == "last",
         began_at=record["began_at"],
@@ -182,9 +185,9 @@ def choose(
     )
     number, finished = len(earlier_fits), record["earlier_fits"]
     if number > len(finished) and asked is None:  # This trainer goes on from where it is.
-        return Origin(names=ours.names)
+        return ResumePlan(names=ours.names)
     if number < len(finished) and finished[number] == limits_of(trainer):
-        return Origin(newest, is_past=True)
+        return ResumePlan(newest, is_already_done=True)
     differences = hyperparameters.changes(record["settings"], settings)
     if asked is None:
         refuse_other_run(newest.path, differences)
@@ -192,30 +195,34 @@ def choose(
     is_same_command = is_same_path and number == len(finished) and not differences
     if asked in (None, "last") or is_same_command:
         return ours
-    return _as_asked(trainer, asked, home, newest)
+    return _plan_as_asked(trainer, asked, directory, newest)
 
 
-def _spelled(trainer: pl.Trainer, path: Any) -> str:
+def _canonical(trainer: pl.Trainer, path: Any) -> str:
     """One spelling for a `ckpt_path`. Our `last.ckpt` means the newest, which may have no name."""
-    if path in ("best", "last", "hpc") or names.is_remote(path) or str(path).startswith("registry"):
+    if path in ("best", "last", "hpc") or is_remote(path) or str(path).startswith("registry"):
         return str(path)
     folder, name = os.path.split(os.path.abspath(os.path.expanduser(path)))
     path = os.path.join(os.path.realpath(folder), name)
     savers = contents.savers_of(trainer)
     lasts = [saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST) for saver in savers]
     # On a new machine the mirror brings back the checkpoints, and the link is made only later.
-    is_ours = names.is_link(path) or not os.path.exists(path)
+    is_ours = file_names.is_link(path) or not os.path.exists(path)
     return "last" if path in lasts and is_ours else str(path)
 
 
-def _as_asked(trainer: pl.Trainer, asked: Any, home: str, newest: mp.Checkpoint | None) -> Origin:
-    origin = Origin(locate(trainer, asked, home), is_asked_for=True, began_at=asked)
-    source, step = origin.source, -1
-    if isinstance(source, mp.Checkpoint) and contents.directory_of(source) == home:
+def _plan_as_asked(
+    trainer: pl.Trainer, asked: Any, directory: str, newest: mp.Checkpoint | None
+) -> ResumePlan:
+    plan = ResumePlan(
+        resolve_ckpt_path(trainer, asked, directory), is_asked_for=True, began_at=asked
+    )
+    source, step = plan.source, -1
+    if isinstance(source, mp.Checkpoint) and contents.directory_of(source) == directory:
         step = source.step
-        origin.names = names.record_of(source)["names"] if contents.is_ours(source) else {}
-    elif isinstance(source, str) and not names.is_remote(source) and not os.path.exists(source):
+        plan.names = file_names.record_of(source)["names"] if contents.is_ours(source) else {}
+    elif isinstance(source, str) and not is_remote(source) and not os.path.exists(source):
         raise FileNotFoundError(f"Checkpoint file not found: {source}")
     if newest and newest.step > step:
-        origin.set_aside_after = step
-    return origin
+        plan.set_aside_after = step
+    return plan

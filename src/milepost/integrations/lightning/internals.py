@@ -21,8 +21,7 @@ from lightning.pytorch.core import saving
 from lightning.pytorch.trainer.connectors.logger_connector import result
 from lightning.pytorch.utilities import CombinedLoader
 
-import milepost as mp
-from milepost.integrations.hosting import require_methods
+from milepost.integrations.common import require_attributes, require_methods
 from milepost.runtime.signals import is_main_thread
 
 TESTED = "lightning 2.6.6"
@@ -49,7 +48,7 @@ _SEAMS = {
     "link": ("saver", "_link_checkpoint", "trainer filepath linkpath"),
     "remove": ("saver", "_remove_checkpoint", "trainer filepath"),
 }
-_SAVERS_MEMORY = (
+_SAVER_STATE = (
     *("_last_global_step_saved", "_last_checkpoint_saved"),
     *("_defer_save_until_validation", "current_score"),
 )
@@ -60,7 +59,7 @@ _ATTRIBUTES = {
     "epoch": "_results _should_accumulate _num_ready_batches_reached",
     "validation": "_combined_loader _last_val_dl_reload_epoch",
     "logging": "_first_loop_iter",
-    "saver": " ".join(_SAVERS_MEMORY),
+    "saver": " ".join(_SAVER_STATE),
     "saving": "pl_load _load_state",
     "result": "_Metadata _Sync _ResultMetric",
 }
@@ -77,15 +76,11 @@ def _owners(trainer: Any) -> dict[str, Any]:
     }
 
 
-def check_host(trainer: pl.Trainer) -> None:
+def check_internals(trainer: pl.Trainer) -> None:
     require_methods(pl.Trainer, {"_run": "model ckpt_path weights_only"}, tested=TESTED)
     owners = _owners(trainer) | {"saver": ModelCheckpoint(), "saving": saving, "result": result}
     for key, names in _ATTRIBUTES.items():
-        if gone := [name for name in names.split() if not hasattr(owners[key], name)]:
-            raise mp.UsageError(
-                f"Milepost relies on Lightning's {', '.join(gone)}, which has gone in version "
-                f"{pl.__version__}. Install {TESTED}, which is tested, or a newer Milepost."
-            )
+        require_attributes(owners[key], names.split(), tested=TESTED)
     for key, name, parameters in _SEAMS.values():
         owner = type(owners[key])
         is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
@@ -113,7 +108,7 @@ def wrapped(host: pl.Trainer | ModelCheckpoint, seam: str, wrapper: Any) -> Iter
         yield
 
 
-class Running:
+class RunWrapper:
     """Calls `_around_run` around the method in which `fit`, `test` and the others do their work."""
 
     _around_run: Any
@@ -173,12 +168,12 @@ def own_file_handling(saver: ModelCheckpoint) -> list[str]:
     return [n for n in names if getattr(type(saver), n) is not getattr(ModelCheckpoint, n)]
 
 
-def memory_of(saver: ModelCheckpoint) -> list[Any]:
-    return [getattr(saver, name) for name in _SAVERS_MEMORY]
+def saver_state(saver: ModelCheckpoint) -> list[Any]:
+    return [getattr(saver, name) for name in _SAVER_STATE]
 
 
-def remind(saver: ModelCheckpoint, memory: list[Any]) -> None:
-    vars(saver).update(zip(_SAVERS_MEMORY, memory, strict=True))
+def restore_saver_state(saver: ModelCheckpoint, state: list[Any]) -> None:
+    vars(saver).update(zip(_SAVER_STATE, state, strict=True))
 
 
 # The checkpoint that Lightning builds and restores
@@ -189,7 +184,7 @@ def dump(trainer: Any) -> dict[str, Any]:
     return dumped
 
 
-def leave_paths_to_us(trainer: Any) -> None:
+def defer_ckpt_path(trainer: Any) -> None:
     """Lightning would settle `ckpt_path` before the directory is known and the ranks are up."""
     connector = trainer._checkpoint_connector
     connector._parse_ckpt_path = functools.partial(_choose_later, connector)
@@ -201,7 +196,7 @@ def _choose_later(connector: Any, state_fn: Any, ckpt_path: Any, **facts: bool) 
     return type(connector)._parse_ckpt_path(connector, state_fn, ckpt_path, **facts)
 
 
-def stock_choice(trainer: Any, asked: Any) -> Any:
+def stock_ckpt_path(trainer: Any, asked: Any) -> Any:
     """The file that the stock trainer would load for this `ckpt_path`."""
     connector = trainer._checkpoint_connector
     return type(connector)._parse_ckpt_path(connector, trainer.state.fn, asked, True, True)
@@ -211,7 +206,7 @@ def loaded(trainer: Any) -> tuple[Any, dict[str, Any]]:
     return trainer.ckpt_path, trainer._checkpoint_connector._loaded_checkpoint
 
 
-def hand_over(trainer: Any, path: Any, checkpoint: dict[str, Any]) -> None:
+def set_loaded(trainer: Any, path: Any, checkpoint: dict[str, Any]) -> None:
     """Makes Lightning restore this, as if it had read it from that path."""
     connector = trainer._checkpoint_connector
     connector._ckpt_path, connector._loaded_checkpoint = path, checkpoint
@@ -229,7 +224,7 @@ def restore_all(trainer: Any) -> None:
 # The loops
 
 
-def forget_restart(trainer: Any) -> None:
+def clear_restart_flags(trainer: Any) -> None:
     """Lightning guesses at where a restored loop was, and skips or repeats steps to suit."""
     for key in ("fit", "epoch", "validation"):
         _owners(trainer)[key].on_iteration_done()
@@ -260,7 +255,7 @@ def validation_loaders(trainer: Any) -> list[Any]:
     return [] if combined is None else list(combined.flattened)
 
 
-def has_staying_workers(loader: Any) -> bool:
+def has_persistent_workers(loader: Any) -> bool:
     is_persistent = getattr(loader, "persistent_workers", False)
     return is_persistent and getattr(loader, "_iterator", None) is not None
 

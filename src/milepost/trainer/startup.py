@@ -2,21 +2,48 @@
 
 from typing import Any
 
-from milepost.checkpoint import CheckpointWriter, DirectoryView, checkpoints
-from milepost.errors import first_few
+from milepost.checkpoint import DirectoryView, checkpoints, newest_first, register_follower
+from milepost.errors import first_few, require
+from milepost.experiment import ranking
 from milepost.experiment.config import changes, params, run_record, secrets
+from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
+from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.run import consistency
 from milepost.run.directory import RunDirectory, RunRecord, steps_of
 from milepost.run.metrics_log import MetricsLog, read_metrics
 from milepost.run.records import write_report
 from milepost.run.withdrawing import withdraw_after
+from milepost.runtime.distributed import Ranks
 from milepost.trackers import supervisor
 
 logger = Logger(__name__)
 
 _EVALUATING = ("eval.every_steps", "eval.every_epochs")
+
+
+def refuse_misplaced_checkpoint(run: RunDirectory, experiment: Experiment) -> None:
+    """One that was converted into the run's own folder would be passed over in silence."""
+    found = None if experiment.init_from else next(newest_first(run.root), None)
+    if found and found.save_id and found.origin:
+        require(
+            next(newest_first(run.train), None),
+            f"{found.location} isn't where a Trainer looks for checkpoints. Move it into "
+            f"{run.train} to resume from it, or use another run directory.",
+        )
+
+
+def require_same_parameters(experiment: Experiment, ranks: Ranks) -> None:
+    """With a disk for each node, only the first is sure to have the run's recorded overrides."""
+    own = changes.learning_params(params.recorded(experiment))
+    first = ranks.broadcast(own, 0)
+    differences = [
+        f"{key} is {params.show(own.get(key))} here and {params.show(first.get(key))} on rank 0"
+        for key in changes.changed_keys(first, own)
+    ]
+    message = f"{first_few(differences)}. Give every node the same command, with all its flags."
+    ranks.together(lambda: require(not differences, message))
 
 
 def recorded_params(run: RunDirectory) -> dict[str, Any]:
@@ -36,25 +63,33 @@ def warn_of_fetched_params(run: RunDirectory, before: dict[str, Any]) -> None:
         )
 
 
-def check_remains(run: RunDirectory) -> None:
-    """Call it before the new attempt replaces the last trainer's status, which it reads."""
+def begin_attempt(cycle: LifeCycle, record: RunRecord, experiment: Experiment) -> None:
+    run = cycle.run
+    # These two read the last trainer's status, which the new attempt replaces.
     consistency.refuse_lost_checkpoints(run)
     consistency.repair_stop_request(run)
-
-
-def before_resuming(
-    run: RunDirectory, record: RunRecord, experiment: Experiment, checkpointer: CheckpointWriter
-) -> None:
+    cycle.attempt.begin()
     if run_record.starts_over(run, record["params"]):
         _forget_results(run)
-        checkpointer.retire(checkpoints(run.train))
+        cycle.writer.retire(checkpoints(run.train))
         withdraw_after(run, -1)
     elif experiment.log.to:
-        _leave_outdated_trackers(run, record)
+        _replace_outdated_trackers(run, record)
+    if experiment.stops_by_sidecar:
+        # Retention then keeps the stop's checkpoint, even if its scorer follows the mirror.
+        rule = EarlyStopping(run, experiment)
+        register_follower(run.train, rule.job, rule.first_step)
+    job = ranking.ranking_score(experiment).scorer
+    if job and job not in ranking.scoring_jobs(experiment):
+        logger.notice(
+            "Checkpoints are ranked by %s, which this experiment doesn't score. They are kept "
+            "until you start %s yourself.",
+            *(experiment.retention.metric, job),
+        )
 
 
 def record_start(run: RunDirectory, record: RunRecord, resumed_from: int | None) -> None:
-    if resumed_from is not None and _redoes_otherwise(run, record, *_EVALUATING):
+    if resumed_from is not None and _redoes_differently(run, record, *_EVALUATING):
         withdraw_after(run, resumed_from)
     run_record.write_record(run, record)
     write_report(run.train / "trainer_params.txt", params.to_text(record["params"]))
@@ -69,7 +104,7 @@ def _forget_results(run: RunDirectory) -> None:
     supervisor.note_start_over(run)
 
 
-def _redoes_otherwise(run: RunDirectory, record: RunRecord, *also: str) -> bool:
+def _redoes_differently(run: RunDirectory, record: RunRecord, *also: str) -> bool:
     """Whether the steps after the newest checkpoint will come out differently this time."""
     before = secrets.recorded_params(run.read_record() or {}, record["params"])
     keys = changes.changed_keys(before, record["params"])
@@ -77,10 +112,10 @@ def _redoes_otherwise(run: RunDirectory, record: RunRecord, *also: str) -> bool:
     return any(changes.affects_learning(key) or key in others for key in keys)
 
 
-def _leave_outdated_trackers(run: RunDirectory, record: RunRecord) -> None:
+def _replace_outdated_trackers(run: RunDirectory, record: RunRecord) -> None:
     """Trackers can't take a step back, so a run that redoes steps differently gets new ones."""
     saved = DirectoryView(run.train).newest_step() or 0
-    if _redoes_otherwise(run, record) and (redone := read_metrics(run.train, after=saved)):
+    if _redoes_differently(run, record) and (redone := read_metrics(run.train, after=saved)):
         MetricsLog(run.train, saved).close()
         supervisor.note_start_over(run)
         logger.notice(

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import copy
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from transformers.utils import ENV_VARS_TRUE_VALUES
 
 import milepost as mp
 from milepost.data.workers import shield_workers
-from milepost.integrations.hosting import Options, require_methods
-from milepost.integrations.transformers import support
-from milepost.integrations.transformers.origin import has_gone, is_stock_checkpoint
+from milepost.integrations.common import Options, require_attributes, require_methods
+from milepost.integrations.transformers.resumption import is_missing, is_stock_checkpoint
 from milepost.integrations.transformers.training import Training
 from milepost.log import Logger
 from milepost.scrubbing import is_secret
@@ -36,7 +37,12 @@ _PRIVATE_METHODS = {
     "_finalize_training": "trial num_train_samples start_time",
 }
 _LOSS_TOTALS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
-_NOT_FOR_THE_HUB = ("ckpt-*/", "damaged-*/", ".milepost/")
+_NOT_FOR_THE_HUB = ("ckpt-*/", "damaged-*/", "abandoned-*/", ".milepost/")
+_BYPASSED = (
+    *("_save_optimizer_and_scheduler", "_save_scaler", "_save_rng_state"),
+    *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"),
+)
+"""The host's methods that write or read a checkpoint's files, and are no longer called."""
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Host
@@ -67,7 +73,7 @@ class Resumable(_Host):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         require_methods(transformers.Trainer, _PRIVATE_METHODS, tested=TESTED)
         self._milepost_options = Options.take_from(keywords)
-        support.refuse_own_checkpointing(type(self), Resumable)
+        _refuse_own_checkpointing(type(self))
         given = [*arguments, *keywords.values()]
         args = next((v for v in given if isinstance(v, transformers.TrainingArguments)), None)
         # The host can't save the optimizer of a model that was sharded as it was loaded, so it
@@ -79,7 +85,7 @@ class Resumable(_Host):
             args.save_only_model = self.args.save_only_model = False
         else:
             super().__init__(*arguments, **keywords)
-        support.refuse_unsupported(self)
+        _refuse_unsupported(self)
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *rest: Any, **keywords: Any
@@ -93,12 +99,12 @@ class Resumable(_Host):
             training = Training(self, options, resume_from_checkpoint, stack)
             stack.callback(setattr, self, "_milepost_training", None)
             self._milepost_training = training
-            return super().train(training.origin.stock_folder, trial, *rest, **keywords)
+            return super().train(training.starting_point.stock_folder, trial, *rest, **keywords)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader)
         if training := self._milepost_training:
-            training.take_loader(dataloader)
+            training.wrap_loader(dataloader)
         return values
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -171,7 +177,7 @@ class Resumable(_Host):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if training := self._milepost_training:
-            training.ask_for_save()
+            training.request_save()
             return
         if trial is None:
             logger.notice(
@@ -182,7 +188,7 @@ class Resumable(_Host):
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
-        if has_gone(best):
+        if is_missing(best):
             raise mp.MilepostError(
                 f"The training has ended, but its best checkpoint, {best}, has gone. Put it back, "
                 "or set load_best_model_at_end=False to get the last weights."
@@ -202,7 +208,7 @@ class Resumable(_Host):
         self._total_loss_scalar: float = mean * max(step - self._initial_global_step, 0.001)
         self._tr_loss.zero_()
         output = super()._finalize_training(*arguments, **keywords)
-        training.trim()
+        training.apply_total_limit()
         return output
 
     def _milepost_loss_totals(self) -> dict[str, Any]:
@@ -214,11 +220,7 @@ class Resumable(_Host):
 
     def _milepost_start_loss_totals(self, saved: dict[str, Any] | None) -> None:
         """The host makes these just before it trains, so only then can they be checked."""
-        if missing := [name for name in _LOSS_TOTALS if not hasattr(self, name)]:
-            raise mp.UsageError(
-                f"Milepost relies on Trainer.{missing[0]}, which has gone in version "
-                f"{transformers.__version__}. Install {TESTED}, or a newer Milepost."
-            )
+        require_attributes(self, _LOSS_TOTALS, tested=TESTED)
         if saved:
             self._tr_loss.fill_(saved["unlogged"])
             self._total_loss_scalar = saved["logged"]
@@ -227,3 +229,51 @@ class Resumable(_Host):
 
 class Trainer(Resumable, transformers.Trainer):
     """`transformers.Trainer`, which saves in the background and resumes by itself, bit for bit."""
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    args, optimizer = trainer.args, trainer.args.optim.value
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    backend = trainer.accelerator.distributed_type.value
+    unsupported = {
+        "DeepSpeed": args.deepspeed or trainer.is_deepspeed_enabled,
+        "FSDP1 (use FSDP2)": fsdp is not None and fsdp.fsdp_version == 1,
+        "Megatron-LM": backend == "MEGATRON_LM",
+        "SageMaker's model parallelism": args.parallel_mode.value == "sagemaker_model_parallel",
+        "XLA": args.device.type == "xla",
+        # These update inside the backward pass, and keep their state out of the optimizer.
+        f"optim={optimizer!r}": "layerwise" in optimizer or "lomo" in optimizer,
+        # These upload the folder checkpoint-N as soon as a save is asked for.
+        "WANDB_LOG_MODEL=checkpoint": "wandb" in args.report_to
+        and os.getenv("WANDB_LOG_MODEL") == "checkpoint",
+        "HF_MLFLOW_LOG_ARTIFACTS": "mlflow" in args.report_to
+        and os.getenv("HF_MLFLOW_LOG_ARTIFACTS", "").upper() in ENV_VARS_TRUE_VALUES,
+        "auto_find_batch_size": args.auto_find_batch_size,
+        "save_on_each_node": args.save_on_each_node,
+        f"hub_strategy={args.hub_strategy.value!r}": args.push_to_hub
+        and "checkpoint" in args.hub_strategy.value,
+    }
+    if names := [name for name, is_used in unsupported.items() if is_used]:
+        raise mp.UsageError(
+            f"Milepost's Trainer doesn't support {' or '.join(names)}. Train without it, or import "
+            "the Trainer from transformers."
+        )
+    if args.push_to_hub and args.hub_strategy == "every_save":
+        logger.notice(
+            "Milepost's Trainer pushes to the Hub at save_model() and push_to_hub(), and not at "
+            'each checkpoint. Set hub_strategy="end" to say that this is what you want.'
+        )
+
+
+def _refuse_own_checkpointing(kind: type) -> None:
+    """What a subclass adds to the stock checkpoints would be lost in silence."""
+    order = kind.__mro__
+    for place, base in enumerate(order[: order.index(transformers.Trainer)]):
+        # TRL's trainers only write a model card there.
+        is_behind = place > order.index(Resumable) and not base.__module__.startswith("trl.")
+        for name in (*_BYPASSED, *["_save_checkpoint"] * is_behind):
+            if name in vars(base):
+                raise mp.UsageError(
+                    f"{base.__name__} overrides {name}, which Milepost's Trainer doesn't call. "
+                    "Keep what it saves in the state() of an ExportableState callback instead."
+                )

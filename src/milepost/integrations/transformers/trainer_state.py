@@ -35,7 +35,7 @@ class Position:
     has_stopped_early: bool = False
     """An evaluation has ended the training, which running the command again mustn't undo."""
 
-    def next_place(self) -> tuple[int, int]:
+    def resume_point(self) -> tuple[int, int]:
         """The epoch to go on in, and the steps of it that are done."""
         is_past = self.is_closed and not self.was_left
         return (self.epoch + 1, 0) if is_past else (self.epoch, self.steps)
@@ -57,7 +57,7 @@ def counters_of(trainer: Any, directory: str) -> dict[str, Any]:
     }
 
 
-def take_counters(trainer: Any, counters: dict[str, Any], directory: str) -> None:
+def restore_counters(trainer: Any, counters: dict[str, Any], directory: str) -> None:
     for name in _COUNTERS:
         setattr(trainer.state, name, counters[name])
     trainer.current_flos = counters["current_flos"]
@@ -67,7 +67,7 @@ def take_counters(trainer: Any, counters: dict[str, Any], directory: str) -> Non
     )
 
 
-class History:
+class LogHistory:
     """The log as JSON in an array, which stays out of the manifest. Each entry is encoded once."""
 
     def __init__(self) -> None:
@@ -130,7 +130,7 @@ def _unmasked(saved: Any, own: Any) -> Any:
     return saved
 
 
-def take_callback_states(trainer: Any, states: dict[str, Any]) -> None:
+def restore_callback_states(trainer: Any, states: dict[str, Any]) -> None:
     """In place, so that the script's own references to its callbacks stay good."""
     takes_arguments = trainer.args.restore_callback_states_from_checkpoint
     for name, callbacks in _callbacks_by_class(trainer).items():

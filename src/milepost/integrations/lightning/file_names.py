@@ -6,7 +6,6 @@ Each checkpoint holds the table of names. On a disk each name is also a link to 
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import weakref
 from contextlib import suppress
@@ -17,39 +16,35 @@ import lightning.pytorch as pl
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 import milepost as mp
-from milepost.checkpoint import CheckpointWriter
+from milepost.checkpoint import CheckpointWriter, folder_name, step_of
+from milepost.integrations.common import is_remote
 from milepost.integrations.lightning.state import contents
 from milepost.storage import links
 
-_FOLDER = re.compile(r"ckpt-[0-9]{8,}")
-writers: weakref.WeakSet[CheckpointWriter] = weakref.WeakSet()
+open_writers: weakref.WeakSet[CheckpointWriter] = weakref.WeakSet()
 """Those that are open. A name leads to its newest step only once that save is durable."""
-
-
-def is_remote(path: object) -> bool:
-    return "://" in str(path)
 
 
 def is_link(path: object) -> bool:
     """Whether this is a name of ours, whose step may have gone."""
-    return bool(_FOLDER.fullmatch(Path(links.target_of(str(path)) or "").name))
+    return step_of(Path(links.target_of(str(path)) or "").name) is not None
 
 
 def find(path: Any) -> mp.Checkpoint | None:
     """The checkpoint at a name or a folder, or a directory's newest. None for other files."""
     if not isinstance(path, str | os.PathLike) or str(path).startswith(("http://", "https://")):
         return None
-    for writer in writers:
+    for writer in open_writers:
         writer.wait_unless_dropped()  # A dropped save has no name, and is taken again.
     place = str(path).rstrip("/") if is_remote(path) else links.resolve(os.path.expanduser(path))
     files, (parent, _, name) = get_filesystem(place), place.rpartition("/")
-    if _FOLDER.fullmatch(name) or files.isfile(f"{place}/manifest.json"):
+    if step_of(name) is not None or files.isfile(f"{place}/manifest.json"):
         return mp.Checkpoint(place)
     if files.exists(place):
         return newest_in(place) if files.isdir(place) else None
     if (newest := newest_in(parent)) and contents.is_ours(newest):
         step = record_of(newest)["names"].get(place)
-        return None if step is None else mp.Checkpoint(f"{parent}/ckpt-{step:08d}")
+        return None if step is None else mp.Checkpoint(f"{parent}/{folder_name(step)}")
     return None
 
 
@@ -60,11 +55,11 @@ def newest_in(directory: str) -> mp.Checkpoint | None:
 def record_of(checkpoint: mp.Checkpoint) -> dict[str, Any]:
     record: dict[str, Any] = checkpoint.load("run")["run"]
     for key in ("names", "savers"):
-        record[key] = contents.placed(record[key], contents.directory_of(checkpoint))
+        record[key] = contents.with_directory(record[key], contents.directory_of(checkpoint))
     return record
 
 
-class Names:
+class FileNames:
     """Takes ModelCheckpoint's calls to save, link and remove, which the next save carries out."""
 
     def __init__(self, trainer: pl.Trainer, directory: str) -> None:
@@ -106,7 +101,7 @@ class Names:
     def after_save(self, _step: int, _checkpoint: mp.Checkpoint) -> None:
         """On the writer's thread, so nothing is replaced or removed before its successor exists."""
         steps, files = self._due
-        self._show(steps)
+        self._update_links(steps)
         for file in files if self._trainer.is_global_zero else ():
             if is_link(file):
                 os.unlink(file)
@@ -114,20 +109,21 @@ class Names:
                 with suppress(FileNotFoundError):
                     get_filesystem(file).rm(file, recursive=True)
 
-    def mend_links(self) -> None:
+    def repair_links(self) -> None:
         """A kill, a damaged checkpoint or a copy may have left them out of step with the table."""
         folders = {self._directory, *(s.dirpath for s in contents.savers_of(self._trainer))}
-        home = Path(self._directory)
+        directory = Path(self._directory)
         for folder in folders if self._can_link else ():
             for path in Path(str(folder)).glob("*"):
-                if is_link(path) and Path(links.resolve(str(path))).parent == home:
+                if is_link(path) and Path(links.resolve(str(path))).parent == directory:
                     self._linked[str(path)] = -1
-        self._show({n: s for n, s in self.steps.items() if (home / f"ckpt-{s:08d}").exists()})
+        present = {n: s for n, s in self.steps.items() if (directory / folder_name(s)).exists()}
+        self._update_links(present)
 
     def _name(self, path: str, step: int) -> None:
         self.steps[path], self.have_changed = step, True
 
-    def _show(self, steps: dict[str, int]) -> None:
+    def _update_links(self, steps: dict[str, int]) -> None:
         if not self._can_link:
             return
         for name in self._linked.keys() - steps.keys():
@@ -135,7 +131,7 @@ class Names:
                 os.unlink(name)
         for name, step in steps.items() - self._linked.items():
             if not is_remote(name):
-                _link(Path(name), f"{self._directory}/ckpt-{step:08d}")
+                _link(Path(name), f"{self._directory}/{folder_name(step)}")
         self._linked = steps
 
 
