@@ -2,6 +2,9 @@
 
 *Litter* is what an interrupted save or deletion leaves: the files of a save that no manifest names,
 while its `unfinished` mark is there. Only the holder of the directory's lock calls these.
+
+A deletion writes the mark, and gives up if it then finds a lease. It removes the manifest, then the
+files, and the mark last, with a sync of the folder before each.
 """
 
 from milepost.checkpoint.directory.leases import leased_saves

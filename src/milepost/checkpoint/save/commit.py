@@ -1,8 +1,13 @@
 """The last stage of a save: takes a snapshot from the ring to a durable, published checkpoint.
 
-It runs on the writer's thread of every rank. Rank 0 opens the folder, each rank writes or links its
-files, and rank 0 then writes the manifest. The checkpoint exists from that moment, and
-docs/reference/format.md gives the order of the syncs.
+It runs on the writer's thread of every rank. The order of the syncs makes a power loss safe:
+
+1. Rank 0 makes the step's folder, creates an empty `unfinished` mark in it, and syncs both.
+2. Each rank writes and syncs its files, and links the shared ones. Rank 0 then syncs the folder.
+3. Rank 0 checks its lock, and writes the manifest atomically and durably. The checkpoint exists
+   from that moment, and the mark is removed. Only after that may older checkpoints be deleted.
+
+In a bucket each upload is atomic and durable, so there are no syncs.
 """
 
 from __future__ import annotations
