@@ -1,7 +1,7 @@
 """How much another tool's files may ask of a reader.
 
 A few bytes of a pickle can stand for gigabytes, so each size and count is compared with its limit
-before the time or the memory is spent. `docs/guides/other-formats.md` states these limits.
+before the time or the memory is spent. `docs/guides/other-formats.md` states the main ones.
 """
 
 from milepost.checkpoint.format.tensor_file import MAX_HEADER_BYTES
