@@ -2,7 +2,7 @@
 
     accelerate launch examples/accelerate_loop.py runs/spirals
 
-Kill it anywhere, and the same command goes on.
+Kill it anywhere, and the same command resumes.
 """
 
 import sys

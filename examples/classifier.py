@@ -3,7 +3,7 @@
     milepost run examples/classifier.py runs/classifier
     milepost eval runs/classifier --split test --checkpoint best
 
-Kill it anywhere, and the same command goes on.
+Kill it anywhere, and the same command resumes.
 """
 
 from dataclasses import dataclass

@@ -2,7 +2,7 @@
 
     milepost run examples/finetune_lora.py runs/lora --task.text FILE [--task.model NAME]
 
-Kill it anywhere, and the same command goes on. It trains on a GPU where there is one. The last
+Kill it anywhere, and the same command resumes. It trains on a GPU where there is one. The last
 tenth of the text is held out, and a sidecar scores each checkpoint on it.
 
 To use the result, restore a checkpoint into the same model, and let peft write the adapter:

@@ -2,7 +2,7 @@
 
     python examples/lightning_trainer.py TEXT_FILE runs/bytes [STEPS]
 
-It learns to predict a text's next byte. Kill it anywhere, and the same command goes on. It ends by
+It learns to predict a text's next byte. Kill it anywhere, and the same command resumes. It ends by
 writing a little with the best model.
 """
 

@@ -3,7 +3,7 @@
     pip install datasets transformers
     milepost run examples/pretrain.py runs/pretrain [--task.files 'texts/*.txt']
 
-Kill it anywhere, and the same command goes on from the same place in the stream. The last file is
+Kill it anywhere, and the same command resumes from the same place in the stream. The last file is
 held out. For several ranks, start `-m milepost train` under torchrun.
 """
 

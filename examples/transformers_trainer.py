@@ -2,7 +2,7 @@
 
     python examples/transformers_trainer.py TEXT_FILE runs/tuned [MODEL] [STEPS]
 
-Kill it anywhere, and the same command goes on. It ends with the best model in that folder.
+Kill it anywhere, and the same command resumes. It ends with the best model in that folder.
 """
 
 import sys

@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m milepost`."""
+
 import sys
 
 from milepost.cli import main

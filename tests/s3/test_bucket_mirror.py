@@ -43,7 +43,7 @@ def test_an_outage_longer_than_the_lock_lasts_costs_no_save(
         send(saver, folder, 1)
         wire.before = lambda operation, arguments: wire.refusal(503, "SlowDown")
         saver.save(2, numbered(2)).result()
-        lock = saver._writer._places._mirror._pair._far_owner._lock
+        lock = saver._writer._destinations._mirror._sync._mirror_owner._lock
         wait_until(lambda: "is failing" in caplog.text and not lock._is_fresh())
         saver.save(3, numbered(3)).result()
         wire.mend()

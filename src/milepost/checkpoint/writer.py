@@ -21,7 +21,7 @@ from typing import Any, Literal, Self, get_args
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.metrics import CheckpointMetrics
-from milepost.checkpoint.mirror.destinations import Places
+from milepost.checkpoint.mirror.destinations import Destinations
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.policy import Keep, Overlap
 from milepost.checkpoint.save.commit import Save, explain_failure
@@ -127,22 +127,24 @@ class CheckpointWriter:
         self._closed = False
         end_with_launcher()
         self._root = locate(directory)
-        self._places = places = Places(self._root, mirror)
+        self._destinations = destinations = Destinations(self._root, mirror)
         # The loop and the writing thread run at the same time, so each has a channel of its own.
         with ExitStack() as stack:
             self.ranks = stack.enter_context(closing(Ranks(alone=not collective)))
             """The channel of the loop's thread, which its caller may use too."""
             self._writing_ranks = stack.enter_context(closing(Ranks(alone=not collective)))
-            stack.callback(places.abandon, "failed")
-            places.open(self._writing_ranks, keep, label)
-            own_root = places.nodes.writing_root
+            stack.callback(destinations.abandon, "failed")
+            destinations.open(self._writing_ranks, keep, label)
+            own_root = destinations.nodes.writing_root
             self._pipeline = SavePipeline(own_root, memory, self.ranks.rank, self.ranks.size)
             stack.pop_all()
-        self._owner = places.owner
+        self._owner = destinations.owner
         if self._owner:
             notify = partial(self._listeners.notify, "_before_publishing")
-            self._owner.before_publishing = partial(places.before_publishing, notify)
-        self._finalizer = weakref.finalize(self, _release_unclosed, self._pipeline.buffer, places)
+            self._owner.before_publishing = partial(destinations.before_publishing, notify)
+        self._finalizer = weakref.finalize(
+            self, _release_unclosed, self._pipeline.buffer, destinations
+        )
         self._listeners.notify("begin")
 
     @property
@@ -183,7 +185,7 @@ class CheckpointWriter:
 
             checkpoint.restore_among(self.ranks, get_state)
 
-        self.resumed = self._places.restore(self.ranks, restore, step)
+        self.resumed = self._destinations.restore(self.ranks, restore, step)
         self._pipeline.start_over(self.resumed)
         self._newest_step = None
         if self.resumed is None:
@@ -310,13 +312,15 @@ class CheckpointWriter:
     def retire(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Deletes these checkpoints now. A reader that holds one can still finish with it."""
         self._require_open()
-        retired = self._places.checkpoints_among(checkpoints)
+        retired = self._destinations.checkpoints_among(checkpoints)
         self._join()
         if any(checkpoint.step == self._last_step for checkpoint in retired):
             self._last_step = None
         self._newest_step = None
         self._pipeline.start_over()
-        self._places.retire({checkpoint.save_id for checkpoint in retired if checkpoint.save_id})
+        self._destinations.retire(
+            {checkpoint.save_id for checkpoint in retired if checkpoint.save_id}
+        )
 
     def set_aside_after(self, step: int) -> None:
         """Ends the history at `step`: later checkpoints are moved aside, in the mirror too."""
@@ -325,7 +329,7 @@ class CheckpointWriter:
         self._last_step = self._newest_step = None
         self._pipeline.start_over()
         if self._owner:
-            self._places.abandon_after(step)
+            self._destinations.abandon_after(step)
 
     def close(self, *, outcome: Outcome = "finished") -> None:
         """Waits for the last save, and for the mirror to have it. Then frees the directory.
@@ -344,12 +348,12 @@ class CheckpointWriter:
             stack.callback(self._writing_ranks.close)
             ending: Outcome = "failed" if self._failure else outcome
             if ending == "stopped":
-                stack.callback(self._places.leave_together, self.ranks)
-            stack.callback(self._listeners.guard, lambda: self._places.release(ending))
+                stack.callback(self._destinations.wait_for_mirror_together, self.ranks)
+            stack.callback(self._listeners.guard, lambda: self._destinations.release(ending))
             stack.callback(self._pipeline.buffer.release)
             if self._owner and ending == "finished":
                 self._listeners.guard(self._owner.check_last_saves)
-            self._listeners.guard(lambda: self._places.close_mirror(ending))
+            self._listeners.guard(lambda: self._destinations.close_mirror(ending))
             if not self._failure:
                 self._prune(thorough=True, is_final=outcome == "finished")
             self._listeners.notify("end", self._durable_step)
@@ -388,7 +392,7 @@ class CheckpointWriter:
         require(
             newest is None or step >= newest,
             f"{self._root} already holds the later step {newest}, so a resume would pass over step "
-            f"{step}, and Keep would delete it first. To go on from there, call resume(state) and "
+            f"{step}, and Keep would delete it first. To resume there, call resume(state) and "
             "count from the step that it returns. To go back, call resume(state, step=…). For a "
             "new run, use another directory.",
         )
@@ -424,11 +428,11 @@ class CheckpointWriter:
         self._listeners.notify("after_save", save.step, checkpoint)
         future.set_result(checkpoint)
         self._prune()
-        self._places.after_save()
+        self._destinations.after_save()
 
     def _commit(self, save: Save, is_needed: bool) -> Checkpoint:
         """Returns once the checkpoint is durable on every rank."""
-        owner, ranks, nodes = self._owner, self._writing_ranks, self._places.nodes
+        owner, ranks, nodes = self._owner, self._writing_ranks, self._destinations.nodes
         needed = save.new_bytes * ranks.size
         try:
             if owner:
@@ -477,7 +481,7 @@ class CheckpointWriter:
         require(not self._closed, f"The checkpointer of {self._root} is closed.")
 
 
-def _release_unclosed(buffer: StagingBuffer, places: Places) -> None:
+def _release_unclosed(buffer: StagingBuffer, destinations: Destinations) -> None:
     crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     buffer.release()
-    places.abandon("failed" if crashed else "finished")
+    destinations.abandon("failed" if crashed else "finished")

@@ -276,7 +276,7 @@ class LifeCycle:
         self.watch.forget_signals()
         if is_main_thread():
             _listeners.append(self)
-            self._listening.callback(_listeners.remove, self)
+            self._listening.callback(_remove_listener, self)
         self._listening.enter_context(self.signals.caught())
         self._listening.enter_context(self.watch.hearing_signals())
 
@@ -421,6 +421,11 @@ def numbers_in(metrics: Mapping[str, Any]) -> dict[str, float]:
             with suppress(TypeError, ValueError, OverflowError, RuntimeError):
                 numbers[str(name)] = float(value.item() if hasattr(value, "item") else value)
     return numbers
+
+
+def _remove_listener(cycle: LifeCycle) -> None:
+    if cycle in _listeners:  # A forked child's list is empty.
+        _listeners.remove(cycle)
 
 
 def _give_up_if_overdue(number: int) -> bool:

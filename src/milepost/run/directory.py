@@ -74,12 +74,15 @@ RUN_FORMAT = RecordFormat[RunRecord](
 
 
 class Job(NamedTuple):
+    """One process of a run. An evaluator or a decoder has the `split` of the data that it reads."""
+
     name: str
     kind: JobKind
     split: str = ""
 
 
 def parse_job(name: str) -> Job:
+    """Returns the job that a name such as `eval_dev` stands for, or raises UsageError."""
     if name == "controller":
         return Job(name, "controller")
     if name == "trainer":

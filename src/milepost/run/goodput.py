@@ -56,7 +56,7 @@ def split_time(attempts: Attempts) -> dict[str, float]:
 
 
 def restarts(attempts: Attempts) -> list[int | None]:
-    """The step that each later start went on from; None for one that didn't get that far."""
+    """Returns the step that each later start resumed from, or None if it didn't get that far."""
     later = _without_idle_starts(attempts)[1:]
     return [int(number(a, "first_step")) if "first_step" in a else None for a in later]
 

@@ -213,10 +213,12 @@ def seconds_left(trainer: JobRecord) -> float | None:
 
 
 def job_names(run: RunDirectory) -> list[str]:
+    """Returns the names of the jobs that have a status record in this run."""
     return [name.removesuffix(_STATUS) for name in run.jobs.names() if name.endswith(_STATUS)]
 
 
 def status_file(run: RunDirectory, job: str) -> Location:
+    """Returns the file of a job's status record."""
     return run.jobs / f"{job}{_STATUS}"
 
 

@@ -1,7 +1,7 @@
 """What one tracker is sent, in the order of sending.
 
 A row is written here before it goes, and keeps its place for good. So the count of rows that a
-tracker holds says where to go on, whatever was killed and whenever.
+tracker holds says where to resume, whatever was killed and whenever.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ TRAINING = "train"
 
 
 class Row(NamedTuple):
+    """The metrics of one step, from the training or from a sidecar."""
+
     source: str
     """`TRAINING`, or a sidecar's name."""
     step: int
@@ -38,7 +40,7 @@ class Row(NamedTuple):
 
 
 class Outbox:
-    """Any process may read it. Only the one with the tracker's lock may write."""
+    """One tracker's rows. Any process may read them, and only the lock's holder may add any."""
 
     def __init__(self, run: RunDirectory, tracker: str) -> None:
         self.folder = run.trackers
@@ -90,6 +92,8 @@ def _lines(rows: list[Row]) -> bytes:
 
 
 class Update(NamedTuple):
+    """The rows that an outbox doesn't have yet, with the run's parameters and state."""
+
     rows: list[Row]
     params: dict[str, Any]
     state: str
@@ -97,7 +101,7 @@ class Update(NamedTuple):
 
 
 def read_update(run: RunDirectory, outbox: Outbox) -> Update:
-    """A step that a resume redoes isn't news, since it comes out as it did the first time."""
+    """Reads what is new in a run. A step that a resume redoes isn't, since it comes out alike."""
     # A directory that only holds the scores of another run's checkpoints has no trainer.
     unknown = "running" if run.record_file.exists() else "finished"
     state = (read_status(run, "trainer") or {}).get("state", unknown)

@@ -1,4 +1,4 @@
-"""Brings a run's records in line with a new start of its trainer. Only the first rank does this."""
+"""Brings a run's records in line with a new start of its trainer. Only rank 0 does this."""
 
 from typing import Any
 
@@ -64,6 +64,10 @@ def warn_of_fetched_params(run: RunDirectory, before: dict[str, Any]) -> None:
 
 
 def begin_attempt(cycle: LifeCycle, record: RunRecord, experiment: Experiment) -> None:
+    """Records a new attempt, and discards the results of a run that starts over.
+
+    Raises DamagedError if the run has lost its checkpoints.
+    """
     run = cycle.run
     # These two read the last trainer's status, which the new attempt replaces.
     consistency.refuse_lost_checkpoints(run)
@@ -89,6 +93,7 @@ def begin_attempt(cycle: LifeCycle, record: RunRecord, experiment: Experiment) -
 
 
 def record_start(run: RunDirectory, record: RunRecord, resumed_from: int | None) -> None:
+    """Writes `run.json`, and withdraws the scores of steps that will now come out differently."""
     if resumed_from is not None and _redoes_differently(run, record, *_EVALUATING):
         withdraw_after(run, resumed_from)
     run_record.write_record(run, record)

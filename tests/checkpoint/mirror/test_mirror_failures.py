@@ -106,7 +106,7 @@ def test_a_machine_that_failed_to_catch_up_still_overwrites_nothing(near, far, o
     link.is_down = True
     saver = mp.Checkpointer(near, mirror=far, background=False)
     link.is_down = False
-    with pytest.raises(mp.LockedError, match="another writer has gone on"):
+    with pytest.raises(mp.LockedError, match="another writer has continued"):
         while True:
             saver.save(2, numbered_on_a_base(-2))
     with pytest.raises(mp.MilepostError):

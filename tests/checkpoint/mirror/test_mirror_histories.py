@@ -48,10 +48,10 @@ def test_a_machine_that_went_on_alone_never_overwrites_a_longer_run(near, far, o
     saver = mp.Checkpointer(near, mirror=far, keep=mp.Keep(last=2), background=False)
     saver.save(2, numbered(-2))
     link.is_down = False
-    with pytest.raises(mp.LockedError, match="another writer has gone on"):
+    with pytest.raises(mp.LockedError, match="another writer has continued"):
         while True:
             saver.save(2, numbered(-2))
-    with pytest.raises(mp.MilepostError, match="another writer has gone on"):
+    with pytest.raises(mp.MilepostError, match="another writer has continued"):
         saver.close()
     assert (numbers_in(far), resumed_number(near, far)) == ([1, 2, 3, 4], 4)
 

@@ -5,7 +5,7 @@ import pytest
 import milepost as mp
 from milepost.checkpoint import prune
 from milepost.checkpoint.directory.writer_status import read_status
-from milepost.checkpoint.mirror.sync import Pair
+from milepost.checkpoint.mirror.sync import Sync
 from milepost.checkpoint.mirror.timeouts import LIMIT_VARIABLE
 from milepost.storage.local import LocalLocation
 from tests.checkpoint.disks import quick
@@ -62,13 +62,13 @@ def test_each_of_a_long_backlog_is_sent_at_a_fixed_cost(tmp_path, link, monkeypa
 def test_the_mirror_hears_of_the_end_though_its_backlog_outlasts_the_limit(
     near, far, link, monkeypatch
 ):
-    def send_slowly(pair, owner, save, others):
+    def send_slowly(sync, owner, save, others):
         if save.step == 2:
-            wait_until(lambda: pair.is_given_up)
-        send_at_once(pair, owner, save, others)
+            wait_until(lambda: sync.is_given_up)
+        send_at_once(sync, owner, save, others)
 
-    send_at_once = Pair._send
-    monkeypatch.setattr(Pair, "_send", send_slowly)
+    send_at_once = Sync._send
+    monkeypatch.setattr(Sync, "_send", send_slowly)
     monkeypatch.setenv(LIMIT_VARIABLE, "3")
     with mp.Checkpointer(near, mirror=far, keep=RANKING) as saver:
         build_up_a_backlog(saver, link, 4)

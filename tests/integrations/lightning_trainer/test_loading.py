@@ -135,7 +135,7 @@ def test_a_start_from_elsewhere_sets_the_whole_run_aside_in_its_mirror_too(tmp_p
     fit(tmp_path / "b", mirror=far)
     crash(tmp_path / "b", 6, ckpt_path=start, mirror=far)
     assert "are set aside" in caplog.text and steps(tmp_path / "b") == steps(far) == []
-    assert_ends_alike(fit(tmp_path / "b", ckpt_path=start), fit(tmp_path / "a"))
+    assert_ends_alike(fit(tmp_path / "b", ckpt_path=start, mirror=far), fit(tmp_path / "a"))
 
 
 def test_a_path_that_leads_nowhere_or_doesnt_fit_moves_no_checkpoint(tmp_path):

@@ -42,9 +42,9 @@ class NodeDisks(Protocol):
     is_apart: bool
     """Whether the ranks have no disk in common."""
     reading_root: Location
-    """The directory from which this rank reads a checkpoint after `show`."""
+    """The directory from which this rank reads a checkpoint after `distribute`."""
 
-    def show(self, ranks: Ranks, step: int) -> None:
+    def distribute(self, ranks: Ranks, step: int) -> None:
         """Makes that step readable on every rank. All ranks call it together."""
 
 
@@ -79,7 +79,7 @@ def restore_newest(
     slim: set[int] = set()
 
     def attempt(step: int) -> Checkpoint | None:
-        nodes.show(ranks, step)
+        nodes.distribute(ranks, step)
         if not (checkpoint := _seen_by_all(nodes.reading_root, ranks, step)):
             return None
         if not checkpoint.is_resumable and (only is None or (step in spare and step not in slim)):
@@ -95,7 +95,7 @@ def restore_newest(
                 damage[step] = text
                 return None
             if not is_last_try:
-                nodes.show(ranks, step)
+                nodes.distribute(ranks, step)
         raise _disagreement(root, step, f"it is intact on rank 0, but on rank {rank}, {text}")
 
     def put_aside(step: int) -> None:

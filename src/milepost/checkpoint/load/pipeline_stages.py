@@ -196,7 +196,7 @@ def _as_grouped_here(
         rest = [name for name in group.members if name not in trained and name not in left]
         if rest and not trained.isdisjoint(group.members):
             return f"trains {rest[0]} there but not here"
-        if rest:  # It may have been added while the run went on.
+        if rest:  # It may have been added during the run.
             groups.append(Group(group.settings, dict.fromkeys(rest)))
     return groups
 

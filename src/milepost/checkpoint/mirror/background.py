@@ -1,4 +1,9 @@
-"""Runs the copying on a thread, so that a slow or absent mirror never holds the training."""
+"""Runs a mirror's sync on a thread, so that a slow or absent mirror never delays the training.
+
+This module has the waiting, the retries and the reports, and `sync` has the decisions. The caller
+waits for the mirror only at the opening, for a fetch, after a retirement and at the close, and each
+of those waits has a limit.
+"""
 
 import os
 import threading
@@ -10,7 +15,7 @@ from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.writer_status import MirrorStatus, WriterState
 from milepost.checkpoint.mirror import timeouts
 from milepost.checkpoint.mirror.history import Conflict, History
-from milepost.checkpoint.mirror.sync import Pair
+from milepost.checkpoint.mirror.sync import Sync
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.mirror.timeouts import LIMIT_VARIABLE, start_call
 from milepost.checkpoint.policy import Keep
@@ -30,14 +35,19 @@ _TRIES_AT_CLOSING = 3
 
 
 class Mirror:
-    """The first rank's. Once it is open, the directory holds the newest checkpoint of both."""
+    """A writer's open mirror, and the thread that keeps it up to date. Only rank 0 has one.
+
+    Once it is created, the directory holds the newest checkpoint of both sides. That raises
+    LockedError if the mirror is another writer's or another run's. If the mirror can't be reached
+    it raises SaveError, unless the directory has the run's checkpoints to start from.
+    """
 
     def __init__(
         self, own: History, owner: DirectoryOwner, target: MirrorTarget, keep: Keep, label: str
     ) -> None:
         self._limit, self._pid, self._owner = timeouts.limit(), os.getpid(), owner
-        self._pair = Pair(own, owner, target, keep, label)
-        self.spares, self.near_changes = self._pair.spares, self._pair.near_changes
+        self._sync = Sync(own, owner, target, keep, label)
+        self.spares, self.local_changes = self._sync.spares, self._sync.local_changes
         earlier = owner.earlier_mirror
         self._status = MirrorStatus(
             path=str(target.top.path), step=None, save_id=None, problem=None
@@ -48,100 +58,116 @@ class Mirror:
         self._outcome: WriterState | None = None
         self._wake, self._ended = threading.Event(), threading.Event()
         self._last_call: threading.Thread | None = None
-        """That of the opening, which may still hang."""
+        """The thread of the last call that was made while opening, which may still hang."""
         try:
             self._open()
         except BaseException:
             self._give_up()
             raise
         finally:
-            self._pair.end_start()
+            self._sync.end_start()
         self._thread = timeouts.start_daemon(self._run)
 
     def spare_steps(self) -> list[int]:
+        """Returns the mirror's steps that a resume may fetch."""
         return [save.step for save in self.spares() if save.is_resumable]
 
     def fetch(self, step: int) -> bool:
-        """False where the mirror has no intact checkpoint of that step."""
-        pair = self._pair
+        """Copies a step to the directory, and returns False if the mirror has no intact one.
+
+        Raises SaveError if the mirror fails, or makes no progress within the limit.
+        """
+        sync = self._sync
         try:
-            return start_call(lambda: pair.fetch(step)).result(self._limit, lambda: pair.heard_at)
+            return start_call(lambda: sync.fetch(step)).result(
+                self._limit, lambda: sync.progressed_at
+            )
         except OSError as error:
-            pair.is_given_up = True
-            raise SaveError(f"Step {step} couldn't be fetched from {pair.far}: {error}") from error
+            sync.is_given_up = True
+            raise SaveError(
+                f"Step {step} couldn't be fetched from {sync.mirror}: {error}"
+            ) from error
 
     def wake(self) -> None:
+        """Has the thread start a pass now, as after a save."""
         self._wake.set()
 
-    def tell_of_retirement(self) -> None:
-        """Waits briefly, since a machine lost before the mirror has heard would bring them back."""
+    def sync_retirement(self) -> None:
+        """Waits briefly for the mirror to drop the checkpoints that were retired or set aside.
+
+        If this machine were lost before that, the next one would resume from them.
+        """
         self._has_retired = True
         self.wake()
         deadline = time.monotonic() + min(self._limit, _RETIRING_SECONDS)
-        while not self._pair.is_told and not self._status["problem"]:
+        while not self._sync.has_applied_retirements and not self._status["problem"]:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.01)
-        if not self._pair.is_told:
+        if not self._sync.has_applied_retirements:
             logger.trouble(
                 "The mirror %s may still hold retired checkpoints. They go once it answers.",
-                self._pair.far,
+                self._sync.mirror,
             )
 
     def close(self, outcome: WriterState) -> None:
-        """Waits within the limit, and raises SaveError if the mirror would resume elsewhere."""
+        """Waits within the limit for the mirror to catch up, and frees it.
+
+        Raises SaveError if a resume from the mirror would begin at another checkpoint than one from
+        the directory. Anything else that is missing there is only logged.
+        """
         if self._outcome or os.getpid() != self._pid:
             return
-        pair, self._outcome = self._pair, outcome
+        sync, self._outcome = self._sync, outcome
         self.wake()
         if self._thread is threading.current_thread():  # The garbage collector may call this here.
             return
         try:
             if not self._ended.wait(min(self._limit, 2.0)):
-                logger.notice("Waiting up to %g s for the mirror %s.", self._limit, pair.far)
+                logger.notice("Waiting up to %g s for the mirror %s.", self._limit, sync.mirror)
                 self._ended.wait(max(0.0, self._limit - 2.0))
         finally:
-            pair.is_given_up = True
-        latest, is_in_time = pair.latest(), self._ended.is_set()
-        if pair.resumes_alike:  # The mirror's followers wait to hear how the run has ended.
+            sync.is_given_up = True
+        latest, is_in_time = sync.latest(), self._ended.is_set()
+        if sync.resumes_alike:  # The mirror's followers wait to hear how the run has ended.
             self._ended.wait(min(self._limit, _RELEASING_SECONDS))
-        reason = self._status["problem"] or (pair.last_damage if is_in_time else None)
+        reason = self._status["problem"] or (sync.last_damage if is_in_time else None)
         reason = reason or f"It took over {self._limit:g} s, the limit that {LIMIT_VARIABLE} sets."
-        was_there = latest and not pair.far_saves and latest.save_id == self._status["save_id"]
-        if latest and not was_there and not pair.has_arrived(latest):
+        was_there = latest and not sync.mirror_saves and latest.save_id == self._status["save_id"]
+        if latest and not was_there and not sync.has_arrived(latest):
             raise SaveError(
-                f"Step {latest.step} is saved in {pair.near}, but hasn't reached the mirror "
-                f"{pair.far}: {reason.rstrip('.')}. The next start on this directory sends it."
+                f"Step {latest.step} is saved in {sync.local}, but hasn't reached the mirror "
+                f"{sync.mirror}: {reason.rstrip('.')}. The next start on this directory sends it."
             )
-        if self._has_retired and not pair.is_told:
+        if self._has_retired and not sync.has_applied_retirements:
             raise SaveError(
-                f"The mirror {pair.far} still holds checkpoints that {pair.near} has given up: "
+                f"The mirror {sync.mirror} still holds checkpoints that {sync.local} has given up: "
                 f"{reason.rstrip('.')}. The next start on this directory removes them."
             )
         if self._status["problem"] or not is_in_time:
-            logger.trouble("The mirror %s isn't quite up to date: %s", pair.far, reason)
+            logger.trouble("The mirror %s isn't quite up to date: %s", sync.mirror, reason)
 
     def _open(self) -> None:
-        pair, briefly = self._pair, min(self._limit, timeouts.FIRST_ANSWER_SECONDS)
-        may_go_on_alone = pair.holds_the_run
+        sync, briefly = self._sync, min(self._limit, timeouts.FIRST_ANSWER_SECONDS)
+        may_start_alone = sync.holds_the_run
         try:
-            may_go_on_alone &= not start_call(pair.look).result(briefly)
+            may_start_alone &= not start_call(sync.is_mirror_ahead).result(briefly)
             # A dead writer's lock has to expire, and listing a large mirror takes its time.
-            seconds = timing()[1] + (briefly if may_go_on_alone else self._limit)
-            self._begin(pair.connect).result(seconds)
-            fetching = self._begin(pair.bring_back)
+            seconds = timing()[1] + (briefly if may_start_alone else self._limit)
+            self._begin(sync.connect).result(seconds)
+            fetching = self._begin(sync.fetch_needed)
             try:
-                fetching.result(self._limit, lambda: pair.heard_at)
+                fetching.result(self._limit, lambda: sync.progressed_at)
             except TimeoutError:  # It might wake, and change the directory under the training.
-                may_go_on_alone = False
+                may_start_alone = False
                 raise
         except Conflict as conflict:
             raise LockedError(str(conflict)) from None
         except (OSError, LapsedLockError) as error:
-            if not may_go_on_alone:
+            if not may_start_alone:
                 raise SaveError(
-                    f"The mirror {pair.far} can't be opened: {str(error).rstrip('.')}. It may hold "
-                    f"later steps than {pair.near}, so start again once it is back."
+                    f"The mirror {sync.mirror} can't be opened: {str(error).rstrip('.')}. It may hold "
+                    f"later steps than {sync.local}, so start again once it is back."
                 ) from error
             self._note_failure(error)
         else:
@@ -154,14 +180,14 @@ class Mirror:
         return call
 
     def _give_up(self) -> None:
-        """Frees the mirror's lock, as soon as the mirror lets it."""
-        self._pair.is_given_up, last = True, self._last_call
+        """Frees the mirror's lock after a failed opening, as soon as the mirror answers."""
+        self._sync.is_given_up, last = True, self._last_call
 
         def release() -> None:
             if last:
                 last.join()
             with suppress(OSError):
-                self._pair.release("failed")
+                self._sync.release("failed")
 
         timeouts.start_daemon(release).join(min(self._limit, _RELEASING_SECONDS))
 
@@ -178,26 +204,26 @@ class Mirror:
             logger.failure("No more can be saved: %s", conflict)
         finally:
             try:
-                self._pair.release(state)
+                self._sync.release(state)
             except OSError as error:
                 self._note_failure(error)
             finally:
                 self._ended.set()
 
     def _follow(self) -> bool:
-        """Returns whether the mirror was sound at closing, and lacked only older checkpoints."""
-        pair, failures, tries_left = self._pair, 0, _TRIES_AT_CLOSING
-        poll_seconds = pair.far.poll_seconds
-        while tries_left and not pair.is_given_up:
+        """Runs passes until the close. Returns whether the mirror then lacks only older steps."""
+        sync, failures, tries_left = self._sync, 0, _TRIES_AT_CLOSING
+        poll_seconds = sync.mirror.poll_seconds
+        while tries_left and not sync.is_given_up:
             self._wake.clear()
             is_closing, started = self._outcome is not None, time.monotonic()
             try:
                 if not self._is_connected:
-                    pair.connect()
+                    sync.connect()
                     self._is_connected = True
-                is_done = pair.catch_up(thorough=is_closing)
+                is_done = sync.run_pass(thorough=is_closing)
                 if is_done and is_closing and self._outcome == "finished":
-                    pair.check_last_copies()
+                    sync.check_last_copies()
             except Conflict:
                 raise
             except Exception as error:
@@ -214,7 +240,7 @@ class Mirror:
                 return True
             if is_done:  # Nothing announces a new score, so look for them now and then.
                 self._wake.wait(max(10 * poll_seconds, 20 * (time.monotonic() - started)))
-        return not failures and pair.resumes_alike
+        return not failures and sync.resumes_alike
 
     def _note_failure(self, error: Exception) -> None:
         problem = str(error) if isinstance(error, OSError | MilepostError) else repr(error)
@@ -222,13 +248,13 @@ class Mirror:
         self._report(problem)
         if is_new:
             logger.trouble(
-                "The mirror %s is failing, and lags until that ends: %s", self._pair.far, problem
+                "The mirror %s is failing, and lags until that ends: %s", self._sync.mirror, problem
             )
 
     def _report(self, problem: str | None) -> None:
         status = self._status.copy()
         status["problem"] = problem and censor(problem)
-        if (saves := self._pair.far_saves) or not problem:
+        if (saves := self._sync.mirror_saves) or not problem:
             status["step"] = saves[-1].step if saves else None
             status["save_id"] = saves[-1].save_id if saves else None
         self._status = status

@@ -1,7 +1,7 @@
-"""Serves ranks that don't see the first rank's directory, since their nodes have their own disks.
+"""Serves ranks that don't see rank 0's directory, since their nodes have disks of their own.
 
-Such a rank is *apart*. It writes its files to a folder of its own, and passes them on before the
-manifest is written. So the first node has an ordinary, whole directory, and the others hold
+Such a rank is *apart*. It writes its files to a folder of its own, and sends them to rank 0 before
+the manifest is written. So rank 0 has an ordinary, whole directory, and the other nodes hold
 nothing that a resume needs. Taking a rank for apart by mistake costs only time.
 """
 
@@ -30,15 +30,21 @@ from milepost.storage import Location
 logger = Logger(__name__)
 
 _PREFIX = "rank."
-_SHOWING_SECONDS = 1.0
+_VISIBILITY_SECONDS = 1.0
 
 
 class Nodes:
+    """One rank's view of which ranks share a disk, and the means to move files between disks.
+
+    All ranks call the methods that take `ranks` together.
+    """
+
     def __init__(self, root: Location) -> None:
         self._root, self._pid = root, os.getpid()
         self.writing_root = self.reading_root = root
         """Where this rank writes its files, and where it finds a checkpoint to resume."""
         self.is_apart = False
+        """Whether this rank can't see rank 0's directory."""
         self._leaders: list[int] = []
         """The lowest rank of each node that is apart."""
         self._apart: list[int] = []
@@ -46,14 +52,18 @@ class Nodes:
         self._is_leader = False
         self._opening = ""
         self._steady: deque[set[str]] = deque(maxlen=REMEMBERED_SAVES)
+        """For each recent save, the names of this rank's files that a later one may share."""
 
-    def meet(self, ranks: Ranks, opening: str) -> None:
-        """Finds out which ranks share a disk, by the folders of the others that each can see."""
+    def find_disks(self, ranks: Ranks, opening: str) -> None:
+        """Finds out which ranks share a disk, by which of the others' folders each can see.
+
+        `opening` is the writer's id, which tells these folders from those of an earlier start.
+        """
         if ranks.size == 1 or not isinstance(self._root.path, Path):
             return
         self._opening = opening
         ranks.on_first(lambda: self._make_own_folder(0))
-        self.is_apart = not ranks.together(lambda: self._sees_first(_SHOWING_SECONDS))
+        self.is_apart = not ranks.together(lambda: self._sees_rank_zero(_VISIBILITY_SECONDS))
         self._apart = [rank for rank, apart in enumerate(ranks.exchange(self.is_apart)) if apart]
         if not self._apart:
             self.close()
@@ -68,31 +78,35 @@ class Nodes:
         self._leaders = sorted({rank for rank in ranks.exchange(leader) if rank is not None})
 
     def require_shared_directory(self, ranks: Ranks) -> None:
-        """Without a mirror, a disk for each node is more likely a mistake than a plan."""
+        """Raises UsageError if a rank can't see rank 0's directory, even after a wait.
+
+        Without a mirror, a disk for each node is more likely a mistake than a plan.
+        """
         if self._apart:
-            views = ranks.exchange(self._sees_first(patience()))
+            views = ranks.exchange(self._sees_rank_zero(patience()))
             blind = [str(rank) for rank, sees in enumerate(views) if not sees]
             require(
                 not blind,
-                f"The ranks see different directories at {self._root}: what the first rank writes "
+                f"The ranks see different directories at {self._root}: what rank 0 writes "
                 f"there doesn't show on rank {first_few(blind)}. Use a file system that all nodes "
                 "share, or give a mirror, with which each node can have a disk of its own.",
             )
 
     def warn_of_later_step(self, resumed: int | None) -> None:
+        """Warns if this node's own disk has a later step than the one that was resumed."""
         with suppress(OSError):
             held = DirectoryView(self._root).newest_step() if self._is_leader else None
             if held is not None and (resumed is None or held > resumed):
                 logger.trouble(
-                    "%s has step %d on this node, but the run goes on from step %d, since only the "
-                    "first rank's directory and the mirror count. Had this node the first rank "
-                    "before? Starting in that order again uses its steps, until the next save.",
+                    "%s has step %d on this node, but the run resumes from step %d, since only "
+                    "rank 0's directory and the mirror count. Did rank 0 run on this node before? "
+                    "Starting in that order again uses its steps, until the next save.",
                     *(self._root, held, resumed or 0),
                 )
 
     @contextmanager
     def staging(self, step: int) -> Iterator[None]:
-        """Around one save. Afterwards only the files stay that a later save may share."""
+        """Wraps one save. Of an apart rank's files, it keeps those that a later save may share."""
         if not self.is_apart:
             yield
             return
@@ -114,7 +128,7 @@ class Nodes:
     def gather(
         self, ranks: Ranks, folder: Location, files: Mapping[str, File], donors: Donors
     ) -> None:
-        """Puts every rank's files in the first rank's folder, checked and durable."""
+        """Puts every rank's files in rank 0's folder, checked and durable."""
         if not self._apart:
             return
         offers = ranks.collect(list(files.values()) if self.is_apart else [])
@@ -133,7 +147,7 @@ class Nodes:
         ranks.together(move)
         self._steady.append({file.name for file in files.values() if file.sharing})
 
-    def show(self, ranks: Ranks, step: int) -> None:
+    def distribute(self, ranks: Ranks, step: int) -> None:
         """Copies a step's folder to `reading_root` on every node, each passing it to the next."""
         if not self._apart:
             return
@@ -157,6 +171,7 @@ class Nodes:
         ranks.together(move)
 
     def close(self) -> None:
+        """Removes this rank's own folder."""
         own, self._own = self._own, None
         if own and os.getpid() == self._pid:
             _remove_tree(own)
@@ -174,7 +189,7 @@ class Nodes:
         except OSError as error:
             raise SaveError(f"{self._root} can't be opened for saving: {error}") from error
 
-    def _sees_first(self, seconds: float) -> bool:
+    def _sees_rank_zero(self, seconds: float) -> bool:
         first, deadline = self._folder_of(0), time.monotonic() + seconds
         while not first.exists():
             if time.monotonic() > deadline:
@@ -209,8 +224,11 @@ class Nodes:
 
 
 class _Relay:
-    """Moves files from rank to rank. A disk's failure is raised only at the end, since the other
-    side waits for every chunk."""
+    """Moves files from rank to rank.
+
+    A disk's failure is raised only at the end of the `with` block, since the other side waits for
+    every chunk.
+    """
 
     def __init__(self, ranks: Ranks, folder: Location) -> None:
         self._ranks, self._folder = ranks, folder
@@ -275,7 +293,7 @@ class _Relay:
 
 
 def _sizes_in(folder: Location) -> dict[str, int]:
-    """Of the files that say whether a save is there, and what it holds."""
+    """The sizes of the files that say whether a save is in this folder, and what it holds."""
     listing, sizes = folder.names(), {}
     wanted = [m.name for m in names.members(listing) if m.kind in ("tensors", "unfinished")]
     for name in [*wanted, names.MANIFEST]:

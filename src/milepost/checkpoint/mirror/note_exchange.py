@@ -1,4 +1,8 @@
-"""Carries scores and followers' marks between the two copies of a checkpoint, in both ways."""
+"""Carries a checkpoint's notes between its two copies, in both directions.
+
+The notes are its scores, and the marks of the followers that are done with it. Followers add them
+after the save, on either side, and both sides' retention depends on them.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,12 +16,12 @@ from milepost.storage import Location
 Notes = dict[str, bytes]
 """Contents by file name."""
 
-_AT_A_TIME = 20
+_BATCH = 20
 """A pass looks at this many of the newest checkpoints, and at as many older ones, in turn."""
 
 
 def read_notes(folder: Location, save_id: str) -> Notes:
-    """A damaged one is left out, so the other side's replaces it."""
+    """Returns a save's notes. A damaged one is left out, so that the other side's replaces it."""
     notes = {}
     for member in names.members(folder.names()):
         if member.save_id == save_id and member.kind in ("scores", "done"):
@@ -29,32 +33,38 @@ def read_notes(folder: Location, save_id: str) -> Notes:
 
 
 class NoteExchange:
-    """`before_sending` sends what a note stands for: a checkpoint that is marked as done isn't
-    scored again, so its score file must be in the mirror first."""
+    """Brings the notes of the checkpoints that both sides have into agreement.
 
-    def __init__(self, near: Location, far: Location, before_sending: Callable[[], None]) -> None:
-        self._near, self._far, self._before_sending = near, far, before_sending
-        self._turn = 0
+    `before_sending` is called before a note goes to the mirror. A checkpoint that is marked as done
+    isn't scored again, so its entry in the score journal must be there first.
+    """
+
+    def __init__(
+        self, local: Location, mirror: Location, before_sending: Callable[[], None]
+    ) -> None:
+        self._local, self._mirror, self._before_sending = local, mirror, before_sending
+        self._batch_start = 0
         self._agreed: dict[str, Notes] = {}
         """By save id, what both sides last had. It shows on which side a score was replaced."""
         self._left_behind: dict[str, Notes] = {}
 
     def rescue(self, save: KnownSave) -> None:
-        """For a checkpoint that the directory is deleting. Its copy would wait on for a score."""
+        """Keeps the notes of a save that is being deleted here, for its copy in the mirror."""
         with suppress(OSError):
-            if notes := read_notes(self._near / names.folder_name(save.step), save.save_id):
+            if notes := read_notes(self._local / names.folder_name(save.step), save.save_id):
                 self._left_behind[save.save_id] = notes
 
     def exchange_all(
-        self, near: Sequence[KnownSave], far: Sequence[KnownSave], *, thorough: bool
+        self, local: Sequence[KnownSave], mirror: Sequence[KnownSave], *, thorough: bool
     ) -> None:
+        """Exchanges the notes of all common saves if `thorough`, and else those of a batch."""
         deleted = set(self._left_behind)
-        ours = deleted | {save.save_id for save in near}
-        common = [save for save in far if save.save_id in ours]
-        older = max(0, len(common) - _AT_A_TIME)
-        self._turn = self._turn + _AT_A_TIME if self._turn + _AT_A_TIME < older else 0
-        for place, save in enumerate(common):
-            is_due = place >= older or 0 <= place - self._turn < _AT_A_TIME
+        ours = deleted | {save.save_id for save in local}
+        common = [save for save in mirror if save.save_id in ours]
+        older = max(0, len(common) - _BATCH)
+        self._batch_start = self._batch_start + _BATCH if self._batch_start + _BATCH < older else 0
+        for index, save in enumerate(common):
+            is_due = index >= older or 0 <= index - self._batch_start < _BATCH
             if thorough or is_due or save.save_id in deleted:
                 self.exchange(save)
         for save_id in deleted:
@@ -62,20 +72,22 @@ class NoteExchange:
         self._agreed = {key: notes for key, notes in self._agreed.items() if key in ours}
 
     def exchange(self, save: KnownSave) -> None:
-        """Where both sides have replaced one score, the directory's counts."""
-        near, far = (root / names.folder_name(save.step) for root in (self._near, self._far))
-        ours = self._left_behind.get(save.save_id) or read_notes(near, save.save_id)
-        theirs, before = read_notes(far, save.save_id), self._agreed.get(save.save_id, {})
+        """Exchanges one save's notes. If both sides have replaced a score, the local one counts."""
+        local, mirror = (
+            root / names.folder_name(save.step) for root in (self._local, self._mirror)
+        )
+        ours = self._left_behind.get(save.save_id) or read_notes(local, save.save_id)
+        theirs, before = read_notes(mirror, save.save_id), self._agreed.get(save.save_id, {})
         agreed = ours | theirs | {n: data for n, data in ours.items() if data != before.get(n)}
         if agreed != theirs:
             self._before_sending()
         # Scores come before marks, as from a follower. Otherwise it would seem to have given up.
         for name, data in sorted(agreed.items(), reverse=True):
             if data != theirs.get(name):
-                (far / name).write(data)
-            if data != ours.get(name) and _has_files_of(near, save.save_id):
+                (mirror / name).write(data)
+            if data != ours.get(name) and _has_files_of(local, save.save_id):
                 try:
-                    (near / name).write(data)
+                    (local / name).write(data)
                 except OSError:  # The disk may be full. The next pass tries again.
                     agreed[name] = ours.get(name, b"")
         self._agreed[save.save_id] = agreed

@@ -1,4 +1,9 @@
-"""What a process that isn't the directory's writer may do with its mirror. It needs no torch."""
+"""What a process that isn't the directory's writer may do with its mirror.
+
+It takes neither side's writer lock for longer than a sweep, and adds no turn to the history. A
+command asks which side is ahead before it starts a trainer, and a sidecar or an export that
+outlasts the trainer sends its own results.
+"""
 
 from milepost.checkpoint.checkpoint import checkpoints_in
 from milepost.checkpoint.directory import owner, retention
@@ -15,17 +20,17 @@ _GLANCE_SECONDS = 10.0
 
 
 def is_mirror_ahead(root: Location, target: MirrorTarget) -> bool:
-    """Whether a writer would go on from the mirror. False where that gives no answer."""
-    step, own, far = DirectoryView(root).newest_step(), History(root), target.checkpoints
+    """Returns whether a writer of `root` would resume from the mirror. False if that is silent."""
+    step, own, mirror = DirectoryView(root).newest_step(), History(root), target.checkpoints
 
     def look() -> bool:
-        far_step, theirs = DirectoryView(far).newest_step(), history.read_turns(far)
+        mirror_step, theirs = DirectoryView(mirror).newest_step(), history.read_turns(mirror)
         own.refuse_if_copy(target.top, theirs)
-        if far_step is None or step is None:
-            return far_step is not None
+        if mirror_step is None or step is None:
+            return mirror_step is not None
         if not theirs or own.turns[:1] != theirs[:1]:
             return False
-        return own.is_overtaken(far, theirs) or (theirs == own.turns and far_step > step)
+        return own.is_overtaken(mirror, theirs) or (theirs == own.turns and mirror_step > step)
 
     seconds = FIRST_ANSWER_SECONDS if step is None else _GLANCE_SECONDS
     try:
@@ -35,11 +40,12 @@ def is_mirror_ahead(root: Location, target: MirrorTarget) -> bool:
 
 
 def send_without_writer(root: Location, target: MirrorTarget) -> None:
-    """Sends the scores that were made after the writer had ended.
+    """Sends the notes, and the files of the target's rules, after the writer has ended.
 
-    Raises OSError, or LockedError where the mirror is that of a copy of the directory.
+    It does nothing while a writer is running, or if the two sides' histories differ. Raises OSError
+    if the mirror fails, and LockedError if `root` is a copy of the mirror's directory.
     """
-    far, status = target.checkpoints, read_status(root)
+    mirror, status = target.checkpoints, read_status(root)
     if writer_state(status) in ("running", "expected") or not recorded_mirror(status):
         return
 
@@ -47,12 +53,12 @@ def send_without_writer(root: Location, target: MirrorTarget) -> None:
         target.require_mounted(has_held_run=True)
         # With other turns, the mirror's steps may be of another line of the run.
         own = History(root)
-        if not own.turns or own.turns != history.read_turns(far):
+        if not own.turns or own.turns != history.read_turns(mirror):
             return
         own.refuse_if_copy(target.top, own.turns)
         ours, theirs = (
             [retention.entry_of(found.manifest) for found in checkpoints_in(side) if found.save_id]
-            for side in (root, far)
+            for side in (root, mirror)
         )
         step = theirs[-1].step if theirs else None
 
@@ -60,7 +66,7 @@ def send_without_writer(root: Location, target: MirrorTarget) -> None:
             target.send_files(step, lambda: None)
 
         send_files()
-        NoteExchange(root, far, send_files).exchange_all(ours, theirs, thorough=True)
-        owner.sweep(far)
+        NoteExchange(root, mirror, send_files).exchange_all(ours, theirs, thorough=True)
+        owner.sweep(mirror)
 
     start_call(send).result(limit())

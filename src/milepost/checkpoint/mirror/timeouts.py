@@ -1,4 +1,8 @@
-"""Bounds each wait for a mirror. A hung network file system never returns, and can't be stopped."""
+"""Bounds each wait for a mirror.
+
+A call to a hung network file system never returns and can't be stopped, so each runs on a daemon
+thread that the caller can leave behind.
+"""
 
 import math
 import os
@@ -18,6 +22,7 @@ _LIMIT_SECONDS = 600.0
 
 
 def limit() -> float:
+    """Returns the most seconds to wait for a mirror. Raises UsageError for a bad setting."""
     text = os.environ.get(LIMIT_VARIABLE)
     with suppress(ValueError):
         if 0 < (seconds := float(text or _LIMIT_SECONDS)) < math.inf:
@@ -26,6 +31,7 @@ def limit() -> float:
 
 
 def start_daemon(work: Callable[[], None]) -> threading.Thread:
+    """Starts a thread for work on the mirror, which won't hold up the program's exit."""
     thread = threading.Thread(target=work, name="milepost-mirror", daemon=True)
     thread.start()
     return thread

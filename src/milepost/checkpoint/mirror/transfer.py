@@ -1,4 +1,8 @@
-"""Copies one checkpoint into another directory, in the order of a save: the manifest comes last."""
+"""Copies one checkpoint into another directory, in the order of a save: the manifest comes last.
+
+Every chunk is checked against its checksum on the way, and a file that the target already has in an
+earlier checkpoint is shared and not sent. Mirrors, forks and exports all copy in this way.
+"""
 
 import errno
 from collections.abc import Callable, Iterable
@@ -28,27 +32,29 @@ T = TypeVar("T")
 
 
 class Receiver:
-    """A directory that takes copies. `carry_on` is asked at each chunk, and raises to give up.
+    """Copies checkpoints into the directory `root`, which `owner` holds.
 
-    `before_publishing` gets the step, once its tensors are there and its notes have been read.
+    `check` is called at each chunk, and raises to cancel the copy. `before_publishing` gets the
+    step once its tensors have arrived and its notes have been read.
     """
 
     def __init__(
         self,
         root: Location,
         owner: DirectoryOwner,
-        carry_on: Callable[[], None],
+        check: Callable[[], None],
         before_publishing: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self._root, self._owner, self._carry_on = root, owner, carry_on
+        self._root, self._owner, self._check_wanted = root, owner, check
         self._before_publishing = before_publishing
         self._trusted: set[tuple[str, str]] = set()
         """The content and origin of each steady file that this has written or checked."""
 
     def receive(self, source: Checkpoint) -> Checkpoint:
-        """A DamagedError or a VanishedError is about the source.
+        """Copies a checkpoint, and returns the copy. A failed copy leaves nothing behind.
 
-        A shared file that is damaged there is first repaired, from a twin in either directory.
+        A DamagedError or a VanishedError is about the source. A shared file that is damaged there
+        is first repaired, from a twin in either directory.
         """
         with leases.leasing(source):
             try:
@@ -85,7 +91,7 @@ class Receiver:
         data = manifests.seal(fields)
         folder.sync()
         self._owner.check_lock()
-        self._carry_on()
+        self._check_wanted()
         (folder / names.MANIFEST).write(data)
         mark.remove()
         return Checkpoint.of(folder, manifests.decode(data, folder / names.MANIFEST))
@@ -138,7 +144,7 @@ class Receiver:
                 self._trusted.add(_identity(sharing))
             files[label] = file._replace(sharing=sharing)
 
-        # Small files go side by side, and so do the chunks of a large one.
+        # Small files are copied in parallel, and so are the chunks of a large one.
         coming = [label for label in manifest.files if label not in files]
         small = [label for label in coming if len(manifest.files[label].checksums) == 1]
         self._in_parallel(small, copy, source.location)
@@ -153,8 +159,11 @@ class Receiver:
     def _share(
         self, earlier: StoredFile, original: StoredFile, target: Location, must_check: bool
     ) -> Sharing | None:
-        """None where the earlier file won't do. It is checked as often as a save would check it,
-        and any damage in it is repaired from the original."""
+        """Links `target` to the earlier file, or returns None if that won't do.
+
+        The file is checked as often as a save would check it, and any damage in it is repaired from
+        the original.
+        """
         if earlier.file.checksums != original.file.checksums:
             return None
         if not earlier.is_untouched():
@@ -162,21 +171,21 @@ class Receiver:
             return None
         identity = _identity(earlier.sharing)
 
-        def check() -> None:
+        def verify() -> None:
             self._trusted.discard(identity)
-            self._check(target.parent, original.file)
+            self._verify(target.parent, original.file)
             self._trusted.add(identity)
 
         must_check |= identity not in self._trusted
         try:
-            return earlier.link_to(target, check, must_check=must_check)
+            return earlier.link_to(target, verify, must_check=must_check)
         except DamagedError:
             repair_file(earlier, [original])
         except OSError:
             pass  # The file is sent instead, which shows any trouble that lasts.
         return None
 
-    def _check(self, folder: Location, file: File) -> None:
+    def _verify(self, folder: Location, file: File) -> None:
         reader, scratch = chunks.Files(folder, {"": file}), chunks.Scratch()
         self._in_parallel(
             range(len(file.checksums)),
@@ -185,7 +194,7 @@ class Receiver:
         )
 
     def _send(self, original: StoredFile, target: Location) -> None:
-        """Every chunk is held to its checksum on the way."""
+        """Copies a file, and checks each chunk against its checksum on the way."""
         original.copy_to(target, partial(self._in_parallel, source=original.folder))
         with closing(target.open_reader()) as written:
             if written.size != original.file.size:
@@ -195,10 +204,10 @@ class Receiver:
         self, items: Iterable[T], action: Callable[[T], object], source: Location
     ) -> None:
         def act(item: T) -> None:
-            self._carry_on()
+            self._check_wanted()
             action(item)
 
-        # Daemons, so that a hung mirror can't hold up an exit.
+        # The threads are daemons, so that a hung mirror can't hold up an exit.
         for_each(items, act, max(source.parallelism, self._root.parallelism), daemon=True)
 
 
@@ -206,17 +215,19 @@ def copy_checkpoints(
     found: Iterable[Checkpoint],
     target: Location,
     keep: Keep,
-    carry_on: Callable[[], None] = lambda: None,
+    check: Callable[[], None] = lambda: None,
     outcome: WriterState = "finished",
 ) -> None:
-    """Into a directory with no standing writer, which then keeps what these rules say.
+    """Copies checkpoints into a directory that has no writer, and then applies `keep` there.
 
-    Copies from a run that has a mirror begin a history of their own, so that they can't take it.
+    `check` raises to cancel, and `outcome` is what the target's followers are told. Copies from a
+    run that has a mirror begin a history of their own, so that they can't take that mirror. Raises
+    LockedError if the target has a writer, and otherwise as `Receiver.receive` does.
     """
     owner = DirectoryOwner(target, keep, "copy")
     try:
         owner.take_stock()
-        receiver = Receiver(target, owner, carry_on)
+        receiver = Receiver(target, owner, check)
         for checkpoint in found:
             if read_turns(checkpoint.location.parent) and not read_turns(target):
                 write_turns(target, [History(target).new_turn()])

@@ -51,7 +51,7 @@ class FitIdentity:
 
 
 def default_directory(trainer: pl.Trainer, fit_id: FitIdentity) -> str:
-    """Lightning's own default, unless this command has one from an earlier start."""
+    """Returns Lightning's default `dirpath`, unless this command has one from an earlier start."""
     if (first := trainer.logger) is None:
         return _without_a_logger(
             normalize(os.path.join(trainer.default_root_dir, "checkpoints")), fit_id
@@ -82,6 +82,7 @@ def _is_marked(directory: str, fit_id: FitIdentity) -> bool:
 
 
 def mark(directory: str, fit_id: FitIdentity) -> None:
+    """Writes this fit's identity into the directory, where `default_directory` finds it again."""
     if not _is_marked(directory, fit_id):
         files = get_filesystem(directory)
         files.makedirs(directory, exist_ok=True)
@@ -118,13 +119,14 @@ marker_cleanup = MarkerCleanup()
 
 
 def normalize(path: Any) -> str:
+    """Returns one spelling for a directory: its real path, or its URL without a last slash."""
     if is_remote(path):
         return str(path).rstrip("/")
     return os.path.realpath(os.path.expanduser(str(path)))
 
 
 def newest_stock_file(trainer: pl.Trainer) -> str | None:
-    """Of the files that these callbacks wrote under the stock trainer, the one to go on from."""
+    """Returns the stock trainer's file to resume from, among those of this trainer's callbacks."""
     candidates, savers = set(), contents.savers_of(trainer)
     for saver in savers:
         starts = ((saver.filename or "epoch").partition("{")[0], saver.CHECKPOINT_NAME_LAST)
@@ -139,6 +141,7 @@ def newest_stock_file(trainer: pl.Trainer) -> str | None:
 
 
 def has_several_stock_runs(folder: str) -> bool:
+    """Returns whether the folder has a file such as `last-v1.ckpt`, which a second run leaves."""
     return any(map(TorchSaveLayout.version_of, _listing(folder)))
 
 

@@ -49,10 +49,12 @@ def find(path: Any) -> mp.Checkpoint | None:
 
 
 def newest_in(directory: str) -> mp.Checkpoint | None:
+    """Returns the directory's checkpoint with the highest step, or None."""
     return next(reversed(mp.checkpoints(directory)), None)
 
 
 def record_of(checkpoint: mp.Checkpoint) -> dict[str, Any]:
+    """Returns a checkpoint's `run` part, with its paths set to where the checkpoint lies now."""
     record: dict[str, Any] = checkpoint.load("run")["run"]
     for key in ("names", "savers"):
         record[key] = contents.with_directory(record[key], contents.directory_of(checkpoint))

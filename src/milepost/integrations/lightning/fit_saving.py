@@ -1,4 +1,4 @@
-"""Saves one `fit`, at the points from which it can go on exactly.
+"""Saves one `fit`, at the points from which it can resume exactly.
 
 Lightning saves from within its hooks, before a validation, a scheduler or another callback has had
 its turn. Here such a call only names the step, and the save follows once the step is over.

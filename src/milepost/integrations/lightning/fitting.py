@@ -32,6 +32,11 @@ SEAMS = (
 
 
 class Fitting:
+    """Wraps the methods of Lightning's loops that `SEAMS` names, for one call of `fit`.
+
+    `restoration` is None for a new run, and `saving` is None if the fit saves nothing.
+    """
+
     def __init__(
         self,
         trainer: pl.Trainer,
@@ -44,10 +49,10 @@ class Fitting:
         self._position = position.Position(trainer)
         self._stack = ExitStack()
         self._saved: dict[str, Any] = {}
-        """The position to go on from, until the loop is there."""
+        """The position to resume from, until the loop is there."""
         self._record: dict[str, Any] = {}
         self._cut_short_at: dict[str, Any] = {}
-        """The position at which a limit has ended this epoch early. A longer run goes on there."""
+        """The position at which a limit has ended this epoch early. A longer run resumes there."""
         self._is_accumulating = self._has_started = False
         if restoration and contents.is_ours(restoration.checkpoint):
             self._saved = restoration.checkpoint.load("position")["position"]
@@ -115,9 +120,8 @@ class Fitting:
         self._position.note_start()
         stock()
         if saved:
-            self._revert_hook(
-                "on_train_start", self._rates()
-            )  # Scripts set a new rate in this hook.
+            # The rates are read after this hook, since scripts set a new one in it.
+            self._revert_hook("on_train_start", self._rates())
         if saved and not saved["mid_epoch"]:
             self._restore_position()
 
@@ -167,7 +171,7 @@ class Fitting:
             self._saving.save_if_due(self._between_epochs, is_accumulating=self._is_accumulating)
             try:
                 self._saving.check_metrics()
-            except mp.UsageError:  # The corrected script goes on from here.
+            except mp.UsageError:  # The corrected script resumes from here.
                 self._saving.finish(self._between_epochs, is_accumulating=self._is_accumulating)
                 raise
 

@@ -77,6 +77,7 @@ def _owners(trainer: Any) -> dict[str, Any]:
 
 
 def check_internals(trainer: pl.Trainer) -> None:
+    """Raises UsageError if this Lightning lacks one of the private members, or has changed it."""
     require_methods(pl.Trainer, {"_run": "model ckpt_path weights_only"}, tested=TESTED)
     owners = _owners(trainer) | {"saver": ModelCheckpoint(), "saving": saving, "result": result}
     for key, names in _ATTRIBUTES.items():
@@ -89,6 +90,7 @@ def check_internals(trainer: pl.Trainer) -> None:
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Within the block, `owner` has this attribute of its own, in place of any that it had."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value
@@ -154,11 +156,13 @@ def remove_sigterm_handler(trainer: Any) -> None:
 
 
 def callbacks_of(trainer: Any) -> list[pl.Callback]:
+    """Returns the trainer's callbacks, an attribute that Lightning's annotations leave out."""
     callbacks: list[pl.Callback] = trainer.callbacks
     return callbacks
 
 
 def uploads_checkpoints(logger: object) -> bool:
+    """Returns whether a logger was made with `log_model`."""
     return bool(getattr(logger, "_log_model", False))
 
 
@@ -169,10 +173,12 @@ def own_file_handling(saver: ModelCheckpoint) -> list[str]:
 
 
 def saver_state(saver: ModelCheckpoint) -> list[Any]:
+    """Returns what a ModelCheckpoint decides by, and leaves out of its own `state_dict`."""
     return [getattr(saver, name) for name in _SAVER_STATE]
 
 
 def restore_saver_state(saver: ModelCheckpoint, state: list[Any]) -> None:
+    """Puts back what `saver_state` returned."""
     vars(saver).update(zip(_SAVER_STATE, state, strict=True))
 
 
@@ -180,6 +186,7 @@ def restore_saver_state(saver: ModelCheckpoint, state: list[Any]) -> None:
 
 
 def dump(trainer: Any) -> dict[str, Any]:
+    """Returns the dict that the stock trainer would save now. This calls `on_save_checkpoint`."""
     dumped: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
     return dumped
 
@@ -203,6 +210,7 @@ def stock_ckpt_path(trainer: Any, asked: Any) -> Any:
 
 
 def loaded(trainer: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the path and the dict of the checkpoint that Lightning is about to restore."""
     return trainer.ckpt_path, trainer._checkpoint_connector._loaded_checkpoint
 
 
@@ -213,6 +221,7 @@ def set_loaded(trainer: Any, path: Any, checkpoint: dict[str, Any]) -> None:
 
 
 def restore_all(trainer: Any) -> None:
+    """Has Lightning restore the module, data, callbacks and loops from what `set_loaded` gave."""
     connector = trainer._checkpoint_connector
     connector.restore_model()
     connector.restore_datamodule()
@@ -231,11 +240,13 @@ def clear_restart_flags(trainer: Any) -> None:
 
 
 def is_accumulating(trainer: Any) -> bool:
+    """Returns whether the last batch's gradients still wait for an optimizer's step."""
     is_automatic = trainer.lightning_module.automatic_optimization
     return bool(is_automatic and trainer.fit_loop.epoch_loop._should_accumulate())
 
 
 def has_used_all_batches(trainer: Any) -> bool:
+    """Returns whether this epoch has taken all of its batches."""
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
 
@@ -246,16 +257,19 @@ def is_in_an_epochs_last_hook(trainer: pl.Trainer) -> bool:
 
 
 def training_loaders(trainer: Any) -> CombinedLoader:
+    """Returns the training loaders as Lightning combines them, or None before they are made."""
     combined: CombinedLoader = trainer.fit_loop._combined_loader
     return combined
 
 
 def validation_loaders(trainer: Any) -> list[Any]:
+    """Returns each validation loader, or none before they are made."""
     combined = trainer.fit_loop.epoch_loop.val_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
 
 
 def has_persistent_workers(loader: Any) -> bool:
+    """Returns whether a loader's persistent workers have been started."""
     is_persistent = getattr(loader, "persistent_workers", False)
     return is_persistent and getattr(loader, "_iterator", None) is not None
 
@@ -286,6 +300,7 @@ def remake_loaders(trainer: Any, epoch: float, *, for_validation: bool) -> None:
 
 
 def logged_sums(trainer: Any) -> dict[str, Any]:
+    """Returns what `self.log` has added up in this training epoch, as plain values and tensors."""
     sums = {}
     for key, entry in trainer.fit_loop.epoch_loop._results.items():
         meta, sync = dict(vars(entry.meta)), entry.meta.sync
@@ -304,6 +319,7 @@ def logged_sums(trainer: Any) -> dict[str, Any]:
 
 
 def restore_logged_sums(trainer: Any, sums: dict[str, Any]) -> None:
+    """Puts back what `logged_sums` returned, so that the epoch's means cover all of it."""
     metrics = dict(trainer.lightning_module.named_modules())
     for key, saved in sums.items():
         reduction = _REDUCTIONS[saved["meta"]["reduce_fx"]]
@@ -323,5 +339,6 @@ def metric_state(metric: Any) -> dict[str, Any]:
 
 
 def restore_metric_state(metric: Any, state: dict[str, Any]) -> None:
+    """Puts back what `metric_state` returned, and drops the metric's cached result."""
     for name, value in (state | {"_computed": None}).items():
         setattr(metric, name, value)

@@ -26,6 +26,7 @@ _SUPPORTED = (
 
 
 def check_package(value: object) -> None:
+    """Raises UsageError if the object's class comes from the package `pytorch_lightning`."""
     if any(base.__module__.startswith("pytorch_lightning.") for base in type(value).__mro__):
         raise mp.UsageError(
             f"{type(value).__name__} is built on the separate package pytorch_lightning, which "
@@ -50,6 +51,7 @@ def check_strategy(strategy: Any) -> None:
 
 
 def check_fit(trainer: pl.Trainer, options: Options) -> None:
+    """Raises UsageError for a plug-in, callback or logger with which a fit couldn't be resumed."""
     savers = contents.savers_of(trainer)
     if not savers:
         given = [name for name in ("every", "keep", "mirror") if getattr(options, name)]

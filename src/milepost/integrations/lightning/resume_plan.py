@@ -1,4 +1,4 @@
-"""What a `fit` goes on from: its newest checkpoint, another, a stock file or nothing."""
+"""Decides what a `fit` starts from: its newest checkpoint, another, a stock file or nothing."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "overfit_
 
 @dataclass
 class ResumePlan:
+    """What `choose` has decided that a fit starts from. By default that is nothing."""
+
     source: mp.Checkpoint | str | None = None
     """Text is a path for the stock trainer to load."""
     is_asked_for: bool = False
@@ -37,7 +39,7 @@ class ResumePlan:
     names: dict[str, int] = field(default_factory=dict)
     set_aside_after: int | None = None
     is_newest: bool = False
-    """Whether it is the directory's newest checkpoint, so that the run simply goes on."""
+    """Whether it is the directory's newest checkpoint, so that the run simply resumes."""
     is_already_done: bool = False
     """Whether an earlier start got to a later call of `fit`, so that this one is over."""
 
@@ -66,6 +68,7 @@ def _digest_of_layers(module: pl.LightningModule) -> str:
 
 
 def has_finder(trainer: pl.Trainer) -> bool:
+    """Returns whether a callback searches for the learning rate or the batch size."""
     finders = LearningRateFinder | BatchSizeFinder
     return any(isinstance(callback, finders) for callback in internals.callbacks_of(trainer))
 
@@ -121,6 +124,7 @@ def refuse_other_stock_run(
 
 
 def limits_of(trainer: pl.Trainer) -> list[int | None]:
+    """Returns the `max_epochs` and `max_steps` at which a fit ends."""
     return [trainer.max_epochs, trainer.max_steps]
 
 
@@ -165,7 +169,11 @@ def choose(
     settings: dict[str, str],
     earlier_fits: list[Any],
 ) -> ResumePlan:
-    """`earlier_fits` has the limits of each `fit` that this trainer has finished."""
+    """Decides what a fit starts from, given the `ckpt_path` that it was `asked` for.
+
+    `newest` is the directory's newest intact checkpoint, and `earlier_fits` has the limits of each
+    fit that this trainer has finished. Raises UsageError if `newest` is of another run.
+    """
     asked = _canonical(trainer, asked) if asked else None
     if newest is None or not contents.is_ours(newest):
         if newest is None and asked is None and not earlier_fits:
@@ -184,7 +192,7 @@ def choose(
         is_newest=True,
     )
     number, finished = len(earlier_fits), record["earlier_fits"]
-    if number > len(finished) and asked is None:  # This trainer goes on from where it is.
+    if number > len(finished) and asked is None:  # This trainer continues from where it is.
         return ResumePlan(names=ours.names)
     if number < len(finished) and finished[number] == limits_of(trainer):
         return ResumePlan(newest, is_already_done=True)

@@ -1,4 +1,4 @@
-"""Restores a Trainer from the checkpoint that it goes on from, unless that is another run's."""
+"""Restores a Trainer from the checkpoint that it resumes from, unless that is another run's."""
 
 from __future__ import annotations
 
@@ -47,6 +47,7 @@ def is_stock_checkpoint(path: str | Path) -> bool:
 
 
 def is_missing(checkpoint: str) -> bool:
+    """Returns whether the folder at this path or URL is gone or empty."""
     return not locate(checkpoint).names()
 
 
@@ -85,7 +86,7 @@ class StartingPoint:
         return path and without_secrets(path.removeprefix(f"{self._directory}/"))
 
     def allows(self, checkpoint: mp.Checkpoint, began_at: str | None) -> bool:
-        """Whether to go on from this checkpoint of the run's own is what the user has asked for."""
+        """Whether to resume from this checkpoint of the run's own is what the user has asked for."""
         if comparable(self.as_recorded(self.named)) in (None, comparable(began_at)):
             return True
         # The named one is this one, or a later one that has turned out to be damaged.
@@ -104,7 +105,7 @@ def _is_intact(folder: Location) -> bool:
 
 
 def run_settings(trainer: Any, steps_per_epoch: int | None) -> dict[str, Any]:
-    """The run's length isn't among them, so that it can be extended."""
+    """Returns the settings that identify a run. Its length isn't one, so that it can be extended."""
     values = {name: getattr(trainer.args, name) for name in _ARGUMENTS}
     values["the total batch size"] = trainer.get_total_train_batch_size(trainer.args)
     values["the number of steps in an epoch"] = steps_per_epoch
@@ -134,6 +135,7 @@ def _as_json(value: Any) -> Any:
 
 
 def live_parts(trainer: Any) -> dict[str, Any]:
+    """Returns the trainer's objects that are restored in place, by their names in a checkpoint."""
     optimizer = trainer.optimizer
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer

@@ -36,17 +36,18 @@ class Position:
     """An evaluation has ended the training, which running the command again mustn't undo."""
 
     def resume_point(self) -> tuple[int, int]:
-        """The epoch to go on in, and the steps of it that are done."""
+        """Returns the epoch to resume in, and the steps of it that are done."""
         is_past = self.is_closed and not self.was_left
         return (self.epoch + 1, 0) if is_past else (self.epoch, self.steps)
 
 
 def without_timings(metrics: dict[str, Any]) -> dict[str, Any]:
-    """They would make the checkpoints of two equal runs differ."""
+    """Returns the metrics less those that measure time, which differ between two equal runs."""
     return {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS)}
 
 
 def counters_of(trainer: Any, directory: str) -> dict[str, Any]:
+    """Returns the step, the best score and the trainer's other counters, for a checkpoint."""
     state = trainer.state
     best = state.best_model_checkpoint
     return {name: getattr(state, name) for name in _COUNTERS} | {
@@ -58,6 +59,7 @@ def counters_of(trainer: Any, directory: str) -> dict[str, Any]:
 
 
 def restore_counters(trainer: Any, counters: dict[str, Any], directory: str) -> None:
+    """Puts back what `counters_of` returned, for a run that now lies in `directory`."""
     for name in _COUNTERS:
         setattr(trainer.state, name, counters[name])
     trainer.current_flos = counters["current_flos"]
@@ -90,6 +92,7 @@ def _plain(value: Any) -> Any:
 
 
 def callback_states(trainer: Any) -> dict[str, list[dict[str, Any]]]:
+    """Returns the state of each callback that exports one, by class and without secrets."""
     return {
         name: [_scrubbed(callback.state()) for callback in callbacks]
         for name, callbacks in _callbacks_by_class(trainer).items()
@@ -145,6 +148,7 @@ def restore_callback_states(trainer: Any, states: dict[str, Any]) -> None:
 
 
 def has_run_out_of_patience(stock_state: Any) -> bool:
+    """Returns whether early stopping had ended the run that a stock TrainerState is of."""
     saved = stock_state.stateful_callbacks.get("EarlyStoppingCallback", [])
     return any(
         state["attributes"]["early_stopping_patience_counter"]

@@ -56,7 +56,7 @@ class Training(TrainerCallback):
         self._position = Position()
         self._scores: dict[str, float] = {}
         self._skipped_steps: int | None = None
-        """Those of the epoch that a resume goes on in, until that has begun."""
+        """The steps done of the epoch that is resumed, until that has begun."""
         self._is_save_wanted = self._is_warm = self._was_stopping = False
         trainer.add_callback(self)
         stack.callback(trainer.remove_callback, self)

@@ -108,7 +108,7 @@ class Resumable(_Host):
         return values
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if self._milepost_training:  # Its loader has been told where to go on.
+        if self._milepost_training:  # Its loader has been told where to resume.
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 

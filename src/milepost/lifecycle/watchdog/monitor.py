@@ -40,7 +40,7 @@ HOLD_FACTOR = 3
 
 _SUSPECT_SECONDS = 4.0
 _SIGHTING_SECONDS = 1.0
-"""How long the compiler is taken to go on after it was last seen."""
+"""How long the compiler is taken to be at work after it was last seen."""
 _STOPPING_SECONDS = 3.0
 
 

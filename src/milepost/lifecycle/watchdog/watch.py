@@ -140,7 +140,7 @@ class StallWatch:
             try:
                 yield
             finally:
-                if not is_main_thread():  # Python goes on writing to it, so it must stay open.
+                if not is_main_thread():  # Python keeps writing to it, so it must stay open.
                     channel.detach()
                 elif before == -1 and (now := signal.set_wakeup_fd(-1)) != channel.fileno():
                     signal.set_wakeup_fd(now)

@@ -34,12 +34,16 @@ class Series(NamedTuple):
 
 
 class Point(NamedTuple):
+    """One value of a curve."""
+
     step: int
     value: float
 
 
 @dataclass(frozen=True)
 class ComparedRun:
+    """One of the runs in a comparison, with the short name that it is shown under."""
+
     label: str
     report: RunReport
     curves: dict[Series, Curve]
@@ -54,12 +58,13 @@ class ComparedRun:
 
 
 def report_of(place: Location) -> RunReport:
-    """Of an experiment's run, or of a plain directory of checkpoints."""
+    """Returns the report of an experiment's run, or of a plain directory of checkpoints."""
     run = RunDirectory(place)
     return read_report(run, describe_plain(place) if is_plain(place) else describe_run(run))
 
 
 def compare_runs(places: Sequence[Location]) -> list[ComparedRun]:
+    """Reads these runs or plain directories. Raises UsageError if one is given twice."""
     paths = [str(place) for place in places]
     for path in paths:
         require(paths.count(path) == 1, f"{path} is given twice. Name each run once.")
@@ -82,6 +87,7 @@ def _repeats_log(run: ComparedRun, series: Series) -> bool:
 
 
 def read_compared(place: Location, label: str) -> ComparedRun:
+    """Reads one run or plain directory, and sorts its curves by the series that they belong to."""
     report, modes = report_of(place), dict[str, Mode]()
     is_run = report.facts["kind"] == "run"
     with collecting_errors(report.facts["problems"]):
@@ -121,11 +127,13 @@ def mode_of(series: Series, runs: Sequence[ComparedRun]) -> Mode | None:
 
 
 def best_point(curve: Curve, mode: Mode) -> Point | None:
+    """Returns the curve's best finite value with its step, or None if it has none."""
     step = best_step({at: value for at, value in curve.items() if math.isfinite(value)}, mode)
     return None if step is None else Point(step, curve[step])
 
 
 def last_point(curve: Curve) -> Point:
+    """Returns the value at the curve's highest step."""
     return Point(max(curve), curve[max(curve)])
 
 

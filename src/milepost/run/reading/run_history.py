@@ -33,6 +33,8 @@ _SAMPLES = 6
 
 @dataclass
 class History:
+    """What a report charts: the curves, and the steps at which something happened."""
+
     curves: dict[str, dict[str, Curve]] = field(default_factory=dict)
     """By metric, then by its source: `TRAINING`, a sidecar, or the checkpoints' own scores."""
     saves: dict[str, Curve] = field(default_factory=dict)
@@ -80,6 +82,7 @@ def read_report(run: RunDirectory, facts: RunFacts) -> RunReport:
 
 
 def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list[str]) -> History:
+    """Reads a run's log, scores and attempts. What can't be read is added to `problems`."""
     history = History()
     with collecting_errors(problems):
         _add_training(history, read_metrics(run.train))

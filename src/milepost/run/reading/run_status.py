@@ -29,6 +29,8 @@ from milepost.storage import Location
 
 
 class JobFacts(TypedDict):
+    """Whether one of a run's processes is alive, and where."""
+
     state: str
     """A `JobState`, or "not started", "starting", "stalled" or "unknown"."""
     reason: str
@@ -65,6 +67,8 @@ class WorkAtRisk(TypedDict):
 
 
 class ProgressFacts(TypedDict):
+    """How far the training has come. What isn't known is None."""
+
     step: int
     steps: int | None
     stage: int | None
@@ -75,6 +79,8 @@ class ProgressFacts(TypedDict):
 
 
 class RunFacts(ProgressFacts):
+    """All that `milepost status` shows of a run, or of a plain directory of checkpoints."""
+
     kind: Literal["run", "checkpoints"]
     path: str
     state: str
@@ -89,6 +95,10 @@ class RunFacts(ProgressFacts):
 
 
 def describe_run(run: RunDirectory) -> RunFacts:
+    """Reads the facts of an experiment's run, with any damaged file among its `problems`.
+
+    Raises UsageError if the place holds no run.
+    """
     listing = run.root.names()
     if not {run.record_file.name, run.train.name, run.jobs.name} & {*listing}:
         what = "doesn't exist"
@@ -142,6 +152,7 @@ def describe_run(run: RunDirectory) -> RunFacts:
 
 
 def describe_checkpoints(root: Location, now: float, problems: list[str]) -> list[CheckpointFacts]:
+    """Returns the facts of a directory's checkpoints, and adds any damage to `problems`."""
     view, saved = DirectoryView(root), list[CheckpointFacts]()
     with collecting_errors(problems):
         saved = view.describe(now, problems.append)
@@ -153,7 +164,7 @@ def describe_checkpoints(root: Location, now: float, problems: list[str]) -> lis
 
 @contextmanager
 def collecting_errors(problems: list[str]) -> Iterator[None]:
-    """Adds an error to `problems` and goes on, so that one bad file doesn't hide the whole run."""
+    """Adds an error to `problems` and continues, so that one bad file doesn't hide the run."""
     try:
         yield
     except (MilepostError, OSError) as error:
@@ -184,6 +195,7 @@ def _job_records(run: RunDirectory, problems: list[str]) -> dict[str, Mapping[st
 
 
 def job_facts(record: Mapping[str, Any], now: float) -> JobFacts:
+    """Returns what a job's status record says at the time `now`. An empty one hasn't started."""
     seen = number(record, "time")
     stalled = stall.stall_in(record)
     return {
@@ -205,6 +217,7 @@ def speed_of(trainer: Mapping[str, Any]) -> float:
 def progress_facts(
     trainer: Mapping[str, Any], saved: list[CheckpointFacts], speed: float
 ) -> ProgressFacts:
+    """Returns the progress that the trainer's record and checkpoints show, at `speed` steps/s."""
     newest = max((c["step"] for c in saved if c["resumable"] and not c["damage"]), default=None)
     step = max([int(number(trainer, "step")), *(c["step"] for c in saved if not c["damage"])])
     steps = int(number(trainer, "steps")) or None
@@ -243,6 +256,7 @@ def _sidecars(run: RunDirectory, saved: list[CheckpointFacts]) -> dict[str, Side
 def sidecar_facts(
     last: int | None, found: dict[str, float | str], first_step: int, saved: list[CheckpointFacts]
 ) -> SidecarFacts:
+    """Returns the facts of a sidecar that has `found` these scores at its `last` step."""
     behind, steps = _lag(last, first_step, saved)
     return {"scored_step": last, "scores": found, "lag_checkpoints": behind, "lag_steps": steps}
 
@@ -290,6 +304,8 @@ def bytes_counted_again(saved: list[CheckpointFacts]) -> int:
 
 
 class BestCheckpoint(NamedTuple):
+    """The step with the best score, by the metric that the directory keeps checkpoints for."""
+
     metric: str
     """As `Checkpoint.scores` names it, such as `eval_dev/loss`."""
     step: int
@@ -298,6 +314,8 @@ class BestCheckpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class RunSummary:
+    """What the commands print once a run has ended."""
+
     checkpoint: Location | None
     """The best one, or the newest where none is ranked."""
     best: BestCheckpoint | None
@@ -323,6 +341,7 @@ def best_checkpoint(
 
 
 def summarise_run(run: RunDirectory) -> RunSummary:
+    """Reads a run's best checkpoint, its latest scores and its goodput."""
     saved = {checkpoint.step: checkpoint for checkpoint in checkpoints(run.train)}
     best = best_checkpoint(run.train, ((step, found.scores) for step, found in saved.items()))
     folders = {job: run.sidecar(job) for job in run.sidecar_names()}

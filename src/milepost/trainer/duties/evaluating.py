@@ -80,7 +80,7 @@ class InlineEvaluation:
     def evaluate(self) -> dict[str, float]:
         """Scores every split, and returns the scores as `Checkpoint.scores` names them.
 
-        If it is cut short, it stays owed, and is made again when the training goes on.
+        If it is cut short, it stays owed, and is made again when the training resumes.
         """
         self._saving.finish_copy()
         self._progress.owes_evaluation = True
@@ -155,7 +155,7 @@ class InlineEvaluation:
         """Not for the last step's extra evaluation, which a longer run wouldn't have made."""
         step, plateaus = self._progress.step, self._progress.stage.plateaus
         if plateaus and self._experiment.is_on_eval_interval(step):
-            # The first rank's score, since a whole-set metric is worked out on each rank.
+            # Rank 0's score counts, since a whole-set metric is worked out on each rank.
             score = self._context.ranks.broadcast(plateaus.score_in(scores), 0)
             plateaus.step(step, score)
 

@@ -22,6 +22,8 @@ logger = Logger(__name__)
 
 
 class Rollbacks:
+    """A run's roll-backs: it decides on each, carries it out, and knows the data that they skip."""
+
     def __init__(self, run: RunDirectory, experiment: Experiment, ranks: Ranks) -> None:
         self._run, self._experiment, self._ranks = run, experiment, ranks
         self._file = run.rollbacks

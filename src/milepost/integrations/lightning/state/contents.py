@@ -29,10 +29,12 @@ _HERE = "{directory}"
 
 
 def savers_of(trainer: pl.Trainer) -> list[ModelCheckpoint]:
+    """Returns the trainer's ModelCheckpoint callbacks."""
     return [c for c in internals.callbacks_of(trainer) if isinstance(c, ModelCheckpoint)]
 
 
 def live_parts(trainer: pl.Trainer) -> dict[str, Any]:
+    """Returns the module and the optimizers, by their names in a checkpoint."""
     names = _optimizer_names(len(trainer.optimizers))
     return {"model": trainer.lightning_module} | dict(zip(names, trainer.optimizers, strict=True))
 
@@ -94,22 +96,27 @@ def gather(trainer: pl.Trainer, directory: str) -> dict[str, Any]:
 
 
 def is_sharded(trainer: pl.Trainer) -> bool:
+    """Returns whether the strategy divides the model between the ranks."""
     return isinstance(trainer.strategy, ModelParallelStrategy)
 
 
 def with_placeholder(value: Any, directory: str) -> Any:
+    """Returns a copy of the value whose paths in `directory` have a placeholder for that."""
     return _rebased(value, directory, _HERE)
 
 
 def with_directory(value: Any, directory: str) -> Any:
+    """Undoes `with_placeholder`, for a run that now lies in `directory`."""
     return _rebased(value, _HERE, directory)
 
 
 def directory_of(checkpoint: mp.Checkpoint) -> str:
+    """Returns the path or URL of the folder that a checkpoint lies in."""
     return str(checkpoint.path).rpartition("/")[0]
 
 
 def is_ours(checkpoint: mp.Checkpoint) -> bool:
+    """Returns whether this plug-in wrote the checkpoint."""
     return {"lightning", "run", "position"} <= set(checkpoint.parts)
 
 
@@ -131,7 +138,10 @@ def read(checkpoint: mp.Checkpoint, trainer: pl.Trainer | None = None) -> dict[s
 def read_weights(
     checkpoint: mp.Checkpoint, rest: dict[str, Any], *, for_fit: bool = False
 ) -> dict[str, Any]:
-    """Unless training goes on, a schedule-free run gives the weights that it is scored with."""
+    """Returns the model's state dict, under the keys that the module gave it.
+
+    Unless it is `for_fit`, a schedule-free run gives the weights that it is scored with.
+    """
     weights: dict[str, Any] = checkpoint.load("model")["model"]
     if not for_fit:
         EvaluationPoint(checkpoint.manifest).move("model", weights)
@@ -143,6 +153,7 @@ def read_weights(
 
 
 def read_for_a_new_module(checkpoint: mp.Checkpoint, map_location: Any) -> dict[str, Any]:
+    """Returns the dict that `load_from_checkpoint` builds a module from, weights included."""
     rest = read(checkpoint)
     rest["state_dict"] = weights = read_weights(checkpoint, rest)
     if isinstance(map_location, str | torch.device):
@@ -161,7 +172,7 @@ class Restoration:
 
     def load(self) -> None:
         trainer, checkpoint = self._trainer, self.checkpoint
-        if self._for_fit:  # Lightning would go on with a fresh optimizer for one that is missing.
+        if self._for_fit:  # Lightning would continue with a fresh optimizer for one that is missing.
             checkpoint.require_parts(_optimizer_names(len(checkpoint.parts)))
         rest = read(checkpoint, trainer)
         if self._for_fit and "loops" not in rest:

@@ -31,6 +31,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def make_storable(checkpoint: dict[str, Any]) -> None:
+    """Takes code and secrets out of the hyperparameters in Lightning's checkpoint, in place."""
     for owner in _OWNERS:
         key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
         if key not in checkpoint:
@@ -51,6 +52,7 @@ def import_omegaconf() -> None:
 
 
 def rebuild_configs(checkpoint: dict[str, Any]) -> None:
+    """Turns hyperparameters that were an OmegaConf config into one again, in place."""
     for owner in _OWNERS:
         key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
         if checkpoint.pop(type_key, None) is True:
@@ -102,6 +104,7 @@ def describe(value: Any) -> str:
 
 
 def describe_each(hparams: Any) -> dict[str, str]:
+    """Returns `describe` of each hyperparameter by its name, without secrets."""
     if _is_config(hparams):
         hparams = sys.modules["omegaconf"].OmegaConf.to_container(hparams)
     return {

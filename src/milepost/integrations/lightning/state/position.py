@@ -125,6 +125,7 @@ class Position:
 
 
 def reloads(trainer: Any) -> bool:
+    """Returns whether the trainer asks for new loaders as the epochs go by."""
     return bool(trainer.reload_dataloaders_every_n_epochs)
 
 
@@ -135,16 +136,19 @@ def has_stopped_early(trainer: pl.Trainer) -> bool:
 
 
 def is_paused(trainer: pl.Trainer) -> bool:
+    """Returns whether the fit was told to stop for a reason that a new start needn't respect."""
     return trainer.should_stop and not has_stopped_early(trainer)
 
 
 def gradients_of(module: pl.LightningModule) -> dict[str, torch.Tensor]:
+    """Returns the gradients that the module has now, by their parameters' names."""
     return {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
 
 
 def restore_gradients(
     module: pl.LightningModule, checkpoint: mp.Checkpoint, names: list[str]
 ) -> None:
+    """Gives the named parameters the gradients that were pending at the checkpoint."""
     parameters = dict(module.named_parameters())
     # A sharded gradient is restored into a tensor that is placed like it.
     gradients = {name: torch.zeros_like(parameters[name]) for name in names}
