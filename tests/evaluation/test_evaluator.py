@@ -104,6 +104,21 @@ def test_means_are_exact_and_reach_events_the_log_callbacks_and_the_checkpoint(t
     assert mp.checkpoints(tmp_path / "ckpts")[0].scores["eval/seen"] == 1000
 
 
+@pytest.mark.parametrize("followed", ["train", "mirror"])
+def test_events_lose_the_steps_that_a_loop_has_gone_back_before(tmp_path, followed):
+    def train(steps, back_to=None):
+        with mp.Checkpointer(tmp_path / "train", mirror=tmp_path / "mirror") as saver:
+            saver.resume({"model": Dense()}, step=back_to)
+            for step in steps:
+                saver.save(step, {"model": Dense()})
+        evaluated(tmp_path / followed, log_dir=tmp_path, all_checkpoints=True)
+        points = scalars(tmp_path / "validation")["evaluation_loss_vs_iterations"]
+        return [step for step, _ in points]
+
+    assert train([10, 20, 30]) == [10, 20, 30]
+    assert train([15], back_to=10) == [10, 15]
+
+
 @pytest.mark.parametrize(
     "make", [lambda: iter(DATA), lambda: mp.Loader(DATA.dataset, 32, shuffle=True)]
 )

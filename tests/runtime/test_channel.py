@@ -14,7 +14,7 @@ def leave_beside_a_worker(is_closed):
     for delay in range(20):
         ranks = Ranks()
         worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
-        if is_first := ranks.is_first:
+        if is_first := ranks.is_rank_zero:
             worker.start()
         total = ranks.total([1])
         time.sleep(delay % 5 / 1000 * is_first)

@@ -388,7 +388,9 @@ class CheckpointWriter:
             return
         # Whether ranks ask mustn't depend on the step, in which they may wrongly differ.
         if (newest := self._newest_step) is None or (step < newest and self.ranks.size == 1):
-            newest = self.ranks.on_first(lambda: self._owner.newest_step if self._owner else None)
+            newest = self.ranks.on_rank_zero(
+                lambda: self._owner.newest_step if self._owner else None
+            )
         require(
             newest is None or step >= newest,
             f"{self._root} already holds the later step {newest}, so a resume would pass over step "

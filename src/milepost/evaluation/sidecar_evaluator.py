@@ -37,6 +37,7 @@ from milepost.evaluation.follower import Follower, Metrics, refuse_incomplete_ra
 from milepost.evaluation.scorer import TOTAL_SAMPLES, Scorer
 from milepost.experiment.builders import weights_part
 from milepost.experiment.context import Context
+from milepost.run.directory import RunDirectory
 from milepost.run.events import Curves, Point
 from milepost.run.score_journal import Withdrawals
 from milepost.run.score_writer import log_end_of_evaluation
@@ -183,12 +184,14 @@ class _Evaluation:
         self._model, self._scorer, self._steps = model, scorer, steps
         self._part, self._events = part, events
         self._curves: Curves | None = None
-        self._run: Location | None = None
+        self._roots: list[Location] = []
+        """Where the followed directory may have its withdrawals."""
         self._withdrawals = Withdrawals()
 
     def follow_roll_backs(self, place: Location) -> None:
-        """Has the events follow the withdrawals of `place`: a run, or its `train` folder."""
-        self._run = place.parent if place.name == "train" else place
+        """Has the events follow `place`: a plain directory, a run, or a run's `train` folder."""
+        run = place.parent if place.name == "train" else place
+        self._roots = [RunDirectory(place, is_plain=True).own, run]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         part = self._part or weights_part(checkpoint)
@@ -212,9 +215,10 @@ class _Evaluation:
         return metrics
 
     def catch_up(self) -> None:
-        if not (self._events and self._run):
+        if not self._events:
             return
-        if (withdrawals := Withdrawals.read(self._run)) != self._withdrawals:
+        withdrawals = max(map(Withdrawals.read, self._roots), key=len, default=Withdrawals())
+        if withdrawals != self._withdrawals:
             self.close()
             with closing(Curves(self._events, self.name)) as curves:
                 points = curves.points.values()

@@ -63,7 +63,7 @@ def export_if_best(
         rivals = {at: score for at, (_, score) in exported.items()}
         return best_step(rivals | {step: scores[metric]}, keep.mode) == step
 
-    if ranks and ranks.on_first(improves):
+    if ranks and ranks.on_rank_zero(improves):
         _save(run, experiment, step, weights, scores, ranks)
     elif not ranks and improves():
         retry_while_locked(run, lambda: _save(run, experiment, step, weights, scores))
@@ -144,7 +144,7 @@ def _save(
 ) -> None:
     folder, keep = run.exported / "best", experiment.retention
     rule = Keep(last=1, best=1, metric=keep.metric, mode=keep.mode, unscored=0)
-    is_first = not ranks or ranks.is_first
+    is_first = not ranks or ranks.is_rank_zero
     with CheckpointWriter(
         folder,
         keep=rule,

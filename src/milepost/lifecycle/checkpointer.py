@@ -322,7 +322,7 @@ class Checkpointer:
         return max(step - 1, DirectoryView(self._cycle.run.train).newest_step() or -1)
 
     def _log(self, step: int, metrics: Metrics) -> None:
-        if not self._has_log and metrics and self._cycle.ranks.is_first:
+        if not self._has_log and metrics and self._cycle.ranks.is_rank_zero:
             self._cycle.log.open(self._start_of_log(step))
         if (row := (step, set(metrics))) != self._last_row:
             self._last_row = row

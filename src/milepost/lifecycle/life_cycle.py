@@ -51,6 +51,7 @@ from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
 from milepost.run.mirrored_run import mirror_target
 from milepost.run.training_log import TrainingLog
+from milepost.run.withdrawing import withdraw_after
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.signals import KeyboardInterrupted, Signals, is_main_thread
 from milepost.storage import Place
@@ -112,7 +113,7 @@ class LifeCycle:
         self._tracker_names, self._has_mirror = log.to, mirror is not None
         if log.to:
             with closing(Ranks(alone=not options.get("collective", True))) as ranks:
-                ranks.on_first(lambda: supervisor.check_setup(log.to))
+                ranks.on_rank_zero(lambda: supervisor.check_setup(log.to))
         target = mirror_target(
             self.run,
             mirror,
@@ -171,10 +172,11 @@ class LifeCycle:
         attempt, is_first_call = self.attempt, self.attempt.first_step is None
         attempt.step = step
         attempt.first_step = step if is_first_call else attempt.first_step
-        if self.ranks.is_first:
+        if self.ranks.is_rank_zero:
             attempt.metrics = self.log.open(step - is_fresh)
-        if self.run.is_plain and self.ranks.is_first:  # A Trainer does these in its own order.
+        if self.run.is_plain and self.ranks.is_rank_zero:  # A Trainer does these in its own order.
             if self._has_gone_back:
+                withdraw_after(self.run, step)
                 supervisor.note_start_over(self.run)  # A tracker can't take a step back.
                 logger.notice("Later checkpoints in %s are set aside, as abandoned-*.", self.run)
             if is_first_call:
@@ -196,7 +198,7 @@ class LifeCycle:
 
     def start_trackers(self) -> None:
         """Begins to send the log to the trackers that were named to `open`."""
-        self._trackers.start(self.run, self._tracker_names if self.ranks.is_first else ())
+        self._trackers.start(self.run, self._tracker_names if self.ranks.is_rank_zero else ())
 
     # Stepping
 
@@ -216,7 +218,7 @@ class LifeCycle:
 
     def log_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds a row with those of the metrics that are numbers to a plain directory's log."""
-        if self.ranks.is_first and (numbers := numbers_in(metrics)):
+        if self.ranks.is_rank_zero and (numbers := numbers_in(metrics)):
             self.attempt.metrics = self.attempt.metrics | numbers
             self.log.write(step, 0, numbers)
 
@@ -305,7 +307,7 @@ class LifeCycle:
             self._has_stopped = True
             if self.ranks.largest([not all(other._has_stopped for other in _listeners)])[0]:
                 return
-        if self.ranks.is_first:
+        if self.ranks.is_rank_zero:
             logger.info("Stopped by a signal. Step %d is saved.", self.attempt.step)
         self._answer(number, passes_on=passes_on)
 

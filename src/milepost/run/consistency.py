@@ -23,7 +23,6 @@ def refuse_lost_checkpoints(run: RunDirectory) -> None:
 
     Starting it again would erase its log, and mix its old scores with the new ones.
     """
-    """Where its checkpoints are gone, starting would erase its log and mix in its old scores."""
     view = DirectoryView(run.train)
     newest = view.newest_step()
     if newest or view.set_aside():  # The resume names those that are set aside.

@@ -14,6 +14,7 @@ import itertools
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -70,8 +71,11 @@ def mirror_target(
     rules = [*_record_rules(run, mirror, fetches_trackers), _LogRule(run, mirror, is_hosted)]
     if not run.is_plain:  # A plain directory's scores lie in its checkpoints, and travel with them.
         rules += [_JournalRule(run, mirror), *_export_rules(run, mirror)]
-        target = target._replace(withdraw_after=_withdraw_after)
-    return target._replace(rules=[*rules, _StatusRule(run, mirror)], look_back=look_back)
+    return target._replace(
+        rules=[*rules, _StatusRule(run, mirror)],
+        withdraw_after=partial(_withdraw_after, run.is_plain),
+        look_back=look_back,
+    )
 
 
 def _record_rules(
@@ -103,8 +107,8 @@ def _export_rules(local: RunDirectory, mirror: RunDirectory) -> list[FileRule]:
     ]
 
 
-def _withdraw_after(checkpoints: Location, step: int) -> None:
-    run = RunDirectory(checkpoints.parent)
+def _withdraw_after(is_plain: bool, checkpoints: Location, step: int) -> None:
+    run = RunDirectory(checkpoints if is_plain else checkpoints.parent, is_plain)
     withdraw_after(run, step)
     if step < 0:  # The run has started over.
         run.rollbacks.remove()

@@ -1,7 +1,7 @@
 """Takes back the scores and exports that were made from steps which the run has undone.
 
-A run goes back at a roll-back after a divergence, at an early stop that it has passed, and when it
-redoes steps with other parameters.
+A run goes back when its user asks for an earlier step, at a roll-back after a divergence, at an
+early stop that it has passed, and when it redoes steps with other parameters.
 """
 
 from __future__ import annotations

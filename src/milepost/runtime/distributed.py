@@ -95,7 +95,7 @@ class Ranks:
             self._channel = open_channel()
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         """Whether this is rank 0, which does the work that is needed only once."""
         return self.rank == 0
 
@@ -182,9 +182,9 @@ class Ranks:
                 raise kind(text)
         return result, all(outcome == outcomes[0] for outcome in outcomes)
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0 alone, and gives its result or its failure to all ranks."""
-        result: Any = self.together(action if self.is_first else lambda: None)
+        result: Any = self.together(action if self.is_rank_zero else lambda: None)
         shared: T = self.broadcast(result, 0)
         return shared
 

@@ -170,7 +170,7 @@ class Loop:
             newest = next(newest_first(self._run.train), None)
             return newest.step if newest and not newest.is_resumable else None
 
-        if (step := self._context.ranks.on_first(slim_step)) is not None:
+        if (step := self._context.ranks.on_rank_zero(slim_step)) is not None:
             self.stopper.should_stop(step)
         return self.stopper.last_step
 
@@ -195,10 +195,10 @@ class Loop:
         if step is None:
             return False
         self._writer.wait_unless_dropped()  # If it is still needed, `conclude` takes it again.
-        if ranks.on_first(lambda: has_later_results(run, step)):
+        if ranks.on_rank_zero(lambda: has_later_results(run, step)):
             # Moving checkpoints in a bucket, and telling a mirror, may take long and is no stall.
             with self._context.stopwatch.unwatched():
-                ranks.on_first(lambda: set_aside_after(run, self._writer, step))
+                ranks.on_rank_zero(lambda: set_aside_after(run, self._writer, step))
         elif not self._has_passed_stop:
             return False
         with self._context.stopwatch.doing("starting"):
@@ -215,7 +215,7 @@ class Loop:
                 transitions.start_next_stage(context, progress.stage, progress.stage_index + 1)
             )
             gc.collect()  # Frees the old stage before the new optimizers allocate their state.
-        if context.ranks.is_first:
+        if context.ranks.is_rank_zero:
             logger.info("Stage %d begins after step %d.", progress.stage_index, progress.step)
 
     def _enter(self, stage: ActiveStage) -> None:
@@ -229,7 +229,7 @@ class Loop:
         self._hooks.follow(stage)
         if self._probe:
             self._probe.watch_data(stage)
-        if self._context.ranks.is_first:
+        if self._context.ranks.is_rank_zero:
             transitions.log_eval_modules(stage.model, stage.optimized)
 
     def _drop_stage(self) -> None:

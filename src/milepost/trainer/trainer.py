@@ -106,12 +106,12 @@ class Trainer:
         cycle.watch.meet_ranks()
         ranks = cycle.resources.enter_context(closing(Ranks(shares=job.world_size)))
         self.experiment = experiment = setup.with_epoch_length(self.experiment, job, ranks)
-        own_trial = trial if ranks.is_first else None
+        own_trial = trial if ranks.is_rank_zero else None
         self._context = TrainerContext(
             experiment, job, ranks, cycle.stopwatch, allow_change, own_trial
         )
-        ranks.on_first(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
-        ranks.on_first(lambda: startup.refuse_misplaced_checkpoint(run, experiment))
+        ranks.on_rank_zero(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
+        ranks.on_rank_zero(lambda: startup.refuse_misplaced_checkpoint(run, experiment))
         if experiment.mirror:
             startup.require_same_parameters(experiment, ranks)
         plan_record = partial(
@@ -121,7 +121,7 @@ class Trainer:
             world_size=ranks.size,
             allow_change=allow_change,
         )
-        record = ranks.on_first(lambda: plan_record(run_to_resume(run, experiment.mirror)))
+        record = ranks.on_rank_zero(lambda: plan_record(run_to_resume(run, experiment.mirror)))
         self._threads: int = record["threads"]
         self._generators: dict[str, Any] | None = None
         """The training's random generators, kept here while the caller's code runs."""
@@ -130,7 +130,9 @@ class Trainer:
         self._is_active = False
         self._is_mid_step = False
         """Whether `train` may have left a step half done. Such a state must never be saved."""
-        params_before = startup.recorded_params(run) if experiment.mirror and ranks.is_first else {}
+        params_before = (
+            startup.recorded_params(run) if experiment.mirror and ranks.is_rank_zero else {}
+        )
         cycle.open(
             self,
             every=None if experiment.save.epochs else experiment.save,
@@ -147,15 +149,15 @@ class Trainer:
         cycle.attempt.facts = {"steps": experiment.steps, "stages": len(experiment.stages)}
         try:
             if experiment.mirror:  # It may have answered only now.
-                ranks.on_first(lambda: startup.warn_of_fetched_params(run, params_before))
-                record = ranks.on_first(lambda: plan_record(run))
+                ranks.on_rank_zero(lambda: startup.warn_of_fetched_params(run, params_before))
+                record = ranks.on_rank_zero(lambda: plan_record(run))
                 self._threads = record["threads"]
-            ranks.on_first(lambda: startup.begin_attempt(cycle, record, experiment))
+            ranks.on_rank_zero(lambda: startup.begin_attempt(cycle, record, experiment))
             self._loop = Loop(self._context, cycle, hooks)
             with self._active("starting"):
                 resumed = self._loop.restore()
                 step = self.step if resumed else None
-                ranks.on_first(lambda: startup.record_start(run, record, step))
+                ranks.on_rank_zero(lambda: startup.record_start(run, record, step))
                 if not resumed:
                     self._loop.save_now()
                 if experiment.export.pretrained and self.step < experiment.steps:
@@ -289,7 +291,9 @@ class Trainer:
         named = wrappers.named_parameters(self.model)
         names = {name for name, p in named.items() if p.requires_grad and p in optimized}
         start = self._cycle.run.train / folder_name(self.step)
-        self._context.ranks.on_first(lambda: rehearse(self.experiment, Checkpoint(start), names))
+        self._context.ranks.on_rank_zero(
+            lambda: rehearse(self.experiment, Checkpoint(start), names)
+        )
 
     @contextmanager
     def _active(self, activity: Activity) -> Iterator[None]:

@@ -71,8 +71,10 @@ def restore_newest(
     With `only`, no other step is tried, and a slim one will do if `restore` needs no optimizer. If
     that step doesn't exist, it raises UsageError.
     """
-    listing, spare = ranks.on_first(lambda: (root.names(), spares.spare_steps() if spares else []))
-    own = ranks.together(lambda: [] if ranks.is_first or nodes.is_apart else root.names())
+    listing, spare = ranks.on_rank_zero(
+        lambda: (root.names(), spares.spare_steps() if spares else [])
+    )
+    own = ranks.together(lambda: [] if ranks.is_rank_zero or nodes.is_apart else root.names())
     elsewhere = set[int]().union(*ranks.exchange(names.steps_in(own)[-_COMPARED_STEPS:]))
     damage: dict[int, str] = {}
     moved: dict[int, Location] = {}
@@ -91,7 +93,7 @@ def restore_newest(
             if not any(problems):
                 return checkpoint
             rank, text = next((rank, text) for rank, text in enumerate(problems) if text)
-            if not rank or ranks.on_first(lambda: _has_damaged_files(checkpoint)):
+            if not rank or ranks.on_rank_zero(lambda: _has_damaged_files(checkpoint)):
                 damage[step] = text
                 return None
             if not is_last_try:
@@ -120,10 +122,10 @@ def restore_newest(
     steps = sorted({*names.steps_in(listing), *spare, *elsewhere}, reverse=True)
     for step in steps if only is None else [int(only)]:
         checkpoint = attempt(step)
-        if step in damage and ranks.on_first(partial(is_repaired, step)):
+        if step in damage and ranks.on_rank_zero(partial(is_repaired, step)):
             del damage[step]
             checkpoint = attempt(step)
-        if not checkpoint and step in spare and ranks.on_first(partial(replace, step)):
+        if not checkpoint and step in spare and ranks.on_rank_zero(partial(replace, step)):
             damage.pop(step, None)
             checkpoint = attempt(step)
         if not checkpoint and only in slim:  # The mirror's whole copy couldn't be had.
@@ -131,8 +133,8 @@ def restore_newest(
         if checkpoint:
             # Damaged ones are otherwise set aside only once another has loaded, so that a run with
             # none intact stays as it was found.
-            ranks.on_first(lambda: list(map(put_aside, damage)))
-            if damage and ranks.is_first:
+            ranks.on_rank_zero(lambda: list(map(put_aside, damage)))
+            if damage and ranks.is_rank_zero:
                 logger.trouble("Resuming from the older step %d.", step)
             return checkpoint
     if only is not None:

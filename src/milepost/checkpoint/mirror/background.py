@@ -166,8 +166,8 @@ class Mirror:
         except (OSError, LapsedLockError) as error:
             if not may_start_alone:
                 raise SaveError(
-                    f"The mirror {sync.mirror} can't be opened: {str(error).rstrip('.')}. It may hold "
-                    f"later steps than {sync.local}, so start again once it is back."
+                    f"The mirror {sync.mirror} can't be opened: {str(error).rstrip('.')}. It may "
+                    f"hold later steps than {sync.local}, so start again once it is back."
                 ) from error
             self._note_failure(error)
         else:

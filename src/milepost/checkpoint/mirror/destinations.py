@@ -59,9 +59,9 @@ class Destinations:
             assert self.owner and self._history and self._target
             self._mirror = Mirror(self._history, self.owner, self._target, keep, label)
 
-        self.nodes.find_disks(ranks, ranks.on_first(own))
+        self.nodes.find_disks(ranks, ranks.on_rank_zero(own))
         if self._target:
-            ranks.on_first(follow)
+            ranks.on_rank_zero(follow)
 
     def restore(
         self, ranks: Ranks, restore: Callable[[Checkpoint], None], only: int | None
@@ -85,7 +85,7 @@ class Destinations:
                 self.abandon_after(step)
             self.owner.note_resume(step)
 
-        ranks.on_first(note_resume)
+        ranks.on_rank_zero(note_resume)
         self.nodes.warn_of_later_step(step)
         return found
 
@@ -150,7 +150,7 @@ class Destinations:
         if self._target and ranks.size > 1 and not ranks.lost_touch:
             with suppress(MilepostError, TimeoutError):
                 await_all = ranks.start_reducing([0], "SUM")
-                if not ranks.is_first:
+                if not ranks.is_rank_zero:
                     start_call(await_all).result(limit())
 
     def release(self, outcome: WriterState) -> None:

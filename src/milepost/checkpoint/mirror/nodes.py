@@ -62,7 +62,7 @@ class Nodes:
         if ranks.size == 1 or not isinstance(self._root.path, Path):
             return
         self._opening = opening
-        ranks.on_first(lambda: self._make_own_folder(0))
+        ranks.on_rank_zero(lambda: self._make_own_folder(0))
         self.is_apart = not ranks.together(lambda: self._sees_rank_zero(_VISIBILITY_SECONDS))
         self._apart = [rank for rank, apart in enumerate(ranks.exchange(self.is_apart)) if apart]
         if not self._apart:
@@ -132,12 +132,12 @@ class Nodes:
         if not self._apart:
             return
         offers = ranks.collect(list(files.values()) if self.is_apart else [])
-        wanted = ranks.on_first(lambda: self._link_unchanged(folder, offers, donors))
+        wanted = ranks.on_rank_zero(lambda: self._link_unchanged(folder, offers, donors))
 
         def move() -> None:
             with _Relay(ranks, folder) as relay:
                 for rank, name in wanted:
-                    if ranks.is_first:
+                    if ranks.is_rank_zero:
                         [file] = (file for file in offers[rank] if file.name == name)
                         relay.move(name, file.size, rank, None, file.checksums)
                     elif ranks.rank == rank:
@@ -167,7 +167,7 @@ class Nodes:
                         relay.move(name, size, source, target)
 
         ranks.together(prepare)
-        sizes = ranks.on_first(lambda: _sizes_in(folder))
+        sizes = ranks.on_rank_zero(lambda: _sizes_in(folder))
         ranks.together(move)
 
     def close(self) -> None:

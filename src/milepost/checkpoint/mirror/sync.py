@@ -342,9 +342,9 @@ class Sync:
         is_behind = is_behind and not history.history_file(self.local).exists()
         if local and not is_ours and not is_behind:
             raise Conflict(
-                f"{self.local} (up to step {local[-1].step}) and its mirror {self.mirror} (up to step "
-                f"{mirror[-1].step}) don't seem to hold the same run. Use another mirror, or move "
-                "away the one that you don't want to resume from."
+                f"{self.local} (up to step {local[-1].step}) and its mirror {self.mirror} (up to "
+                f"step {mirror[-1].step}) don't seem to hold the same run. Use another mirror, or "
+                "move away the one that you don't want to resume from."
             )
         if local and mirror and theirs and not self._history.is_last_mirror(self._target.top):
             self._history.refuse_if_taken(self._target.top, theirs)

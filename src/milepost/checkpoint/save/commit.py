@@ -152,13 +152,13 @@ def commit(
     with save.snapshot.filling():
         save.check_replicas(ranks)
         [may_share] = ranks.largest([len(save.steady.unchanged)])
-        agreement = ranks.on_first(begin)
+        agreement = ranks.on_rank_zero(begin)
         files = ranks.together(write)
     gather(folder, files, agreement.donors)
     trees = {
         name: tree
         for name, tree in save.trees.items()
-        if ranks.is_first or digests[name] != agreement.parts[name]
+        if ranks.is_rank_zero or digests[name] != agreement.parts[name]
     }
     if save.plan.is_staged:
         trees = pipeline_merge.without_repeats(trees, digests, ranks)
@@ -175,7 +175,9 @@ def commit(
         (folder / names.note_file("unfinished", agreement.save_id)).remove()
         return data
 
-    return Checkpoint.of(folder, manifests.decode(ranks.on_first(publish), folder / names.MANIFEST))
+    return Checkpoint.of(
+        folder, manifests.decode(ranks.on_rank_zero(publish), folder / names.MANIFEST)
+    )
 
 
 def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:

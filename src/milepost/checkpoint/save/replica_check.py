@@ -108,7 +108,7 @@ class ReplicaCheck:
                 raise key_conflict(f"{name_of(spec)} isn't the same on the ranks {holders}")
             if not is_buffer or replica.spans_stages:
                 surprises.append(name_of(spec))
-        if surprises and ranks.is_first:
+        if surprises and ranks.is_rank_zero:
             logger.notice(
                 "Ranks have other values under the same key: %s. Each saves its own and gets it "
                 "back on the same ranks, but one process gets only rank 0's. %s",

@@ -166,7 +166,7 @@ class StreamBatches:
                 giver = next(index for index, count in enumerate(counts) if count)
                 stand_in = ranks.broadcast(batch, giver * ranks.peers)
                 batch, tail = batch if examples else stand_in, tail + 1
-                if tail > _USUAL_TAIL and ranks.is_first and not self._has_reported_tail:
+                if tail > _USUAL_TAIL and ranks.is_rank_zero and not self._has_reported_tail:
                     self._has_reported_tail = True
                     logger.notice(
                         "Some ranks have run out of their share of the stream, so batches are "

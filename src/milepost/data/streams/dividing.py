@@ -49,7 +49,7 @@ class Divider:
         """Returns the position, and with it the partitions, at which this rank begins an epoch."""
         is_own = self._is_divided(settings, share.total, ranks)
         is_first, self._is_first_epoch = self._is_first_epoch, False
-        if is_own and self._known(share.total) is None and is_first and ranks.is_first:
+        if is_own and self._known(share.total) is None and is_first and ranks.is_rank_zero:
             logger.notice(
                 "Each rank's stream has other samples, so the Loader takes it as divided already. "
                 "Say so with divided=True."
@@ -81,13 +81,13 @@ class Divider:
         with a warning, and the epoch begins again.
         """
         if self._is_divided(settings, position.share[1], ranks):
-            if ranks.is_first:
+            if ranks.is_rank_zero:
                 logger.inexact(
                     "Each rank now has a stream of its own, so the epoch begins again, and repeats "
                     "the samples that it gave."
                 )
             return None
-        if ranks.is_first:
+        if ranks.is_rank_zero:
             logger.info("On these ranks, the stream's remaining samples come in another order.")
         return position._replace(is_taken_over=False)
 

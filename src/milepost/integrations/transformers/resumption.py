@@ -86,7 +86,7 @@ class StartingPoint:
         return path and without_secrets(path.removeprefix(f"{self._directory}/"))
 
     def allows(self, checkpoint: mp.Checkpoint, began_at: str | None) -> bool:
-        """Whether to resume from this checkpoint of the run's own is what the user has asked for."""
+        """Whether the user's request permits a resume from this checkpoint of the run's own."""
         if comparable(self.as_recorded(self.named)) in (None, comparable(began_at)):
             return True
         # The named one is this one, or a later one that has turned out to be damaged.
@@ -105,7 +105,7 @@ def _is_intact(folder: Location) -> bool:
 
 
 def run_settings(trainer: Any, steps_per_epoch: int | None) -> dict[str, Any]:
-    """Returns the settings that identify a run. Its length isn't one, so that it can be extended."""
+    """Returns the settings that identify a run. Its length isn't one, since it may be extended."""
     values = {name: getattr(trainer.args, name) for name in _ARGUMENTS}
     values["the total batch size"] = trainer.get_total_train_batch_size(trainer.args)
     values["the number of steps in an epoch"] = steps_per_epoch

@@ -45,7 +45,7 @@ class EpochCheck:
 
     def __init__(self, context: TrainerContext, progress: Progress) -> None:
         self._experiment, self._progress = context.experiment, progress
-        self._is_silent = not context.ranks.is_first
+        self._is_silent = not context.ranks.is_rank_zero
 
     def after_step(self, step: Step) -> None:
         epoch, draws = self._experiment.epoch, self._progress.draws

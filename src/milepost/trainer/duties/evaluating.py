@@ -57,7 +57,7 @@ class InlineEvaluation:
                 self._best_pretrained.update()
 
         if self._experiment.eval.is_in_place:
-            self._context.ranks.on_first(rebuild)
+            self._context.ranks.on_rank_zero(rebuild)
 
     def close(self) -> None:
         for writer in self._score_writers.values():
@@ -135,11 +135,11 @@ class InlineEvaluation:
         scores: dict[str, float] = {}
         for split in self._experiment.eval.splits:
             job, metrics = f"eval_{split}", self.score(split)
-            ranks.on_first(
+            ranks.on_rank_zero(
                 partial(check_metric, self._experiment, self._run, job, stage.index, metrics)
             )
             scores |= {f"{job}/{name}": value for name, value in metrics.items()}
-            if ranks.is_first:
+            if ranks.is_rank_zero:
                 self._score_writers[split].catch_up()
                 self._score_writers[split].publish(step, metrics)
                 log_end_of_evaluation(job, step, metrics)
@@ -148,7 +148,7 @@ class InlineEvaluation:
                 export_if_best(
                     self._run, self._experiment, step, stage.scored_weights(), scores, ranks
                 )
-                ranks.on_first(lambda: self._best_pretrained.update(stage.model))
+                ranks.on_rank_zero(lambda: self._best_pretrained.update(stage.model))
         return scores
 
     def _step_plateaus(self, scores: dict[str, float]) -> None:

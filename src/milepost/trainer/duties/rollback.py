@@ -27,7 +27,7 @@ class Rollbacks:
     def __init__(self, run: RunDirectory, experiment: Experiment, ranks: Ranks) -> None:
         self._run, self._experiment, self._ranks = run, experiment, ranks
         self._file = run.rollbacks
-        self._entries: list[Rollback] = ranks.on_first(lambda: read_rollbacks(self._file) or [])
+        self._entries: list[Rollback] = ranks.on_rank_zero(lambda: read_rollbacks(self._file) or [])
         self.skipped = self._skipped_draws()
 
     def decisions(self) -> list[dict[str, Any]]:
@@ -58,7 +58,7 @@ class Rollbacks:
                 )
                 self._write(self._entries)
 
-        self._ranks.on_first(rewrite)
+        self._ranks.on_rank_zero(rewrite)
 
     def decide(self, fault: Fault) -> None:
         """Records a roll-back, or raises where none is left."""
@@ -71,7 +71,7 @@ class Rollbacks:
                 f"{f', after {done} roll-backs' if done else ''}. {advice} roll-backs past bad "
                 "data with --divergence.rollbacks N."
             )
-        self._entries = self._ranks.on_first(lambda: self._record(fault))
+        self._entries = self._ranks.on_rank_zero(lambda: self._record(fault))
         self.skipped = self._skipped_draws()
 
     def carry_out(self, writer: CheckpointWriter) -> None:
@@ -85,7 +85,7 @@ class Rollbacks:
             self._write([*self._entries[:-1], entry | {"done": True}])
 
         if self._entries and not self._entries[-1]["done"]:
-            self._ranks.on_first(retire)
+            self._ranks.on_rank_zero(retire)
             self._entries[-1]["done"] = True
 
     def _record(self, fault: Fault) -> list[Rollback]:

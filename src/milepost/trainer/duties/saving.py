@@ -179,7 +179,7 @@ class InlineExport:
         def is_missing() -> bool:
             return checkpoint_at(self._folder, step) is None
 
-        if self.is_due(step, is_last=True) and self._ranks.on_first(is_missing):
+        if self.is_due(step, is_last=True) and self._ranks.on_rank_zero(is_missing):
             self.export()
 
     def export(self) -> None:

@@ -58,7 +58,7 @@ class Stopper:
             self.stop_for_trial()
         now = time.monotonic()
         is_due = now >= self._next_check or step >= self._stop_ahead
-        if is_due and self._ranks.is_first and not self._request:
+        if is_due and self._ranks.is_rank_zero and not self._request:
             try:
                 self._request = self._read_request(step)
             except OSError as error:

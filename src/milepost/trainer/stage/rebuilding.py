@@ -254,7 +254,7 @@ class Takeover:
             stage.averaged.restart()
         fresh = [name for name in self._extra if name not in self.parts]
         fresh += ["state of ReduceLROnPlateau"] if stage.plateaus else []
-        if fresh and self._context.ranks.is_first:
+        if fresh and self._context.ranks.is_rank_zero:
             logger.inexact(
                 "%s has no %s, which starts afresh.", checkpoint.location, first_few(fresh)
             )

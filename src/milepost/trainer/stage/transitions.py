@@ -34,7 +34,7 @@ def start_first_stage(context: TrainerContext, folder: Location) -> ActiveStage:
     model, source = new_model(context, 0), context.experiment.init_from
     if isinstance(source, WarmStart):
         report = context.ranks.together(lambda: warm_start(model, source))
-        context.ranks.on_first(lambda: report.publish(folder / "warm_start.txt"))
+        context.ranks.on_rank_zero(lambda: report.publish(folder / "warm_start.txt"))
     return begin(context, 0, model, None)
 
 
@@ -49,7 +49,7 @@ def start_next_stage(context: TrainerContext, old: ActiveStage, index: int) -> A
         if grow:
             _grow(grow, old_model, model)
         else:
-            _copy_what_fits(old_model, model, warns=context.ranks.is_first)
+            _copy_what_fits(old_model, model, warns=context.ranks.is_rank_zero)
     stage = begin(context, index, model, old)
     old.close(stage)
     return stage

@@ -172,7 +172,9 @@ class Restoration:
 
     def load(self) -> None:
         trainer, checkpoint = self._trainer, self.checkpoint
-        if self._for_fit:  # Lightning would continue with a fresh optimizer for one that is missing.
+        if (
+            self._for_fit
+        ):  # Lightning would continue with a fresh optimizer for one that is missing.
             checkpoint.require_parts(_optimizer_names(len(checkpoint.parts)))
         rest = read(checkpoint, trainer)
         if self._for_fit and "loops" not in rest:
