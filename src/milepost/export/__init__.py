@@ -2,6 +2,6 @@
 
 `export_job` is `milepost export`. It loads a checkpoint (`checkpoint_choice`), finds the model's
 `signatures`, writes and verifies each of the `formats` in a local `draft`, and only then replaces
-the last export (`publishing`). While a run trains, `best` and `best_pretrained` keep its best
-weights, and `withdrawing` takes back those of steps that it has undone.
+the last export (`run.publishing`). While a run trains, `best` and `best_pretrained` keep its best
+weights. `averaging` is `milepost average`.
 """
