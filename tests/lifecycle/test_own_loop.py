@@ -212,3 +212,29 @@ def test_a_model_that_is_cast_after_the_resume_is_not_refused(tmp_path):
         saver.resume({"model": model})
         saver.maybe_save(1, {"model": model.double()})
     assert steps_in(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("every", [mp.Every(steps=2), mp.Every(seconds=1e-9)], ids=str)
+def test_a_loop_that_asks_after_each_micro_batch_is_saved_only_where_a_step_ends(tmp_path, every):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    state, saved_after = {"model": model, "optimizer": optimizer}, []
+    with mp.Checkpointer(tmp_path, every=every) as saver:
+        saver.resume(state)
+        for batch in range(1, 13):
+            model(torch.ones(2)).sum().backward()
+            if batch % 3 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if saver.maybe_save(batch // 3, state):
+                saved_after.append(batch)
+    assert saved_after == ([6, 12] if every.steps else [3, 6, 9, 12])
+
+
+def test_a_step_that_counts_tokens_is_logged_as_it_passes_each_multiple(tmp_path):
+    with mp.Checkpointer(tmp_path, every=mp.Every(steps=999), log=mp.Logging(100)) as saver:
+        for tokens in range(33, 340, 33):
+            saver.maybe_save(tokens, {"weight": torch.zeros(1)}, {"loss": 1.0})
+        saver.save(330, {"weight": torch.zeros(1)}, {"loss": 0.5})
+    rows = [(row["step"], row["loss"]) for row in read_metrics(locate(tmp_path))]
+    assert rows == [(33, 1.0), (132, 1.0), (231, 1.0), (330, 1.0), (330, 0.5)]

@@ -16,9 +16,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
+from milepost.checkpoint.directory.keep_rules import best_step
 from milepost.checkpoint.directory.leases import Lease, leasing, register_follower
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
-from milepost.checkpoint.directory.preservation import best_step
 from milepost.checkpoint.directory.pruning import SLIMMED, plan_pruning, prune
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView

@@ -1,6 +1,6 @@
 """The options that say when to save and what to keep, which every way in shares.
 
-They are plain, checked values. `directory/preservation` gives `Keep` its effect.
+They are plain, checked values. `directory/keep_rules` gives `Keep` its effect.
 """
 
 from dataclasses import dataclass

@@ -396,7 +396,8 @@ class CheckpointWriter:
             f"{self._root} already holds the later step {newest}, so a resume would pass over step "
             f"{step}, and Keep would delete it first. To resume there, call resume(state) and "
             "count from the step that it returns. To go back, call resume(state, step=…). For a "
-            "new run, use another directory.",
+            "new run, use another directory. For one that nobody resumes from, such as that of the "
+            "best weights, give in_order=False.",
         )
 
     @property

@@ -15,15 +15,17 @@ from milepost.checkpoint import (
     Keep,
     Outcome,
     Overlap,
+    StateIndex,
 )
 from milepost.data import workers
 from milepost.errors import require, require_choice, require_count
 from milepost.experiment.options import Logging
-from milepost.lifecycle.life_cycle import LifeCycle, State
+from milepost.lifecycle.life_cycle import LifeCycle, State, numbers_in
 from milepost.lifecycle.writer_registry import take_over_from_idle
 from milepost.run.directory import RunDirectory
 from milepost.runtime.signals import is_interactive
 from milepost.storage import Place
+from milepost.tensors.optimizers import parameters_of
 
 Metrics = Mapping[str, Any]
 
@@ -105,11 +107,12 @@ class Checkpointer:
         self._is_entered = self._is_watched = self._has_adopted = self._has_log = False
         self._state: State = {}
         """The latest that was given, until the first step has ended."""
-        self._stop_signal = 0
+        self._is_due = False
+        """Whether the step that ended last is yet to be saved, by the schedule or a signal."""
         self._last_names: set[str] = set()
         """Those of the metrics in the last call to `maybe_save`."""
         self._last_row: tuple[int, object] = (-1, ())
-        """The step and the names that were logged last, since a loop may `save` a step twice."""
+        """The step and the numbers that were logged last, since a loop may `save` a step twice."""
         if every:  # A signal to the whole job would otherwise kill them before the step has ended.
             cycle.resources.callback(workers.is_in_a_job.set, workers.is_in_a_job.get())
             workers.is_in_a_job.set(True)
@@ -162,7 +165,7 @@ class Checkpointer:
                 if self._every and self.resumed is None:
                     cycle.plan_rehearsal(self._state)
             cycle.continue_from(resumed, is_fresh=self.resumed is None)
-        self._has_log, self._last_row = True, (-1, ())
+        self._has_log, self._last_row, self._is_due = True, (-1, ()), False
         self._watch()
         cycle.begin_step()
         return resumed
@@ -178,9 +181,11 @@ class Checkpointer:
         self._follow(state)
         given = metrics if isinstance(metrics, Mapping) else {}
         names, self._last_names = self._last_names, set(given)
+        before = self._cycle.attempt.step
         if self.is_due(step):
             return self.save(step, state, metrics)
-        if given and not (step % self._log_every and self._last_names <= names):
+        has_passed_multiple = int(step) // self._log_every != before // self._log_every
+        if given and (has_passed_multiple or not self._last_names <= names):
             self._log(int(step), given)
         return None
 
@@ -188,6 +193,8 @@ class Checkpointer:
         """Ends a step, and says whether to save it. Ask after each step.
 
         A save is due when `every` says so, when the last one was dropped, and after a stop signal.
+        That is decided once for each step, so a loop that accumulates gradients may ask again in
+        the middle of the next one.
         """
         cycle = self._cycle
         with cycle.registration:
@@ -200,7 +207,6 @@ class Checkpointer:
             if cycle.attempt.first_step is None:
                 cycle.continue_from(self._start_of_log(number))
                 cycle.attempt.first_step = cycle.attempt.step = max(0, number - 1)
-            # A loop that accumulates gradients may ask again in the middle of the next step.
             if number != cycle.attempt.step and not cycle.is_closed:
                 cycle.end_step(number)
                 state, self._state = self._state, {}
@@ -208,8 +214,10 @@ class Checkpointer:
                 if self._watch():
                     cycle.listen()
                 cycle.begin_step()
-                self._stop_signal = cycle.stop_signal()
-            return cycle.schedule.is_due(step) or bool(self._stop_signal)
+                self._is_due = bool(cycle.stop_signal()) | cycle.schedule.is_due(step)
+            elif not (cycle.attempt.steps_taken or _has_gradients(self._state)):
+                return cycle.schedule.is_due(step)  # The loop saves its first weights.
+            return self._is_due
 
     def save(self, step: int, state: State, metrics: Metrics | None = None) -> Future[Checkpoint]:
         """Copies the state, once the previous save is over, and writes it in the background.
@@ -237,7 +245,7 @@ class Checkpointer:
                 if number > cycle.attempt.step:
                     cycle.end_step(number)
             future = cycle.save(step, state, metrics)
-            self._stop_signal = 0
+            self._is_due = False
             if cycle.is_listening and (stop_signal := cycle.stop_signal()):
                 cycle.stop(stop_signal, lambda: cycle.save(step, state, metrics))
             return future
@@ -324,6 +332,11 @@ class Checkpointer:
     def _log(self, step: int, metrics: Metrics) -> None:
         if not self._has_log and metrics and self._cycle.ranks.is_rank_zero:
             self._cycle.log.open(self._start_of_log(step))
-        if (row := (step, set(metrics))) != self._last_row:
+        if (row := (step, numbers_in(metrics))) != self._last_row:
             self._last_row = row
-            self._cycle.log_metrics(step, metrics)
+            self._cycle.log_metrics(*row)
+
+
+def _has_gradients(state: State) -> bool:
+    optimizers = StateIndex(state).optimizers
+    return any(p.grad is not None for optimizer in optimizers for p in parameters_of(optimizer))

@@ -14,7 +14,7 @@ from typing import Any
 
 from milepost.checkpoint.checkpoint import Checkpoint, newest_first
 from milepost.checkpoint.directory import missing_checkpoints
-from milepost.checkpoint.directory.preservation import Donors, KnownSave
+from milepost.checkpoint.directory.keep_rules import Donors, KnownSave
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
 from milepost.checkpoint.directory.repair import SharedFileChecker
 from milepost.checkpoint.directory.retention import Retention, entry_of

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in
-from milepost.checkpoint.directory import leases, owner, preservation, retention
+from milepost.checkpoint.directory import keep_rules, leases, owner, retention
 from milepost.checkpoint.directory.removal import drop_optimizers, tidy, unpublish
 from milepost.checkpoint.directory.writer_status import read_status, recorded_pins
 from milepost.checkpoint.format import names
@@ -38,10 +38,10 @@ def plan_pruning(root: Location, keep: Keep) -> Verdicts:
         f"{suggest(keep.metric or '', known)}",
     )
     pins = recorded_pins(read_status(root))
-    reasons = preservation.reasons_to_keep(entries, keep, leases.registered(root), pins)
+    reasons = keep_rules.reasons_to_keep(entries, keep, leases.registered(root), pins)
     staying = sorted(set[int]().union(*reasons.values()).intersection(e.step for e in entries))
     whole = {entry.step for entry in entries if entry.optimizer_bytes} - pins
-    reasons[SLIMMED] = whole.intersection(preservation.steps_to_slim(staying, (), keep))
+    reasons[SLIMMED] = whole.intersection(keep_rules.steps_to_slim(staying, (), keep))
     return {
         one: [why for why, steps in reasons.items() if one.step in steps]
         if one.save_id

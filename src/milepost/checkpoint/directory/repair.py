@@ -16,8 +16,8 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
+from milepost.checkpoint.directory.keep_rules import KnownSave
 from milepost.checkpoint.directory.leases import leasing
-from milepost.checkpoint.directory.preservation import KnownSave
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.format.tensor_file import aligned

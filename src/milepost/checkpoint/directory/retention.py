@@ -1,6 +1,6 @@
 """Deletes the checkpoints that no rule keeps, and slims those that needn't be resumable.
 
-`preservation` has the rules, and `removal` the safe order of deletions. This module reads the
+`keep_rules` has the rules, and `removal` the safe order of deletions. This module reads the
 scores that the rules need, and holds an index, so that a save's cost doesn't grow with the number
 of checkpoints.
 """
@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from milepost.checkpoint.directory import leases, preservation
-from milepost.checkpoint.directory.preservation import BACKLOG, KnownSave
+from milepost.checkpoint.directory import keep_rules, leases
+from milepost.checkpoint.directory.keep_rules import BACKLOG, KnownSave
 from milepost.checkpoint.directory.removal import (
     drop_optimizers,
     litter_among,
@@ -187,7 +187,7 @@ class Retention:
                             "waiting. Raise Keep.unscored to hold more.",
                             *(entry.step, self._awaited(entry), self._keep.unscored),
                         )
-            steps = preservation.steps_to_slim(
+            steps = keep_rules.steps_to_slim(
                 self._index.steps, [e.step for e in waiting], self._keep
             )
             if steps and not self._keep.resumable:
@@ -242,11 +242,11 @@ class Retention:
             self._just_read = self._refresh_with_best(set(steps))
             if self._scored is None:
                 entries = [self._entries[step] for step in steps]
-                preservation.check_metric(
+                keep_rules.check_metric(
                     self._keep, entries, leases.registered(self._root), is_final
                 )
 
-    def donors_for(self, new: KnownSave, pinned: Collection[int]) -> preservation.Donors:
+    def donors_for(self, new: KnownSave, pinned: Collection[int]) -> keep_rules.Donors:
         """Returns the checkpoints whose files `new`, which is about to be written, may share."""
         steps, is_newest = self._index.steps, new.step > (self.newest_step() or 0)
         doomed: set[int] | None = None
@@ -255,9 +255,9 @@ class Retention:
             with suppress(OSError):  # Then nothing is shared.
                 doomed = self._doomed_by(new, pinned, is_newest)
         replaced = [new.step] if new.step in self._entries else []
-        donors = preservation.donors_for(new.step, sorted({*replaced, *steps[-4:]}), doomed)
+        donors = keep_rules.donors_for(new.step, sorted({*replaced, *steps[-4:]}), doomed)
         rivals = [self._entries[step] for step in self._index.best() - {new.step}]
-        stays = new.step in {*pinned, *preservation.best_steps([*rivals, new], self._keep)}
+        stays = new.step in {*pinned, *keep_rules.best_steps([*rivals, new], self._keep)}
         stays = stays or self._keep.last is None or self._index.is_milestone(new)
         return donors._replace(is_kept_for_good=stays)
 
@@ -277,8 +277,8 @@ class Retention:
             self._refresh_with_best(asked, fresh)
         best = index.best()
         rest = [self._entries[step] for step in steps if step not in best]
-        reasons = preservation.reasons_to_wait(rest, keep, self._followers, set(), self._scored)
-        for step in sorted(reasons.get(preservation.DAMAGED_SCORE, ())):
+        reasons = keep_rules.reasons_to_wait(rest, keep, self._followers, set(), self._scored)
+        for step in sorted(reasons.get(keep_rules.DAMAGED_SCORE, ())):
             self._warn_once(
                 f"{self._entries[step].damaged_scores[0]} Step {step} may be the best, so it is "
                 "kept until it is scored again."
@@ -300,9 +300,7 @@ class Retention:
         return {*older[:start], *older[self._backlog_cursor :]}
 
     def _awaited(self, entry: KnownSave) -> str:
-        return " and ".join(
-            preservation.awaited_by(entry, self._keep, self._followers, self._scored)
-        )
+        return " and ".join(keep_rules.awaited_by(entry, self._keep, self._followers, self._scored))
 
     def _doomed_by(self, new: KnownSave, pinned: Collection[int], is_newest: bool) -> set[int]:
         """Those of the newest two that will go once `new` is saved, where `last` is 1."""
@@ -311,9 +309,9 @@ class Retention:
         if keep.best or followers:
             self._refresh_with_best(recent)
         rivals = [self._entries[step] for step in index.best() | recent if step != new.step]
-        kept = {*pinned, *preservation.best_steps([*rivals, new], keep)}
+        kept = {*pinned, *keep_rules.best_steps([*rivals, new], keep)}
         rest = [self._entries[s] for s in index.candidates(int(is_newest)) if s != new.step]
-        waiting = preservation.reasons_to_wait(rest, keep, followers, kept, self._scored)
+        waiting = keep_rules.reasons_to_wait(rest, keep, followers, kept, self._scored)
         return (recent & {entry.step for entry in rest}).difference(kept, *waiting.values())
 
     @contextmanager
@@ -348,7 +346,7 @@ class Retention:
             )
 
     def _note_scores(self, entries: list[KnownSave]) -> None:
-        if (step := preservation.last_scored(self._keep, entries)) is not None:
+        if (step := keep_rules.last_scored(self._keep, entries)) is not None:
             self._scored = max(step, self._scored or 0)
 
     def _refresh_with_best(self, steps: set[int], fresh: Collection[int] = ()) -> set[int]:

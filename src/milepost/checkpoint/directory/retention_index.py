@@ -1,6 +1,6 @@
 """A directory's checkpoints in memory, sorted so that retention looks at only a few after a save.
 
-It gives the answers of the rules in `preservation`, but is updated one checkpoint at a time.
+It gives the answers of the rules in `keep_rules`, but is updated one checkpoint at a time.
 """
 
 import copy
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from milepost.checkpoint.directory.preservation import KnownSave, Milestones, ranking_key
+from milepost.checkpoint.directory.keep_rules import KnownSave, Milestones, ranking_key
 from milepost.checkpoint.policy import Keep
 
 

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import TypedDict
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in, newest_first
-from milepost.checkpoint.directory import leases, missing_checkpoints, preservation, retention
+from milepost.checkpoint.directory import keep_rules, leases, missing_checkpoints, retention
 from milepost.checkpoint.directory.writer_status import (
     MirrorStatus,
     WriterStatus,
@@ -152,10 +152,10 @@ class DirectoryView:
         status = self.writer()
         if keep := recorded_keep(status):
             followers = self.followers()
-            reasons = preservation.reasons_to_keep(entries, keep, followers, recorded_pins(status))
+            reasons = keep_rules.reasons_to_keep(entries, keep, followers, recorded_pins(status))
             # One that another rule keeps may be waiting for its score too.
-            scored = preservation.last_scored(keep, entries)
-            waits = preservation.reasons_to_wait(entries, keep, followers, set(), scored)
+            scored = keep_rules.last_scored(keep, entries)
+            waits = keep_rules.reasons_to_wait(entries, keep, followers, set(), scored)
             for why, steps in waits.items():
                 reasons.setdefault(why, set()).update(steps)
             for facts in described:

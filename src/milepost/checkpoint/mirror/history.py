@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milepost.checkpoint.directory import missing_checkpoints
-from milepost.checkpoint.directory.preservation import KnownSave
+from milepost.checkpoint.directory.keep_rules import KnownSave
 from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MALFORMED, MAX_BYTES, is_sealed, seal

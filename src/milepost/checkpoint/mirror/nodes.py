@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from milepost.checkpoint.checkpoint import checkpoint_at
-from milepost.checkpoint.directory.preservation import Donors
+from milepost.checkpoint.directory.keep_rules import Donors
 from milepost.checkpoint.directory.recovery import patience
 from milepost.checkpoint.directory.repair import repair_file, shared_files
 from milepost.checkpoint.directory.view import DirectoryView

@@ -7,7 +7,7 @@ after the save, on either side, and both sides' retention depends on them.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from milepost.checkpoint.directory.preservation import KnownSave
+from milepost.checkpoint.directory.keep_rules import KnownSave
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_BYTES, is_sealed
 from milepost.checkpoint.layouts.native import PLAIN_MARK

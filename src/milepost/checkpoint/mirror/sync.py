@@ -14,9 +14,9 @@ from contextlib import suppress
 from itertools import accumulate, takewhile
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
-from milepost.checkpoint.directory import leases, missing_checkpoints, preservation, retention
+from milepost.checkpoint.directory import keep_rules, leases, missing_checkpoints, retention
+from milepost.checkpoint.directory.keep_rules import KnownSave
 from milepost.checkpoint.directory.owner import DirectoryOwner
-from milepost.checkpoint.directory.preservation import KnownSave
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
 from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.writer_status import WriterState
@@ -268,11 +268,11 @@ class Sync:
                 for save in saves:
                     self._note_progress()
                     retention.refresh(root, save)
-            needed |= preservation.best_steps(local + others, keep)
+            needed |= keep_rules.best_steps(local + others, keep)
             # Unless their scorer follows the mirror, it can only get at them here.
             scorer = ScoreName.parse(keep.metric or "").scorer
             if scorer and scorer not in leases.registered(self.mirror):
-                waiting = [s for s in reversed(others) if preservation.awaited_by(s, keep, {})]
+                waiting = [s for s in reversed(others) if keep_rules.awaited_by(s, keep, {})]
                 needed.update(self._with_room(waiting[: keep.unscored], local))
         return needed - taken
 
@@ -453,13 +453,13 @@ class Sync:
         # Retention reads older ones' scores in turn, and until then they count as awaited.
         recent = {
             save.step: save
-            for save in local[-preservation.BACKLOG :] + skipped[-preservation.BACKLOG :]
+            for save in local[-keep_rules.BACKLOG :] + skipped[-keep_rules.BACKLOG :]
         }
         for save in recent.values() if keep.best or followers else ():
             retention.refresh(self.local, save)
-        reasons = preservation.reasons_to_keep(local, keep, followers, pins)
+        reasons = keep_rules.reasons_to_keep(local, keep, followers, pins)
         kept = set[int]().union(*reasons.values())
-        skipped.sort(key=lambda save: (save.step not in reasons[preservation.BEST], -save.step))
+        skipped.sort(key=lambda save: (save.step not in reasons[keep_rules.BEST], -save.step))
         return first + [save for save in skipped if save.step in kept]
 
     def _send_some(

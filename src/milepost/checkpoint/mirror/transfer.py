@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory import leases
+from milepost.checkpoint.directory.keep_rules import Donors
 from milepost.checkpoint.directory.owner import DirectoryOwner
-from milepost.checkpoint.directory.preservation import Donors
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.directory.repair import StoredFile, repair, repair_file, shared_files
 from milepost.checkpoint.directory.writer_status import WriterState

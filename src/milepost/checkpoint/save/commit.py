@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import torch
 
 from milepost.checkpoint.checkpoint import Checkpoint
+from milepost.checkpoint.directory.keep_rules import Donors
 from milepost.checkpoint.directory.owner import DirectoryOwner
-from milepost.checkpoint.directory.preservation import Donors
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.directory.repair import StoredFile
 from milepost.checkpoint.format import manifest as manifests

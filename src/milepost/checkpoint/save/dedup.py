@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from milepost.checkpoint.checkpoint import checkpoint_at, newest_first
-from milepost.checkpoint.directory.preservation import Donors
+from milepost.checkpoint.directory.keep_rules import Donors
 from milepost.checkpoint.directory.repair import StoredFile, repair_file
 from milepost.checkpoint.format import chunks, names
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing, checksum

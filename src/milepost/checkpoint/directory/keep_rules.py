@@ -1,4 +1,4 @@
-"""The preservation policy: why each checkpoint stays under a `Keep`, and which may share files.
+"""The rules of a `Keep`: why each checkpoint stays, and which may share files.
 
 These are functions of what is known of the checkpoints, and touch no file. `retention` acts on
 them, and `milepost status` shows their reasons. Throughout, `followers` gives each registered
