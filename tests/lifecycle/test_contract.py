@@ -36,6 +36,7 @@ WAYS = [
 @pytest.fixture(params=WAYS)
 def way(request, tmp_path):
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     yield request.param(tmp_path / "run")
     for number, handler in handlers.items():
         signal.signal(number, handler)

@@ -29,7 +29,8 @@ def files_of(run):
 def test_a_run_whose_checkpoints_are_gone_is_not_started_over(tmp_path, capsys, lost):
     train(regress, tmp_path)
     for folder in tmp_path.glob(lost):
-        shutil.rmtree(folder)
+        if folder.is_dir():
+            shutil.rmtree(folder)
     before = files_of(tmp_path)
     for _ in range(2):
         assert command(*LINE, tmp_path) == 1

@@ -83,7 +83,8 @@ def test_only_what_is_kept_stays_in_the_bucket(bucket_url):
         for step in (1, 2, 3, 3):
             saver.save(step, state_of(step), {"loss": step})
     root = locate(bucket_url)
-    assert root.names() == [".milepost", "ckpt-00000001", "ckpt-00000003"]
+    beside_the_log = [name for name in root.names() if not name.startswith("metrics.jsonl")]
+    assert beside_the_log == [".milepost", "ckpt-00000001", "ckpt-00000003"]
     assert len((root / "ckpt-00000003").names()) == 2
 
 

@@ -164,7 +164,7 @@ def test_a_mirror_that_cannot_work_is_refused(tmp_path, monkeypatch, run, mirror
     "lost", ["train/metrics.jsonl", "train/events*", "run.json", "exported_ckpts/best/*/model*"]
 )
 @pytest.mark.parametrize("machine", ["empty", "older"])
-def test_damage_in_the_mirror_is_mended_and_spreads_nowhere(near, far, tmp_path, lost, machine):
+def test_damage_in_the_mirror_is_repaired_and_spreads_nowhere(near, far, tmp_path, lost, machine):
     train(SCORED, tmp_path / "straight")
     experiment = replace(SCORED, mirror=far)
     train(experiment, near, 4)

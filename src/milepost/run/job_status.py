@@ -92,6 +92,7 @@ class _Reporter(Heartbeat):
         try:
             if not self._has_written:
                 self._location.parent.make_folder()
+                self._location.parent.clear_partial_writes()
             if earlier := self.last_attempt:
                 name = f"trainer.{earlier['started']:.6f}{ATTEMPT}"
                 (self._location.parent / name).write_record(

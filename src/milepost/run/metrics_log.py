@@ -13,7 +13,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ from milepost.storage import Location
 from milepost.storage.retry import retrying
 
 FILE_NAME = "metrics.jsonl"
+COPY_NAME = ".metrics.copy.jsonl"
+"""The second copy of a Trainer's log. It is read only to repair the first."""
 WAITING_FILE = "metrics.waiting.jsonl"
 """Has the rows that couldn't be added to the log before a checkpoint was published."""
 FRAME = ("step", "stage", "time")
@@ -101,7 +103,7 @@ def read_metrics(folder: Location, after: int | None = None) -> list[Row]:
 
 def iterate_rows(folder: Location, after: int | None = None) -> Iterator[Row]:
     """Yields what `read_metrics` returns. The rows up to `after` aren't even parsed."""
-    for text in _texts(folder):
+    for text in _texts(folder / FILE_NAME):
         if after is not None and (match := _LEADING_STEP.match(text)) and int(match[1]) <= after:
             continue
         if (row := _parse(text)) and (after is None or row["step"] > after):
@@ -134,10 +136,10 @@ def folder_to_log_in(run: RunDirectory, *, is_hosted: bool) -> Location:
     """
     if not run.is_plain:
         return run.train
-    if any(_texts(run.own)):
+    if any(_texts(run.own / FILE_NAME)):
         return run.own
     has_ours = False
-    for text in _texts(run.train):
+    for text in _texts(run.train / FILE_NAME):
         if is_our_row(text, is_hosted=is_hosted):
             has_ours = True
         elif not _TORN_ROW.fullmatch(text):
@@ -151,8 +153,10 @@ class MetricsLog:
     """Rewrites a log so that it ends at `last_step` and has each row once, and then appends to it.
 
     The steps after `last_step` are about to be redone. `added` are more rows to put in, in the
-    order of their steps, and `inspect` is called with each row that stays. With `may_repeat`, steps
-    that go backwards are taken for ones that were redone, and not for damage.
+    order of their steps, and `inspect` is called with each row that stays.
+
+    A Trainer's log gets back from its copy the rows that it has lost. One that `is_plain` has no
+    copy, and steps that go backwards there are taken for ones that were redone, and not for damage.
     """
 
     def __init__(
@@ -162,16 +166,18 @@ class MetricsLog:
         added: Iterable[Line] = (),
         inspect: Callable[[Line], None] = lambda _: None,
         *,
-        may_repeat: bool = False,
+        is_plain: bool = False,
     ) -> None:
         self.file = folder / FILE_NAME
         self.last_rows: list[Line] = []
         """The rows of the last step that has any."""
         self.damaged_lines = self._size = 0
-        if may_repeat:
-            lines = iter(sorted(filter(None, map(intact_line, _texts(folder))), key=_BY_STEP))
-        else:
-            lines = self._lines_in_order()
+        """How many lines were unreadable or out of order, in both copies together."""
+        if is_plain:
+            lines = iter(sorted(filter(None, map(intact_line, _texts(self.file))), key=_BY_STEP))
+        else:  # Of two rows that are alike the later counts, which is the first copy's.
+            copies = map(self._lines_in_order, (folder / COPY_NAME, self.file))
+            lines = heapq.merge(*copies, key=_BY_STEP)
         kept = heapq.merge((x for x in lines if x.step <= last_step), added, key=_BY_STEP)
 
         def texts() -> Iterator[bytes]:
@@ -180,7 +186,12 @@ class MetricsLog:
                 self._note(line)
                 yield line.text
 
-        self._log = self.file.open_log(_pieces(texts()))
+        with ExitStack() as stack:
+            self._logs = [stack.enter_context(closing(self.file.open_log(_pieces(texts()))))]
+            if not is_plain:
+                copy = (folder / COPY_NAME).open_log(self.file.log_pieces())
+                self._logs.append(stack.enter_context(closing(copy)))
+            self._closing = stack.pop_all()
 
     @property
     def last_step(self) -> int:
@@ -200,25 +211,27 @@ class MetricsLog:
 
     def write(self, line: Line) -> None:
         """Appends a row, which readers see within a few seconds."""
-        self._log.append(line.text + b"\n")
+        for log in self._logs:
+            log.append(line.text + b"\n")
         self._note(line)
 
     def flush(self) -> None:
         """Makes the rows so far durable. Any thread may call it."""
-        self._log.flush()
+        for log in self._logs:
+            log.flush()
 
     def close(self) -> None:
-        """Closes the file, without making it durable."""
-        self._log.close()
+        """Closes the files, without making them durable."""
+        self._closing.close()
 
     def _note(self, line: Line) -> None:
         self.last_rows = [*self.last_rows, line] if line.step == self.last_step else [line]
         self._size += len(line.text) + 1
 
-    def _lines_in_order(self) -> Iterator[Line]:
+    def _lines_in_order(self, file: Location) -> Iterator[Line]:
         """Damage at the very end isn't counted, since a kill may tear the last line."""
         held, before, unread = None, 0, 0
-        for text in _texts(self.file.parent):
+        for text in _texts(file):
             line = intact_line(text)
             if not line or line.step < before:
                 unread += 1
@@ -238,13 +251,14 @@ def each_once(lines: Iterable[Line]) -> Iterator[Line]:
     """Leaves out each row that a later one of its step replaces. The steps must be in order."""
     for _, group in itertools.groupby(lines, _BY_STEP):
         rows = list(group)
-        yield from rows if len(rows) == 1 else {line.names: line for line in rows}.values()
+        is_one = len(set(rows)) == 1
+        yield from rows[:1] if is_one else {line.names: line for line in rows}.values()
 
 
-def _texts(folder: Location) -> Iterator[bytes]:
+def _texts(file: Location) -> Iterator[bytes]:
     """The log's lines, of which the last may be torn."""
     rest = b""
-    for piece in (folder / FILE_NAME).log_pieces():
+    for piece in file.log_pieces():
         *whole, rest = (rest + piece).split(b"\n")
         yield from whole
     if rest:

@@ -220,7 +220,7 @@ class LogFiles:
     ) -> None:
         self._folder, self._events = folder, None
         if is_plain:
-            self.rows = MetricsLog(folder, step, added, may_repeat=True)
+            self.rows = MetricsLog(folder, step, added, is_plain=True)
             return
         # This imports tensorboardX, which is slow, and of no use to a plain directory.
         from milepost.run.events import EventLog, MissingPoints, Point
@@ -231,7 +231,7 @@ class LogFiles:
             on_failure.callback(self.rows.close)
             if self.rows.damaged_lines:
                 logger.trouble(
-                    "%s is damaged, and has lost %d of its rows.",
+                    "%s or its copy has %d damaged lines. Each gets the rows that the other has.",
                     *(self.rows.file, self.rows.damaged_lines),
                 )
             if (missing := charted.first_missing) is None:
@@ -259,7 +259,10 @@ class LogFiles:
         if self._events:
             self._events.write(line.step, gained)
         self.rows.flush()
-        replaced, self.rows = self.rows, MetricsLog(self._folder, line.step, [line])
+        replaced, self.rows = (
+            self.rows,
+            MetricsLog(self._folder, line.step, [line], is_plain=not self._events),
+        )
         replaced.close()
 
     def flush(self) -> None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import milepost as mp
+from milepost.checkpoint import CheckpointWriter
 from tests.checkpoint import disks
 from tests.checkpoint.disks import FailingDisk, FillingDisk, WatchedDisk, quick
 from tests.checkpoint.support import (
@@ -62,7 +63,7 @@ def test_whichever_operation_fails_the_caller_hears_and_earlier_saves_load(
         caplog.clear()
         with (
             hearing_of_a_disk_error() as heard,
-            mp.Checkpointer(disk.at(directory), keep=mp.Keep(last=1)) as saver,
+            CheckpointWriter(disk.at(directory), keep=mp.Keep(last=1)) as saver,
         ):
             assert saver.resume(numbered(0)) == 1
             for step, number in [(1, 2), (2, 3)]:
