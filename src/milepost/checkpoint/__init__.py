@@ -44,7 +44,7 @@ from milepost.checkpoint.watching import Watcher, watch
 if TYPE_CHECKING:
     from milepost.checkpoint.conversion import convert
     from milepost.checkpoint.dry_restore import DryRestore
-    from milepost.checkpoint.inspection import compare, digest_of, outline
+    from milepost.checkpoint.inspection import Difference, compare, digest_of, outline
     from milepost.checkpoint.load.peft_adapters import require_fitting_adapter
     from milepost.checkpoint.load.tree import ORIGIN
     from milepost.checkpoint.mirror.file_rules import Check, CheckpointRule, FileRule, RecordRule
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
 
 _WITH_TORCH = {
     "writer": ["CheckpointWriter", "Outcome"],
-    "inspection": ["compare", "digest_of", "outline"],
+    "inspection": ["Difference", "compare", "digest_of", "outline"],
     "conversion": ["convert"],
     "load.peft_adapters": ["require_fitting_adapter"],
     "load.tree": ["ORIGIN"],

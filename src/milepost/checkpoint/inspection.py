@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 
+from milepost.checkpoint import unused_generators
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node
 from milepost.checkpoint.format.tensor_file import byte_count
@@ -77,6 +78,8 @@ def _has_structure(value: Any) -> bool:
 
 
 _BATCH_BYTES = 128 << 20
+_UNLOGGED = "progress.unlogged."
+"""Where a Trainer keeps the sums for its log's next row. No training depends on them."""
 
 
 class Difference(NamedTuple):
@@ -93,7 +96,9 @@ class Difference(NamedTuple):
 def compare(first: Checkpoint, second: Checkpoint) -> list[Difference]:
     """Lists the values in which two checkpoints differ, reading a batch of tensors at a time.
 
-    Tensors are equal only bit for bit, so NaN equals NaN, and 0.0 differs from -0.0.
+    Tensors are equal only bit for bit, so NaN equals NaN, and 0.0 differs from -0.0. It leaves out
+    what says nothing of the training: the sums for a log's next row, and a global generator that
+    neither run has seeded or drawn from.
     """
     with first.reading(), second.reading():
         left, right = (dict(_all_leaves(Tree(c.manifest))) for c in (first, second))
@@ -107,11 +112,31 @@ def compare(first: Checkpoint, second: Checkpoint) -> list[Difference]:
         differences += _unequal(first, second, common)
         for rank, buffers in _own_buffers(first, second, common).items():
             differences += _unequal(first, second, buffers, rank)
-    return differences
+        return [
+            found
+            for found in differences
+            if not found.path.startswith(_UNLOGGED)
+            and not (_is_unused(first, left, found) and _is_unused(second, right, found))
+        ]
 
 
 _Key = tuple[str, str]
 _Pairs = dict[_Key, tuple[Node, Node]]
+
+
+def _is_unused(checkpoint: Checkpoint, leaves: dict[_Key, Node], found: Difference) -> bool:
+    """Whether this value is the state of a global generator that is as its process began."""
+
+    def value(path: str) -> Any:
+        key = found.part, path
+        return _read(checkpoint, {key: leaves[key]}, None)[key] if key in leaves else None
+
+    if found.path.endswith(".python.words"):
+        return unused_generators.is_pythons(value(found.path))
+    if found.path.endswith(".numpy.state.key"):
+        position = value(found.path.removesuffix("key") + "pos")
+        return unused_generators.is_numpys(value(found.path), position)
+    return False
 
 
 def _unequal(

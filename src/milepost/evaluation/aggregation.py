@@ -18,6 +18,9 @@ from milepost.errors import UsageError
 from milepost.experiment.task import Output, Sum
 from milepost.runtime.distributed import Ranks
 
+Sums = dict[str, tuple[float, float, bool]]
+"""For each metric: its weighted sum, its weight, and whether it is a `Total`."""
+
 
 class Mean(NamedTuple):
     """A value and its weight. On CUDA they stay tensors, since reading them would wait for it."""
@@ -140,18 +143,25 @@ class Tally:
             for name, (total, weight, adds_up) in self._sums.items()
         }
 
+    def sums(self) -> Sums:
+        """Returns what has been added so far as plain numbers, which waits for a GPU."""
+        return {name: (float(t), float(w), adds_up) for name, (t, w, adds_up) in self._sums.items()}
+
+    def merge(self, sums: Sums) -> None:
+        """Adds what another tally's `sums` returned."""
+        for name, (total, weight, adds_up) in sums.items():
+            before = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = [before[0] + total, before[1] + weight, adds_up]
+
     def results(self, ranks: Ranks | None = None) -> dict[str, float]:
         """Returns each metric's mean or sum as a float. A mean with no weight is NaN.
 
         With `ranks` the results are over all ranks, and each of them must call this.
         """
-        own = {name: (float(t), float(w), adds_up) for name, (t, w, adds_up) in self._sums.items()}
-        merged: dict[str, tuple[float, float, bool]] = {}
-        for sums in ranks.exchange_by_share(own) if ranks else [own]:
-            for name, (total, weight, adds_up) in sums.items():
-                before = merged.get(name, (0.0, 0.0))
-                merged[name] = before[0] + total, before[1] + weight, adds_up
-        return {name: t if adds_up else _divide(t, w) for name, (t, w, adds_up) in merged.items()}
+        merged = Tally()
+        for sums in ranks.exchange_by_share(self.sums()) if ranks else [self.sums()]:
+            merged.merge(sums)
+        return {name: metric.value for name, metric in merged.combined().items()}
 
 
 def _divide(total: Any, weight: Any) -> Any:

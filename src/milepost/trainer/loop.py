@@ -49,7 +49,9 @@ class Loop:
         self._means = IntervalMeans(context.ranks, totals)
         self._hooks = Hooks(hooks)
         self._weight_check = WeightCheck(context, progress)
-        self.saving = Saving(context, cycle, progress, self._loss_check, self._rollbacks, totals)
+        self.saving = Saving(
+            context, cycle, progress, self._loss_check, self._rollbacks, totals, self._means
+        )
         self.log = LogWriter(context, cycle, progress, self._means, self.stopper)
         self.evaluation = InlineEvaluation(
             run, context, progress, self.saving, self.stopper, self._saving_on_failure

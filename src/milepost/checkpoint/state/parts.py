@@ -79,9 +79,7 @@ def walk(
     cycle.
     """
     inside = (*within, id(value))
-    if type(value) is torch.Tensor:  # A state may have many thousands.
-        yield path, value
-    elif len(within) > MAX_NESTING or id(value) in within or is_stateful(value):
+    if type(value) is torch.Tensor or len(within) > MAX_NESTING or id(value) in within or is_stateful(value):  # A state may have many thousands.
         yield path, value
     elif (kind := objects.kind_of(value)) in (*objects.RECORDS, "omegaconf", "named_tuple"):
         yield path, value

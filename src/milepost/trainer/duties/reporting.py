@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,10 +19,13 @@ from milepost.trainer.duties.stopping import Stopper
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage.active import ActiveStage
 
+T = TypeVar("T")
 Hook = Callable[[StepResult], object]
 
 Shares = list[dict[str, float]]
 """The totals of each share of the batch. Kept apart, they don't depend on when a save came."""
+
+_SPEED = "steps/sec"
 
 
 class Totals:
@@ -36,8 +39,7 @@ class Totals:
         """None where the steps so far weren't counted, so that no total can be right."""
         self._is_known = saved is not None
         self._own: dict[str, Any] = defaultdict(float)
-        share, count = (n // self._ranks.peers for n in (self._ranks.rank, self._ranks.size))
-        for totals in (saved or [])[share::count]:
+        for totals in _own_shares(saved or [], self._ranks):
             for name, total in totals.items():
                 self._own[name] += total
 
@@ -65,40 +67,61 @@ class Totals:
 
 
 class IntervalMeans:
-    """Averages the steps' metrics from one row of the log to the next."""
+    """Averages the steps' metrics from one row of the log to the next, across any resume.
+
+    All ranks must call `unlogged` and `end_interval` together.
+    """
 
     def __init__(self, ranks: Ranks, totals: Totals) -> None:
         self._ranks, self._totals = ranks, totals
-        self._rate: Mean | None = None
-        self.reset()
+        self.restore(None)
 
-    def reset(self) -> None:
-        """Begins an interval, and drops what the last one has gathered."""
-        self._tally, self._steps = Tally(), 0
+    def unlogged(self) -> dict[str, Any] | None:
+        """Returns what a checkpoint must hold of the steps since the last row, if there are any."""
+        if not self._has_steps:
+            return None
+        return {"shares": self._ranks.exchange_by_share(self._tally.sums()), "rate": self._rate()}
+
+    def restore(self, unlogged: dict[str, Any] | None) -> None:
+        """Resumes the interval that `unlogged` returned, or with None begins a new one."""
+        self._tally, self._has_steps = Tally(), bool(unlogged)
+        self._last_rate: Mean | None = None
+        if unlogged:
+            for sums in _own_shares(unlogged["shares"], self._ranks):
+                self._tally.merge(sums)
+            self._last_rate = None if unlogged["rate"] is None else Mean(unlogged["rate"], 1.0)
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """Times the interval's speed from now."""
-        self._since = time.perf_counter()
+        self._since, self._timed_steps = time.perf_counter(), 0
 
     def after_step(self, step: Step) -> None:
         metrics = step.outcome.metrics
-        self._steps += 1
+        self._has_steps = True
+        self._timed_steps += 1
         self._tally.add(metrics, qualified(step.task, ""))
         if step.task and "loss" in metrics:
             self._tally.add({"loss": metrics["loss"]})
-        self._rate = metrics.get("learning_rate")
+        self._last_rate = metrics.get("learning_rate")
 
     def end_interval(self) -> dict[str, float] | None:
-        """Returns the means over all ranks, or None if the interval had no step."""
-        if not self._steps:
+        """Returns the means over all ranks, or None if the interval had no step.
+
+        They have no speed if all its steps came before a resume.
+        """
+        if not self._has_steps:
             return None
         means = self._totals.of_all_ranks() | self._tally.results(self._ranks)
-        if self._rate:
-            means["learning_rate"] = float(self._rate.value)
-        means["steps/sec"] = self._steps / (time.perf_counter() - self._since)
-        self.reset()
+        if (rate := self._rate()) is not None:
+            means["learning_rate"] = rate
+        if self._timed_steps:
+            means[_SPEED] = self._timed_steps / (time.perf_counter() - self._since)
+        self.restore(None)
         return means
+
+    def _rate(self) -> float | None:
+        return float(self._last_rate.value) if self._last_rate else None
 
 
 class Hooks:
@@ -137,6 +160,7 @@ class LogWriter:
     ) -> None:
         self._cycle, self._ranks, self._trial = cycle, context.ranks, context.trial
         self._interval = context.experiment.log.every_steps
+        self._last_step = context.experiment.steps
         self._progress, self._means, self._stopper = progress, means, stopper
         self._owes_costs = False
 
@@ -157,6 +181,9 @@ class LogWriter:
         means, step = self._means.end_interval(), self._progress.step
         if means is None:
             return
+        if _SPEED in (last := self._cycle.attempt.metrics):
+            # If the log has this row from before the resume, it recognises it by the same names.
+            means.setdefault(_SPEED, last[_SPEED])
         self._cycle.attempt.metrics, self._owes_costs = means, is_last
         costs = {} if is_last else self._cycle.writer.metrics.scalars()
         self._cycle.log.write(step, self._progress.stage_index, means | costs)
@@ -164,18 +191,28 @@ class LogWriter:
             self._stopper.stop_for_trial()
 
     def conclude(self) -> None:
-        """Completes the log up to this step. Call it once this step's save is durable."""
+        """Completes the log of a run that has ended. Call it once this step's save is durable.
+
+        A run that only pauses gets no row, since its checkpoint carries the interval on.
+        """
         if self._owes_costs:
             self._owes_costs = False
             self._cycle.log.add_to_last(self._progress.step, self._cycle.writer.metrics.scalars())
-        self.write()
+        if self._stopper.reason or self._progress.step >= self._last_step:
+            self.write()
 
     def reopen(self) -> None:
         """Continues the logs from the step that has just been restored."""
-        self._means.reset()
         self._owes_costs, attempt = False, self._cycle.attempt
         self._cycle.continue_from(self._progress.step)
         attempt.metrics = self._ranks.broadcast(attempt.metrics, 0)
+        if self.is_due(self._progress.step):  # A hook may have saved just before this row.
+            self.write()
+
+
+def _own_shares(saved: list[T], ranks: Ranks) -> list[T]:
+    """Deals out what each share of the batch has saved, also to another number of shares."""
+    return saved[ranks.rank // ranks.peers :: ranks.size // ranks.peers]
 
 
 def _joined(parts: list[Mapping[str, Any]]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.run.directory import RunDirectory
 from milepost.trainer.duties.divergence import LossCheck
 from milepost.trainer.duties.duty import Progress, Step
-from milepost.trainer.duties.reporting import Totals
+from milepost.trainer.duties.reporting import IntervalMeans, Totals
 from milepost.trainer.duties.rollback import Rollbacks
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage.active import ActiveStage
@@ -33,11 +33,12 @@ class Saving:
         loss_check: LossCheck,
         rollbacks: Rollbacks,
         totals: Totals,
+        means: IntervalMeans,
     ) -> None:
         experiment = context.experiment
         self._context, self._cycle, self._writer = context, cycle, cycle.writer
         self._folder, self._progress, self._totals = cycle.run.train, progress, totals
-        self._loss_check, self._rollbacks = loss_check, rollbacks
+        self._loss_check, self._rollbacks, self._means = loss_check, rollbacks, means
         self._params = learning_params(params.flatten(experiment))
         self._keeps_best = bool(experiment.retention.best)
         self._is_on_interval = experiment.is_on_save_interval
@@ -106,6 +107,7 @@ class Saving:
         resumption = resumer.latest
         self._rollbacks.repair(resumption.progress.get("rollbacks", []) if resumption else [])
         self._totals.restore(resumption.progress.get("totals") if resumption else [])
+        self._means.restore(resumption.progress.get("unlogged") if resumption else None)
         if resumption is None:
             progress.draws, progress.owes_evaluation = 0, False
             return None
@@ -144,6 +146,8 @@ class Saving:
         experiment = self._context.experiment
         if experiment.epochs and experiment.epoch:
             notes["epoch"] = dataclasses.asdict(experiment.epoch)
+        if unlogged := self._means.unlogged():
+            notes["unlogged"] = unlogged
         if decisions := self._rollbacks.decisions():
             notes["rollbacks"] = decisions
         parts = progress.stage.parts_to_save() | self._loop_parts()
