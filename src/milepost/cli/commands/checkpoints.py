@@ -5,13 +5,18 @@ They are `verify`, `diff`, `convert`, `inspect`, `prune` and `average`.
 
 import argparse
 import dataclasses
+from collections import defaultdict
 
 from milepost import checkpoint as store
 from milepost.cli.terminal import printable
 from milepost.cli.views.formatting import count, one_line, size, table
 from milepost.errors import MilepostError, VanishedError, require, require_count
 from milepost.run.directory import find_checkpoints
+from milepost.run.reading.losses import first_other_loss
 from milepost.storage import locate
+
+_EXAMPLES = 3
+"""How many of each part's differences are shown for two runs."""
 
 
 def verify(options: argparse.Namespace) -> int:
@@ -33,14 +38,69 @@ def verify(options: argparse.Namespace) -> int:
 
 
 def diff(options: argparse.Namespace) -> int:
-    """Prints how two checkpoints differ. Returns 1 if they do."""
-    first, second = (find_checkpoints(path)[-1] for path in (options.first, options.second))
+    """Prints how two checkpoints differ, or where two runs begin to. Returns 1 if they do."""
+    paths = options.first, options.second
+    runs = [find_checkpoints(path) for path in paths]
+    first, second = (run[-1] for run in runs)
     differences = store.compare(first, second)
+    are_runs = not any(
+        run[-1].location.path in (place.path, place.parent.path)
+        for run, place in zip(runs, map(locate, paths), strict=True)
+    )
+    if differences and are_runs and _print_parting(*runs):
+        return 1
     for difference in differences:
         print(printable(str(difference)))
-    verdict = f"differ in {len(differences):,} of their values" if differences else "are equal"
-    print(f"{first.location} and {second.location} {verdict}.")
+    _print_verdict(first, second, differences)
     return 1 if differences else 0
+
+
+def _print_parting(ones: list[store.Checkpoint], others: list[store.Checkpoint]) -> bool:
+    """Says where two runs begin to differ. Returns False if they have no saved step in common."""
+    if logged := first_other_loss(*(run[0].location.parent for run in (ones, others))):
+        print(one_line("The logs first differ at step {:,}: {} is {} against {}.".format(*logged)))
+    by_step, equal = {other.step: other for other in others}, None
+    for one in ones:
+        if not (other := by_step.get(one.step)):
+            continue
+        dropped = {*one.manifest.dropped, *other.manifest.dropped}
+        try:
+            differences = [d for d in store.compare(one, other) if d.part not in dropped]
+        except VanishedError:  # A running trainer has deleted it since the listing.
+            continue
+        if differences:
+            since = "the first that both have" if equal is None else f"and are equal at {equal:,}"
+            print(f"The checkpoints first differ at step {one.step:,}, {since}.")
+            for found in _by_part(differences).values():
+                print(*(printable(str(each)) for each in found[:_EXAMPLES]), sep="\n")
+            _print_verdict(one, other, differences)
+            return True
+        equal = one.step
+    if equal is not None:
+        print(
+            f"The checkpoints are equal through step {equal:,}, the last that both have. The first "
+            f"run ends at step {ones[-1].step:,}, and the second at step {others[-1].step:,}."
+        )
+    return equal is not None
+
+
+def _by_part(differences: list["store.Difference"]) -> dict[str, list["store.Difference"]]:
+    parts = defaultdict(list)
+    for difference in differences:
+        parts[difference.part].append(difference)
+    return parts
+
+
+def _print_verdict(
+    first: store.Checkpoint, second: store.Checkpoint, differences: list["store.Difference"]
+) -> None:
+    verdict, parts = "are equal", _by_part(differences)
+    if differences:
+        names = dict.fromkeys([*first.parts, *second.parts, *parts])
+        rows = [[n, count(len(parts[n]), "value") if parts[n] else "none"] for n in names]
+        print("", *table(["part", "differences"], rows), "", sep="\n")
+        verdict = f"differ in {len(differences):,} of their values"
+    print(f"{first.location} and {second.location} {verdict}.")
 
 
 def convert(options: argparse.Namespace) -> None:
