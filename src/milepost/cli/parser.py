@@ -288,7 +288,9 @@ def _add_checkpoint_tools(command: _AddCommand) -> None:
     )
     parser.add_argument("path", metavar="PATH", help="a checkpoint, a directory of them, or a run")
 
-    parser = command("diff", "checkpoints", "Say how two checkpoints' tensors and values differ.")
+    parser = command(
+        "diff", "checkpoints", "Say how two checkpoints differ, or at which step two runs begin to."
+    )
     parser.add_argument("first", metavar="A", help=_CHECKPOINT)
     parser.add_argument("second", metavar="B", help="the one to compare it with")
 
@@ -298,7 +300,7 @@ def _add_checkpoint_tools(command: _AddCommand) -> None:
     parser = command(
         "fork",
         "runs",
-        "Make a new run that continues from one of this run's checkpoints.",
+        "Make a new run that continues from a checkpoint of a run or a directory.",
         overrides=True,
     )
     _add_run_and_experiment(parser)

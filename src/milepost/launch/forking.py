@@ -2,21 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from milepost import checkpoint as store
 from milepost.checkpoint import Checkpoint
-from milepost.errors import LockedError, MilepostError, UsageError, require
+from milepost.data.endless import open_training_data
+from milepost.errors import LockedError, MilepostError, MismatchError, UsageError, require
+from milepost.experiment import builders
 from milepost.experiment.builders import PROGRESS
-from milepost.experiment.config import epoch_length, params, provenance, run_record
+from milepost.experiment.config import (
+    changes,
+    epoch_length,
+    params,
+    provenance,
+    run_record,
+    secrets,
+)
+from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
-from milepost.export.checkpoint_choice import WhichCheckpoint, leased_checkpoint
+from milepost.experiment.multitask import tasks_of
+from milepost.export.checkpoint_choice import WhichCheckpoint, cpu_context, leased_checkpoint
 from milepost.run.directory import RunDirectory
+from milepost.run.metrics_log import FILE_NAME
 from milepost.run.mirrored_run import copy_log
 from milepost.run.score_journal import Journal
 from milepost.run.score_writer import ScoreWriter
 from milepost.scrubbing import without_secrets
-from milepost.storage import locate
+from milepost.storage import Location, locate
 
 _LOCK = ".fork.lock"
 
@@ -30,8 +43,9 @@ def fork(
     gets the log and the scores up to that step. The old run is only read. If this fails or is
     killed, `new` doesn't pass for a run, and the same call starts afresh.
 
-    It raises `UsageError` if `new` is in use or the checkpoint can't be resumed from, and
-    `LockedError` if another fork is writing there.
+    It raises `UsageError` if `new` is in use or the checkpoint can't be resumed from,
+    `MismatchError` if the new run's data doesn't fit, and `LockedError` if another fork is writing
+    there.
     """
     record = old.read_record()
     require(record, f"{old} isn't a run directory.")
@@ -45,26 +59,17 @@ def fork(
         # The mirror stays the old run's.
         experiment = provenance.with_overrides(experiment, {"mirror": None})
     experiment = epoch_length.with_measured_epoch(experiment, old)
-    with leased_checkpoint(old, experiment.retention, which) as source:
-        require(
-            source and source.location.parent.path == old.train.path,
-            f"A fork needs a checkpoint in {old.train}, which has the optimizer's and the data's "
-            "state. To start from weights alone, use init_from.",
-        )
-        assert source
-        _require_resumable(source, old)
+    with _leased_source(old, experiment.retention, which) as source:
         step, progress = source.step, source.load(*{PROGRESS} & {*source.parts}).get(PROGRESS, {})
         if step:
             epoch_length.require_same_epoch(old, epoch_length.recorded_epoch(record), experiment)
         require(experiment.steps >= step, f"A fork at step {step} needs at least that many steps.")
+        _require_fitting_data(experiment, source, progress)
         with _marked_unfinished(new):
-            new.train.make_folder()
-            store.copy_checkpoints([source], new.train, experiment.retention, outcome="stopped")
-            copied = store.checkpoint_at(new.train, step)
-            assert copied
+            copied = _copy(source, old, new, experiment.retention)
             if without_secrets(then := progress.get("params")) != then:
                 store.amend_values(copied.location, _scrub_parameters)
-            _copy_history(experiment, old, new, step, progress.get("rollbacks"))
+            _copy_rollbacks(new, progress.get("rollbacks"))
             everything = [*params.flatten(experiment), *record["params"]]
             planned = run_record.plan_record(
                 new,
@@ -77,21 +82,83 @@ def fork(
     return Checkpoint(copied.location)
 
 
+def fork_plain(old: RunDirectory, new: RunDirectory, which: WhichCheckpoint) -> Checkpoint:
+    """As `fork`, for a plain directory, whose script holds all the parameters."""
+    _require_unused(new)
+    keep = store.DirectoryView(old.train).keep() or store.Keep()
+    with _leased_source(old, keep, which) as source, _marked_unfinished(new):
+        return _copy(source, old, new, keep)
+
+
 def _require_unused(new: RunDirectory) -> None:
-    is_empty = all(name.startswith(_LOCK) for name in new.root.names())
+    is_empty = all(place.name.startswith(_LOCK) for place in _contents(new))
     require(
         is_empty or new.unfinished_fork.exists(), f"{new} isn't empty. Fork into a new directory."
     )
 
 
-def _require_resumable(source: Checkpoint, old: RunDirectory) -> None:
-    if not source.is_resumable:
-        steps = [str(found.step) for found in store.checkpoints(old.train) if found.is_resumable]
-        raise UsageError(
-            f"{source.location} is kept without its optimizer's state, so a fork can't resume from "
-            f"it. Give --checkpoint one of the steps that have theirs ({', '.join(steps[-20:])}), "
-            "or start from its weights with init_from."
+def _contents(new: RunDirectory) -> list[Location]:
+    """What a directory holds. A plain one's hidden folder counts only by what is in it."""
+    places = [new.root / name for name in new.root.names()]
+    if new.is_plain:
+        hidden = [new.own / name for name in new.own.names()]
+        return [place for place in places if place.name != new.own.name] + hidden
+    return places
+
+
+@contextmanager
+def _leased_source(
+    old: RunDirectory, keep: store.Keep, which: WhichCheckpoint
+) -> Iterator[Checkpoint]:
+    """Yields the chosen checkpoint, if it is one of the run's own that can be resumed from."""
+    start = "Checkpoint.restore" if old.is_plain else "init_from"
+    with leased_checkpoint(old, keep, which) as source:
+        require(
+            source and source.location.parent.path == old.train.path,
+            f"A fork needs a checkpoint in {old.train}, which has the optimizer's and the data's "
+            f"state. To start from weights alone, use {start}.",
         )
+        assert source
+        if not source.is_resumable:
+            steps = [str(one.step) for one in store.checkpoints(old.train) if one.is_resumable]
+            raise UsageError(
+                f"{source.location} is kept without its optimizer's state, so a fork can't resume "
+                "from it. Give --checkpoint one of the steps that have theirs "
+                f"({', '.join(steps[-20:])}), or start from its weights with {start}."
+            )
+        yield source
+
+
+def _require_fitting_data(
+    experiment: Experiment, source: Checkpoint, progress: dict[str, Any]
+) -> None:
+    """Builds the new run's data, and has it check the saved position as a resume would."""
+    if "data" not in source.parts or not progress:
+        return
+    ranks, peers = progress.get("peers") or (source.manifest.world_size, 1)
+    now = changes.learning_params(params.flatten(experiment))
+    then = changes.learning_params(secrets.recorded_params(progress, now))
+    if ranks > 1 and set(changes.changed_keys(then, now)) <= set(changes.LENGTH):
+        return  # Without a process group, even the same task may build data of another length.
+    job = replace(cpu_context(experiment), world_size=ranks // peers)
+    index, saved = builders.stage_of(source, experiment), source.load("data")["data"]
+    while index and experiment.stages[index].keep_data:
+        index -= 1
+    for name, task in tasks_of(experiment.stages[index].task).items():
+        if not (position := saved if name is None else saved.get(name)):
+            continue
+        with entered(job):
+            try:
+                data = open_training_data(builders.data_builder(task, "train", job), job.seed)
+            except Exception:  # The data may only be within reach of the training's own machines.
+                continue
+            try:
+                data.check_state_dict(position)
+            except MismatchError as error:
+                raise MismatchError(
+                    f"A fork of {source.location} couldn't be trained. {error} To train its "
+                    "weights on other data, give the checkpoint to a new run as init_from."
+                ) from None
 
 
 @contextmanager
@@ -103,8 +170,9 @@ def _marked_unfinished(new: RunDirectory) -> Iterator[None]:
         raise LockedError(f"Another fork is writing to {new}.")
     try:
         _require_unused(new)
+        new.own.make_folder()
         new.unfinished_fork.touch()
-        new.root.sync()
+        new.own.sync()
         _clear(new)
         try:
             yield
@@ -114,13 +182,18 @@ def _marked_unfinished(new: RunDirectory) -> Iterator[None]:
                 new.unfinished_fork.remove()
             raise
         new.unfinished_fork.remove()
-        new.root.sync()
+        new.own.sync()
     finally:
         lock.release()
 
 
 def _clear(new: RunDirectory) -> None:
-    for place in (new.record_file, new.train, *map(new.sidecar, new.sidecar_names())):
+    """Removes what a fork writes, and nothing that the user has put beside it."""
+    places = [new.record_file, new.train]
+    if new.is_plain:
+        names = [name for name in new.root.names() if store.step_of(name) is not None]
+        places = [new.root / name for name in (*names, FILE_NAME)] + [new.own / FILE_NAME]
+    for place in (*places, *map(new.sidecar, new.sidecar_names())):
         place.remove_tree()
     new.root.clear_partial_writes()
 
@@ -131,16 +204,24 @@ def _scrub_parameters(parts: dict[str, Any]) -> None:
         tree["dict"]["params"] = without_secrets(tree["dict"]["params"])
 
 
-def _copy_history(
-    experiment: Experiment, old: RunDirectory, new: RunDirectory, step: int, rollbacks: Any
-) -> None:
-    copy_log(old, new, step)
+def _copy(source: Checkpoint, old: RunDirectory, new: RunDirectory, keep: store.Keep) -> Checkpoint:
+    """Copies a checkpoint, with the log and the scores up to its step, and returns the copy."""
+    step = source.step
+    new.train.make_folder()
+    store.copy_checkpoints([source], new.train, keep, outcome="stopped")
+    copy_log(old, new, step, is_hosted=True)
     for job in old.sidecar_names():
         journal = Journal(old.sidecar(job))
         journal.read()
         with closing(ScoreWriter(new.sidecar(job))) as results:
             for scored in sorted(at for at in journal.entries if at <= step):
                 results.copy(journal.entries[scored], journal.folder)
+    copied = store.checkpoint_at(new.train, step)
+    assert copied
+    return copied
+
+
+def _copy_rollbacks(new: RunDirectory, rollbacks: Any) -> None:
     if rollbacks:
         done = [
             one | {"reason": "before the fork", "retire": [], "done": True} for one in rollbacks

@@ -44,6 +44,8 @@ class TrainingLog:
     """
 
     def __init__(self, run: RunDirectory, *, is_hosted: bool = False) -> None:
+        if run.is_plain:  # It may lack its checkpoint or its log. A run's record is checked alike.
+            run.refuse_unfinished_fork()
         self._run, self._is_hosted, self._folder = run, is_hosted, run.train
         self._valid_until: int | None = None
         """Rows in storage after this step are of an abandoned attempt. None while closed."""

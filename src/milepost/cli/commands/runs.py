@@ -1,6 +1,7 @@
 """The commands that start from a run's checkpoints: `eval`, `decode`, `export` and `fork`.
 
-Each loads the experiment that the run has recorded, unless `--experiment` names another.
+Each loads the experiment that the run has recorded, unless `--experiment` names another. `fork`
+also takes a plain directory, which has none.
 """
 
 import argparse
@@ -115,6 +116,8 @@ def fork(options: argparse.Namespace) -> None:
     """Makes a new run from one of this run's checkpoints, and prints the command that starts it."""
     old, new = RunDirectory(options.run_dir), RunDirectory(options.new_run_dir)
     which, here = _parse_checkpoint(options.checkpoint), os.getcwd()
+    if DirectoryView(old.root).steps():
+        return _fork_plain(options, which)
     with exiting_on_signals():
         experiment = experiment_of_run(options, old)
         from milepost.launch import forking
@@ -130,6 +133,23 @@ def fork(options: argparse.Namespace) -> None:
     note = f" Secrets aren't recorded, so give it {' and '.join(lacking)} again." if lacking else ""
     said = one_line(f"{new} continues from step {made.step} of {old}.{note}", 3000)
     print(f"{said} Start it with: {command}")
+    return None
+
+
+def _fork_plain(options: argparse.Namespace, which: str | int | Location) -> None:
+    old, new = (RunDirectory(p, is_plain=True) for p in (options.run_dir, options.new_run_dir))
+    check_spelling(options)
+    require(
+        not (options.overrides or options.params or options.experiment),
+        f"{old} isn't an experiment's run, so it has no parameters to override. Fork it as it is, "
+        "and make the change in the script.",
+    )
+    with exiting_on_signals():
+        from milepost.launch import forking
+
+        made = forking.fork_plain(old, new, which)
+    said = one_line(f"{new} continues from step {made.step} of {old}.", 3000)
+    print(f"{said} Run the script with that directory, and with no mirror or a new one.")
 
 
 def _parse_checkpoint(word: str) -> str | int | Location:
