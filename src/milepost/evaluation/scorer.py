@@ -23,7 +23,7 @@ from milepost.experiment.builders import building, data_builder, task_models
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.multitask import qualified
-from milepost.experiment.task import Output, defines
+from milepost.experiment.task import Output, can_evaluate, defines
 from milepost.log import Logger
 from milepost.runtime.distributed import Ranks
 from milepost.tensors.modes import evaluating
@@ -199,7 +199,7 @@ class SplitScorer:
         scores: dict[str, float] = {}
         total = 0.0
         for name, task, part in task_models(self._experiment, stage, model):
-            if self._method == "decode" and not defines(task, "decode"):
+            if not (defines(task, "decode") if self._method == "decode" else can_evaluate(task)):
                 continue
             if name not in self._scorers:
                 data = Passes(data_builder(task, self._split, self._job))

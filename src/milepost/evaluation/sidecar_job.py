@@ -44,7 +44,14 @@ from milepost.experiment.config import epoch_length, params
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.extra_state import restore_extra_state
-from milepost.experiment.ranking import can_decode, check_metric, ranking_score, scoring_jobs
+from milepost.experiment.ranking import (
+    can_decode,
+    check_metric,
+    has_evaluation,
+    ranking_score,
+    require_evaluation,
+    scoring_jobs,
+)
 from milepost.experiment.task import Output
 from milepost.experiment.trial import Trial
 from milepost.export.best import export_if_best, repair_best
@@ -74,8 +81,11 @@ _HARMLESS = ("device", "threads", "mirror", "stall_timeout", "first_step", "spli
 
 def sidecar_names(experiment: Experiment) -> list[str]:
     """Returns the names of the sidecars that a run has by default."""
-    jobs = scoring_jobs(experiment)
-    return [job for job in jobs if not (experiment.eval.is_in_place and job.startswith("eval_"))]
+    jobs, scorer = scoring_jobs(experiment), ranking_score(experiment).scorer
+    # An evaluator whose scores are awaited stays, so that a start without them is refused.
+    is_wanted = has_evaluation(experiment) or (scorer in jobs and scorer.startswith("eval_"))
+    evaluates = is_wanted and not experiment.eval.is_in_place
+    return [job for job in jobs if evaluates or not job.startswith("eval_")]
 
 
 def ranks_checkpoints(experiment: Experiment, job: Job) -> bool:
@@ -105,6 +115,8 @@ def run_sidecar(
     was new. A job that ranks the checkpoints raises DamagedError at its end if it couldn't score
     one.
     """
+    if job.kind == "eval":
+        require_evaluation(experiment)
     require(
         job.kind == "eval" or can_decode(experiment),
         f"{job.name} needs a task with a decode method.",

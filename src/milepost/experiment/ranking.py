@@ -11,7 +11,7 @@ from collections.abc import Collection
 from milepost.checkpoint import DirectoryView, ScoreName
 from milepost.errors import UsageError, command_line, first_few, require, suggest
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.task import defines
+from milepost.experiment.task import can_evaluate, defines
 from milepost.run.directory import RunDirectory, parse_job
 from milepost.run.scores import ScoreHistory
 
@@ -19,6 +19,20 @@ from milepost.run.scores import ScoreHistory
 def can_decode(experiment: Experiment) -> bool:
     """Whether any of the experiment's tasks has a `decode` method."""
     return any(defines(task, "decode") for task in experiment.all_tasks)
+
+
+def has_evaluation(experiment: Experiment) -> bool:
+    """Whether any of the experiment's tasks can be evaluated."""
+    return any(map(can_evaluate, experiment.all_tasks))
+
+
+def require_evaluation(experiment: Experiment) -> None:
+    """Raises UsageError if none of the experiment's tasks can be evaluated."""
+    require(
+        has_evaluation(experiment),
+        "Evaluation needs a task with an evaluate or a loss method. Add one that returns the "
+        "scores, or leave out the options and jobs that ask for them.",
+    )
 
 
 def scoring_jobs(experiment: Experiment) -> list[str]:
@@ -39,6 +53,8 @@ def ranking_score(experiment: Experiment) -> ScoreName:
 
 def check_jobs(experiment: Experiment, run: RunDirectory, *, has_trial: bool) -> None:
     """Raises UsageError where the ranking score, or a trial, names a job that can't be meant."""
+    if experiment.eval.is_in_place and experiment.eval.splits:
+        require_evaluation(experiment)
     scorer, metric = ranking_score(experiment)
     if metric:
         option = _ranking_option(experiment)

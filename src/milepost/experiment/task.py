@@ -273,3 +273,8 @@ def check_task(task: object) -> None:
     for method in ("build_model", "build_optimizer", "build_data", "loss"):
         if not defines(task, method) and not (method == "loss" and defines(task, "train_step")):
             raise UsageError(f"{type(task).__name__} needs a {method} method.")
+
+
+def can_evaluate(task: Task) -> bool:
+    """Whether the task can score a batch, which one with only a `train_step` can't."""
+    return defines(task, "evaluate") or defines(task, "loss")

@@ -254,6 +254,8 @@ class RunnerManager:
             ranking.can_decode(self.experiment) or all(job.kind != "decoder" for job in chosen),
             "A decoder job needs a task with a decode method.",
         )
+        if any(job.kind == "eval" for job in chosen):
+            ranking.require_evaluation(self.experiment)
         require(
             not distributed.launched_by_torchrun(),
             "Under torchrun use `milepost train`, and start each sidecar as a job of its own.",
