@@ -97,8 +97,8 @@ def test_a_workers_init_function_finds_the_users_dataset():
 
 
 def test_randomness_that_no_seed_controls_is_warned_of_at_the_first_batch(caplog):
-    own = np.random.default_rng(0)
-    next(iter(ResumableLoader(DataLoader(Noisy(), 3, collate_fn=lambda b: own.random(3) + b))))
+    own = random.SystemRandom()
+    next(iter(ResumableLoader(DataLoader(Noisy(), 3, collate_fn=lambda b: own.random() + b[0]))))
     assert "a resume won't be exact" in caplog.text
 
 

@@ -15,18 +15,18 @@ The plug-ins for Transformers and Lightning iterate over it in place of the user
 from __future__ import annotations
 
 import itertools
-import random
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from enum import Enum, auto
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from milepost.data import rng, set_epoch
+from milepost.data import generators, rng, set_epoch
 from milepost.data.fetching import Fetcher, Request, unchanged
 from milepost.data.loader import Loader
 from milepost.data.streams.datasets_library import resume_one_pass_only
@@ -41,7 +41,7 @@ _END: Any = object()
 _INDEX_BATCHES = 1024
 """A sampler is read this far ahead, under one seed, which makes skipping cheap."""
 _SKETCHED_SAMPLES = 16
-_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_GENERATORS = generators.KINDS
 _WORKER_SETTINGS = (
     *("num_workers", "prefetch_factor", "pin_memory"),
     *("timeout", "multiprocessing_context"),
@@ -78,6 +78,8 @@ class ResumableLoader:
         self.method = _choose_method(loader, methods)
         self._stateful = loader.dataset if self.method is Method.LOAD_DATASET else loader
         self._own = _OwnRandomness(loader, with_dataset=self.method is not Method.SKIP)
+        fetched = (loader.dataset, loader.collate_fn) if self.method is Method.SKIP else ()
+        self.own_generators = generators.OwnGenerators(*fetched)
         self._requests = _Requests()
         self._persistent_twin: DataLoader[Any] | None = None
         self._start: dict[str, Any] | None = None
@@ -106,7 +108,8 @@ class ResumableLoader:
         """
         if self.loads_state:
             return {"position": self._stateful.state_dict()}
-        return {"start": self._start and dict(self._start), "own": self._own.state()}
+        position = {"start": self._start and dict(self._start), "own": self._own.state()}
+        return position | self.own_generators.state()
 
     def resume_at(self, position: dict[str, Any] | None, batches_done: int) -> None:
         """Has the next iteration continue the saved pass, after that many batches.
@@ -126,6 +129,7 @@ class ResumableLoader:
         else:
             self._start = position["start"]
             self._own.restore(position["own"])
+            self.own_generators.restore(position)
 
     def resume_after(self, position: dict[str, Any], *, was_complete: bool) -> None:
         """Has the next iteration begin a new pass, since the caller had left the saved one.
@@ -209,12 +213,15 @@ class ResumableLoader:
         """Skips or replays. A resume also loads the first batch, to see that it is as it was."""
         done, self._done = self._done, 0
         saved = self._start if done else None
-        if saved:
-            self._own.restore(saved["own"])
+        after_replay = generators.rewind(
+            self._own.nested, lambda: self._own.restore(saved["own"]) if saved else None
+        )
         start = saved or {"global": rng.host_state(), "own": self._own.state(), "first": None}
         with rng.preserved() if done else nullcontext():
             rng.set_host_state(start["global"])
-            batches = (self._skip if self.method is Method.SKIP else self._replay)(done)
+            batches = (
+                self._skip(done) if self.method is Method.SKIP else self._replay(done, after_replay)
+            )
         self._start = start
         if (first := next(batches, _END)) is _END:
             return
@@ -249,7 +256,7 @@ class ResumableLoader:
         )
         return self._fetch(requests, seed)
 
-    def _replay(self, done: int) -> Iterator[Any]:
+    def _replay(self, done: int, after_replay: Callable[[], None]) -> Iterator[Any]:
         """Gives the pass's first batch and those after `done`, and reads those in between."""
         seed, loader = self._draw_seed(), self.loader
         if done:
@@ -268,7 +275,13 @@ class ResumableLoader:
         with rng.preserved():
             rng.seed_host_from_text(text)
             batches = iterate(loader)
-        seeded = _Seeded(batches, lambda number: rng.seed_host_from_text(f"{text} {number}"))
+
+        def seed_for(number: int) -> None:
+            if number == done:
+                after_replay()
+            rng.seed_host_from_text(f"{text} {number}")
+
+        seeded = _Seeded(batches, seed_for)
         return (batch for number, batch in enumerate(seeded) if number >= done or not number)
 
     def _draw_seed(self) -> int:
@@ -281,7 +294,9 @@ class ResumableLoader:
         loader, twin = self.loader, self._persistent_twin
         if twin is None:
             is_batched = loader.batch_sampler is not None
-            fetcher = Fetcher(loader.dataset, loader.collate_fn, is_batched=is_batched)
+            fetcher = Fetcher(
+                loader.dataset, loader.collate_fn, is_batched=is_batched, own=self.own_generators
+            )
             twin = self._twin(
                 fetcher,
                 batch_size=None,
@@ -323,13 +338,6 @@ def torch_generators(loader: Any) -> list[torch.Generator]:
     holders = _holders(loader) if isinstance(loader, DataLoader) else []
     found = [getattr(holder, "generator", None) for holder in holders]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-
-def dataset_has_generator(loader: Any) -> bool:
-    """Says whether a DataLoader's dataset holds a generator, which skipping would leave behind."""
-    datasets = _holders(loader.dataset, with_dataset=True) if _has_indices(loader) else []
-    held = (value for dataset in datasets for value in getattr(dataset, "__dict__", {}).values())
-    return any(isinstance(value, _GENERATORS) for value in held)
 
 
 def _choose_method(loader: Any, allowed: Collection[Method]) -> Method:
@@ -424,6 +432,9 @@ class _OwnRandomness:
 
     def __init__(self, loader: Any, *, with_dataset: bool) -> None:
         self._holders = _holders(loader, with_dataset=with_dataset)
+        is_searched = with_dataset and isinstance(loader, DataLoader)
+        self.nested = generators.find(loader.dataset, loader.collate_fn) if is_searched else []
+        self._holders.append(SimpleNamespace(**{str(n): x for n, x in enumerate(self.nested)}))
         # Whatever has set_epoch is told its epoch by the trainer. A generator that is made later
         # wouldn't be there at a resume.
         self._as_built = {
@@ -437,12 +448,8 @@ class _OwnRandomness:
     def state(self) -> dict[tuple[int, str], Any]:
         state: dict[tuple[int, str], Any] = {}
         for key, value in self._values():
-            if isinstance(value, torch.Generator | np.random.RandomState):
-                state[key] = value.get_state()
-            elif isinstance(value, np.random.Generator):
-                state[key] = value.bit_generator.state
-            elif isinstance(value, random.Random):
-                state[key] = value.getstate()
+            if isinstance(value, _GENERATORS):
+                state[key] = generators.state_of(value)
             elif value != self._as_built[key]:
                 state[key] = value
         return state
@@ -452,14 +459,8 @@ class _OwnRandomness:
             if not isinstance(value, _GENERATORS):
                 if value != (count := state.get(key, self._as_built[key])):
                     setattr(self._holders[key[0]], key[1], count)
-            elif key not in state:
-                continue
-            elif isinstance(value, np.random.Generator):
-                value.bit_generator.state = state[key]
-            elif isinstance(value, random.Random):
-                value.setstate(state[key])
-            else:
-                value.set_state(state[key])
+            elif key in state:
+                generators.set_state(value, state[key])
 
     def _values(self) -> list[tuple[tuple[int, str], Any]]:
         return [(key, getattr(self._holders[key[0]], key[1], None)) for key in self._as_built]

@@ -19,7 +19,6 @@ from milepost.data import rng, set_epoch
 from milepost.data.adapter import (
     Method,
     ResumableLoader,
-    dataset_has_generator,
     has_stock_samplers,
     torch_generators,
 )
@@ -77,8 +76,11 @@ class EndlessLoader:
     def __init__(self, source: Any, build: Builder, seed: int) -> None:
         self._build = build
         self._seed = rng.derive(seed, distributed.share()[0])
-        self._may_skip = not dataset_has_generator(source)
+        self._may_skip = True
+        self._origin: dict[str, int] = {}
+        """Where the dataset's own generators began, which holds for each later build of it."""
         self._adapt(source)
+        self._origin = self._adapter.own_generators.state()
         self.examples = 0
         """The number of examples in the last batch."""
         self._batches: Iterator[Any] | None = None
@@ -130,7 +132,7 @@ class EndlessLoader:
             return state | self._anchor() | {"trail": dict(self._trail)}
         skips = {"skips": True} if self._adapter.method is Method.SKIP else {}
         counted = {"drawn": self._drawn, "last": self._last, "generators": self._generators}
-        return state | counted | skips
+        return state | counted | skips | self._origin
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
         """Raises MismatchError for a position in another kind of data, and changes nothing."""
@@ -165,6 +167,7 @@ class EndlessLoader:
     def _adapt(self, source: Any) -> None:
         methods = {*Method} if self._may_skip else {*Method} - {Method.SKIP}
         self._source, self._adapter = source, ResumableLoader(source, methods)
+        self._adapter.own_generators.restore(self._origin)
 
     def _draw(self) -> Any:
         batch = self._next_in_epoch()
@@ -224,6 +227,8 @@ class EndlessLoader:
         # Skipping seeds the batches differently, so a run that began without it does without.
         self._may_skip = goal.get("skips", False)
         self._drawn, self._last = goal["drawn"], goal["last"]
+        self._adapter.own_generators.restore(goal)
+        self._origin = self._adapter.own_generators.state()
         is_stock = has_stock_samplers(self._source)
         if self._may_skip and self._adapter.method is Method.SKIP and goal["drawn"]:
             self._rewind(goal, within_epoch=is_stock)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from milepost.data import rng, set_epoch
+from milepost.data.generators import OwnGenerators
 from milepost.tensors.sketches import sketch
 
 
@@ -32,6 +33,8 @@ class Fetcher:
 
     With `seed_samples`, each sample is loaded under a seed made of its index and the epoch's seed.
     Without `is_batched`, a request's `indices` is one key, as in a DataLoader with no batch size.
+    The seeds also go to `own`, the generators that the dataset and the collate function hold.
+    Without it, their own seeds are ignored, so that a look at the data is alike in any process.
     """
 
     def __init__(
@@ -41,9 +44,15 @@ class Fetcher:
         *,
         seed_samples: bool = False,
         is_batched: bool = True,
+        own: OwnGenerators | None = None,
     ) -> None:
         self.dataset, self._collate = dataset, collate
         self._seed_samples, self._is_batched = seed_samples, is_batched
+        if own is None:
+            own = OwnGenerators(dataset, collate)
+            own.origin = 0
+        self.own = own
+        self.own.forget()
         self.listeners = set_epoch.listeners(dataset)
 
     def tell_epoch(self, epoch: int, seed: int) -> None:
@@ -58,16 +67,23 @@ class Fetcher:
             return sketch(self[once]), self[once]
         if self.listeners and request.epoch is not None:
             self.tell_epoch(request.epoch, request.epoch_seed)
+        return self.own.lend(lambda: self._seeded(request), request.epoch)
+
+    def _seeded(self, request: Request) -> Any:
         if request.batch_seed is not None:
+            self.own.seed(rng.derive(request.batch_seed))
             with rng.preserved():
                 rng.seed_host_from_text(request.batch_seed)
                 return self._load(request.indices)
         if not self._seed_samples:
+            self.own.seed(rng.derive(request.epoch_seed, request.indices[0]))
             return self._load(request.indices)
         with rng.preserved():
             samples = []
             for index in request.indices:
-                rng.seed_host(xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed))
+                seed = xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed)
+                rng.seed_host(seed)
+                self.own.seed(seed)
                 samples.append(self.dataset[index])
             return self._collate(samples)
 

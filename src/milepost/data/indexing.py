@@ -19,6 +19,7 @@ import torch
 from milepost.data import rng, set_epoch
 from milepost.data.batches import fingerprint
 from milepost.data.fetching import Fetcher, Request
+from milepost.data.generators import OwnGenerators
 from milepost.data.streams import StreamPosition
 from milepost.data.workers import in_workers
 from milepost.device import accelerator
@@ -64,6 +65,11 @@ class IndexedBatches:
     def __post_init__(self) -> None:
         if self.sampler is None:
             self._require_a_batch(len(self.dataset))
+
+    @property
+    def own(self) -> OwnGenerators:
+        """The generators that the dataset and the collate function hold."""
+        return self.fetcher.own
 
     def count(self) -> int:
         """Returns the number of batches in an epoch. Raises TypeError for an unsized sampler."""

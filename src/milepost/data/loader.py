@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler, default_collate
 
 from milepost.data import rng
 from milepost.data.fetching import Fetcher
+from milepost.data.generators import OwnGenerators
 from milepost.data.indexing import BatchPosition, IndexedBatches
 from milepost.data.streams import Share, StreamBatches, StreamPosition, is_stream, position_on_rank
 from milepost.errors import MismatchError, UsageError, require, require_count
@@ -151,7 +152,8 @@ class Loader:
                 dataset, collate, buffer, workers, drop_last, seed_samples, divided
             )
             return
-        fetcher = Fetcher(dataset, collate, seed_samples=seed_samples)
+        own = OwnGenerators(dataset, collate)
+        fetcher = Fetcher(dataset, collate, seed_samples=seed_samples, own=own)
         if fetcher.listeners:  # A dataset that is told the epoch may change its length with it.
             self._first_length = len(dataset)
         self._source = IndexedBatches(
@@ -219,6 +221,7 @@ class Loader:
             **({"in_last_batch": True} if self._ending else {}),
             **({"stream": self._in_stream.state_dict()} if self._in_stream else {}),
             **({"order": self._order} if self._order else {}),
+            **self._source.own.state(),
         }
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
@@ -270,6 +273,7 @@ class Loader:
         self._epoch, self._is_epoch_known = state["epoch"] - bool(self._ending), False
         self.position, self.seed, self._in_stream = state["position"], state["seed"], None
         self._order = state.get("order", "")
+        self._source.own.restore(state)
         if "stream" in state:
             self._in_stream = position_on_rank(state["stream"], state.get("stream_of"), self._share)
             self.position = self.position if self._in_stream else 0

@@ -7,6 +7,7 @@ ranks agree at each batch on whether the epoch continues, since their shares may
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import random
 from collections import deque
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from milepost.data import rng
 from milepost.data.batches import first_examples
 from milepost.data.fetching import unchanged
+from milepost.data.generators import OwnGenerators
 from milepost.data.streams.dividing import Divider
 from milepost.data.streams.kinds import kind_of, require_stream
 from milepost.data.streams.packing import pack, unpack
@@ -101,7 +103,8 @@ class StreamBatches:
         divided: bool | None,
     ) -> None:
         require_stream(stream)
-        self._kind, self._collate = kind_of(stream), collate
+        self._kind, self.own = kind_of(stream), OwnGenerators(collate)
+        self._collate = functools.partial(_collated, collate, self.own)
         self._buffer, self._workers = buffer, workers
         self._drop_last, self._seed_samples = drop_last, seed_samples
         self._divider = Divider(self._kind, workers, divided)
@@ -194,7 +197,7 @@ class StreamBatches:
         return list(map(int, counts)), bool(some_have), bool(some_lack)
 
     def _settings(self, epoch: int, seed: int, size: int) -> ReadSettings:
-        return ReadSettings(self._kind, epoch, seed, self._seed_samples, size, unchanged, list)
+        return ReadSettings(self._kind, epoch, seed, self._seed_samples, size, unchanged)
 
     def _own_batches(
         self, settings: ReadSettings, position: StreamPosition, seen: Landmarks
@@ -243,9 +246,19 @@ class StreamBatches:
             chance = random.Random(rng.derive(*keys))
             chosen = [_draw_from(buffer, chance) for _ in range(min(settings.size, len(buffer)))]
             with rng.isolated(*keys, "collate"):
-                batch = self._collate(list(map(unpack, chosen)))
+                batch = self._collate(list(map(unpack, chosen)), rng.derive(*keys))
             after = position._replace(partitions=tuple(partitions.values()), buffer=tuple(buffer))
             yield StreamBatch(batch, len(chosen), after)
+
+
+def _collated(
+    collate: Callable[[list[Any]], Any], own: OwnGenerators, samples: list[Any], seed: int
+) -> Any:
+    def seeded() -> Any:
+        own.seed(seed)
+        return collate(samples)
+
+    return own.lend(seeded, may_repeat=False)
 
 
 def _draw_from(buffer: list[bytes], chance: random.Random) -> bytes:

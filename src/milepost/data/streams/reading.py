@@ -33,6 +33,10 @@ They are of the samples at powers of two, and of the last one under `LAST`.
 LAST = -1
 
 
+def _as_they_are(samples: list[Any], seed: int) -> list[Any]:
+    return samples
+
+
 @dataclass(frozen=True)
 class ReadSettings:
     """The settings that all of an epoch's partitions are read with."""
@@ -45,8 +49,8 @@ class ReadSettings:
     size: int
     prepare: Callable[[Any], Any]
     """It is applied to each sample before the next is read, which may reuse its memory."""
-    finish: Callable[[list[Any]], Any]
-    """It makes a chunk's content of its prepared samples."""
+    finish: Callable[[list[Any], int], Any] = _as_they_are
+    """It makes a chunk's content of its prepared samples, and is told the seed for that."""
 
 
 class Chunk(NamedTuple):
@@ -93,8 +97,9 @@ class Cursor:
                 self._advance()
                 if self._sample is _END:
                     landmarks[self._partition.seed, LAST] = sample_fingerprint([self._read, sample])
-            rng.seed_host(rng.derive(self._partition.seed, self._partition.cuts, self._read))
-            content = settings.finish(samples) if samples else None
+            seed = rng.derive(self._partition.seed, self._partition.cuts, self._read)
+            rng.seed_host(seed)
+            content = settings.finish(samples, seed) if samples else None
         if self._sample is _END:
             return Chunk(content, len(samples), None, landmarks)
         self._partition = self._partition._replace(
