@@ -12,7 +12,7 @@ import milepost as mp
 from milepost.data import generators
 from milepost.data.adapter import ResumableLoader
 from milepost.data.endless import open_training_data
-from tests.data.streams import Numbers, resumed, save
+from tests.data.streams import Numbers, Stateful, resumed, save
 from tests.ranks import run_ranks
 
 SHARED = np.random.default_rng(0)
@@ -101,6 +101,26 @@ class JitteredStream(IterableDataset):
 
     def __iter__(self):
         return map(self.transforms[0], range(12))
+
+
+class Seldom(Stateful):
+    """Its state leaves out a generator whose effect seldom shows."""
+
+    def __init__(self):
+        self.count, self.transforms = 300, [random.Random(0)]
+
+    def sample(self, number):
+        return number + 1000 * (self.transforms[0].random() < 0.05)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [2, 4])
+@pytest.mark.parametrize("stream", [JitteredStream, Seldom])
+def test_a_loader_resumes_those_of_a_stream(stream, stop, workers, tmp_path, caplog):
+    take(loader := mp.Loader(stream(), 3, workers=workers), stop)
+    save(loader, tmp_path)
+    assert take(resumed(mp.Loader(stream(), 3, workers=workers), tmp_path), 30) == take(loader, 30)
+    assert "exact" not in caplog.text
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,5 +1,12 @@
 """A Loader over a stream, in one process."""
 
+import collections
+import dataclasses
+import datetime
+import decimal
+import http
+import io
+import pathlib
 import random
 import threading
 import types
@@ -9,6 +16,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import milepost as mp
 from milepost.data.batches import sample_fingerprint
@@ -236,7 +244,7 @@ def test_a_loader_over_a_stream_has_no_length_and_is_true():
 
 class Objects(Stateful):
     def sample(self, number):
-        return types.SimpleNamespace(number=number)
+        return object()
 
 
 def test_what_cannot_work_is_refused_by_the_first_batch():
@@ -250,7 +258,7 @@ def test_what_cannot_work_is_refused_by_the_first_batch():
         "with shuffle=True": lambda: mp.Loader(Numbers(5), 2, buffer=3),
         "divided is for a stream": lambda: mp.Loader(range(5), 2, divided=True),
         "True, False or None": lambda: mp.Loader(Numbers(5), 2, divided="no"),
-        "can't hold a SimpleNamespace": lambda: mp.Loader(Objects(2), 2, shuffle=True),
+        "can't hold a object": lambda: mp.Loader(Objects(2), 2, shuffle=True),
     }.items():
         with pytest.raises(mp.UsageError, match=message):
             next(build())
@@ -273,6 +281,38 @@ def test_a_sample_comes_out_of_the_buffer_as_it_went_in():
     }
     assert repr(unpack(pack(sample))) == repr(sample)
     assert len(pack(torch.arange(10**5)[:2])) < 99
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    pair: Pair
+
+
+def test_objects_come_out_of_the_buffer_with_their_classes():
+    times = datetime.datetime.now(datetime.UTC), datetime.date.today(), datetime.timedelta(1, 2, 3)
+    pair = Pair(types.SimpleNamespace(path=pathlib.Path("a/b")), {http.HTTPStatus.OK.value})
+    sample = [Record(pair), times, decimal.Decimal("1.10"), http.HTTPStatus.OK]
+    assert repr(unpack(pack(sample))) == repr(sample)
+    packed = pack(Record(pair))
+    for other in (b"Absent", b"Packer"):  # The second exists, and is no dataclass.
+        with pytest.raises(mp.MismatchError, match="no such class"):
+            unpack(packed.replace(b"Record", other))
+
+
+@pytest.mark.parametrize(
+    "kind", ["RGB JPEG", "RGBA PNG", "P PNG", "P GIF", "1 PNG", "I;16 PNG", "F TIFF"]
+)
+def test_an_image_comes_out_of_the_buffer_as_it_went_in(kind):
+    mode, suffix = kind.split()
+    pixels = np.random.default_rng(0).integers(0, 255, (5, 7, 3), np.uint8)
+    image = Image.fromarray(pixels).convert("L" if mode == "I;16" else mode).convert(mode)
+    image.save(file := io.BytesIO(), suffix, **({"transparency": 0} if mode == "P" else {}))
+    again, image = unpack(pack(Image.open(file))), Image.open(file)
+    assert (again.mode, again.size, again.tobytes()) == (image.mode, image.size, image.tobytes())
+    assert again.convert("RGBA").tobytes() == image.convert("RGBA").tobytes()
 
 
 def test_samples_that_are_objects_are_told_apart():

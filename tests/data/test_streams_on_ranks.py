@@ -103,21 +103,59 @@ def test_on_other_numbers_of_ranks_no_sample_is_lost_or_repeated(tmp_path, sizes
         assert sorted(flat(*batches)) == list(range(101))
 
 
-def test_a_stream_that_the_user_has_divided_says_that_it_begins_again(tmp_path):
-    cases = [(ByRank(60), {})]
-    run_ranks(2, go_on, cases, tmp_path, 4)
-    results = run_ranks(3, with_messages, go_on, cases, tmp_path, None)
-    assert sorted(flat(*(batches for (batches,), _ in results))) == list(range(60))
-    assert results[0][1].count("takes it as divided already") == 1
-    assert "saved on 2 ranks, and there are 3 now. Each rank had a stream" in results[0][1]
+class OfFiles(Numbers):
+    def __init__(self, files):
+        self.files = files
+
+    def __iter__(self):
+        return (int(name) * 10 + line for name in self.files for line in range(10))
 
 
-def test_a_stream_that_divides_itself_only_on_more_ranks_begins_again(tmp_path):
-    cases = [(ByRank(60), {})]
-    run_ranks(1, go_on, cases, tmp_path, 4)
-    results = run_ranks(2, with_messages, go_on, cases, tmp_path, None)
+class Strided(Numbers):
+    def __init__(self, first, step):
+        self.first, self.step = first, step
+
+    def __iter__(self):
+        return iter(range(self.first, 90, self.step))
+
+
+def go_on_with_own_shares(folder, batches):
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    cases = [
+        (ByRank(90), {}),
+        (ByRank(90), SHUFFLED | {"workers": 2, "divided": True}),
+        (OfFiles(list("012345678")[rank::ranks]), {}),
+        (Strided(rank, ranks), SHUFFLED),
+    ]
+    return go_on(cases, folder, batches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(2, 3, 1), (1, 2, 3)])
+def test_other_ranks_take_over_a_stream_that_the_user_has_divided(tmp_path, sizes):
+    results = [
+        result
+        for size, batches in zip(sizes, (4, 3, None), strict=True)
+        for result in run_ranks(size, go_on_with_own_shares, tmp_path, batches)
+    ]
+    for batches in zip(*results, strict=True):
+        assert sorted(flat(*batches)) == list(range(90))
+
+
+class ByHiddenRank(Numbers):
+    def __iter__(self):
+        group = torch.distributed.group.WORLD
+        return iter(range(group.rank(), self.count, group.size()))
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (1, 2)])
+def test_a_share_that_cannot_be_taken_over_says_that_it_begins_again(tmp_path, sizes):
+    cases = [(ByHiddenRank(60), {})]
+    run_ranks(sizes[0], go_on, cases, tmp_path, 4)
+    results = run_ranks(sizes[1], with_messages, go_on, cases, tmp_path, None)
     assert sorted(flat(*(batches for (batches,), _ in results))) == list(range(60))
-    assert "now has a stream of its own, so the epoch begins again" in results[0][1]
+    assert results[0][1].count("takes it as divided already") == sizes[1] - 1
+    assert "the epoch begins again" in results[0][1]
 
 
 class AfterAHeader(ByRank):

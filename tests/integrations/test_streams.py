@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import random
 import types
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
+from PIL import Image
 
 import milepost as mp
 from milepost.data.adapter import ResumableLoader
@@ -262,6 +264,76 @@ def test_a_stream_that_is_split_by_node_is_not_divided_again(blocks):
     for epoch in zip(*by_rank, strict=True):
         assert sorted(flat(*epoch)) == EACH_ONCE
     assert "divided" not in messages[0]
+
+
+def go_on_with_split_streams(blocks, folder, batches):
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+    def split(stream):
+        return split_dataset_by_node(stream, rank, ranks) if ranks > 1 else stream
+
+    rows = datasets.Dataset.from_dict({"block": [[first] for first in EACH_ONCE]})
+    by_file, options = split(rows.to_iterable_dataset(6)), {"collate": first_tokens}
+    cases = [(split(blocks), {}), (by_file, SHUFFLED | {"workers": 2}), (Wrapper(by_file), {})]
+    return go_on([(stream, options | more) for stream, more in cases], folder, batches)
+
+
+@pytest.mark.parametrize("sizes", [(2, 3, 1), (1, 2, 2)])
+def test_a_stream_that_is_split_by_node_goes_on_with_other_ranks(blocks, tmp_path, sizes):
+    results = [
+        result
+        for size, batches in zip(sizes, (7, 6, None), strict=True)
+        for result in run_ranks(size, go_on_with_split_streams, blocks, tmp_path, batches)
+    ]
+    for batches in zip(*results, strict=True):
+        assert sorted(flat(*batches)) == EACH_ONCE
+
+
+class Building(torch.utils.data.IterableDataset):
+    """Builds its stream only when it is read."""
+
+    def __init__(self, build):
+        self.build = build
+
+    def __iter__(self):
+        yield from self.build()
+
+
+class BuildingShards(Building):
+    num_shards = 5
+
+    def shard(self, num_shards, index):
+        return Building(lambda: self.build().shard(num_shards, index))
+
+
+def test_samples_that_are_held_out_in_iter_are_the_same_with_workers(blocks):
+    for stream, expected in [
+        (Building(lambda: blocks.skip(30)), EACH_ONCE[30:]),
+        (Building(lambda: blocks.take(30)), EACH_ONCE[:30]),
+        (Building(lambda: itertools.islice(blocks, 30, None)), EACH_ONCE[30:]),
+        (Building(lambda: itertools.islice(blocks, 120)), EACH_ONCE[:120]),
+        (BuildingShards(lambda: blocks.skip(30)), EACH_ONCE[30:]),
+        (Building(lambda: Wrapper(blocks.shard(5, 0))), EACH_ONCE[:15]),
+    ]:
+        loader = mp.Loader(stream, 6, collate=first_tokens, workers=2)
+        assert flat(rest_of_epoch(loader)) == expected
+
+
+def test_a_split_by_node_that_would_leak_is_refused_in_iter_too(blocks):
+    stream = Building(lambda: split_dataset_by_node(blocks.skip(30), 0, 5))
+    with pytest.raises(mp.UsageError, match="held-out samples would be trained on"):
+        next(mp.Loader(stream, 6, collate=first_tokens, workers=2))
+
+
+def test_decoded_images_are_shuffled_and_resume(tmp_path):
+    rows = {"image": [Image.new("RGB", (3, 2), (shade, 0, 0)) for shade in range(40)]}
+
+    def shades(samples):
+        return torch.tensor([sample["image"].getpixel((0, 0))[0] for sample in samples])
+
+    stream = datasets.Dataset.from_dict(rows).to_iterable_dataset(2)
+    batches = assert_resumes(stream, tmp_path, [3], collate=shades, **SHUFFLED)
+    assert sorted(flat(batches[:7])) == list(range(40))
 
 
 def test_litdata_cannot_be_declared_divided(of_litdata):

@@ -46,7 +46,7 @@ class OwnGenerators:
         self._found: list[tuple[Any, int]] = []
         """Each generator, with a number that it shares with those that are in the same state."""
         self._searched_for: object = None
-        digests = [_digest(generator) for generator in find(*holders)]
+        digests = [digest_of(generator) for generator in find(*holders)]
         self.origin = rng.derive(*digests) if digests else 0
 
     def state(self) -> dict[str, int]:
@@ -94,17 +94,19 @@ class OwnGenerators:
         before, found = self._found, find(*self._holders)
         # Two that were seeded alike stay alike, as for the same crop of an image and of its mask.
         numbers: dict[int, int] = {}
-        self._found = [(one, numbers.setdefault(_digest(one), len(numbers))) for one in found]
+        self._found = [(one, numbers.setdefault(digest_of(one), len(numbers))) for one in found]
         return not {*map(id, found)} <= {id(generator) for generator, _ in before}
 
 
-def find(*holders: Any) -> list[Any]:
+def find(*holders: Any, besides: Iterable[Any] = ()) -> list[Any]:
     """Lists the generators that the holders can reach, nearest first, except for the global ones.
 
     The search follows attributes, short containers and closures. In code that isn't an installed
-    library's, it also follows class attributes and the global variables that a function names.
+    library's, it also follows class attributes and the global variables that a function names. It
+    doesn't enter the objects in `besides`.
     """
     seen = {id(random.random.__self__), id(np.random.rand.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
+    seen.update(map(id, besides))
     found, waiting = [], list(holders)
     for value in waiting:
         if id(value) in seen:
@@ -125,11 +127,11 @@ def rewind(found: list[Any], restore: Callable[[], None]) -> Callable[[], None]:
     """
     before = list(map(state_of, found))
     restore()
-    digests = list(map(_digest, found))
+    digests = list(map(digest_of, found))
 
     def finish() -> None:
         for generator, state, digest in zip(found, before, digests, strict=True):
-            if _digest(generator) == digest:
+            if digest_of(generator) == digest:
                 set_state(generator, state)
 
     return finish
@@ -172,7 +174,9 @@ def _seed(generator: Any, seed: int) -> None:
         bits.state = type(bits)(seed).state
 
 
-def _digest(generator: Any) -> int:
+def digest_of(generator: Any) -> int:
+    """Returns a hash of a generator's state."""
+
     def plain(state: Any) -> Any:
         if isinstance(state, dict):
             return list(map(plain, state.values()))

@@ -19,7 +19,6 @@ import torch
 from milepost.data import rng, set_epoch
 from milepost.data.batches import fingerprint
 from milepost.data.fetching import Fetcher, Request
-from milepost.data.generators import OwnGenerators
 from milepost.data.streams import StreamPosition
 from milepost.data.workers import in_workers
 from milepost.device import accelerator
@@ -66,10 +65,13 @@ class IndexedBatches:
         if self.sampler is None:
             self._require_a_batch(len(self.dataset))
 
-    @property
-    def own(self) -> OwnGenerators:
-        """The generators that the dataset and the collate function hold."""
-        return self.fetcher.own
+    def generator_origins(self) -> dict[str, Any]:
+        """Returns where the dataset's and the collate function's own generators began, if any."""
+        return self.fetcher.own.state()
+
+    def restore_origins(self, state: dict[str, Any]) -> None:
+        """Takes over what `generator_origins` added to a Loader's state."""
+        self.fetcher.own.restore(state)
 
     def count(self) -> int:
         """Returns the number of batches in an epoch. Raises TypeError for an unsized sampler."""

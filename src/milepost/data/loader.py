@@ -221,7 +221,7 @@ class Loader:
             **({"in_last_batch": True} if self._ending else {}),
             **({"stream": self._in_stream.state_dict()} if self._in_stream else {}),
             **({"order": self._order} if self._order else {}),
-            **self._source.own.state(),
+            **self._source.generator_origins(),
         }
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
@@ -273,7 +273,7 @@ class Loader:
         self._epoch, self._is_epoch_known = state["epoch"] - bool(self._ending), False
         self.position, self.seed, self._in_stream = state["position"], state["seed"], None
         self._order = state.get("order", "")
-        self._source.own.restore(state)
+        self._source.restore_origins(state)
         if "stream" in state:
             self._in_stream = position_on_rank(state["stream"], state.get("stream_of"), self._share)
             self.position = self.position if self._in_stream else 0

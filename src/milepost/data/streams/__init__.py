@@ -9,6 +9,7 @@ other ranks.
 - `reading` reads partitions, in workers or not, and finds their positions again.
 - `batching` shuffles and collates the samples, and keeps the ranks in step.
 - `kinds` and `datasets_library` know the libraries that streams come from.
+- `identity` lets a rank read on in a share that the user had given to another rank.
 - `packing` turns the shuffle buffer's samples into bytes that a checkpoint can hold.
 """
 

@@ -103,12 +103,28 @@ class StreamBatches:
         divided: bool | None,
     ) -> None:
         require_stream(stream)
-        self._kind, self.own = kind_of(stream), OwnGenerators(collate)
-        self._collate = functools.partial(_collated, collate, self.own)
+        self._kind, self._own = kind_of(stream), OwnGenerators(collate)
+        self._collate = functools.partial(_collated, collate, self._own)
         self._buffer, self._workers = buffer, workers
         self._drop_last, self._seed_samples = drop_last, seed_samples
         self._divider = Divider(self._kind, workers, divided)
         self._has_reported_tail = False
+
+    def generator_origins(self) -> dict[str, Any]:
+        """Returns where the stream's and the collate function's own generators began, if any."""
+        starts = {"share": distributed.share(), "states": self._kind.starts}
+        return self._own.state() | ({"starts": starts} if self._kind.starts else {})
+
+    def restore_origins(self, state: dict[str, Any]) -> None:
+        """Takes over what `generator_origins` added to a Loader's state."""
+        self._own.restore(state)
+        # The user may have seeded the stream by its rank, so another rank's states aren't taken.
+        if (starts := state.get("starts")) and tuple(starts["share"]) == distributed.share():
+            saved, own = (
+                list(map(type, states)) for states in (starts["states"], self._kind.starts)
+            )
+            if saved == own:
+                self._kind.starts = starts["states"]
 
     def confirm_position(
         self, position: StreamPosition | None, epoch: int, seed: int, ranks: distributed.Ranks

@@ -6,7 +6,11 @@ dividing would change. Nothing here imports the library.
 
 from __future__ import annotations
 
+import dataclasses
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -63,6 +67,39 @@ def nodes_of(stream: Any) -> int:
     """Returns between how many nodes `split_dataset_by_node` has divided the stream, or 1."""
     split = getattr(stream, "_distributed", None)
     return int(split.world_size) if split else 1
+
+
+def split_of(stream: Any) -> tuple[Any, ...]:
+    """Returns the arguments with which the stream was split by node, or none."""
+    return dataclasses.astuple(stream._distributed) if stream._distributed else ()
+
+
+def set_split(stream: Any, split: tuple[Any, ...]) -> None:
+    """Splits a stream in place as `split_of` says, whichever way it was split before."""
+    settings = sys.modules["datasets.iterable_dataset"].DistributedConfig
+    stream._distributed = settings(*split) if split else None
+
+
+@contextmanager
+def noting_passes() -> Iterator[list[Any]]:
+    """Lists the streams that this thread begins to read in a block, wherever they were built."""
+    opened: list[Any] = []
+    kind: Any = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    if kind is None:
+        yield opened
+        return
+    original, thread = kind._prepare_ex_iterable_for_iteration, threading.get_ident()
+
+    def prepare(stream: Any, *arguments: Any, **keywords: Any) -> Any:
+        if threading.get_ident() == thread:
+            opened.append(stream)
+        return original(stream, *arguments, **keywords)
+
+    kind._prepare_ex_iterable_for_iteration = prepare
+    try:
+        yield opened
+    finally:
+        kind._prepare_ex_iterable_for_iteration = original
 
 
 def dataset_of(source: Any) -> Any:

@@ -7,9 +7,12 @@ Where nothing says so, the first samples are compared to find out.
 from __future__ import annotations
 
 import dataclasses
+import sys
 
 from milepost.data import rng
 from milepost.data.batches import sample_fingerprint
+from milepost.data.streams import datasets_library
+from milepost.data.streams.identity import identity_of
 from milepost.data.streams.kinds import Stream
 from milepost.data.streams.reading import LAST, Cursor, Landmarks, ReadSettings
 from milepost.data.streams.sharding import (
@@ -41,12 +44,15 @@ class Divider:
         self._kind, self._workers, self._divided = kind, workers, divided
         self._is_repeatable: bool | None = None
         """Whether the stream begins alike each time. None until that has mattered."""
-        self._is_first_epoch = True
+        self._is_first_epoch, self._has_advised = True, False
 
     def first_position(
         self, settings: ReadSettings, share: Share, ranks: distributed.Ranks
     ) -> StreamPosition:
         """Returns the position, and with it the partitions, at which this rank begins an epoch."""
+        may_build_one = self._kind.may_ask_for_its_worker and "datasets" in sys.modules
+        if may_build_one and (self._workers > 1 or share.total > 1):
+            self._repeats(settings)  # Reading it also shows the streams that its __iter__ builds.
         is_own = self._is_divided(settings, share.total, ranks)
         is_first, self._is_first_epoch = self._is_first_epoch, False
         if is_own and self._known(share.total) is None and is_first and ranks.is_rank_zero:
@@ -70,21 +76,33 @@ class Divider:
         # Workers that take turns at one partition must all read the same samples in it.
         if self._workers >= 2 * len(partitions) and self._repeats(settings):
             partitions = among_workers(partitions, self._workers, share.size)
-        return StreamPosition((share.number, share.total), tuple(partitions), is_ranks_own=is_own)
+        return StreamPosition(
+            (share.number, share.total),
+            tuple(partitions),
+            is_ranks_own=is_own,
+            identity=identity_of(self._kind.stream),
+        )
 
     def taken_over(
         self, position: StreamPosition, settings: ReadSettings, ranks: distributed.Ranks
     ) -> StreamPosition | None:
         """Confirms a position that was made from another number of ranks.
 
-        A stream that was whole on one rank may divide itself on several. The result is then None,
-        with a warning, and the epoch begins again.
+        Where the user divides the stream, now or then, each partition is read under the identity
+        that it began with. If that doesn't give its samples again, the result is None, with a
+        warning, and the epoch begins again.
         """
+        is_found = True
         if self._is_divided(settings, position.share[1], ranks):
+            partitions = tuple(each.posing(position.identity) for each in position.partitions)
+            position, is_found = position._replace(partitions=partitions), bool(position.identity)
+        posed = (each for each in position.partitions if each.posed)
+        if not all(ranks.exchange(is_found and all(_is_found(settings, each) for each in posed))):
             if ranks.is_rank_zero:
                 logger.inexact(
-                    "Each rank now has a stream of its own, so the epoch begins again, and repeats "
-                    "the samples that it gave."
+                    "The stream divides itself between the ranks in a way that others can't take "
+                    "over, so the epoch begins again, and repeats the samples that it gave. Give "
+                    "the Loader the whole stream to avoid that."
                 )
             return None
         if ranks.is_rank_zero:
@@ -145,7 +163,12 @@ class Divider:
     def _repeats(self, settings: ReadSettings) -> bool:
         if self._is_repeatable is None:
             whole = self._whole(settings)
-            self._is_repeatable = _opening(settings, whole) == _opening(settings, whole)
+            first = _opening(settings, whole)
+            # By now the library has been imported, even if the stream's __iter__ does that.
+            with datasets_library.noting_passes() as opened:
+                self._is_repeatable = first == _opening(settings, whole)
+            for inner in opened if self._kind.may_ask_for_its_worker else ():
+                self._kind.allow_for(inner)
             if not self._is_repeatable:
                 logger.inexact(
                     "The stream begins differently each time, so it can't be resumed exactly, and "
@@ -160,11 +183,36 @@ class Divider:
 
     def _by_worker(self, settings: ReadSettings) -> list[Partition]:
         """Returns a partition for each worker if the stream divides itself, and else one."""
-        whole, count = self._whole(settings), min(self._workers, self._kind.most_workers)
+        whole, count = self._whole(settings), self._workers
         if not whole.worker or count < 2 or not self._repeats(settings):
+            return [whole]
+        # The library would give each worker other files, and whatever the user's class counts, as
+        # in holding out the first samples, it would then count anew in each worker.
+        if self._kind.reads_datasets:
+            if not self._has_advised:
+                self._has_advised = True
+                logger.notice(
+                    "The stream (a %s) reads one of the datasets library, and doesn't say how it "
+                    "may be divided, so each worker reads all of it. For speed, give it num_shards "
+                    "and shard(num_shards, index), and hold out samples by file.",
+                    type(self._kind.stream).__name__,
+                )
             return [whole]
         told = [whole._replace(worker=(number, count)) for number in range(count)]
         return [whole] if _opening(settings, told[0]) == _opening(settings, told[1]) else told
+
+
+def _is_found(settings: ReadSettings, partition: Partition) -> bool:
+    """Says whether a partition begins under its identity as it did on the rank that had it."""
+    if partition.early is None:
+        return True
+    number, mark = partition.early
+    probe = dataclasses.replace(settings, size=number + 1, prepare=type)
+    try:
+        chunk = Cursor(probe, partition._replace(read=0, cuts=())).take()
+    except Exception:  # Its files may have moved. Any other error comes again in the new epoch.
+        return False
+    return chunk.landmarks.get((partition.seed, number)) == mark
 
 
 def _opening(settings: ReadSettings, partition: Partition) -> tuple[str, ...]:

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from milepost.data import generators
 from milepost.data.batches import leaves
-from milepost.data.streams import datasets_library
+from milepost.data.streams import datasets_library, identity
 from milepost.errors import UsageError, require
 from milepost.log import Logger
 
@@ -74,20 +75,22 @@ class Stream:
         self.has_state = hasattr(stream, "load_state_dict") and _needs_no_argument(
             getattr(stream, "state_dict", None)
         )
-        self.most_workers = sys.maxsize
-        """The most workers between which it can divide itself."""
+        self.reads_datasets = False
+        """Whether it is, or is known to read, a stream of the `datasets` library."""
         for inner in datasets_library.streams_in(stream):
-            self._allow_for(inner)
+            self.allow_for(inner)
+        self.starts = list(map(generators.state_of, self._generators(stream)))
+        """The states in which each copy's own generators begin. A resume replaces them."""
 
     def is_divided_into(self, shares: int) -> bool | None:
         """Says whether it is already one of that many ranks' shares, or None if it can't tell."""
         return None
 
-    def open(self, shard: tuple[int, int] | None) -> Any:
+    def open(self, shard: tuple[int, int] | None, posed: bytes) -> Any:
         """Returns a copy to read, so that the user's own object is never moved.
 
-        With a `shard`, which is an index and a count, the copy has only that part. Raises
-        UsageError if the stream can't be copied.
+        With a `shard`, which is an index and a count, the copy has only that part. It takes on the
+        identity `posed`, unless that is empty. Raises UsageError if the stream can't be copied.
         """
         # A deep copy would read a mapped file into memory.
         held = leaves(getattr(self.stream, "__dict__", {}))
@@ -99,7 +102,24 @@ class Stream:
                 f"A Loader reads copies of its stream, and this {type(self.stream).__name__} can't "
                 f"be copied: {error}. Open files and connections in its __iter__."
             ) from error
+        for generator, state in zip(self.generators_of(twin), self.starts, strict=False):
+            if generator is not None:
+                generators.set_state(generator, state)
+        if posed:
+            identity.take_on(twin, posed)
         return self._shard(twin, *shard) if shard else twin
+
+    def generators_of(self, twin: Any) -> list[Any]:
+        """Lists a copy's generators, with None for each that it shares, such as a global one."""
+        if not self.starts:
+            return []
+        shared = {*map(id, self._generators(self.stream))}
+        return [None if id(one) in shared else one for one in self._generators(twin)]
+
+    def _generators(self, stream: Any) -> list[Any]:
+        # The generators inside a library's stream are covered by its own seeds and state.
+        inner = datasets_library.streams_in(stream) if self.may_ask_for_its_worker else [stream]
+        return generators.find(stream, besides=inner)
 
     def state_of(self, twin: Any) -> Any:
         """Returns the state of a copy that `open` made, for `seek`."""
@@ -113,21 +133,20 @@ class Stream:
     def _shard(self, twin: Any, index: int, count: int) -> Any:
         return twin.shard(num_shards=count, index=index)
 
-    def _allow_for(self, inner: Any) -> None:
-        """Applies the limits of a `datasets` stream that this one is, or holds."""
-        # It divides its files between the workers, and a loop would spin in one that gets none.
-        self.most_workers = min(self.most_workers, inner.num_shards)
+    def allow_for(self, inner: Any) -> None:
+        """Applies the limits of a `datasets` stream that this one is, holds or reads."""
+        self.reads_datasets = True
         if datasets_library.renumbers(inner):
-            self.shards = self.most_workers = 1
+            self.shards = 1
         require(
             not datasets_library.is_renumbered_by_node(inner),
             "The stream is split by node after skip, take or with_indices, which would then count "
             "within each node's files, so held-out samples would be trained on. Leave "
             "split_dataset_by_node out, and the Loader divides it safely.",
         )
-        if generators := datasets_library.shuffle_generators(inner):
+        if shuffles := datasets_library.shuffle_generators(inner):
             require(
-                not any(map(datasets_library.is_unseeded, generators)),
+                not any(map(datasets_library.is_unseeded, shuffles)),
                 f"The stream is shuffled without a seed, so it can't be resumed. {_SHUFFLE_HERE}",
             )
             if self.has_state:
@@ -160,8 +179,8 @@ class LitDataStream(Stream):
     def is_divided_into(self, shares: int) -> bool:
         return False
 
-    def open(self, shard: tuple[int, int] | None) -> Any:
-        return super().open(shard or (0, 1))
+    def open(self, shard: tuple[int, int] | None, posed: bytes) -> Any:
+        return super().open(shard or (0, 1), posed)
 
     def state_of(self, twin: Any) -> Any:
         return None

@@ -3,25 +3,36 @@
 A shuffle buffer holds its samples in this form, so that a save only has to join them.
 """
 
+import dataclasses
+import datetime
+import functools
+import importlib
 import json
 import struct
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from milepost.errors import UsageError
+from milepost.errors import MismatchError, UsageError
 
 _PLAIN = frozenset([str, int, float, bool, type(None)])
+_TIMES = (datetime.datetime, datetime.date, datetime.time)
 _LENGTH = struct.Struct("<Q")
 
 
 def pack(sample: Any) -> bytes:
     """Returns a sample as the length of a JSON outline, that outline, and the raw data in it.
 
-    Raises UsageError for anything but tensors, arrays, bytes, text and numbers, in dicts, lists and
-    tuples.
+    Raises UsageError for anything but tensors, arrays, PIL images, bytes, text, numbers, paths,
+    times and enums, in dicts, lists, tuples, sets and dataclasses.
     """
     data = bytearray()
 
@@ -34,7 +45,7 @@ def pack(sample: Any) -> bytes:
         kind = type(value)
         if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
             return value
-        if kind in (list, tuple):
+        if kind in (list, tuple, set):
             return {kind.__name__: list(map(outline, value))}
         if isinstance(value, Mapping):
             return {"dict": [[outline(key), outline(item)] for key, item in value.items()]}
@@ -47,10 +58,20 @@ def pack(sample: Any) -> bytes:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OVT":
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             return {tag: [value.dtype.str, value.shape, span(value.tobytes())]}
+        if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+            pixels, info = span(value.tobytes()), []
+            for key, item in value.info.items():  # It has the transparency and the orientation.
+                with suppress(UsageError):
+                    info.append([outline(key), outline(item)])
+            palette = value.palette and [value.getpalette(value.palette.mode), value.palette.mode]
+            return {"image": [value.mode, value.size, pixels, palette, {"dict": info}]}
+        name = kind.__module__, kind.__qualname__
+        if (content := _content(value)) is not None and _class(*name) is kind:
+            return {"object": [*name, outline(content)]}
         raise UsageError(
             f"A shuffle buffer is saved in checkpoints, and can't hold a {kind.__name__}. Have the "
-            "stream give tensors, arrays, bytes, text and numbers, in dicts, lists and tuples. "
-            "The Loader's collate can make anything else of them."
+            "stream give tensors, arrays, images, bytes, text and numbers, in dicts, lists, tuples "
+            "and a module's dataclasses. The Loader's collate can make anything else of them."
         )
 
     text = json.dumps(outline(sample), separators=(",", ":")).encode()
@@ -64,8 +85,19 @@ def unpack(packed: bytes) -> Any:
 
     def build(node: dict[str, Any]) -> Any:
         ((tag, content),) = node.items()
-        if tag in ("list", "tuple", "dict"):
-            return {"list": list, "tuple": tuple, "dict": dict}[tag](content)
+        if tag in ("list", "tuple", "set", "dict"):
+            return {"list": list, "tuple": tuple, "set": set, "dict": dict}[tag](content)
+        if tag == "object":
+            return _instance(*content)
+        if tag == "image":
+            mode, size, span, palette, info = content
+            image = importlib.import_module("PIL.Image").frombytes(
+                mode, size, bytes(data[slice(*span)])
+            )
+            if palette:
+                image.putpalette(*palette)
+            image.info = info
+            return image
         if tag == "bytes":
             return bytes(data[slice(*content)])
         dtype, shape, span = content
@@ -78,3 +110,49 @@ def unpack(packed: bytes) -> Any:
         return array if tag == "array" else array[()]
 
     return json.loads(packed[_LENGTH.size : start], object_hook=build)
+
+
+def _content(value: Any) -> Any:
+    """Returns what `_instance` makes the value of again, or None for a class that it can't."""
+    if isinstance(value, Enum):
+        return [value.value]
+    if isinstance(value, PurePath | Decimal):
+        return [str(value)]
+    if type(value) is datetime.timedelta:
+        return [value.days, value.seconds, value.microseconds]
+    if type(value) in _TIMES:
+        return value.isoformat()
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return list(value)
+    if dataclasses.is_dataclass(type(value)) or type(value) is SimpleNamespace:
+        if hasattr(value, "__dict__"):
+            return vars(value)
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _class(module: str, name: str) -> Any:
+    """Finds a class in a module that has been imported already, or returns None."""
+    # A spawned worker knows the script by another name.
+    found = sys.modules.get("__main__" if module == "__mp_main__" else module)
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), found)
+
+
+def _instance(module: str, name: str, content: Any) -> Any:
+    """Calls only the kinds of class that `_content` knows, since a checkpoint names them."""
+    if isinstance(kind := _class(module, name), type):
+        if kind in _TIMES:
+            return kind.fromisoformat(content)
+        if issubclass(kind, Enum | PurePath | Decimal) or kind is datetime.timedelta:
+            return kind(*content)
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return tuple.__new__(kind, content)
+        if dataclasses.is_dataclass(kind) or kind is SimpleNamespace:
+            value = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+            for field, item in content.items():
+                object.__setattr__(value, field, item)
+            return value
+    raise MismatchError(
+        f"The saved shuffle buffer holds a {module}.{name}, and the program has no such class. "
+        "Import it under that name before you resume."
+    )

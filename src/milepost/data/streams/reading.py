@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from milepost.data import rng, set_epoch
+from milepost.data import generators, rng, set_epoch
 from milepost.data.batches import sample_fingerprint
+from milepost.data.streams.identity import posing
 from milepost.data.streams.kinds import Stream, generator_states
 from milepost.data.streams.sharding import Partition
 from milepost.data.workers import in_workers
@@ -31,6 +32,8 @@ Landmarks = dict[tuple[int, int], str]
 They are of the samples at powers of two, and of the last one under `LAST`.
 """
 LAST = -1
+_EARLY = 128
+"""A partition keeps the last of its landmarks up to this number."""
 
 
 def _as_they_are(samples: list[Any], seed: int) -> list[Any]:
@@ -102,10 +105,13 @@ class Cursor:
             content = settings.finish(samples, seed) if samples else None
         if self._sample is _END:
             return Chunk(content, len(samples), None, landmarks)
+        early = [(number, mark) for (_, number), mark in landmarks.items() if number <= _EARLY]
         self._partition = self._partition._replace(
+            early=max(early, default=self._partition.early),
             read=self._read,
             own=own,
             upcoming=self._upcoming(),
+            held=self._held(),
             drew_at=self._drew_at,
             draws=self._draws,
         )
@@ -118,7 +124,11 @@ class Cursor:
         if self._kind.has_state:
             with suppress(Exception):  # If reading it again fails too, that is the error to see.
                 self._open(at_saved_state=True)
-                if self._upcoming() == partition.upcoming and self._draws in ("", partition.draws):
+                is_alike = self._draws in ("", partition.draws) and partition.held in (
+                    (),
+                    self._held(),
+                )
+                if is_alike and self._upcoming() == partition.upcoming:
                     self._draws = partition.draws
                     return
             why = "has a state_dict that leaves something out, or draws random numbers in batches"
@@ -142,7 +152,8 @@ class Cursor:
     def _open(self, *, at_saved_state: bool = False) -> None:
         partition = self._partition
         self._seed_for(0)
-        self._stream = self._kind.open(partition.shard)
+        self._stream = self._kind.open(partition.shard, partition.posed)
+        self._generators = self._kind.generators_of(self._stream) if self._kind.has_state else []
         self._tell_worker()
         set_epoch.tell(set_epoch.listeners(self._stream), self._settings.epoch, again=True)
         self._read, self._drew_at = (
@@ -177,6 +188,9 @@ class Cursor:
             return ""
         return sample_fingerprint([self._sample, generator_states(self._stream)])
 
+    def _held(self) -> tuple[int, ...]:
+        return tuple(generators.digest_of(one) for one in self._generators if one is not None)
+
     def _tell_worker(self) -> None:
         """Has `get_worker_info` give the partition's worker, whichever process reads it."""
         base_seed = self._settings.seed >> 33  # NumPy takes no more than 32 bits.
@@ -187,6 +201,7 @@ class Cursor:
         with (
             rng.isolated(self._partition.seed, self._partition.read),
             private.keeping_worker_info(),
+            posing(self._partition.posed),
         ):
             self._tell_worker()
             yield

@@ -57,6 +57,12 @@ class Partition(NamedTuple):
     """The last sample, up to the next one, for which the stream drew random numbers."""
     draws: str = ""
     """A digest of those numbers."""
+    held: tuple[int, ...] = ()
+    """Digests of the stream's own generators, which its `state_dict` may leave out."""
+    posed: bytes = b""
+    """The identity that the stream takes on, if this was another rank's own share."""
+    early: tuple[int, str] | None = None
+    """The number and the fingerprint of an early sample, which show that it has that identity."""
 
     def keeps(self, index: int) -> bool:
         """Says whether the sample with that index in the shard belongs to this partition."""
@@ -66,6 +72,10 @@ class Partition(NamedTuple):
                 return False
             index = rounds * (high - low) + rest - low
         return True
+
+    def posing(self, identity: bytes) -> Partition:
+        """Returns the partition that is read under this identity, unless it has one already."""
+        return self._replace(posed=self.posed or identity)
 
     def cut(self, cut: Cut) -> Partition:
         """Returns the partition that has only those of these samples that pass the cut."""
@@ -114,9 +124,11 @@ class StreamPosition(NamedTuple):
     """The partitions that have samples left."""
     buffer: tuple[bytes, ...] = ()
     is_ranks_own: bool = False
-    """The user has divided the stream, so no other rank can read these partitions."""
+    """The user has divided the stream, so other ranks need `identity` to read these partitions."""
     is_taken_over: bool = False
     """It was made from another number of ranks, and nothing has been drawn since."""
+    identity: bytes = b""
+    """What made the stream this rank's when the epoch began. See the module of that name."""
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position as plain values and two tensors."""
@@ -126,6 +138,7 @@ class StreamPosition(NamedTuple):
             "share": self.share,
             "is_ranks_own": self.is_ranks_own,
             "is_taken_over": self.is_taken_over,
+            "identity": self.identity,
             "lanes": [x._asdict() | {"cuts": list(map(tuple, x.cuts))} for x in self.partitions],
             "buffer": torch.from_numpy(data),
             "sizes": torch.tensor(list(map(len, self.buffer)), dtype=torch.int64),
@@ -142,6 +155,7 @@ class StreamPosition(NamedTuple):
             tuple(data[start:end].tobytes() for start, end in itertools.pairwise(ends)),
             state["is_ranks_own"],
             state["is_taken_over"],
+            state.get("identity", b""),
         )
 
 
@@ -183,9 +197,9 @@ def position_on_rank(
                 "rank has to save and load its own, as it does through a Checkpointer."
             )
         return StreamPosition.from_state_dict(saved_by(share.number))
-    if own["is_ranks_own"] or (saved_by is None and before[1] > 1):
+    if (own["is_ranks_own"] and not own.get("identity")) or (saved_by is None and before[1] > 1):
         why = "Each rank had a stream of its own"
-        if not own["is_ranks_own"]:
+        if saved_by is None:
             why = "Each rank has loaded just one of the saved positions"
         if share.number == 0:
             logger.inexact(
@@ -197,7 +211,10 @@ def position_on_rank(
     buffer: list[bytes] = []
     for number, cut in share.of(before[1]):
         theirs = StreamPosition.from_state_dict(saved_by(number) if saved_by else own)
-        partitions += [partition.cut(cut) for partition in theirs.partitions]
+        posed = theirs.identity if theirs.is_ranks_own else b""
+        partitions += [partition.posing(posed).cut(cut) for partition in theirs.partitions]
         low, high = (len(theirs.buffer) * bound // cut.period for bound in cut[1:])
         buffer += theirs.buffer[low:high]
-    return StreamPosition(now, tuple(partitions), tuple(buffer), is_taken_over=True)
+    return StreamPosition(
+        now, tuple(partitions), tuple(buffer), is_taken_over=True, identity=own.get("identity", b"")
+    )
