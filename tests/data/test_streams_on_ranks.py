@@ -2,6 +2,7 @@
 
 import logging
 import logging.handlers
+from fractions import Fraction
 
 import pytest
 import torch
@@ -140,6 +141,35 @@ def test_other_ranks_take_over_a_stream_that_the_user_has_divided(tmp_path, size
     ]
     for batches in zip(*results, strict=True):
         assert sorted(flat(*batches)) == list(range(90))
+
+
+def take_and_save(stream, folder, collate):
+    next(loader := mp.Loader(stream, 8, collate=collate))
+    save(loader, folder)
+
+
+def numbers_of(samples):
+    return torch.tensor(list(map(int, samples)))
+
+
+class Unpackable(ByRank):
+    def __iter__(self):
+        return map(Fraction, super().__iter__())
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [(ByRank, [8] * 5), (Unpackable, [8] * 4 + [4] * 2)])
+def test_the_shares_of_several_ranks_fill_whole_batches_if_they_can(tmp_path, kind, sizes):
+    run_ranks(2, take_and_save, kind(48), tmp_path, numbers_of)
+    ((batches, again),) = run_ranks(1, resume_twice, kind(48), {"collate": numbers_of}, tmp_path)
+    assert (list(map(len, batches)), sorted(flat(batches))) == (sizes, list(range(8, 48)))
+    assert again == batches[2:]
+
+
+def resume_twice(stream, options, folder):
+    loader, again = (resumed(mp.Loader(stream, 8, **options), folder) for _ in range(2))
+    first = take(loader, 2)
+    again.load_state_dict(loader.state_dict())
+    return first + rest_of_epoch(loader), rest_of_epoch(again)
 
 
 class ByHiddenRank(Numbers):

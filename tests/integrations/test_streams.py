@@ -124,6 +124,20 @@ def test_randomness_that_a_resume_cannot_repeat_is_replayed(blocks, tmp_path, is
     assert_resumes(stream, tmp_path, steps=range(1, 9))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_generator_in_a_map_s_closure_resumes(blocks, tmp_path, workers):
+    def build():
+        own = np.random.default_rng()
+        noisy = blocks.map(lambda x: {"block": [x["block"][0] + 1000 * (own.random() < 0.1)]})
+        return mp.Loader(noisy, 6, collate=first_tokens, workers=workers)
+
+    before = take(loader := build(), 7)
+    save(loader, tmp_path)
+    after = take(loader, 53)
+    assert take(resumed(build(), tmp_path), 53) == after
+    assert sorted(flat(before, after[:23])) != sorted(flat(after[23:]))
+
+
 def test_a_split_by_index_is_the_same_with_workers(blocks):
     held_out = blocks.filter(lambda _, index: index % 7 == 0, with_indices=True)
     loader = mp.Loader(held_out, 6, collate=first_tokens, workers=2)

@@ -79,7 +79,7 @@ class OwnGenerators:
     def seed(self, seed: int) -> None:
         """Seeds each generator from this number and `origin`."""
         for generator, number in self._found:
-            _seed(generator, rng.derive(seed, self.origin, number))
+            seed_one(generator, rng.derive(seed, self.origin, number))
 
     def _lend(self, load: Callable[[], Result]) -> Result:
         before = [(generator, state_of(generator)) for generator, _ in self._found]
@@ -156,7 +156,8 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _seed(generator: Any, seed: int) -> None:
+def seed_one(generator: Any, seed: int) -> None:
+    """Seeds a generator of any kind in place."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, random.Random):

@@ -219,7 +219,7 @@ class StreamBatches:
         self, settings: ReadSettings, position: StreamPosition, seen: Landmarks
     ) -> Iterator[StreamBatch]:
         """Yields this rank's batches, and adds the landmarks that it passes to `seen`."""
-        is_buffered = bool(self._buffer or position.buffer)
+        is_buffered = bool(self._buffer or position.buffer or position.is_merged)
         batches = (self._shuffled if is_buffered else self._in_order)(settings, position, seen)
         return (x for x in batches if x.examples == settings.size or not self._drop_last)
 
@@ -260,7 +260,11 @@ class StreamBatches:
                 len(buffer),
             )
             chance = random.Random(rng.derive(*keys))
-            chosen = [_draw_from(buffer, chance) for _ in range(min(settings.size, len(buffer)))]
+            count = min(settings.size, len(buffer))
+            if position.is_merged and not self._buffer:
+                chosen, buffer = buffer[:count], buffer[count:]
+            else:
+                chosen = [_draw_from(buffer, chance) for _ in range(count)]
             with rng.isolated(*keys, "collate"):
                 batch = self._collate(list(map(unpack, chosen)), rng.derive(*keys))
             after = position._replace(partitions=tuple(partitions.values()), buffer=tuple(buffer))

@@ -114,6 +114,12 @@ def shuffle_generators(source: Any) -> list[Any]:
     return [buffer.generator.bit_generator for buffer in buffers]
 
 
+def library_generators(source: Any) -> list[Any]:
+    """Returns the generators of the library's own steps, which a stream's seeds and state cover."""
+    steps = (step for stream in streams_in(source) for step in _steps(stream))
+    return [getattr(step, "generator", None) for step in steps]
+
+
 def is_unseeded(generator: Any) -> bool:
     """Says whether a bit generator got no seed, which shows in its 128 bits from the system."""
     seed = getattr(generator.seed_seq, "entropy", 0)

@@ -14,6 +14,7 @@ from milepost.data.batches import sample_fingerprint
 from milepost.data.streams import datasets_library
 from milepost.data.streams.identity import identity_of
 from milepost.data.streams.kinds import Stream
+from milepost.data.streams.packing import pack, unpack
 from milepost.data.streams.reading import LAST, Cursor, Landmarks, ReadSettings
 from milepost.data.streams.sharding import (
     Partition,
@@ -22,7 +23,7 @@ from milepost.data.streams.sharding import (
     among_workers,
     count_groups,
 )
-from milepost.errors import require
+from milepost.errors import UsageError, require
 from milepost.log import Logger
 from milepost.runtime import distributed
 
@@ -107,7 +108,10 @@ class Divider:
             return None
         if ranks.is_rank_zero:
             logger.info("On these ranks, the stream's remaining samples come in another order.")
-        return position._replace(is_taken_over=False)
+        is_merged = len(position.partitions) > 1 and _can_be_packed(
+            settings, position.partitions[0]
+        )
+        return position._replace(is_taken_over=False, is_merged=is_merged)
 
     def compare(self, seen: Landmarks, position: StreamPosition, ranks: distributed.Ranks) -> None:
         """Raises UsageError if the samples so far show that the stream was divided wrongly.
@@ -213,6 +217,17 @@ def _is_found(settings: ReadSettings, partition: Partition) -> bool:
     except Exception:  # Its files may have moved. Any other error comes again in the new epoch.
         return False
     return chunk.landmarks.get((partition.seed, number)) == mark
+
+
+def _can_be_packed(settings: ReadSettings, partition: Partition) -> bool:
+    """Says whether a partition's first sample would come out of a buffer with its own class."""
+    probe = dataclasses.replace(
+        settings, size=1, prepare=lambda x: type(unpack(pack(x))) is type(x)
+    )
+    try:
+        return all(Cursor(probe, partition._replace(read=0, cuts=())).take().content or ())
+    except UsageError:
+        return False
 
 
 def _opening(settings: ReadSettings, partition: Partition) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from milepost.data import generators
+from milepost.data import generators, rng
 from milepost.data.batches import leaves
 from milepost.data.streams import datasets_library, identity
 from milepost.errors import UsageError, require
@@ -79,8 +79,8 @@ class Stream:
         """Whether it is, or is known to read, a stream of the `datasets` library."""
         for inner in datasets_library.streams_in(stream):
             self.allow_for(inner)
-        self.starts = list(map(generators.state_of, self._generators(stream)))
-        """The states in which each copy's own generators begin. A resume replaces them."""
+        self.starts = list(map(generators.state_of, _own_generators(stream)))
+        """The states in which the stream's own generators begin. A resume replaces them."""
 
     def is_divided_into(self, shares: int) -> bool | None:
         """Says whether it is already one of that many ranks' shares, or None if it can't tell."""
@@ -102,24 +102,27 @@ class Stream:
                 f"A Loader reads copies of its stream, and this {type(self.stream).__name__} can't "
                 f"be copied: {error}. Open files and connections in its __iter__."
             ) from error
-        for generator, state in zip(self.generators_of(twin), self.starts, strict=False):
-            if generator is not None:
-                generators.set_state(generator, state)
         if posed:
             identity.take_on(twin, posed)
         return self._shard(twin, *shard) if shard else twin
 
-    def generators_of(self, twin: Any) -> list[Any]:
-        """Lists a copy's generators, with None for each that it shares, such as a global one."""
-        if not self.starts:
-            return []
-        shared = {*map(id, self._generators(self.stream))}
-        return [None if id(one) in shared else one for one in self._generators(twin)]
+    def start_generators(self, twin: Any, seed: int) -> list[Any]:
+        """Sets a new copy's own generators for the start of a pass, and returns them.
 
-    def _generators(self, stream: Any) -> list[Any]:
-        # The generators inside a library's stream are covered by its own seeds and state.
-        inner = datasets_library.streams_in(stream) if self.may_ask_for_its_worker else [stream]
-        return generators.find(stream, besides=inner)
+        Those that were copied begin as in the user's stream, since they may choose a split. The
+        `shared` ones would have run on from the last pass, so they get the epoch's seed.
+        """
+        found = _own_generators(twin) if self.starts else []
+        shared = {*map(id, self.shared())}
+        for generator, state in zip(found, self.starts, strict=False):
+            generators.set_state(generator, state)
+            if id(generator) in shared:
+                generators.seed_one(generator, rng.derive(seed, generators.digest_of(generator)))
+        return found
+
+    def shared(self) -> list[Any]:
+        """Lists the user's generators. Copies share those in closures and global variables."""
+        return _own_generators(self.stream) if self.starts else []
 
     def state_of(self, twin: Any) -> Any:
         """Returns the state of a copy that `open` made, for `seek`."""
@@ -209,6 +212,10 @@ def generator_states(stream: Any) -> list[Any]:
         elif isinstance(value, torch.Generator):
             states.append(value.get_state())
     return states
+
+
+def _own_generators(stream: Any) -> list[Any]:
+    return generators.find(stream, besides=datasets_library.library_generators(stream))
 
 
 def _needs_no_argument(method: Any) -> bool:

@@ -77,6 +77,9 @@ class Cursor:
         self._settings, self._kind, self._partition = settings, settings.kind, partition
         self._stream: Any = None
         self._draws = ""
+        self._shared = self._kind.shared()
+        self._states = list(map(generators.state_of, self._shared))
+        """This cursor's states of the generators that other cursors, and the loop, may use too."""
         with self._apart():
             if partition.read:
                 self._find_position()
@@ -100,6 +103,7 @@ class Cursor:
                 self._advance()
                 if self._sample is _END:
                     landmarks[self._partition.seed, LAST] = sample_fingerprint([self._read, sample])
+            held, upcoming = self._held(), self._upcoming()
             seed = rng.derive(self._partition.seed, self._partition.cuts, self._read)
             rng.seed_host(seed)
             content = settings.finish(samples, seed) if samples else None
@@ -110,8 +114,8 @@ class Cursor:
             early=max(early, default=self._partition.early),
             read=self._read,
             own=own,
-            upcoming=self._upcoming(),
-            held=self._held(),
+            upcoming=upcoming,
+            held=held,
             drew_at=self._drew_at,
             draws=self._draws,
         )
@@ -153,7 +157,7 @@ class Cursor:
         partition = self._partition
         self._seed_for(0)
         self._stream = self._kind.open(partition.shard, partition.posed)
-        self._generators = self._kind.generators_of(self._stream) if self._kind.has_state else []
+        self._generators = self._kind.start_generators(self._stream, self._settings.seed)
         self._tell_worker()
         set_epoch.tell(set_epoch.listeners(self._stream), self._settings.epoch, again=True)
         self._read, self._drew_at = (
@@ -189,7 +193,7 @@ class Cursor:
         return sample_fingerprint([self._sample, generator_states(self._stream)])
 
     def _held(self) -> tuple[int, ...]:
-        return tuple(generators.digest_of(one) for one in self._generators if one is not None)
+        return tuple(map(generators.digest_of, self._generators if self._kind.has_state else ()))
 
     def _tell_worker(self) -> None:
         """Has `get_worker_info` give the partition's worker, whichever process reads it."""
@@ -204,7 +208,17 @@ class Cursor:
             posing(self._partition.posed),
         ):
             self._tell_worker()
-            yield
+            self._swap_states()
+            try:
+                yield
+            finally:
+                self._swap_states()
+
+    def _swap_states(self) -> None:
+        others = list(map(generators.state_of, self._shared))
+        for generator, state in zip(self._shared, self._states, strict=True):
+            generators.set_state(generator, state)
+        self._states = others
 
 
 def next_partition(partitions: Mapping[int, Partition]) -> int:

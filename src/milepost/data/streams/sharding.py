@@ -129,6 +129,8 @@ class StreamPosition(NamedTuple):
     """It was made from another number of ranks, and nothing has been drawn since."""
     identity: bytes = b""
     """What made the stream this rank's when the epoch began. See the module of that name."""
+    is_merged: bool = False
+    """The partitions' samples pass through the buffer, so that none ends in a short batch."""
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the position as plain values and two tensors."""
@@ -139,6 +141,7 @@ class StreamPosition(NamedTuple):
             "is_ranks_own": self.is_ranks_own,
             "is_taken_over": self.is_taken_over,
             "identity": self.identity,
+            "is_merged": self.is_merged,
             "lanes": [x._asdict() | {"cuts": list(map(tuple, x.cuts))} for x in self.partitions],
             "buffer": torch.from_numpy(data),
             "sizes": torch.tensor(list(map(len, self.buffer)), dtype=torch.int64),
@@ -156,6 +159,7 @@ class StreamPosition(NamedTuple):
             state["is_ranks_own"],
             state["is_taken_over"],
             state.get("identity", b""),
+            state.get("is_merged", False),
         )
 
 
