@@ -163,6 +163,7 @@ def litter_in(directory):
     wanted = {store, store / "writer.lock", store / "writer.json", store / "saved.json"}
     wanted |= {*store.glob("writer.lock.held"), *store.glob("writer.lock.held/*")}
     wanted |= {directory / "metrics.jsonl", store / "jobs", *store.glob("jobs/trainer.*.json")}
+    wanted |= {store / "traces", *store.glob("traces/[0-9]*.json")}
     for checkpoint in mp.checkpoints(directory):
         files = [file.name for file in checkpoint.manifest.files.values()]
         wanted |= {checkpoint.path, *(checkpoint.path / name for name in ["manifest.json", *files])}

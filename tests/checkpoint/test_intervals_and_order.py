@@ -18,8 +18,8 @@ def count_by_512(directory, stop, keep):
 
 
 def test_a_step_that_skips_a_multiple_is_saved_once_it_has_passed_it_also_after_a_resume(tmp_path):
-    assert count_by_512(tmp_path, 25_000, mp.Keep()) == [10_240, 20_480]
-    assert count_by_512(tmp_path, 41_000, mp.Keep()) == [10_240, 20_480, 30_208, 40_448]
+    assert count_by_512(tmp_path, 25_000, mp.Keep()) == [10_240, 20_480, 24_576]
+    assert count_by_512(tmp_path, 41_000, mp.Keep()) == [20_480, 24_576, 30_208, 40_448, 40_960]
 
 
 def test_a_step_that_is_counted_in_place_in_a_tensor_passes_its_multiples_too(tmp_path):
@@ -28,13 +28,13 @@ def test_a_step_that_is_counted_in_place_in_a_tensor_passes_its_multiples_too(tm
         for _ in range(9):
             step += 512
             saver.maybe_save(step, numbered(0))
-    assert steps_in(tmp_path) == [2048, 4096]
+    assert steps_in(tmp_path) == [2048, 4096, 4608]
 
 
 def test_milestones_are_kept_where_steps_skip_their_multiples(tmp_path):
     keep = mp.Keep(last=1, every_steps=30_000)
-    assert count_by_512(tmp_path, 45_000, keep) == [30_208, 40_448]
-    assert count_by_512(tmp_path, 85_000, keep) == [30_208, 60_416, 80_384]
+    assert count_by_512(tmp_path, 45_000, keep) == [30_208, 44_544]
+    assert count_by_512(tmp_path, 85_000, keep) == [30_208, 60_416, 84_992]
 
 
 def test_a_passed_multiple_stays_due_until_it_is_saved(tmp_path):

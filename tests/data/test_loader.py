@@ -226,13 +226,17 @@ def test_a_dataset_is_told_the_epoch_of_each_batch_even_where_another_loader_sha
     assert seen == [0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("reads_epoch", [False, True])
-def test_an_empty_loop_after_a_resume_warns_unless_the_epoch_was_read(caplog, reads_epoch):
+def test_a_position_in_a_last_batch_resumes_with_the_empty_rest_of_that_epoch():
     first, second = (mp.Loader(list(range(4)), 2) for _ in range(2))
     second.load_state_dict([first.state_dict() for _ in first][-1])
-    assert not reads_epoch or second.epoch == 0
-    assert list(second) == []
-    assert ("you lose an epoch" in caplog.text) != reads_epoch
+    assert (second.epoch, list(second), second.epoch) == (0, [], 1)
+
+
+def test_a_loop_that_is_left_is_continued_only_by_a_loader_whose_state_is_saved():
+    loader = mp.Loader(list(range(6)), 2)
+    assert [next(iter(loader)).tolist() for _ in range(2)] == [[0, 1], [0, 1]]
+    loader.state_dict()
+    assert next(iter(loader)).tolist() == [2, 3]
 
 
 class ByLength:

@@ -100,14 +100,12 @@ class OwnLoop(Way):
     def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
         model = net()
         optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-        state = {"model": model, "optimizer": optimizer, "rng": mp.RNG()}
+        loader = DataLoader(Points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
+        state = {"model": model, "optimizer": optimizer, "data": loader}
         options |= {"every": mp.Every(steps=4), "log": mp.Logging(2, to=to)}
         with mp.Checkpointer(self.folder, **options) as saver:
             done = saver.resume(state, step=back_to)
-            rest = range(BATCH * done, BATCH * STEPS)
-            points, seeds = Points(BATCH * STEPS), torch.Generator()
-            loader = DataLoader(points, BATCH, sampler=rest, num_workers=workers, generator=seeds)
-            for step, batch in enumerate(loader, done + 1):
+            for step, batch in enumerate(loader if done < STEPS else (), done + 1):
                 optimizer.zero_grad()
                 (loss := model(**batch)["loss"]).backward()
                 optimizer.step()

@@ -24,7 +24,14 @@ from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, encode_scores
-from milepost.checkpoint.format.names import MANIFEST, check_follower_name, folder_name, step_of
+from milepost.checkpoint.format.names import (
+    IMPLICIT,
+    MANIFEST,
+    RECORD,
+    check_follower_name,
+    folder_name,
+    step_of,
+)
 from milepost.checkpoint.layouts.foreign import HuggingFaceLayout, TorchSaveLayout
 from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.metrics import CheckpointMetrics
@@ -50,6 +57,13 @@ if TYPE_CHECKING:
     from milepost.checkpoint.mirror.file_rules import Check, CheckpointRule, FileRule, RecordRule
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
     from milepost.checkpoint.schedule_free import EvaluationPoint
+    from milepost.checkpoint.state.objects import (
+        GENERATORS,
+        Attributes,
+        attributes_of,
+        kind_of,
+        set_attribute,
+    )
     from milepost.checkpoint.state.parts import (
         StateIndex,
         check_state,
@@ -70,6 +84,7 @@ _WITH_TORCH = {
     "mirror.transfer": ["copy_checkpoints"],
     "dry_restore": ["DryRestore"],
     "schedule_free": ["EvaluationPoint"],
+    "state.objects": ["GENERATORS", "Attributes", "attributes_of", "kind_of", "set_attribute"],
     "state.parts": [
         "StateIndex",
         "check_state",

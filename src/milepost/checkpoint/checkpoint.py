@@ -127,7 +127,7 @@ class Checkpoint:
     @property
     def parts(self) -> list[str]:
         """The names of what it holds, which are the keys of the state that was saved."""
-        return list(self.manifest.parts)
+        return [name for name in self.manifest.parts if name not in names.HIDDEN_PARTS]
 
     @property
     def scores(self) -> dict[str, float]:

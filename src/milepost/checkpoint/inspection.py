@@ -18,6 +18,7 @@ import xxhash
 from milepost.checkpoint import unused_generators
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node
+from milepost.checkpoint.format.names import RECORD
 from milepost.checkpoint.format.tensor_file import byte_count
 from milepost.checkpoint.load.tensor_reader import META, empty_for
 from milepost.checkpoint.load.tree import Tree
@@ -164,7 +165,7 @@ def _own_buffers(first: Checkpoint, second: Checkpoint, pairs: _Pairs) -> dict[i
 
 def _all_leaves(tree: Tree) -> Iterator[tuple[_Key, Node]]:
     for part, nodes in tree.manifest.parts.items():
-        for rank, node in enumerate(nodes):
+        for rank, node in enumerate(() if part == RECORD else nodes):
             seen = set()
             for path, leaf in _leaves(tree, node, f"{part}@{rank}" if len(nodes) > 1 else part, 0):
                 while path in seen:

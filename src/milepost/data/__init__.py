@@ -3,6 +3,7 @@
 - `loader` is `mp.Loader`, whose position is a few numbers. It gets its batches from `indexing`, for
   a dataset with indices, or from `streams`.
 - `adapter` makes any other loader resume, by loading its state, skipping indices or replaying.
+- `adoption` puts the adapter inside a script's own loader, and `drawing` follows the loop.
 - `endless` gives `mp.Trainer` either kind as batches without end, and `passes` gives evaluations
   one pass at a time.
 - `fetching`, `workers`, `set_epoch` and `rng` serve both kinds: they load a batch, run worker

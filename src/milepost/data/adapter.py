@@ -8,7 +8,7 @@ the cheapest of three methods:
   seed of its own, so leaving some out doesn't change the others.
 - It *replays* anything else: it reads the pass again under the same seeds, and drops what is done.
 
-The plug-ins for Transformers and Lightning iterate over it in place of the user's loader.
+The plug-ins iterate over it in place of the user's loader, and `adoption` has one's own loop do so.
 `mp.Trainer` reads it through `endless`, which strings passes together.
 """
 
@@ -202,10 +202,10 @@ class ResumableLoader:
 
     def _open_stateful(self) -> Iterator[Any]:
         done, self._done = self._done, 0
-        if isinstance(loader := self.loader, Loader):
-            _ = loader.epoch  # It warns of an empty pass unless its epoch has been read.
-            if not done and (state := loader.state_dict()).pop("in_last_batch", False):
-                loader.load_state_dict(state)  # The caller has left that pass for good.
+        loader = self.loader
+        state = loader.state_dict() if isinstance(loader, Loader) and not done else {}
+        if state.pop("in_last_batch", False):
+            loader.load_state_dict(state)  # The caller has left that pass for good.
         with rng.preserved() if done else nullcontext():
             return iterate(loader)
 
@@ -330,12 +330,12 @@ def has_stock_samplers(loader: Any) -> bool:
     """Says whether it is a DataLoader whose order follows from generators and the epoch alone."""
     if not _has_indices(loader):
         return False
-    return all(type(holder).__module__.startswith("torch.") for holder in _holders(loader)[1:])
+    return all(type(holder).__module__.startswith("torch.") for holder in holders_of(loader)[1:])
 
 
 def torch_generators(loader: Any) -> list[torch.Generator]:
     """Lists the generators that a DataLoader and its samplers hold. Other iterables have none."""
-    holders = _holders(loader) if isinstance(loader, DataLoader) else []
+    holders = holders_of(loader) if isinstance(loader, DataLoader) else []
     found = [getattr(holder, "generator", None) for holder in holders]
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -416,7 +416,7 @@ class _Requests:
         return self.current
 
 
-def _holders(loader: Any, *, with_dataset: bool = False) -> list[Any]:
+def holders_of(loader: Any, *, with_dataset: bool = False) -> list[Any]:
     """Lists a loader, and the samplers and loaders in it. Checkpoints depend on the order."""
     names = ["batch_sampler", "sampler", "base_dataloader", "loader", *["dataset"] * with_dataset]
     holders = [loader]

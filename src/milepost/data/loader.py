@@ -15,15 +15,13 @@ from typing import Any, Never, Self
 from torch.utils.data import DistributedSampler, default_collate
 
 from milepost.data import rng
+from milepost.data.drawing import Draws, Place
 from milepost.data.fetching import Fetcher
 from milepost.data.generators import OwnGenerators
 from milepost.data.indexing import BatchPosition, IndexedBatches
 from milepost.data.streams import Share, StreamBatches, StreamPosition, is_stream, position_on_rank
 from milepost.errors import MismatchError, UsageError, require, require_count
-from milepost.log import Logger
 from milepost.runtime import distributed
-
-logger = Logger(__name__)
 
 SavedBy = Callable[[int, int], dict[str, Any]]
 """Given a share of the batch and the number of shares, returns the state that its ranks saved."""
@@ -129,8 +127,6 @@ class Loader:
         self.batch_size = batch_size
         self.seed = rng.default_seed.get() if seed is None else int(seed)
         self._epoch = 0
-        self._is_epoch_known = False
-        """Whether the user has read `epoch` since the last restore."""
         self.position = 0
         """How many samples of this epoch all ranks together have been given."""
         self.examples = 0
@@ -143,6 +139,12 @@ class Loader:
         self._batches: Iterator[tuple[BatchPosition, Any]] | None = None
         self._ending: object = None
         """Set from a `for` loop's last batch to that loop's end, while `epoch` stays behind."""
+        self.draws: Draws | None = None
+        """Follows a script's own loop over this loader, once a Checkpointer has adopted it."""
+        self._is_restored = False
+        """Whether a position has been loaded, and no batch drawn since."""
+        self._is_in_a_state = self._was_left = False
+        """A `for` loop that was left early is continued only by a loader whose state is saved."""
         self._first_length = None
         self._source: StreamBatches | IndexedBatches
         if is_stream(dataset):
@@ -163,7 +165,6 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The current epoch, from 0. In a `for` loop it advances only when the loop ends."""
-        self._is_epoch_known = True
         return self._epoch
 
     @epoch.setter
@@ -184,19 +185,23 @@ class Loader:
         return self._draw() if batch is _NO_BATCH else batch
 
     def __iter__(self) -> Iterator[Any]:
-        if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
-            if not self._is_epoch_known:
-                logger.inexact(
-                    "The checkpoint was saved in the last batch of epoch %d, so this loop is empty "
-                    "and ends that epoch. If you count it as the next one, you lose an epoch: "
-                    "start from loader.epoch.",
-                    self._epoch,
-                )
-            self._end_epoch(self._ending)
+        place = self.draws.place_of_loop() if self.draws and self._is_restored else None
+        if place is Place.ELSEWHERE:
+            yield from self.restarted()
             return
+        if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
+            self._end_epoch(self._ending)
+            if place is not Place.NEXT_EPOCH:
+                return
+        if self._was_left and not (self._is_in_a_state or self.draws):
+            self.close()
+            self._epoch, self.position, self._in_stream, self._order = self._epoch + 1, 0, None, ""
+        if self.draws:
+            self.draws.note_loop(self._epoch)
         if (batch := self._draw()) is _NO_BATCH:
             return
         while self.position:
+            self._was_left = True
             yield batch
             batch = next(self)
         self._epoch -= 1
@@ -213,6 +218,7 @@ class Loader:
             The epoch, the position in it, the seed and the dataset's length. For a stream, also
             where this rank stands in it, and its shuffle buffer.
         """
+        self._is_in_a_state = True
         return {
             "epoch": self._epoch + bool(self._ending),
             "position": self.position,
@@ -269,8 +275,9 @@ class Loader:
         """
         self.check_state_dict(state)
         self.close()
+        self._is_restored = self._is_in_a_state = True
         self._ending = _RESUMED if state.get("in_last_batch") else None
-        self._epoch, self._is_epoch_known = state["epoch"] - bool(self._ending), False
+        self._epoch = state["epoch"] - bool(self._ending)
         self.position, self.seed, self._in_stream = state["position"], state["seed"], None
         self._order = state.get("order", "")
         self._source.restore_origins(state)
@@ -300,7 +307,7 @@ class Loader:
             A loader at the same position, over the same dataset.
         """
         twin = copy.copy(self)
-        twin._batches, twin._is_together = None, False
+        twin._batches, twin._is_together, twin.draws = None, False, None
         return twin
 
     def restarted(self, samples: int | None = None, *, together: bool = True) -> Self:
@@ -315,7 +322,7 @@ class Loader:
         """
         twin = self.copy()
         twin._epoch, twin.position, twin._limit, twin._ending = 0, 0, samples, None
-        twin._in_stream, twin._order, twin._is_together = None, "", together
+        twin._in_stream, twin._order, twin._is_together, twin._was_left = None, "", together, False
         return twin
 
     def close(self) -> None:
@@ -341,11 +348,16 @@ class Loader:
     def _draw(self) -> Any:
         if self._ending:
             self._end_epoch(self._ending)
+        self._is_restored = self._was_left = False
+        if self.draws:
+            self.draws.before_draw()
         # The iterator is taken out meanwhile, so that a batch that raises is tried afresh.
         batches, self._batches = self._batches or self._start(), None
         after, batch = next(batches)
         self._epoch, self.position, self.examples, self._in_stream, self._order = after
         self._batches = batches
+        if self.draws:
+            self.draws.after_draw(batch)
         return batch
 
     def _end_epoch(self, loop: object) -> None:

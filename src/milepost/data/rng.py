@@ -7,6 +7,8 @@ load them again. `RNG` is the part of a checkpoint that holds the generators the
 The *host* generators are those three on the CPU, as opposed to an accelerator's.
 """
 
+import base64
+import json
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -111,6 +113,29 @@ def watch_host() -> Callable[[], str]:
         return xxhash.xxh3_64_hexdigest(now, derive(*marks))
 
     return draws
+
+
+def state_as_text() -> str:
+    """Returns the state of all the global generators as JSON, for a manifest or a record."""
+
+    def encode(array: Any) -> dict[str, Any]:
+        values = np.asarray(array)
+        text = base64.b64encode(values.tobytes()).decode()
+        return {"array": text, "is_tensor": isinstance(array, torch.Tensor), "of": values.dtype.str}
+
+    return json.dumps(RNG().state_dict(), default=encode)
+
+
+def set_state_from_text(text: str) -> None:
+    """Restores what `state_as_text` returned."""
+
+    def decode(fields: dict[str, Any]) -> Any:
+        if "array" not in fields:
+            return fields
+        values = np.frombuffer(bytearray(base64.b64decode(fields["array"])), fields["of"])
+        return torch.from_numpy(values) if fields["is_tensor"] else values
+
+    RNG().load_state_dict(json.loads(text, object_hook=decode))
 
 
 class RNG:

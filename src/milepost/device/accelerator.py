@@ -178,6 +178,12 @@ def seeded(device: torch.device, seed: int | None = None) -> Iterator[None]:
         module.set_rng_state(before, device)
 
 
+def name_of(device: torch.device) -> str:
+    """Returns the device's kind, and the model of an accelerator."""
+    describe = getattr(torch.get_device_module(device.type), "get_device_name", None)
+    return f"{device.type} {describe(device)}" if describe else device.type
+
+
 def generator_states() -> dict[str, Any]:
     """Returns the state of each accelerator's generator, or nothing if none is in use.
 

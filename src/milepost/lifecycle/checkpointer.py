@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 from milepost.checkpoint import (
     Checkpoint,
@@ -20,12 +20,16 @@ from milepost.checkpoint import (
 from milepost.data import workers
 from milepost.errors import require, require_choice, require_count
 from milepost.experiment.options import Logging
-from milepost.lifecycle.life_cycle import LifeCycle, State, numbers_in
+from milepost.lifecycle.exactness import Exactness
+from milepost.lifecycle.life_cycle import LifeCycle, State, is_clean_exit, numbers_in
 from milepost.lifecycle.writer_registry import take_over_from_idle
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.runtime.signals import is_interactive
 from milepost.storage import Place
 from milepost.tensors.optimizers import parameters_of
+
+logger = Logger(__name__)
 
 Metrics = Mapping[str, Any]
 
@@ -37,7 +41,8 @@ class Checkpointer:
     the Checkpointer in a `with` block, whose end waits for the last save and raises its error.
 
     With `every`, call `maybe_save` after each step. SIGTERM, SIGINT, SIGHUP and SIGUSR1 then make
-    the next such call save, run any handler that the script has, and raise `Interrupted`.
+    the next such call save, run any handler that the script has, and raise `Interrupted`. A loop
+    that ends well has its last step saved.
 
     Args:
         directory: A path or a URL. Only one process writes there at a time.
@@ -57,6 +62,9 @@ class Checkpointer:
             it over, so that is for a folder such as one of exported weights.
         log: How often `maybe_save` logs the metrics that it is given, and to which trackers.
         stall_timeout: Ends the process once no step has ended for this many seconds.
+        allow_change: What may differ from the run that is resumed, and then applies:
+            `"optimizer"`, `"schedule"`, `"data"`, `"code"`, `"threads"`, or the name of a part.
+        exact: If False, a resume that can't be exact is accepted.
 
     Raises:
         LockedError: Another writer has the directory.
@@ -80,7 +88,10 @@ class Checkpointer:
         in_order: bool = True,
         log: Logging = Logging(),  # noqa: B008
         stall_timeout: float | None = None,
+        allow_change: Iterable[str] = (),
+        exact: bool = True,
     ) -> None:
+        allowed = [allow_change] if isinstance(allow_change, str) else list(allow_change)
         require(
             every or not stall_timeout, "stall_timeout needs every, and maybe_save in each step."
         )
@@ -103,10 +114,14 @@ class Checkpointer:
             in_order=in_order,
         )
         self._cycle, self._writer = cycle, cycle.writer
+        self._exactness = Exactness(run, cycle.ranks, allowed, is_exact=exact)
+        cycle.resources.callback(self._exactness.close)
+        self._last_call: tuple[int, State, Metrics | None, int] | None = None
+        """The last step that ended, with its state and metrics, and the optimizers' steps then."""
         self._every, self._log_every = every, log.every_steps
         self._is_entered = self._is_watched = self._has_adopted = self._has_log = False
         self._state: State = {}
-        """The latest that was given, until the first step has ended."""
+        """The latest that was given to `resume` or `maybe_save`."""
         self._is_due = False
         """Whether the step that ended last is yet to be saved, by the schedule or a signal."""
         self._last_names: set[str] = set()
@@ -154,16 +169,20 @@ class Checkpointer:
             MismatchError: The checkpoint doesn't fit the state, which is left unchanged.
             DamagedError: The directory has had checkpoints, and none of them is intact.
         """
-        cycle = self._cycle
+        cycle, exactness = self._cycle, self._exactness
         with cycle.registration, cycle.stopwatch.doing("starting"):
+            self._has_adopted, self._last_call = False, None  # It may be another state.
             if callable(state) and not hasattr(state, "state_dict"):
-                resumed = cycle.resume(state, step)
+                resumed = cycle.resume(lambda found: self._to_restore(found, state(found)), step)
             else:
-                self._has_adopted = False  # This may be another state than the last.
-                self._follow(state)  # type: ignore[arg-type]
-                resumed = cycle.resume(lambda _: state, step)  # type: ignore[arg-type,return-value]
+                given = cast(State, state)
+                exactness.begin_resume(given)
+                self._follow(given)
+                resumed = cycle.resume(lambda found: exactness.state_to_restore(found, given), step)
                 if self._every and self.resumed is None:
-                    cycle.plan_rehearsal(self._state)
+                    cycle.plan_rehearsal(given)
+            cycle.ranks.together(lambda: exactness.finish_resume(self.resumed))
+            exactness.begin_steps(self.resumed)
             cycle.continue_from(resumed, is_fresh=self.resumed is None)
         self._has_log, self._last_row, self._is_due = True, (-1, ()), False
         self._watch()
@@ -182,7 +201,10 @@ class Checkpointer:
         given = metrics if isinstance(metrics, Mapping) else {}
         names, self._last_names = self._last_names, set(given)
         before = self._cycle.attempt.step
-        if self.is_due(step):
+        is_due = self.is_due(step)
+        if self._last_call and self._last_call[0] == step:
+            self._last_call = int(step), state, metrics, self._last_call[3]
+        if is_due:
             return self.save(step, state, metrics)
         has_passed_multiple = int(step) // self._log_every != before // self._log_every
         if given and (has_passed_multiple or not self._last_names <= names):
@@ -209,8 +231,9 @@ class Checkpointer:
                 cycle.attempt.first_step = cycle.attempt.step = max(0, number - 1)
             if number != cycle.attempt.step and not cycle.is_closed:
                 cycle.end_step(number)
-                state, self._state = self._state, {}
-                cycle.rehearse(state)
+                self._exactness.end_step(number, is_next=True)
+                self._last_call = number, self._state, None, self._exactness.optimizer_steps
+                cycle.rehearse(self._state)
                 if self._watch():
                     cycle.listen()
                 cycle.begin_step()
@@ -244,15 +267,17 @@ class Checkpointer:
                     self._log(number, metrics)
                 if number > cycle.attempt.step:
                     cycle.end_step(number)
-            future = cycle.save(step, state, metrics)
+                    self._exactness.end_step(number, is_next=False)
+            future = self._save(step, state, metrics)
             self._is_due = False
             if cycle.is_listening and (stop_signal := cycle.stop_signal()):
-                cycle.stop(stop_signal, lambda: cycle.save(step, state, metrics))
+                cycle.stop(stop_signal, lambda: self._save(step, state, metrics))
             return future
 
     def warm(self, state: State) -> None:
         """Prepares the buffer for this state in the background, so that its first save is fast."""
         with self._cycle.registration:
+            self._exactness.follow(state)
             self._cycle.warm(state)
 
     def needs_retake(self) -> bool:
@@ -298,6 +323,8 @@ class Checkpointer:
             SaveError: The last save has failed.
         """
         require_choice("outcome", outcome, get_args(Outcome))
+        if outcome == "finished" and not self._cycle.is_closed:
+            self.__enter__().__exit__(None, None, None)
         self._cycle.close(outcome)
 
     def __enter__(self) -> Self:
@@ -306,14 +333,53 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._cycle.__exit__(kind, error, traceback)
+        try:
+            if error is None or is_clean_exit(error):
+                self._save_the_end()
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            self._state, self._last_call = {}, None
+            self._cycle.__exit__(kind, error, traceback)
 
     def _follow(self, state: State) -> None:
         if not self._has_adopted:
+            self._exactness.follow(state)
             self._cycle.adopt(state)
             self._has_adopted = True
         self._cycle.schedule.follow(state)
-        self._state = {} if self._cycle.attempt.steps_taken else state
+        self._state = state
+
+    def _to_restore(self, checkpoint: Checkpoint, state: State) -> State:
+        self._exactness.begin_resume(state)
+        return self._exactness.state_to_restore(checkpoint, state)
+
+    def _save(self, step: int, state: State, metrics: Metrics | None) -> Future[Checkpoint]:
+        with self._cycle.saving():
+            whole = state if self._cycle.is_closed else self._exactness.state_to_save(state)
+        future = self._cycle.save(step, whole, metrics)
+        self._exactness.note_save(future)
+        return future
+
+    def _save_the_end(self) -> None:
+        """Saves the last step of a loop that has ended well, unless the state has moved on."""
+        (call, self._last_call), cycle = (self._last_call, None), self._cycle
+        if not call or cycle.is_closed or cycle.has_stopped:
+            return
+        step, state, metrics, optimizer_steps = call
+        if not state or step < cycle.attempt.step:
+            return
+        if step != self.last_step and optimizer_steps != self._exactness.optimizer_steps:
+            logger.notice(
+                "The optimizer has stepped since the last call to maybe_save, so the end of this "
+                "loop isn't saved. Call maybe_save before you leave the loop."
+            )
+            return
+        if step != self.last_step:
+            self.save(step, state, metrics)
+        if optimizer_steps == self._exactness.optimizer_steps:
+            self.wait(retake=lambda: self.save(step, state, metrics))
 
     def _watch(self) -> bool:
         """Returns whether steps are watched. At a prompt, a loop may have ended long ago."""

@@ -81,7 +81,7 @@ class LifeCycle:
         self.resources = ExitStack()
         """Whatever is entered here is closed after the writer."""
         self.is_closed = self.is_listening = False
-        self._has_listened = self._has_stopped = self._has_gone_back = False
+        self._has_listened = self.has_stopped = self._has_gone_back = False
         self._listening = ExitStack()
         self._trackers = supervisor.Trackers()
         self._rehearsal: Rehearsal | None = None
@@ -291,7 +291,7 @@ class LifeCycle:
     def stop_signal(self) -> int:
         """Returns the stop signal that any rank has had, or 0."""
         number = int(self.ranks.largest([self.signals.received])[0])
-        self._has_stopped &= bool(number)
+        self.has_stopped &= bool(number)
         return number
 
     def stop(
@@ -303,9 +303,9 @@ class LifeCycle:
         another loop has yet to save for this signal, which then raises.
         """
         self.wait(retake)
-        if self._way_in == "Checkpointer" and not self._has_stopped:
-            self._has_stopped = True
-            if self.ranks.largest([not all(other._has_stopped for other in _listeners)])[0]:
+        if self._way_in == "Checkpointer" and not self.has_stopped:
+            self.has_stopped = True
+            if self.ranks.largest([not all(other.has_stopped for other in _listeners)])[0]:
                 return
         if self.ranks.is_rank_zero:
             logger.info("Stopped by a signal. Step %d is saved.", self.attempt.step)
@@ -320,7 +320,7 @@ class LifeCycle:
 
     def _answer(self, number: int, *, passes_on: bool = True) -> NoReturn:
         for cycle in {self, *_listeners}:
-            cycle._has_stopped = True
+            cycle.has_stopped = True
             cycle.watch.forget_signals()
         self.signals.answer(number, passes_on=passes_on, ctrl_c=self.ctrl_c)
 
@@ -343,7 +343,7 @@ class LifeCycle:
         self.is_closed = True
         self.registration.end()
         self._finalizer.detach()
-        if outcome == "finished" and self._has_stopped and self.run.is_plain:
+        if outcome == "finished" and self.has_stopped and self.run.is_plain:
             outcome, reason = "stopped", "by a signal"  # The script has caught `Interrupted`.
         self.stopwatch.switch("closing")
         try:
@@ -398,7 +398,7 @@ class LifeCycle:
         # A finalizer has no caller to raise to.
         with suppress(Exception):
             self.attempt.end("stopped", "its program never closed it")
-            if self._has_stopped or self._way_in != "Checkpointer":
+            if self.has_stopped or self._way_in != "Checkpointer":
                 self.writer.close(outcome="stopped")
         self.log.close()
         del self.writer, self.schedule  # The writer frees the directory once its save is over.

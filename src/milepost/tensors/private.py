@@ -7,7 +7,7 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree
@@ -113,3 +113,43 @@ def collectives_begun() -> dict[str, int]:
         with suppress(RuntimeError):  # Only some backends count.
             counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return counts
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor is a view of another."""
+    return tensor._base is not None
+
+
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+"""The class of all the iterators that a DataLoader gives."""
+
+
+class LoaderPass(NamedTuple):
+    """What a DataLoader's iterator reads, and how many `batches` of this pass it has given."""
+
+    dataset: Any
+    order: Any
+    collate: Any
+    batches: int
+
+
+def pass_of(iterator: Any) -> LoaderPass:
+    """Returns the facts of a `LoaderIterator`."""
+    return LoaderPass(
+        iterator._dataset, iterator._index_sampler, iterator._collate_fn, iterator._num_yielded
+    )
+
+
+def has_scheduler(optimizer: Any) -> bool:
+    """Returns whether one of torch's learning-rate schedulers has been built on an optimizer."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def transient_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """Returns a module's own buffers that its state dict leaves out."""
+    return {name: module._buffers[name] for name in module._non_persistent_buffers_set}
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """Returns False for a wrapper that has skipped `Optimizer.__init__`."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)

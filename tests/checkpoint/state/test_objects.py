@@ -1,10 +1,12 @@
 """Everyday objects restore into the live state, and load as plain data."""
 
 import argparse
+import collections
 import datetime
 import enum
 import json
 import random
+import sys
 import types
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +19,7 @@ from torch import nn
 
 import milepost as mp
 from tests.checkpoint import independent_reader
-from tests.checkpoint.support import assert_same, copy_of, network, read_manifest, save
+from tests.checkpoint.support import assert_same, copy_of, network, save
 
 
 class Phase(enum.Enum):
@@ -116,12 +118,61 @@ def test_an_objects_state_dict_gets_its_own_classes_back(tmp_path):
     assert live.phase is Phase.COOL
 
 
-def test_a_class_that_the_live_state_lacks_is_not_looked_up_and_is_warned_of(tmp_path, caplog):
-    checkpoint, log = save(tmp_path, {"log": [Best(1, 2.0)]}), []
+def test_a_class_that_the_live_state_lacks_is_found_among_the_imported_ones(tmp_path):
+    checkpoint, log = save(tmp_path, {"log": [Best(1, 2.0), Phase.COOL]}), []
     checkpoint.restore({"log": log})
-    assert_same(log, [(1, 2.0)])
-    assert "holds a Best, which comes back as plain data" in caplog.text
-    assert __name__ not in json.dumps(read_manifest(checkpoint.path))
+    assert_same(log, [Best(1, 2.0), Phase.COOL])
+
+
+def test_a_class_is_never_imported(tmp_path, caplog):
+    def save_and_forget(value):
+        type(value).__module__ = "this"  # Importing that module prints a poem.
+        checkpoint = save(tmp_path / type(value).__name__, {"log": [value]})
+        type(value).__qualname__ = "Gone"
+        return checkpoint
+
+    save_and_forget(collections.namedtuple("Pair", "a b")(1, 2)).restore({"log": (log := [])})
+    assert_same(log, [(1, 2)])
+    assert "holds a Pair, which comes back as plain data" in caplog.text
+    assert "this" not in sys.modules
+
+
+def test_an_object_whose_class_is_gone_or_would_run_code_is_not_rebuilt(tmp_path):
+    class Note:
+        pass
+
+    checkpoint = save(tmp_path, {"log": [Note()]})
+    Note.__del__ = lambda _: None
+    with pytest.raises(mp.MismatchError, match="has to be made by the script"):
+        checkpoint.restore({"log": []})
+    Note.__qualname__ = "Gone"
+    with pytest.raises(mp.MismatchError, match="Note, whose class isn't imported"):
+        checkpoint.restore({"log": []})
+
+
+def test_objects_that_are_rebuilt_share_what_they_shared(tmp_path):
+    class Node:
+        def __init__(self, parent, noise):
+            self.parent, self.noise, self.children = parent, noise, []
+
+    root = Node(None, random.Random(1))
+    root.children = [Node(root, root.noise)]
+    save(tmp_path, {"trees": [root]}).restore({"trees": (trees := [])})
+    (child,) = trees[0].children
+    assert child.parent is trees[0] is not root and child.noise is trees[0].noise
+    assert child.noise.random() == root.noise.random()
+
+
+def test_an_objects_iterator_is_refused_and_its_credential_is_left_out(tmp_path):
+    class Client:
+        pass
+
+    client = Client()
+    client.api_key, client.calls = "sk-0123456789abcdef0123", 3
+    assert save(tmp_path / "a", {"client": client}).load() == {"client": {"calls": 3}}
+    client.rows = iter([1])
+    with pytest.raises(mp.UsageError, match=r"client\.rows can't be saved"):
+        save(tmp_path / "b", {"client": client})
 
 
 def test_a_member_that_the_enum_has_lost_is_a_mismatch(tmp_path):

@@ -57,6 +57,10 @@ def steps_in(names: Iterable[str]) -> list[int]:
     return sorted(step for step in map(step_of, names) if step is not None)
 
 
+IMPLICIT, RECORD = HIDDEN_PARTS = ".implicit", ".record"
+"""The parts that Milepost adds to a state, and that a checkpoint doesn't list."""
+
+
 def escape(part: str) -> str:
     """Returns a part's name as it stands in file names and tensor ids."""
     return _UNSAFE.sub(

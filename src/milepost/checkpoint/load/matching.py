@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
@@ -24,14 +25,19 @@ from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import Manifest, Node
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load import foreign_optimizer, translation
-from milepost.checkpoint.load.deserialize import Deserializer
+from milepost.checkpoint.load.deserialize import Deserializer, is_of
 from milepost.checkpoint.load.modules import ModuleRestore, metadata_and_mode, overwrite_subclass
 from milepost.checkpoint.load.optimizer_state import restore_optimizer
 from milepost.checkpoint.load.read_cache import ReadHistory
-from milepost.checkpoint.load.restoration import Restoration, can_be_overwritten
+from milepost.checkpoint.load.restoration import (
+    Restoration,
+    can_be_overwritten,
+    describe_difference,
+)
 from milepost.checkpoint.load.tensor_reader import META, empty_for
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import objects, parts, values
+from milepost.data.adoption import adopted
 from milepost.device import accelerator
 from milepost.device.accelerator import CPU
 from milepost.errors import MismatchError
@@ -126,6 +132,9 @@ class Matcher:
         self._tree, self._state = tree, state
         self._part = ""
         """The one that is being matched."""
+        self._filled: dict[int, Any] = {}
+        """The live values that this part is restoring in place, by their ids."""
+        self._is_in_object = False
         self._restoration = Restoration(tree, history, held)
         self._objects = parts.StateIndex(state)
         tree.deserialize = self._deserialize = Deserializer(self._restoration, state)
@@ -137,6 +146,8 @@ class Matcher:
             with memory.gc_paused():
                 for name, part in self._state.items():
                     self._part = name
+                    self._deserialize.shared.clear()
+                    self._filled.clear()
                     if self._match(self._tree.part(name), part, name) is not part:
                         kind = type(part).__name__
                         self._restoration.misfit(f"{name} can't be restored into this {kind}")
@@ -144,6 +155,10 @@ class Matcher:
 
     def _match(self, node: Node, live: Any, path: str) -> Any:
         """The value that will stand for `node`: `live` itself wherever it can be kept."""
+        if self._tree.note(node, "left_out") and live is not None:
+            return live
+        if self._tree.note(node, "reference") or not self._can_take(node, live):
+            return self._tree.value(node)
         if self._tree.origin and parts.is_stateful(live):
             node = self._from_another_tool(node, live, path)
         if isinstance(live, nn.Module):
@@ -151,18 +166,39 @@ class Matcher:
         elif isinstance(live, torch.optim.Optimizer) and self._tree.split(node)[0] == "optimizer":
             restore_optimizer(self._restoration, node, live, path, self._objects)
         elif parts.is_stateful(live):
-            self._stateful(node, live, path)
+            self._stateful(node, adopted(live), path)
         elif isinstance(live, torch.Tensor):
             return self._tensor(node, live, path)
         elif isinstance(live, np.ndarray):
             return self._array(node, live, path)
         elif kind := objects.kind_of(live):
             return self._everyday(node, live, kind, path)
-        elif isinstance(live, (dict, *values.SEQUENCES)):
+        elif isinstance(live, (*parts.CONTAINERS, tuple)):
             return self._container(node, live, path)
         else:
             return self._tree.value(node)
         return live
+
+    def _can_take(self, node: Node, live: Any) -> bool:
+        """Whether a value within a plain object can be filled in place, and needn't be replaced.
+
+        Training may have bound the attribute to something new. Filling what it was built with would
+        then also change whatever shares that, such as the table that it was a row of.
+        """
+        if not self._is_in_object or parts.is_stateful(live) or isinstance(live, nn.Parameter):
+            return True
+        if isinstance(live, torch.Tensor):
+            found = self._tree.stored(node)
+            is_apart = found and describe_difference(found[1], live)
+            if not live.requires_grad and (is_apart or private.is_view(live)):
+                return False
+            if not live.is_leaf:
+                return False
+        elif isinstance(live, np.ndarray) and live.base is not None:
+            return False
+        elif not (isinstance(live, parts.CONTAINERS) or parts.is_restored_in_place(live)):
+            return True
+        return bool(self._filled.setdefault(id(live), node) == node)
 
     def _from_another_tool(self, node: Node, live: Any, path: str) -> Node:
         """Refuses an object whose state lost something on reading, and converts an optimizer's."""
@@ -272,6 +308,9 @@ class Matcher:
         """Restores one of `state.objects`' kinds: in place if it is mutable, or as a new object."""
         if type(node) is not Noted or node.note["type"] != kind:
             return self._tree.value(node)
+        if kind == "object" and not is_of(node.note, live) and path not in self._state:
+            return self._tree.value(node)
+        self._deserialize.share(node.note, live)
         before = objects.plain_data(live, kind)
         if kind in objects.GENERATORS:
             data = self._tree.value_now(node.node)
@@ -281,7 +320,9 @@ class Matcher:
         elif kind == "omegaconf":
             data = self._tree.value(node.node)
         else:
-            data = self._children(node.node, before, path)
+            outer, self._is_in_object = self._is_in_object, self._is_in_object or kind == "object"
+            data = self._children(self._restorable(node.node, before), before, path)
+            self._is_in_object = outer
         # A frozen dataclass may be shared, so it is replaced wherever its holder allows that.
         is_frozen = kind == "dataclass" and live.__dataclass_params__.frozen
         if kind not in objects.MUTABLE or (is_frozen and path not in self._state):
@@ -293,12 +334,29 @@ class Matcher:
         )
         return live
 
+    def _restorable(self, node: Node, attributes: Any) -> Node:
+        """Drops each attribute that the object makes on first use, if that holds a handle."""
+        if not isinstance(attributes, dict) or (items := self._tree.items(node)) is None:
+            return node
+        return {
+            "dict": {
+                name: item
+                for name, item in items.items()
+                if attributes.get(name) is not None
+                or all(noted.note["type"] != "left_out" for noted in notes.within(item))
+            }
+        }
+
     def _container(self, node: Node, live: Any, path: str) -> Any:
         value = self._children(node, live, path)
         if isinstance(live, dict) and isinstance(value, dict):
             refill = partial(_refill, live, value)
         elif isinstance(live, list) and isinstance(value, list):
             refill = partial(live.__setitem__, slice(None), value)
+        elif type(live) is type(value) and isinstance(live, deque | set):
+            if isinstance(live, deque) and len(value) > (live.maxlen or len(value)):
+                self._restoration.misfit(f"{path} has {len(value)} items, and room for fewer here")
+            refill = partial(_replace_items, live, value)
         else:
             return value
         self._restoration.then(path, refill, lambda backup: backup.contents(live))
@@ -362,6 +420,11 @@ def _holds_object(value: Any) -> bool:
     """
     held = (x for _, x in parts.walk(value))
     return any(parts.is_stateful(x) or isinstance(x, nn.Parameter) or is_dtensor(x) for x in held)
+
+
+def _replace_items(live: deque[Any] | set[Any], items: Iterable[Any]) -> None:
+    live.clear()
+    live.extend(items) if isinstance(live, deque) else live.update(items)
 
 
 def _refill(live: dict[Any, Any], value: dict[Any, Any]) -> None:

@@ -21,6 +21,7 @@ from torch import nn
 
 from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import MALFORMED, MAX_NESTING, Manifest, Node, StoredTensor
+from milepost.checkpoint.format.names import HIDDEN_PARTS
 from milepost.checkpoint.format.notes import Note, Noted
 from milepost.checkpoint.format.tensor_file import DTYPES, byte_count
 from milepost.checkpoint.load.tensor_reader import InMemoryTensor, reader_of
@@ -76,9 +77,10 @@ class Tree:
         """A part's tree for this rank. Raises MismatchError if the checkpoint has no such part."""
         parts = self.manifest.parts
         if name not in parts:
+            shown = [part for part in parts if part not in HIDDEN_PARTS]
             raise MismatchError(
-                f"{self.source} has no part {name!r}, only {', '.join(parts)}."
-                f"{suggest(str(name), parts)}"
+                f"{self.source} has no part {name!r}, only {', '.join(shown)}."
+                f"{suggest(str(name), shown)}"
             )
         trees = parts[name]
         own = trees[distributed.rank() % len(trees)]

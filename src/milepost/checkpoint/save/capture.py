@@ -18,12 +18,13 @@ from torch.utils.data import DataLoader
 
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_DIMENSIONS, MAX_NESTING, Node
-from milepost.checkpoint.format.notes import Noted
+from milepost.checkpoint.format.notes import Note, Noted
 from milepost.checkpoint.format.tensor_file import DTYPES
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save.plan import Role, TensorSpec
 from milepost.checkpoint.save.plan_cache import CacheEntries, FoundTensors, PlanCache, TreePosition
 from milepost.checkpoint.state import objects, optimizer_form, parts, values
+from milepost.data.adoption import adopted
 from milepost.device import accelerator
 from milepost.errors import UsageError
 from milepost.scrubbing import escape_surrogates
@@ -101,6 +102,8 @@ class Capture:
         self._is_in_place = False
         """Whether a restore finds a live tensor to fill, and so needn't be told the device."""
         self._depth = 0
+        self._is_in_object = False
+        """Whether a value that can't be saved is left out, as a plain object's function is."""
         # Modules come first, so that a tensor they share is stored under the model's own key.
         first = sorted(
             state, key=lambda name: (name != "model", not isinstance(state[name], nn.Module))
@@ -111,6 +114,8 @@ class Capture:
     def _part(self, name: str, part: Any) -> Node:
         self._name, self._file_part = name, names.escape(name)
         self._found.keys = {"__metadata__"}
+        self._notes: dict[int, Note] = {}
+        """The notes of this part's mutable objects, by their ids."""
         return self._encode(part, "")
 
     def _encode(self, value: Any, path: str) -> Node:
@@ -148,23 +153,41 @@ class Capture:
         if isinstance(value, torch.Tensor):
             return self._special_tensor(value, path)
         if isinstance(value, np.ndarray | np.generic):
+            if self._is_in_object and value.dtype == object:
+                return Noted({"type": "left_out"}, None)
             return self._numpy(value, path)
         if parts.is_stateful(value):
-            return self._object(value, path)
+            return self._object(adopted(value), path)
         if everyday := objects.kind_of(value):
-            node = self._encode(objects.plain_data(value, everyday), path)
-            return Noted(objects.note_of(value, everyday), node)
-        if (
-            isinstance(value, dict) and not path
-        ):  # A part is restored in place, and keeps its class.
+            return self._everyday(value, everyday, path)
+        # These are restored in place, and so keep their class.
+        if isinstance(value, dict) and (self._is_in_object or not path):
             return {"dict": self._items(value, path)}
+        has_position = objects.holds_position(value) or isinstance(value, DataLoader)
+        if self._is_in_object and not has_position:
+            return Noted({"type": "left_out"}, None)
         advice = "Give it state_dict and load_state_dict, or turn it into tensors and plain values"
         if isinstance(value, DataLoader):
             advice = parts.LOADER_ADVICE
+        elif objects.holds_position(value):
+            advice = "Put the loader that it iterates over into the state, and leave this out"
         elif isinstance(value, type):
             advice = "Store its name, and look the class up yourself"
         what = parts.describe_type(value)
         raise self._refuse(path, f"it is {what}, and checkpoints hold no pickles. {advice}")
+
+    def _everyday(self, value: Any, kind: str, path: str) -> Node:
+        """A mutable object that is met again becomes a reference, so shared ones stay shared."""
+        if first := self._notes.get(id(value)):
+            return Noted({"type": "reference", "to": first.setdefault("id", path)}, None)
+        note, outer = objects.note_of(value, kind), self._is_in_object
+        if kind in (*objects.RECORDS, *objects.GENERATORS):
+            self._notes[id(value)] = note
+            self._alive.append(value)
+        self._is_in_object |= kind in ("object", "dataclass")
+        node = self._encode(objects.plain_data(value, kind), path)
+        self._is_in_object = outer
+        return Noted(note, node)
 
     def _special_tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if tensor.is_sparse:

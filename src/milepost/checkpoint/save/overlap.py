@@ -20,6 +20,7 @@ from milepost.checkpoint.save.staging import CopySchedule, Segment
 from milepost.device import cuda
 from milepost.device.cuda import CopyStream
 from milepost.runtime.threads import for_each
+from milepost.tensors import private
 from milepost.tensors.fingerprints import CheckedReader, hash_of_memory, hash_of_range, threads_for
 from milepost.tensors.optimizers import parameters_of
 
@@ -38,9 +39,7 @@ class StepHooks:
 
     def add(self, optimizer: Optimizer) -> None:
         """Hooks an optimizer's step, unless it has the hook already or can't take one."""
-        # A wrapper that skips `Optimizer.__init__` takes no hooks.
-        takes_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
-        if not takes_hooks or optimizer in self._hooks:
+        if not private.takes_hooks(optimizer) or optimizer in self._hooks:
             return
         if not self._only_on_gpus or any(p.is_cuda for p in parameters_of(optimizer)):
             self._hooks[optimizer] = _StepHook(optimizer, self._before_step)

@@ -7,11 +7,10 @@ stages, which the package's docstring lists. A steady run reuses its plan, sched
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader
 
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
@@ -35,9 +34,6 @@ from milepost.checkpoint.save.staging import (
     CopySchedule,
     StagingBuffer,
 )
-from milepost.checkpoint.state import parts
-from milepost.data.rng import RNG
-from milepost.data.streams.datasets_library import shuffle_generators
 from milepost.device import accelerator
 from milepost.device.cuda import CopyStream
 from milepost.errors import SaveError
@@ -152,7 +148,7 @@ class SavePipeline:
         return checkpoint
 
     def _take_snapshot(self, request: SaveRequest, capture: GlobalCapture) -> Save:
-        step, time, state, metrics, *_ = request
+        step, time, _, metrics, *_ = request
         scores = encode_scores(metrics)
         with gc_paused():
             plan = self._plan_for(capture)
@@ -164,8 +160,6 @@ class SavePipeline:
             except torch.OutOfMemoryError:  # The GPU has no room to check an overlapped copy.
                 self._streams.drain()
                 snapshot = self._snapshot(plan, live, [False] * len(plan.specs), skipped)
-        if self._saved_specs is None and self._rank_and_size[0] == 0:
-            _warn_of_inexact_data(state)
         self._saved_specs = plan.specs
         may_be_overtaken = (
             capture.is_on_gpus if request.overlap == "auto" else request.overlap != "none"
@@ -264,31 +258,3 @@ def _clones(
     for stream in CopyStreams.distinct(streams):
         clones |= clones_that_fit(stream, {n: tensors[n] for n in pressing if streams[n] is stream})
     return clones
-
-
-def _warn_of_inexact_data(state: Mapping[str, Any]) -> None:
-    """Warns of data loaders in the state that won't resume exactly in the user's own loop."""
-    stateful = {path: value for path, value in parts.walk(state) if parts.is_stateful(value)}
-    has_rng = any(isinstance(value, RNG) for value in stateful.values())
-    for path, value in stateful.items():
-        if _is_others_data(value) and shuffle_generators(value):
-            logger.inexact(
-                "%s is a shuffled stream, whose state leaves out its buffer, so a resume will lose "
-                "samples. Shuffle it with mp.Loader(stream, batch_size, shuffle=True) instead.",
-                path,
-            )
-        elif has_rng and isinstance(value, DataLoader):
-            logger.inexact(
-                "%s is a torch DataLoader. It draws from torch's generator again when it is opened "
-                "after a resume, which is then not exact. %s.",
-                *(path, parts.LOADER_ADVICE),
-            )
-
-
-def _is_others_data(value: object) -> bool:
-    """Whether it is another library's loader or dataset.
-
-    Milepost's own loaders make up for a stream's buffer, and a model may merely refer to one.
-    """
-    is_ours = any(kind.__module__.startswith("milepost.") for kind in type(value).__mro__)
-    return isinstance(value, Iterable) and not (is_ours or isinstance(value, torch.nn.Module))

@@ -1,34 +1,61 @@
 """Turns everyday objects, such as dataclasses, enums and generators, into plain data and back.
 
 Each has a *kind*, which is stored in a note beside its data. A checkpoint names no code to import
-or run. The standard types are rebuilt from the fixed lists here, and a user's class only where the
-live state shows it.
+or run. The standard types are rebuilt from the fixed lists here, and a user's class only where it
+has been imported already.
+
+A *plain object* is any other instance whose whole state is its attributes, such as a replay buffer
+or a gymnasium environment. What it holds besides data, such as functions and files, is *left out*,
+and a restore leaves the live object's own in place.
 """
 
 import argparse
 import dataclasses
 import datetime
 import enum
+import functools
+import io
 import random
 import sys
 import types
 import zoneinfo
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.torch_version import TorchVersion
+from torch.utils.data import DataLoader, Dataset
 
 from milepost.checkpoint.format.notes import Note
+from milepost.scrubbing import without_secrets
 
 GENERATORS = ("torch_generator", "numpy_generator", "bit_generator", "random_state", "random")
-RECORDS = ("namespace", "simple_namespace", "dataclass")
+RECORDS = ("namespace", "simple_namespace", "dataclass", "object")
 """The kinds whose attributes are stored as a dict."""
-OF_USERS = ("dataclass", "enum", "named_tuple")
+OF_USERS = ("dataclass", "object", "enum", "named_tuple")
 """The kinds whose class is the user's own."""
 MUTABLE = (*GENERATORS, *RECORDS, "omegaconf")
 """The kinds that a restore changes in place."""
 KINDS = (*MUTABLE, "enum", "named_tuple", "datetime", "date", "time", "timedelta", "version")
+
+T = TypeVar("T")
+_by_class: Callable[[Callable[[type], T]], Callable[[type], T]] = functools.lru_cache(maxsize=1024)
+
+_IMMUTABLE_TYPE = 1 << 8
+_INTERFACES = frozenset(["abc", "typing", "collections.abc"])
+_HANDLES = tuple(
+    f"{package}."
+    for package in (
+        *sys.stdlib_module_names - {"__main__"},
+        *("accelerate", "aiohttp", "botocore", "datasets", "fsspec", "h5py", "httpx", "matplotlib"),
+        *("milepost", "mlflow", "pandas", "requests", "rich", "tensorboard", "tensorboardX"),
+        *("torch.cuda", "torch.distributed", "torch.profiler", "torch.utils.tensorboard", "tqdm"),
+        *("transformers", "wandb"),
+    )
+)
+"""The packages whose objects stand for something outside the process, or hold no training state."""
 
 _BY_TYPE: dict[type, str] = {
     torch.Generator: "torch_generator",
@@ -61,14 +88,65 @@ def kind_of(value: Any) -> str | None:
     if type(value) in _BIT_GENERATORS.values():
         return "bit_generator"
     omegaconf = sys.modules.get("omegaconf")
-    return "omegaconf" if omegaconf and omegaconf.OmegaConf.is_config(value) else None
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        return "omegaconf"
+    return "object" if is_plain_class(type(value)) else None
+
+
+class Attributes:
+    """A plain object for Milepost to hang other objects' attributes on, to have them saved."""
+
+
+@_by_class
+def is_plain_class(cls: type) -> bool:
+    """Whether attributes are all that its instances have, and they aren't handles of any kind."""
+    bases = [base for base in cls.__mro__[:-1] if base.__module__ not in _INTERFACES]
+    is_plain = bool(bases) and all(map(_is_python, bases)) and not issubclass(cls, DataLoader)
+    is_handle = any(f"{base.__module__}.".startswith(_HANDLES) for base in bases)
+    return cls is Attributes or (is_plain and not is_handle)
+
+
+def _is_python(cls: type) -> bool:
+    """A class that is written in C is immutable, or has a builtin `__new__`."""
+    is_builtin = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return not (is_builtin or cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Returns an object's attributes by name, those in slots included, without calling its code."""
+    found = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for name, slot in _slots(type(value)):
+        with suppress(AttributeError):
+            found[name] = slot.__get__(value)
+    return found
+
+
+@_by_class
+def _slots(cls: type) -> list[tuple[str, Any]]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return [item for item in members if isinstance(item[1], types.MemberDescriptorType)]
+
+
+def _saved_attributes(value: Any) -> dict[str, Any]:
+    """A dataset and a mapped file are inputs, and a credential is the script's to give again."""
+    return {
+        name: item
+        for name, item in attributes_of(value).items()
+        if not isinstance(item, Dataset | np.memmap)
+        and not (type(item) is str and without_secrets(item, name) != item)
+    }
+
+
+def holds_position(value: Any) -> bool:
+    """Whether it is an iterator, and not a file. To leave one out would lose its position."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def note_of(value: Any, kind: str) -> Note:
     """Returns the note on an object: what `rebuild` needs to know besides its plain data."""
     note: Note = {"type": kind}
     if kind in OF_USERS:
-        note["class"] = type(value).__qualname__
+        note |= {"class": type(value).__qualname__, "module": type(value).__module__}
     if kind == "enum":
         note["name"] = value.name
     elif kind == "named_tuple":
@@ -98,6 +176,8 @@ def plain_data(value: Any, kind: str) -> Any:
         case "dataclass":
             names = [f.name for f in dataclasses.fields(value) if hasattr(value, f.name)]
             return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+        case "object":
+            return _saved_attributes(value)
         case "omegaconf":
             return sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
         case "enum":
@@ -133,14 +213,21 @@ def rebuild(note: Note, data: Any, users_class: Any = None) -> Any:
             value = argparse.Namespace()
         case "simple_namespace":
             value = types.SimpleNamespace()
-        case "dataclass":
-            value = object.__new__(users_class)
+        case "dataclass" | "object":
+            value = blank(users_class)
         case "omegaconf":
             return users_class.create(data)
         case _:
             return _rebuild_immutable(note, data, users_class)
     fill(value, kind, data)
     return value
+
+
+def blank(cls: Any) -> Any:
+    """Returns an instance without attributes. None of the class's code runs, now or at its end."""
+    if hasattr(cls, "__del__"):
+        raise TypeError(f"a {cls.__name__} has to be made by the script")
+    return object.__new__(cls)
 
 
 def _rebuild_immutable(note: Note, data: Any, users_class: Any) -> Any:
@@ -180,7 +267,15 @@ def fill(live: Any, kind: str, data: Any) -> None:
             _fill_config(live, plain_data(live, kind), data)
     else:  # An attribute that the class has gained since the save keeps its value.
         for name, value in data.items():
-            object.__setattr__(live, name, value)
+            set_attribute(live, name, value)
+
+
+def set_attribute(live: Any, name: str, value: Any) -> None:
+    """Sets an attribute as `attributes_of` found it, past any property or `__setattr__`."""
+    if slot := dict(_slots(type(live))).get(name):
+        slot.__set__(live, value)
+    else:
+        vars(live)[name] = value
 
 
 def _fill_config(live: Any, before: Any, data: Any) -> None:

@@ -5,6 +5,7 @@ place, so each is an object with a state dict, a tensor or another mutable objec
 """
 
 import functools
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,19 +18,24 @@ from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_NESTING
 from milepost.checkpoint.state import objects
 from milepost.checkpoint.state.values import SEQUENCES
+from milepost.data.adoption import adopted
 from milepost.device import accelerator
 from milepost.errors import UsageError, require
 from milepost.tensors import wrappers
 
 _LONGEST_NAME = 150
+CONTAINERS = (dict, list, deque, set)
+"""The containers that a restore fills in place."""
 
-LOADER_ADVICE = "Use mp.Loader(dataset, batch_size), which resumes exactly"
+LOADER_ADVICE = "Give it to a Checkpointer's resume before the loop, or use an mp.Loader"
 
 
 def is_stateful(value: Any) -> bool:
     """Whether it is an object, and not a class, with `state_dict` and `load_state_dict`."""
-    is_object = not isinstance(value, type)
-    return is_object and hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    if isinstance(value, type):
+        return False
+    value = adopted(value)
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def check_state(state: Mapping[str, Any]) -> None:
@@ -43,12 +49,13 @@ def check_state(state: Mapping[str, Any]) -> None:
             isinstance(name, str) and 0 < len(names.escape(name)) <= _LONGEST_NAME,
             f"A part's name must be a short string, not {name!r:.80}.",
         )
-        if is_restored_in_place(part) or isinstance(part, dict | list):
+        if is_restored_in_place(part) or isinstance(part, CONTAINERS):
             continue
         advice = LOADER_ADVICE if isinstance(part, DataLoader) else "Put plain values into a dict"
         raise UsageError(
             f"state[{name!r}] is {describe_type(part)}, which can't be restored in place. A part "
-            f"has state_dict and load_state_dict, or is a tensor, a dict or a list. {advice}."
+            "has state_dict and load_state_dict, or is a tensor, a container or a plain object. "
+            f"{advice}."
         )
 
 
@@ -68,32 +75,37 @@ def describe_type(value: Any) -> str:
     return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
 
 
-def walk(
-    value: Any, path: str = "", within: tuple[int, ...] = (), *, with_keys: bool = False
-) -> Iterator[tuple[str, Any]]:
+def walk(value: Any, path: str = "", *, with_keys: bool = False) -> Iterator[tuple[str, Any]]:
     """Yields the dotted path and the value of all that dicts and sequences nest.
 
     It doesn't enter an object with a state dict, and skips the numbers and strings in a sequence.
-    An everyday object that holds values, such as a dataclass, is followed by those. `with_keys`
-    adds dicts' keys and sets' items. `within` has the ids of the enclosing values, to stop at a
-    cycle.
+    An everyday object that holds values, such as a dataclass, is followed by those, the first time
+    that it is met. `with_keys` adds dicts' keys and sets' items.
     """
-    inside = (*within, id(value))
-    if type(value) is torch.Tensor or len(within) > MAX_NESTING or id(value) in within or is_stateful(value):  # A state may have many thousands.
-        yield path, value
-    elif (kind := objects.kind_of(value)) in (*objects.RECORDS, "omegaconf", "named_tuple"):
-        yield path, value
-        yield from walk(objects.plain_data(value, kind), path, inside, with_keys=with_keys)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from walk(key, path, inside) if with_keys else ()
-            yield from walk(item, join(path, key), inside, with_keys=with_keys)
-    elif isinstance(value, SEQUENCES) or (with_keys and isinstance(value, set | frozenset)):
-        for index, item in enumerate(value):
-            if type(item) not in (int, float, str):
-                yield from walk(item, join(path, index), inside, with_keys=with_keys)
-    else:
-        yield path, value
+    entered: set[int] = set()
+
+    def visit(value: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+        inside = (*within, id(value))
+        is_leaf = type(value) is torch.Tensor  # A state may have many thousands.
+        if is_leaf or len(within) > MAX_NESTING or id(value) in within or is_stateful(value):
+            yield path, value
+        elif (kind := objects.kind_of(value)) in (*objects.RECORDS, "omegaconf", "named_tuple"):
+            yield path, value
+            if id(value) not in entered:
+                entered.update([id(value)] if kind in objects.RECORDS else ())
+                yield from visit(objects.plain_data(value, kind), path, inside)
+        elif isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from visit(key, path, inside) if with_keys else ()
+                yield from visit(item, join(path, key), inside)
+        elif isinstance(value, SEQUENCES) or (with_keys and isinstance(value, set | frozenset)):
+            for index, item in enumerate(value):
+                if type(item) not in (int, float, str):
+                    yield from visit(item, join(path, index), inside)
+        else:
+            yield path, value
+
+    return visit(value, path, ())
 
 
 def join(path: str, key: Any) -> str:
@@ -125,7 +137,7 @@ class StateIndex:
                 if value.is_leaf:
                     self.loose[path] = value
             elif is_stateful(value):
-                self.others[path] = value
+                self.others[path] = adopted(value)
                 if isinstance(value, torch.optim.Optimizer):
                     self.optimizers.append(value)
 

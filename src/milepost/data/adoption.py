@@ -1,0 +1,258 @@
+"""Makes the loader in a script's state resume, though the script iterates over it directly.
+
+`for batch in loader` asks the loader's class for `__iter__`. While a loader is *adopted*, that
+method hands it to an `AdoptedLoader`, which reads it through the `adapter`, and leaves the class's
+other instances alone. The store saves and restores the `AdoptedLoader` in the loader's place.
+
+`StrayPasses` notices a DataLoader that a loop is reading, and that nobody has adopted.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sized
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from milepost.data import rng
+from milepost.data.adapter import Method, ResumableLoader
+from milepost.data.batches import Pinnable
+from milepost.data.drawing import Draws, Place
+from milepost.data.fetching import unchanged
+from milepost.data.streams.datasets_library import shuffle_generators, streams_in
+from milepost.tensors import private
+
+_END: Any = object()
+
+_adopted: dict[int, AdoptedLoader] = {}
+"""By the id of the user's loader."""
+_is_reading: ContextVar[bool] = ContextVar("is_reading", default=False)
+"""Set while an adapter reads, which needs the loaders' own iteration."""
+_users: dict[tuple[type, str], tuple[Any, int]] = {}
+"""Each method that is wrapped, with the original and the number of those who need the wrapper."""
+
+
+def adopted(value: Any) -> Any:
+    """Returns the `AdoptedLoader` that stands for a loader, and any other value as it is."""
+    found = _adopted.get(id(value))
+    return found if found and found.stands_in else value
+
+
+def is_adopted(value: Any) -> bool:
+    """Whether the passes over this iterable are followed already."""
+    return id(value) in _adopted
+
+
+def is_loader(value: Any) -> bool:
+    """Whether it is a DataLoader or a stream. Other iterables may be mere collections."""
+    return isinstance(value, DataLoader | IterableDataset) or (
+        type(value).__name__ == "IterableDataset" and bool(streams_in(value))
+    )
+
+
+class AdoptedLoader:
+    """Counts the passes over a user's loader and their batches, and resumes the one that is open.
+
+    Creating it adopts the loader, until `close`.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.draws = loader, Draws()
+        self.stands_in = is_loader(loader)
+        """False for an iterable that may hold more than a position, and is saved beside this."""
+        # The state of a shuffled stream leaves out the samples in its buffer.
+        self._adapter = ResumableLoader(loader, () if shuffle_generators(loader) else list(Method))
+        self._passes = self._done = 0
+        self._batches: int | None = None
+        """The length of the open pass, if that is known."""
+        self._is_exhausted = True
+        self._saved: dict[str, Any] | None = None
+        """The state that was restored, until a step has ended or its pass has been read."""
+        self._is_opened = False
+        """Whether a pass has been opened since that state was restored."""
+        self._pass: Callable[[], _Pass | None] = lambda: None
+        self._was_left = False
+        """Whether the script had dropped the last pass by the end of the last step."""
+        self._stack = ExitStack()
+        owner = next(cls for cls in type(self.loader).__mro__ if "__iter__" in vars(cls))
+        self._stack.enter_context(_wrapped(owner, "__iter__", _iterate))
+        _adopted[id(self.loader)] = self
+        self._stack.callback(_adopted.pop, id(self.loader), None)
+
+    def close(self) -> None:
+        """Gives the loader its own iteration back."""
+        self._stack.close()
+
+    @property
+    def knows_position(self) -> bool:
+        """False if the script may be in a pass that it had opened before the adoption."""
+        return bool(self._passes or self._saved or self._adapter.loads_state)
+
+    def end_step(self) -> None:
+        """Notes that a step has ended, so that a pass which is open was no mere look."""
+        if self._is_opened:
+            self._saved, self._was_left = None, self._pass() is None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the number of passes, the batches of the last, and how to open that again."""
+        if self._saved and not self._is_opened:
+            return self._saved
+        counts = {"passes": self._passes, "done": self._done, "is_exhausted": self._is_exhausted}
+        with _reading():
+            return counts | {"was_left": self._was_left, "adapter": self._adapter.position()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Has the script's next loop over the loader continue from that state."""
+        if "adapter" not in state:  # It is the loader's own, saved while that wasn't adopted.
+            self.loader.load_state_dict(state)
+            return
+        self._saved, self._is_opened = state, False
+
+    def open(self) -> Iterator[Any]:
+        """Returns the iterator that the script gets for the loader."""
+        saved, is_resumed = self._saved, False
+        if saved and saved["passes"]:
+            is_at_end = saved["is_exhausted"] or saved["done"] == _length(self.loader)
+            place = self.draws.place_of_loop(is_sure=saved["is_exhausted"] or not is_at_end)
+            if place is Place.ELSEWHERE:
+                return self._aside()
+            # A pass that has ended within a step, as one over a rollout does, has no rest.
+            if saved["is_exhausted"] and not saved["was_left"] and place is Place.SAME_EPOCH:
+                self.draws.counters = {}  # So that the script's next loop is the next epoch.
+                return iter(())
+            is_over = saved["is_exhausted"] or saved["was_left"]
+            is_resumed = not is_over and place is not Place.NEXT_EPOCH
+            with _reading():
+                if is_resumed:
+                    self._adapter.resume_at(saved["adapter"], saved["done"])
+                else:
+                    self._adapter.resume_after(saved["adapter"], was_complete=is_at_end)
+            self._passes, self._done = saved["passes"], saved["done"]
+        if not is_resumed:
+            self.draws.before_draw()
+            self._passes, self._done = self._passes + 1, 0
+        self.draws.note_loop(self._passes - 1)
+        self._is_opened, self._is_exhausted, self._batches = True, False, _length(self.loader)
+        with _reading():
+            opened = _Pass(self, iter(self._adapter))
+        self._pass, self._was_left = weakref.ref(opened), False
+        return opened
+
+    def _aside(self) -> Iterator[Any]:
+        """Gives the batches from the start, and leaves the position and the generators alone."""
+        with rng.preserved(), _reading():
+            batches = iter(self.loader)
+        while True:
+            with rng.preserved(), _reading():
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            yield batch
+
+    def take(self, batches: Iterator[Any]) -> Any:
+        """Returns the next batch of the open pass, or raises StopIteration."""
+        if self._done != self._batches:
+            self.draws.before_draw()
+        with _reading():
+            batch = next(batches, _END)
+        if batch is _END:
+            self._saved, self._is_exhausted = None, True
+            raise StopIteration
+        self._done += 1
+        self.draws.after_draw(batch)
+        return batch
+
+
+class _Pass:
+    """Has a length if the loader has, as torch's own iterators do."""
+
+    def __init__(self, owner: AdoptedLoader, batches: Iterator[Any]) -> None:
+        self._owner, self._batches = owner, batches
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __next__(self) -> Any:
+        return self._owner.take(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._owner.loader)
+
+
+class StrayPasses:
+    """Within its `with` block, notes the DataLoaders that are read and haven't been adopted."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        """The step that has ended last. The caller keeps it current."""
+        self._steps: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
+        """For each iterator, the steps after which this pass gave its first and its last batch."""
+        self._stack = ExitStack()
+
+    def __enter__(self) -> StrayPasses:
+        self._stack.enter_context(_wrapped(private.LoaderIterator, "__next__", _next_batch))
+        _watching.append(self)
+        self._stack.callback(_watching.remove, self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def note(self, iterator: Any) -> None:
+        """Notes that an iterator is about to give a batch."""
+        is_new = not private.pass_of(iterator).batches or iterator not in self._steps
+        self._steps[iterator] = self.step if is_new else self._steps[iterator][0], self.step
+
+    def in_mid_epoch(self) -> list[private.LoaderPass]:
+        """Returns the passes that have served more than one step, and have batches left."""
+        lasting = (each for each, (first, last) in list(self._steps.items()) if first != last)
+        return [one for one in map(private.pass_of, lasting) if one.batches != _length(one.order)]
+
+
+_watching: list[StrayPasses] = []
+
+
+def _iterate(original: Callable[..., Any], loader: Any) -> Any:
+    found = None if _is_reading.get() else _adopted.get(id(loader))
+    return found.open() if found else original(loader)
+
+
+def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
+    if not _is_reading.get() and private.pass_of(iterator).collate not in (unchanged, Pinnable):
+        for watching in _watching:
+            watching.note(iterator)
+    return original(iterator)
+
+
+def _length(source: Any) -> int | None:
+    with suppress(TypeError):  # A DataLoader has the method even over a stream that hasn't.
+        return len(source) if isinstance(source, Sized) else None
+    return None
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    token = _is_reading.set(True)
+    try:
+        yield
+    finally:
+        _is_reading.reset(token)
+
+
+@contextmanager
+def _wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Has a class's method call `wrapper` with the original, until nobody needs that any more."""
+    original, count = _users.get((owner, name), (vars(owner)[name], 0))
+    _users[owner, name] = original, count + 1
+    setattr(owner, name, functools.wraps(original)(lambda self: wrapper(original, self)))
+    try:
+        yield
+    finally:
+        if count := _users.pop((owner, name))[1] - 1:
+            _users[owner, name] = original, count
+        else:
+            setattr(owner, name, original)

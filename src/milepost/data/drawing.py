@@ -1,0 +1,82 @@
+"""Follows how a script's own loop draws from a loader, without a change to that loop.
+
+A checkpoint that is saved in an epoch's last batch leaves a question open. One script resumes with
+`for epoch in range(step // len(loader), …)`, and its first loop over the loader is the next epoch.
+Another keeps its epoch in the state, and its first loop is the empty rest of the saved one. The
+loader can't tell them apart, and a wrong answer gains or loses an epoch. So `Draws` notes which of
+the script's variables counts the epochs, and looks at that again after the resume.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+
+_CALLERS = 6
+"""How far up from the loader the counter is looked for, past such wrappers as tqdm's."""
+_EPOCH = re.compile(r"(?<![a-z])(epoch|ep)(?![a-z])", re.IGNORECASE)
+
+
+class Place(Enum):
+    """Where a script's first loop after a resume stands, compared with the one that was saved."""
+
+    SAME_EPOCH = auto()
+    NEXT_EPOCH = auto()
+    ELSEWHERE = auto()
+    """It is outside the loop over the epochs, as a look at one batch before training is."""
+
+
+class Draws:
+    """Hears of each loop over one loader, and of each batch that the script takes from it.
+
+    The loader calls `before_draw` and `after_draw`, which whoever is interested may replace.
+    """
+
+    def __init__(self) -> None:
+        self.counters: dict[str, int] = {}
+        """The variables that may count the epochs, with their values in the last loop."""
+        self.before_draw: Callable[[], None] = lambda: None
+        self.after_draw: Callable[[Any], None] = lambda batch: None
+
+    def note_loop(self, epoch: int) -> None:
+        """Notes the variable `epoch`, or those that have this epoch's number, from 0 or from 1."""
+        integers = _callers_integers().items()
+        found = {name: n for name, n in integers if n - epoch in (0, 1) or _is_counter(name)}
+        named = [name for name in found if _EPOCH.search(name.rpartition(" ")[2])]
+        shortest = min(named, key=lambda name: len(name.rpartition(" ")[2]), default=None)
+        self.counters = {shortest: found[shortest]} if shortest else found
+
+    def place_of_loop(self, *, is_sure: bool = False) -> Place | None:
+        """Compares the script's variables with `counters`. None where they don't tell.
+
+        With `is_sure`, only a variable that is named for the epoch counts.
+        """
+        now = _callers_integers()
+        is_named = any(_EPOCH.search(name.rpartition(" ")[2]) for name in self.counters)
+        moves = {now[name] - before for name, before in self.counters.items() if name in now}
+        if not is_named:
+            return Place.NEXT_EPOCH if 1 in moves and not is_sure else None
+        if not moves:  # Its function may have been renamed since the save.
+            return None if any(map(_is_counter, now)) else Place.ELSEWHERE
+        return {0: Place.SAME_EPOCH, 1: Place.NEXT_EPOCH}.get(moves.pop())
+
+
+def _is_counter(name: str) -> bool:
+    return bool(_EPOCH.fullmatch(name.rpartition(" ")[2]))
+
+
+def _callers_integers() -> dict[str, int]:
+    """Returns the integers in the functions that are calling, each as "function variable"."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    theirs = (f for f in frames if not f.f_globals.get("__name__", "").startswith("milepost."))
+    return {
+        f"{frame.f_code.co_name} {name}": value
+        for frame in itertools.islice(theirs, _CALLERS)
+        for name, value in frame.f_locals.items()
+        if type(value) is int
+    }

@@ -1,0 +1,227 @@
+"""Finds the attributes that training has changed in modules, datasets and samplers.
+
+A module that counts its calls, a dropout rate that a schedule lowers, and a sampler's generator are
+all state that no `state_dict` has. Whatever is still as it was built needn't be saved, and mustn't
+be restored, since the script may now have good reason to give it another value, such as a path.
+
+In the user's own classes every attribute counts. In a library's, only numbers and generators do,
+since the others are mostly hooks and caches that belong to one process.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import sysconfig
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from milepost.checkpoint import GENERATORS, attributes_of, is_stateful, kind_of, set_attribute
+from milepost.tensors import private, wrappers
+from milepost.tensors.dtensors import is_dtensor
+
+_NUMBERS = frozenset([int, float])
+_SCALARS = frozenset([*_NUMBERS, bool, str, bytes, type(None)])
+_CONTAINERS = (list, tuple, set, deque, dict)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
+_LOOKED_AT = 256
+"""How many items of a container or an array are compared, to tell whether it has changed."""
+_DEPTH = 4
+_ACTIVATION_BYTES = 1 << 20
+_YEAR = 365 * 86_400
+_MISSING: Any = object()
+
+
+class ChangedAttributes:
+    """Remembers how some objects were built, and gives the attributes that have changed since.
+
+    An attribute goes by a key such as "model.head:calls".
+    """
+
+    def __init__(self) -> None:
+        self._holders: dict[str, _Holder] = {}
+        self._earlier: dict[int, _Holder] = {}
+        self._seen: set[int] = set()
+
+    def follow(self, roots: Mapping[str, Any], elsewhere: set[int]) -> None:
+        """Follows these objects by name, their submodules, and the plain objects that any hold.
+
+        `elsewhere` has the ids of objects to leave out. One that is followed already still counts
+        as it was built.
+        """
+        self._earlier = {id(holder.owner): holder for holder in self._holders.values()}
+        self._holders, self._seen = {}, elsewhere - set(map(id, roots.values()))
+        for name, root in roots.items():
+            self._follow(name, root, 0)
+        self._earlier = {}
+
+    def changed(self) -> dict[str, Any]:
+        """Returns the live value of each attribute that has changed, and can be restored."""
+        return {
+            f"{path}:{name}": value
+            for path, holder in self._holders.items()
+            for name, value in holder.changed().items()
+        }
+
+    def live(self, keys: list[str]) -> dict[str, Any]:
+        """Returns those of these attributes that exist, for a restore to fill in place."""
+        found = ((key, holder.values().get(name)) for key, holder, name in self._located(keys))
+        return {key: value for key, value in found if value is not None}
+
+    def restore(self, values: Mapping[str, Any]) -> None:
+        """Sets these attributes, and puts back any other number or flag that has changed."""
+        for holder in self._holders.values():
+            holder.reset()
+        for key, holder, name in self._located(list(values)):
+            holder.set(name, values[key])
+
+    def _located(self, keys: list[str]) -> Iterator[tuple[str, _Holder, str]]:
+        for key in keys:
+            path, _, name = key.rpartition(":")
+            if path in self._holders:
+                yield key, self._holders[path], name
+
+    def _follow(self, path: str, value: Any, depth: int) -> None:
+        if id(value) in self._seen or depth > _DEPTH:
+            return
+        members = [("", value)]
+        if isinstance(value, nn.Module):
+            members = [(name, wrappers.unwrap(m)) for name, m in wrappers.named_modules(value)]
+        fresh = {id(m): (name, m) for name, m in reversed(members) if id(m) not in self._seen}
+        self._seen |= fresh.keys()
+        for name, member in reversed(fresh.values()):
+            place = f"{path}.{name}" if name else path
+            self._holders[place] = holder = self._earlier.get(id(member)) or _Holder(member)
+            for key, item in holder.values().items():
+                for inner, held in _objects_in(item):
+                    self._follow(f"{place}.{key}{inner}", held, depth + 1)
+
+
+class _Holder:
+    """One object, and a mark of each of its attributes as it was built."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self._is_module = owner, isinstance(owner, nn.Module)
+        self._is_users = _is_users(type(owner).__module__)
+        # The values are kept too, so that no new one can take the id of one of them.
+        self._built = {name: (value, _mark(value)) for name, value in self._followed().items()}
+        self._changed: set[str] = set()
+        """An attribute stays among these, since a restore sets it to what a mark can't show."""
+        self._is_plain = all(type(value) in _SCALARS for value, _ in self._built.values())
+        self._last: list[Any] = []
+        """All its attributes when none had changed. Most modules have only numbers."""
+
+    def values(self) -> dict[str, Any]:
+        if not self._is_module:
+            return attributes_of(self.owner)
+        own = {k: v for k, v in vars(self.owner).items() if k not in _OF_EVERY_MODULE}
+        return own | private.transient_buffers(self.owner) if self._is_users else own
+
+    def changed(self) -> dict[str, Any]:
+        everything = [*vars(self.owner).values()] if self._is_plain and self._is_module else []
+        if everything and list(map(id, everything)) == list(map(id, self._last)):
+            return {}
+        now = self._followed()
+        for name in now.keys() - self._changed:
+            if name not in self._built or _mark(now[name]) != self._built[name][1]:
+                self._changed.add(name)
+        self._last = [] if self._changed else everything
+        found = {name: now[name] for name in sorted(self._changed) if name in now}
+        kept = {name: value for name, value in found.items() if self._is_state(name, value)}
+        if any(map(callable, found.values())):  # A flag may say that such a one has been set up.
+            return {name: value for name, value in kept.items() if type(value) is not bool}
+        return kept
+
+    def reset(self) -> None:
+        for name, value in self.changed().items():
+            built = self._built.get(name, (getattr(type(self.owner), name, _MISSING),))[0]
+            if type(value) in _SCALARS and type(built) in _SCALARS:
+                self.set(name, built)
+
+    def set(self, name: str, value: Any) -> None:
+        self._changed.add(name)
+        self._last = []
+        if self._is_module and name in private.transient_buffers(self.owner):
+            setattr(self.owner, name, value)
+        else:
+            set_attribute(self.owner, name, value)
+
+    def _followed(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self.values().items()
+            if self._is_users or type(value) in _NUMBERS or kind_of(value) in GENERATORS
+        }
+
+    def _is_state(self, name: str, value: Any) -> bool:
+        """False for a clock, a large activation, a cache of samples, and what can't be stored."""
+        if isinstance(value, torch.Tensor):
+            is_activation = value.grad_fn is not None and value.nbytes > _ACTIVATION_BYTES
+            is_plain = type(value) is torch.Tensor and value.layout is torch.strided
+            return is_plain and not (is_activation or value.is_meta or value.is_nested)
+        if isinstance(value, _CONTAINERS):
+            items = [*value.items()] if isinstance(value, dict) else [*value]
+            is_flat = all(type(item) in _SCALARS for item in _flattened(items))
+            return is_flat or (self._is_module and all(self._is_state(name, x) for x in items))
+        if isinstance(value, np.ndarray):
+            return value.dtype.kind in "biufc" and not isinstance(value, np.memmap)
+        if type(value) in _SCALARS or isinstance(value, np.number | np.bool_):
+            return not is_clock(name, value)
+        return kind_of(value) in (*GENERATORS, "enum")
+
+
+def is_clock(name: str, value: Any) -> bool:
+    """Whether a number is a reading of a clock, which means nothing to another process."""
+    if type(value) not in _NUMBERS:
+        return False
+    is_named = any(word in name.lower() for word in ("time", "clock", "start", "t0", "tic"))
+    if abs(value - time.time()) < _YEAR:
+        return is_named or type(value) is float
+    is_reading = type(value) is float and value != int(value) if abs(value) < _YEAR else False
+    return is_named and is_reading and abs(value - time.monotonic()) < 3600
+
+
+def _flattened(items: list[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from item if type(item) in (list, tuple) else (item,)
+
+
+def _objects_in(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the plain objects that an attribute is or lists, such as a dataset's transforms."""
+    is_short_list = type(value) in (list, tuple) and len(value) <= _LOOKED_AT
+    for label, item in enumerate(value) if is_short_list else [(None, value)]:
+        if kind_of(item) in ("object", "dataclass") and not (
+            is_stateful(item) and not isinstance(item, nn.Module)
+        ):
+            yield "" if label is None else f".{label}", item
+
+
+def _mark(value: Any, depth: int = 0) -> Any:
+    """Returns something cheap that differs once the value has changed, even in place."""
+    if type(value) in _SCALARS:
+        return repr(value) if type(value) is float else value
+    if isinstance(value, torch.Tensor):
+        is_counted = not (is_dtensor(value) or value.is_inference())
+        return id(value), is_counted and private.version_of(value)
+    if isinstance(value, np.ndarray):
+        is_read = value.dtype.kind in "biufc" and not isinstance(value, np.memmap)
+        return id(value), is_read and value.flat[:: 1 + value.size // _LOOKED_AT].tobytes()
+    if isinstance(value, _CONTAINERS) and depth < 2:
+        items = value.values() if isinstance(value, dict) else value
+        return len(value), [_mark(item, depth + 1) for item in islice(items, _LOOKED_AT)]
+    # A generator always counts as changed. One without a seed starts otherwise in each process.
+    return object() if kind_of(value) in GENERATORS else id(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not (file.startswith(_LIBRARIES) or module.startswith(("torch.", "milepost.")))

@@ -1,0 +1,212 @@
+"""Saves and restores what a training changes, and nobody thinks of listing in its state.
+
+That is the global generators, the number of threads, gradients that wait for an optimizer's step,
+which parameters are frozen, which modules are in evaluation mode, and the `attributes` that have
+changed. They go into the checkpoint's two hidden parts. The *record* has the plain values and is
+read first, since it says what the other part needs to be restored into.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from milepost.checkpoint import Attributes, StateIndex, walk
+from milepost.data import rng
+from milepost.lifecycle.attributes import ChangedAttributes
+from milepost.log import Logger
+from milepost.runtime import distributed
+from milepost.tensors import modes, private, wrappers
+from milepost.tensors.dtensors import local_part
+from milepost.tensors.optimizers import parameters_of
+
+logger = Logger(__name__)
+
+Record = dict[str, Any]
+
+_RANKS_IN_THE_MANIFEST = 8
+"""Up to this many ranks, the generators are text in the manifest, and so cost no file."""
+
+
+class ImplicitState:
+    """Follows a state from the moment that it is built, until `close`."""
+
+    def __init__(self) -> None:
+        self._models: dict[str, nn.Module] = {}
+        self._loose: dict[str, torch.Tensor] = {}
+        self._saves_generators = True
+        self._attributes = ChangedAttributes()
+        self._was_training: dict[str, bool] = {}
+        self._was_trainable: dict[str, bool] = {}
+        self._modes: dict[str, bool] = {}
+        self._applied: dict[Optimizer, list[tuple[int, int]]] = {}
+        """For each optimizer, its parameters' gradients as its last step left them."""
+        self.optimizer_steps = 0
+        self._hooks = ExitStack()
+
+    def follow(self, state: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+        """Notes how the state is built, as far as it is new.
+
+        `data` has the loaders' samplers and datasets by name, whose attributes are followed too.
+        """
+        index, values = StateIndex(state), [value for _, value in walk(state)]
+        self._models, self._loose = index.modules, index.loose
+        self._saves_generators = not any(isinstance(value, rng.RNG) for value in values)
+        self._attributes.follow({**index.modules, **data}, set(map(id, values)))
+        self._was_training = self._training() | self._was_training
+        self._was_trainable = self._trainable() | self._was_trainable
+        self._applied = {one: self._applied.get(one, _marks(one)) for one in index.optimizers}
+        self._hooks.close()
+        for optimizer in self._applied:
+            inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps torch's.
+            if private.takes_hooks(inner):
+                hook = _StepHook(self, optimizer)
+                self._hooks.callback(inner.register_step_post_hook(hook).remove)
+
+    def close(self) -> None:
+        """Removes its hooks from the optimizers, and lets go of the state."""
+        self.follow({}, {})
+
+    def note_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Notes that an optimizer has used its gradients, which a resume then doesn't need."""
+        self._applied[optimizer] = _marks(optimizer)
+        self.optimizer_steps += 1
+
+    def read(self) -> tuple[Record, dict[str, Any]]:
+        """Returns the record, and the part with the gradients and the attributes."""
+        attributes, gradients = Attributes(), self._pending_gradients()
+        vars(attributes).update(self._attributes.changed())
+        record = {
+            "threads": torch.get_num_threads(),
+            "ranks": distributed.world_size(),
+            "trainable": dict(sorted(self._trainable().items() - self._was_trainable.items())),
+            "training": self._read_modes(),
+            "gradients": list(gradients),
+            "attributes": list(vars(attributes)),
+        }
+        if self._saves_generators:
+            text = rng.state_as_text()
+            is_small = distributed.world_size() <= _RANKS_IN_THE_MANIFEST
+            record["generators"] = text if is_small else np.frombuffer(text.encode(), np.uint8)
+        return record, {"gradients": gradients, "attributes": attributes}
+
+    def receiver(self, record: Record) -> dict[str, Any]:
+        """Returns what to restore the second part of `read` into, for a checkpoint's record."""
+        attributes = Attributes()
+        vars(attributes).update(self._attributes.live(record["attributes"]))
+        # A sharded gradient is restored into a tensor that is placed like its parameter.
+        index = self._index()
+        named = {name: index.named(name) for name in record["gradients"]}
+        gradients = {name: torch.zeros_like(p) for name, p in named.items() if p is not None}
+        return {"gradients": gradients, "attributes": attributes}
+
+    def restore(self, record: Record, received: dict[str, Any], *, keeps_threads: bool) -> None:
+        """Applies a record, and what the `receiver` has got. Call it after the state's restore."""
+        index = self._index()
+        for name, parameter in self._parameters():
+            wanted = record["trainable"].get(name, parameter.requires_grad)
+            if wanted != parameter.requires_grad:
+                parameter.requires_grad_(wanted)
+        self._restore_modes(record["training"])
+        self._attributes.restore(vars(received["attributes"]))
+        for optimizer in self._applied:
+            for stale in self._pending_in(optimizer):
+                stale.grad = None
+            self._applied[optimizer] = _marks(optimizer)
+        for name, gradient in received["gradients"].items():
+            if (owner := index.named(name)) is not None:
+                owner.grad = gradient
+        if keeps_threads:
+            _restore_threads(record, index.device)
+
+    def restore_generators(self, record: Record) -> None:
+        """Sets the global generators, unless the state has an `mp.RNG` that has done so."""
+        if self._saves_generators and (saved := record.get("generators")) is not None:
+            rng.set_state_from_text(saved if isinstance(saved, str) else saved.tobytes().decode())
+
+    def _index(self) -> StateIndex:
+        """Parameters are looked up anew each time, since sharding may replace them."""
+        return StateIndex({**self._models, **self._loose})
+
+    def _modules(self) -> Iterator[tuple[str, nn.Module]]:
+        for path, model in self._models.items():
+            yield from ((f"{path}.{k}", module) for k, module in wrappers.named_modules(model))
+
+    def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        for path, model in self._models.items():
+            yield from ((f"{path}.{k}", p) for k, p in wrappers.named_parameters(model).items())
+
+    def _training(self) -> dict[str, bool]:
+        return {name: module.training for name, module in self._modules()}
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self._parameters()}
+
+    def _pending_gradients(self) -> dict[str, Any]:
+        """Those that a backward pass has added to since their optimizer's last step."""
+        pending = [p for optimizer in self._applied for p in self._pending_in(optimizer)]
+        # `zero_grad(set_to_none=False)` writes to them too, and leaves nothing to save.
+        is_zero = not any(_has_values(p.grad) for p in pending)
+        index = self._index()
+        names = {} if is_zero else {index.name_of(p): p.grad for p in pending}
+        return {name: gradient for name, gradient in names.items() if name}
+
+    def _pending_in(self, optimizer: Optimizer) -> list[torch.Tensor]:
+        applied = set(self._applied[optimizer])
+        held = (p for p in parameters_of(optimizer) if p.grad is not None)
+        return [parameter for parameter in held if _mark(parameter.grad) not in applied]
+
+    def _read_modes(self) -> dict[str, bool]:
+        """A model that is saved in the middle of an evaluation keeps its modes from before that."""
+        now = self._training()
+        evaluating = tuple(f"{path}." for path in self._models if not now[f"{path}."])
+        kept = {name: mode for name, mode in self._modes.items() if name.startswith(evaluating)}
+        changed = sorted(now.items() - self._was_training.items())
+        self._modes = kept | {k: mode for k, mode in changed if not k.startswith(evaluating)}
+        return self._modes
+
+    def _restore_modes(self, training: dict[str, bool]) -> None:
+        self._modes = training
+        known = {module: training[name] for name, module in self._modules() if name in training}
+        for model in self._models.values() if known else ():
+            modes.switch(model, {m for m in model.modules() if not known.get(m, m.training)})
+
+
+def _restore_threads(record: Record, device: torch.device | None) -> None:
+    """On a CPU, the order in which sums are taken depends on the threads."""
+    threads, is_same_job = record["threads"], record["ranks"] == distributed.world_size()
+    if device and device.type == "cpu" and is_same_job and threads != torch.get_num_threads():
+        logger.notice(
+            "This run has trained with %d threads, and keeps them so that its results don't "
+            'change. To use %d, give allow_change=["threads"].',
+            *(threads, torch.get_num_threads()),
+        )
+        torch.set_num_threads(threads)
+
+
+class _StepHook:
+    """A compiled `step` mustn't trace into the hook. `torch.compiler.disable` is slow to import."""
+
+    def __init__(self, owner: ImplicitState, optimizer: Optimizer) -> None:
+        self._note = lambda: owner.note_optimizer_step(optimizer)
+
+    def __call__(self, *_: object) -> None:
+        (torch.compiler.disable(self._note) if torch.compiler.is_compiling() else self._note)()
+
+
+def _marks(optimizer: Optimizer) -> list[tuple[int, int]]:
+    return [_mark(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
+
+
+def _mark(gradient: Any) -> tuple[int, int]:
+    return id(gradient), private.version_of(gradient)
+
+
+def _has_values(gradient: Any) -> bool:
+    return bool(gradient.is_sparse or local_part(gradient).any())
