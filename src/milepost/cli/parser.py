@@ -201,10 +201,10 @@ def _add_show_and_check(command: _AddCommand) -> None:
     parser = command(
         "check",
         "experiments",
-        "Test in a short run that an experiment resumes and scores exactly.",
+        "Test in short runs that an experiment, or a command after --, resumes exactly.",
         overrides=True,
     )
-    parser.add_argument("experiment", metavar="EXPERIMENT", help=_EXPERIMENT)
+    parser.add_argument("experiment", metavar="EXPERIMENT", nargs="?", help=_EXPERIMENT)
     parser.add_argument(
         "--length", type=int, default=8, help="how many steps to compare (default: 8)"
     )
@@ -380,8 +380,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
                 f"There is no command {name}.{suggest(name, commands)} See `milepost --help`."
             )
         return root.parse_args(arguments or ["--help"])
-    known, overrides = _split(arguments[1:], commands[name].flags)
+    end = arguments.index("--") if name == "check" and "--" in arguments else len(arguments)
+    known, overrides = _split(arguments[1:end], commands[name].flags)
     options = root.parse_args([name, *known])
+    options.program = list(arguments[end + 1 :])
     options.overrides, options.flags = overrides, commands[name].flags
     return options
 

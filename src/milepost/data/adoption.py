@@ -61,7 +61,7 @@ class AdoptedLoader:
     """
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.draws = loader, Draws()
+        self.loader, self.draws = loader, Draws(self._batches_left)
         self.stands_in = is_loader(loader)
         """False for an iterable that may hold more than a position, and is saved beside this."""
         # The state of a shuffled stream leaves out the samples in its buffer.
@@ -141,6 +141,9 @@ class AdoptedLoader:
             opened = _Pass(self, iter(self._adapter))
         self._pass, self._was_left = weakref.ref(opened), False
         return opened
+
+    def _batches_left(self) -> int | None:
+        return None if self._batches is None else self._batches - self._done
 
     def _aside(self) -> Iterator[Any]:
         """Gives the batches from the start, and leaves the position and the generators alone."""

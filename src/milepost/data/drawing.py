@@ -37,7 +37,9 @@ class Draws:
     The loader calls `before_draw` and `after_draw`, which whoever is interested may replace.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, batches_left: Callable[[], int | None]) -> None:
+        self.batches_left = batches_left
+        """Returns how many batches this epoch has left, if that is known."""
         self.counters: dict[str, int] = {}
         """The variables that may count the epochs, with their values in the last loop."""
         self.before_draw: Callable[[], None] = lambda: None

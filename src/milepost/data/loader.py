@@ -285,6 +285,12 @@ class Loader:
             self._in_stream = position_on_rank(state["stream"], state.get("stream_of"), self._share)
             self.position = self.position if self._in_stream else 0
 
+    def batches_left(self) -> int | None:
+        """Returns how many batches this epoch has left, or None without a fixed size and length."""
+        if self._length is None or not self.batch_size or self._indexed.sampler is not None:
+            return None
+        return self.position and len(self) - -(-self.position // self.batch_size)
+
     def position_after(self, batches: int) -> dict[str, int]:
         """Works out where a new loader would stand after some batches, without loading them.
 

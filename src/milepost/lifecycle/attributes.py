@@ -110,7 +110,7 @@ class _Holder:
 
     def __init__(self, owner: Any) -> None:
         self.owner, self._is_module = owner, isinstance(owner, nn.Module)
-        self._is_users = _is_users(type(owner).__module__)
+        self._is_users = is_users_module(type(owner).__module__)
         # The values are kept too, so that no new one can take the id of one of them.
         self._built = {name: (value, _mark(value)) for name, value in self._followed().items()}
         self._changed: set[str] = set()
@@ -222,6 +222,7 @@ def _mark(value: Any, depth: int = 0) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users(module: str) -> bool:
+def is_users_module(module: str) -> bool:
+    """Whether the module of this name is the user's own code, and not an installed library."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return not (file.startswith(_LIBRARIES) or module.startswith(("torch.", "milepost.")))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, cast, get_args
 
@@ -20,6 +21,7 @@ from milepost.checkpoint import (
 from milepost.data import workers
 from milepost.errors import require, require_choice, require_count
 from milepost.experiment.options import Logging
+from milepost.lifecycle import probe
 from milepost.lifecycle.exactness import Exactness
 from milepost.lifecycle.life_cycle import LifeCycle, State, is_clean_exit, numbers_in
 from milepost.lifecycle.writer_registry import take_over_from_idle
@@ -95,6 +97,9 @@ class Checkpointer:
         require(
             every or not stall_timeout, "stall_timeout needs every, and maybe_save in each step."
         )
+        if orders := probe.orders():
+            directory = probe.directory_for(orders, directory)
+            mirror, log = None, replace(log, to=())
         run = RunDirectory(directory, is_plain=True)
         cycle = LifeCycle(run, "Checkpointer", stall_timeout)
         if take_over:
@@ -182,7 +187,7 @@ class Checkpointer:
                 if self._every and self.resumed is None:
                     cycle.plan_rehearsal(given)
             cycle.ranks.together(lambda: exactness.finish_resume(self.resumed))
-            exactness.begin_steps(self.resumed)
+            exactness.begin_steps(self._state, self.resumed)
             cycle.continue_from(resumed, is_fresh=self.resumed is None)
         self._has_log, self._last_row, self._is_due = True, (-1, ()), False
         self._watch()
@@ -238,6 +243,7 @@ class Checkpointer:
                     cycle.listen()
                 cycle.begin_step()
                 self._is_due = bool(cycle.stop_signal()) | cycle.schedule.is_due(step)
+                self._is_due |= bool(self._exactness.probe and self._exactness.probe.wants_save)
             elif not (cycle.attempt.steps_taken or _has_gradients(self._state)):
                 return cycle.schedule.is_due(step)  # The loop saves its first weights.
             return self._is_due
@@ -270,6 +276,9 @@ class Checkpointer:
                     self._exactness.end_step(number, is_next=False)
             future = self._save(step, state, metrics)
             self._is_due = False
+            if (checking := self._exactness.probe) and checking.wants_save:
+                cycle.wait(lambda: self._save(step, state, metrics))
+                checking.kill()
             if cycle.is_listening and (stop_signal := cycle.stop_signal()):
                 cycle.stop(stop_signal, lambda: self._save(step, state, metrics))
             return future
@@ -353,6 +362,7 @@ class Checkpointer:
 
     def _to_restore(self, checkpoint: Checkpoint, state: State) -> State:
         self._exactness.begin_resume(state)
+        self._state = state
         return self._exactness.state_to_restore(checkpoint, state)
 
     def _save(self, step: int, state: State, metrics: Metrics | None) -> Future[Checkpoint]:

@@ -35,6 +35,7 @@ from milepost.data.loader import Loader
 from milepost.errors import require
 from milepost.lifecycle.build_record import BuildRecord
 from milepost.lifecycle.implicit_state import ImplicitState
+from milepost.lifecycle.probe import Probe, orders
 from milepost.lifecycle.redone_steps import RedoneSteps
 from milepost.run.directory import RunDirectory
 from milepost.runtime.distributed import Ranks
@@ -69,6 +70,8 @@ class Exactness:
         self._implicit = ImplicitState()
         self._build: BuildRecord | None = None
         self._strays: StrayPasses | None = None
+        self.probe: Probe | None = None
+        """Watches the loop under `milepost check`."""
         self._restoring: tuple[Checkpoint, dict[str, Any], dict[str, Any]] | None = None
 
     @property
@@ -96,7 +99,7 @@ class Exactness:
                 data |= {f"{path}.{number}": one for number, one in enumerate(held)}
         check_state(state)
         for draws in self._draws.values():
-            draws.before_draw, draws.after_draw = self._redone.before_draw, self._redone.after_draw
+            draws.before_draw, draws.after_draw = self._redone.before_draw, self._after_draw
         self._implicit.follow(state, data)
         self._redone.follow(state)
         self._objects = objects
@@ -136,13 +139,16 @@ class Exactness:
         if record:
             self._implicit.restore(record, received, keeps_threads="threads" not in self._allowed)
             for path, counters in record["epochs"].items():
-                self._draws.get(path, Draws()).counters = counters
+                if path in self._draws:
+                    self._draws[path].counters = counters
             if all(step <= checkpoint.step for one, step in _resumed.items() if one is not self):
                 self._implicit.restore_generators(record)
         _resumed[self] = checkpoint.step
 
-    def begin_steps(self, resumed: Checkpoint | None) -> None:
+    def begin_steps(self, state: State, resumed: Checkpoint | None) -> None:
         """Has the steps after a resume compared with what they were. All ranks call it together."""
+        if (given := orders()) and not Probe.current:
+            self.probe = Probe(given, state, self._ranks)
         if resumed and self._build:
             compares = self._is_exact and not self._build.has_changes
             self._redone.note_resume(resumed, compares=compares)
@@ -156,6 +162,9 @@ class Exactness:
             loader.end_step()
         if self._strays:
             self._strays.step = step
+        if self.probe:
+            left = next((draws.batches_left() for draws in self._draws.values()), None)
+            self.probe.end_step(step, left, has_gradients=bool(self._implicit.pending_gradients()))
         if is_next:
             self._redone.end_step(step)
 
@@ -183,6 +192,11 @@ class Exactness:
         self._objects, self._loaders, self._build = None, {}, None
         self._redone.close()
 
+    def _after_draw(self, batch: Any) -> None:
+        self._redone.after_draw(batch)
+        if self.probe:
+            self.probe.note_batch(batch)
+
     def _passes(self) -> dict[str, AdoptedLoader]:
         return {path: loader for path, loader in self._loaders.items() if not loader.stands_in}
 
@@ -196,7 +210,7 @@ class Exactness:
 
     def _adopt_own(self, path: str, loader: Loader) -> None:
         if loader.draws is None:
-            self._draws[path] = loader.draws = Draws()
+            self._draws[path] = loader.draws = Draws(loader.batches_left)
             self._following.callback(setattr, loader, "draws", None)
 
     def _refuse_strays(self, state: State) -> None:

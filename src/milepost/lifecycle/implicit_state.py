@@ -80,7 +80,7 @@ class ImplicitState:
 
     def read(self) -> tuple[Record, dict[str, Any]]:
         """Returns the record, and the part with the gradients and the attributes."""
-        attributes, gradients = Attributes(), self._pending_gradients()
+        attributes, gradients = Attributes(), self.pending_gradients()
         vars(attributes).update(self._attributes.changed())
         record = {
             "threads": torch.get_num_threads(),
@@ -148,8 +148,8 @@ class ImplicitState:
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self._parameters()}
 
-    def _pending_gradients(self) -> dict[str, Any]:
-        """Those that a backward pass has added to since their optimizer's last step."""
+    def pending_gradients(self) -> dict[str, Any]:
+        """Returns, by name, those that a backward pass has added to since an optimizer's step."""
         pending = [p for optimizer in self._applied for p in self._pending_in(optimizer)]
         # `zero_grad(set_to_none=False)` writes to them too, and leaves nothing to save.
         is_zero = not any(_has_values(p.grad) for p in pending)

@@ -40,6 +40,7 @@ from milepost.checkpoint import (
 from milepost.device import cuda
 from milepost.errors import Interrupted, require, require_positive
 from milepost.experiment.options import Logging
+from milepost.lifecycle import probe
 from milepost.lifecycle.attempt import Attempt
 from milepost.lifecycle.rehearsal import Rehearsal
 from milepost.lifecycle.save_schedule import SaveSchedule
@@ -72,6 +73,7 @@ class LifeCycle:
 
     def __init__(self, run: RunDirectory, way_in: WayIn, stall_timeout: float | None) -> None:
         require_positive("stall_timeout", stall_timeout, optional=True)
+        probe.refuse_unless_served(is_own_loop=way_in == "Checkpointer")
         self.run, self._way_in, self._pid = run, way_in, os.getpid()
         self.stopwatch = Stopwatch()
         self.log = TrainingLog(run, is_hosted=way_in == "plug-in")

@@ -12,6 +12,7 @@ from milepost.cli.views.training_output import (
     summary_text,
     without_evaluation_lines,
 )
+from milepost.errors import require
 from milepost.experiment.config import params
 from milepost.experiment.experiment import Experiment
 from milepost.launch import cores, spawning
@@ -84,11 +85,21 @@ def show(options: argparse.Namespace) -> None:
 
 
 def check(options: argparse.Namespace) -> int:
-    """Tests in short runs that the experiment resumes and scores exactly. Returns 1 if not."""
+    """Tests in short runs that an experiment or a command resumes exactly. Returns 1 if not."""
+    require(
+        bool(options.experiment) != bool(options.program),
+        "Give an experiment, or else a command after --: milepost check -- python train.py",
+    )
     with exiting_on_signals(), without_evaluation_lines():
-        experiment = named_experiment(options)
+        from milepost.check.command import check_command, training_forbidden
         from milepost.check.verdict import check_experiment
 
-        verdict = check_experiment(experiment, options.length)
+        if options.program:
+            require(not options.overrides, "Put the command's own flags after --.")
+            verdict = check_command(options.program, options.length)
+        else:
+            with training_forbidden():
+                experiment = named_experiment(options)
+            verdict = check_experiment(experiment, options.length)
     print(verdict.text)
     return 0 if verdict.matches else 1
