@@ -1,4 +1,7 @@
-"""The Trainer's step on a tiny MLP, with its default logging, against a bare loop."""
+"""The Trainer's step on a tiny MLP, with its default logging, against a bare loop.
+
+It also times what a Checkpointer adds to one's own loop, beyond the saves themselves.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,9 +17,12 @@ import milepost as mp
 from benchmarks import measuring
 from benchmarks.measuring import Samples, alternating, milliseconds
 from benchmarks.settings import Settings
+from milepost.checkpoint import CheckpointWriter
 
 _NEVER = 10**9
 _BLOCKS_PER_REPEAT = 5
+_SAVE_INTERVAL = 100
+_OWN_LOOPS = ("saves alone", "Checkpointer")
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,43 @@ def measure(settings: Settings, samples: Samples) -> None:
     size = settings.size
     for name, step in in_turns(TinyMLP(), settings, size.steps, size.repeats * _BLOCKS_PER_REPEAT):
         samples.add("step, µs", name, step * 1e3)
+    _own_loop(settings, samples)
+
+
+def _own_loop(settings: Settings, samples: Samples) -> None:
+    """Times a step of about 1 ms under a Checkpointer, and with the store's saves and no more."""
+    every, steps = mp.Every(steps=_SAVE_INTERVAL), dict[str, int]()
+    with (
+        mp.Checkpointer(settings.folder / "own", every=every) as saver,
+        CheckpointWriter(settings.folder / "store") as writer,
+    ):
+        states, inputs = {name: _own_state() for name in _OWN_LOOPS}, torch.randn(192, 128)
+        saver.resume(states["Checkpointer"])
+
+        def run(name: str) -> None:
+            state = states[name]
+            for _ in range(_SAVE_INTERVAL):
+                state["optimizer"].zero_grad()
+                state["model"](inputs).square().mean().backward()
+                state["optimizer"].step()
+                steps[name] = step = steps.get(name, 0) + 1
+                if name == "Checkpointer":
+                    saver.maybe_save(step, state)
+                elif step % _SAVE_INTERVAL == 0:
+                    writer.save(step, state)
+
+        for name in alternating(list(_OWN_LOOPS), settings.size.repeats * _BLOCKS_PER_REPEAT):
+            step = milliseconds(partial(run, name)) / _SAVE_INTERVAL
+            saver.wait()
+            writer.wait()
+            samples.add("own loop's step, µs", name, step * 1e3)
+    for folder in ("own", "store"):
+        measuring.remove(settings.folder / folder)
+
+
+def _own_state() -> dict[str, Any]:
+    model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
 
 def in_turns(

@@ -163,7 +163,7 @@ def _hashed_variables(saved: set[int]) -> Iterator[tuple[str, str]]:
             continue
         for name, value in (frame.f_globals | frame.f_locals).items():
             is_number = isinstance(value, int | float | str | None)
-            if not name.startswith("__") and (is_number or id(value) not in saved):
+            if name != "_" and not name.startswith("__") and (is_number or id(value) not in saved):
                 with suppress(Exception):  # Most of what can't be saved is functions and modules.
                     if not (_is_data(value) or _size(value) > _MOST_ITEMS):
                         yield name, digest_of([value])

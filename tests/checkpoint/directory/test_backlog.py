@@ -103,7 +103,7 @@ def test_only_the_newest_keep_their_optimizer_and_with_adam_the_rest_take_a_thir
     assert resumable_in(tmp_path) == [4, 5]
     assert (first.parts, litter_in(tmp_path)) == (["model"], [])
     assert first.nbytes == pytest.approx(last.nbytes / 3, rel=0.02)
-    assert independent_reader.read(first.path)[-1].keys() == {"model"}
+    assert independent_reader.read(first.path)[-1].keys() == {"model", ".record", ".implicit"}
     facts = DirectoryView(locate(tmp_path)).describe(0)
     assert [(f["resumable"], f["damage"]) for f in facts[2:4]] == [(False, None), (True, None)]
     for read in (lambda: first.restore(state), lambda: first.load("optimizer")):
