@@ -35,6 +35,15 @@ class Noisy(Dataset):
         return self.rows[index] + 0.1 * (torch.rand(4) + random.random() + np.random.rand())
 
 
+class Augmented(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.noise = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return self.rows[index] + self.noise.random()
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return (Noisy()[index] for index in torch.randperm(8).tolist())
@@ -109,9 +118,9 @@ def without_data(script):
 
 LOADERS = {
     "DataLoader": lambda: DataLoader(Noisy(), 2, shuffle=True),
-    "own generator": lambda: DataLoader(Noisy(), 2, True, generator=torch.Generator()),
+    "own generator": lambda: DataLoader(Augmented(), 2, True, generator=torch.Generator()),
     "own class": Batches,
-    "Loader": lambda: mp.Loader(Noisy(), 2, shuffle=True),
+    "Loader": lambda: mp.Loader(Augmented(), 2, shuffle=True),
 }
 
 

@@ -431,7 +431,7 @@ class _OwnRandomness:
     """Saves and restores the generators in a loader and its samplers, and their epoch counters."""
 
     def __init__(self, loader: Any, *, with_dataset: bool) -> None:
-        self._holders = _holders(loader, with_dataset=with_dataset)
+        self._holders = holders_of(loader, with_dataset=with_dataset)
         is_searched = with_dataset and isinstance(loader, DataLoader)
         self.nested = generators.find(loader.dataset, loader.collate_fn) if is_searched else []
         self._holders.append(SimpleNamespace(**{str(n): x for n, x in enumerate(self.nested)}))
