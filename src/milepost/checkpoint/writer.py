@@ -130,7 +130,7 @@ class CheckpointWriter:
         self._destinations = destinations = Destinations(self._root, mirror)
         # The loop and the writing thread run at the same time, so each has a channel of its own.
         with ExitStack() as stack:
-            self.ranks = stack.enter_context(closing(Ranks(alone=not collective)))
+            self.ranks = stack.enter_context(closing(Ranks(alone=not collective, watched=True)))
             """The channel of the loop's thread, which its caller may use too."""
             self._writing_ranks = stack.enter_context(closing(Ranks(alone=not collective)))
             stack.callback(destinations.abandon, "failed")
@@ -344,9 +344,9 @@ class CheckpointWriter:
         self._finalizer.detach()
         self._step_hooks.close()
         with ExitStack() as stack:
-            stack.callback(self.ranks.close)
-            stack.callback(self._writing_ranks.close)
             ending: Outcome = "failed" if self._failure else outcome
+            stack.callback(self.ranks.close, is_finished=ending == "finished")
+            stack.callback(self._writing_ranks.close)
             if ending == "stopped":
                 stack.callback(self._destinations.wait_for_mirror_together, self.ranks)
             stack.callback(self._listeners.guard, lambda: self._destinations.release(ending))

@@ -12,6 +12,7 @@ import os
 import pickle
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -87,7 +88,9 @@ class Channel:
             device = gloo.create_default_device(lazy_init=True)
         options = gloo._Options()
         options._devices, options._timeout = [device], timeout
-        self.timeout, self.begun = timeout, 0
+        self.store, self.timeout, self.begun = store, timeout, 0
+        self.latest: deque[tuple[int, str]] = deque(maxlen=8)
+        """The number and the kind of each of the last collectives that this rank has begun."""
         self._rank, self._size = rank, size
         self._group = gloo(store, rank, size, options)
         self._reductions: dict[torch.Tensor, Any] = {}
@@ -106,7 +109,7 @@ class Channel:
 
         `operation` names a member of `dist.ReduceOp`, such as "SUM".
         """
-        self.begun += 1
+        self._begin("reduce")
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         self._reductions[values] = self._group.allreduce(values, getattr(dist.ReduceOp, operation))
         return values
@@ -122,7 +125,7 @@ class Channel:
 
         The values travel up a binomial tree.
         """
-        self.begun += 1
+        self._begin("collect")
         rank, held, distance = self._rank, [pickle.dumps(value)], 1
         while distance < self._size:
             length = torch.zeros(1, dtype=torch.int64, device="cpu")
@@ -141,7 +144,7 @@ class Channel:
 
     def broadcast(self, value: Any, source: int) -> Any:
         """Returns the `value` of rank `source`, which must be picklable, on every rank."""
-        self.begun += 1
+        self._begin("broadcast")
         is_source = self._rank == source
         data = bytearray(pickle.dumps(value) if is_source else b"")
         length = torch.tensor([len(data)], device="cpu")
@@ -160,6 +163,10 @@ class Channel:
         self._group.recv([_tensor_over(into)], source, 0).wait()
         self._peers.add(source)
 
+    def abort(self) -> None:
+        """Makes any wait on this channel raise, here and on the other ranks. For any thread."""
+        self._disconnect()
+
     def close(self) -> None:
         """Disconnects, once the reductions under way have ended.
 
@@ -175,6 +182,10 @@ class Channel:
         last = threading.Thread(target=self._finish_and_disconnect, args=[unfinished], daemon=True)
         last.start()
         last.join(1.0)
+
+    def _begin(self, kind: str) -> None:
+        self.begun += 1
+        self.latest.append((self.begun, kind))
 
     def _finish_and_disconnect(self, reductions: list[Any]) -> None:
         for work in reductions:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import pickle
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +17,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from milepost.errors import MilepostError
+from milepost.errors import MilepostError, UsageError
 
 if TYPE_CHECKING:
+    from milepost.runtime.call_watch import CallWatch
     from milepost.runtime.channel import Channel
 
 T = TypeVar("T")
@@ -80,19 +82,25 @@ class Ranks:
     Every rank must create it, and call its methods, in the same order. Values must be picklable. If
     a rank dies or doesn't answer in time, a method sets `lost_touch` and raises MilepostError. With
     one rank nothing is sent, and `alone` makes it act so in any job. `shares` is the number of
-    data-parallel groups, by default one for each rank.
+    data-parallel groups, by default one for each rank. With `watched`, a call that only some ranks
+    make raises UsageError as soon as that is certain.
     """
 
-    def __init__(self, *, alone: bool = False, shares: int | None = None) -> None:
+    def __init__(
+        self, *, alone: bool = False, shares: int | None = None, watched: bool = False
+    ) -> None:
         self.rank, self.size = (0, 1) if alone else (rank(), world_size())
         self.peers = self.size // (shares or self.size)
         """How many neighbouring ranks take the same share of each batch."""
         self.lost_touch = False
         self._channel: Channel | None = None
+        self._watch: CallWatch | None = None
         if self.size > 1:
-            from milepost.runtime.channel import open_channel
+            from milepost.runtime import call_watch, channel
 
-            self._channel = open_channel()
+            self._channel = channel.open_channel()
+            if watched:
+                self._watch = call_watch.CallWatch(self._channel, self.rank, self.size)
 
     @property
     def is_rank_zero(self) -> bool:
@@ -194,9 +202,15 @@ class Ranks:
         kind, text = (type(error), str(error)) if ours else (MilepostError, repr(error))
         self.exchange((kind, f"On rank {self.rank}: {text}"))
 
-    def close(self) -> None:
-        """Disconnects from the other ranks. It may be called more than once."""
+    def close(self, *, is_finished: bool = False) -> None:
+        """Disconnects from the other ranks. It may be called more than once.
+
+        `is_finished` tells any that still waits for this rank that it hasn't failed.
+        """
         channel, self._channel = self._channel, None
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close(is_finished=is_finished and not self.lost_touch)
         if channel:
             channel.close()
 
@@ -204,14 +218,24 @@ class Ranks:
     def _connected(self) -> Iterator[Channel]:
         assert self._channel, "It is closed, or has one rank."
         started, limit = time.monotonic(), self._channel.timeout.total_seconds()
+        watch = self._watch
         try:
+            if watch:  # Another thread's wait wouldn't keep this rank from training on.
+                watch.is_waiting = threading.current_thread() is threading.main_thread()
             yield self._channel
         except RuntimeError as error:
             self.lost_touch = True
-            why = "has probably died"
+            if watch and (cause := watch.cause()):
+                raise UsageError(cause) from None
+            why = "has probably died. Start the job again to resume"
             if time.monotonic() - started >= limit or "Timed out" in str(error):
-                why = f"hasn't answered within the process group's time-out of {limit:g} s"
+                why = (
+                    f"hasn't answered within the process group's time-out of {limit:g} s. It "
+                    "hangs, or never made this call: none may stand under `if rank == 0:`"
+                )
             raise MilepostError(
-                f"Rank {self.rank} lost touch with another rank, which {why}. "
-                "Start the job again to resume."
+                f"Rank {self.rank} lost touch with another rank, which {why}."
             ) from error
+        finally:
+            if watch:
+                watch.is_waiting = False

@@ -34,7 +34,8 @@ def meet(store: Store, purpose: str, rank: int, size: int, timeout: timedelta) -
             if time.monotonic() > deadline:
                 raise MilepostError(
                     f"Rank {rank} waited {timeout.total_seconds():g} s for the others of {size} "
-                    "ranks, and not all came. See their errors, and start the job again."
+                    "ranks, and not all came. See their errors. If they have none, this call "
+                    "stands under a condition such as `if rank == 0:`, and all ranks must make it."
                 )
             time.sleep(pause)
             pause = min(pause * 1.5, 0.25)
