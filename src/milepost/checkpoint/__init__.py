@@ -21,6 +21,7 @@ from milepost.checkpoint.directory.leases import Lease, leasing, register_follow
 from milepost.checkpoint.directory.owner import expect_writer, note_writer_finished
 from milepost.checkpoint.directory.pruning import SLIMMED, plan_pruning, prune
 from milepost.checkpoint.directory.repair import repair
+from milepost.checkpoint.directory.retention import last_finite_steps
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.manifest import amend_values, encode_scores

@@ -39,7 +39,7 @@ class CallWatch:
         self._channel, self._rank = weakref.ref(channel), rank
         self._neighbours = {(rank - 1) % size, (rank + 1) % size}
         # With a connection of its own, since the main thread may be waiting on the shared one.
-        self._store = PrefixStore("calls", channel.store.clone())
+        self._store = PrefixStore("calls", channel.store.clone())  # type: ignore[attr-defined]
         self._sightings: dict[int, tuple[object, set[int]]] = {}
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="milepost-calls", daemon=True)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from milepost.checkpoint.policy import Keep, Mode, ScoreName
 from milepost.errors import UsageError, first_few, suggest
 
-BEST, DAMAGED_SCORE = "best", "its score is damaged"
+BEST, DAMAGED_SCORE, LAST_FINITE = "best", "its score is damaged", "last with finite weights"
 """The reasons to keep a checkpoint that other modules look up."""
 
 BACKLOG = 20
@@ -43,6 +43,8 @@ class KnownSave:
     """What deleting it is sure to free: the files that no other checkpoint may share."""
     optimizer_bytes: int = 0
     """What slimming it would free."""
+    non_finite: int = 0
+    """How many NaNs and infinities it holds outside its optimizers."""
 
 
 class Milestones:
@@ -93,6 +95,7 @@ def reasons_to_keep(
     """
     reasons = _plain_reasons(entries, keep)
     reasons[BEST] = best_steps(entries, keep)
+    reasons[LAST_FINITE] = last_finite(entries)
     reasons["pinned"] = set(pinned)
     kept = set[int]().union(*reasons.values())
     return reasons | reasons_to_wait(entries, keep, followers, kept, last_scored(keep, entries))
@@ -158,6 +161,16 @@ def best_steps(entries: Sequence[KnownSave], keep: Keep) -> set[int]:
         return set()
     scores = {e.step: e.scores[keep.metric] for e in entries if keep.metric in e.scores}
     return set(ranked(scores, keep.mode)[: keep.best])
+
+
+def last_finite(entries: Sequence[KnownSave]) -> set[int]:
+    """Returns the step to go back to if the newest checkpoint has diverged, or else none.
+
+    It is the newest with the fewest numbers that aren't finite, since a healthy model may hold
+    some, as in an attention mask. `entries` come oldest first.
+    """
+    good = min(reversed(entries), key=lambda entry: entry.non_finite, default=None)
+    return {good.step} if good and good is not entries[-1] else set()
 
 
 def last_scored(keep: Keep, entries: Iterable[KnownSave]) -> int | None:

@@ -41,6 +41,7 @@ def plan_pruning(root: Location, keep: Keep) -> Verdicts:
     reasons = keep_rules.reasons_to_keep(entries, keep, leases.registered(root), pins)
     staying = sorted(set[int]().union(*reasons.values()).intersection(e.step for e in entries))
     whole = {entry.step for entry in entries if entry.optimizer_bytes} - pins
+    whole -= reasons[keep_rules.LAST_FINITE]
     reasons[SLIMMED] = whole.intersection(keep_rules.steps_to_slim(staying, (), keep))
     return {
         one: [why for why, steps in reasons.items() if one.step in steps]

@@ -7,10 +7,11 @@ of checkpoints.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory import keep_rules, leases
 from milepost.checkpoint.directory.keep_rules import BACKLOG, KnownSave
 from milepost.checkpoint.directory.removal import (
@@ -53,7 +54,13 @@ def entry_of(manifest: Manifest) -> KnownSave:
         nbytes=manifest.nbytes,
         own_bytes=sum(file.size for file in files.values() if not file.sharing),
         optimizer_bytes=sum(f.size for k, f in files.items() if names.part_of(k) in optimizers),
+        non_finite=sum(file.non_finite for file in files.values()),
     )
+
+
+def last_finite_steps(found: Iterable[Checkpoint]) -> set[int]:
+    """Returns the step that retention keeps because the newer of these have diverged, or none."""
+    return keep_rules.last_finite([entry_of(one.manifest) for one in found if one.save_id])
 
 
 def refresh(
@@ -176,7 +183,8 @@ class Retention:
         So they are read only where they could change the outcome, or with `thorough` for all.
         """
         self._earlier_failures, self._failures = self._failures, 0
-        safe, fresh, self._just_read = {just_saved, *pinned}, self._just_read, set()
+        safe = {just_saved, *pinned, *self._index.last_finite()}
+        fresh, self._just_read = self._just_read, set()
         with self._tolerating_failure():
             doomed, waiting = self._choose(safe, thorough, fresh)
             for entry in doomed:
@@ -207,7 +215,7 @@ class Retention:
         wanted, room = needed + max(needed // 10, 64 << 10), free()  # Logs need room too.
         if room is None or room >= wanted:
             return
-        doomed, waiting = self._choose(safe, thorough=True)
+        doomed, waiting = self._choose(safe | self._index.last_finite(), thorough=True)
         if not waiting or room + sum(entry.nbytes for entry in doomed + waiting) < needed:
             return
         sacrifices = itertools.chain(
@@ -309,7 +317,7 @@ class Retention:
         if keep.best or followers:
             self._refresh_with_best(recent)
         rivals = [self._entries[step] for step in index.best() | recent if step != new.step]
-        kept = {*pinned, *keep_rules.best_steps([*rivals, new], keep)}
+        kept = {*pinned, *index.last_finite(), *keep_rules.best_steps([*rivals, new], keep)}
         rest = [self._entries[s] for s in index.candidates(int(is_newest)) if s != new.step]
         waiting = keep_rules.reasons_to_wait(rest, keep, followers, kept, self._scored)
         return (recent & {entry.step for entry in rest}).difference(kept, *waiting.values())

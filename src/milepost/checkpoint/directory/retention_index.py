@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import Any
 
-from milepost.checkpoint.directory.keep_rules import KnownSave, Milestones, ranking_key
+from milepost.checkpoint.directory.keep_rules import KnownSave, Milestones, last_finite, ranking_key
 from milepost.checkpoint.policy import Keep
 
 
@@ -60,6 +60,11 @@ class RetentionIndex:
     def best(self) -> set[int]:
         """Returns the steps that `Keep.best` keeps, by the scores that are known so far."""
         return {step for _, step in self._ranking[: self._keep.best]}
+
+    def last_finite(self) -> set[int]:
+        """Returns the step that stays because the newer ones have diverged, or none."""
+        is_suspect = self.steps and self.entries[self.steps[-1]].non_finite
+        return last_finite([self.entries[step] for step in self.steps]) if is_suspect else set()
 
     def candidates(self, newer: int = 0) -> list[int]:
         """Returns the steps that only a score, a follower or a pin can keep, oldest first.

@@ -64,11 +64,15 @@ class File(NamedTuple):
     checksums: list[str]
     sharing: Sharing | None = None
     """Only a file of steady tensors, which later saves may share, has this."""
+    non_finite: int = 0
+    """How many NaNs and infinities it holds. Those of an optimizer's state may not be counted."""
 
     def entry(self) -> dict[str, Any]:
         """Returns the entry as JSON."""
         fields = self._asdict()
         del fields["sharing"]
+        if not self.non_finite:
+            del fields["non_finite"]
         return fields | {"sharing": self.sharing._asdict()} if self.sharing else fields
 
 
@@ -338,7 +342,8 @@ def decode(data: bytes, location: Location) -> Manifest:
 
 
 def _file(entry: Any, location: Location) -> File:
-    file = File(*(entry[name] for name in File._fields if name != "sharing"))
+    file = File(*(entry[name] for name in File._fields if name not in File._field_defaults))
+    file = file._replace(non_finite=_count(entry.get("non_finite", 0)))
     if "sharing" in entry:
         sharing = Sharing(*(entry["sharing"][name] for name in Sharing._fields))
         _check(list(map(type, sharing)) == [str, str, str, int])

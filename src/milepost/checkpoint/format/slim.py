@@ -21,7 +21,7 @@ def optimizer_parts(manifest: Manifest) -> list[str]:
     found = [
         part
         for part, trees in manifest.parts.items()
-        if names.escape(part) in with_files and all(map(_is_dispensable, trees))
+        if names.escape(part) in with_files and all(map(is_dispensable, trees))
     ]
     return found if len(found) < len(with_files) else []
 
@@ -42,7 +42,7 @@ def without_parts(data: bytes, parts: Collection[str]) -> bytes | None:
     return seal(fields | {"dropped": list(parts)})
 
 
-def _is_dispensable(node: Node) -> bool:
+def is_dispensable(node: Node) -> bool:
     """Whether it is an optimizer, an optimizer's state dict, or a container of only those.
 
     A schedule-free optimizer in training mode isn't, since the weights to score follow from it.
@@ -58,7 +58,7 @@ def _is_dispensable(node: Node) -> bool:
             if node.keys() == {"state", "param_groups"}:
                 return not _mentions(node["param_groups"], {"train_mode"})
             node = list(node.values())
-    return type(node) is list and bool(node) and all(map(_is_dispensable, node))
+    return type(node) is list and bool(node) and all(map(is_dispensable, node))
 
 
 def _mentions(value: Any, texts: Collection[str]) -> bool:

@@ -30,9 +30,11 @@ from milepost.checkpoint.directory.repair import StoredFile
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
+from milepost.checkpoint.format.slim import is_dispensable
 from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.save import pipeline_merge
 from milepost.checkpoint.save.dedup import Deduplicator, SteadyFiles
+from milepost.checkpoint.save.non_finite import count_non_finite
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.errors import DamagedError, LockedError, MilepostError, OvertakenError, SaveError
@@ -241,6 +243,8 @@ def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
     files: dict[str, File] = {}
     writers: dict[str, BulkWriter] = {}
     samples: list[tuple[int, int]] = []
+    non_finite: list[tuple[str, int]] = []
+    optimizers = {names.escape(part) for part, tree in save.trees.items() if is_dispensable(tree)}
 
     def write(index: int) -> None:
         layout, start, size, segments = chunks[index]
@@ -254,6 +258,8 @@ def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
                     (slot, hash(bytes(data[offset : offset + min(length, _SAMPLE_BYTES)])))
                     for slot, _, length, offset in segments
                 )
+            if names.part_of(layout.label) not in optimizers:
+                non_finite.append((layout.label, count_non_finite(data, segments, save.plan)))
             writers[layout.label].write(start, data)
 
     with ExitStack() as stack:
@@ -270,6 +276,8 @@ def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
         for_each(writers.values(), lambda writer: writer.finish(), folder.parallelism)
     for slot, sample in samples:
         save.samples[slot] += sample
+    for label, count in non_finite:
+        files[label] = files[label]._replace(non_finite=files[label].non_finite + count)
     return files
 
 

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 import milepost as mp
-from milepost.checkpoint import folder_name, step_of
+from milepost.checkpoint import folder_name, last_finite_steps, step_of
 from milepost.data.adapter import Method, ResumableLoader
 from milepost.device import cuda
 from milepost.integrations.common import Options, pin_and_save
@@ -171,8 +171,9 @@ class Training(TrainerCallback):
         limit, best = self._limit, self._best_step()
         has_followers = any(self._directory.glob(".milepost/followers/*.json"))
         if self._options.keep is None and limit and best is not None and not has_followers:
-            others = [c for c in mp.checkpoints(self._directory) if c.step != best]
-            self._writer.retire(others[: -max(1, limit - 1)])
+            found = mp.checkpoints(self._directory)
+            others, good = [c for c in found if c.step != best], last_finite_steps(found)
+            self._writer.retire(c for c in others[: -max(1, limit - 1)] if c.step not in good)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = self.resumption.saved

@@ -1,0 +1,37 @@
+"""Counts the NaNs and infinities in a chunk that is being written, for retention to go by.
+
+It runs on the writer's threads, on the copy. It uses NumPy, since torch's thread pool would compete
+with the training's, and reads the numbers as integers, since NumPy has no bfloat16.
+"""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from milepost.checkpoint.save.plan import SavePlan
+from milepost.checkpoint.save.staging import Segment
+
+_FORMATS = {
+    "float16": (2, 0x7C00),
+    "bfloat16": (2, 0x7F80),
+    "float32": (4, 0x7F80 << 16),
+    "float64": (8, 0x7FF0 << 48),
+}
+"""Each type's size, and the bits of its exponent, which are all set unless a number is finite."""
+
+
+def count_non_finite(data: memoryview, segments: Iterable[Segment], plan: SavePlan) -> int:
+    """Returns how many numbers in these segments of a chunk's `data` aren't finite."""
+    count = 0
+    for dtype, group in itertools.groupby(segments, lambda s: plan.specs[plan.order[s.slot]].dtype):
+        if dtype not in _FORMATS:
+            continue
+        run, (size, exponent) = list(group), _FORMATS[dtype]  # A file has no gaps.
+        bits = np.frombuffer(data[run[0].offset : run[-1].offset + run[-1].size], f"u{size}")
+        # Two maxima, for the positive and the negative numbers, need no temporary array.
+        largest, lowest = bits.view(f"i{size}").max(initial=0), bits.max(initial=0)
+        if int(largest) >= exponent or int(lowest) >= exponent | 1 << 8 * size - 1:
+            mask = bits.dtype.type(exponent)
+            count += int(np.count_nonzero(bits & mask == mask))
+    return count
