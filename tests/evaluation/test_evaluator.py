@@ -115,7 +115,7 @@ def test_events_lose_the_steps_that_a_loop_has_gone_back_before(tmp_path, follow
         points = scalars(tmp_path / "validation")["evaluation_loss_vs_iterations"]
         return [step for step, _ in points]
 
-    assert train([10, 20, 30]) == [10, 20, 30]
+    assert (train([10]), train([20])) == ([10], [10, 20])
     assert train([15], back_to=10) == [10, 15]
 
 
