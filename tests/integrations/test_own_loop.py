@@ -86,31 +86,40 @@ def test_low_bit_state_of_another_kind_is_a_mismatch(tmp_path):
             checkpoint.restore(build(AdamW8bit))
 
 
+def rows():
+    return [{"i": i} for i in range(200)]
+
+
+@pytest.mark.parametrize("stop", [7, 200])
 @pytest.mark.parametrize(
-    ("build", "message"),
+    "build",
     [
-        (lambda: StatefulDataLoader(range(8)), "data is a torch DataLoader"),
-        (lambda: stream(seed=0), "data is a shuffled stream"),
-        (lambda: StatefulDataLoader(stream(seed=0).map(dict)), "data is a shuffled stream"),
-        (lambda: Batches(stream(seed=0)), "data is a shuffled stream"),
-        (stream, None),
-        (lambda: Batches(stream()), None),
-        (lambda: mp.Loader(stream(seed=0), 4), None),
+        lambda: StatefulDataLoader(rows(), shuffle=True),
+        lambda: StatefulDataLoader(stream(seed=0).map(dict)),
+        lambda: DataLoader(stream()),
+        lambda: stream(seed=0),
+        stream,
+        lambda: Batches(stream(seed=0)),
+        lambda: Batches(stream()),
+        lambda: mp.Loader(stream(seed=0), 1),
+        lambda: Accelerator(cpu=True).prepare(DataLoader(rows(), shuffle=True)),
     ],
 )
-def test_the_first_save_says_which_data_wont_resume_exactly(tmp_path, caplog, build, message):
-    data = build()
-    caplog.clear()
-    with mp.Checkpointer(tmp_path) as saver:
-        for step in range(2):
-            saver.save(step, {"data": data, "rng": mp.RNG()})
-    assert [message in text for text in caplog.messages] == ([True] if message else [])
+def test_other_libraries_data_resumes_exactly(tmp_path, build, stop):
+    def read(folder, until):
+        torch.manual_seed(0)
+        state = {"data": build(), "seen": []}
+        with mp.Checkpointer(folder, every=mp.Every(steps=100)) as saver:
+            step = saver.resume(state)
+            while True:
+                for batch in state["data"]:
+                    state["seen"].append((torch.as_tensor(batch["i"]).item(), torch.rand(1).item()))
+                    saver.maybe_save(step := step + 1, state)
+                    if step == until:
+                        return state["seen"]
 
-
-def test_a_prepared_loader_without_a_position_is_refused_with_what_to_use(tmp_path):
-    loader = Accelerator(cpu=True).prepare(DataLoader(range(8)))
-    with pytest.raises(mp.UsageError, match=r"data can't be saved: .* Use mp\.Loader"):
-        save(tmp_path, {"data": loader})
+    read(tmp_path / "resumed", stop)
+    assert read(tmp_path / "resumed", 220) == read(tmp_path / "straight", 220)
 
 
 def test_the_trainer_resumes_a_prepared_loader(tmp_path):

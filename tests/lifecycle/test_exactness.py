@@ -288,6 +288,80 @@ def test_an_evaluation_that_is_left_early_or_follows_the_save_changes_nothing(tm
     assert_resumes_exactly(tmp_path, train, crashes=[5, 8], every=3)
 
 
+class Reshuffling:
+    def __init__(self):
+        self.order, self.epoch = list(range(8)), 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.epoch += 1
+        random.Random(self.epoch).shuffle(self.order)
+        return iter(self.order)
+
+    def __len__(self):
+        return 8
+
+
+class Sharded(Noisy):
+    shard = rows_of_shard = None
+
+    def __getitem__(self, index):
+        if self.shard != index // 4:
+            self.shard, self.rows_of_shard = index // 4, list(self.rows[index // 4 * 4 :])
+        return self.rows_of_shard[index % 4]
+
+
+@pytest.mark.parametrize("data", [Noisy, Sharded])
+def test_a_sampler_that_changes_as_it_opens_and_a_dataset_with_a_cache_resume(tmp_path, data):
+    def train(script):
+        return by_dividing_the_step(script, DataLoader(data(), 2, sampler=Reshuffling()))
+
+    assert_resumes_exactly(tmp_path, train, crashes=[3, 4, 6])
+
+
+def test_a_loader_that_is_cycled_by_hand_outlasts_the_epochs_of_another(tmp_path):
+    def train(script):
+        main, other = LOADERS["DataLoader"](), DataLoader(Noisy(), 3, shuffle=True)
+        with script.resumed(data=main, other=other):
+            batches = iter(other)
+            for epoch in range(script.step // BATCHES, EPOCHS):
+                for batch in main:
+                    if (more := next(batches, None)) is None:
+                        more = next(batches := iter(other))
+                    script.train(batch + more[0] + epoch)
+        return script.result
+
+    assert_resumes_exactly(tmp_path, train, crashes=[4, 6, 7, 8])
+
+
+def test_a_look_and_a_validation_before_each_epochs_loop_change_nothing(tmp_path):
+    def train(script):
+        with script.resumed(data=(loader := LOADERS["DataLoader"]())):
+            for epoch in range(script.step // BATCHES, EPOCHS):
+                assert len(next(iter(loader))) == 2 and list(DataLoader(Noisy()))
+                for batch in loader:
+                    script.train(batch + epoch)
+        return script.result
+
+    assert_resumes_exactly(tmp_path, train, crashes=[3, 6])
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, np.asarray])
+def test_a_slice_of_the_data_that_the_loop_replaces_is_not_written_through(tmp_path, kind):
+    def train(script):
+        rows = kind(Noisy().rows)
+        with script.resumed(loop=(loop := {"batch": rows[:2]})):
+            while script.step < STEPS:
+                script.learn(torch.as_tensor(loop["batch"]))
+                loop["batch"] = rows[script.step % 7 :][:2]
+                script.end_step()
+        return script.result, rows
+
+    assert_resumes_exactly(tmp_path, train)
+
+
 # State that nobody has listed
 
 
@@ -353,7 +427,7 @@ def test_a_save_in_the_middle_of_an_evaluation_resumes_in_training_mode(tmp_path
         with script.resumed():
             while script.step < STEPS:
                 script.learn(torch.randn(2, 4))
-                script.model.eval()
+                script.model[1].eval()
                 script.end_step()
                 script.model.train()
         return script.result

@@ -9,21 +9,26 @@ other instances alone. The store saves and restores the `AdoptedLoader` in the l
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from milepost.data import rng
-from milepost.data.adapter import Method, ResumableLoader
+from milepost.data.adapter import Method, ResumableLoader, holders_of
 from milepost.data.batches import Pinnable
 from milepost.data.drawing import Draws, Place
 from milepost.data.fetching import unchanged
+from milepost.data.loader import Loader
 from milepost.data.streams.datasets_library import shuffle_generators, streams_in
+from milepost.runtime.callers import is_users_module
 from milepost.tensors import private
 
 _END: Any = object()
@@ -49,9 +54,11 @@ def is_adopted(value: Any) -> bool:
 
 def is_loader(value: Any) -> bool:
     """Whether it is a DataLoader or a stream. Other iterables may be mere collections."""
-    return isinstance(value, DataLoader | IterableDataset) or (
-        type(value).__name__ == "IterableDataset" and bool(streams_in(value))
-    )
+    if isinstance(value, DataLoader | IterableDataset):
+        return True
+    # A user's class around a shuffled stream may pass on that stream's state, which is incomplete.
+    is_iterable = isinstance(value, Iterable) and hasattr(value, "state_dict")
+    return is_iterable and not isinstance(value, Loader | nn.Module) and bool(streams_in(value))
 
 
 class AdoptedLoader:
@@ -64,8 +71,9 @@ class AdoptedLoader:
         self.loader, self.draws = loader, Draws(self._batches_left)
         self.stands_in = is_loader(loader)
         """False for an iterable that may hold more than a position, and is saved beside this."""
-        # The state of a shuffled stream leaves out the samples in its buffer.
-        self._adapter = ResumableLoader(loader, () if shuffle_generators(loader) else list(Method))
+        # The state of a shuffled stream leaves out its buffer, and that of Accelerate's its order.
+        is_replayed = shuffle_generators(loader) or hasattr(loader, "base_dataloader")
+        self._adapter = ResumableLoader(loader, () if is_replayed else list(Method))
         self._passes = self._done = 0
         self._batches: int | None = None
         """The length of the open pass, if that is known."""
@@ -77,6 +85,10 @@ class AdoptedLoader:
         self._pass: Callable[[], _Pass | None] = lambda: None
         self._was_left = False
         """Whether the script had dropped the last pass by the end of the last step."""
+        self._has_lasted = False
+        """Whether the last pass was open at the end of a step."""
+        self._at_opening: dict[str, Any] = {}
+        """The samplers' counts and orders, as they were before the last pass was opened."""
         self._stack = ExitStack()
         owner = next(cls for cls in type(self.loader).__mro__ if "__iter__" in vars(cls))
         self._stack.enter_context(_wrapped(owner, "__iter__", _iterate))
@@ -96,14 +108,18 @@ class AdoptedLoader:
         """Notes that a step has ended, so that a pass which is open was no mere look."""
         if self._is_opened:
             self._saved, self._was_left = None, self._pass() is None
+            self._has_lasted |= not (self._was_left or self._is_exhausted)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the number of passes, the batches of the last, and how to open that again."""
         if self._saved and not self._is_opened:
             return self._saved
         counts = {"passes": self._passes, "done": self._done, "is_exhausted": self._is_exhausted}
+        now = self._samplers()
+        moved = {k: v for k, v in self._at_opening.items() if not np.array_equal(v, now.get(k, ()))}
+        facts = {"was_left": self._was_left, "has_lasted": self._has_lasted, "samplers": moved}
         with _reading():
-            return counts | {"was_left": self._was_left, "adapter": self._adapter.position()}
+            return counts | facts | {"adapter": self._adapter.position()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Has the script's next loop over the loader continue from that state."""
@@ -121,26 +137,46 @@ class AdoptedLoader:
             if place is Place.ELSEWHERE:
                 return self._aside()
             # A pass that has ended within a step, as one over a rollout does, has no rest.
-            if saved["is_exhausted"] and not saved["was_left"] and place is Place.SAME_EPOCH:
+            if saved["is_exhausted"] and saved["has_lasted"] and place is Place.SAME_EPOCH:
                 self.draws.counters = {}  # So that the script's next loop is the next epoch.
                 return iter(())
-            is_over = saved["is_exhausted"] or saved["was_left"]
-            is_resumed = not is_over and place is not Place.NEXT_EPOCH
+            has_moved_on = place is Place.NEXT_EPOCH and (is_at_end or self.draws.opening != "held")
+            is_resumed = not (saved["is_exhausted"] or saved["was_left"] or has_moved_on)
             with _reading():
                 if is_resumed:
                     self._adapter.resume_at(saved["adapter"], saved["done"])
+                    self._set_samplers(saved["samplers"])
                 else:
                     self._adapter.resume_after(saved["adapter"], was_complete=is_at_end)
+            if is_resumed and self.draws.opening == "for":
+                self.draws.before_rest()
             self._passes, self._done = saved["passes"], saved["done"]
         if not is_resumed:
             self.draws.before_draw()
             self._passes, self._done = self._passes + 1, 0
         self.draws.note_loop(self._passes - 1)
+        self._at_opening = {key: copy.copy(value) for key, value in self._samplers().items()}
+        self._has_lasted = is_resumed
         self._is_opened, self._is_exhausted, self._batches = True, False, _length(self.loader)
         with _reading():
             opened = _Pass(self, iter(self._adapter))
         self._pass, self._was_left = weakref.ref(opened), False
         return opened
+
+    def _samplers(self) -> dict[str, Any]:
+        """Lists what a sampler may change as it is opened: a count of epochs, or its order."""
+        return {
+            f"{number} {name}": value
+            for number, holder in enumerate(holders_of(self.loader)[1:])
+            for name, value in getattr(holder, "__dict__", {}).items()
+            if is_users_module(type(holder).__module__) and _is_count_or_order(value)
+        }
+
+    def _set_samplers(self, values: dict[str, Any]) -> None:
+        holders = holders_of(self.loader)[1:]
+        for key in values.keys() & self._samplers().keys():
+            number, _, name = key.partition(" ")
+            setattr(holders[int(number)], name, copy.copy(values[key]))
 
     def _batches_left(self) -> int | None:
         return None if self._batches is None else self._batches - self._done
@@ -229,6 +265,12 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
         for watching in _watching:
             watching.note(iterator)
     return original(iterator)
+
+
+def _is_count_or_order(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "iu"
+    return type(value) is int or (type(value) is list and set(map(type, value)) == {int})
 
 
 def _length(source: Any) -> int | None:

@@ -197,6 +197,8 @@ class Loader:
             self.close()
             self._epoch, self.position, self._in_stream, self._order = self._epoch + 1, 0, None, ""
         if self.draws:
+            if self._is_restored and self.position and self.draws.opening == "for":
+                self.draws.before_rest()
             self.draws.note_loop(self._epoch)
         if (batch := self._draw()) is _NO_BATCH:
             return

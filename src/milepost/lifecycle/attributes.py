@@ -5,14 +5,13 @@ all state that no `state_dict` has. Whatever is still as it was built needn't be
 be restored, since the script may now have good reason to give it another value, such as a path.
 
 In the user's own classes every attribute counts. In a library's, only numbers and generators do,
-since the others are mostly hooks and caches that belong to one process.
+since the others are mostly hooks and caches that belong to one process. An object that has filled a
+cache which can't be saved keeps its flags and whole numbers too, which may describe that cache.
 """
 
 from __future__ import annotations
 
-import functools
-import sys
-import sysconfig
+import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -24,6 +23,7 @@ import torch
 from torch import nn
 
 from milepost.checkpoint import GENERATORS, attributes_of, is_stateful, kind_of, set_attribute
+from milepost.runtime.callers import is_users_module
 from milepost.tensors import private, wrappers
 from milepost.tensors.dtensors import is_dtensor
 
@@ -31,11 +31,11 @@ _NUMBERS = frozenset([int, float])
 _SCALARS = frozenset([*_NUMBERS, bool, str, bytes, type(None)])
 _CONTAINERS = (list, tuple, set, deque, dict)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 _LOOKED_AT = 256
 """How many items of a container or an array are compared, to tell whether it has changed."""
 _DEPTH = 4
 _ACTIVATION_BYTES = 1 << 20
+_CLOCK = re.compile("time|clock|start|beg[ai]n|t0|tic", re.IGNORECASE)
 _YEAR = 365 * 86_400
 _MISSING: Any = object()
 
@@ -112,10 +112,11 @@ class _Holder:
         self.owner, self._is_module = owner, isinstance(owner, nn.Module)
         self._is_users = is_users_module(type(owner).__module__)
         # The values are kept too, so that no new one can take the id of one of them.
-        self._built = {name: (value, _mark(value)) for name, value in self._followed().items()}
+        self._built = {name: (value, _mark(value)) for name, value in self.values().items()}
         self._changed: set[str] = set()
         """An attribute stays among these, since a restore sets it to what a mark can't show."""
-        self._is_plain = all(type(value) in _SCALARS for value, _ in self._built.values())
+        counted = (value for value, _ in self._built.values() if self._counts(value))
+        self._is_plain = all(type(value) in _SCALARS for value in counted)
         self._last: list[Any] = []
         """All its attributes when none had changed. Most modules have only numbers."""
 
@@ -123,22 +124,24 @@ class _Holder:
         if not self._is_module:
             return attributes_of(self.owner)
         own = {k: v for k, v in vars(self.owner).items() if k not in _OF_EVERY_MODULE}
-        return own | private.transient_buffers(self.owner) if self._is_users else own
+        return own | private.transient_buffers(self.owner)
 
     def changed(self) -> dict[str, Any]:
         everything = [*vars(self.owner).values()] if self._is_plain and self._is_module else []
         if everything and list(map(id, everything)) == list(map(id, self._last)):
             return {}
-        now = self._followed()
+        now = self.values()
         for name in now.keys() - self._changed:
             if name not in self._built or _mark(now[name]) != self._built[name][1]:
                 self._changed.add(name)
         self._last = [] if self._changed else everything
         found = {name: now[name] for name in sorted(self._changed) if name in now}
-        kept = {name: value for name, value in found.items() if self._is_state(name, value)}
-        if any(map(callable, found.values())):  # A flag may say that such a one has been set up.
-            return {name: value for name, value in kept.items() if type(value) is not bool}
-        return kept
+        kept = {k: v for k, v in found.items() if self._counts(v) and self._is_state(k, v)}
+        lost = [v for k, v in found.items() if k not in kept and not _is_passing(v)]
+        if not all(map(callable, lost)):
+            return {k: v for k, v in kept.items() if type(v) is float or kind_of(v) in GENERATORS}
+        # A flag may say that a function has been set up.
+        return {name: value for name, value in kept.items() if not lost or type(value) is not bool}
 
     def reset(self) -> None:
         for name, value in self.changed().items():
@@ -154,12 +157,8 @@ class _Holder:
         else:
             set_attribute(self.owner, name, value)
 
-    def _followed(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self.values().items()
-            if self._is_users or type(value) in _NUMBERS or kind_of(value) in GENERATORS
-        }
+    def _counts(self, value: Any) -> bool:
+        return self._is_users or type(value) in _NUMBERS or kind_of(value) in GENERATORS
 
     def _is_state(self, name: str, value: Any) -> bool:
         """False for a clock, a large activation, a cache of samples, and what can't be stored."""
@@ -178,11 +177,16 @@ class _Holder:
         return kind_of(value) in (*GENERATORS, "enum")
 
 
+def _is_passing(value: Any) -> bool:
+    """Whether a value that isn't saved can't be a cache, as a clock or an activation can't."""
+    return type(value) in _SCALARS or getattr(value, "grad_fn", None) is not None
+
+
 def is_clock(name: str, value: Any) -> bool:
     """Whether a number is a reading of a clock, which means nothing to another process."""
     if type(value) not in _NUMBERS:
         return False
-    is_named = any(word in name.lower() for word in ("time", "clock", "start", "t0", "tic"))
+    is_named = bool(_CLOCK.search(name))
     if abs(value - time.time()) < _YEAR:
         return is_named or type(value) is float
     is_reading = type(value) is float and value != int(value) if abs(value) < _YEAR else False
@@ -219,10 +223,3 @@ def _mark(value: Any, depth: int = 0) -> Any:
         return len(value), [_mark(item, depth + 1) for item in islice(items, _LOOKED_AT)]
     # A generator always counts as changed. One without a seed starts otherwise in each process.
     return object() if kind_of(value) in GENERATORS else id(value)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_users_module(module: str) -> bool:
-    """Whether the module of this name is the user's own code, and not an installed library."""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return not (file.startswith(_LIBRARIES) or module.startswith(("torch.", "milepost.")))

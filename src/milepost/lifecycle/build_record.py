@@ -11,10 +11,11 @@ import copy
 import re
 import warnings
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -38,6 +39,10 @@ Settings = dict[str, Any]
 
 _HARMLESS = frozenset(["params", "param_names", "foreach", "fused", "capturable", "verbose"])
 _FROM_THE_OPTIMIZER = frozenset(["base_lrs", "_last_lr", "last_epoch", "_step_count"])
+_OF_ONE_START = re.compile(
+    "seed|rank|resume|restart|world|worker|thread|node|gpu|device|verbose|debug|wandb|track"
+    "|(?<![a-z])(p?id|port|job|log)(?![a-z])"
+)
 _MOST_VALUES = 200
 """Of a container or an object. One that has more is data, and not settings."""
 _MISSING: Any = object()
@@ -48,18 +53,20 @@ _built: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 class _Value(NamedTuple):
     holder: Any
-    key: str
+    key: Any
     built: Any
 
     def now(self) -> Any:
+        if isinstance(self.holder, list):
+            return self.holder[self.key] if self.key < len(self.holder) else None
         held = self.holder if isinstance(self.holder, dict) else attributes_of(self.holder)
         return held.get(self.key, _MISSING)
 
-    def put_back(self) -> None:
-        if isinstance(self.holder, dict):
-            self.holder[self.key] = self.built
+    def set(self, value: Any) -> None:
+        if isinstance(self.holder, dict | list):
+            self.holder[self.key] = value
         else:
-            set_attribute(self.holder, self.key, self.built)
+            set_attribute(self.holder, self.key, value)
 
 
 class BuildRecord:
@@ -75,6 +82,9 @@ class BuildRecord:
         self._schedulers = {k: v for k, v in inner.items() if isinstance(v, LRScheduler)}
         self._values = {
             path: value for name, part in state.items() for path, value in _values(part, name)
+        }
+        self._arrays = {
+            k: weakref.ref(v.built) for k, v in self._values.items() if _is_array(v.built)
         }
         self._schedules = {k: copy.deepcopy(v.state_dict()) for k, v in self._schedulers.items()}
         self._groups = {
@@ -103,6 +113,22 @@ class BuildRecord:
                         refused |= {_describe(f"{path}'s {k}", then[k], now[k]): kind for k in keys}
         _refuse(source, refused)
 
+    def rebound(self, state: Mapping[str, Any]) -> list[str]:
+        """Returns the paths at which a state has other tensors or arrays than it was built with."""
+        now = (item for name, part in state.items() for item in _values(part, name))
+        found = dict(now) if self._arrays else {}
+        return [k for k, ref in self._arrays.items() if k in found and found[k].built is not ref()]
+
+    def detach(self, rebound: Iterable[str]) -> None:
+        """Replaces these tensors by copies, before a restore fills them.
+
+        The training had replaced them too, so the ones that they were built as, such as a slice of
+        the dataset or the model's own weights, mustn't change.
+        """
+        for value in filter(None, map(self._values.get, rebound)):
+            if _is_array(array := value.now()):
+                value.set(array.copy() if isinstance(array, np.ndarray) else array.clone())
+
     def apply(self, source: object, saved: Settings | None) -> None:
         """Puts back what the restore has overwritten, and the script may change or has added.
 
@@ -120,14 +146,14 @@ class BuildRecord:
         for path, value in self._values.items():
             restored = value.now()
             if restored is _MISSING and path not in then:
-                value.put_back()
+                value.set(value.built)
             elif path in then and then[path] == _plain(restored) != self.settings["values"][path]:
                 part = path.partition(".")[0]
                 if part in self._allowed or (
                     _is_place(value) and kind_of(value.holder) == "object"
                 ):
                     self.has_changes |= part in self._allowed
-                    value.put_back()
+                    value.set(value.built)
                 elif self._optimizers and _is_setting(value):
                     refused[_describe(path, restored, value.built)] = part
                 else:  # It is made anew at each start, as a run's id is, and is saved for that.
@@ -218,6 +244,9 @@ def _set(group: dict[str, Any], key: str, value: Any) -> None:
 
 def _values(holder: Any, path: str, depth: int = 0) -> Iterator[tuple[str, _Value]]:
     """Yields the values within dicts and plain objects, by their paths."""
+    if type(holder) is list and len(holder) <= _MOST_VALUES:
+        arrays = ((number, item) for number, item in enumerate(holder) if _is_array(item))
+        yield from ((f"{path}.{number}", _Value(holder, number, item)) for number, item in arrays)
     is_object = is_record(holder) and kind_of(holder) not in (*GENERATORS, "omegaconf")
     items = holder if isinstance(holder, dict) else attributes_of(holder) if is_object else {}
     for key, value in items.items() if len(items) <= _MOST_VALUES and depth < 4 else ():
@@ -225,6 +254,12 @@ def _values(holder: Any, path: str, depth: int = 0) -> Iterator[tuple[str, _Valu
             yield from _values(value, f"{path}.{key}", depth + 1)
             if not (isinstance(value, str) and without_secrets(value, key) != value):
                 yield f"{path}.{key}", _Value(holder, key, _unshared(value))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (
+        type(value) is torch.Tensor and not value.requires_grad
+    )
 
 
 def _unshared(value: Any) -> Any:
@@ -235,12 +270,12 @@ def _unshared(value: Any) -> Any:
 def _is_setting(value: _Value) -> bool:
     """False for what a script may well make anew at each start: a name, a time or a seed."""
     is_number = not isinstance(value.built, str | PurePath | torch.Tensor | None)
-    is_drawn = is_clock(value.key, value.built) or re.search("seed|rank|pid", value.key)
+    is_drawn = is_clock(key := str(value.key), value.built) or _OF_ONE_START.search(key)
     return is_number and not is_drawn and _plain(value.built) is not None
 
 
 def _is_place(value: _Value) -> bool:
-    return isinstance(value.built, str | PurePath) or is_clock(value.key, value.built)
+    return isinstance(value.built, str | PurePath) or is_clock(str(value.key), value.built)
 
 
 def _describe(name: str, then: Any, now: Any) -> str:

@@ -28,6 +28,7 @@ from milepost.checkpoint import (
     kind_of,
     walk,
 )
+from milepost.data import rng
 from milepost.data.adapter import holders_of
 from milepost.data.adoption import AdoptedLoader, StrayPasses, adopted, is_adopted, is_loader
 from milepost.data.drawing import Draws
@@ -70,6 +71,8 @@ class Exactness:
         self._implicit = ImplicitState()
         self._build: BuildRecord | None = None
         self._strays: StrayPasses | None = None
+        self._generators = ""
+        """The global generators as a resume has left them, until a step has ended."""
         self.probe: Probe | None = None
         """Watches the loop under `milepost check`."""
         self._restoring: tuple[Checkpoint, dict[str, Any], dict[str, Any]] | None = None
@@ -100,6 +103,7 @@ class Exactness:
         check_state(state)
         for draws in self._draws.values():
             draws.before_draw, draws.after_draw = self._redone.before_draw, self._after_draw
+            draws.before_rest = self._before_rest
         self._implicit.follow(state, data)
         self._redone.follow(state)
         self._objects = objects
@@ -123,6 +127,7 @@ class Exactness:
         record = checkpoint.load(RECORD)[RECORD] if RECORD in parts else {}
         if self._is_exact:
             self._build.check(checkpoint.path, record.get("built"))
+        self._build.detach(record.get("rebound", ()))
         received = self._implicit.receiver(record) if record else {}
         if record:
             received["passes"] = {k: v for k, v in self._passes().items() if k in record["epochs"]}
@@ -140,7 +145,7 @@ class Exactness:
             self._implicit.restore(record, received, keeps_threads="threads" not in self._allowed)
             for path, counters in record["epochs"].items():
                 if path in self._draws:
-                    self._draws[path].counters = counters
+                    self._draws[path].restore(counters)
             if all(step <= checkpoint.step for one, step in _resumed.items() if one is not self):
                 self._implicit.restore_generators(record)
         _resumed[self] = checkpoint.step
@@ -149,6 +154,7 @@ class Exactness:
         """Has the steps after a resume compared with what they were. All ranks call it together."""
         if (given := orders()) and not Probe.current:
             self.probe = Probe(given, state, self._ranks)
+        self._generators = rng.state_as_text() if resumed else ""
         if resumed and self._build:
             compares = self._is_exact and not self._build.has_changes
             self._redone.note_resume(resumed, compares=compares)
@@ -158,6 +164,7 @@ class Exactness:
 
         `is_next` is False for a loop that tells of a step only when it saves one.
         """
+        self._generators = ""
         for loader in self._loaders.values():
             loader.end_step()
         if self._strays:
@@ -175,7 +182,8 @@ class Exactness:
             self._ranks.together(lambda: self._refuse_strays(state))
         record, reached = self._implicit.read()
         record["built"] = self._build and self._build.settings
-        record["epochs"] = {path: draws.counters for path, draws in self._draws.items()}
+        record["rebound"] = self._build.rebound(state) if self._build else []
+        record["epochs"] = {path: draws.state() for path, draws in self._draws.items()}
         return {**state, RECORD: record, IMPLICIT: reached | {"passes": self._passes()}}
 
     def note_save(self, saving: Future[Checkpoint]) -> None:
@@ -191,6 +199,11 @@ class Exactness:
         self._implicit.close()
         self._objects, self._loaders, self._build = None, {}, None
         self._redone.close()
+
+    def _before_rest(self) -> None:
+        """What the script has drawn on its way back into the loop, it had drawn before the save."""
+        if self._generators:
+            rng.set_state_from_text(self._generators)
 
     def _after_draw(self, batch: Any) -> None:
         self._redone.after_draw(batch)

@@ -44,7 +44,9 @@ class ImplicitState:
         self._attributes = ChangedAttributes()
         self._was_training: dict[str, bool] = {}
         self._was_trainable: dict[str, bool] = {}
-        self._modes: dict[str, bool] = {}
+        self._named: dict[str, nn.Module] = {}
+        self._modes: list[bool] = []
+        """Their modes at the last optimizer's step. Between two steps, a script may evaluate."""
         self._applied: dict[Optimizer, list[tuple[int, int]]] = {}
         """For each optimizer, its parameters' gradients as its last step left them."""
         self.optimizer_steps = 0
@@ -59,7 +61,13 @@ class ImplicitState:
         self._models, self._loose = index.modules, index.loose
         self._saves_generators = not any(isinstance(value, rng.RNG) for value in values)
         self._attributes.follow({**index.modules, **data}, set(map(id, values)))
-        self._was_training = self._training() | self._was_training
+        earlier, self._named = (
+            dict(zip(self._named, self._modes, strict=True)),
+            dict(self._modules()),
+        )
+        now = {name: module.training for name, module in self._named.items()}
+        self._modes = [earlier.get(name, mode) for name, mode in now.items()]
+        self._was_training = now | self._was_training
         self._was_trainable = self._trainable() | self._was_trainable
         self._applied = {one: self._applied.get(one, _marks(one)) for one in index.optimizers}
         self._hooks.close()
@@ -76,6 +84,7 @@ class ImplicitState:
     def note_optimizer_step(self, optimizer: Optimizer) -> None:
         """Notes that an optimizer has used its gradients, which a resume then doesn't need."""
         self._applied[optimizer] = _marks(optimizer)
+        self._modes = [module.training for module in self._named.values()]
         self.optimizer_steps += 1
 
     def read(self) -> tuple[Record, dict[str, Any]]:
@@ -142,9 +151,6 @@ class ImplicitState:
         for path, model in self._models.items():
             yield from ((f"{path}.{k}", p) for k, p in wrappers.named_parameters(model).items())
 
-    def _training(self) -> dict[str, bool]:
-        return {name: module.training for name, module in self._modules()}
-
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self._parameters()}
 
@@ -163,19 +169,14 @@ class ImplicitState:
         return [parameter for parameter in held if _mark(parameter.grad) not in applied]
 
     def _read_modes(self) -> dict[str, bool]:
-        """A model that is saved in the middle of an evaluation keeps its modes from before that."""
-        now = self._training()
-        evaluating = tuple(f"{path}." for path in self._models if not now[f"{path}."])
-        kept = {name: mode for name, mode in self._modes.items() if name.startswith(evaluating)}
-        changed = sorted(now.items() - self._was_training.items())
-        self._modes = kept | {k: mode for k, mode in changed if not k.startswith(evaluating)}
-        return self._modes
+        pairs = zip(self._named, self._modes, strict=True)
+        return {name: mode for name, mode in pairs if mode != self._was_training[name]}
 
     def _restore_modes(self, training: dict[str, bool]) -> None:
-        self._modes = training
         known = {module: training[name] for name, module in self._modules() if name in training}
         for model in self._models.values() if known else ():
             modes.switch(model, {m for m in model.modules() if not known.get(m, m.training)})
+        self._modes = [module.training for module in self._named.values()]
 
 
 def _restore_threads(record: Record, device: torch.device | None) -> None:

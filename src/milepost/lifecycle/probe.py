@@ -10,8 +10,6 @@ from __future__ import annotations
 import json
 import os
 import signal
-import sys
-import traceback
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +24,7 @@ from milepost.checkpoint import StateIndex, digest_of, walk
 from milepost.data import rng
 from milepost.data.batches import sample_fingerprint
 from milepost.errors import require
-from milepost.lifecycle.attributes import is_users_module
+from milepost.runtime.callers import users_frames
 from milepost.runtime.distributed import Ranks
 from milepost.storage import Place
 
@@ -157,10 +155,7 @@ def _is_data(value: Any) -> bool:
 
 def _hashed_variables(saved: set[int]) -> Iterator[tuple[str, str]]:
     """Yields the variables of the script's running functions, but for the objects in the state."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    for frame in reversed(frames):
-        if not is_users_module(frame.f_globals.get("__name__", "")):
-            continue
+    for frame in reversed(list(users_frames())):
         for name, value in (frame.f_globals | frame.f_locals).items():
             is_number = isinstance(value, int | float | str | None)
             if name != "_" and not name.startswith("__") and (is_number or id(value) not in saved):

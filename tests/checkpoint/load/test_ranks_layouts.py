@@ -445,4 +445,5 @@ def test_comparing_and_the_independent_reader_see_each_ranks_buffers(outcome):
 def test_stages_have_one_tree_in_a_manifest_of_the_first_version(outcome):
     (file,) = outcome(move_between_layouts).root.glob("pipeline over fsdp/*/manifest.json")
     fields = json.loads(file.read_text())
-    assert (fields["format_version"], *map(len, fields["parts"].values())) == (1, 1, 1)
+    trees = (len(fields["parts"][name]) for name in ("model", "optimizer"))
+    assert (fields["format_version"], *trees) == (1, 1, 1)

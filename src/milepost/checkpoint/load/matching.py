@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import operator
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -46,6 +47,8 @@ from milepost.tensors import private, subclasses
 from milepost.tensors.backup import Backup
 from milepost.tensors.dtensors import can_be_sharded, is_dtensor
 from milepost.tensors.weights import UNKNOWN, WeightReceiver, Weights
+
+_IS_SET_UP = re.compile("init|load|open|ready|set_?up|built|connected")
 
 Targets = Callable[[list[str]], Mapping[str, Any]]
 """Says, for the saved keys, which live tensor each is meant for."""
@@ -335,17 +338,21 @@ class Matcher:
         return live
 
     def _restorable(self, node: Node, attributes: Any) -> Node:
-        """Drops each attribute that the object makes on first use, if that holds a handle."""
+        """Drops each attribute that the object makes on first use, if that holds a handle.
+
+        A flag that says that it has been made goes too.
+        """
         if not isinstance(attributes, dict) or (items := self._tree.items(node)) is None:
             return node
-        return {
-            "dict": {
-                name: item
-                for name, item in items.items()
-                if attributes.get(name) is not None
-                or all(noted.note["type"] != "left_out" for noted in notes.within(item))
-            }
+        kept = {
+            name: item
+            for name, item in items.items()
+            if attributes.get(name) is not None
+            or all(noted.note["type"] != "left_out" for noted in notes.within(item))
         }
+        if len(kept) < len(items):
+            kept = {k: v for k, v in kept.items() if not (v is True and _IS_SET_UP.search(str(k)))}
+        return {"dict": kept}
 
     def _container(self, node: Node, live: Any, path: str) -> Any:
         value = self._children(node, live, path)
