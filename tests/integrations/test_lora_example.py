@@ -1,6 +1,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -9,7 +10,7 @@ from tokenizers import pre_tokenizers
 
 from milepost.experiment.config import provenance
 from tests.support import ROOT, command, differences, saved, spawn
-from tests.waiting import wait_until
+from tests.waiting import PATIENCE, wait_until
 
 EXAMPLE = ROOT / "examples/finetune_lora.py"
 TEXT = "To be, or not to be, that is the question. " * 20
@@ -33,8 +34,10 @@ def test_it_survives_a_kill_and_its_sidecar_scores_as_plain_transformers_does(ti
     killed, straight = tmp_path / "killed", tmp_path / "straight"
     process = spawn("run", EXAMPLE, killed, *flags, "--jobs=trainer")
     wait_until(lambda: any(checkpoint.step for checkpoint in saved(killed)))
+    jobs = psutil.Process(process.pid).children(recursive=True)
     os.kill(process.pid, signal.SIGKILL)
     process.wait()
+    psutil.wait_procs(jobs, PATIENCE)  # The trainer has the lock until it has died too.
     assert saved(killed)[-1].step < 300
     assert command("run", EXAMPLE, killed, "--jobs=trainer,eval_dev") == 0
     assert command("train", EXAMPLE, straight, *flags) == 0
