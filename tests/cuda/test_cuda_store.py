@@ -260,5 +260,5 @@ def test_after_an_untracked_write_the_save_is_taken_again_at_a_later_step(tmp_pa
             disk.release()
             saver._writer._join()
             assert bool(future) == (number < 102)
-    assert steps_in(tmp_path) == [101]
+    assert steps_in(tmp_path) == [101, 102]  # The second is the loop's end.
     assert_same(mp.checkpoints(tmp_path)[0].load(), expected[101])
