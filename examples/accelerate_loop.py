@@ -34,7 +34,6 @@ def main(folder: str) -> None:
     loader = mp.Loader(spirals(), 64, shuffle=True)  # It divides each batch between the ranks.
 
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "data": loader}
-    state["rng"] = mp.RNG()
     if accelerator.scaler:
         state["scaler"] = accelerator.scaler
     with mp.Checkpointer(folder, every=mp.Every(steps=100)) as saver:

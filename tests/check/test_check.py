@@ -1,5 +1,4 @@
 import itertools
-import signal
 import time
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import milepost as mp
-from milepost.check import verdict as check
+from milepost.check import experiment_check as check
 from milepost.check.probe_runs import run_probe
 from milepost.run.directory import RunDirectory
 from tests.support import command, exit_code, fork
@@ -70,7 +69,7 @@ class Flawed(Regress):
         )
 
     def on_step(self, result):
-        TEMPERATURE[0] = 2.0
+        TEMPERATURE[0] = 2.0 if self.flaw == "sidecar" else 1.0
 
     def evaluate(self, model, batch):
         if self.flaw == "unscorable":
@@ -99,7 +98,7 @@ def test_the_command_passes_an_exact_experiment_through_real_kills(capsys, tmp_p
     assert command("check", f"{__name__}:flawed", "--length", 4, "--mirror", tmp_path / "far") == 0
     assert not (tmp_path / "far").exists()
     out = capsys.readouterr().out
-    assert "Exact: killed after step 3 and resumed from step 2" in out
+    assert "Exact: killed and resumed after steps 1, 2, 4, the run matches" in out
     assert "a sidecar and the exported weights give the trainer's own scores" in out
 
 
@@ -115,7 +114,6 @@ class Forked:
     def __init__(self, run, origin, job, threads, options, entry):
         experiment = check.provenance.load(origin.source, origin.overrides)
         self._code = exit_code(fork(probe, experiment, run.root.path, job, options))
-        self.was_killed = self._code == -signal.SIGKILL
 
     def send(self, number):
         pass
@@ -128,12 +126,12 @@ class Forked:
 @pytest.mark.parametrize(
     ("flaw", "verdict"),
     [
-        ("data", "differ at step 3, in the data. The data keeps state"),
-        ("generator", "differ at step 3, in the generator. Something reseeds"),
-        ("weights", "differ at step 3, in the weights. The model or the task keeps state"),
-        ("optimizer", "differ at step 3, in the optimizer. The optimizer"),
-        ("unseeded", "differ at step 1, in the weights. Two straight runs already differ"),
-        ("evaluation", "in place differs from one without at step 3, in the weights"),
+        ("data", "step 2 differs in the data. The data has a position or randomness"),
+        ("generator", 'step 2 differs in state["model"]. It has drawn other random numbers'),
+        ("weights", 'step 2 differs in state["model"]. Something that training changes'),
+        ("optimizer", "The gradients are equal, so the optimizer has state"),
+        ("unseeded", "Two straight runs already differ at step 1"),
+        ("evaluation", "in place differs from one without at step 3"),
         ("sidecar", "in a sidecar. The score depends on something that training has set"),
         ("export", "from the exported weights. The score depends on something that a file"),
     ],
@@ -163,7 +161,7 @@ def test_every_stage_is_reached_and_killed_in(monkeypatch, capsys):
     line = ["check", f"{__name__}:staged", "--length", 4]
     assert command(*line) == 0
     assert command(*line, "--task.stages.1.task.flaw", "weights") == 1
-    assert "from step 6, the runs differ at step 7" in capsys.readouterr().out
+    assert "from step 6, step 7 differs" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`milepost check -- COMMAND`, on scripts with a loop of their own."""
 
+import re
 import sys
 
 import pytest
@@ -47,16 +48,29 @@ def check(tmp_path, monkeypatch, capsys):
 
 def test_an_exact_script_is_killed_in_mid_accumulation_and_at_an_epochs_last_batch(check):
     code, text = check(SCRIPT)
-    assert code == 0 and "Exact: killed and resumed after steps 1, 6, 10, the run" in text
+    assert code == 0 and "Exact: killed and resumed after steps 1, 10, 11, the run" in text
 
 
 def test_a_variable_that_is_left_out_is_named_and_the_advice_repairs_the_script(check):
     code, text = check(DECAYING)
-    advice = 'state["loop"] = loop = {"scale": scale}'
-    assert code == 1 and "The loop changes scale," in text and advice in text
-    before, after = DECAYING.split("with mp")
-    after = after.replace("scale", 'loop["scale"]')
-    assert check(f"{before}{advice}\nwith mp{after}")[0] == 0
+    assert code == 1 and "The loop changes scale," in text
+    advice = dict(re.findall(r"^  ([a-z_ ]+): +(.*)$", text, re.MULTILINE))
+    repaired = (
+        DECAYING.replace("with mp", f"{advice['before resume']}\nwith mp")
+        .replace("resume(state)", f"resume(state); {advice['after resume']}")
+        .replace("saver.maybe", f"{advice['before maybe_save']}; saver.maybe")
+    )
+    assert check(repaired)[0] == 0
+
+
+def test_a_part_that_differs_between_any_two_runs_hides_no_other_difference(check):
+    script = DECAYING.replace("batch * scale", "batch").replace(
+        "saver.maybe", "buffer.rows.append(scale); saver.maybe"
+    )
+    buffer = "class Buffer: pass\nstate['buffer'] = buffer = Buffer()\n"
+    buffer += "buffer.rows, buffer.unused = [], torch.Generator(); buffer.unused.seed()\n"
+    code, text = check(script.replace("with mp", f"{buffer}with mp"))
+    assert code == 1 and 'differs in state["buffer"].rows' in text
 
 
 def test_a_script_without_a_seed_is_told_so(check):
@@ -91,3 +105,28 @@ def test_the_example_of_reinforcement_learning_is_exact(check):
     example = sys.executable, ROOT / "examples/reinforce.py", "real"
     code, text = check("", "--length", 80, "--", *example)
     assert code == 0 and "Exact" in text, text
+
+
+WAY = """
+import pathlib
+from tests.lifecycle import ways
+
+class Drifting(ways.Net):
+    def forward(self, x, y, index=None):
+        global calls
+        calls += 1
+        return {"loss": super().forward(x, y)["loss"] * calls}
+
+calls = 0
+ways.%s(pathlib.Path("real")).train(net=%s, mirror=pathlib.Path("far"))
+"""
+
+
+@pytest.mark.parametrize("way", ["Experiment", "Transformers", "Lightning"])
+def test_every_way_in_is_checked_and_leaves_its_directory_alone(check, way, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    line = "--length", 2, "--", sys.executable, "train.py"
+    code, text = check(WAY % (way, "ways.Counting"), *line)
+    assert code == 0 and "Exact" in text, text
+    code, text = check(WAY % (way, "Drifting"), *line)
+    assert code == 1 and "the variable calls" in text, text

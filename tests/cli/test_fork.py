@@ -4,12 +4,24 @@ import signal
 import pytest
 import torch
 
+import milepost as mp
 from milepost.launch import forking
 from tests.lifecycle import ways
 from tests.support import command
+from tests.tasks import Regress
 
 LINE = ["train", "tests.tasks:regress"]
 HOSTED = [pytest.param(way, marks=pytest.mark.slow) for way in (ways.Transformers, ways.Lightning)]
+SEEN = []
+
+
+class Watched(Regress):
+    def loss(self, model, batch):
+        SEEN.append(batch["index"].tolist())
+        return super().loss(model, batch)
+
+
+watched = mp.Experiment(Watched(), 12, save=mp.Every(steps=4))
 
 
 @pytest.mark.parametrize("kind", [ways.OwnLoop, *HOSTED])
@@ -47,11 +59,20 @@ def test_a_killed_fork_of_a_plain_directory_is_refused_until_it_is_made_again(tm
     assert (new.saved_steps(), new.logged_steps()) == ([4], [2, 4])
 
 
-def test_a_fork_refuses_data_that_its_training_would(tmp_path, capsys):
+def test_a_fork_takes_up_other_data(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     assert command(*LINE, old) == 0
-    assert command("fork", old, new, "--checkpoint", 8, "--task.count", 77) == 1
-    assert "has 77" in capsys.readouterr().err
-    assert not new.exists()
-    assert command("fork", old, new, "--checkpoint", 8, "--task.batch", 2) == 0
+    assert command("fork", old, new, "--checkpoint", 8, "--task.count", 77) == 0
     assert command(*LINE, new) == 0
+    assert mp.checkpoints(new / "train")[-1].load("data")["data"]["length"] == 77
+
+
+def test_a_fork_leaves_out_the_data_of_the_steps_that_it_skips(tmp_path, capsys):
+    old, new = tmp_path / "old", tmp_path / "new"
+    assert command("train", f"{__name__}:watched", old) == 0
+    before, SEEN[:] = list(SEEN), []
+    assert command("fork", old, new, "--checkpoint", 8, "--skip", "7-9") == 2
+    assert "in the checkpoint of step 8 already" in capsys.readouterr().err
+    assert command("fork", old, new, "--checkpoint", 4, "--skip", "6-8") == 0
+    assert command("train", f"{__name__}:watched", new) == 0
+    assert (len(SEEN), SEEN[:5]) == (8, [before[4], *before[8:]])

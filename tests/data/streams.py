@@ -1,11 +1,14 @@
 """Streams as users write them, and ways to read a Loader over one."""
 
 import random
+from contextlib import contextmanager
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import milepost as mp
+from milepost.runtime import distributed
+from milepost.runtime.allowances import Allowances
 
 
 class Numbers(IterableDataset):
@@ -84,6 +87,19 @@ class Unseeded(Numbers):
 
     def __iter__(self):
         return iter(random.Random(self.seed).sample(range(self.count), self.count))
+
+
+def other_data_allowed():
+    return Allowances(frozenset(["data"])).in_force()
+
+
+@contextmanager
+def as_rank(rank, ranks):
+    token = distributed.job_share.set((rank, ranks))
+    try:
+        yield
+    finally:
+        distributed.job_share.reset(token)
 
 
 def take(loader, count):

@@ -3,12 +3,14 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler, get_worker_info
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, get_worker_info
 
 import milepost as mp
 from milepost.data import adapter
 from milepost.data.adapter import ResumableLoader
+from milepost.runtime.allowances import Allowances
 from tests.data.released import Augmented
+from tests.data.streams import as_rank, flat
 
 
 class Noisy(Dataset):
@@ -96,19 +98,39 @@ def test_a_workers_init_function_finds_the_users_dataset():
     assert next(iter(ResumableLoader(loader))).min() >= 100
 
 
-def test_randomness_that_no_seed_controls_is_warned_of_at_the_first_batch(caplog):
+def test_randomness_that_no_seed_controls_is_refused_at_the_first_batch_of_a_training():
     own = random.SystemRandom()
-    next(iter(ResumableLoader(DataLoader(Noisy(), 3, collate_fn=lambda b: own.random() + b[0]))))
-    assert "a resume won't be exact" in caplog.text
+    loader = DataLoader(Noisy(), 3, collate_fn=lambda b: own.random() + b[0])
+    with pytest.raises(mp.MismatchError, match="gave two results"):
+        next(iter(ResumableLoader(loader)))
+    with torch.no_grad():
+        next(iter(ResumableLoader(loader)))
+    with Allowances(is_exact=False).in_force():
+        next(iter(ResumableLoader(loader)))
 
 
-def test_another_order_at_a_resume_is_warned_of(caplog):
+def test_another_order_at_a_resume_is_refused():
     loader = ResumableLoader(DataLoader(Noisy(), 3))
     next(iter(loader))
     reversed_ = ResumableLoader(DataLoader(Noisy(), 3, sampler=range(19, -1, -1)))
     reversed_.resume_at(loader.position(), 1)
-    next(iter(reversed_))
-    assert "the resume isn't exact" in caplog.text
+    with pytest.raises(mp.MismatchError, match="first batch isn't what it was"):
+        next(iter(reversed_))
+
+
+def test_other_ranks_take_over_a_distributed_sampler_only_with_the_same_total_batch_size():
+    def read(rank, ranks, size, position=None):
+        sampler = DistributedSampler(range(24), ranks, rank)
+        loader = ResumableLoader(DataLoader(range(24), size, sampler=sampler))
+        with as_rank(rank, ranks):
+            loader.resume_at(position, 2 if position else 0)
+            return [batch.tolist() for batch in loader], loader.position()
+
+    (first, position), (second, _) = read(0, 2, 3), read(1, 2, 3)
+    rest = [read(rank, 3, 2, position)[0] for rank in range(3)]
+    assert sorted(flat(first[:2], second[:2], *rest)) == list(range(24))
+    with pytest.raises(mp.MismatchError, match="on 2 ranks, so on 3 it would lose"):
+        read(0, 3, 3, position)
 
 
 def test_batches_get_the_random_numbers_that_the_released_plug_ins_gave_them():

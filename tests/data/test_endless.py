@@ -8,13 +8,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+)
 
 import milepost as mp
 from milepost.data.batches import count_examples, first_examples, to_device
 from milepost.data.endless import open_training_data
 from tests.data import released
 from tests.data.released import ShuffledInPlace
+from tests.data.streams import Numbers, as_rank, other_data_allowed
 from tests.tasks import Counting, Points
 
 POINTS = Points(10, augment=True)
@@ -108,7 +115,7 @@ class Watched(released.Augmented):
 
 
 @pytest.mark.parametrize("sampler", [lambda: RandomSampler(range(10)), ShuffledInPlace])
-def test_a_data_loader_skips_all_but_the_last_batch_that_was_drawn(sampler, caplog):
+def test_a_data_loader_skips_the_batches_that_were_drawn(sampler, caplog):
     datasets = []
 
     def build():
@@ -117,7 +124,22 @@ def test_a_data_loader_skips_all_but_the_last_batch_that_was_drawn(sampler, capl
 
     first, second = resumed_at(24, build)
     assert torch.equal(next(second), next(first))
-    assert (sum(dataset.loaded for dataset in datasets[1:]), caplog.text) == (4, "")
+    assert (sum(dataset.loaded for dataset in datasets[1:]), caplog.text) == (2, "")
+
+
+class Scaled(released.Augmented):
+    scale = 1
+
+    def __getitem__(self, index):
+        return {"x": torch.tensor(index * self.scale)}
+
+
+def test_a_dataset_that_was_steered_after_its_last_batch_is_not_taken_for_other_data():
+    first, second = (open_training_data(lambda: DataLoader(Scaled(), 2), 0) for _ in range(2))
+    drawn(first, 3)
+    first.source.dataset.scale = second.source.dataset.scale = 5
+    second.load_state_dict(first.state_dict())
+    assert drawn(second, 1) == drawn(first, 1)
 
 
 def test_a_users_sampler_is_asked_only_when_a_batch_is_needed():
@@ -133,8 +155,9 @@ def test_a_plain_data_loader_that_has_changed_replays_only_its_current_epoch(cap
     second = open_training_data(lambda: DataLoader(POINTS, 5), 0)
     drawn(first, 21)
     second.load_state_dict(first.state_dict())
-    next(second)
-    assert "so 1 batches" in caplog.text and "not exact" in caplog.text
+    with pytest.raises(mp.MismatchError, match="replayed data differs"):
+        next(second)
+    assert "so 1 batches" in caplog.text
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -161,7 +184,7 @@ def test_a_run_of_the_released_trainer_ends_with_the_batches_it_would_have(kind,
     assert "exact" not in caplog.text
 
 
-def test_a_replay_that_is_not_exact_says_so(caplog):
+def test_a_replay_that_is_not_exact_is_refused():
     def build():
         unseeded = np.random.default_rng()
         return (torch.tensor([unseeded.random()]) for _ in itertools.count())
@@ -169,8 +192,72 @@ def test_a_replay_that_is_not_exact_says_so(caplog):
     first, second = open_training_data(build, 0), open_training_data(build, 0)
     next(first)
     second.load_state_dict(first.state_dict())
-    next(second)
-    assert "not exact" in caplog.text
+    with pytest.raises(mp.MismatchError, match="replayed data differs"):
+        next(second)
+
+
+class Counted:
+    """Gives the numbers up to `count`, one in each batch, and has a state."""
+
+    def __init__(self, count):
+        self.count, self.given = count, 0
+
+    def __iter__(self):
+        while self.given < self.count:
+            self.given += 1
+            yield torch.tensor([self.given - 1])
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+KINDS = {
+    "Loader": lambda count: mp.Loader(range(count), 1),
+    "stream": lambda count: mp.Loader(Numbers(count), 1),
+    "DataLoader": lambda count: DataLoader(range(count)),
+    "list": lambda count: list(torch.arange(count).split(1)),
+    "stateful": Counted,
+}
+
+
+@pytest.mark.parametrize(("count", "expected"), [(9, (1, 4)), (3, (2, 0))])
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [(a, b) for a in KINDS for b in KINDS if a != b or a in ("Loader", "DataLoader")],
+)
+def test_other_data_is_taken_up_in_the_same_epoch_once_that_is_allowed(
+    before, now, count, expected
+):
+    first = open_training_data(lambda: KINDS[before](6), 0)
+    second, third = (open_training_data(lambda: KINDS[now](count), 0) for _ in range(2))
+    for _ in range(10):
+        next(first)
+    with other_data_allowed():
+        second.load_state_dict(first.state_dict())
+        number = int(next(second))
+    assert (second.state_dict()["epoch"], number) == expected
+    third.load_state_dict(second.state_dict())
+    assert [int(next(third)) for _ in range(9)] == [int(next(second)) for _ in range(9)]
+
+
+def test_other_ranks_resume_only_where_each_sample_still_comes_once():
+    def read(rank, ranks, size, batches, position=None):
+        sampler = DistributedSampler(range(12), ranks, rank, shuffle=False)
+        with as_rank(rank, ranks):
+            data = open_training_data(lambda: DataLoader(range(12), size, sampler=sampler), 0)
+            if position:
+                data.load_state_dict(position)
+            return [next(data).tolist() for _ in range(batches)], data.state_dict()
+
+    (_, within), (_, at_end) = read(0, 2, 2, 1), read(0, 2, 2, 3)
+    assert read(0, 1, 4, 1, within)[0] == [[4, 5, 6, 7]]
+    assert read(0, 1, 2, 1, at_end)[0] == [[0, 1]]
+    with pytest.raises(mp.MismatchError, match="would lose or repeat samples"):
+        read(0, 1, 2, 1, within)
 
 
 def test_data_that_runs_dry_is_an_error_rather_than_a_hang():
@@ -270,12 +357,11 @@ def resumed_at(stop, build):
 
 @pytest.mark.parametrize("stop", [1, 2, 3, 17, 40, 41, 95])
 @pytest.mark.parametrize("options", [(8,), (1, True)], ids=["buffer", "epoch"])
-def test_a_state_that_leaves_something_out_still_resumes_exactly(stop, options, caplog):
+def test_a_state_that_leaves_something_out_still_resumes_exactly(stop, options):
     first, second = resumed_at(stop, lambda: Buffered(*options))
     for _ in range(45):
         assert torch.equal(next(first), next(second))
     assert first.state_dict() == second.state_dict()
-    assert "may not be exact" not in caplog.text
 
 
 def test_a_whole_state_is_trusted_after_a_few_batches(caplog):
@@ -285,14 +371,15 @@ def test_a_whole_state_is_trusted_after_a_few_batches(caplog):
     assert (sum(source.reads for source in sources[1:]), caplog.text) == (6, "")
 
 
-def test_data_that_cannot_be_replayed_resumes_from_its_own_state_and_says_so(caplog):
+def test_data_that_cannot_be_replayed_resumes_from_its_own_state_if_allowed(caplog):
     seeds, sources = itertools.count(), []
     _, second = resumed_at(
         230, lambda: sources.append(Buffered(1, seed=next(seeds))) or sources[-1]
     )
-    assert next(second)[0] == 30
+    with other_data_allowed():
+        assert next(second)[0] == 30
     assert sum(source.reads for source in sources[1:]) < 10
-    assert "may not be exact" in caplog.text
+    assert "doesn't give its last batches again" in caplog.text
 
 
 class Curriculum:
@@ -309,6 +396,18 @@ class Curriculum:
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+@pytest.mark.parametrize("later", [1, 2, 3])
+def test_a_change_from_outside_among_the_last_batches_is_not_refused(later):
+    source = Curriculum()
+    first = open_training_data(lambda *_: source, 0)
+    for step in range(9 + later):
+        source.level = int(step >= 9)
+        next(first)
+    second = open_training_data(lambda *_: Curriculum(), 0)
+    second.load_state_dict(first.state_dict())
+    assert torch.equal(next(second), next(first))
 
 
 def test_what_was_changed_from_outside_since_the_last_batch_is_resumed(caplog):

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import milepost as mp
-from milepost.data import generators
+from milepost.data import description, generators
 from milepost.data.adapter import ResumableLoader
 from milepost.data.endless import open_training_data
 from tests.data.streams import Numbers, Stateful, resumed, save
@@ -194,8 +194,8 @@ def test_a_replay_leaves_a_generator_that_only_the_loop_draws_from():
 
 
 def test_generators_without_a_seed_do_not_make_a_dataset_look_like_another():
-    first, second = (ResumableLoader(DataLoader(Transformed(Jitter()))) for _ in range(2))
-    assert first.sketch_data() == second.sketch_data() is not None
+    first, second = (description.describe(DataLoader(Transformed(Jitter()))) for _ in range(2))
+    assert description.differences(first, second) == []
 
 
 def resume_on_each_rank(folder):

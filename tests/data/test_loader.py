@@ -317,9 +317,9 @@ def test_a_sampler_with_a_history_resumes_in_a_later_epoch(steps, caplog):
     assert not caplog.text
 
 
-def test_a_sampler_that_gives_another_order_after_a_resume_is_pointed_out(caplog):
+def test_a_sampler_that_gives_another_order_after_a_resume_is_refused():
     loader, again = (mp.Loader(range(20), batch_sampler=Buckets(seed)) for seed in range(2))
     take(loader, 3)
     again.load_state_dict(loader.state_dict())
-    next(again)
-    assert "loses and repeats samples" in caplog.text
+    with pytest.raises(mp.MismatchError, match="would be lost and repeated"):
+        next(again)

@@ -30,6 +30,7 @@ from tests.data.streams import (
     Stateful,
     Unseeded,
     flat,
+    other_data_allowed,
     rest_of_epoch,
     resumed,
     save,
@@ -140,19 +141,29 @@ def test_a_state_that_leaves_something_out_is_noticed_and_not_used(caplog):
 
 
 @pytest.mark.parametrize("stream", [Noisy, Packer])
-def test_a_resume_in_other_data_says_that_it_is_not_exact(stream, caplog):
-    loader, again = mp.Loader(Stateful(50), 2), mp.Loader(stream(50), 2)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resume_in_other_data_is_refused(stream, workers):
+    loader, again = mp.Loader(Stateful(50), 2), mp.Loader(stream(50), 2, workers=workers)
     take(loader, 4)
     again.load_state_dict(loader.state_dict())
-    next(again)
-    assert "this resume is not exact" in caplog.text
+    with pytest.raises(mp.MismatchError, match="other samples than before"):
+        next(again)
+    with other_data_allowed():
+        next(again)
 
 
 def test_a_stream_that_begins_differently_each_time_gives_each_sample_once_with_workers(caplog):
     next(mp.Loader(ByWorker(9), 2, workers=2))
     assert not caplog.text
     assert sorted(flat(rest_of_epoch(mp.Loader(Unseeded(200), 4, workers=2)))) == list(range(200))
-    assert "can't be resumed exactly" in caplog.text
+
+
+def test_a_stream_that_begins_differently_each_time_is_refused_in_a_state(tmp_path):
+    loader = mp.Loader(Unseeded(200), 4, workers=2)
+    with mp.Checkpointer(tmp_path) as saver:
+        saver.resume({"data": loader})
+        with pytest.raises(mp.MismatchError, match="can't be resumed exactly"):
+            next(loader)
 
 
 def test_a_generator_that_the_state_leaves_out_is_noticed_though_it_seldom_shows():

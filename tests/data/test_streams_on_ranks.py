@@ -79,12 +79,12 @@ def test_uneven_shares_lose_no_more_than_a_last_short_batch():
     assert messages.count("have run out of their share") == 1
 
 
-def go_on(cases, folder, batches):
+def go_on(cases, folder, batches, allowed=()):
     """Resumes each case, and takes that many batches and saves, or takes the rest of the epoch."""
     results = []
     for number, (stream, options) in enumerate(cases):
         state = {"data": {"train": (loader := mp.Loader(stream, 6, **options))}}
-        with mp.Checkpointer(folder / str(number)) as saver:
+        with mp.Checkpointer(folder / str(number), allow_change=allowed) as saver:
             step = saver.resume(state)
             results.append(take(loader, batches) if batches else rest_of_epoch(loader))
             if batches:
@@ -179,13 +179,31 @@ class ByHiddenRank(Numbers):
 
 
 @pytest.mark.parametrize("sizes", [(2, 1), (1, 2)])
-def test_a_share_that_cannot_be_taken_over_says_that_it_begins_again(tmp_path, sizes):
+def test_a_share_that_cannot_be_taken_over_begins_again_only_if_allowed(tmp_path, sizes):
     cases = [(ByHiddenRank(60), {})]
     run_ranks(sizes[0], go_on, cases, tmp_path, 4)
-    results = run_ranks(sizes[1], with_messages, go_on, cases, tmp_path, None)
+    results = run_ranks(sizes[1], refused_and_allowed, cases, tmp_path)
     assert sorted(flat(*(batches for (batches,), _ in results))) == list(range(60))
     assert results[0][1].count("takes it as divided already") == sizes[1] - 1
-    assert "the epoch begins again" in results[0][1]
+
+
+def refused_and_allowed(cases, folder):
+    with pytest.raises(mp.MismatchError, match="has to begin again"):
+        go_on(cases, folder, None)
+    return with_messages(go_on, cases, folder, None, ["data"])
+
+
+def resume_with_one_shard_changed():
+    loader, changed = (mp.Loader(Sharded([20, 20]), 4) for _ in range(2))
+    changed.dataset.files[1].reverse()
+    take(loader, 2)
+    changed.load_state_dict(loader.state_dict())
+    with pytest.raises(mp.MismatchError, match="other samples than before"):
+        next(changed)
+
+
+def test_all_ranks_refuse_a_stream_that_has_changed_on_one():
+    run_ranks(2, resume_with_one_shard_changed)
 
 
 class AfterAHeader(ByRank):

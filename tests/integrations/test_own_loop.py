@@ -184,10 +184,10 @@ def test_a_shuffled_stream_in_a_users_class_resumes_exactly(tmp_path, wrap, stop
 
 
 @pytest.mark.parametrize("wrap", [DataLoader, Batches])
-def test_a_stream_that_is_shuffled_without_a_seed_is_warned_of_at_the_start(tmp_path, caplog, wrap):
+def test_a_stream_that_is_shuffled_without_a_seed_is_refused_at_the_start(tmp_path, wrap):
     class Unseeded(zoo.Workload):
         def build_data(self, split):
             return wrap(stream(seed=None))
 
-    with mp.Trainer(mp.Experiment(Unseeded(), 1), tmp_path):
-        assert "shuffled without a seed" in caplog.text
+    with pytest.raises(mp.MismatchError, match="shuffled without a seed"):
+        train_experiment(mp.Experiment(Unseeded(), 1), tmp_path)

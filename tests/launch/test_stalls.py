@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from torch.utils.data import default_collate
 
 import milepost as mp
 from milepost.run.directory import RunDirectory
@@ -37,10 +38,10 @@ def hang_if_told(moment):
                 time.sleep(0.05)
 
 
-class SlowPoints(Points):
-    def __getitem__(self, index):
-        hang_if_told(f"sample{index}")
-        return super().__getitem__(index)
+def slow_collate(samples):
+    for sample in samples:
+        hang_if_told(f"sample{sample['index']}")
+    return default_collate(samples)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Hanging(Fated):
     breaks_at: int = 0
 
     def build_data(self, split):
-        return mp.Loader(SlowPoints(40 if split == "train" else 3), 4)
+        return mp.Loader(Points(40 if split == "train" else 3), 4, collate=slow_collate)
 
     def on_step(self, result):
         hang_if_told(result.step)

@@ -20,6 +20,7 @@ from milepost.storage.local_files import LocalLog
 from tests.lifecycle import ways
 from tests.lifecycle.ways import crash, in_a_child, start_child
 from tests.support import Crash, command, exit_code
+from tests.tasks import Points
 from tests.waiting import PATIENCE, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -257,3 +258,67 @@ def test_a_tracker_gets_each_step_once(way, monkeypatch, tmp_path):
     sent = curve(way.trackers, "wandb", "train/loss")
     assert [step for step, _ in sent if step % 2 == 0] == EVERY_ROW
     assert dict(sent)[12] == dict(way.losses())[12]
+
+
+# Exactness
+
+
+def saved_rate(way):
+    return mp.checkpoints(way.checkpoints)[-1].load("optimizer")["optimizer"]["param_groups"][0][
+        "lr"
+    ]
+
+
+def other_points(count):
+    """One sample in twenty is corrected."""
+    points = Points(count)
+    points.targets[7::20] += 1
+    return points
+
+
+class Negated(ways.Net):
+    """Hides an edit from everything but the step that it changes."""
+
+    def forward(self, x, y, index=None):
+        return {"loss": -super().forward(x, y)["loss"]}
+
+
+def stop_at_step_6(way, **options):
+    with pytest.raises(mp.Interrupted):
+        way.train({6: sending(signal.SIGTERM)}, **options)
+
+
+def test_an_attribute_that_training_changes_is_resumed(way):
+    stop_at_step_6(way, net=ways.Counting)
+    straight = type(way)(way.folder.with_name("straight")).train(net=ways.Counting)
+    torch.testing.assert_close(way.train(net=ways.Counting), straight, rtol=0, atol=0)
+
+
+def test_an_edited_rate_is_refused_by_name_and_applies_once_it_is_allowed(way):
+    stop_at_step_6(way)
+    with pytest.raises(mp.MilepostError, match=r"(lr|rate) was 0.01 and is (now )?0.02"):
+        way.train(rate=0.02)
+    assert way.saved_steps()[-1] == 6
+    way.train(rate=0.02, allow_change=["optimizer"])
+    assert (way.saved_steps()[-1], saved_rate(way)) == (12, 0.02)
+    way.train(rate=0.02)
+
+
+def test_other_samples_are_refused_until_they_are_allowed(way):
+    stop_at_step_6(way)
+    with pytest.raises(mp.MismatchError, match=r'samples are other ones.*allow_change=\["data"\]'):
+        way.train(points=other_points)
+    assert way.saved_steps()[-1] == 6
+    way.train(points=other_points, allow_change=["data"])
+    assert way.saved_steps()[-1] == 12
+
+
+@pytest.mark.parametrize("lenience", [{"allow_change": ["code"]}, {"exact": False}])
+def test_a_redone_step_that_differs_stops_the_run_before_it_saves(way, lenience):
+    with pytest.raises(Crash):
+        way.train({7: crash})
+    with pytest.raises(mp.MismatchError, match=r"Step [56] isn't what it was before the resume"):
+        way.train(net=Negated)
+    assert way.saved_steps()[-1] == 4
+    way.train(net=Negated, **lenience)
+    assert way.saved_steps()[-1] == 12

@@ -1,10 +1,12 @@
 """An ordinary script resumes bit for bit with its own loader and objects, or is refused by name."""
 
+import argparse
 import collections
 import itertools
 import random
 import threading
 import time
+import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -17,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import milepost as mp
 from milepost.lifecycle import implicit_state
+from milepost.runtime.memory import gc_paused
 from tests.checkpoint.support import steps_in
 from tests.support import Crash
 
@@ -260,6 +263,17 @@ def test_a_loader_and_its_class_are_as_they_were_after_the_close(tmp_path):
     assert DataLoader.__iter__ is before
 
 
+@pytest.mark.parametrize("kind", ["DataLoader", "Loader"])
+def test_a_loader_is_freed_without_the_garbage_collector(tmp_path, kind):
+    def train(name):
+        by_steps(Script(tmp_path / name), loader := LOADERS[kind]())
+        return weakref.ref(loader)
+
+    train("first")  # torch's late imports keep the frames that they were called from.
+    with gc_paused():
+        assert train("second")() is None
+
+
 def test_a_loader_outside_the_state_is_refused_at_the_first_save_in_mid_epoch(tmp_path):
     def train(script):
         with script.resumed():
@@ -319,6 +333,27 @@ def test_a_sampler_that_changes_as_it_opens_and_a_dataset_with_a_cache_resume(tm
         return by_dividing_the_step(script, DataLoader(data(), 2, sampler=Reshuffling()))
 
     assert_resumes_exactly(tmp_path, train, crashes=[3, 4, 6])
+
+
+class Fading(Noisy):
+    """Its samples depend on how many have been read."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index) / self.reads
+
+
+def test_a_dataset_that_counts_its_reads_resumes(tmp_path):
+    def train(script):
+        with script.resumed(data=(loader := DataLoader(Fading(), 2, shuffle=True))):
+            for _ in range(script.step // BATCHES, EPOCHS):
+                for batch in loader:
+                    script.train(batch)
+        return script.result
+
+    assert_resumes_exactly(tmp_path, train)
 
 
 def test_a_loader_that_is_cycled_by_hand_outlasts_the_epochs_of_another(tmp_path):
@@ -588,11 +623,71 @@ def test_an_edited_setting_of_a_part_is_refused_or_applied(tmp_path):
 
 
 def test_a_name_a_time_and_a_drawn_seed_are_restored_and_are_no_edit(tmp_path):
-    first = {"run": "a1", "began": time.time(), "seed": 5}
-    for facts in (dict(first), {"run": "b2", "began": time.time() + 9, "seed": 6}):
+    first = {"run": "a1", "began": time.time(), "start": time.time_ns(), "seed": 5}
+    for facts in (
+        dict(first),
+        {"run": "b2", "began": time.time() + 9, "start": time.time_ns(), "seed": 6},
+    ):
         (script := Script(tmp_path)).state["facts"] = facts
         without_data(script)
         assert facts == first
+
+
+class Average:
+    def __init__(self, decay):
+        self.decay = decay
+
+    def state_dict(self):
+        return {"decay": self.decay}
+
+    def load_state_dict(self, state):
+        self.decay = state["decay"]
+
+    def __getattr__(self, name):
+        """As a model of diffusers does, it fails for a name that it lacks."""
+        if name == "__iter__":
+            raise KeyError(name)
+        raise AttributeError(name)
+
+
+def with_settings(script, decay=0.9, **edits):
+    settings = {"loss": "mse", "lora_rank": 4, "epochs": 3, "print_freq": 5, "device": "cpu"}
+    script.state |= {"args": argparse.Namespace(**settings | edits), "average": Average(decay)}
+    without_data(script)
+    return vars(script.state["args"]) | script.state["average"].state_dict()
+
+
+@pytest.mark.parametrize(
+    ("edit", "path"),
+    [
+        ({"loss": "l1"}, "args.loss"),
+        ({"lora_rank": 8}, "args.lora_rank"),
+        ({"decay": 0.5}, "average.decay"),
+    ],
+)
+def test_an_edited_word_or_number_is_refused_by_its_path_or_applied(tmp_path, edit, path):
+    with_settings(Script(tmp_path))
+    with pytest.raises(mp.MismatchError, match=rf'allow_change=\["{path}"\]'):
+        with_settings(Script(tmp_path), **edit)
+    assert edit.items() <= with_settings(Script(tmp_path, allow_change=[path]), **edit).items()
+
+
+def test_a_setting_that_no_step_depends_on_keeps_its_new_value(tmp_path):
+    with_settings(Script(tmp_path))
+    edit = {"epochs": 5, "print_freq": 1, "device": "cuda"}
+    assert edit.items() <= with_settings(Script(tmp_path), **edit).items()
+
+
+def test_a_tensor_that_the_user_has_hung_on_a_stock_module_comes_back(tmp_path):
+    def train(script):
+        script.model.center = torch.zeros(4)
+        with script.resumed():
+            while script.step < STEPS:
+                script.model.center = script.model.center.lerp(torch.randn(4), 0.5)
+                script.train(script.model.center.expand(2, 4))
+        return script.result
+
+    assert_resumes_exactly(tmp_path, train)
 
 
 def test_a_new_part_starts_as_it_is_built_once_that_is_allowed(tmp_path):
@@ -615,7 +710,8 @@ def test_objects_that_have_trained_can_resume_again_in_the_same_process(tmp_path
 
 
 def edited(script, shift=0, scale=1, decay=0.9, draws=0, wobble=0):
-    loader = DataLoader(Noisy(shift), 2)
+    """Its `shift` lies in the collate function, which the record of the build doesn't see."""
+    loader = DataLoader(Noisy(), 2, collate_fn=lambda samples: torch.stack(samples) + shift)
     with script.resumed(data=loader):
         for batch in itertools.islice(itertools.chain(loader, loader), 8 - script.step):
             script.optimizer.param_groups[0]["lr"] = 0.05 * decay**script.step

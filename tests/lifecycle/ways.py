@@ -1,7 +1,7 @@
 """One small training, written for each way in: 12 steps, a save every 4, and a row every 2.
 
 Each way's `train` calls `acts[step]`, if there is one, after that step's update and before the step
-has ended. It returns the last weights.
+has ended. It returns the last weights. `net`, `rate` and `points` stand for edits of the script.
 """
 
 import functools
@@ -9,7 +9,6 @@ import logging
 import multiprocessing
 import os
 import sys
-from dataclasses import dataclass
 from unittest import mock
 
 import torch
@@ -48,6 +47,16 @@ class Resized(Net):
     def forward(self, x, y, index=None):
         self.table.data = torch.zeros(3)
         return super().forward(x, y)
+
+
+class Counting(Net):
+    """Warms its loss up by a count that no state dict has."""
+
+    calls = 0
+
+    def forward(self, x, y, index=None):
+        self.calls += 1
+        return {"loss": super().forward(x, y)["loss"] * min(1, self.calls / 10)}
 
 
 def crash():
@@ -97,10 +106,21 @@ class Way:
 
 
 class OwnLoop(Way):
-    def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
+    def train(
+        self,
+        acts=(),
+        *,
+        net=Net,
+        rate=0.01,
+        points=Points,
+        workers=0,
+        back_to=None,
+        to=(),
+        **options,
+    ):
         model = net()
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-        loader = DataLoader(Points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
+        optimizer = torch.optim.AdamW(model.parameters(), rate)
+        loader = DataLoader(points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
         state = {"model": model, "optimizer": optimizer, "data": loader}
         options |= {"every": mp.Every(steps=4), "log": mp.Logging(2, to=to)}
         with mp.Checkpointer(self.folder, **options) as saver:
@@ -114,23 +134,7 @@ class OwnLoop(Way):
         return model.state_dict()
 
 
-@dataclass(frozen=True)
 class Task(mp.Task):
-    is_resized: bool = False
-    workers: int = 0
-    poison: tuple[int, ...] = ()
-
-    def build_model(self):
-        return Resized() if self.is_resized else Net()
-
-    def build_optimizer(self, model):
-        return torch.optim.AdamW(model.parameters(), 0.01)
-
-    def build_data(self, split):
-        return DataLoader(
-            Points(BATCH * STEPS, poison=self.poison), BATCH, num_workers=self.workers
-        )
-
     def loss(self, model, batch):
         return model(**batch)["loss"]
 
@@ -139,9 +143,31 @@ class Experiment(Way):
     def __init__(self, folder):
         self.folder, self.checkpoints = folder, folder / "train"
 
-    def train(self, acts=(), *, net=Net, workers=0, to=(), poison=(), mirror=None, **options):
+    def train(
+        self,
+        acts=(),
+        *,
+        net=Net,
+        rate=0.01,
+        points=Points,
+        workers=0,
+        to=(),
+        mirror=None,
+        allow_change=(),
+        **options,
+    ):
+        class Edited(Task):
+            def build_model(self):
+                return net()
+
+            def build_optimizer(self, model):
+                return torch.optim.AdamW(model.parameters(), rate)
+
+            def build_data(self, split):
+                return DataLoader(points(BATCH * STEPS), BATCH, num_workers=workers)
+
         experiment = mp.Experiment(
-            Task(net is Resized, workers, poison),
+            Edited(),
             STEPS,
             save=mp.Every(steps=4),
             log=mp.Logging(2, to=to),
@@ -153,7 +179,7 @@ class Experiment(Way):
         def act(result):
             dict(acts).get(result.step, int)()
 
-        with mp.Trainer(experiment, self.folder, hooks=[act]) as trainer:
+        with mp.Trainer(experiment, self.folder, hooks=[act], allow_change=allow_change) as trainer:
             trainer.train()
             return trainer.model.state_dict()
 
@@ -163,7 +189,8 @@ class Experiment(Way):
     def go_back_and_crash(self, **options):
         """A Trainer goes back by itself, when the batch of step 10 makes it diverge."""
         visits = iter([int, crash])
-        self.train = functools.partial(self.train, poison=(9 * BATCH,))
+        points = functools.partial(Points, poison=(9 * BATCH,))
+        self.train = functools.partial(self.train, points=points)
         self.train({7: lambda: next(visits)()}, **options)
 
     @property
@@ -177,7 +204,18 @@ class Transformers(Way):
 
         super().__init__(folder)
 
-    def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
+    def train(
+        self,
+        acts=(),
+        *,
+        net=Net,
+        rate=0.01,
+        points=Points,
+        workers=0,
+        back_to=None,
+        to=(),
+        **options,
+    ):
         import transformers
 
         from milepost.integrations.transformers import Trainer
@@ -190,6 +228,8 @@ class Transformers(Way):
             self.folder,
             max_steps=STEPS,
             per_device_train_batch_size=BATCH,
+            learning_rate=rate,
+            lr_scheduler_type="constant",
             save_steps=4,
             logging_steps=2,
             dataloader_num_workers=workers,
@@ -197,7 +237,7 @@ class Transformers(Way):
             use_cpu=True,
         )
         options |= {"callbacks": [Acting()], "log": mp.Logging(to=to)}
-        trainer = Trainer(net(), arguments, train_dataset=Points(BATCH * STEPS), **options)
+        trainer = Trainer(net(), arguments, train_dataset=points(BATCH * STEPS), **options)
         trainer.train(back_to and str(self.folder / f"ckpt-{back_to:08d}"))
         return trainer.model.state_dict()
 
@@ -209,7 +249,18 @@ class Lightning(Way):
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
         super().__init__(folder)
 
-    def train(self, acts=(), *, net=Net, workers=0, back_to=None, to=(), **options):
+    def train(
+        self,
+        acts=(),
+        *,
+        net=Net,
+        rate=0.01,
+        points=Points,
+        workers=0,
+        back_to=None,
+        to=(),
+        **options,
+    ):
         import lightning.pytorch as pl
 
         from milepost.integrations.lightning import Trainer
@@ -227,7 +278,7 @@ class Lightning(Way):
                 dict(acts).get(self.global_step, int)()
 
             def configure_optimizers(self):
-                return torch.optim.AdamW(self.parameters(), 0.01)
+                return torch.optim.AdamW(self.parameters(), rate)
 
         saving = pl.callbacks.ModelCheckpoint(self.folder, every_n_train_steps=4, save_top_k=-1)
         trainer = Trainer(
@@ -240,7 +291,7 @@ class Lightning(Way):
             enable_model_summary=False,
             **options,
         )
-        loader = DataLoader(Points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
+        loader = DataLoader(points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
         with mock.patch.dict(os.environ):
             trainer.fit(Module(), loader, ckpt_path=back_to and self.folder / f"ckpt-{back_to:08d}")
         return trainer.lightning_module.state_dict()

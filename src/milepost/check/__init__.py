@@ -1,5 +1,6 @@
 """`milepost check`, which proves that a training resumes exactly.
 
-`verdict` starts several short runs of an experiment and compares them, with their scores, and
-`probe_runs` is what runs in their processes. `command` does the same for a script's own loop.
+`comparison` starts a training several times, and compares its steps. `command` has it start any
+command. `experiment_check` has it start an experiment, and then checks the scoring too, and
+`probe_runs` is what runs in those processes.
 """

@@ -1,7 +1,7 @@
-"""What runs in each process that `check.verdict` starts.
+"""What runs in each process that the check of an experiment starts.
 
-A probe either trains, and writes hashes of each step, or scores an earlier probe's checkpoints
-again: as a sidecar does, and from exported weights. It leaves its result in a file in its run.
+It either trains under the check's orders, or scores an earlier start's checkpoints again: as a
+sidecar does, and from exported weights. It leaves that result in a file in its run.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -27,12 +28,11 @@ from milepost.experiment.extra_state import restore_extra_state
 from milepost.experiment.stages import Progressive
 from milepost.export.export_job import run_export
 from milepost.run.directory import Job, RunDirectory, parse_job
+from milepost.runtime.check_orders import VARIABLE
 from milepost.tensors.weights import transfer
 from milepost.trainer.setup import numerics
-from milepost.trainer.trainer import train_with_probe
+from milepost.trainer.trainer import Trainer
 
-HASHES_FILE = "hashes.jsonl"
-"""A line for each step, with a hash of each part of the training."""
 RESCORED_FILE = "rescored.json"
 """The scores that differ from the trainer's own, and why the export failed, if it did."""
 
@@ -48,13 +48,14 @@ def run_probe(
     *,
     stage_steps: int,
     until: int,
-    kill_at: int | None = None,
+    orders: list[Any],
+    steps: int | None = None,
     rescore: bool = False,
 ) -> None:
-    """Trains until step `until`, with several stages cut to `stage_steps` each.
+    """Trains as `orders` say, or for `steps`, with several stages cut to `stage_steps` each.
 
-    With `kill_at`, the process dies by SIGKILL after that step, once the save before it is durable.
-    With `rescore`, it trains nothing, and scores the checkpoints that an earlier probe has left.
+    Such a run ends at step `until`. With `rescore` it trains nothing, and scores the checkpoints
+    that an earlier start has left.
     """
     if len(experiment.stages) > 1:
         short = [dataclasses.replace(stage, steps=stage_steps) for stage in experiment.stages]
@@ -62,16 +63,9 @@ def run_probe(
     if rescore:
         _rescore(experiment, run, experiment.threads or torch.get_num_threads())
     else:
-        _train(experiment, run, until, kill_at)
-
-
-def _train(experiment: Experiment, run: RunDirectory, until: int, kill_at: int | None) -> None:
-    log = (run.root / HASHES_FILE).open_log()
-
-    def record(step: int, hashes: dict[str, str]) -> None:
-        log.append(json.dumps({"step": step, "hashes": hashes}).encode() + b"\n")
-
-    train_with_probe(experiment, run.root, record, until=until, kill_at=kill_at)
+        os.environ[VARIABLE] = json.dumps(orders)
+        with Trainer(experiment, run.root) as trainer:
+            trainer.train(steps)
 
 
 def _rescore(experiment: Experiment, run: RunDirectory, threads: int) -> None:

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from milepost.checkpoint.mirror.file_rules import Check, CheckpointRule, FileRule, RecordRule
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
     from milepost.checkpoint.schedule_free import EvaluationPoint
+    from milepost.checkpoint.state.attributes import ChangedAttributes, is_clock
     from milepost.checkpoint.state.objects import (
         GENERATORS,
         Attributes,
@@ -85,6 +86,7 @@ _WITH_TORCH = {
     "mirror.transfer": ["copy_checkpoints"],
     "dry_restore": ["DryRestore"],
     "schedule_free": ["EvaluationPoint"],
+    "state.attributes": ["ChangedAttributes", "is_clock"],
     "state.objects": ["GENERATORS", "Attributes", "attributes_of", "kind_of", "set_attribute"],
     "state.parts": [
         "StateIndex",

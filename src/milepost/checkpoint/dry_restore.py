@@ -80,6 +80,9 @@ class DryRestore:
     def run(self, state: Mapping[str, Any]) -> list[str]:
         """Restores this state into the copies, and returns the parts that come back changed.
 
+        Those are parts with a `load_state_dict` of their own, and that don't change by themselves
+        as one with a clock does.
+
         Raises MismatchError where a restore would, and UsageError if a loader has reached beyond
         its copy and altered the live state.
         """
@@ -101,7 +104,7 @@ class DryRestore:
                 f"Trying out a resume has changed {first_few(sorted(harmed))}. Have its "
                 "load_state_dict replace what it holds, and not add to it.",
             )
-        return changed
+        return [name for name in changed if name not in suspects]
 
     def _restore_into_copies(self, saved: Capture, state: Mapping[str, Any]) -> list[str]:
         copies = {name: copy.deepcopy(self._copies[name], dict(self._shared)) for name in state}
@@ -112,7 +115,13 @@ class DryRestore:
                 now.module(model, values=bool(self._holders & state.keys()))
             self._as_built.put_back()
             _RehearsingMatcher(Tree(_CaptureManifest(saved)), copies).restore()
-        changed = _changed_parts(saved, Capture(copies, "none"))
+        # Each part goes alone, since an array that two of them share comes back as two.
+        own = (name for name, part in state.items() if _has_other_loader(name, part))
+        changed = [
+            name
+            for name in own
+            if _changed_parts(*(Capture({name: one[name]}, "none") for one in (state, copies)))
+        ]
         for blank in self._blanks.values():
             vars(blank).update(vars(optimizers.blank_copy(blank)))
         return changed

@@ -16,6 +16,7 @@ from milepost.experiment.config.params_file import Unquoted, read_params
 from milepost.experiment.experiment import Experiment
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
+from milepost.runtime.check_orders import orders
 
 logger = Logger(__name__)
 
@@ -63,7 +64,7 @@ def experiment_to_train(options: argparse.Namespace, run: RunDirectory) -> Exper
     """
     experiment, here = named_experiment(options, run), os.getcwd()
     _enter_recorded_directory(options, experiment, run)
-    if experiment.mirror:
+    if experiment.mirror and not orders():
         from milepost.run.mirrored_run import run_to_resume
 
         if (ahead := run_to_resume(run, experiment.mirror)) is not run:

@@ -115,7 +115,8 @@ def _add_training(command: _AddCommand) -> None:
             action="append",
             default=[],
             metavar="KEY",
-            help="resume although this parameter, such as task.lr, has changed; may be repeated",
+            help="resume although this has changed: a parameter such as task.lr, or optimizer, "
+            "schedule, data or code; may be repeated",
         )
         if name == "run":
             _add_job_options(parser)
@@ -307,6 +308,9 @@ def _add_checkpoint_tools(command: _AddCommand) -> None:
     parser.add_argument("new_run_dir", metavar="NEW_RUN_DIR", help="where to put the new run")
     parser.add_argument(
         "--checkpoint", default="newest", help="newest (the default), best or a step"
+    )
+    parser.add_argument(
+        "--skip", metavar="FIRST-LAST", help="leave out the data of these steps, as of a loss spike"
     )
 
     parser = command(

@@ -16,23 +16,28 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from contextlib import nullcontext, suppress
 from enum import Enum, auto
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from milepost.data import generators, rng, set_epoch
+from milepost.data.batches import fingerprint, is_for_training
 from milepost.data.fetching import Fetcher, Request, unchanged
 from milepost.data.loader import Loader
-from milepost.data.streams.datasets_library import resume_one_pass_only
+from milepost.data.streams.datasets_library import (
+    is_unseeded,
+    resume_one_pass_only,
+    shuffle_generators,
+)
 from milepost.data.workers import WorkerInit, shield_workers
 from milepost.log import Logger
 from milepost.runtime import distributed
+from milepost.runtime.allowances import DATA, refuse_inexact
 from milepost.tensors.sketches import are_alike, sketch
 
 logger = Logger(__name__)
@@ -40,7 +45,6 @@ logger = Logger(__name__)
 _END: Any = object()
 _INDEX_BATCHES = 1024
 """A sampler is read this far ahead, under one seed, which makes skipping cheap."""
-_SKETCHED_SAMPLES = 16
 _GENERATORS = generators.KINDS
 _WORKER_SETTINGS = (
     *("num_workers", "prefetch_factor", "pin_memory"),
@@ -67,14 +71,23 @@ class ResumableLoader:
     does the counting, since only it knows how far it has read ahead.
 
     `methods` are those that it may choose from, besides replaying. A `Loader` is always loaded.
+    A caller that resumes by steps gives its `accumulation`, the number of batches in a step. If it
+    `reads_ahead`, a dataset's count of its reads is past the saved step, so no sample may use that.
 
     It has no `state_dict` of its own, since Accelerate would take it for one of torchdata's.
     """
 
     def __init__(
-        self, loader: Any, methods: Collection[Method] = (Method.LOAD, Method.SKIP)
+        self,
+        loader: Any,
+        methods: Collection[Method] = (Method.LOAD, Method.SKIP),
+        accumulation: int = 1,
+        *,
+        reads_ahead: bool = False,
     ) -> None:
-        self.loader = loader
+        self.loader, self._accumulation, self._reads_ahead = loader, accumulation, reads_ahead
+        if isinstance(loader, Loader):
+            loader.must_resume = True
         self.method = _choose_method(loader, methods)
         self._stateful = loader.dataset if self.method is Method.LOAD_DATASET else loader
         self._own = _OwnRandomness(loader, with_dataset=self.method is not Method.SKIP)
@@ -87,6 +100,8 @@ class ResumableLoader:
         self._done = 0
         """How many batches the next pass leaves out."""
         self._is_checked = False
+        self._first_indices = ""
+        """A fingerprint of those of the last pass's first batch, where batches are skipped."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":  # A copy is asked for attributes before it has any.
@@ -143,35 +158,57 @@ class ResumableLoader:
             if was_complete:
                 next(batches, None)
 
-    def sketch_data(self) -> list[float] | None:
-        """Returns sketches of a few samples, which tell this dataset from another.
+    def division(self) -> list[Any] | None:
+        """Describes the order that all ranks take their batches from, and a step's share of it.
 
-        The result is None for data without indices, or whose samples can't be read alike twice.
+        If that stays the same, so do the samples that a number of steps use up, on any number of
+        ranks. The result is None for data that may be divided in any other way.
         """
-        loader = self.loader
-        if not _has_indices(loader):
+        holders = holders_of(self.loader)
+        samplers = [one for one in holders if not hasattr(one, "collate_fn")]
+        homes = {type(sampler).__module__.partition(".")[0] for sampler in samplers}
+        dataset = getattr(self.loader, "dataset", None)
+        if not samplers or homes - {"torch", "torchdata", "accelerate"}:
             return None
-        # A dataset may take other keys than numbers. If it is broken, the first step says so.
-        with suppress(Exception):
-            indices = np.linspace(0, len(loader.dataset) - 1, _SKETCHED_SAMPLES, dtype=int).tolist()
-            reader: DataLoader[Any] = DataLoader(
-                Fetcher(loader.dataset, sketch, is_batched=False),  # type: ignore[arg-type]
-                batch_size=None,
-                sampler=[Request(index, "sketch", twice=True) for index in indices],
-                collate_fn=unchanged,
-                # A file that was opened here would be shared by the workers that are forked later.
-                num_workers=min(1, loader.num_workers),
-                multiprocessing_context=loader.multiprocessing_context,
-                worker_init_fn=WorkerInit(loader.worker_init_fn),
-                generator=torch.Generator(),
+        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+            return None
+        order = next((one for one in samplers if not hasattr(one, "batch_size")), None)
+        size = max(getattr(one, "batch_size", None) or 1 for one in samplers) * self._accumulation
+        for one in samplers:
+            if isinstance(one, DistributedSampler):
+                size *= one.num_replicas
+            elif not getattr(one, "split_batches", True):  # It is Accelerate's shard of batches.
+                size *= one.num_processes
+        settings = [getattr(order, name, None) for name in ("shuffle", "seed")]
+        return [type(order).__name__, *settings, len(dataset), size]
+
+    def check_ranks(self, saved: dict[str, Any], done: int) -> bool:
+        """Says whether the number of ranks has changed since `saved` noted it and the `division`.
+
+        Raises MismatchError if samples would then be lost or repeated after `done` batches of the
+        pass, unless that is allowed.
+        """
+        now = distributed.share()[1]
+        if (before := saved.get("ranks", now)) == now:
+            return False
+        is_alike = saved.get("division") is not None and saved["division"] == self.division()
+        if done and done != length_of(self.loader) and not is_alike:
+            refuse_inexact(
+                f"The data's position was saved in mid-epoch on {before} ranks, so on {now} it "
+                "would lose or repeat samples. Resume on as many ranks as before. Other numbers "
+                "need an mp.Loader, or a DistributedSampler and the same total batch size.",
+                DATA,
             )
-            sketches = []
-            for earlier, sample in reader:
-                if not are_alike(sketch(sample), earlier):
-                    return None  # Stop at once, since reading may use such a dataset up.
-                sketches.append(float(sample))
-            return sketches
-        return None
+        return True
+
+    def check_shuffles(self) -> None:
+        """Raises MismatchError for a stream that shuffles without a seed, unless that's allowed."""
+        if any(map(is_unseeded, shuffle_generators(self.loader))):
+            refuse_inexact(
+                "The training data is shuffled without a seed, and its state leaves out its buffer,"
+                " so a resume would lose samples. Give shuffle() a seed.",
+                DATA,
+            )
 
     def __iter__(self) -> Iterator[Any]:
         """Opens a pass, which draws from the global generators just what a DataLoader would.
@@ -213,10 +250,13 @@ class ResumableLoader:
         """Skips or replays. A resume also loads the first batch, to see that it is as it was."""
         done, self._done = self._done, 0
         saved = self._start if done else None
+        if saved and self.check_ranks(saved, done):
+            saved = saved | {"first": None}
         after_replay = generators.rewind(
             self._own.nested, lambda: self._own.restore(saved["own"]) if saved else None
         )
         start = saved or {"global": rng.host_state(), "own": self._own.state(), "first": None}
+        start |= {"ranks": distributed.share()[1], "division": self.division()}
         with rng.preserved() if done else nullcontext():
             rng.set_host_state(start["global"])
             batches = (
@@ -225,32 +265,54 @@ class ResumableLoader:
         self._start = start
         if (first := next(batches, _END)) is _END:
             return
-        if self.method is Method.SKIP and not self._is_checked:
-            self._is_checked, (earlier, first) = True, first
-            if not are_alike(earlier, sketch(first)):
-                logger.inexact(
-                    "Loading a batch twice from one seed gave two results, so a resume won't be "
-                    "exact. Have the dataset and the collate function draw from the global "
-                    "generators of torch, NumPy or random, and not from their own."
-                )
+        if not self._is_checked:
+            self._is_checked = True
+            first = self._checked_first(first)
         before, start["first"] = start["first"], sketch(first)
-        if before is not None and not are_alike(before, start["first"]):
-            logger.inexact(
-                "This epoch's first batch isn't what it was before the resume, so the resume isn't "
-                "exact. The data, its sampler, its batch size or the number of ranks has changed."
+        is_same = before is None or are_alike(before, start["first"])
+        # A dataset's attributes may have changed its samples since, and are restored here.
+        if start.get("indices") == self._first_indices != "" and not self.loader.num_workers:
+            is_same = True
+        start["indices"] = self._first_indices
+        if not is_same:
+            refuse_inexact(
+                "This epoch's first batch isn't what it was before the resume. The data, its "
+                "sampler or its batch size has changed, or no seed controls its randomness.",
+                DATA,
             )
         if not done:
             yield first
         del first
         yield from batches
 
+    def _checked_first(self, first: Any) -> Any:
+        """Returns the first batch ever, or refuses data that is known not to resume."""
+        if is_for_training():
+            self.check_shuffles()
+        if self.method is not Method.SKIP:
+            return first
+        earlier, batch = first
+        if is_for_training() and not are_alike(earlier, sketch(batch)):
+            refuse_inexact(
+                "Loading a batch twice from one seed gave two results, so a resume couldn't be "
+                "exact. Have the dataset and the collate function draw from the global generators "
+                "of torch, NumPy or random, and not from new ones without a seed.",
+                DATA,
+            )
+        return batch
+
     def _skip(self, done: int) -> Iterator[Any]:
         """Gives the pass's first batch and those after `done`. The first ever is loaded twice."""
         seed, rank, twice = self._draw_seed(), distributed.share()[0], not self._is_checked
+
+        def first(indices: Any) -> Request:
+            self._first_indices = fingerprint(indices)
+            return Request(indices, f"{seed} {rank} 0", twice=twice, is_look=done > 0)
+
         # The order's seed has no rank in it, for ranks that draw one order and then divide it.
         order = _read_ahead(_index_sampler(self.loader), str(seed))
         requests = (
-            Request(indices, f"{seed} {rank} {number}", twice=twice and not number)
+            Request(indices, f"{seed} {rank} {number}") if number else first(indices)
             for number, indices in enumerate(order)
             if number >= done or not number
         )
@@ -295,7 +357,11 @@ class ResumableLoader:
         if twin is None:
             is_batched = loader.batch_sampler is not None
             fetcher = Fetcher(
-                loader.dataset, loader.collate_fn, is_batched=is_batched, own=self.own_generators
+                loader.dataset,
+                loader.collate_fn,
+                is_batched=is_batched,
+                own=self.own_generators,
+                restores_counts=not self._reads_ahead,
             )
             twin = self._twin(
                 fetcher,
@@ -324,6 +390,13 @@ def iterate(loader: Any) -> Iterator[Any]:
     shield_workers(loader)
     batches: Iterator[Any] = iter(loader) if isinstance(loader, Iterable) else loader
     return batches
+
+
+def length_of(source: Any) -> int | None:
+    """Returns the length of a loader or a sampler, or None if it has none."""
+    with suppress(TypeError):  # A DataLoader has the method even over a stream that hasn't.
+        return len(source) if isinstance(source, Sized) else None
+    return None
 
 
 def has_stock_samplers(loader: Any) -> bool:

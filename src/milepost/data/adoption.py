@@ -12,8 +12,8 @@ from __future__ import annotations
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,9 +22,9 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from milepost.data import rng
-from milepost.data.adapter import Method, ResumableLoader, holders_of
+from milepost.data.adapter import Method, ResumableLoader, holders_of, length_of
 from milepost.data.batches import Pinnable
-from milepost.data.drawing import Draws, Place
+from milepost.data.drawing import Draws, Place, how_opened
 from milepost.data.fetching import unchanged
 from milepost.data.loader import Loader
 from milepost.data.streams.datasets_library import shuffle_generators, streams_in
@@ -32,6 +32,8 @@ from milepost.runtime.callers import is_users_module
 from milepost.tensors import private
 
 _END: Any = object()
+_OURS = unchanged, Pinnable
+"""The collate functions of the DataLoaders that Milepost makes for itself."""
 
 _adopted: dict[int, AdoptedLoader] = {}
 """By the id of the user's loader."""
@@ -74,6 +76,7 @@ class AdoptedLoader:
         # The state of a shuffled stream leaves out its buffer, and that of Accelerate's its order.
         is_replayed = shuffle_generators(loader) or hasattr(loader, "base_dataloader")
         self._adapter = ResumableLoader(loader, () if is_replayed else list(Method))
+        private.drop_early_iterator(getattr(loader, "base_dataloader", None))
         self._passes = self._done = 0
         self._batches: int | None = None
         """The length of the open pass, if that is known."""
@@ -98,6 +101,7 @@ class AdoptedLoader:
     def close(self) -> None:
         """Gives the loader its own iteration back."""
         self._stack.close()
+        self.draws.batches_left = lambda: None  # It refers back to this object.
 
     @property
     def knows_position(self) -> bool:
@@ -118,6 +122,7 @@ class AdoptedLoader:
         now = self._samplers()
         moved = {k: v for k, v in self._at_opening.items() if not np.array_equal(v, now.get(k, ()))}
         facts = {"was_left": self._was_left, "has_lasted": self._has_lasted, "samplers": moved}
+        facts["batches"] = self._batches
         with _reading():
             return counts | facts | {"adapter": self._adapter.position()}
 
@@ -132,7 +137,10 @@ class AdoptedLoader:
         """Returns the iterator that the script gets for the loader."""
         saved, is_resumed = self._saved, False
         if saved and saved["passes"]:
-            is_at_end = saved["is_exhausted"] or saved["done"] == _length(self.loader)
+            length = length_of(self.loader)
+            if length and saved["done"] == saved.get("batches"):  # The length may have changed.
+                saved = saved | {"done": length}
+            is_at_end = saved["is_exhausted"] or saved["done"] == length
             place = self.draws.place_of_loop(is_sure=saved["is_exhausted"] or not is_at_end)
             if place is Place.ELSEWHERE:
                 return self._aside()
@@ -142,6 +150,8 @@ class AdoptedLoader:
                 return iter(())
             has_moved_on = place is Place.NEXT_EPOCH and (is_at_end or self.draws.opening != "held")
             is_resumed = not (saved["is_exhausted"] or saved["was_left"] or has_moved_on)
+            if has_moved_on and is_at_end and not (saved["is_exhausted"] or self._is_opened):
+                self.draws.note_skipped_end()
             with _reading():
                 if is_resumed:
                     self._adapter.resume_at(saved["adapter"], saved["done"])
@@ -157,9 +167,9 @@ class AdoptedLoader:
         self.draws.note_loop(self._passes - 1)
         self._at_opening = {key: copy.copy(value) for key, value in self._samplers().items()}
         self._has_lasted = is_resumed
-        self._is_opened, self._is_exhausted, self._batches = True, False, _length(self.loader)
+        self._is_opened, self._is_exhausted, self._batches = True, False, length_of(self.loader)
         with _reading():
-            opened = _Pass(self, iter(self._adapter))
+            opened = _Pass(self, iter(self._adapter), is_resumed)
         self._pass, self._was_left = weakref.ref(opened), False
         return opened
 
@@ -192,6 +202,18 @@ class AdoptedLoader:
                 return
             yield batch
 
+    def begin(self, opened: _Pass, batches: Iterator[Any], is_resumed: bool) -> None:
+        """Resumes the counts around a pass. Raises StopIteration if the script was to leave it."""
+        has_length = self._batches is not None
+        is_look = self.draws.opening == "look"
+        if is_look or self.draws.counts.begin(opened, is_resumed=is_resumed, has_length=has_length):
+            return
+        if not self._adapter.loads_state:
+            with _reading():  # The samplers change as the pass is opened, as they did before.
+                next(batches, None)
+        self._saved = None
+        raise StopIteration
+
     def take(self, batches: Iterator[Any]) -> Any:
         """Returns the next batch of the open pass, or raises StopIteration."""
         if self._done != self._batches:
@@ -200,8 +222,10 @@ class AdoptedLoader:
             batch = next(batches, _END)
         if batch is _END:
             self._saved, self._is_exhausted = None, True
+            self.draws.counts.end(is_exhausted=True)
             raise StopIteration
         self._done += 1
+        self.draws.counts.given += 1
         self.draws.after_draw(batch)
         return batch
 
@@ -209,13 +233,17 @@ class AdoptedLoader:
 class _Pass:
     """Has a length if the loader has, as torch's own iterators do."""
 
-    def __init__(self, owner: AdoptedLoader, batches: Iterator[Any]) -> None:
+    def __init__(self, owner: AdoptedLoader, batches: Iterator[Any], is_resumed: bool) -> None:
         self._owner, self._batches = owner, batches
+        self._is_resumed, self._has_begun = is_resumed, False
 
     def __iter__(self) -> _Pass:
         return self
 
     def __next__(self) -> Any:
+        if not self._has_begun:
+            self._has_begun = True
+            self._owner.begin(self, self._batches, self._is_resumed)
         return self._owner.take(self._batches)
 
     def __len__(self) -> int:
@@ -234,6 +262,7 @@ class StrayPasses:
 
     def __enter__(self) -> StrayPasses:
         self._stack.enter_context(_wrapped(private.LoaderIterator, "__next__", _next_batch))
+        self._stack.enter_context(_wrapped(DataLoader, "__iter__", _iterate))
         _watching.append(self)
         self._stack.callback(_watching.remove, self)
         return self
@@ -244,24 +273,36 @@ class StrayPasses:
     def note(self, iterator: Any) -> None:
         """Notes that an iterator is about to give a batch."""
         is_new = not private.pass_of(iterator).batches or iterator not in self._steps
-        self._steps[iterator] = self.step if is_new else self._steps[iterator][0], self.step
+        if is_new:
+            # A `for` loop drops its iterator when it is left, so one that a save finds will last.
+            will_last = how_opened() == "for" and not private.is_persistent(iterator)
+            self._steps[iterator] = self.step - will_last, self.step
+        else:
+            self._steps[iterator] = self._steps[iterator][0], self.step
 
     def in_mid_epoch(self) -> list[private.LoaderPass]:
-        """Returns the passes that have served more than one step, and have batches left."""
+        """Returns the passes that serve more than one step, and have batches left."""
         lasting = (each for each, (first, last) in list(self._steps.items()) if first != last)
-        return [one for one in map(private.pass_of, lasting) if one.batches != _length(one.order)]
+        return [one for one in map(private.pass_of, lasting) if one.batches != length_of(one.order)]
 
 
 _watching: list[StrayPasses] = []
 
 
 def _iterate(original: Callable[..., Any], loader: Any) -> Any:
-    found = None if _is_reading.get() else _adopted.get(id(loader))
-    return found.open() if found else original(loader)
+    if _is_reading.get():
+        return original(loader)
+    if found := _adopted.get(id(loader)):
+        return found.open()
+    if _watching and private.has_workers_to_start(loader) and loader.collate_fn not in _OURS:
+        # Starting them draws a number once in each process, and so once more after a resume.
+        with rng.preserved():
+            original(loader)
+    return original(loader)
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-    if not _is_reading.get() and private.pass_of(iterator).collate not in (unchanged, Pinnable):
+    if not _is_reading.get() and private.pass_of(iterator).collate not in _OURS:
         for watching in _watching:
             watching.note(iterator)
     return original(iterator)
@@ -271,12 +312,6 @@ def _is_count_or_order(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 1 and value.dtype.kind in "iu"
     return type(value) is int or (type(value) is list and set(map(type, value)) == {int})
-
-
-def _length(source: Any) -> int | None:
-    with suppress(TypeError):  # A DataLoader has the method even over a stream that hasn't.
-        return len(source) if isinstance(source, Sized) else None
-    return None
 
 
 @contextmanager

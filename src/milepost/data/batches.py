@@ -189,3 +189,8 @@ def require_same_for_peers(batch: Any, ranks: Ranks) -> None:
             "batches. Use a Loader, or divide the data by mp.context().rank and .world_size: a "
             "DistributedSampler needs those as its rank and num_replicas.",
         )
+
+
+def is_for_training() -> bool:
+    """Says whether a batch that is drawn now may be trained on. An evaluation needn't resume."""
+    return torch.is_grad_enabled()

@@ -20,14 +20,17 @@ from milepost.data.adapter import (
     Method,
     ResumableLoader,
     has_stock_samplers,
+    length_of,
     torch_generators,
 )
 from milepost.data.batches import count_examples, fingerprint, leaves
+from milepost.data.fetching import numbers_of, put_back
 from milepost.data.loader import Loader
 from milepost.data.streams import datasets_library
 from milepost.errors import MismatchError, UsageError, require
 from milepost.log import Logger
 from milepost.runtime import distributed
+from milepost.runtime.allowances import DATA, allows, refuse_inexact
 
 logger = Logger(__name__)
 
@@ -94,28 +97,27 @@ class EndlessLoader:
         """The fingerprints of an epoch's first batch, and of the last batch that was drawn."""
         self._generators: list[torch.Tensor] = []
         """The states of a DataLoader's own generators at the start of this epoch."""
-        self._trail: dict[str, Any] = {
-            "first": "",  # The fingerprint of the run's first batch.
-            "last": [],  # Those of the last few.
-            "recent": _START,  # The newest anchor that lies before those last batches.
-            "newest": _START,
-            "epoch_before": _START,  # The last anchor of an earlier epoch.
-            "since_newest": 0,
-            "interval": 1,
-        }
+        self._start = _START
+        """The earliest point to go back to. It moves when the run takes up other data."""
+        self._trail = _new_trail(_START)
         """For data with a state of its own: the anchors, and what to compare a resume with."""
-        shuffles = datasets_library.shuffle_generators(source) if self._adapter.loads_state else []
-        if any(map(datasets_library.is_unseeded, shuffles)):
-            logger.inexact(
-                "The training data is shuffled without a seed, and its state leaves out its buffer."
-                " A resume will lose samples, unless you give shuffle() a seed."
-            )
+        self._is_checked = False
+        self._numbers_as_built = numbers_of(getattr(source, "dataset", None))
 
     def __next__(self) -> Any:
+        if self._pending or not self._is_checked:
+            distributed.data_ranks().together(self._prepare)
+        return self._note(self._draw())
+
+    def _prepare(self) -> None:
+        if self._adapter.loads_state and not self._is_checked:
+            self._adapter.check_shuffles()
+        self._is_checked = True
         if state := self._pending:
             self._pending = None
-            (self._resume_by_state if self._adapter.loads_state else self._resume_by_count)(state)
-        batch = self._draw()
+            self._resume(state)
+
+    def _note(self, batch: Any) -> Any:
         self._drawn, self._last = self._drawn + 1, fingerprint(batch)
         if self._adapter.loads_state:
             self._extend_trail()
@@ -126,8 +128,15 @@ class EndlessLoader:
         """Returns the position, with what a resume needs to find it and to check the batches."""
         if self._pending:
             return self._pending
-        state = {"epoch": self._epoch, "position": self._position, "told_from": self._told_from}
-        state["ranks"] = distributed.share()[1]
+        state: dict[str, Any] = {
+            "epoch": self._epoch,
+            "position": self._position,
+            "told_from": self._told_from,
+            "since": self._start["epoch"],
+            "batches": length_of(self._source),
+            "ranks": distributed.share()[1],
+            "division": self._adapter.division(),
+        }
         if self._adapter.loads_state:
             return state | self._anchor() | {"trail": dict(self._trail)}
         skips = {"skips": True} if self._adapter.method is Method.SKIP else {}
@@ -135,21 +144,23 @@ class EndlessLoader:
         return state | counted | skips | self._origin
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
-        """Raises MismatchError for a position in another kind of data, and changes nothing."""
-        if ("own" if self._adapter.loads_state else "drawn") not in state:
-            raise MismatchError("The checkpoint's position is of another kind of training data.")
+        """Raises MismatchError for a position in another kind of data, unless that is allowed."""
+        if not (self._fits(state) or allows(DATA)):
+            raise MismatchError(
+                "The checkpoint's position is of another kind of training data. If the change is "
+                'meant, give allow_change=["data"].'
+            )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Has the next batch be the one after a saved position. Nothing is read until then."""
         self.check_state_dict(state)
         self._told_from = state.get("told_from", state["epoch"] + bool(state["position"]))
-        if state["ranks"] != distributed.share()[1]:
-            logger.inexact(
-                "The data's position was saved on %d ranks. Only a Loader resumes exactly from "
-                "there on %d; this data may lose or repeat samples.",
-                *(state["ranks"], distributed.share()[1]),
-            )
         self._pending = state
+
+    @property
+    def source(self) -> Any:
+        """What `build` has returned last."""
+        return self._source
 
     def copy(self) -> Any:
         """Builds the data afresh, so that a user can look into it without moving the training."""
@@ -163,6 +174,9 @@ class EndlessLoader:
     def close(self) -> None:
         """Ends the current pass, and with it the workers that aren't persistent."""
         self._batches = None
+
+    def _fits(self, state: dict[str, Any]) -> bool:
+        return ("own" if self._adapter.loads_state else "drawn") in state
 
     def _adapt(self, source: Any) -> None:
         methods = {*Method} if self._may_skip else {*Method} - {Method.SKIP}
@@ -222,6 +236,38 @@ class EndlessLoader:
             self._tell_epoch(again=True)  # This comes first, since it may reset the state.
             self._adapter.resume_at({"position": copy.deepcopy(anchor["own"])}, self._position)
 
+    def _resume(self, goal: dict[str, Any]) -> None:
+        self._start = _START | {"epoch": goal.get("since", 0)}
+        epoch, done = goal["epoch"], goal["position"]
+        is_at_end = done == goal.get("batches")
+        if "length" in goal:  # A Loader counts samples.
+            size = (getattr(self._source, "batch_size", None) or 1) * distributed.share()[1]
+            self._take_up(epoch, goal.get("batch", done // size))
+        elif not self._fits(goal):
+            self._take_up(epoch, done)
+        elif self._adapter.check_ranks(goal, 0 if is_at_end else done):
+            if is_at_end:
+                self._take_up(epoch + 1, 0)
+            elif goal.get("own") is None:
+                self._take_up(epoch, done, goal.get("generators", ()))
+            else:
+                self._trail = _new_trail(anchor := {key: goal[key] for key in _START})
+                self._go_back_to(copy.deepcopy(anchor))
+        else:
+            (self._resume_by_state if self._adapter.loads_state else self._resume_by_count)(goal)
+
+    def _take_up(self, epoch: int, batches: int, generators: Iterable[torch.Tensor] = ()) -> None:
+        """Stands that many batches into an epoch, or at its end, with nothing to compare with."""
+        self._start = _START | {"epoch": epoch}
+        self._trail, self._drawn = _new_trail(self._start), 0
+        self._go_back_to(self._start)
+        self._set_generators(generators)
+        if self._adapter.method is Method.SKIP:
+            self._position = self._drawn = batches
+        while self._position < batches and (batch := self._next_in_epoch()) is not _END:
+            self._position += 1
+            self._note(batch)
+
     def _resume_by_count(self, goal: dict[str, Any]) -> None:
         """Resumes data that has no state: by skipping if that works, and else by replaying."""
         # Skipping seeds the batches differently, so a run that began without it does without.
@@ -232,7 +278,11 @@ class EndlessLoader:
         is_stock = has_stock_samplers(self._source)
         if self._may_skip and self._adapter.method is Method.SKIP and goal["drawn"]:
             self._rewind(goal, within_epoch=is_stock)
-            if self._skip_to(goal) == goal["last"]:
+            with put_back(self._source.dataset, keeps_caches=True):
+                is_same = self._skip_to(goal) == goal["last"]
+            # A dataset's attributes may have changed its samples since, and are restored here.
+            if is_same or (is_stock and self._is_steered_dataset()):
+                self._last = goal["last"]
                 return
         within_epoch = is_stock and not self._source.persistent_workers
         self._rewind(goal, within_epoch=within_epoch)
@@ -246,17 +296,26 @@ class EndlessLoader:
         for _ in range(count):
             batch = self._draw()
         if fingerprint(batch) != goal["last"]:
-            logger.inexact(
-                "The replayed data differs from what was drawn before, so this resume is not exact."
-                " The data has changed, or has randomness or state that no seed controls."
+            refuse_inexact(
+                "The replayed data differs from what was drawn before the resume. It has changed, "
+                "or has randomness or state that no seed controls.",
+                DATA,
             )
+            if (self._epoch, self._position) != (goal["epoch"], goal["position"]):
+                self._take_up(goal["epoch"], goal["position"])
+
+    def _is_steered_dataset(self) -> bool:
+        source = self._source
+        return not source.num_workers and numbers_of(source.dataset) != self._numbers_as_built
 
     def _rewind(self, goal: dict[str, Any], *, within_epoch: bool) -> None:
         """Goes back to the start of the goal's epoch, or else to that of the run."""
-        self._go_back_to(_START | {"epoch": goal["epoch"]} if within_epoch else _START)
-        if within_epoch:
-            for own, saved in zip(torch_generators(self._source), goal["generators"], strict=False):
-                own.set_state(saved)
+        self._go_back_to(_START | {"epoch": goal["epoch"]} if within_epoch else self._start)
+        self._set_generators(goal["generators"] if within_epoch else ())
+
+    def _set_generators(self, states: Iterable[torch.Tensor]) -> None:
+        for own, saved in zip(torch_generators(self._source), states, strict=False):
+            own.set_state(saved)
 
     def _skip_to(self, goal: dict[str, Any]) -> str:
         """Loads only the batch before the goal, and returns its fingerprint."""
@@ -271,7 +330,7 @@ class EndlessLoader:
         """Resumes data that has a state, from the nearest anchor that leads to the same batches."""
         self._trail = trail = dict(goal.get("trail", self._trail))
         if goal["own"] is None:
-            self._go_back_to(_START)
+            self._go_back_to(self._start)
             return
         has_buffer = bool(datasets_library.shuffle_generators(self._source))
         if "trail" not in goal:  # The first release left nothing to compare with.
@@ -282,8 +341,8 @@ class EndlessLoader:
                 self._go_back_to(goal)
             return
         # A replay may take long, and is in vain if not even the first batch comes again.
-        first = {"epoch": 0, "position": 1, "trail": {"last": [trail["first"]]}}
-        if self._is_reached(first, _START):
+        first = self._start | {"position": 1, "trail": {"last": [trail["first"]]}}
+        if begins_alike := self._is_reached(first, self._start):
             logger.notice(
                 "The training data's state_dict leaves something out, such as a shuffle buffer, or "
                 "was changed from outside, so earlier batches are drawn again to find its position."
@@ -292,14 +351,29 @@ class EndlessLoader:
             dataset = datasets_library.dataset_of(self._source)
             is_bare = has_buffer and datasets_library.is_iterable_dataset(dataset)
             nearer = _START | {"epoch": goal["epoch"]} if is_bare else trail["epoch_before"]
-            for anchor in [nearer, _START] if goal["epoch"] else [_START]:
+            for anchor in [nearer, self._start] if goal["epoch"] else [self._start]:
                 if self._is_reached(goal, anchor) and (is_bare or self._has_state_of(goal)):
                     return
-        logger.inexact(
-            "The training data doesn't give its last batches again, so this resume may not be "
-            "exact. It resumes from its own state_dict."
-        )
+        if not (begins_alike and not has_buffer and self._was_steered(goal)):
+            refuse_inexact(
+                "The training data doesn't give its last batches again. It has changed, or has "
+                "randomness or state that is neither seeded nor in its state_dict.",
+                DATA,
+            )
         self._go_back_to(goal)
+
+    def _was_steered(self, goal: dict[str, Any]) -> bool:
+        """Says whether a change from outside, as by a curriculum, explains other last batches.
+
+        The data's state must show that change, and otherwise be enough to resume from.
+        """
+        self._is_reached(goal, goal["trail"]["recent"])
+        if self._has_state_of(goal):
+            return False
+        self._read_to(self._start | {"position": 1}, self._start)
+        anchor = copy.deepcopy(self._anchor())
+        last = [fingerprint(self._draw()) for _ in range(_COMPARED)]
+        return self._is_reached(self._anchor() | {"trail": {"last": last}}, anchor)
 
     def _read_to(self, goal: Anchor, anchor: Anchor) -> list[str]:
         """Draws from an anchor up to the goal, and returns the last batches' fingerprints."""
@@ -342,6 +416,18 @@ class EndlessLoader:
             trail |= {"newest": anchor, "since_newest": 0, "interval": interval}
 
 
+def _new_trail(start: Anchor) -> dict[str, Any]:
+    return {
+        "first": "",  # The fingerprint of the first batch after the start.
+        "last": [],  # Those of the last few.
+        "recent": start,  # The newest anchor that lies before those last batches.
+        "newest": start,
+        "epoch_before": start,  # The last anchor of an earlier epoch.
+        "since_newest": 0,
+        "interval": 1,
+    }
+
+
 TrainingData = Loader | EndlessLoader
 """What the Trainer draws its batches from, and saves as the part "data"."""
 
@@ -352,4 +438,8 @@ def open_training_data(build: Builder, seed: int) -> TrainingData:
     Raises UsageError if `build` gives no source of batches.
     """
     source = checked_source(build())
-    return source.restarted() if isinstance(source, Loader) else EndlessLoader(source, build, seed)
+    if not isinstance(source, Loader):
+        return EndlessLoader(source, build, seed)
+    loader = source.restarted(seed=seed)
+    loader.must_resume = True
+    return loader

@@ -5,14 +5,20 @@ seed goes with them. They send that to a `Fetcher` as a `Request`. A batch's ran
 same in any worker, and whether or not the batches before it were loaded.
 """
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import xxhash
+from torch.utils.data import get_worker_info
 
 from milepost.data import rng, set_epoch
 from milepost.data.generators import OwnGenerators
 from milepost.tensors.sketches import sketch
+
+_MOST_ITEMS = 10_000
+"""A container with more holds the data itself, and isn't copied for a look."""
 
 
 class Request(NamedTuple):
@@ -26,6 +32,8 @@ class Request(NamedTuple):
     epoch_seed: int = 0
     twice: bool = False
     """Loads the batch twice. The answer is then a sketch of the first result, and the second."""
+    is_look: bool = False
+    """The batch isn't trained on, so loading it mustn't advance a count in the dataset."""
 
 
 class Fetcher:
@@ -45,9 +53,11 @@ class Fetcher:
         seed_samples: bool = False,
         is_batched: bool = True,
         own: OwnGenerators | None = None,
+        restores_counts: bool = True,
     ) -> None:
         self.dataset, self._collate = dataset, collate
         self._seed_samples, self._is_batched = seed_samples, is_batched
+        self._restores_counts = restores_counts
         if own is None:
             own = OwnGenerators(dataset, collate)
             own.origin = 0
@@ -64,7 +74,11 @@ class Fetcher:
     def __getitem__(self, request: Request) -> Any:
         if request.twice:
             once = request._replace(twice=False)
-            return sketch(self[once]), self[once]
+            return sketch(self[once._replace(is_look=True)]), self[once]
+        # A count that no resume could restore, as a worker's, is left to show in the batches.
+        if request.is_look and self._restores_counts and not get_worker_info():
+            with put_back(self.dataset, keeps_caches=True):
+                return self[request._replace(is_look=False)]
         if self.listeners and request.epoch is not None:
             self.tell_epoch(request.epoch, request.epoch_seed)
         return self.own.lend(lambda: self._seeded(request), request.epoch)
@@ -93,6 +107,41 @@ class Fetcher:
             return self._collate(dataset[indices])
         many = getattr(dataset, "__getitems__", None)
         return self._collate(many(indices) if many else [dataset[index] for index in indices])
+
+
+@contextmanager
+def put_back(dataset: Any, *, keeps_caches: bool) -> Iterator[None]:
+    """Undoes what the block does to the attributes of a dataset, and of those within it.
+
+    With `keeps_caches`, it leaves one that has got a new object, which may be slow to make again.
+    """
+    before = [(vars(one), dict(vars(one))) for one in _datasets_in(dataset)]
+    held = (value for _, values in before for value in values.values())
+    small = (one for one in held if type(one) in (list, dict, set) and len(one) <= _MOST_ITEMS)
+    contents = [(one, copy.copy(one)) for one in small]
+    try:
+        yield
+    finally:
+        new = (v for now, then in before for k, v in now.items() if v is not then.get(k))
+        if not keeps_caches or all(isinstance(value, int | float) for value in new):
+            grown = [(now, then) for now, then in contents if len(now) != len(then)]
+            for now, then in [*before, *grown]:
+                now.clear()
+                (now.extend if isinstance(now, list) else now.update)(then)
+
+
+def numbers_of(dataset: Any) -> list[int | float]:
+    """Returns the numbers among the attributes of a dataset, and of those within it."""
+    values = (value for one in _datasets_in(dataset) for value in vars(one).values())
+    return [value for value in values if isinstance(value, int | float)]
+
+
+def _datasets_in(dataset: Any) -> Iterator[Any]:
+    if isinstance(held := getattr(dataset, "__dict__", None), dict):
+        yield dataset
+        several = held["datasets"] if isinstance(held.get("datasets"), list | tuple) else ()
+        for inner in (held.get("dataset"), *several):
+            yield from _datasets_in(inner)
 
 
 def unchanged(batch: Any) -> Any:

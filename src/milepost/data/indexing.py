@@ -23,10 +23,8 @@ from milepost.data.streams import StreamPosition
 from milepost.data.workers import in_workers
 from milepost.device import accelerator
 from milepost.errors import require
-from milepost.log import Logger
 from milepost.runtime import distributed
-
-logger = Logger(__name__)
+from milepost.runtime.allowances import DATA, refuse_inexact
 
 Order = Sequence[Any] | np.ndarray[Any, Any]
 
@@ -85,6 +83,24 @@ class IndexedBatches:
             return batches * self.batch_size
         return self._epoch(seed, epoch)[1][batches]
 
+    def batches_from(self, seed: int, epoch: int, position: int) -> Sequence[int]:
+        """Returns the position at which each of an epoch's batches begins, from `position` on."""
+        if self._is_regular:
+            return range(position, self._end(len(self.dataset)), self.batch_size or 1)
+        order, starts = self._epoch(seed, epoch, position, is_begun=True)
+        return starts[: bisect.bisect_left(starts, self._end(len(order)))]
+
+    def skip(self, seed: int, epoch: int, position: int, batches: int) -> tuple[int, int]:
+        """Returns the epoch and the position that lie this many batches further on."""
+        while batches >= len(starts := self.batches_from(seed, epoch, position)):
+            epoch, position, batches = epoch + 1, 0, batches - len(starts)
+            if self._is_regular:
+                epochs, batches = divmod(batches, self.count())
+                epoch += epochs
+            if not batches:
+                return epoch, 0
+        return epoch, starts[batches]
+
     def start(
         self, seed: int, here: BatchPosition, limit: int | None
     ) -> Iterator[tuple[BatchPosition, Any]]:
@@ -114,17 +130,16 @@ class IndexedBatches:
         epoch, start = here.epoch, here.position
         while True:
             epoch_seed = rng.derive(seed, epoch)
-            order, starts = self._epoch(seed, epoch, start)
+            order, starts = self._epoch(seed, epoch, start, is_begun=bool(start))
             digest = fingerprint([order]) if self._has_own_sampler else ""
             if start and here.order and digest != here.order:
-                logger.inexact(
-                    "The sampler gives epoch %d in another order than before, so this resume loses "
-                    "and repeats samples. Its order must follow from a seed and the epoch.",
-                    epoch,
+                refuse_inexact(
+                    f"The sampler gives epoch {epoch} in another order than before, so samples "
+                    "would be lost and repeated. Its order must follow from a seed and the epoch.",
+                    DATA,
                 )
             available = min(len(order), limit or len(order))
-            end = len(order) - ((self.batch_size or 1) - 1 if self.drop_last else 0)
-            end = min(end, available)
+            end = min(self._end(len(order)), available)
             for first, after in itertools.pairwise(starts):
                 if first >= end:
                     break
@@ -139,6 +154,15 @@ class IndexedBatches:
                 yield position, Request(indices, epoch=epoch, epoch_seed=epoch_seed)
             epoch, start = epoch + 1, 0
 
+    def _end(self, samples: int) -> int:
+        """Returns the position from which on an epoch of this length begins no batch."""
+        return samples - ((self.batch_size or 1) - 1 if self.drop_last else 0)
+
+    @property
+    def _is_regular(self) -> bool:
+        """Says whether all epochs have the same number of batches, of the same sizes."""
+        return self.sampler is None and not self.fetcher.listeners
+
     @property
     def _has_own_sampler(self) -> bool:
         """Says whether the sampler is the user's. Others give an epoch alike each time."""
@@ -146,23 +170,31 @@ class IndexedBatches:
         homes = {type(sampler).__module__.partition(".")[0] for sampler in samplers}
         return not homes <= {"builtins", "numpy", "torch"}
 
-    def _in_turn(self, seed: int, epoch: int) -> Order:
+    def _in_turn(self, seed: int, epoch: int, is_begun: bool) -> Order:
         """Returns an epoch's order, after asking the sampler for any earlier epochs it missed.
 
         A sampler may continue from its last order, as one that shuffles a list in place does. So
-        unless it has `set_epoch`, it is asked for each epoch once, and for all in turn.
+        unless it has `set_epoch`, it is asked for each epoch once, and for all in turn. An epoch
+        that `is_begun` keeps the order that it has had in this process.
         """
-        if not self._has_own_sampler or hasattr(self.sampler, "set_epoch"):
+        if not self._has_own_sampler:
             return self._order(epoch, rng.derive(seed, epoch))
         recent = self.recent.setdefault(seed, {})
+        if hasattr(self.sampler, "set_epoch"):
+            if not (is_begun and epoch in recent):
+                recent[epoch] = self._order(epoch, rng.derive(seed, epoch))
+                recent.pop(epoch - _KEPT_EPOCHS, None)
+            return recent[epoch]
         for due in range(max(recent, default=-1) + 1, epoch + 1):
             recent[due] = self._order(due, rng.derive(seed, due))
             recent.pop(due - _KEPT_EPOCHS, None)
         return recent.get(epoch) or self._order(epoch, rng.derive(seed, epoch))
 
-    def _epoch(self, seed: int, epoch: int, start: int = 0) -> tuple[Order, Sequence[int]]:
+    def _epoch(
+        self, seed: int, epoch: int, start: int = 0, *, is_begun: bool = False
+    ) -> tuple[Order, Sequence[int]]:
         """Returns an epoch's indices, and the bounds of its batches from `start` on."""
-        order = self._in_turn(seed, epoch)
+        order = self._in_turn(seed, epoch, is_begun)
         if size := self.batch_size:
             return order, range(start, len(order) + size, size)
         require(

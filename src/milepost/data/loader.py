@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Never, Self
@@ -15,6 +16,8 @@ from typing import Any, Never, Self
 from torch.utils.data import DistributedSampler, default_collate
 
 from milepost.data import rng
+from milepost.data.counting import Counts
+from milepost.data.default_seed import DefaultSeed
 from milepost.data.drawing import Draws, Place
 from milepost.data.fetching import Fetcher
 from milepost.data.generators import OwnGenerators
@@ -22,6 +25,7 @@ from milepost.data.indexing import BatchPosition, IndexedBatches
 from milepost.data.streams import Share, StreamBatches, StreamPosition, is_stream, position_on_rank
 from milepost.errors import MismatchError, UsageError, require, require_count
 from milepost.runtime import distributed
+from milepost.runtime.allowances import DATA, allows
 
 SavedBy = Callable[[int, int], dict[str, Any]]
 """Given a share of the batch and the number of shares, returns the state that its ranks saved."""
@@ -58,7 +62,8 @@ class Loader:
         dataset: An object with a length and indices, or a stream that can be iterated again.
         batch_size: The samples in a batch, summed over all ranks.
         shuffle: Whether to shuffle. The order depends on the seed and the epoch alone.
-        seed: The seed of the order and of the samples. The default is the experiment's, or 0.
+        seed: The seed of the order and of the samples. The default is the experiment's. Outside
+            one, it is what rank 0 has given `torch.manual_seed`, or else 0.
         workers: The number of worker processes. With 0, this process loads the data.
         collate: Makes a batch of a list of samples. The default is torch's.
         drop_last: Whether to leave out an epoch's last batch if it is short.
@@ -125,7 +130,16 @@ class Loader:
         )
         self.dataset = dataset
         self.batch_size = batch_size
-        self.seed = rng.default_seed.get() if seed is None else int(seed)
+        self.given_seed = None if seed is None else int(seed)
+        """The `seed` argument, or None if there was none."""
+        self._seed = rng.default_seed.get() if seed is None else self.given_seed
+        kind = f"{type(dataset).__name__} {batch_size} {shuffle}"
+        self._default_seed = DefaultSeed(kind) if self._seed is None else None
+        """It is chosen at the first use, since the ranks may not have met before."""
+        self.must_resume = False
+        """Set for a training's data, which is refused as soon as it shows that it can't resume."""
+        self._batch: int | None = 0
+        """It is None where it has yet to be worked out from the position."""
         self._epoch = 0
         self.position = 0
         """How many samples of this epoch all ranks together have been given."""
@@ -139,6 +153,8 @@ class Loader:
         self._batches: Iterator[tuple[BatchPosition, Any]] | None = None
         self._ending: object = None
         """Set from a `for` loop's last batch to that loop's end, while `epoch` stays behind."""
+        self._loop: object = None
+        """Stands for the `for` loop that is open."""
         self.draws: Draws | None = None
         """Follows a script's own loop over this loader, once a Checkpointer has adopted it."""
         self._is_restored = False
@@ -171,6 +187,29 @@ class Loader:
     def epoch(self, epoch: int) -> None:
         self._epoch = epoch
 
+    @property
+    def batch(self) -> int:
+        """The number of the next batch within its epoch, from 0."""
+        if self._batch is None:
+            if self.batch_size:
+                self._batch = -(-self.position // self.batch_size)
+            else:
+                starts = self._indexed.batches_from(self.seed, self._next_epoch, 0)
+                self._batch = sum(start < self.position for start in starts)
+        return self._batch
+
+    @property
+    def seed(self) -> int:
+        """The seed of the order and of the samples. A resume takes over the saved one."""
+        if self._seed is None:
+            assert self._default_seed
+            self._seed = self._default_seed.choose()
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed, self._default_seed = seed, None
+
     def __len__(self) -> int:
         """Returns the number of batches in a whole epoch. Raises TypeError for a stream."""
         if isinstance(self._source, StreamBatches):
@@ -191,27 +230,72 @@ class Loader:
             return
         if self._ending == _RESUMED:  # The loop that was saved had no batch left, only its end.
             self._end_epoch(self._ending)
-            if place is not Place.NEXT_EPOCH:
+            if not self.draws:
                 return
+            self.draws.counts.restore(None)
+            if place is not Place.NEXT_EPOCH:
+                self.draws.before_rest()
+                return
+            self.draws.note_skipped_end()
         if self._was_left and not (self._is_in_a_state or self.draws):
-            self.close()
-            self._epoch, self.position, self._in_stream, self._order = self._epoch + 1, 0, None, ""
+            self._move_to(self._epoch + 1, 0)
         if self.draws:
             if self._is_restored and self.position and self.draws.opening == "for":
                 self.draws.before_rest()
             self.draws.note_loop(self._epoch)
-        if (batch := self._draw()) is _NO_BATCH:
-            return
-        while self.position:
-            self._was_left = True
-            yield batch
-            batch = next(self)
-        self._epoch -= 1
-        self._ending = this_loop = object()
+        counts = self.draws.counts if self.draws and self.draws.opening != "look" else Counts()
+        if place is Place.NEXT_EPOCH and counts.would_have_dropped_one():
+            self.skip(1)
+        self._loop = this_loop = object()
         try:
+            if (
+                self.draws
+                and counts is self.draws.counts
+                and not counts.begin(
+                    inspect.currentframe(),
+                    is_resumed=self._is_restored and place is not Place.NEXT_EPOCH,
+                    has_length=self._length is not None,
+                )
+            ):
+                self._is_restored = False
+                return
+            if (batch := self._draw()) is _NO_BATCH:
+                return
+            while self.position:
+                self._was_left, counts.given = True, counts.given + 1
+                yield batch
+                if self._ending is this_loop:  # The rest of this epoch has been skipped.
+                    return
+                batch = next(self)
+            self._epoch, self._ending = self._epoch - 1, this_loop
             yield batch
+            counts.end(is_exhausted=True)
         finally:
             self._end_epoch(this_loop)
+            if self._loop is this_loop:
+                self._loop = None
+                counts.end(is_exhausted=False)
+
+    def skip(self, batches: int) -> None:
+        """Leaves out the next batches. Those of a stream are read, and all others aren't.
+
+        A `for` loop ends if the rest of its epoch is left out. All ranks must skip alike.
+
+        Args:
+            batches: How many batches to leave out, which may reach into later epochs.
+        """
+        require_count("batches", batches, least=0)
+        if not batches:
+            return
+        ending, self._epoch, self._ending = self._ending, self._next_epoch, None
+        epoch, self._was_left = self._epoch, False
+        if isinstance(self._source, IndexedBatches):
+            self._move_to(*self._indexed.skip(self.seed, epoch, self.position, int(batches)))
+        else:
+            while batches:
+                batches -= self._advance() is not _NO_BATCH
+        self._ending = ending or (self._loop if self._epoch > epoch else None)
+        self._epoch -= bool(self._ending)
 
     def state_dict(self) -> dict[str, Any]:
         """Reads the position after the last batch that was handed out.
@@ -222,12 +306,13 @@ class Loader:
         """
         self._is_in_a_state = True
         return {
-            "epoch": self._epoch + bool(self._ending),
+            "epoch": self._next_epoch,
             "position": self.position,
             "seed": self.seed,
             "length": self._length,
             **({"in_last_batch": True} if self._ending else {}),
             **({"stream": self._in_stream.state_dict()} if self._in_stream else {}),
+            **({"batch": self.batch} if self._in_stream else {}),
             **({"order": self._order} if self._order else {}),
             **self._source.generator_origins(),
         }
@@ -239,14 +324,15 @@ class Loader:
             state: What `state_dict` returned.
 
         Raises:
-            MismatchError: The state is of data with another length, or of another kind.
+            MismatchError: The state is of data with another length, or of another kind, and
+                `allow_change` doesn't have "data".
         """
         saved = state.get("length", "another kind of")
-        if saved != self._length:
+        if saved != self._length and not allows(DATA):
             raise MismatchError(
                 f"The data's position was saved for {saved or 'a stream of'} samples, and this "
                 f"dataset {f'has {self._length}' if self._length else 'is a stream'}. Resume with "
-                "the same data, or start anew."
+                'the same data, or start anew. If the change is meant, give allow_change=["data"].'
             )
 
     def fit_to_ranks(self, state: dict[str, Any], saved_by: SavedBy) -> dict[str, Any]:
@@ -269,6 +355,9 @@ class Loader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Moves to a saved position, and takes over its seed. The next batch comes from there.
 
+        Where `allow_change` has "data", a seed that this loader was given stays. Other data then
+        continues in the same epoch at the same position, or in the next epoch if it is too short.
+
         Args:
             state: What `state_dict` returned.
 
@@ -276,16 +365,16 @@ class Loader:
             MismatchError: The state is of other data, or is another rank's position in a stream.
         """
         self.check_state_dict(state)
-        self.close()
         self._is_restored = self._is_in_a_state = True
-        self._ending = _RESUMED if state.get("in_last_batch") else None
-        self._epoch = state["epoch"] - bool(self._ending)
-        self.position, self.seed, self._in_stream = state["position"], state["seed"], None
-        self._order = state.get("order", "")
-        self._source.restore_origins(state)
-        if "stream" in state:
-            self._in_stream = position_on_rank(state["stream"], state.get("stream_of"), self._share)
-            self.position = self.position if self._in_stream else 0
+        self._ending = self._loop = None
+        if "seed" in state and not (allows(DATA) and self.given_seed is not None):
+            self.seed = state["seed"]
+        if state.get("length", "") == self._length:
+            self._restore(state)
+        else:
+            self._take_up(state)
+        if state.get("in_last_batch"):
+            self._epoch, self._ending = self._epoch - 1, _RESUMED
 
     def batches_left(self) -> int | None:
         """Returns how many batches this epoch has left, or None without a fixed size and length."""
@@ -315,27 +404,39 @@ class Loader:
             A loader at the same position, over the same dataset.
         """
         twin = copy.copy(self)
+        twin.must_resume, twin._loop = False, None
         twin._batches, twin._is_together, twin.draws = None, False, None
         return twin
 
-    def restarted(self, samples: int | None = None, *, together: bool = True) -> Self:
+    def restarted(
+        self, samples: int | None = None, *, together: bool = True, seed: int | None = None
+    ) -> Self:
         """Makes a copy that stands at the start of epoch 0.
 
         Args:
             samples: Ends each of the copy's epochs after at most this many samples.
             together: Whether all ranks will draw from their copies in step.
+            seed: Takes the place of torch's seed, for a copy that must be alike in any process.
 
         Returns:
             The copy. This loader doesn't move.
         """
         twin = self.copy()
-        twin._epoch, twin.position, twin._limit, twin._ending = 0, 0, samples, None
-        twin._in_stream, twin._order, twin._is_together, twin._was_left = None, "", together, False
+        twin._move_to(0, 0)
+        twin._limit, twin._ending = samples, None
+        twin._is_together, twin._was_left = together, False
+        if seed is not None and self._default_seed:
+            twin.seed = seed
         return twin
 
     def close(self) -> None:
         """Ends the workers. The next batch starts them again."""
         self._batches = None
+
+    @property
+    def _next_epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._epoch + bool(self._ending)
 
     @property
     def _length(self) -> int | None:
@@ -359,14 +460,51 @@ class Loader:
         self._is_restored = self._was_left = False
         if self.draws:
             self.draws.before_draw()
-        # The iterator is taken out meanwhile, so that a batch that raises is tried afresh.
-        batches, self._batches = self._batches or self._start(), None
-        after, batch = next(batches)
-        self._epoch, self.position, self.examples, self._in_stream, self._order = after
-        self._batches = batches
+        batch = self._advance()
         if self.draws:
             self.draws.after_draw(batch)
         return batch
+
+    def _advance(self) -> Any:
+        # The iterator is taken out meanwhile, so that a batch that raises is tried afresh.
+        batches, self._batches = self._batches or self._start(), None
+        after, batch = next(batches)
+        self._batch = self.batch + 1 if after.position else 0
+        self._epoch, self.position, self.examples, self._in_stream, self._order = after
+        self._batches = batches
+        return batch
+
+    def _move_to(self, epoch: int, position: int) -> None:
+        self.close()
+        if epoch != self._epoch or not position:
+            self._order = ""
+        self._epoch, self.position, self._in_stream = epoch, position, None
+        self._batch = None if position else 0
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        in_stream, position = None, state["position"]
+        if "stream" in state:
+            in_stream = position_on_rank(state["stream"], state.get("stream_of"), self._share)
+            position = position if in_stream else 0
+        self._move_to(state["epoch"], position)
+        self._in_stream, self._order = in_stream, state.get("order", "")
+        if in_stream:
+            self._batch, self.must_resume = state.get("batch"), True
+        self._source.restore_origins(state)
+
+    def _take_up(self, state: dict[str, Any]) -> None:
+        """Moves to the place in this data that is nearest to a position in other data."""
+        epoch, position = state.get("epoch", 0), state.get("position", 0)
+        if "length" not in state:  # Other loaders count batches.
+            position *= self.batch_size or 1
+        self._move_to(epoch, 0)
+        if isinstance(self._source, StreamBatches):
+            while self._epoch == epoch and self.position < position:
+                self._advance()
+        elif self._indexed.batches_from(self.seed, epoch, position):
+            self._move_to(epoch, position)
+        else:
+            self._move_to(epoch + 1, 0)
 
     def _end_epoch(self, loop: object) -> None:
         """Advances the epoch, unless `loop` was abandoned earlier and is only now being closed."""
@@ -377,6 +515,7 @@ class Loader:
         if isinstance(self._source, IndexedBatches):
             here = BatchPosition(self._epoch, self.position, 0, order=self._order)
             return self._indexed.start(self.seed, here, self._limit)
+        self._seed = self.seed
         # A copy draws them, so that no cycle keeps a dropped loader's workers alive.
         return copy.copy(self)._of_stream(self._source)
 
@@ -389,7 +528,10 @@ class Loader:
             position = position if in_stream else 0
             limit = self._limit and self._limit - position
             drawn = None
-            for drawn in stream.epoch(epoch, seed, self._share, in_stream, ranks, limit):
+            must_resume = self.must_resume or bool(self.draws)
+            for drawn in stream.epoch(
+                epoch, seed, self._share, in_stream, ranks, limit, must_resume=must_resume
+            ):
                 position += drawn.total
                 where = (epoch, position) if drawn.position else (epoch + 1, 0)
                 yield BatchPosition(*where, drawn.examples, drawn.position), drawn.batch

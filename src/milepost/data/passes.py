@@ -39,7 +39,7 @@ class Passes:
         if is_rewindable or isinstance(source, Loader):
             self._kept = source
         if isinstance(source, Loader):
-            loader = source.restarted(samples, together=together)
+            loader = source.restarted(samples, together=together, seed=0)
             return ((batch, loader.examples) for batch in itertools.islice(loader, steps))
         set_epoch.rewind(source)
         for generator in torch_generators(source):

@@ -7,6 +7,7 @@ load them again. `RNG` is the part of a checkpoint that holds the generators the
 The *host* generators are those three on the CPU, as opposed to an accelerator's.
 """
 
+import array
 import base64
 import json
 import random
@@ -22,8 +23,8 @@ import xxhash
 from milepost.device import accelerator
 from milepost.runtime import distributed
 
-default_seed: ContextVar[int] = ContextVar("default_seed", default=0)
-"""The seed of a Loader that is given none."""
+default_seed: ContextVar[int | None] = ContextVar("default_seed", default=None)
+"""Within an experiment, the seed of a Loader that is given none."""
 
 HostState = tuple[Any, Any, torch.Tensor]
 """The states of Python's, NumPy's and torch's CPU generator."""
@@ -118,10 +119,10 @@ def watch_host() -> Callable[[], str]:
 def state_as_text() -> str:
     """Returns the state of all the global generators as JSON, for a manifest or a record."""
 
-    def encode(array: Any) -> dict[str, Any]:
-        values = np.asarray(array)
+    def encode(given: Any) -> dict[str, Any]:
+        values = np.asarray(given)
         text = base64.b64encode(values.tobytes()).decode()
-        return {"array": text, "is_tensor": isinstance(array, torch.Tensor), "of": values.dtype.str}
+        return {"array": text, "is_tensor": isinstance(given, torch.Tensor), "of": values.dtype.str}
 
     return json.dumps(RNG().state_dict(), default=encode)
 
@@ -154,7 +155,11 @@ class RNG:
         version, words, gauss = random.getstate()
         return {
             "rank": distributed.rank(),
-            "python": {"version": version, "words": np.array(words, np.uint32), "gauss": gauss},
+            "python": {
+                "version": version,
+                "words": np.frombuffer(array.array("I", words), np.uint32),
+                "gauss": gauss,
+            },
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
             "cuda": [],

@@ -7,6 +7,7 @@ model, scores it, publishes to the job's folder and keeps the best export up to 
 from __future__ import annotations
 
 import gc
+import itertools
 import json
 import math
 import time
@@ -18,13 +19,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from milepost.checkpoint import Checkpoint, DirectoryView, checkpoints
+from milepost.checkpoint import Checkpoint, DirectoryView, checkpoints, newest_first
 from milepost.device import accelerator
 from milepost.device.cuda import SoleGpu
 from milepost.errors import (
     WAITING_LOGGER,
     DamagedError,
     MilepostError,
+    MismatchError,
     UsageError,
     VanishedError,
     require,
@@ -40,7 +42,7 @@ from milepost.evaluation.scorer import TOTAL_SAMPLES, SplitScorer
 from milepost.evaluation.shared_gpu import SharedGpu
 from milepost.evaluation.sidecar_stop import SidecarEarlyStop
 from milepost.experiment import builders
-from milepost.experiment.config import epoch_length, params
+from milepost.experiment.config import epoch_length, params, provenance
 from milepost.experiment.context import Context
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.extra_state import restore_extra_state
@@ -58,10 +60,11 @@ from milepost.export.best import export_if_best, repair_best
 from milepost.export.best_pretrained import BestPretrained, rehearse
 from milepost.export.checkpoint_choice import WhichCheckpoint, is_own, leased_checkpoint
 from milepost.export.graph import graph_text
+from milepost.lifecycle.implicit_state import ModelAttributes
 from milepost.log import Logger
 from milepost.run import mirrored_run
 from milepost.run.consistency import repair_writer_status
-from milepost.run.directory import Job, RunDirectory
+from milepost.run.directory import Job, RunDirectory, parse_job
 from milepost.run.job_status import JobStatus, read_status
 from milepost.run.records import write_report
 from milepost.run.score_writer import ScoreWriter, log_end_of_evaluation, restore_note
@@ -75,6 +78,8 @@ waiting_logger = Logger(WAITING_LOGGER)
 
 T = TypeVar("T")
 
+_SCORE_TOLERANCE = 0.01
+"""By how much of itself a score may differ on another device."""
 _HARMLESS = ("device", "threads", "mirror", "stall_timeout", "first_step", "splits", "to")
 """The last words of the parameters that have no bearing on a score."""
 
@@ -135,6 +140,8 @@ def run_sidecar(
             _check_choice(run, chosen)
         repair_writer_status(run)
         _rehearse_export(experiment, run, job)
+        if ranks_checkpoints(experiment, job):
+            refuse_other_scoring(experiment, run)
         # In a study, another trial's trainer may start on the same GPU at any time.
         work = JobWork(experiment, run, job, card=None if trial else SoleGpu())
         trackers = stack.enter_context(Trackers())
@@ -228,6 +235,36 @@ def _rehearse_export(experiment: Experiment, run: RunDirectory, job: Job) -> Non
                 rehearse(experiment, newest)
 
 
+def refuse_other_scoring(experiment: Experiment, run: RunDirectory) -> None:
+    """Raises MismatchError if edited code would rank new checkpoints by another measure.
+
+    If the code isn't that of the ranking job's last start, its newest score is made again.
+    """
+    scorer, metric = ranking_score(experiment)
+    file, code = run.jobs / f"{scorer}.source", provenance.source_hash(experiment)
+    before = (file.read_record() or {}).get("hash")
+    if (before or (run.read_record() or {}).get("source_hash", code)) != code:
+        scores = ScoreHistory(run.sidecar(scorer)).read()
+        scored = (one for one in newest_first(run.train) if metric in scores.get(one.step, ()))
+        with (
+            suppress(DamagedError, VanishedError),
+            closing(JobWork(experiment, run, parse_job(scorer))) as work,
+        ):
+            for checkpoint in itertools.islice(scored, 1):
+                work.restore(checkpoint)
+                then, now = scores[checkpoint.step][metric], work.run().get(metric, math.nan)
+                if math.isfinite(then) and not math.isclose(then, now, rel_tol=_SCORE_TOLERANCE):
+                    raise MismatchError(
+                        f"The experiment's code has changed: {scorer}/{metric} of step "
+                        f"{checkpoint.step} was {then:.6g} and is now {now:.6g}, so old and new "
+                        f"scores can't share a ranking. Undo the edit, or move "
+                        f"{run.sidecar(scorer)} out of the run to have all scored again."
+                    )
+    if before != code:
+        run.jobs.make_folder()
+        file.write_record({"hash": code}, durable=False)
+
+
 def changed_settings(
     experiment: Experiment, run: RunDirectory, job: Job, overridden: Collection[str]
 ) -> list[str]:
@@ -291,10 +328,7 @@ class JobWork:
             self._gpu = SharedGpu(experiment, run, job.name, set(sidecar_names(experiment)), card)
         self._move_to(self._own_device)
         self._wanted_stage: int | None = None
-        self._stage = -1
-        """That of the model, once it is built."""
-        self._model: nn.Module = nn.Module()
-        self._weights: dict[str, nn.Module] = {}
+        self._drop_model()
         self._described_stage = -1
         self._restore: Callable[[], None] = lambda: None
         """Loads the present checkpoint, on the present device."""
@@ -371,8 +405,13 @@ class JobWork:
         retrying(self._restore)
         return action()
 
+    def _drop_model(self) -> None:
+        self._stage, self._model = -1, nn.Module()
+        self._weights: dict[str, nn.Module] = {}
+        self._attributes = ModelAttributes(builders.MODEL, self._model)
+
     def _free_model(self) -> None:
-        self._stage, self._model, self._weights = -1, nn.Module(), {}
+        self._drop_model()
         self._move_to(self._own_device)
         gc.collect()
         if self._gpu:
@@ -385,13 +424,14 @@ class JobWork:
 
     def _load(self, checkpoint: Checkpoint, stage: int) -> None:
         if self._gpu and self._gpu.device is not None and self._gpu.device != self._context.device:
-            self._stage, self._model, self._weights = -1, nn.Module(), {}
+            self._drop_model()
             self._move_to(self._gpu.device)
         if stage != self._stage:
             self._model = builders.build_model(self._experiment, stage, self._context)
-            self._stage = stage
+            self._stage, self._attributes = stage, ModelAttributes(builders.MODEL, self._model)
         self._weights = {builders.weights_part(checkpoint): self._model}
         checkpoint.restore(self._weights)
+        self._attributes.restore(checkpoint)
         restore_extra_state(self._experiment, stage, self._model, self._context, checkpoint)
 
     def _score(self) -> Metrics:

@@ -77,6 +77,7 @@ class Experiment:
         loss_scale: "dynamic" or a number. For float16, None means dynamic.
         ema_decay: Keeps a moving average of the weights, which scoring and export use.
         compile: True, or the name of a `torch.compile` backend.
+        exact: If False, a resume that can't be exact is accepted, as with live rollouts.
         deterministic: Turns on torch's deterministic kernels.
         parallel: How several ranks share the model. By default it is "ddp", or "fsdp" if the task
             has a `mesh_shape`.
@@ -113,6 +114,7 @@ class Experiment:
     loss_scale: float | Literal["dynamic"] | None = None
     ema_decay: float | None = None
     compile: bool | str = field(default=False, metadata=_FREE)
+    exact: bool = field(default=True, metadata=_FREE)
     deterministic: bool = field(default=False, metadata=_FREE)
     parallel: Literal["ddp", "fsdp"] | None = field(default=None, metadata=_FREE)
     device: str | None = field(default=None, metadata=_FREE)

@@ -25,6 +25,7 @@ from milepost.export.checkpoint_choice import (
 from milepost.export.draft import Draft
 from milepost.export.formats import onnx_programs
 from milepost.export.signatures import gather_signatures
+from milepost.lifecycle.implicit_state import ModelAttributes
 from milepost.log import Logger
 from milepost.run import publishing
 from milepost.run.directory import RunDirectory
@@ -126,6 +127,7 @@ def _load(
             builders.init_lazy_modules(experiment, stage, model, job)
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
         model, part = load_model(experiment, found), builders.weights_part(found)
+        ModelAttributes(builders.MODEL, model).restore(found)
         restore_extra_state(experiment, stage, model, job, found)
     averaged = ", with its averaged weights" if part == builders.AVERAGED else ""
     logger.info("Exporting %s%s.", found.location, averaged)

@@ -9,6 +9,7 @@ import importlib
 import inspect
 import os
 import sys
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
@@ -21,6 +22,9 @@ from milepost.checkpoint import CheckpointWriter, Overlap, ScoreName
 from milepost.errors import require, suggest
 from milepost.lifecycle.life_cycle import LifeCycle, State
 from milepost.run.directory import RunDirectory
+from milepost.runtime.allowances import Allowances
+from milepost.runtime.callers import is_users_module
+from milepost.runtime.check_orders import orders
 
 
 def import_host(name: str) -> ModuleType:
@@ -81,8 +85,11 @@ class Options:
     mirror: str | Path | None = None
     log: mp.Logging | None = None
     stall_timeout: float | None = None
+    allow_change: list[str] | tuple[str, ...] = ()
+    exact: bool = True
 
     def __post_init__(self) -> None:
+        Allowances.of(self.allow_change, self.exact)
         if getattr(self.every, "epochs", None):
             raise mp.UsageError(
                 "every can't count epochs here, since the trainer has its own setting for that: "
@@ -98,6 +105,8 @@ class Options:
         # The script may change its working directory before it trains, or between two fits.
         if mirror and isinstance(mirror, str | os.PathLike) and ":/" not in str(mirror):
             ours["mirror"] = os.path.abspath(os.path.expanduser(mirror))
+        if orders():
+            ours |= {"mirror": None, "log": None}
         return cls(**ours)
 
     @property
@@ -121,6 +130,7 @@ class Options:
                 owner,
                 every=self.every,
                 log=self.log or mp.Logging(),
+                allowances=Allowances.of(self.allow_change, self.exact),
                 listeners=listeners,
                 keep=hosts_keep if self.keep is None else self.keep,
                 overlap=self.overlap,
@@ -143,6 +153,16 @@ class Options:
             require_logged("Keep ranks by", metric, logged)
 
 
+def users_own(objects: Iterable[object]) -> dict[str, object]:
+    """Names those of these objects, such as callbacks, whose classes are the user's."""
+    named, counts = {}, Counter[str]()
+    for one in objects:
+        if is_users_module(type(one).__module__):
+            counts[name := type(one).__name__] += 1
+            named[f"{name}.{counts[name]}"] = one
+    return named
+
+
 def pin_and_save(
     cycle: LifeCycle,
     pinned: int | Iterable[int] | None,
@@ -156,7 +176,9 @@ def pin_and_save(
     with cycle.saving():
         cycle.writer.wait_unless_dropped()
     cycle.writer.pin(pinned)
-    cycle.save(step, state, scores)
+    with cycle.saving():
+        whole = cycle.exactness.state_to_save(state)
+    cycle.save(step, whole, scores)
 
 
 def require_logged(who: str, metric: str, logged: Collection[str]) -> None:

@@ -1,31 +1,26 @@
 """Makes a new run that continues from one of another run's checkpoints, for `milepost fork`."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from milepost import checkpoint as store
 from milepost.checkpoint import Checkpoint
-from milepost.data.endless import open_training_data
-from milepost.errors import LockedError, MilepostError, MismatchError, UsageError, require
-from milepost.experiment import builders
+from milepost.errors import LockedError, MilepostError, UsageError, require
 from milepost.experiment.builders import PROGRESS
 from milepost.experiment.config import (
-    changes,
     epoch_length,
     params,
     provenance,
     run_record,
-    secrets,
 )
-from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
-from milepost.experiment.multitask import tasks_of
-from milepost.export.checkpoint_choice import WhichCheckpoint, cpu_context, leased_checkpoint
+from milepost.export.checkpoint_choice import WhichCheckpoint, leased_checkpoint
 from milepost.run.directory import RunDirectory
 from milepost.run.metrics_log import FILE_NAME
 from milepost.run.mirrored_run import copy_log
+from milepost.run.records import read_rollbacks
 from milepost.run.score_journal import Journal
 from milepost.run.score_writer import ScoreWriter
 from milepost.scrubbing import without_secrets
@@ -35,7 +30,11 @@ _LOCK = ".fork.lock"
 
 
 def fork(
-    experiment: Experiment, old: RunDirectory, new: RunDirectory, which: WhichCheckpoint
+    experiment: Experiment,
+    old: RunDirectory,
+    new: RunDirectory,
+    which: WhichCheckpoint,
+    skipped: range = range(0),
 ) -> Checkpoint:
     """Fills the empty directory `new` from a checkpoint of `old`, and returns its copy there.
 
@@ -43,9 +42,9 @@ def fork(
     gets the log and the scores up to that step. The old run is only read. If this fails or is
     killed, `new` doesn't pass for a run, and the same call starts afresh.
 
-    It raises `UsageError` if `new` is in use or the checkpoint can't be resumed from,
-    `MismatchError` if the new run's data doesn't fit, and `LockedError` if another fork is writing
-    there.
+    The new run leaves out the data of the old one's `skipped` steps. It raises `UsageError` if
+    `new` is in use or the checkpoint can't be resumed from, and `LockedError` if another fork is
+    writing there.
     """
     record = old.read_record()
     require(record, f"{old} isn't a run directory.")
@@ -64,12 +63,12 @@ def fork(
         if step:
             epoch_length.require_same_epoch(old, epoch_length.recorded_epoch(record), experiment)
         require(experiment.steps >= step, f"A fork at step {step} needs at least that many steps.")
-        _require_fitting_data(experiment, source, progress)
+        rollbacks = [*progress.get("rollbacks", ()), *_skipping(old, step, progress, skipped)]
         with _marked_unfinished(new):
             copied = _copy(source, old, new, experiment.retention)
             if without_secrets(then := progress.get("params")) != then:
                 store.amend_values(copied.location, _scrub_parameters)
-            _copy_rollbacks(new, progress.get("rollbacks"))
+            _copy_rollbacks(new, rollbacks)
             everything = [*params.flatten(experiment), *record["params"]]
             planned = run_record.plan_record(
                 new,
@@ -129,36 +128,23 @@ def _leased_source(
         yield source
 
 
-def _require_fitting_data(
-    experiment: Experiment, source: Checkpoint, progress: dict[str, Any]
-) -> None:
-    """Builds the new run's data, and has it check the saved position as a resume would."""
-    if "data" not in source.parts or not progress:
-        return
-    ranks, peers = progress.get("peers") or (source.manifest.world_size, 1)
-    now = changes.learning_params(params.flatten(experiment))
-    then = changes.learning_params(secrets.recorded_params(progress, now))
-    if ranks > 1 and set(changes.changed_keys(then, now)) <= set(changes.LENGTH):
-        return  # Without a process group, even the same task may build data of another length.
-    job = replace(cpu_context(experiment), world_size=ranks // peers)
-    index, saved = builders.stage_of(source, experiment), source.load("data")["data"]
-    while index and experiment.stages[index].keep_data:
-        index -= 1
-    for name, task in tasks_of(experiment.stages[index].task).items():
-        if not (position := saved if name is None else saved.get(name)):
-            continue
-        with entered(job):
-            try:
-                data = open_training_data(builders.data_builder(task, "train", job), job.seed)
-            except Exception:  # The data may only be within reach of the training's own machines.
-                continue
-            try:
-                data.check_state_dict(position)
-            except MismatchError as error:
-                raise MismatchError(
-                    f"A fork of {source.location} couldn't be trained. {error} To train its "
-                    "weights on other data, give the checkpoint to a new run as init_from."
-                ) from None
+def _skipping(
+    old: RunDirectory, step: int, progress: dict[str, Any], skipped: range
+) -> list[dict[str, Any]]:
+    """Returns what leaves out these steps' data: a roll-back from the fork's step to itself."""
+    if not skipped:
+        return []
+    require(
+        skipped.start > step,
+        f"The data of step {skipped.start} is in the checkpoint of step {step} already. Fork from "
+        "an earlier one, with --checkpoint.",
+    )
+    passed = {draw for entry in read_rollbacks(old.rollbacks) or () for draw in entry["skipped"]}
+    first = progress.get("draws", step) + 1
+    draws = (draw for draw in itertools.count(first) if draw not in passed)
+    chosen = list(itertools.islice(draws, skipped.start - step - 1, skipped.stop - step - 1))
+    later = [draw for draw in passed if draw >= first]
+    return [{"step": step, "to_step": step, "skipped": sorted([*later, *chosen])}]
 
 
 @contextmanager

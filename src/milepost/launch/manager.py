@@ -17,7 +17,7 @@ from milepost.device import accelerator
 from milepost.errors import DivergedError, Interrupted, require, require_count
 from milepost.evaluation.sidecar_job import ranks_checkpoints
 from milepost.experiment import ranking
-from milepost.experiment.config import epoch_length, run_record
+from milepost.experiment.config import epoch_length, provenance, run_record
 from milepost.experiment.early_stopping import EarlyStopping
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
@@ -40,6 +40,7 @@ from milepost.run.metrics_log import numbers_of, read_metrics
 from milepost.run.records import number
 from milepost.run.scores import ScoreHistory, last_scored_step
 from milepost.runtime import distributed
+from milepost.runtime.check_orders import orders, stand_in_for
 from milepost.runtime.signals import Signals
 from milepost.storage import Place
 from milepost.trackers import supervisor
@@ -107,6 +108,8 @@ class RunnerManager:
         trial: Trial | None = None,
         allow_change: Collection[str] = (),
     ) -> None:
+        if stand_in := stand_in_for(run_dir):
+            run_dir, experiment = stand_in, provenance.kept_local(experiment)
         self._run, self._trial, self._allow_change = RunDirectory(run_dir), trial, allow_change
         is_settled = experiment.origin or mirrored_run.is_mirror(self._run, experiment.mirror)
         recorded_in = (
@@ -178,6 +181,9 @@ class RunnerManager:
         require_count("restarts", restarts, least=0)
         chosen = self._choose_jobs(jobs)
         trains = any(job.kind == "trainer" for job in chosen)
+        if trains and orders():  # A check follows the trainer alone, and kills it.
+            self.run("trainer")
+            return
         source, threads = importable_origin(self.experiment), self._prepare(chosen, trains)
         sidecars = sum(job.kind in ("eval", "decoder") for job in chosen)
         spare_threads = cores.sidecar_threads(threads if trains else 0, sidecars)

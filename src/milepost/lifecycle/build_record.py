@@ -1,8 +1,9 @@
 """Records how a state was built, so that a resume doesn't undo an edit of the script in silence.
 
-A restore overwrites the optimizers' settings, the schedules and the plain values of a state. So
-they are noted before it, and each checkpoint records them. One that a later start builds otherwise
-is refused by name. If `allow_change` names it, the new value applies instead.
+A restore overwrites the optimizers' settings, the schedules and the plain values of a state, and
+takes a position in the data for granted. So they are noted before it, and each checkpoint records
+them. One that a later start builds otherwise is refused by name. If `allow_change` names it, the
+new value applies instead.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import copy
 import re
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -21,30 +22,34 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from milepost.checkpoint import (
-    GENERATORS,
     StateIndex,
     attributes_of,
-    is_record,
+    is_clock,
+    is_stateful,
     kind_of,
     set_attribute,
 )
+from milepost.data import description
 from milepost.errors import MismatchError, first_few
-from milepost.lifecycle.attributes import is_clock
+from milepost.runtime.allowances import DATA, OPTIMIZER, SCHEDULE, Allowances
 from milepost.scrubbing import without_secrets
-
-OPTIMIZER, SCHEDULE = "optimizer", "schedule"
-"""The names that `allow_change` has for all the optimizers and all the schedulers."""
 
 Settings = dict[str, Any]
 
 _HARMLESS = frozenset(["params", "param_names", "foreach", "fused", "capturable", "verbose"])
 _FROM_THE_OPTIMIZER = frozenset(["base_lrs", "_last_lr", "last_epoch", "_step_count"])
+_OF_THE_RUN = re.compile("seed|(?<![a-z])(p?id|uuid|job|run|name|tag|date)(?![a-z])")
+"""Such a value may be made anew at each start, and is saved to stay what it first was."""
 _OF_ONE_START = re.compile(
-    "seed|rank|resume|restart|world|worker|thread|node|gpu|device|verbose|debug|wandb|track"
-    "|(?<![a-z])(p?id|port|job|log)(?![a-z])"
+    "resum|restart|world|worker|thread|node|gpu|device|dtype|backend|host|verbose|debug|wandb|track"
+    "|(?<![a-z])(?<!lora_)(rank|port|epochs|iters|(max|total|train)_(time)?steps)(?![a-z])"
+    "|(log|print|save|eval|val|checkpoint|ckpt).*(every|freq|interval|steps|level)"
 )
+"""Such a value has no bearing on what a step learns, so each start keeps its own."""
+_WORD = re.compile(r"[A-Za-z][A-Za-z_+-]*[0-9]{0,3}[A-Za-z_]*")
 _MOST_VALUES = 200
 """Of a container or an object. One that has more is data, and not settings."""
+_RECORDED_OTHERWISE = torch.nn.Module, Optimizer, LRScheduler, Iterable
 _MISSING: Any = object()
 
 _built: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -73,11 +78,20 @@ class BuildRecord:
     """Notes a state as it is built. Call `check` before a restore, and `apply` after it.
 
     `settings` is what to record. It is None for a state that has been trained or resumed already.
+    With `is_rebuilt`, the caller looks after the optimizers, and applies any new schedule.
     """
 
-    def __init__(self, state: Mapping[str, Any], allowed: Collection[str]) -> None:
-        self._allowed, index = allowed, StateIndex(state)
-        self._optimizers = {k: v for k, v in index.others.items() if isinstance(v, Optimizer)}
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        length: object,
+        *,
+        is_as_built: bool,
+        is_rebuilt: bool,
+    ) -> None:
+        self._allowed, index = Allowances(), StateIndex(state)
+        optimizers = {k: v for k, v in index.others.items() if isinstance(v, Optimizer)}
+        self._optimizers, self._is_training = {} if is_rebuilt else optimizers, bool(optimizers)
         inner = {path: getattr(other, "scheduler", other) for path, other in index.others.items()}
         self._schedulers = {k: v for k, v in inner.items() if isinstance(v, LRScheduler)}
         self._values = {
@@ -91,27 +105,40 @@ class BuildRecord:
             path: [_numbers(group) for group in optimizer.param_groups]
             for path, optimizer in self._optimizers.items()
         }
-        is_used = any(one in _built for one in index.optimizers)
+        is_as_built &= not any(one in _built for one in index.optimizers)
         _built.update(index.optimizers)
-        self.settings: Settings | None = None if is_used else self._list_settings()
+        self.settings: Settings | None = self._list_settings(length) if is_as_built else None
         self._changed: dict[str, list[str]] = {}
         self.has_changes = False
-        """Whether the last restore has applied a change that was allowed."""
+        """Whether the checkpoint that was checked last differs, in ways that are allowed."""
 
-    def check(self, source: object, saved: Settings | None) -> None:
-        """Raises MismatchError if an optimizer or a schedule differs from the `saved` settings."""
-        self._changed = {}
+    def add_data(self, data: Mapping[str, Any]) -> None:
+        """Describes these loaders, by name, as they are built."""
+        if self.settings:
+            self.settings[DATA] = {path: description.describe(one) for path, one in data.items()}
+
+    def check(self, source: object, saved: Settings | None, allowed: Allowances) -> None:
+        """Raises MismatchError if an optimizer, a schedule or the data differs from `saved`."""
+        self._changed, self._allowed, self.has_changes = {}, allowed, False
         if self.settings is None or saved is None:
             return
         refused: dict[str, str] = {}
-        for kind in (OPTIMIZER, SCHEDULE):
-            for path in saved[kind].keys() & self.settings[kind].keys():
+        self.has_changes = is_extended = saved["length"] != self.settings["length"]
+        for kind in (OPTIMIZER, SCHEDULE, DATA):
+            for path in sorted(saved.get(kind, {}).keys() & self.settings[kind].keys()):
                 then, now = saved[kind][path], self.settings[kind][path]
-                if keys := [key for key in now if then.get(key, now[key]) != now[key]]:
-                    self._changed[path] = keys
-                    if not {kind, path.partition(".")[0]}.intersection(self._allowed):
-                        refused |= {_describe(f"{path}'s {k}", then[k], now[k]): kind for k in keys}
-        _refuse(source, refused)
+                if kind == DATA:
+                    texts = description.differences(then, now)
+                else:
+                    keys = [key for key in now if then.get(key, now[key]) != now[key]]
+                    self._changed |= {path: keys} if keys else {}
+                    texts = [_describe(key, then[key], now[key]) for key in keys]
+                self.has_changes |= bool(texts)
+                is_allowed = kind in allowed or path.partition(".")[0] in allowed
+                is_allowed |= {SCHEDULE: is_extended, DATA: not allowed.is_exact}.get(kind, False)
+                if not is_allowed:
+                    refused |= {f"{path}'s {text}": kind for text in texts}
+        self._refuse(source, refused)
 
     def rebound(self, state: Mapping[str, Any]) -> list[str]:
         """Returns the paths at which a state has other tensors or arrays than it was built with."""
@@ -129,18 +156,18 @@ class BuildRecord:
             if _is_array(array := value.now()):
                 value.set(array.copy() if isinstance(array, np.ndarray) else array.clone())
 
-    def apply(self, source: object, saved: Settings | None) -> None:
+    def apply(self, source: object, saved: Settings | None, *, rebuilds: bool) -> None:
         """Puts back what the restore has overwritten, and the script may change or has added.
 
-        Raises MismatchError for a plain value that training never changes, and the script has.
+        With `rebuilds`, it runs the schedules again even where no setting differs. Raises
+        MismatchError for a plain value that training never changes, and the script has.
         """
         if self.settings is None:
             self.settings = saved
             return
-        self.has_changes = bool(self._changed)
         for path, optimizer in self._optimizers.items():
             own = [k for k, v in self._schedulers.items() if _drives(v, optimizer)]
-            if self._changed.keys() & {path, *own}:
+            if rebuilds or self._changed.keys() & {path, *own}:
                 self._rebuild(path, own)
         then, refused = saved["values"] if saved else {}, {}
         for path, value in self._values.items():
@@ -148,21 +175,32 @@ class BuildRecord:
             if restored is _MISSING and path not in then:
                 value.set(value.built)
             elif path in then and then[path] == _plain(restored) != self.settings["values"][path]:
-                part = path.partition(".")[0]
-                if part in self._allowed or (
-                    _is_place(value) and kind_of(value.holder) == "object"
-                ):
-                    self.has_changes |= part in self._allowed
+                if self._allowed.names & {path, path.partition(".")[0]}:
+                    self.has_changes = True
                     value.set(value.built)
-                elif self._optimizers and _is_setting(value):
-                    refused[_describe(path, restored, value.built)] = part
-                else:  # It is made anew at each start, as a run's id is, and is saved for that.
+                elif _is_of_this_start(value):
+                    value.set(value.built)
+                elif self._is_training and _is_setting(value):
+                    refused[_describe(path, restored, value.built)] = path
+                else:
                     self.settings["values"][path] = then[path]
-        _refuse(source, refused)
+        self._refuse(source, refused)
         self._values, self._changed = {}, {}
 
-    def _list_settings(self) -> Settings:
+    def _refuse(self, source: object, differences: Mapping[str, str]) -> None:
+        """`differences` has, for each, the name that would allow it."""
+        if differences:
+            seed = " Data that is drawn at random needs a seed." * (DATA in differences.values())
+            raise MismatchError(
+                f"{source} is of a run that was built otherwise: {first_few(list(differences))}. "
+                f"To resume with that, give {self._allowed.how_to_allow(differences.values())}. "
+                f"For a new run, use another directory.{seed}"
+            )
+
+    def _list_settings(self, length: object) -> Settings:
         return {
+            "length": repr(length),
+            DATA: {},
             OPTIMIZER: {
                 path: {
                     f"{key} (group {number})" if number else key: value
@@ -201,8 +239,15 @@ class BuildRecord:
                         live[name].step()
 
 
+def is_resumed(optimizer: Optimizer) -> bool:
+    """Whether any resume in this process has had this optimizer in its state."""
+    return optimizer in _built
+
+
 def _drives(scheduler: Any, optimizer: Any) -> bool:
-    return scheduler.optimizer in (optimizer, getattr(optimizer, "optimizer", optimizer))
+    """Either may have Accelerate's wrapper around it."""
+    first, second = (getattr(one, "optimizer", one) for one in (scheduler.optimizer, optimizer))
+    return first is second
 
 
 def _steps_of(scheduler: Any) -> int:
@@ -247,7 +292,9 @@ def _values(holder: Any, path: str, depth: int = 0) -> Iterator[tuple[str, _Valu
     if type(holder) is list and len(holder) <= _MOST_VALUES:
         arrays = ((number, item) for number, item in enumerate(holder) if _is_array(item))
         yield from ((f"{path}.{number}", _Value(holder, number, item)) for number, item in arrays)
-    is_object = is_record(holder) and kind_of(holder) not in (*GENERATORS, "omegaconf")
+    is_object = kind_of(holder) in ("object", "dataclass", "namespace", "simple_namespace")
+    if is_stateful(holder):  # Its own numbers count, such as an average's decay.
+        is_object, depth = is_object and not isinstance(holder, _RECORDED_OTHERWISE), max(depth, 3)
     items = holder if isinstance(holder, dict) else attributes_of(holder) if is_object else {}
     for key, value in items.items() if len(items) <= _MOST_VALUES and depth < 4 else ():
         if type(key) is str:
@@ -267,27 +314,25 @@ def _unshared(value: Any) -> Any:
     return list(value) if type(value) is list and _plain(value) else value
 
 
+def _is_of_this_start(value: _Value) -> bool:
+    """Whether the script's own value stays: a harmless setting, or an object's path or clock."""
+    key, built = str(value.key), value.built
+    if _OF_THE_RUN.search(key) and isinstance(value.holder, dict):
+        return False
+    is_place = isinstance(built, str | PurePath) and not _is_setting(value)
+    is_passing = (is_place or is_clock(key, built)) and not isinstance(value.holder, dict)
+    return is_passing or bool(_OF_ONE_START.search(f"{key} {built if built == 'resume' else ''}"))
+
+
 def _is_setting(value: _Value) -> bool:
     """False for what a script may well make anew at each start: a name, a time or a seed."""
-    is_number = not isinstance(value.built, str | PurePath | torch.Tensor | None)
-    is_drawn = is_clock(key := str(value.key), value.built) or _OF_ONE_START.search(key)
-    return is_number and not is_drawn and _plain(value.built) is not None
-
-
-def _is_place(value: _Value) -> bool:
-    return isinstance(value.built, str | PurePath) or is_clock(str(value.key), value.built)
+    key, built = str(value.key), value.built
+    if _OF_THE_RUN.search(key) or is_clock(key, built):
+        return False
+    if isinstance(built, str):
+        return bool(_WORD.fullmatch(built)) and not re.search("dir|path|file|folder|out", key)
+    return not isinstance(built, PurePath | torch.Tensor) and _plain(built) is not None
 
 
 def _describe(name: str, then: Any, now: Any) -> str:
     return f"{name} was {then!r:.60} and is {now!r:.60}"
-
-
-def _refuse(source: object, differences: Mapping[str, str]) -> None:
-    """`differences` has, for each, the name that would allow it."""
-    if differences:
-        names = ", ".join(f'"{name}"' for name in dict.fromkeys(differences.values()))
-        raise MismatchError(
-            f"{source} is of a run that was built otherwise: {first_few(list(differences))}. To "
-            f"resume with the new values, give allow_change=[{names}]. For a new run, use another "
-            "directory."
-        )

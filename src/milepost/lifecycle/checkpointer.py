@@ -21,12 +21,13 @@ from milepost.checkpoint import (
 from milepost.data import workers
 from milepost.errors import require, require_choice, require_count
 from milepost.experiment.options import Logging
-from milepost.lifecycle import probe
-from milepost.lifecycle.exactness import Exactness
 from milepost.lifecycle.life_cycle import LifeCycle, State, is_clean_exit, numbers_in
+from milepost.lifecycle.own_loop import OwnLoop
 from milepost.lifecycle.writer_registry import take_over_from_idle
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
+from milepost.runtime.allowances import Allowances
+from milepost.runtime.check_orders import stand_in_for
 from milepost.runtime.signals import is_interactive
 from milepost.storage import Place
 from milepost.tensors.optimizers import parameters_of
@@ -93,13 +94,12 @@ class Checkpointer:
         allow_change: Iterable[str] = (),
         exact: bool = True,
     ) -> None:
-        allowed = [allow_change] if isinstance(allow_change, str) else list(allow_change)
+        allowances = Allowances.of(allow_change, exact)
         require(
             every or not stall_timeout, "stall_timeout needs every, and maybe_save in each step."
         )
-        if orders := probe.orders():
-            directory = probe.directory_for(orders, directory)
-            mirror, log = None, replace(log, to=())
+        if stand_in := stand_in_for(directory):
+            directory, mirror, log = stand_in, None, replace(log, to=())
         run = RunDirectory(directory, is_plain=True)
         cycle = LifeCycle(run, "Checkpointer", stall_timeout)
         if take_over:
@@ -108,6 +108,7 @@ class Checkpointer:
             self,
             every=every,
             log=log,
+            allowances=allowances,
             keep=keep,
             listeners=listeners,
             background=background,
@@ -119,8 +120,8 @@ class Checkpointer:
             in_order=in_order,
         )
         self._cycle, self._writer = cycle, cycle.writer
-        self._exactness = Exactness(run, cycle.ranks, allowed, is_exact=exact)
-        cycle.resources.callback(self._exactness.close)
+        self._exactness, self._own_loop = cycle.exactness, OwnLoop(cycle.exactness)
+        cycle.resources.callback(self._own_loop.close)
         self._last_call: tuple[int, State, Metrics | None, int] | None = None
         """The last step that ended, with its state and metrics, and the optimizers' steps then."""
         self._every, self._log_every = every, log.every_steps
@@ -174,20 +175,22 @@ class Checkpointer:
             MismatchError: The checkpoint doesn't fit the state, which is left unchanged.
             DamagedError: The directory has had checkpoints, and none of them is intact.
         """
-        cycle, exactness = self._cycle, self._exactness
+        cycle, own_loop = self._cycle, self._own_loop
         with cycle.registration, cycle.stopwatch.doing("starting"):
             self._has_adopted, self._last_call = False, None  # It may be another state.
             if callable(state) and not hasattr(state, "state_dict"):
                 resumed = cycle.resume(lambda found: self._to_restore(found, state(found)), step)
             else:
                 given = cast(State, state)
-                exactness.begin_resume(given)
+                own_loop.begin_resume(given)
                 self._follow(given)
-                resumed = cycle.resume(lambda found: exactness.state_to_restore(found, given), step)
+                resumed = cycle.resume(lambda found: own_loop.state_to_restore(found, given), step)
                 if self._every and self.resumed is None:
                     cycle.plan_rehearsal(given)
-            cycle.ranks.together(lambda: exactness.finish_resume(self.resumed))
-            exactness.begin_steps(self._state, self.resumed)
+            if checkpoint := self.resumed:
+                cycle.ranks.together(lambda: self._exactness.finish_resume(checkpoint))
+            own_loop.finish_resume(checkpoint)
+            self._exactness.begin_steps(checkpoint)
             cycle.continue_from(resumed, is_fresh=self.resumed is None)
         self._has_log, self._last_row, self._is_due = True, (-1, ()), False
         self._watch()
@@ -203,7 +206,7 @@ class Checkpointer:
         that the last call's didn't. The arguments, the errors and any result are those of `save`.
         """
         self._follow(state)
-        given = metrics if isinstance(metrics, Mapping) else {}
+        given = metrics if metrics is not None and isinstance(metrics, Mapping) else {}
         names, self._last_names = self._last_names, set(given)
         before = self._cycle.attempt.step
         is_due = self.is_due(step)
@@ -235,15 +238,14 @@ class Checkpointer:
                 cycle.continue_from(self._start_of_log(number))
                 cycle.attempt.first_step = cycle.attempt.step = max(0, number - 1)
             if number != cycle.attempt.step and not cycle.is_closed:
+                self._own_loop.end_step(number)
                 cycle.end_step(number)
-                self._exactness.end_step(number, is_next=True)
                 self._last_call = number, self._state, None, self._exactness.optimizer_steps
                 cycle.rehearse(self._state)
-                if self._watch():
+                if not cycle.is_listening and self._watch():
                     cycle.listen()
                 cycle.begin_step()
                 self._is_due = bool(cycle.stop_signal()) | cycle.schedule.is_due(step)
-                self._is_due |= bool(self._exactness.probe and self._exactness.probe.wants_save)
             elif not (cycle.attempt.steps_taken or _has_gradients(self._state)):
                 return cycle.schedule.is_due(step)  # The loop saves its first weights.
             return self._is_due
@@ -272,21 +274,19 @@ class Checkpointer:
                 if isinstance(metrics, Mapping):
                     self._log(number, metrics)
                 if number > cycle.attempt.step:
-                    cycle.end_step(number)
-                    self._exactness.end_step(number, is_next=False)
+                    self._own_loop.end_step(number)
+                    cycle.end_step(number, is_next=False)
             future = self._save(step, state, metrics)
             self._is_due = False
-            if (checking := self._exactness.probe) and checking.wants_save:
-                cycle.wait(lambda: self._save(step, state, metrics))
-                checking.kill()
-            if cycle.is_listening and (stop_signal := cycle.stop_signal()):
+            is_stoppable = cycle.is_listening or self._exactness.probe
+            if is_stoppable and (stop_signal := cycle.stop_signal()):
                 cycle.stop(stop_signal, lambda: self._save(step, state, metrics))
             return future
 
     def warm(self, state: State) -> None:
         """Prepares the buffer for this state in the background, so that its first save is fast."""
         with self._cycle.registration:
-            self._exactness.follow(state)
+            self._own_loop.follow(state)
             self._cycle.warm(state)
 
     def needs_retake(self) -> bool:
@@ -354,23 +354,21 @@ class Checkpointer:
 
     def _follow(self, state: State) -> None:
         if not self._has_adopted:
-            self._exactness.follow(state)
+            self._own_loop.follow(state)
             self._cycle.adopt(state)
             self._has_adopted = True
         self._cycle.schedule.follow(state)
         self._state = state
 
     def _to_restore(self, checkpoint: Checkpoint, state: State) -> State:
-        self._exactness.begin_resume(state)
+        self._own_loop.begin_resume(state)
         self._state = state
-        return self._exactness.state_to_restore(checkpoint, state)
+        return self._own_loop.state_to_restore(checkpoint, state)
 
     def _save(self, step: int, state: State, metrics: Metrics | None) -> Future[Checkpoint]:
         with self._cycle.saving():
-            whole = state if self._cycle.is_closed else self._exactness.state_to_save(state)
-        future = self._cycle.save(step, whole, metrics)
-        self._exactness.note_save(future)
-        return future
+            whole = state if self._cycle.is_closed else self._own_loop.state_to_save(state)
+        return self._cycle.save(step, whole, metrics)
 
     def _save_the_end(self) -> None:
         """Saves the last step of a loop that has ended well, unless the state has moved on."""

@@ -8,18 +8,28 @@ read first, since it says what the other part needs to be restored into.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from milepost.checkpoint import Attributes, StateIndex, walk
+from milepost.checkpoint import (
+    IMPLICIT,
+    RECORD,
+    Attributes,
+    ChangedAttributes,
+    Checkpoint,
+    StateIndex,
+    walk,
+)
 from milepost.data import rng
-from milepost.lifecycle.attributes import ChangedAttributes
 from milepost.log import Logger
 from milepost.runtime import distributed
 from milepost.tensors import modes, private, wrappers
@@ -30,37 +40,47 @@ logger = Logger(__name__)
 
 Record = dict[str, Any]
 
+_Mark = tuple[weakref.ref[torch.Tensor], int]
+"""A gradient and its version. Its id wouldn't do, since the next gradient may get the same."""
+
 _RANKS_IN_THE_MANIFEST = 8
 """Up to this many ranks, the generators are text in the manifest, and so cost no file."""
 
 
 class ImplicitState:
-    """Follows a state from the moment that it is built, until `close`."""
+    """Follows a state from the moment that it is built, until it is given another.
 
-    def __init__(self) -> None:
+    With `is_rebuilt`, the caller restores the threads, the freezing and the modes by itself.
+    """
+
+    def __init__(self, *, is_rebuilt: bool) -> None:
+        self._is_rebuilt = is_rebuilt
         self._models: dict[str, nn.Module] = {}
         self._loose: dict[str, torch.Tensor] = {}
         self._saves_generators = True
-        self._attributes = ChangedAttributes()
+        self.attributes = ChangedAttributes()
         self._was_training: dict[str, bool] = {}
         self._was_trainable: dict[str, bool] = {}
         self._named: dict[str, nn.Module] = {}
         self._modes: list[bool] = []
         """Their modes at the last optimizer's step. Between two steps, a script may evaluate."""
-        self._applied: dict[Optimizer, list[tuple[int, int]]] = {}
+        self._applied: dict[Optimizer, list[_Mark]] = {}
         """For each optimizer, its parameters' gradients as its last step left them."""
         self.optimizer_steps = 0
         self._hooks = ExitStack()
 
-    def follow(self, state: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+    def follow(
+        self, state: Mapping[str, Any], others: Mapping[str, Any], *, may_accumulate: bool
+    ) -> None:
         """Notes how the state is built, as far as it is new.
 
-        `data` has the loaders' samplers and datasets by name, whose attributes are followed too.
+        `others` has objects such as samplers and datasets by name, whose attributes are followed
+        too. Gradients are followed only if they `may_accumulate`.
         """
         index, values = StateIndex(state), [value for _, value in walk(state)]
         self._models, self._loose = index.modules, index.loose
         self._saves_generators = not any(isinstance(value, rng.RNG) for value in values)
-        self._attributes.follow({**index.modules, **data}, set(map(id, values)))
+        self.attributes.follow({**index.modules, **others}, set(map(id, values)))
         earlier, self._named = (
             dict(zip(self._named, self._modes, strict=True)),
             dict(self._modules()),
@@ -69,17 +89,14 @@ class ImplicitState:
         self._modes = [earlier.get(name, mode) for name, mode in now.items()]
         self._was_training = now | self._was_training
         self._was_trainable = self._trainable() | self._was_trainable
-        self._applied = {one: self._applied.get(one, _marks(one)) for one in index.optimizers}
+        optimizers = index.optimizers if may_accumulate else ()
+        self._applied = {one: self._applied.get(one, _marks(one)) for one in optimizers}
         self._hooks.close()
         for optimizer in self._applied:
             inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps torch's.
             if private.takes_hooks(inner):
                 hook = _StepHook(self, optimizer)
                 self._hooks.callback(inner.register_step_post_hook(hook).remove)
-
-    def close(self) -> None:
-        """Removes its hooks from the optimizers, and lets go of the state."""
-        self.follow({}, {})
 
     def note_optimizer_step(self, optimizer: Optimizer) -> None:
         """Notes that an optimizer has used its gradients, which a resume then doesn't need."""
@@ -90,7 +107,7 @@ class ImplicitState:
     def read(self) -> tuple[Record, dict[str, Any]]:
         """Returns the record, and the part with the gradients and the attributes."""
         attributes, gradients = Attributes(), self.pending_gradients()
-        vars(attributes).update(self._attributes.changed())
+        vars(attributes).update(self.attributes.changed())
         record = {
             "threads": torch.get_num_threads(),
             "ranks": distributed.world_size(),
@@ -108,7 +125,7 @@ class ImplicitState:
     def receiver(self, record: Record) -> dict[str, Any]:
         """Returns what to restore the second part of `read` into, for a checkpoint's record."""
         attributes = Attributes()
-        vars(attributes).update(self._attributes.live(record["attributes"]))
+        vars(attributes).update(self.attributes.live(record["attributes"]))
         # A sharded gradient is restored into a tensor that is placed like its parameter.
         index = self._index()
         named = {name: index.named(name) for name in record["gradients"]}
@@ -123,7 +140,7 @@ class ImplicitState:
             if wanted != parameter.requires_grad:
                 parameter.requires_grad_(wanted)
         self._restore_modes(record["training"])
-        self._attributes.restore(vars(received["attributes"]))
+        self.attributes.restore(vars(received["attributes"]))
         for optimizer in self._applied:
             for stale in self._pending_in(optimizer):
                 stale.grad = None
@@ -131,7 +148,7 @@ class ImplicitState:
         for name, gradient in received["gradients"].items():
             if (owner := index.named(name)) is not None:
                 owner.grad = gradient
-        if keeps_threads:
+        if keeps_threads and not self._is_rebuilt:
             _restore_threads(record, index.device)
 
     def restore_generators(self, record: Record) -> None:
@@ -144,11 +161,11 @@ class ImplicitState:
         return StateIndex({**self._models, **self._loose})
 
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
-        for path, model in self._models.items():
+        for path, model in () if self._is_rebuilt else self._models.items():
             yield from ((f"{path}.{k}", module) for k, module in wrappers.named_modules(model))
 
     def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        for path, model in self._models.items():
+        for path, model in () if self._is_rebuilt else self._models.items():
             yield from ((f"{path}.{k}", p) for k, p in wrappers.named_parameters(model).items())
 
     def _trainable(self) -> dict[str, bool]:
@@ -158,15 +175,16 @@ class ImplicitState:
         """Returns, by name, those that a backward pass has added to since an optimizer's step."""
         pending = [p for optimizer in self._applied for p in self._pending_in(optimizer)]
         # `zero_grad(set_to_none=False)` writes to them too, and leaves nothing to save.
-        is_zero = not any(_has_values(p.grad) for p in pending)
+        if not any(_has_values(p.grad) for p in pending):
+            return {}
         index = self._index()
-        names = {} if is_zero else {index.name_of(p): p.grad for p in pending}
+        names = {index.name_of(p): p.grad for p in pending}
         return {name: gradient for name, gradient in names.items() if name}
 
     def _pending_in(self, optimizer: Optimizer) -> list[torch.Tensor]:
-        applied = set(self._applied[optimizer])
-        held = (p for p in parameters_of(optimizer) if p.grad is not None)
-        return [parameter for parameter in held if _mark(parameter.grad) not in applied]
+        applied = {id(gradient()): version for gradient, version in self._applied[optimizer]}
+        held = ((p, p.grad) for p in parameters_of(optimizer) if p.grad is not None)
+        return [p for p, grad in held if applied.get(id(grad)) != private.version_of(grad)]
 
     def _read_modes(self) -> dict[str, bool]:
         pairs = zip(self._named, self._modes, strict=True)
@@ -177,6 +195,27 @@ class ImplicitState:
         for model in self._models.values() if known else ():
             modes.switch(model, {m for m in model.modules() if not known.get(m, m.training)})
         self._modes = [module.training for module in self._named.values()]
+
+
+class ModelAttributes:
+    """Gives a model that is only scored or exported the attributes that training had changed.
+
+    Make it from the model as it is built, with the name of its part.
+    """
+
+    def __init__(self, part: str, model: nn.Module) -> None:
+        self._part, self._attributes = part, ChangedAttributes()
+        self._attributes.follow({part: model}, set())
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Sets them as they were at a checkpoint."""
+        has_record = {RECORD, IMPLICIT} <= checkpoint.manifest.parts.keys()
+        keys = checkpoint.load(RECORD)[RECORD]["attributes"] if has_record else []
+        received = Attributes()
+        if any(key.startswith((f"{self._part}.", f"{self._part}:")) for key in keys):
+            vars(received).update(self._attributes.live(keys))
+            checkpoint.restore({IMPLICIT: {"attributes": received}})
+        self._attributes.restore(vars(received))
 
 
 def _restore_threads(record: Record, device: torch.device | None) -> None:
@@ -195,18 +234,19 @@ class _StepHook:
     """A compiled `step` mustn't trace into the hook. `torch.compiler.disable` is slow to import."""
 
     def __init__(self, owner: ImplicitState, optimizer: Optimizer) -> None:
-        self._note = lambda: owner.note_optimizer_step(optimizer)
+        self._note = partial(owner.note_optimizer_step, optimizer)
 
     def __call__(self, *_: object) -> None:
-        (torch.compiler.disable(self._note) if torch.compiler.is_compiling() else self._note)()
+        (torch.compiler.disable(self._note) if is_compiling() else self._note)()
 
 
-def _marks(optimizer: Optimizer) -> list[tuple[int, int]]:
-    return [_mark(p.grad) for p in parameters_of(optimizer) if p.grad is not None]
-
-
-def _mark(gradient: Any) -> tuple[int, int]:
-    return id(gradient), private.version_of(gradient)
+def _marks(optimizer: Optimizer) -> list[_Mark]:
+    return [
+        (weakref.ref(gradient), private.version_of(gradient))
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None
+    ]
 
 
 def _has_values(gradient: Any) -> bool:

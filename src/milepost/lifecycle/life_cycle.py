@@ -4,7 +4,7 @@ A way in makes these calls, in this order:
 
 1. `open`, which takes the directory, and `watch_for_stalls`.
 2. `resume`, and then `continue_from` once the whole state is in place. A new run also calls
-   `plan_rehearsal` now, and `rehearse` after its first step.
+   `plan_rehearsal` now, and `rehearse` after its first step. Its `exactness` takes part in both.
 3. `listen`, after which a stop signal waits for a step to end.
 4. Around each step: `begin_step` and `end_step`, and then `log_metrics` and `save` as they are due.
    If `stop_signal` gives one, it saves and calls `stop`, which raises.
@@ -27,7 +27,7 @@ from contextlib import (
     nullcontext,
     suppress,
 )
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 from milepost.checkpoint import (
     Checkpoint,
@@ -40,8 +40,9 @@ from milepost.checkpoint import (
 from milepost.device import cuda
 from milepost.errors import Interrupted, require, require_positive
 from milepost.experiment.options import Logging
-from milepost.lifecycle import probe
 from milepost.lifecycle.attempt import Attempt
+from milepost.lifecycle.exactness import Exactness
+from milepost.lifecycle.probe import WayIn
 from milepost.lifecycle.rehearsal import Rehearsal
 from milepost.lifecycle.save_schedule import SaveSchedule
 from milepost.lifecycle.stopwatch import Stopwatch
@@ -53,6 +54,7 @@ from milepost.run.job_status import ending
 from milepost.run.mirrored_run import mirror_target
 from milepost.run.training_log import TrainingLog
 from milepost.run.withdrawing import withdraw_after
+from milepost.runtime.allowances import Allowances
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.signals import KeyboardInterrupted, Signals, is_main_thread
 from milepost.storage import Place
@@ -62,7 +64,6 @@ from milepost.trackers import supervisor
 logger = Logger(__name__)
 
 State = Mapping[str, Any]
-WayIn = Literal["Checkpointer", "Trainer", "plug-in"]
 
 
 class LifeCycle:
@@ -73,7 +74,6 @@ class LifeCycle:
 
     def __init__(self, run: RunDirectory, way_in: WayIn, stall_timeout: float | None) -> None:
         require_positive("stall_timeout", stall_timeout, optional=True)
-        probe.refuse_unless_served(is_own_loop=way_in == "Checkpointer")
         self.run, self._way_in, self._pid = run, way_in, os.getpid()
         self.stopwatch = Stopwatch()
         self.log = TrainingLog(run, is_hosted=way_in == "plug-in")
@@ -98,6 +98,7 @@ class LifeCycle:
         *,
         every: Every | None,
         log: Logging,
+        allowances: Allowances,
         listeners: Iterable[object] = (),
         leave: Callable[[], None] | None = None,
         mirror: Place | None = None,
@@ -129,6 +130,9 @@ class LifeCycle:
             )
         self.writer, self.ranks, self.schedule = writer, writer.ranks, SaveSchedule(every, writer)
         self.attempt = Attempt(self.run, self.stopwatch, self.watch, writer.metrics)
+        self.exactness = Exactness(self.run, self.ranks, allowances, self._way_in)
+        self.resources.callback(self.exactness.close)
+        self.resources.enter_context(allowances.in_force())
         self.registration = Registration(
             self.run.train, self._way_in, leave or self._leave, self.ranks.size
         )
@@ -209,9 +213,15 @@ class LifeCycle:
         self.stopwatch.note_step(self.attempt.step + 1)
         self.stopwatch.switch("data" if self._way_in == "plug-in" else "steps")
 
-    def end_step(self, step: int) -> None:
-        """Notes that this step is over. It may have advanced by more than 1, as tokens do."""
+    def end_step(self, step: int, *, is_next: bool = True) -> None:
+        """Notes that this step is over. It may have advanced by more than 1, as tokens do.
+
+        Raises MismatchError if it is redone after a resume, and has come out otherwise. `is_next`
+        is False for a loop that tells of a step only when it saves one.
+        """
         attempt = self.attempt
+        if step != attempt.step:
+            self.exactness.end_step(step, is_next=is_next)
         attempt.step, attempt.steps_taken = step, attempt.steps_taken + max(0, step - attempt.step)
         self._book_optimizer_wait()
         self.signals.reclaim_sigterm()
@@ -231,7 +241,9 @@ class LifeCycle:
         started, before = time.monotonic(), self.writer.metrics.blocked.count
         try:
             with self.saving():
-                return self.writer.save(step, state, metrics)
+                saving = self.writer.save(step, state, metrics)
+                self.exactness.note_save(saving)
+                return saving
         finally:
             # A listener's error is raised only once the save has begun.
             if self.writer.metrics.blocked.count > before:
@@ -290,9 +302,16 @@ class LifeCycle:
         self._listening.close()
         self.watch.forget_signals()
 
+    @property
+    def own_signal(self) -> int:
+        """The stop signal that this rank has had, or 0. `milepost check` asks for a save so too."""
+        probe = self.exactness.probe
+        return signal.SIGTERM if probe and probe.wants_save else self.signals.received
+
     def stop_signal(self) -> int:
         """Returns the stop signal that any rank has had, or 0."""
-        number = int(self.ranks.largest([self.signals.received])[0])
+        own = self.own_signal
+        number = own if self.ranks.size == 1 else int(self.ranks.largest([own])[0])
         self.has_stopped &= bool(number)
         return number
 
@@ -305,6 +324,8 @@ class LifeCycle:
         another loop has yet to save for this signal, which then raises.
         """
         self.wait(retake)
+        if self.exactness.probe:
+            self.exactness.probe.kill()
         if self._way_in == "Checkpointer" and not self.has_stopped:
             self.has_stopped = True
             if self.ranks.largest([not all(other.has_stopped for other in _listeners)])[0]:

@@ -1,8 +1,7 @@
-"""Watches a script's loop from within, for `milepost check -- COMMAND`.
+"""Watches a training from within, for `milepost check`.
 
-The check gives its orders in an environment variable. Every Checkpointer then writes to a folder of
-the check's, with no mirror and no trackers. The first one to resume gets a `Probe`, which writes a
-line of hashes for each step, and ends the process where it is told to.
+The first way in to begin its steps under the check's `Orders` gets a `Probe`, which writes a line
+of hashes for each step, and ends the process where it is told to.
 """
 
 from __future__ import annotations
@@ -10,82 +9,47 @@ from __future__ import annotations
 import json
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from milepost.checkpoint import StateIndex, digest_of, walk
+from milepost.checkpoint import (
+    Attributes,
+    StateIndex,
+    attributes_of,
+    digest_of,
+    is_stateful,
+    kind_of,
+    walk,
+)
 from milepost.data import rng
 from milepost.data.batches import sample_fingerprint
-from milepost.errors import require
 from milepost.runtime.callers import users_frames
+from milepost.runtime.check_orders import Orders
 from milepost.runtime.distributed import Ranks
-from milepost.storage import Place
+from milepost.tensors.optimizers import parameters_of
 
-VARIABLE = "MILEPOST_CHECK"
+WayIn = Literal["Checkpointer", "Trainer", "plug-in"]
 
 _MOST_ITEMS = 1 << 22
 """A variable with more elements is taken for data, and isn't hashed."""
 
 
-class Orders(NamedTuple):
-    """What one start of the command is to do. Steps are counted from the run's first."""
-
-    folder: str | None = None
-    """Takes the checkpoints and the hashes. None forbids any training."""
-    done: int = 0
-    """The steps that earlier starts have taken."""
-    until: int = 0
-    saves: bool = False
-    """Whether step `until` is saved before the process is killed."""
-    longest_epoch: int = 0
-    """It continues past the end of the first epoch, if that has no more batches than this."""
-
-
-def orders() -> Orders | None:
-    """Returns the orders of the check that has started this process, if one has."""
-    return Orders(*json.loads(text)) if (text := os.environ.get(VARIABLE)) else None
-
-
-def refuse_unless_served(*, is_own_loop: bool) -> None:
-    """Raises UsageError if a check has started this training, and can't keep it from harm."""
-    if given := orders():
-        require(
-            given.folder,
-            "This is a training script, and not an experiment. Check it as a command: "
-            "milepost check -- python SCRIPT",
-        )
-        require(
-            is_own_loop,
-            "milepost check runs only commands whose own loop has a Checkpointer. Check an "
-            "experiment by its file: milepost check EXPERIMENT",
-        )
-
-
-def directory_for(given: Orders, directory: Place) -> Path:
-    """Returns the folder that stands in for a script's directory.
-
-    Directories go by the order in which they are opened, since a name may have the time in it.
-    """
-    return Path(str(given.folder), f"directory-{_opened.setdefault(str(directory), len(_opened))}")
-
-
-_opened: dict[str, int] = {}
-
-
 class Probe:
-    """Hashes each step of one loop. Create it once that has resumed."""
+    """Hashes each step of a loop, whose parts `state` returns. Create it after the resume."""
 
     current: Probe | None = None
 
-    def __init__(self, given: Orders, state: Mapping[str, Any], ranks: Ranks) -> None:
-        self._orders, self._state, self._ranks = given, state, ranks
+    def __init__(
+        self, given: Orders, ranks: Ranks, way_in: WayIn, state: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self._orders, self._ranks, self._way_in, self._state = given, ranks, way_in, state
         self._number, self._until = given.done, given.until
         self._file = Path(str(given.folder), f"steps-{ranks.rank}.jsonl")
         self._batches: list[str] = []
@@ -111,19 +75,23 @@ class Probe:
         """Writes the step's line. `batches_left` are those of the epoch, where that is known."""
         self._number += 1
         if self._number == 1 and batches_left and batches_left < self._orders.longest_epoch:
-            self._until = max(self._until, batches_left + 3)
-        parts = {name: part for name, part in self._state.items() if not _is_data(part)}
+            self._until = max(self._until, 2 * batches_left + 4)
+        parts = {name: part for name, part in self._state().items() if not _is_data(part)}
         index = StateIndex(parts)
+        trained = (p for one in index.optimizers for p in parameters_of(one))
+        gradients = [parameter.grad for parameter in trained if parameter.grad is not None]
         generators = zip(("Python", "NumPy", "torch"), rng.host_state(), strict=True)
         line = {
             "number": self._number,
             "step": step,
+            "way_in": self._way_in,
             "ends_epoch": batches_left == 0,
             "has_epochs": batches_left is not None,
             "has_gradients": has_gradients,
             "data": " ".join(self._batches),
-            "weights": {name: digest_of(module) for name, module in index.modules.items()},
-            "parts": {name: digest_of(part) for name, part in parts.items()},
+            "gradients": digest_of(gradients) if gradients else None,
+            "weights": {f'["{name}"]': digest_of(one) for name, one in index.modules.items()},
+            "parts": dict(item for name, part in parts.items() for item in _digests(name, part)),
             "generators": {name: digest_of([one]) for name, one in generators},
             "variables": self._variables,
         }
@@ -145,12 +113,24 @@ class Probe:
             self._variables, self._has_forwarded = self._read_variables(), True
 
     def _read_variables(self) -> dict[str, str]:
-        saved = [self._state, *self._state.values(), *(value for _, value in walk(self._state))]
+        state = self._state()
+        saved = [state, *state.values(), *(value for _, value in walk(state))]
         return dict(_hashed_variables(set(map(id, saved))))
 
 
+def _digests(name: str, part: Any) -> Iterator[tuple[str, str]]:
+    """An object's attributes are hashed one by one, so that a clock among them hides no other."""
+    if kind_of(part) != "object" or is_stateful(part):
+        yield f'["{name}"]', digest_of(part)
+        return
+    for key, value in attributes_of(part).items():
+        if not _is_data(value):
+            vars(holder := Attributes())[key] = value  # Within an object, a handle is left out.
+            yield f'["{name}"].{key}', digest_of(holder)
+
+
 def _is_data(value: Any) -> bool:
-    return isinstance(value, DataLoader | Dataset) or hasattr(value, "draws")
+    return isinstance(value, DataLoader | Dataset | rng.RNG) or hasattr(value, "draws")
 
 
 def _hashed_variables(saved: set[int]) -> Iterator[tuple[str, str]]:

@@ -11,9 +11,10 @@ again. So the generators are also noted at that batch, and a resume sets them th
 
 from __future__ import annotations
 
+import json
 import math
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import islice
@@ -26,16 +27,19 @@ import xxhash
 from milepost.checkpoint import Checkpoint, StateIndex
 from milepost.data import rng
 from milepost.data.batches import leaves
-from milepost.device import accelerator
+from milepost.device import accelerator, cuda
 from milepost.errors import MismatchError
 from milepost.run.directory import RunDirectory
 from milepost.runtime import distributed
+from milepost.runtime.allowances import CODE, DATA, OPTIMIZER, SCHEDULE, Allowances
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.threads import WaitableThread
 from milepost.tensors.dtensors import local_part
 from milepost.tensors.optimizers import parameters_of
 
 Trace = dict[str, Any]
+Values = Callable[[], list[float]]
+"""Returns numbers that were asked for earlier, so that the loop never waits for a GPU's."""
 
 _STEPS = 2
 _TENSORS = 4
@@ -47,35 +51,42 @@ _CAUSES = {
     "data": (
         "its data differs",
         "The data has changed, or it has a position or randomness that isn't in the state",
+        DATA,
     ),
     "optimizer": (
         "its learning rate differs",
-        "The schedule has changed, or it depends on something that isn't in the state",
+        "The schedule has changed, it depends on something that isn't in the state, or the script "
+        "has passed over an epoch's end",
+        *(OPTIMIZER, SCHEDULE),
     ),
     "generators": (
         "it has drawn other random numbers",
         "Something seeds or draws between resume and the loop, or only in a process's first step",
+        CODE,
     ),
     "code": (
         "it has changed the weights otherwise",
         "The code or the data has changed, or a variable that the loop changes isn't in the state",
+        *(CODE, DATA),
     ),
 }
+"""For each part of a trace: the difference, its likely cause, and the changes that explain it."""
 
 
 class RedoneSteps:
     """Traces the steps after each save, and compares them after a resume. Each rank has its own."""
 
-    def __init__(self, run: RunDirectory, ranks: Ranks, allowed: Collection[str]) -> None:
-        self._file = run.own / "traces" / f"{ranks.rank}.json"
-        self._ranks, self._allowed = ranks, allowed
+    def __init__(self, run: RunDirectory, ranks: Ranks) -> None:
+        self._file = run.traces / f"{ranks.rank}.json"
+        self._ranks, self._allowed, self._setup = ranks, Allowances(), ""
         self._index = StateIndex({})
         self._noted: dict[str, Any] = {}
         """The traces since the last save. A new dict replaces it at each change."""
         self._saving: Future[Checkpoint] | None = None
         self._expected: dict[str, Any] = {}
         self._left = self._to_compare = 0
-        self._batches: list[list[float]] = []
+        self._batches: list[Values] = []
+        self._sampled: list[torch.Tensor] = []
         self._first_weights: list[float] = []
         self._writing = threading.Lock()
         self._thread: WaitableThread | None = None
@@ -83,25 +94,33 @@ class RedoneSteps:
     def follow(self, state: Mapping[str, Any]) -> None:
         """Takes the state whose optimizers are traced."""
         self._index = StateIndex(state)
+        self._sampled = self._largest() if self._left else []
 
     def note_save(self, saving: Future[Checkpoint]) -> None:
         """Begins to trace the steps after a save, which may still be in flight."""
         self._saving, self._noted, self._expected = saving, {}, {}
         self._left, self._batches = _STEPS if self._index.optimizers else 0, []
+        self._sampled = self._largest()
         saving.add_done_callback(lambda _: self._write())
 
-    def note_resume(self, checkpoint: Checkpoint, *, compares: bool) -> None:
-        """Reads the traces that the steps after this checkpoint have left, if there are any."""
-        found = {}
+    def begin(self, checkpoint: Checkpoint | None, setup: str, allowed: Allowances | None) -> None:
+        """Reads the traces that the steps after the resumed checkpoint have left, if any.
+
+        Only those with the same `setup` are compared, and none without `allowed`.
+        """
+        self._setup, self._allowed, found = setup, allowed or self._allowed, {}
+        if checkpoint is None:
+            self._left = self._to_compare = 0
+            return
         with suppress(OSError):
             found = self._file.read_record() or {}
         resumed: Future[Checkpoint] = Future()
         resumed.set_result(checkpoint)
         self.note_save(resumed)
-        if compares and found.get("save_id") == checkpoint.save_id:
+        if allowed and (found.get("save_id"), found.get("setup")) == (checkpoint.save_id, setup):
             self._expected = found
         self._to_compare = self._left * int(self._ranks.largest([bool(self._expected)])[0])
-        self._first_weights = self._weights() if self._expected else []
+        self._first_weights = self._weights()() if self._expected else []
 
     def before_draw(self) -> None:
         """At the first batch after a save, notes the generators. After a resume, sets them."""
@@ -114,7 +133,7 @@ class RedoneSteps:
         """Notes a few values of a batch, if this step is traced."""
         if self._left and len(self._batches) < _TENSORS:
             arrays = (x for x in leaves(batch) if isinstance(x, torch.Tensor | np.ndarray))
-            self._batches.append([v for x in islice(arrays, _TENSORS) for v in _sample(x)])
+            self._batches.append(_joined([_sample(x) for x in islice(arrays, _TENSORS)]))
 
     def end_step(self, step: int) -> None:
         """Traces the step if it is due. Raises MismatchError if it has come out otherwise."""
@@ -124,44 +143,47 @@ class RedoneSteps:
         trace = self._trace()
         if self._to_compare:
             self._to_compare -= 1
-            self._ranks.together(lambda: self._compare(step, self._expected.get(number), trace))
+            self._ranks.together(lambda: self._compare(step, self._expected.get(number), trace()))
         self._noted = self._noted | {number: trace}
-        if number not in self._expected:
+        # A save that is still in flight writes the traces as it ends.
+        if number not in self._expected and self._saving and self._saving.done():
             self._write_soon()
 
     def close(self) -> None:
         """Waits for a trace that is being written."""
         if self._thread:
             self._thread.wait()
-        self._index = StateIndex({})
+        self.follow({})
+
+    @property
+    def has_traces(self) -> bool:
+        """Whether the steps that follow this resume are compared."""
+        return bool(self._expected)
 
     @property
     def _is_alike(self) -> bool:
-        return self._expected.get("machine") == self._machine()
+        return self._expected.get("machine") == machine_of(self._index.device)
 
-    def _machine(self) -> str:
-        device = self._index.device or accelerator.CPU
-        return f"{accelerator.name_of(device)}, {distributed.world_size()}, {torch.__version__}"
-
-    def _trace(self) -> Trace:
-        batches, self._batches = self._batches, []
+    def _trace(self) -> Callable[[], Trace]:
+        batches, self._batches = _joined(self._batches), []
         groups = [group for each in self._index.optimizers for group in each.param_groups]
         # Python's own generator is left out, since libraries' threads draw from it at any time.
-        state = rng.RNG().state_dict()
-        own = state.get(accelerator.in_use() or "") or [torch.zeros(0)]
-        states = state["torch"], own[state.get("own_device", 0)]
-        digest = xxhash.xxh3_64(b"".join(each.numpy().tobytes() for each in states))
-        digest.update(repr(state["numpy"]["state"].get("pos")).encode())
-        return {
-            "data": [value for batch in batches for value in batch],
-            "optimizer": [float(group.get("lr") or 0) for group in groups],
+        devices, numpy_state = accelerator.generator_states(), np.random.get_state(legacy=False)
+        digest = xxhash.xxh3_64(torch.get_rng_state().numpy().data)
+        if own := devices.get(accelerator.in_use() or ""):
+            digest.update(own[devices["own_device"]].numpy().data)
+        digest.update(repr(numpy_state["state"].get("pos")).encode())
+        rates, weights = _joined([_sample(group.get("lr")) for group in groups]), self._weights()
+        return lambda: {
+            "data": batches(),
+            "optimizer": rates(),
             "generators": digest.hexdigest(),
-            "code": self._weights(),
+            "code": weights(),
         }
 
-    def _weights(self) -> list[float]:
+    def _weights(self) -> Values:
         """Samples the largest tensors. A bias's gradient may be nothing but rounding."""
-        return [value for tensor in self._largest() for value in _sample(tensor)]
+        return _joined(list(map(_sample, self._sampled)))
 
     def _largest(self) -> list[torch.Tensor]:
         trained = (p for each in self._index.optimizers for p in parameters_of(each))
@@ -179,24 +201,20 @@ class RedoneSteps:
         # A difference spreads in the order of `_CAUSES`, so the first one explains the others.
         if (first := next((name for name in _CAUSES if differs.get(name)), None)) is None:
             return
-        allowing = {"optimizer": {"optimizer", "schedule"}, "data": {"data"}}.get(first, set())
-        if {"code", *allowing}.intersection(self._allowed) or (
-            first == "code" and "data" in self._allowed
-        ):
+        difference, cause, *allowing = _CAUSES[first]
+        if self._allowed.names.intersection([*allowing, CODE]):
             self._expected = {}
             return
-        difference, cause = _CAUSES[first]
         raise MismatchError(
             f"Step {step} isn't what it was before the resume: {difference}. {cause}. Nothing has "
-            f'been saved. If the change is meant, give allow_change=["{_NAMES[first]}"]. To accept '
-            "a resume that can't be exact, give exact=False."
+            f"been saved. {self._allowed.advice(allowing[0])}"
         )
 
     def _is_other_update(self, then: list[float], now: list[float]) -> bool:
         if not len(then) == len(now) == len(self._first_weights) > 0:
             return False
         first, before, after = map(np.array, (self._first_weights, then, now))
-        kinds = (torch.finfo(p.dtype).eps for p in self._largest() if p.is_floating_point())
+        kinds = (torch.finfo(p.dtype).eps for p in self._sampled if p.is_floating_point())
         rounding = 2 * max(kinds, default=0.0) * np.linalg.norm(first)
         size = max(np.linalg.norm(before - first), np.linalg.norm(after - first))
         return bool(np.linalg.norm(after - before) > _TOLERANCE * size + rounding)
@@ -212,26 +230,44 @@ class RedoneSteps:
             saving, noted = self._saving, self._noted
             is_current = saving is self._saving and "0" in noted
             if saving and is_current and saving.done() and not saving.exception():
-                facts = {"save_id": saving.result().save_id, "machine": self._machine()}
+                facts = {
+                    "save_id": saving.result().save_id,
+                    "machine": machine_of(self._index.device),
+                }
+                facts |= {k: v() if callable(v) else v for k, v in noted.items()}
                 self._file.parent.make_folder()
-                self._file.write_record(facts | noted, durable=False)
+                text = json.dumps(facts | {"setup": self._setup})
+                self._file.remove()  # ext4 writes a file out at once if it replaces another.
+                self._file.write(text.encode(), durable=False)
 
 
-_NAMES = {"data": "data", "optimizer": "optimizer", "generators": "code", "code": "code"}
+def machine_of(device: torch.device | None) -> str:
+    """Names the hardware and the software on which the same step gives the same numbers."""
+    name = accelerator.name_of(device or accelerator.CPU)
+    return f"{name}, {distributed.world_size()}, {torch.__version__}"
 
 
-def _sample(array: torch.Tensor | np.ndarray[Any, Any]) -> list[float]:
-    """Returns evenly spaced values of a tensor or an array, or none if it has no plain numbers."""
-    if isinstance(array, np.ndarray):
-        is_real = array.dtype.kind in "biuf"
-        values = array.flat[:: 1 + array.size // _VALUES | 1].tolist() if is_real else []
-    else:
-        local = local_part(array).detach()
-        is_dense = type(local) is torch.Tensor and local.layout is torch.strided
-        if not is_dense or local.is_nested or local.is_meta or local.is_complex():
-            return []
-        values = local.reshape(-1)[:: 1 + local.numel() // _VALUES | 1].tolist()
-    return [float(value) if math.isfinite(value) else 0.0 for value in values]
+def _sample(array: Any) -> Values:
+    """Takes evenly spaced values of a tensor, an array or a number, if it has plain ones."""
+    if type(array) is float:
+        return [array].copy
+    if not isinstance(array, torch.Tensor):
+        flat = np.asarray(array).flat
+        is_real = flat.base.dtype.kind in "biuf"
+        return flat[:: 1 + len(flat) // _VALUES | 1].tolist if is_real else list
+    local = local_part(array).detach()
+    is_dense = type(local) is torch.Tensor and local.layout is torch.strided
+    if not is_dense or local.is_nested or local.is_meta or local.is_complex():
+        return list
+    some = local.reshape(-1)[:: 1 + local.numel() // _VALUES | 1]
+    if not some.is_cuda:
+        return some.tolist().copy
+    fetched = cuda.fetch(some.clone())
+    return lambda: fetched().tolist()
+
+
+def _joined(samples: list[Values]) -> Values:
+    return lambda: [float(v) if math.isfinite(v) else 0.0 for sample in samples for v in sample()]
 
 
 def _are_close(then: list[float], now: list[float], tolerance: float) -> bool:

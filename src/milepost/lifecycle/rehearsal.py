@@ -7,7 +7,7 @@ run.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,10 +16,7 @@ from torch import nn
 from milepost.checkpoint import DryRestore, StateIndex, is_stateful, walk
 from milepost.data import rng
 from milepost.errors import MismatchError, UsageError, first_few
-from milepost.log import Logger
-from milepost.runtime import distributed
-
-logger = Logger(__name__)
+from milepost.runtime.allowances import refuse_inexact
 
 ADVICE = (
     '"There" is the state now, and "here" is as it was built. Build all of it in its final form, '
@@ -53,18 +50,17 @@ def rehearse(
 ) -> None:
     """Restores the parts into their copies, with the generators of the host and `device` set aside.
 
-    It raises UsageError if that fails, and warns of a part that comes back different.
+    It raises UsageError if that fails, and MismatchError if a part comes back different.
     """
     try:
         with rng.isolated(device=device):
             changed = restore.run(parts)
     except MismatchError as error:
         raise unresumable(str(error), ADVICE) from error
-    if changed and not distributed.rank():
-        logger.inexact(
-            "A resume may not be exact: after load_state_dict, %s gives another state_dict than "
-            "the one that it was given.",
-            first_few(changed),
+    if changed:
+        refuse_inexact(
+            f"This run couldn't be resumed exactly: after load_state_dict, {first_few(changed)} "
+            "gives another state_dict than it was given. Have it load all that it saves."
         )
 
 
@@ -75,7 +71,7 @@ def unresumable(reason: str, advice: str) -> UsageError:
 
 def _has_data(name: str, part: Any) -> bool:
     objects = (value for _, value in walk({name: part}) if is_stateful(value))
-    return any(hasattr(value, "__iter__") and not isinstance(value, nn.Module) for value in objects)
+    return any(isinstance(one, Iterable) and not isinstance(one, nn.Module) for one in objects)
 
 
 def _kinds_of_parameters(state: Mapping[str, Any]) -> set[tuple[type, torch.device, torch.dtype]]:

@@ -119,6 +119,8 @@ class RunDirectory:
         self.trackers = self.own / "trackers"
         self.jobs = self.own / ("jobs" if is_plain else ".jobs")
         """Each job's status, and requests to the trainer."""
+        self.traces = self.own / ("traces" if is_plain else ".traces")
+        """What the steps after the last save came to, for a resume to compare its own with."""
         self.stop_request = self.jobs / "stop.json"
         self.unfinished_fork = self.own / ".fork.unfinished"
         """Exists from the first file that `fork` writes until the last."""

@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib"))
 
@@ -28,3 +29,13 @@ def calling_frames() -> Iterator[FrameType]:
 def users_frames() -> Iterator[FrameType]:
     """Yields those of the `calling_frames` that are in the user's own code."""
     return (f for f in calling_frames() if is_users_module(f.f_globals.get("__name__", "")))
+
+
+def instances_in_scope(kind: type) -> list[Any]:
+    """Lists a class's instances among the variables of the `users_frames`, and of their `self`."""
+    found: dict[int, Any] = {}
+    for frame in users_frames():
+        own = getattr(frame.f_locals.get("self"), "__dict__", {})
+        values = (*frame.f_locals.values(), *own.values(), *frame.f_globals.values())
+        found |= {id(value): value for value in values if kind in type(value).__mro__}
+    return list(found.values())

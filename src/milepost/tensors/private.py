@@ -153,3 +153,27 @@ def transient_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]
 def takes_hooks(optimizer: Any) -> bool:
     """Returns False for a wrapper that has skipped `Optimizer.__init__`."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def has_manual_seed() -> bool:
+    """Whether `torch.manual_seed` was called, which seeds CUDA too, or notes that for later."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.initial_seed() == torch.initial_seed()
+    return any(torch.cuda._lazy_seed_tracker.get_calls())
+
+
+def is_persistent(iterator: Any) -> bool:
+    """Whether a DataLoader keeps this iterator, and its workers, from one pass to the next."""
+    return bool(iterator._persistent_workers)
+
+
+def has_workers_to_start(loader: Any) -> bool:
+    """Whether it is a DataLoader with persistent workers that has never been opened."""
+    is_persistent = getattr(loader, "persistent_workers", False)
+    return bool(is_persistent and getattr(loader, "_iterator", True) is None)
+
+
+def drop_early_iterator(loader: Any) -> None:
+    """Drops the pass that torchdata's loader has opened for a `state_dict` before any iteration."""
+    if getattr(loader, "_initial_iter_for_state_dict", False):
+        loader._initial_iter_for_state_dict, loader._iterator = False, None

@@ -38,11 +38,6 @@ def are_alike(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=1e-6)
 
 
-def is_other_data(before: list[float] | None, now: list[float] | None) -> bool:
-    """Whether two lists of samples' sketches differ. It is False if either is empty or None."""
-    return bool(before and now and not all(map(are_alike, before, now)))
-
-
 def sketch_weights(model: torch.nn.Module) -> float:
     """Returns the sketch of the first few values of each trained parameter, on this rank."""
     trained = [p.detach() for p in model.parameters() if p.requires_grad and _has_values(p)]

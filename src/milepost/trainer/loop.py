@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from milepost.checkpoint import newest_first
 from milepost.data import rng
 from milepost.errors import DivergedError, Interrupted, MilepostError, require
+from milepost.evaluation.sidecar_job import refuse_other_scoring
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.run.withdrawing import has_later_results, set_aside_after
-from milepost.trainer.duties.checks import EpochCheck, Probe, ResumeCheck
+from milepost.trainer.duties.checks import EpochCheck, ResumeCheck
 from milepost.trainer.duties.divergence import LossCheck, WeightCheck
 from milepost.trainer.duties.duty import Due, Duty, Fault, Progress, Step
 from milepost.trainer.duties.evaluating import InlineEvaluation
@@ -20,9 +21,11 @@ from milepost.trainer.duties.reporting import Hook, Hooks, IntervalMeans, LogWri
 from milepost.trainer.duties.rollback import Rollbacks
 from milepost.trainer.duties.saving import InlineExport, Saving
 from milepost.trainer.duties.stopping import Stopper
+from milepost.trainer.first_step import FirstStep
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage import transitions
 from milepost.trainer.stage.active import ActiveStage
+from milepost.trainer.stage.following import StageFollower
 
 logger = Logger(__name__)
 
@@ -49,8 +52,18 @@ class Loop:
         self._means = IntervalMeans(context.ranks, totals)
         self._hooks = Hooks(hooks)
         self._weight_check = WeightCheck(context, progress)
+        self._first_step = FirstStep(context, run)
+        self._follower = StageFollower(context, cycle, self._hooks.objects)
         self.saving = Saving(
-            context, cycle, progress, self._loss_check, self._rollbacks, totals, self._means
+            context,
+            cycle,
+            progress,
+            self._loss_check,
+            self._rollbacks,
+            totals,
+            self._means,
+            self._follower,
+            self._first_step,
         )
         self.log = LogWriter(context, cycle, progress, self._means, self.stopper)
         self.evaluation = InlineEvaluation(
@@ -58,7 +71,6 @@ class Loop:
         )
         self._exporting = InlineExport(run, context, progress, self.saving)
 
-        self._probe: Probe | None = None
         self._duties: list[Duty] = [
             self._loss_check,  # First, so that nothing reports or saves a step known to be bad.
             self._means,
@@ -72,12 +84,6 @@ class Loop:
             self._exporting,
             self.saving,  # Last, since a resume from this checkpoint repeats none of the above.
         ]
-
-    def add_probe(self, probe: Probe) -> None:
-        """Adds the duty of `milepost check`, which sees a step as the hooks leave it."""
-        self._duties.insert(self._duties.index(self._hooks) + 1, probe)
-        self._probe = probe
-        probe.watch_data(self.progress.stage)
 
     # Stepping
 
@@ -109,7 +115,7 @@ class Loop:
         progress = self.progress
         stage, number, task = progress.stage, progress.step + 1, self._next_draw()
         self._context.stopwatch.note_step(number, task)
-        outcome = stage.take_step(task)
+        outcome = stage.take_step(task) if number > 1 else self._first_step.take(stage)
         progress.step = number
         self._cycle.end_step(number)
 
@@ -144,6 +150,13 @@ class Loop:
 
     # Changing the stage, and going back to a checkpoint
 
+    def refuse_edited_code(self) -> None:
+        """Raises MismatchError if an edit since the last start changes the loss or the scores."""
+        self._first_step.compare()
+        experiment, run = self._experiment, self._run
+        if experiment.is_scored_in_place(experiment.retention.metric or ""):
+            self._context.ranks.on_rank_zero(lambda: refuse_other_scoring(experiment, run))
+
     def restore(self) -> bool:
         """Goes to the newest intact checkpoint. Without one, starts afresh and returns False."""
         self._rollbacks.carry_out(self._writer)
@@ -158,7 +171,9 @@ class Loop:
             self._enter(stage)
             self.saving.pin_for_rollback()
         else:
-            self._enter(transitions.start_first_stage(self._context, self._run.train))
+            self._enter(transitions.start_first_stage(self._context, self._run.train), is_new=True)
+        resumed = self._writer.resumed if stage else None
+        self._follower.begin_steps(resumed, len(self._rollbacks.decisions()))
         self.log.reopen()
         return stage is not None
 
@@ -213,14 +228,15 @@ class Loop:
         self.log.write()
         self.saving.finish_copy()  # The new optimizers may write to tensors of the old stage.
         with self._saving_on_failure(), context.stopwatch.doing("starting"):
-            self._enter(
-                transitions.start_next_stage(context, progress.stage, progress.stage_index + 1)
-            )
+            stage = transitions.start_next_stage(context, progress.stage, progress.stage_index + 1)
+            self._enter(stage, is_new=True)
             gc.collect()  # Frees the old stage before the new optimizers allocate their state.
         if context.ranks.is_rank_zero:
             logger.info("Stage %d begins after step %d.", progress.stage_index, progress.step)
 
-    def _enter(self, stage: ActiveStage) -> None:
+    def _enter(self, stage: ActiveStage, *, is_new: bool = False) -> None:
+        if is_new:
+            self._follower.follow(stage)
         experiment = self._experiment
         is_last = stage.index == len(experiment.stages) - 1
         self._stage_end = experiment.steps if is_last else experiment.stage_start(stage.index + 1)
@@ -229,8 +245,6 @@ class Loop:
         self._context.stopwatch.note_stage()
         self.saving.begin_stage()
         self._hooks.follow(stage)
-        if self._probe:
-            self._probe.watch_data(stage)
         if self._context.ranks.is_rank_zero:
             transitions.log_eval_modules(stage.model, stage.optimized)
 
@@ -239,6 +253,7 @@ class Loop:
         if self.progress.has_stage:
             del self.progress.stage
             self._hooks.follow(None)
+            self._follower.let_go()
             gc.collect()  # Optimizers and hooks hold the model in reference cycles.
 
     # Saving outside the interval, and ending

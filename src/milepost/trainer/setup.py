@@ -4,9 +4,9 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
-from milepost.data.endless import TrainingData
 from milepost.device import accelerator
 from milepost.errors import Interrupted, require, require_choice
 from milepost.experiment.builders import TENSOR_PARALLEL, MeshShape, batches_in_epoch, mesh_shape
@@ -25,6 +24,7 @@ from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial
 from milepost.lifecycle.stopwatch import Stopwatch
 from milepost.runtime import distributed, memory
+from milepost.runtime.allowances import Allowances
 from milepost.runtime.distributed import Ranks
 from milepost.runtime.rendezvous import meet
 
@@ -39,17 +39,22 @@ class TrainerContext:
     job: Context
     ranks: Ranks
     stopwatch: Stopwatch
-    allow_change: Collection[str]
+    allowances: Allowances
     trial: Trial | None
     """None on every rank but the first."""
-    batch_observers: dict[TrainingData, Callable[[Any], None]] = field(default_factory=dict)
-    """For `milepost check`: what to call with each batch of that data."""
+    note_batch: Callable[[Any], None]
+    """Is called with each batch that the training draws."""
 
     @property
     def parallel(self) -> str | None:
         if self.ranks.size == 1:
             return None
         return self.experiment.parallel or ("fsdp" if self.mesh_shape else "ddp")
+
+    @property
+    def numerics(self) -> tuple[object, ...]:
+        """The parameters that may change unasked, and may change which random numbers are drawn."""
+        return self.experiment.compile, self.experiment.deterministic, self.parallel
 
     @cached_property
     def mesh_shape(self) -> MeshShape:

@@ -21,7 +21,7 @@ from milepost.data.rng import RNG
 from milepost.errors import require, require_count
 from milepost.evaluation.scorer import GivenUp
 from milepost.experiment import ranking
-from milepost.experiment.config import run_record
+from milepost.experiment.config import provenance, run_record
 from milepost.experiment.context import entered
 from milepost.experiment.experiment import Experiment
 from milepost.experiment.trial import Trial, is_infeasible
@@ -33,11 +33,12 @@ from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.run.job_status import ending
 from milepost.run.mirrored_run import run_to_resume
+from milepost.runtime.allowances import Allowances
+from milepost.runtime.check_orders import stand_in_for
 from milepost.runtime.distributed import Ranks
 from milepost.storage import Place
 from milepost.tensors import modes, wrappers
 from milepost.trainer import setup, startup
-from milepost.trainer.duties.checks import Probe, Recorder
 from milepost.trainer.duties.reporting import Hook
 from milepost.trainer.loop import Loop
 from milepost.trainer.setup import TrainerContext
@@ -56,7 +57,8 @@ class Trainer:
         trial: The tuning trial to report to, which may stop the run.
         hooks: Functions that are called with each step's `StepResult`.
         listeners: As for a `Checkpointer`.
-        allow_change: The parameters that may differ from those that the run was trained with.
+        allow_change: What may differ from the run that is resumed: a parameter, or `"optimizer"`,
+            `"schedule"`, `"data"` or `"code"` for an edit that no parameter shows.
         take_over: Whether to close an idle writer of this process that has the directory.
 
     Raises:
@@ -76,6 +78,8 @@ class Trainer:
         take_over: bool = False,
     ) -> None:
         require(not callable(hooks), "hooks must be a list of functions.")
+        if stand_in := stand_in_for(run_dir):
+            run_dir, experiment = stand_in, provenance.kept_local(experiment)
         run = RunDirectory(run_dir)
         if take_over:
             take_over_from_idle(run.train)
@@ -106,10 +110,6 @@ class Trainer:
         cycle.watch.meet_ranks()
         ranks = cycle.resources.enter_context(closing(Ranks(shares=job.world_size)))
         self.experiment = experiment = setup.with_epoch_length(self.experiment, job, ranks)
-        own_trial = trial if ranks.is_rank_zero else None
-        self._context = TrainerContext(
-            experiment, job, ranks, cycle.stopwatch, allow_change, own_trial
-        )
         ranks.on_rank_zero(lambda: ranking.check_jobs(experiment, run, has_trial=bool(trial)))
         ranks.on_rank_zero(lambda: startup.refuse_misplaced_checkpoint(run, experiment))
         if experiment.mirror:
@@ -133,10 +133,12 @@ class Trainer:
         params_before = (
             startup.recorded_params(run) if experiment.mirror and ranks.is_rank_zero else {}
         )
+        allowances = Allowances.of(allow_change, experiment.exact, has_flags=True)
         cycle.open(
             self,
             every=None if experiment.save.epochs else experiment.save,
             log=experiment.log,
+            allowances=allowances,
             listeners=listeners,
             leave=self.close,
             keep=experiment.retention,
@@ -144,6 +146,16 @@ class Trainer:
             memory=experiment.save_memory,
             mirror=experiment.mirror,
             look_back=experiment.divergence.rollbacks * experiment.divergence.skip_steps,
+        )
+        own_trial = trial if ranks.is_rank_zero else None
+        self._context = TrainerContext(
+            experiment,
+            job,
+            ranks,
+            cycle.stopwatch,
+            allowances,
+            own_trial,
+            cycle.exactness.note_batch,
         )
         cycle.writer.checks_metric = False  # The scoring does, and it knows of stages.
         cycle.attempt.facts = {"steps": experiment.steps, "stages": len(experiment.stages)}
@@ -155,6 +167,7 @@ class Trainer:
             ranks.on_rank_zero(lambda: startup.begin_attempt(cycle, record, experiment))
             self._loop = Loop(self._context, cycle, hooks)
             with self._active("starting"):
+                self._loop.refuse_edited_code()
                 resumed = self._loop.restore()
                 step = self.step if resumed else None
                 ranks.on_rank_zero(lambda: startup.record_start(run, record, step))
@@ -363,18 +376,6 @@ class Trainer:
         trial = self._context.trial
         if trial and (state == "finished" or is_infeasible(error)):
             trial.report_done(state != "finished", reason)
-
-
-def train_with_probe(
-    experiment: Experiment, run_dir: Place, record: Recorder, *, until: int, kill_at: int | None
-) -> None:
-    """Trains up to step `until` for `milepost check`, with a `Probe` among the duties."""
-    trainer = Trainer(experiment, run_dir)
-    loop, probe = trainer._loop, Probe(trainer._context, trainer._cycle.writer, record, kill_at)
-    loop.add_probe(probe)
-    while trainer.step < until and not loop.is_over:
-        trainer.train(1)
-    trainer._shut_down(None)  # Without a last save, since nothing would read it.
 
 
 def _with_loss_named(metrics: dict[str, float], loss_name: str) -> dict[str, float]:

@@ -32,6 +32,8 @@ from milepost.tuning.study_plan import StudyPlan, plan_record
 
 if TYPE_CHECKING:
     from milepost.tuning.database import Database
+from milepost.errors import require
+from milepost.runtime.check_orders import orders
 
 logger = Logger(__name__)
 
@@ -55,6 +57,7 @@ class Study:
     """
 
     def __init__(self, plan: StudyPlan, directory: StudyDirectory, url: str | None = None) -> None:
+        require(not orders(), "A study can't be checked. Check its experiment instead.")
         self.plan, self.directory = plan, directory
         self._database = _open_database(url) if url is not None else None
         kind = self._database.kind if self._database else "journal"

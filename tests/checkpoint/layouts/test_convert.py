@@ -117,14 +117,15 @@ class OnPlateaus(Copy):
         return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
 
 
-def test_a_plateau_goes_on_from_the_rate_that_the_source_had_reached(tmp_path, caplog):
+def test_a_plateau_goes_on_from_the_rate_that_the_source_had_reached(tmp_path):
     convert(tmp_path)
     experiment = mp.Experiment(OnPlateaus(lr=0.001), 9, eval=mp.Evaluation(every_steps=3))
-    with mp.Trainer(experiment, tmp_path) as trainer:
+    with pytest.raises(mp.MismatchError, match="no state of ReduceLROnPlateau"):
+        mp.Trainer(experiment, tmp_path)
+    with mp.Trainer(experiment, tmp_path, allow_change=["code"]) as trainer:
         trainer.train()
         # The score at step 6 is its first, and that at step 9 is no better.
         assert trainer.optimizer.param_groups[0]["lr"] == pytest.approx(0.0001)
-    assert "no state of ReduceLROnPlateau, which starts afresh" in caplog.text
 
 
 def test_a_trainer_does_not_pass_over_one_that_was_converted_into_the_runs_own_folder(tmp_path):

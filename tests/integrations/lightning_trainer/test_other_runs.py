@@ -39,7 +39,7 @@ def from_seed(seed):
     "change, said",
     [
         ({"module": lambda: with_dropout(0.5)}, "digest of its layers"),
-        ({"data": lambda: loader(batch_size=8)}, "had 4 batches and has 2"),
+        ({"data": lambda: loader(batch_size=8)}, "batch size was 4 and is 8"),
         ({"limit_train_batches": 3}, "had 4 batches and has 3"),
         ({"accumulate_grad_batches": 2}, "accumulate_grad_batches was 1 and is 2"),
         ({"gradient_clip_val": 1.0}, "gradient_clip_val was None"),
@@ -47,7 +47,7 @@ def from_seed(seed):
 )
 def test_an_edited_script_is_refused(change, said, tmp_path):
     crash(tmp_path, 5)
-    with pytest.raises(mp.UsageError, match=said):
+    with pytest.raises((mp.UsageError, mp.MismatchError), match=said):
         fit(tmp_path, **change)
     assert steps(tmp_path)[-1] == 5
 
@@ -94,7 +94,7 @@ def test_stock_files_of_a_run_that_has_ended_or_of_several_are_not_taken_over(tm
 def test_the_same_ckpt_path_with_other_data_is_refused(tmp_path):
     base = fit(tmp_path / "base", max_epochs=1).checkpoint_callback.best_model_path
     fit(tmp_path / "tuned", ckpt_path=base)
-    with pytest.raises(mp.UsageError, match="other samples"):
+    with pytest.raises(mp.MismatchError, match="samples are other ones"):
         fit(tmp_path / "tuned", ckpt_path=base, data=steady)
 
 

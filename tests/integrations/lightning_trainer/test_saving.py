@@ -228,22 +228,22 @@ def with_a_rate_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "message", "name"),
     [
-        ({"module": lambda: Net(0.01)}, "lr was 0.05 and is 0.01"),
-        ({"data": lambda: DataLoader(Points(seed=3), 4)}, "other samples"),
-        ({"saving": {"filename": "fold2"}}, "filename"),
-        ({"module": lambda: [pl.seed_everything(1), Net()][1]}, "seed was 0 and is 1"),
-        ({"module": with_a_rate_of_its_own}, "optimizer 1's lr was 0.05 and is 0.2"),
+        ({"module": lambda: Net(0.01)}, "lr was 0.05 and is 0.01", "lr"),
+        ({"data": lambda: DataLoader(Points(seed=3), 4)}, "samples are other ones", "data"),
+        ({"saving": {"filename": "fold2"}}, "filename", "code"),
+        ({"module": lambda: [pl.seed_everything(1), Net()][1]}, "seed was 0 and is 1", "data"),
+        ({"module": with_a_rate_of_its_own}, "lr was 0.05 and is 0.2", "optimizer"),
     ],
 )
-def test_another_run_in_the_same_folder_is_refused_unless_asked_for(change, message, tmp_path):
+def test_another_run_in_the_same_folder_is_refused_unless_allowed(change, message, name, tmp_path):
     fit(tmp_path, max_epochs=1)
     saves = mp.checkpoints(tmp_path)
-    with pytest.raises(mp.UsageError, match=message):
-        fit(tmp_path, **change)
+    with pytest.raises(mp.MilepostError, match=rf'{message}.*allow_change=\["{name}"'):
+        fit(tmp_path, ckpt_path="last", **change)
     assert mp.checkpoints(tmp_path) == saves
-    assert fit(tmp_path, ckpt_path="last", **change).ckpt_path == str(saves[-1].path)
+    assert fit(tmp_path, allow_change=[name], **change).ckpt_path == str(saves[-1].path)
 
 
 def test_a_tuners_trials_leave_the_run_alone(tmp_path):

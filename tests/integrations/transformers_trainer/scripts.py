@@ -14,6 +14,8 @@ from milepost.integrations.transformers import Trainer
 from tests.support import Crash
 
 Stock = transformers.Trainer
+READS = []
+"""The indices that any `Tokens` has been asked for."""
 
 
 def tiny_model():
@@ -26,13 +28,13 @@ def tiny_model():
 class Tokens(torch.utils.data.Dataset):
     def __init__(self, length=22, *, augment=False, seed=0):
         self.rows = torch.randint(32, (length, 6), generator=torch.Generator().manual_seed(seed))
-        self.augment, self.read = augment, []
+        self.augment = augment
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, index):
-        self.read.append(index)
+        READS.append(index)
         row = self.rows[index]
         if self.augment:
             row = (row + random.randrange(3) + np.random.randint(3) + torch.randint(3, (6,))) % 32

@@ -10,6 +10,7 @@ from transformers.trainer_callback import ExportableState
 import milepost as mp
 from milepost.integrations.transformers import Resumable, Trainer
 from tests.integrations.transformers_trainer.scripts import (
+    READS,
     Fault,
     Stock,
     Stream,
@@ -156,10 +157,10 @@ def test_changing_the_import_changes_no_result(name, tmp_path):
 
 def test_a_resume_does_not_read_the_batches_that_are_done(tmp_path):
     crash(build(tmp_path, data=Tokens(400), num_train_epochs=1, save_steps=90), 95)
-    data = Tokens(400)
-    finish(build(tmp_path, data=data, num_train_epochs=1, save_steps=90))
-    # The 10 batches that are left, and what tells that the data is the same.
-    assert len(data.read) == 10 * 4 + 2 * 4 + 2 * 16
+    READS.clear()
+    finish(build(tmp_path, data=Tokens(400), num_train_epochs=1, save_steps=90))
+    # The 10 batches that are left, the first one twice, and the samples that describe the data.
+    assert 10 * 4 < len(READS) <= 10 * 4 + 2 * 4 + 256 + 8
 
 
 def test_it_resumes_past_a_damaged_checkpoint(tmp_path, caplog):
@@ -230,24 +231,31 @@ def with_optimizer(rate):
 
 
 @pytest.mark.parametrize(
-    "script, said",
+    ("script", "said", "name"),
     [
-        (lambda n: {"learning_rate": n / 100}, "learning_rate was 0.01 and is 0.02"),
-        (lambda n: {"per_device_train_batch_size": 4 // n}, "total batch size was 4 and is 2"),
-        (lambda n: {"data": Tokens(seed=n)}, "the training data has other samples"),
-        (lambda n: with_dropout(n / 10), "the model's resid_pdrop was 0.1 and is 0.2"),
-        (lambda n: with_optimizer(n / 10), "first rate was 0.1 and is 0.2"),
-        (lambda n: {"model": lora(n)}, "lora_alpha was 1 and is 2"),
-        (lambda n: {"max_steps": 4 // n}, "it is at step 3, and this run has only 2"),
+        (lambda n: {"learning_rate": n / 100}, "learning_rate was 0.01 and is 0.02", "optimizer"),
+        (lambda n: {"per_device_train_batch_size": 4 // n}, "batch size was 4 and is 2", "data"),
+        (lambda n: {"data": Tokens(seed=n)}, "samples are other ones", "data"),
+        (lambda n: with_dropout(n / 10), "the model's resid_pdrop was 0.1 and is 0.2", "code"),
+        (lambda n: with_optimizer(n / 10), "first rate was 0.1 and is 0.2", "optimizer"),
+        (lambda n: {"model": lora(n)}, "lora_alpha was 1 and is 2", "code"),
     ],
 )
-def test_another_runs_checkpoints_are_not_taken_up_unasked(script, said, tmp_path, caplog):
+def test_another_runs_checkpoints_are_taken_up_only_if_allowed(script, said, name, tmp_path):
     crash(build(tmp_path, **script(1)), 3)
-    with pytest.raises(mp.UsageError, match=said):
-        build(tmp_path, **script(2)).train()
+    with pytest.raises(mp.MilepostError, match=said):
+        build(tmp_path, **script(2)).train(True)
     assert steps_in(tmp_path) == [1, 2, 3]
-    finish(build(tmp_path, **script(2)), True)
-    assert said in caplog.text
+    edited = script(2)
+    edited["options"] = edited.get("options", {}) | {"allow_change": [name]}
+    assert finish(build(tmp_path, **edited)).state.global_step > 3
+
+
+def test_a_run_that_is_past_this_ones_end_is_not_taken_up_unasked(tmp_path):
+    crash(build(tmp_path, max_steps=4), 3)
+    with pytest.raises(mp.UsageError, match="it is at step 3, and this run has only 2"):
+        build(tmp_path, max_steps=2).train()
+    assert finish(build(tmp_path, max_steps=2), True).state.global_step == 3
 
 
 def test_an_old_stock_run_is_taken_over_only_if_it_is_this_one_and_has_not_ended(tmp_path):

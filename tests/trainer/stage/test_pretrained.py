@@ -80,7 +80,8 @@ def test_a_teacher_stays_in_evaluation_mode_through_stages_scores_and_resumes(tm
         train_until_crash(experiment, tmp_path / "resumed", step)
     train(experiment, tmp_path / "resumed")
     assert task.modes == {(True, False)}
-    assert differences(tmp_path / "straight", tmp_path / "resumed") == []
+    # Only the first run has seen the task's own record of the modes change.
+    assert differences(tmp_path / "straight", tmp_path / "resumed", [".implicit"]) == []
 
 
 def unmarked(dropout=0.5):

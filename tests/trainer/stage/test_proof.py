@@ -121,9 +121,10 @@ def test_a_sound_run_is_neither_warned_of_nor_changed(tmp_path, caplog, monkeypa
     assert caplog.messages == []
 
 
-def test_a_part_that_loses_its_state_on_the_way_is_warned_of(tmp_path, caplog):
-    train(mp.Experiment(Flawed(flaw="lossy"), 2), tmp_path)
-    assert "counter gives another state_dict" in caplog.text
+def test_a_part_that_loses_its_state_on_the_way_is_refused_unless_that_is_accepted(tmp_path):
+    with pytest.raises(mp.MismatchError, match="counter gives another state_dict"):
+        train(mp.Experiment(Flawed(flaw="lossy"), 2), tmp_path)
+    train(mp.Experiment(Flawed(flaw="lossy"), 2, exact=False), tmp_path)
 
 
 def test_an_optimizer_is_proved_once_it_has_its_state(tmp_path):

@@ -17,6 +17,7 @@ from milepost.checkpoint.load.restoration import Restoration
 from milepost.checkpoint.state import objects, parts
 from milepost.data.adoption import adopted
 from milepost.log import Logger
+from milepost.runtime.allowances import is_training, refuse_inexact
 
 logger = Logger(__name__)
 
@@ -31,6 +32,7 @@ class Deserializer:
     def __init__(self, restoration: Restoration, state: Mapping[str, Any]) -> None:
         self._restoration, self._tree = restoration, restoration.tree
         self._unsearched: list[Any] = [state]
+        self._is_restore = bool(state)
         self._classes: dict[tuple[str, str], type | None] = {}
         self._missed: set[str] = set()
         self._imported: dict[str, list[type]] = {}
@@ -116,11 +118,14 @@ class Deserializer:
             if kind == "object":
                 self._restoration.misfit(f"it holds a {name}, whose class isn't imported here")
                 return
-            logger.inexact(
-                "%s holds a %s, which comes back as plain data since its class isn't imported. "
-                "Import it before restoring.",
-                *(self._tree.source, name),
+            message = (
+                f"{self._tree.source} holds a {name}, which comes back as plain data since its "
+                "class isn't imported. Import it before restoring."
             )
+            if self._is_restore and is_training():
+                refuse_inexact(message)
+            else:
+                logger.notice("%s", message)
 
 
 def is_of(note: Note, value: Any) -> bool:

@@ -52,7 +52,7 @@ _HANDLES = tuple(
         *("accelerate", "aiohttp", "botocore", "datasets", "fsspec", "h5py", "httpx", "matplotlib"),
         *("milepost", "mlflow", "pandas", "requests", "rich", "tensorboard", "tensorboardX"),
         *("torch.cuda", "torch.distributed", "torch.profiler", "torch.utils.tensorboard", "tqdm"),
-        *("transformers", "wandb"),
+        *("transformers", "wandb", "lightning", "pytorch_lightning"),
     )
 )
 """The packages whose objects stand for something outside the process, or hold no training state."""

@@ -19,13 +19,14 @@ from milepost.launch import cores, spawning
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory
 from milepost.run.reading.run_status import summarise_run
+from milepost.runtime.check_orders import stand_in_for
 from milepost.runtime.signals import exiting_on_signals
 
 
 def run(options: argparse.Namespace) -> None:
     """Trains with the sidecars beside it, each job in its own process, and prints a summary."""
     with exiting_on_signals(), ExitStack() as stack:
-        directory = RunDirectory(options.run_dir)
+        directory = RunDirectory(stand_in_for(options.run_dir) or options.run_dir)
         if "torch" not in sys.modules:
             stack.enter_context(spawning.head_start(cores.likely_trainer_threads(directory)))
         experiment = experiment_to_train(options, directory)
@@ -45,7 +46,7 @@ def train(options: argparse.Namespace) -> None:
     """Trains in this process, which may be one of torchrun's ranks. Rank 0 prints a summary."""
     job_status.note_process_start()
     with exiting_on_signals():
-        directory = RunDirectory(options.run_dir)
+        directory = RunDirectory(stand_in_for(options.run_dir) or options.run_dir)
         experiment = experiment_to_train(options, directory)
         import torch
 
@@ -92,7 +93,7 @@ def check(options: argparse.Namespace) -> int:
     )
     with exiting_on_signals(), without_evaluation_lines():
         from milepost.check.command import check_command, training_forbidden
-        from milepost.check.verdict import check_experiment
+        from milepost.check.experiment_check import check_experiment
 
         if options.program:
             require(not options.overrides, "Put the command's own flags after --.")

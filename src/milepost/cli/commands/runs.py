@@ -22,6 +22,8 @@ from milepost.storage import Location, locate
 
 logger = Logger(__name__)
 
+_MOST_SKIPPED = 100_000
+
 
 def eval(options: argparse.Namespace) -> None:
     """Scores the run's checkpoints as they appear, as the job `eval_<split>`."""
@@ -116,13 +118,14 @@ def fork(options: argparse.Namespace) -> None:
     """Makes a new run from one of this run's checkpoints, and prints the command that starts it."""
     old, new = RunDirectory(options.run_dir), RunDirectory(options.new_run_dir)
     which, here = _parse_checkpoint(options.checkpoint), os.getcwd()
+    skipped = _parse_steps(options.skip) if options.skip else range(0)
     if DirectoryView(old.root).steps():
         return _fork_plain(options, which)
     with exiting_on_signals():
         experiment = experiment_of_run(options, old)
         from milepost.launch import forking
 
-        made = forking.fork(experiment, old, new, which)
+        made = forking.fork(experiment, old, new, which, skipped)
     command = command_line("milepost", "run", experiment_name(new), new.argument)
     # The experiment's relative paths hold where it was trained.
     if (there := os.getcwd()) != here:
@@ -140,6 +143,11 @@ def _fork_plain(options: argparse.Namespace, which: str | int | Location) -> Non
     old, new = (RunDirectory(p, is_plain=True) for p in (options.run_dir, options.new_run_dir))
     check_spelling(options)
     require(
+        not options.skip,
+        f"{old} isn't an experiment's run, so only its script knows its data. Fork it as it is, "
+        "and have the script call loader.skip(batches) at that step.",
+    )
+    require(
         not (options.overrides or options.params or options.experiment),
         f"{old} isn't an experiment's run, so it has no parameters to override. Fork it as it is, "
         "and make the change in the script.",
@@ -150,6 +158,15 @@ def _fork_plain(options: argparse.Namespace, which: str | int | Location) -> Non
         made = forking.fork_plain(old, new, which)
     said = one_line(f"{new} continues from step {made.step} of {old}.", 3000)
     print(f"{said} Run the script with that directory, and with no mirror or a new one.")
+
+
+def _parse_steps(word: str) -> range:
+    """Reads the value of `--skip`: a step, or the first and the last with a dash between."""
+    found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
+    steps = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+    require(steps, f"--skip must be a step, or steps like 450-470, not {word!r:.40}.")
+    require(len(steps) <= _MOST_SKIPPED, f"--skip takes at most {_MOST_SKIPPED:,} steps.")
+    return steps
 
 
 def _parse_checkpoint(word: str) -> str | int | Location:

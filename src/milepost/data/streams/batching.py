@@ -15,13 +15,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from milepost.data import rng
-from milepost.data.batches import first_examples
+from milepost.data.batches import first_examples, is_for_training
 from milepost.data.fetching import unchanged
 from milepost.data.generators import OwnGenerators
 from milepost.data.streams.dividing import Divider
 from milepost.data.streams.kinds import kind_of, require_stream
 from milepost.data.streams.packing import pack, unpack
 from milepost.data.streams.reading import (
+    Chunk,
     Landmarks,
     ReadSettings,
     next_partition,
@@ -32,6 +33,7 @@ from milepost.data.streams.sharding import Share, StreamPosition
 from milepost.errors import require
 from milepost.log import Logger
 from milepost.runtime import distributed
+from milepost.runtime.allowances import DATA, refuse_inexact
 
 logger = Logger(__name__)
 
@@ -48,6 +50,23 @@ class StreamBatch(NamedTuple):
     """It is None once the epoch has ended for all ranks."""
     total: int = 0
     """The examples of all ranks."""
+
+
+@dataclasses.dataclass
+class _Findings:
+    """What this rank's chunks have shown in one epoch."""
+
+    landmarks: Landmarks = dataclasses.field(default_factory=dict)
+    fault: str = ""
+    """Why a resume can't be exact, until all ranks have heard of it."""
+
+    def add(self, chunk: Chunk) -> None:
+        self.landmarks |= chunk.landmarks
+        if chunk.is_astray:
+            self.fault = (
+                "The stream gives other samples than before the resume. It has changed, or has "
+                "randomness or state that no seed controls."
+            )
 
 
 class _BatchQueue:
@@ -108,7 +127,7 @@ class StreamBatches:
         self._buffer, self._workers = buffer, workers
         self._drop_last, self._seed_samples = drop_last, seed_samples
         self._divider = Divider(self._kind, workers, divided)
-        self._has_reported_tail = False
+        self._has_reported_tail = self._has_reported_chance = False
 
     def generator_origins(self) -> dict[str, Any]:
         """Returns where the stream's and the collate function's own generators began, if any."""
@@ -146,11 +165,14 @@ class StreamBatches:
         position: StreamPosition | None,
         ranks: distributed.Ranks,
         limit: int | None,
+        *,
+        must_resume: bool,
     ) -> Iterator[StreamBatch]:
         """Yields an epoch's batches after `position`, or all of them if that is None.
 
         With a `limit`, it ends after that many samples. All `ranks` must draw in step. A rank that
-        has run out gets another's batch as a stand-in, with 0 examples.
+        has run out gets another's batch as a stand-in, with 0 examples. With `must_resume`, all
+        ranks raise MismatchError if one finds that a resume isn't exact, or couldn't be.
         """
         require(
             share.batch_size >= share.total,
@@ -162,7 +184,13 @@ class StreamBatches:
             position is None,
             position or self._divider.first_position(settings, share, ranks),
         )
-        seen: Landmarks = {}
+        seen = _Findings()
+        is_chancy = self._divider.is_repeatable is False and not self._has_reported_chance
+        if is_chancy and must_resume and is_for_training():
+            seen.fault = (
+                "The stream begins differently each time, so it can't be resumed exactly. Have it "
+                "draw from the global generators, or give its own a seed."
+            )
         batches = _BatchQueue(self._own_batches(settings, position, seen), ranks)
         coming, tail = batches.take(), 0
         if self._drop_last:
@@ -171,7 +199,12 @@ class StreamBatches:
             # The next batch is read early, since the ranks must know whether this is the last.
             drawn, coming = coming or StreamBatch(None, 0, position), batches.take()
             position = drawn.position or position
-            counts, continues, some_lack = self._agree(ranks, drawn.examples, coming is not None)
+            counts, continues, some_lack, has_fault = self._agree(
+                ranks, drawn.examples, coming is not None, must_resume and bool(seen.fault)
+            )
+            if has_fault:
+                refuse_inexact(max(ranks.exchange(seen.fault)), DATA)
+                seen.fault, self._has_reported_chance = "", True
             if self._drop_last and continues and some_lack:
                 coming = batches.even_out(coming, position)
                 continues = coming is not None
@@ -198,33 +231,33 @@ class StreamBatches:
                 limit -= (total := min(total, limit))
             is_last = not continues or limit == 0
             if is_last or number.bit_count() == 1:
-                self._divider.compare(seen, position, ranks)
+                self._divider.compare(seen.landmarks, position, ranks)
             yield StreamBatch(batch, examples, None if is_last else position, total)
             if is_last:
                 return
 
     def _agree(
-        self, ranks: distributed.Ranks, examples: int, has_more: bool
-    ) -> tuple[list[int], bool, bool]:
-        """Returns each share's examples, and whether some have, and some lack, a next batch."""
+        self, ranks: distributed.Ranks, examples: int, has_more: bool, has_fault: bool
+    ) -> tuple[list[int], bool, bool, bool]:
+        """Returns each share's examples, and whether any has a next batch, none, or a fault."""
         news = [0] * (ranks.size // ranks.peers)
         news[ranks.rank // ranks.peers] = examples
-        *counts, some_have, some_lack = ranks.largest([*news, has_more, not has_more])
-        return list(map(int, counts)), bool(some_have), bool(some_lack)
+        *counts, have, lack, fault = ranks.largest([*news, has_more, not has_more, has_fault])
+        return list(map(int, counts)), bool(have), bool(lack), bool(fault)
 
     def _settings(self, epoch: int, seed: int, size: int) -> ReadSettings:
         return ReadSettings(self._kind, epoch, seed, self._seed_samples, size, unchanged)
 
     def _own_batches(
-        self, settings: ReadSettings, position: StreamPosition, seen: Landmarks
+        self, settings: ReadSettings, position: StreamPosition, seen: _Findings
     ) -> Iterator[StreamBatch]:
-        """Yields this rank's batches, and adds the landmarks that it passes to `seen`."""
+        """Yields this rank's batches, and adds what their chunks show to `seen`."""
         is_buffered = bool(self._buffer or position.buffer or position.is_merged)
         batches = (self._shuffled if is_buffered else self._in_order)(settings, position, seen)
         return (x for x in batches if x.examples == settings.size or not self._drop_last)
 
     def _in_order(
-        self, settings: ReadSettings, position: StreamPosition, seen: Landmarks
+        self, settings: ReadSettings, position: StreamPosition, seen: _Findings
     ) -> Iterator[StreamBatch]:
         partitions = dict(enumerate(position.partitions))
         settings = dataclasses.replace(settings, finish=self._collate)
@@ -232,13 +265,13 @@ class StreamBatches:
         while partitions:
             number = next_partition(partitions)
             note_progress(partitions, number, chunk := next(sources[number]))
-            seen |= chunk.landmarks
+            seen.add(chunk)
             if chunk.samples:
                 after = position._replace(partitions=tuple(partitions.values()))
                 yield StreamBatch(chunk.content, chunk.samples, after)
 
     def _shuffled(
-        self, settings: ReadSettings, position: StreamPosition, seen: Landmarks
+        self, settings: ReadSettings, position: StreamPosition, seen: _Findings
     ) -> Iterator[StreamBatch]:
         partitions, buffer = dict(enumerate(position.partitions)), list(position.buffer)
         sources = start_readers(
@@ -248,7 +281,7 @@ class StreamBatches:
             while partitions and len(buffer) < self._buffer + settings.size:
                 number = next_partition(partitions)
                 note_progress(partitions, number, chunk := next(sources[number]))
-                seen |= chunk.landmarks
+                seen.add(chunk)
                 buffer += chunk.content or []
             if not buffer:
                 return

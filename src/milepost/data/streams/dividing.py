@@ -26,6 +26,7 @@ from milepost.data.streams.sharding import (
 from milepost.errors import UsageError, require
 from milepost.log import Logger
 from milepost.runtime import distributed
+from milepost.runtime.allowances import DATA, refuse_inexact
 
 logger = Logger(__name__)
 
@@ -43,7 +44,7 @@ class Divider:
 
     def __init__(self, kind: Stream, workers: int, divided: bool | None) -> None:
         self._kind, self._workers, self._divided = kind, workers, divided
-        self._is_repeatable: bool | None = None
+        self.is_repeatable: bool | None = None
         """Whether the stream begins alike each time. None until that has mattered."""
         self._is_first_epoch, self._has_advised = True, False
 
@@ -90,8 +91,8 @@ class Divider:
         """Confirms a position that was made from another number of ranks.
 
         Where the user divides the stream, now or then, each partition is read under the identity
-        that it began with. If that doesn't give its samples again, the result is None, with a
-        warning, and the epoch begins again.
+        that it began with. If that doesn't give its samples again, the epoch has to begin again.
+        The result is then None if that is allowed, and else MismatchError is raised.
         """
         is_found = True
         if self._is_divided(settings, position.share[1], ranks):
@@ -99,12 +100,12 @@ class Divider:
             position, is_found = position._replace(partitions=partitions), bool(position.identity)
         posed = (each for each in position.partitions if each.posed)
         if not all(ranks.exchange(is_found and all(_is_found(settings, each) for each in posed))):
-            if ranks.is_rank_zero:
-                logger.inexact(
-                    "The stream divides itself between the ranks in a way that others can't take "
-                    "over, so the epoch begins again, and repeats the samples that it gave. Give "
-                    "the Loader the whole stream to avoid that."
-                )
+            refuse_inexact(
+                "The stream divides itself between the ranks in a way that others can't take over, "
+                "so the epoch has to begin again, and repeat the samples that it gave. Resume on "
+                "as many ranks as before, and in a new run give the Loader the whole stream.",
+                DATA,
+            )
             return None
         if ranks.is_rank_zero:
             logger.info("On these ranks, the stream's remaining samples come in another order.")
@@ -165,21 +166,19 @@ class Divider:
         return True
 
     def _repeats(self, settings: ReadSettings) -> bool:
-        if self._is_repeatable is None:
+        if self.is_repeatable is None:
             whole = self._whole(settings)
             first = _opening(settings, whole)
             # By now the library has been imported, even if the stream's __iter__ does that.
             with datasets_library.noting_passes() as opened:
-                self._is_repeatable = first == _opening(settings, whole)
+                self.is_repeatable = first == _opening(settings, whole)
             for inner in opened if self._kind.may_ask_for_its_worker else ():
                 self._kind.allow_for(inner)
-            if not self._is_repeatable:
-                logger.inexact(
-                    "The stream begins differently each time, so it can't be resumed exactly, and "
-                    "only one worker reads each shard. Have it draw from the global generators, or "
-                    "give its own a seed."
+            if not self.is_repeatable:
+                logger.notice(
+                    "The stream begins differently each time, so only one worker reads each shard."
                 )
-        return self._is_repeatable
+        return self.is_repeatable
 
     def _whole(self, settings: ReadSettings) -> Partition:
         is_told = self._workers and self._kind.may_ask_for_its_worker and self._kind.shards == 1

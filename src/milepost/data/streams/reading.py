@@ -64,6 +64,8 @@ class Chunk(NamedTuple):
     partition: Partition | None
     """The partition after these samples, or None at its end."""
     landmarks: Landmarks
+    is_astray: bool = False
+    """Set in the first chunk after a resume that hasn't found the saved position again."""
 
 
 class Cursor:
@@ -76,7 +78,7 @@ class Cursor:
     def __init__(self, settings: ReadSettings, partition: Partition) -> None:
         self._settings, self._kind, self._partition = settings, settings.kind, partition
         self._stream: Any = None
-        self._draws = ""
+        self._draws, self._is_astray = "", False
         self._shared = self._kind.shared()
         self._states = list(map(generators.state_of, self._shared))
         """This cursor's states of the generators that other cursors, and the loop, may use too."""
@@ -107,8 +109,9 @@ class Cursor:
             seed = rng.derive(self._partition.seed, self._partition.cuts, self._read)
             rng.seed_host(seed)
             content = settings.finish(samples, seed) if samples else None
+        is_astray, self._is_astray = self._is_astray, False
         if self._sample is _END:
-            return Chunk(content, len(samples), None, landmarks)
+            return Chunk(content, len(samples), None, landmarks, is_astray)
         early = [(number, mark) for (_, number), mark in landmarks.items() if number <= _EARLY]
         self._partition = self._partition._replace(
             early=max(early, default=self._partition.early),
@@ -119,7 +122,7 @@ class Cursor:
             drew_at=self._drew_at,
             draws=self._draws,
         )
-        return Chunk(content, len(samples), self._partition, landmarks)
+        return Chunk(content, len(samples), self._partition, landmarks, is_astray)
 
     def _find_position(self) -> None:
         """Seeks by the stream's state if that leads to the right sample, and else reads again."""
@@ -146,12 +149,7 @@ class Cursor:
             )
             while self._sample is not _END and self._read < partition.read:
                 self._advance()
-        if self._upcoming() != partition.upcoming:
-            logger.inexact(
-                "The stream (a %s) gives other samples than before, so this resume is not exact. "
-                "It has changed, or has randomness or state that no seed controls.",
-                name,
-            )
+        self._is_astray = self._upcoming() != partition.upcoming
 
     def _open(self, *, at_saved_state: bool = False) -> None:
         partition = self._partition

@@ -14,9 +14,7 @@ import numpy as np
 import torch
 
 from milepost.errors import MismatchError
-from milepost.log import Logger
-
-logger = Logger(__name__)
+from milepost.runtime.allowances import DATA, refuse_inexact
 
 _EVEN_ENOUGH = 8
 """With this many shards for each reader, one shard more or less makes little difference."""
@@ -187,8 +185,9 @@ def position_on_rank(
     """Works out this rank's position from the saved ones, which may be of other ranks.
 
     `own` is the saved position that this rank was given. `saved_by` returns that of any share, and
-    is None where only `own` can be had. The result is None, with a warning, where the epoch has to
-    begin again. Raises MismatchError if `own` is another rank's and the right one can't be had.
+    is None where only `own` can be had. Where the epoch has to begin again, the result is None if
+    that is allowed. Raises MismatchError if it isn't, or if `own` is another rank's and the right
+    one can't be had.
     """
     before, now = tuple(own["share"]), (share.number, share.total)
     if before == now:
@@ -205,11 +204,10 @@ def position_on_rank(
         why = "Each rank had a stream of its own"
         if saved_by is None:
             why = "Each rank has loaded just one of the saved positions"
-        if share.number == 0:
-            logger.inexact(
-                "%s %s, so the epoch begins again, and repeats the samples that it gave.",
-                *(change, why),
-            )
+        refuse_inexact(
+            f"{change} {why}, so the epoch has to begin again, and repeat its samples.",
+            DATA,
+        )
         return None
     partitions: list[Partition] = []
     buffer: list[bytes] = []

@@ -13,10 +13,8 @@ from typing import Any
 from milepost.errors import UsageError, command_line, first_few, require, suggest
 from milepost.experiment.config import params
 from milepost.experiment.experiment import FREE_PARAMETERS
+from milepost.runtime import allowances
 from milepost.scrubbing import comparable
-
-OPTIMIZER = "optimizer"
-"""What `allow_change` calls optimizer settings that no parameter accounts for."""
 
 LENGTH = ("steps", "epochs")
 """The parameters that say how long a run is. It may always be made longer."""
@@ -70,11 +68,11 @@ def describe(key: str, old: Any, new: Any) -> str:
 
 
 def check_allowances(allowed: Collection[str], known: Collection[str]) -> None:
-    """Raises UsageError for a name in `allowed` that is no `known` key or group."""
+    """Raises UsageError for a name in `allowed` that is no `known` key, group or kind."""
     require(not isinstance(allowed, str), f"allow_change must be like [{allowed!r}].")
     for key in allowed:
         require(
-            key == OPTIMIZER or any(is_under(other, [key]) for other in known),
+            key in allowances.KINDS or any(is_under(other, [key]) for other in known),
             f"There is no parameter {key} to allow a change of.{suggest(key, known)}",
         )
 

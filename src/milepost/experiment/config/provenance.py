@@ -7,11 +7,13 @@ an experiment through `with_overrides`, which keeps that up to date.
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import xxhash
@@ -21,6 +23,7 @@ from milepost.experiment.config import blueprint, params, secrets
 from milepost.experiment.config.blueprint import NotImportableError, ObjectBuilder
 from milepost.experiment.config.overrides import override
 from milepost.experiment.experiment import Experiment, SummedSteps
+from milepost.runtime.callers import is_users_module
 from milepost.scrubbing import remember
 from milepost.storage import locate
 
@@ -138,17 +141,40 @@ def origin_of(experiment: Experiment) -> Origin | NotImportableError:
         return reason
 
 
+def kept_local(experiment: Experiment) -> Experiment:
+    """Returns the experiment with no mirror and no trackers, for `milepost check`."""
+    return with_overrides(experiment, {"mirror": None, "log.to": []})
+
+
 def source_hash(experiment: Experiment) -> str:
-    """Returns a hash of the files that define the experiment and its tasks."""
-    tasks = experiment.all_tasks
-    paths = {getattr(sys.modules.get(type(task).__module__), "__file__", None) for task in tasks}
+    """Returns a hash of the experiment's file, and of the user's modules that its tasks rely on."""
+    classes = {cls for task in experiment.all_tasks for cls in type(task).__mro__}
+    paths = {getattr(module, "__file__", None) for module in _modules_behind(classes)}
     if experiment.origin:
         paths.add(experiment.origin.source.get("code", {}).get("file"))
     hashes = set()
     for path in filter(None, paths):
         with suppress(OSError):
             hashes.add(xxhash.xxh3_64_hexdigest(locate(path).read()))
+    for cls in classes:  # A notebook has no file.
+        if cls.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__"):
+            codes = (member.__code__ for member in vars(cls).values() if inspect.isfunction(member))
+            hashes |= {repr((code.co_code, code.co_names, code.co_consts)) for code in codes}
     return xxhash.xxh3_64_hexdigest(" ".join(sorted(hashes)).encode())
+
+
+def _modules_behind(classes: Iterable[type]) -> list[ModuleType]:
+    """The user's modules that define these classes, and those from which they import."""
+    found: dict[str, ModuleType] = {}
+    for name in (names := [cls.__module__ for cls in classes]):
+        if name in sys.modules and name not in found and is_users_module(name):
+            found[name] = module = sys.modules[name]
+            for value in list(vars(module).values()):
+                if inspect.isfunction(value) or inspect.isclass(value):
+                    names.append(str(value.__module__))
+                elif inspect.ismodule(value) and not hasattr(module, "__path__"):
+                    names.append(value.__name__)  # A package also has whatever others import.
+    return list(found.values())
 
 
 def _overrides_suffice(before: Experiment, changes: dict[str, Any], wanted: dict[str, Any]) -> bool:

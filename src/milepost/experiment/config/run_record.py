@@ -242,7 +242,7 @@ def load_experiment(run: RunDirectory, name: str | None = None) -> Experiment:
     except UsageError as error:
         raise UsageError(f"{error} If the run's code has moved, pass --experiment.") from None
     if provenance.source_hash(experiment) != record["source_hash"]:
-        logger.inexact("The experiment's code has changed since %s was last trained.", run)
+        logger.notice("The experiment's code has changed since %s was last trained.", run)
     return experiment
 
 

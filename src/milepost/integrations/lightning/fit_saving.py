@@ -6,6 +6,7 @@ its turn. Here such a call only names the step, and the save follows once the st
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
 from difflib import get_close_matches
 from typing import Any
@@ -15,8 +16,8 @@ import torch
 
 import milepost as mp
 from milepost.device import cuda
-from milepost.integrations.common import Options, pin_and_save, require_logged
-from milepost.integrations.lightning import file_names, internals
+from milepost.integrations.common import Options, pin_and_save, require_logged, users_own
+from milepost.integrations.lightning import file_names, internals, resume_plan
 from milepost.integrations.lightning.state import contents, position
 from milepost.lifecycle.life_cycle import numbers_in
 
@@ -45,6 +46,25 @@ class FitSaving:
         self.validation_keys: set[str] = set()
         """The metrics that stay in `callback_metrics`, but are of one step's weights alone."""
         self._before_validation: dict[str, Any] = {}
+
+    def note_build(self) -> None:
+        """Records the optimizers and schedules as they are built. A finder picks rates anew."""
+        trainer = self._trainer
+        length = *resume_plan.limits_of(trainer), trainer.world_size
+        is_as_built = not resume_plan.has_finder(trainer)
+        self.cycle.exactness.note_build(self._followed_parts(), length, is_as_built=is_as_built)
+
+    def follow(self) -> None:
+        """Follows the module, the loaders and the user's callbacks, as they are by now."""
+        trainer, exactness = self._trainer, self.cycle.exactness
+        others = users_own([trainer.datamodule, *internals.callbacks_of(trainer)])
+        exactness.follow(self._followed_parts(), self.loaders(), others, may_accumulate=False)
+        exactness.batches_left = self._batches_left
+
+    def loaders(self) -> dict[str, Any]:
+        """Returns the training's loaders by name."""
+        found = internals.training_loaders(self._trainer).flattened
+        return {f"data.{number}" if number else "data": one for number, one in enumerate(found)}
 
     def start(self, stack: ExitStack) -> None:
         """Begins the training, once all is restored. `stack` undoes what this sets up."""
@@ -170,6 +190,15 @@ class FitSaving:
         metrics = self._training_metrics() | (scores if validated == step else {})
         pin_and_save(self.cycle, self.names.steps.values(), step, state, numbers_in(metrics))
         self._has_unsaved_work, self._hook.is_copying = False, self._options.overlap != "none"
+
+    def _followed_parts(self) -> dict[str, Any]:
+        schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+        return contents.live_parts(self._trainer) | {"schedule": schedulers, "rng": mp.RNG()}
+
+    def _batches_left(self) -> int | None:
+        batches = self._trainer.num_training_batches
+        done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        return int(batches - done) if math.isfinite(batches) else None
 
     def _training_metrics(self) -> dict[str, Any]:
         metrics = self._trainer.callback_metrics

@@ -19,9 +19,7 @@ from milepost.integrations.lightning import file_names, internals, resume_plan
 from milepost.integrations.lightning.fit_saving import FitSaving
 from milepost.integrations.lightning.state import contents, position
 from milepost.integrations.lightning.state.loaders import Unopened
-from milepost.lifecycle.identity import changes
 from milepost.log import Logger
-from milepost.tensors.sketches import is_other_data
 
 logger = Logger(__name__)
 
@@ -112,13 +110,16 @@ class Fitting:
                 if state := self._record["savers"].get(saver.state_key):
                     internals.restore_saver_state(saver, state)
         if self._saving:
-            self._saving.record |= self._check_setup()
+            self._saving.record |= self._check_setup(self._saving)
             self._saving.validation_keys.update(self._record.get("validation_keys", ()))
             if self._plan.set_aside_after is not None:  # Only now is ckpt_path known to fit.
                 self._saving.cycle.go_back(self._plan.set_aside_after)
             self._saving.start(self._stack)
         self._position.note_start()
         stock()
+        if self._saving:  # What the hooks have just set up belongs to this process.
+            self._saving.follow()
+            self._saving.cycle.exactness.begin_steps(None)
         if saved:
             # The rates are read after this hook, since scripts set a new one in it.
             self._revert_hook("on_train_start", self._rates())
@@ -142,6 +143,8 @@ class Fitting:
         progress = trainer.fit_loop.epoch_loop.batch_progress
         fetcher.setup(CombinedLoader(range(0)))
         stock(fetcher)
+        if self._saving and position.reloads(trainer):
+            self._saving.follow()
         if self._saved:
             self._restore_position()
         elif not internals.has_used_all_batches(trainer):
@@ -223,32 +226,46 @@ class Fitting:
 
     def _restore_position(self) -> None:
         saved, self._saved = self._saved, {}
+        if self._saving:
+            self._restore_hidden_parts(self._saving)
         if saved["gradients"] and self._restoration:
             module, checkpoint = self._trainer.lightning_module, self._restoration.checkpoint
             position.restore_gradients(module, checkpoint, saved["gradients"])
         self._position.restore(saved)
 
-    def _check_setup(self) -> dict[str, Any]:
+    def _check_setup(self, saving: FitSaving) -> dict[str, Any]:
         """Refuses to take another run for this one, by what is known only once all is set up."""
-        trainer, record = self._trainer, self._record
-        tracked = self._position.loaders.of(internals.training_loaders(trainer))
+        trainer, cycle, plan = self._trainer, saving.cycle, self._plan
         has_state = is_overridden("load_state_dict", trainer.datamodule)
-        may_change = position.reloads(trainer) or has_state
-        data = [] if may_change else [loader.sketch_data() for loader in tracked]
-        optimizers = resume_plan.optimizers_of(trainer)
+        may_change = position.reloads(trainer) or has_state or resume_plan.has_finder(trainer)
+        cycle.exactness.note_data({} if may_change else saving.loaders())
+        if self._saved:
+            cycle.ranks.together(lambda: self._hidden_parts(saving))
         # Batches of another size would make the saved position another place in the data.
-        batches = (
-            None if may_change or resume_plan.has_finder(trainer) else trainer.num_training_batches
-        )
-        if self._saved and not self._plan.is_asked_for:
-            differences = changes(record["optimizers"], optimizers)
-            # Ranks may each have their own share of the data.
-            if self._saved["size"][0] == trainer.world_size:
-                is_other = any(map(is_other_data, record["data"], data))
-                if trainer.strategy.reduce_boolean_decision(is_other, all=False):
-                    differences.append("the training data has other samples")
-                counts = trainer.strategy.broadcast((record["batches"], batches))
-                if all(counts) and counts[0] != counts[1]:
-                    differences.append(f"an epoch had {counts[0]} batches and has {counts[1]}")
-            resume_plan.refuse_other_run(trainer.ckpt_path, differences)
-        return {"data": data, "optimizers": optimizers, "batches": batches}
+        batches = None if may_change else trainer.num_training_batches
+        if self._saved and self._saved["size"][0] == trainer.world_size:
+            then, now = trainer.strategy.broadcast((self._record["batches"], batches))
+            if then and now and then != now:
+                change = {"an epoch's batches": f"an epoch had {then} batches and has {now}"}
+                allowances = plan.allowances or cycle.exactness.allowances
+                plan.allowances = resume_plan.refuse_unallowed(
+                    trainer.ckpt_path, change, allowances
+                )
+        if plan.allowances:
+            cycle.resources.enter_context(plan.allowances.in_force())
+        return {"batches": batches}
+
+    def _hidden_parts(self, saving: FitSaving) -> dict[str, Any]:
+        """Raises MismatchError if the optimizers, the schedules or the data have been edited."""
+        assert self._restoration
+        checkpoint, exactness = self._restoration.checkpoint, saving.cycle.exactness
+        return exactness.state_to_restore(checkpoint, {}, self._plan.allowances)
+
+    def _restore_hidden_parts(self, saving: FitSaving) -> None:
+        assert self._restoration
+        checkpoint, exactness = self._restoration.checkpoint, saving.cycle.exactness
+        if hidden := self._hidden_parts(saving):
+            checkpoint.restore(hidden)
+        has_changes = bool(self._plan.allowances)
+        exactness.finish_resume(checkpoint, rebuilds=bool(self._plan.changes))
+        exactness.begin_steps(checkpoint, has_changes=has_changes)

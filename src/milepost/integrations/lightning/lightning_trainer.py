@@ -9,18 +9,20 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from milepost.integrations.common import Options
 from milepost.integrations.lightning import dirpath, file_names, internals, refusals, resume_plan
 from milepost.integrations.lightning.session import PluginState, Session
 from milepost.integrations.lightning.state import contents, hyperparameters
+from milepost.runtime.check_orders import orders
 
 
 class Resumable(internals.RunWrapper):
     """Gives a Lightning Trainer Milepost's checkpoints. Put it first among the bases.
 
-    It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log` and
-    `stall_timeout`.
+    It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log`,
+    `stall_timeout`, `allow_change` and `exact`.
     """
 
     def __init__(self: Any, *args: Any, **keywords: Any) -> None:
@@ -28,6 +30,8 @@ class Resumable(internals.RunWrapper):
         refusals.check_package(self)
         refusals.check_strategy(keywords.get("strategy", "auto"))
         super().__init__(*args, **keywords)
+        if orders() and self.loggers:
+            self.loggers = [DummyLogger()]
         refusals.check_strategy(self.strategy)
         internals.check_internals(self)
         self._milepost = PluginState(options)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import lightning.pytorch as pl
-import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 
 import milepost as mp
@@ -19,11 +18,16 @@ from milepost.integrations.lightning.state import contents, hyperparameters
 from milepost.lifecycle import identity
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
+from milepost.runtime.allowances import Allowances
 from milepost.scrubbing import comparable
 
 logger = Logger(__name__)
 
 _FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "precision", "overfit_batches")
+_NEW_RUN = (
+    "For a new run, give ModelCheckpoint a new dirpath, and any mirror a new place. If the script "
+    "draws any of this at random, it needs seed_everything."
+)
 
 
 @dataclass
@@ -42,6 +46,10 @@ class ResumePlan:
     """Whether it is the directory's newest checkpoint, so that the run simply resumes."""
     is_already_done: bool = False
     """Whether an earlier start got to a later call of `fit`, so that this one is over."""
+    changes: dict[str, str] = field(default_factory=dict)
+    """How the settings differ from those of the run that is resumed."""
+    allowances: Allowances | None = None
+    """What the resume may differ in, where those `changes` are allowed and explain more."""
 
 
 def settings_of(trainer: Any) -> dict[str, str]:
@@ -73,34 +81,17 @@ def has_finder(trainer: pl.Trainer) -> bool:
     return any(isinstance(callback, finders) for callback in internals.callbacks_of(trainer))
 
 
-def optimizers_of(trainer: pl.Trainer) -> dict[str, str]:
-    """What they were made with, which no restore changes. A finder picks a rate at each start."""
-    if has_finder(trainer):
-        return {}
-    settings = {}
-    for number, optimizer in enumerate(trainer.optimizers, 1):
-        given = {"class": type(optimizer), **optimizer.defaults}
-        for name in given.keys() & {"class", "lr", "weight_decay", "betas", "momentum"}:
-            if not isinstance(given[name], torch.Tensor):  # Schedulers write to those in place.
-                settings[f"optimizer {number}'s {name}"] = hyperparameters.describe(given[name])
-    return settings
-
-
-def refuse_other_run(path: object, differences: list[str]) -> None:
-    """Raises UsageError if there are any differences, and says what to do about it in Lightning."""
-    remedy = (
-        "For a new run, give ModelCheckpoint a new dirpath, and any mirror a new place. To resume "
-        'all the same, call fit(…, ckpt_path="last"). If the script draws any of this at random, '
-        "it needs seed_everything."
-    )
-    identity.refuse_other_run(path, differences, remedy)
+def refuse_unallowed(path: object, changes: dict[str, str], allowances: Allowances) -> Allowances:
+    """As `identity.refuse_unallowed`, with what to do about it in Lightning."""
+    return identity.refuse_unallowed(path, changes, allowances, _NEW_RUN)
 
 
 def refuse_second_model(trainer: pl.Trainer, places: list[str], weights: float) -> None:
     """Refuses a second model in one place, which would only get the first one's weights."""
     is_other = identity.began_otherwise(places, weights, limits_of(trainer))
     if trainer.strategy.reduce_boolean_decision(is_other, all=False):
-        refuse_other_run(places[0], ["this process has finished one there, from other weights"])
+        reason = "this process has finished one there, from other weights"
+        identity.refuse_other_run(places[0], [reason], _NEW_RUN)
 
 
 def refuse_other_stock_run(
@@ -108,7 +99,7 @@ def refuse_other_stock_run(
 ) -> None:
     """For a file that the user hasn't named. A stock script has always started afresh beside it."""
     saved = loaded.get(trainer.lightning_module.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    differences = hyperparameters.changes(hyperparameters.describe_each(saved), now)
+    differences = [*hyperparameters.changes(hyperparameters.describe_each(saved), now).values()]
     epochs = loaded["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
     limits = (trainer.max_epochs, epochs), (trainer.max_steps, loaded["global_step"])
     if any(limit is not None and 0 <= limit <= done for limit, done in limits):
@@ -172,7 +163,7 @@ def choose(
     """Decides what a fit starts from, given the `ckpt_path` that it was `asked` for.
 
     `newest` is the directory's newest intact checkpoint, and `earlier_fits` has the limits of each
-    fit that this trainer has finished. Raises UsageError if `newest` is of another run.
+    fit that this trainer has finished.
     """
     asked = _canonical(trainer, asked) if asked else None
     if newest is None or not contents.is_ours(newest):
@@ -196,11 +187,9 @@ def choose(
         return ResumePlan(names=ours.names)
     if number < len(finished) and finished[number] == limits_of(trainer):
         return ResumePlan(newest, is_already_done=True)
-    differences = hyperparameters.changes(record["settings"], settings)
-    if asked is None:
-        refuse_other_run(newest.path, differences)
+    ours.changes = hyperparameters.changes(record["settings"], settings)
     is_same_path = comparable(asked) == comparable(record["began_at"])
-    is_same_command = is_same_path and number == len(finished) and not differences
+    is_same_command = is_same_path and number == len(finished) and not ours.changes
     if asked in (None, "last") or is_same_command:
         return ours
     return _plan_as_asked(trainer, asked, directory, newest)

@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
 import milepost as mp
+from milepost.errors import require
 from milepost.integrations.common import Options
 from milepost.integrations.lightning import (
     dirpath,
@@ -26,6 +27,7 @@ from milepost.integrations.lightning.fit_saving import FitSaving
 from milepost.integrations.lightning.state import contents, loaders, position
 from milepost.lifecycle import identity
 from milepost.log import Logger
+from milepost.runtime.check_orders import orders, stand_in_for
 from milepost.scrubbing import without_secrets
 from milepost.tensors.sketches import sketch_weights
 
@@ -75,6 +77,10 @@ class Session(pl.Callback):
         savers, plugin = contents.savers_of(trainer), self._plugin
         if self._is_fit:
             refusals.check_fit(trainer, plugin.options)
+        if orders():
+            require(savers or not self._is_fit, "This fit saves nothing that could be resumed.")
+            for saver in savers:
+                saver.dirpath = str(stand_in_for(saver.dirpath))
         if unset := [saver for saver in savers if saver.dirpath is None]:
             fit_id = plugin.identity_for(pl_module)
             found = dirpath.default_directory(trainer, fit_id) if trainer.is_global_zero else ""
@@ -89,12 +95,17 @@ class Session(pl.Callback):
             )
             warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
 
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self.saving:
+            self.saving.note_build()
+
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self.saving and not trainer.sanity_checking:
             self.saving.note_validation_start()
 
-    def on_train_batch_start(self, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         if self.saving:
+            self.saving.cycle.exactness.note_batch(batch)
             self.saving.cycle.stopwatch.switch("steps")
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
@@ -122,7 +133,7 @@ class Session(pl.Callback):
             stock(asked, weights_only)
             return
         if self._is_fit and self._directory and not trainer.fast_dev_run:
-            plan = self._open(asked, self._directory)
+            plan = self._open(None if orders() else asked, self._directory)
         else:
             source = (
                 resume_plan.resolve_ckpt_path(trainer, asked, self._directory)
@@ -153,6 +164,8 @@ class Session(pl.Callback):
     def _open(self, asked: Any, directory: str) -> resume_plan.ResumePlan:
         trainer, plugin = self._trainer, self._plugin
         self.saving = FitSaving(trainer, plugin.options, directory, self._stack)
+        if trainer.strategy.restore_checkpoint_after_setup:  # `on_fit_start` is over by now.
+            self.saving.note_build()
         if plugin.defaulted and trainer.is_global_zero:
             fit_id = plugin.identity_for(trainer.lightning_module)
             dirpath.mark(str(plugin.defaulted[0].dirpath), fit_id)
@@ -166,6 +179,9 @@ class Session(pl.Callback):
         plan = resume_plan.choose(
             trainer, asked, directory, newest, self._settings, plugin.earlier_fits
         )
+        if newest and plan.changes:
+            allowances = self.saving.cycle.exactness.allowances
+            plan.allowances = resume_plan.refuse_unallowed(newest.path, plan.changes, allowances)
         if newest and asked is None and not plugin.earlier_fits:
             resume_plan.refuse_second_model(trainer, self._places, self._first_weights)
         return plan

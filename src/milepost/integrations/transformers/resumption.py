@@ -16,12 +16,18 @@ from milepost.checkpoint import HuggingFaceLayout, step_of
 from milepost.integrations.common import is_remote
 from milepost.integrations.transformers import trainer_state
 from milepost.integrations.transformers.trainer_state import LogHistory, Position
-from milepost.lifecycle.identity import began_otherwise, changes, listed, note_run, refuse_other_run
+from milepost.lifecycle.identity import (
+    began_otherwise,
+    changes,
+    note_run,
+    refuse_other_run,
+    refuse_unallowed,
+)
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.scrubbing import comparable, without_secrets
 from milepost.storage import Location, locate
-from milepost.tensors.sketches import is_other_data, sketch_weights
+from milepost.tensors.sketches import sketch_weights
 
 logger = Logger(__name__)
 
@@ -37,6 +43,7 @@ _INCIDENTAL = (
     *("peft_version", "inference_mode", "base_model_name_or_path", "_name_or_path"),
 )
 """Those of a configuration that saving, training or an upgrade changes."""
+_NEW_RUN = "For a new run, use a new output_dir."
 _PLAIN_PARTS = ("trainer", "history", "data", "rng")
 """The parts of a checkpoint that are read as values, and not restored into live objects."""
 
@@ -157,13 +164,16 @@ class _BeganElsewhereError(mp.UsageError):
 class Resumption:
     """Restores the trainer when it is made, and then knows where the loop is to resume.
 
-    `identity` has this run's `settings` and `data_sketch`, as each checkpoint records them.
+    `settings` identify this run, as each checkpoint records them.
     """
 
     def __init__(
-        self, trainer: Any, cycle: LifeCycle, start: StartingPoint, identity: dict[str, Any]
+        self, trainer: Any, cycle: LifeCycle, start: StartingPoint, settings: dict[str, Any]
     ) -> None:
-        self._trainer, self._start, self._identity = trainer, start, identity
+        self._trainer, self._start, self._settings = trainer, start, settings
+        self._exactness, self._allowances = cycle.exactness, cycle.exactness.allowances
+        self._has_changes = False
+        """Whether any setting differs from the checkpoint's, as is allowed."""
         self._directory = Path(cycle.writer.directory)
         self._restored: dict[str, Any] = {}
         self.saved: dict[str, Any] = {}
@@ -196,6 +206,8 @@ class Resumption:
                 "train() resumes where it can and else starts afresh."
             )
         self._refuse_second_model(weights)
+        if self._has_changes:
+            cycle.resources.enter_context(self._allowances.in_force())
         if self.position and trainer.is_world_process_zero():
             logger.notice(
                 "%s: %s is at step %d.",
@@ -207,6 +219,11 @@ class Resumption:
     def path(self) -> str:
         return str(self.checkpoint.path if self.checkpoint else self._start.stock_folder)
 
+    @property
+    def is_inexact(self) -> bool:
+        """Whether the user has asked for steps that differ from the ones that are redone."""
+        return self._has_changes or bool(self._trainer.args.ignore_data_skip)
+
     def revert_event(self, event: str) -> None:
         """After an event that the callbacks have now had twice. They may set things up in it."""
         trainer = self._trainer
@@ -216,8 +233,12 @@ class Resumption:
             return
         hooks = [getattr(type(callback), event) for callback in trainer.callback_handler.callbacks]
         own = [hook for hook in hooks if hook is not getattr(TrainerCallback, event)]
-        if any(not hook.__module__.startswith(("transformers.", "milepost.")) for hook in own):
-            self.checkpoint.restore(self._restored)
+        has_hook = any(not one.__module__.startswith(("transformers.", "milepost.")) for one in own)
+        if has_hook or event == "on_train_begin":
+            checkpoint, parts = self.checkpoint, self._restored if has_hook else {}
+            if state := self._exactness.state_to_restore(checkpoint, parts, self._allowances):
+                checkpoint.restore(state)
+            self._exactness.finish_resume(checkpoint, rebuilds=self._has_changes)
         trainer_state.restore_callback_states(trainer, self.saved["trainer"]["callbacks"])
         mp.RNG().load_state_dict(self.saved["rng"])
 
@@ -243,10 +264,7 @@ class Resumption:
 
     def _live_state(self, checkpoint: mp.Checkpoint) -> dict[str, Any]:
         """Checks the parts that were read, and returns the state that is restored in place."""
-        before, now = self.saved["trainer"], self._identity
-        differences = changes(before["settings"], now["settings"])
-        if is_other_data(before["data_sketch"], now["data_sketch"]):
-            differences.append("the training data has other samples")
+        differences = changes(self.saved["trainer"]["settings"], self._settings)
         self._refuse_other_run(checkpoint.path, checkpoint.step, differences)
         is_whole = "optimizer" in checkpoint.parts
         if not is_whole and checkpoint.step < self._trainer.state.max_steps:
@@ -256,7 +274,7 @@ class Resumption:
                 "new output_dir."
             )
         self._restored = live_parts(self._trainer) if is_whole else {"model": self._trainer.model}
-        return self._restored
+        return self._exactness.state_to_restore(checkpoint, self._restored, self._allowances)
 
     def _restore_progress(self, checkpoint: mp.Checkpoint) -> None:
         trainer, saved = self._trainer, self.saved["trainer"]
@@ -280,45 +298,41 @@ class Resumption:
         trainer = self._trainer
         state, args = trainer.state, trainer.args
         step, stock = state.global_step, type(state).load_from_json(f"{folder}/trainer_state.json")
-        now = self._identity["settings"] | {n: getattr(args, n) for n in _BATCH_ARGUMENTS}
+        now = self._settings | {n: getattr(args, n) for n in _BATCH_ARGUMENTS}
         differences = changes(_stock_arguments(folder), now)
         has_ended = step >= stock.max_steps or trainer_state.has_run_out_of_patience(stock)
         if has_ended and state.max_steps <= stock.max_steps:
             self.is_over = True
+        if self.is_over and not self._start.is_asked_for:
             # A stock script has always started afresh in such a folder.
-            differences.append("that run has ended")
+            remedy = f"{_NEW_RUN} To take that one up, call train(resume_from_checkpoint=True)."
+            refuse_other_run(folder, [*differences.values(), "that run has ended"], remedy)
         self._refuse_other_run(folder, step, differences)
+        if differences:
+            logger.inexact("%s is the stock trainer's, so its optimizer's rates apply.", folder)
         if not self.is_over and not any(n.startswith("optimizer") for n in os.listdir(folder)):
             raise mp.UsageError(
                 f"{folder} has no optimizer state, so its run can't resume. Use a new output_dir, "
                 "and load the model from that folder if you want its weights."
             )
-        per_epoch = self._identity["settings"]["the number of steps in an epoch"]
+        per_epoch = self._settings["the number of steps in an epoch"]
         epoch, steps = divmod(step, per_epoch) if per_epoch else (0, step)
         self.position = Position(epoch, steps, is_closed=self.is_over)
         self.first_step = step
 
-    def _refuse_other_run(self, path: object, step: int, differences: list[str]) -> None:
-        if step > (length := self._trainer.state.max_steps):
-            differences.append(f"it is at step {step}, and this run has only {length}")
-        if not self._start.is_asked_for:
-            remedy = (
-                "For a new run, use a new output_dir. To resume all the same, call "
-                "train(resume_from_checkpoint=True)."
-            )
-            refuse_other_run(path, differences, remedy)
-        elif differences:
-            logger.inexact(
-                "Resuming from %s, with its optimizer's rates, though %s.",
-                *(path, listed(differences)),
-            )
+    def _refuse_other_run(self, path: object, step: int, differences: dict[str, str]) -> None:
+        if step > (length := self._trainer.state.max_steps) and not self._start.is_asked_for:
+            too_far = f"it is at step {step}, and this run has only {length}"
+            refuse_other_run(path, [*differences.values(), too_far], _NEW_RUN)
+        self._allowances = refuse_unallowed(path, differences, self._exactness.allowances, _NEW_RUN)
+        self._has_changes = bool(differences)
 
     def _refuse_second_model(self, weights: float) -> None:
         """A script that trains several models into one folder would get the first one each time."""
         places = [str(self._directory)]
         if not self.position:
             note_run(places, weights)
-        known = None if self._identity["data_sketch"] is None else weights
+        known = weights if self._settings["the number of steps in an epoch"] else None
         if self.is_over and not self._start.is_asked_for and began_otherwise(places, known):
             raise mp.UsageError(
                 f"This process has already finished a run in {self._directory}, and the model now "

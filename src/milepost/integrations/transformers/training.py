@@ -17,7 +17,7 @@ import milepost as mp
 from milepost.checkpoint import folder_name, last_finite_steps, step_of
 from milepost.data.adapter import Method, ResumableLoader
 from milepost.device import cuda
-from milepost.integrations.common import Options, pin_and_save
+from milepost.integrations.common import Options, pin_and_save, users_own
 from milepost.integrations.transformers import trainer_state
 from milepost.integrations.transformers.resumption import (
     Resumption,
@@ -27,11 +27,6 @@ from milepost.integrations.transformers.resumption import (
 )
 from milepost.integrations.transformers.trainer_state import LogHistory, Position
 from milepost.lifecycle.life_cycle import numbers_in
-
-
-def _resumable(loader: Any) -> ResumableLoader:
-    """Accelerate reads a batch ahead, so a loader's own state would be past the saved step."""
-    return ResumableLoader(loader, [Method.SKIP])
 
 
 class Training(TrainerCallback):
@@ -67,23 +62,25 @@ class Training(TrainerCallback):
         inner: Any = getattr(loader, "base_dataloader", None)
         if inner is not None:
             inner = inner.loader if isinstance(inner, ResumableLoader) else inner
-            inner = _resumable(inner)
+            inner = self._resumable(inner)
             loader.base_dataloader = inner
         # Only in a shard is each batch of the inner loader one of the outer.
-        self.loader = loader if type(loader) is DataLoaderShard else _resumable(loader)
+        self.loader = loader if type(loader) is DataLoaderShard else self._resumable(loader)
         self._batches: Any = inner if self.loader is loader else self.loader
-        self._data_sketch = (self._batches if inner is None else inner).sketch_data()
+        self._data = {"data": (self._batches if inner is None else inner).loader}
 
     def resume(self, steps_per_epoch: int) -> tuple[int, int]:
         """Restores the trainer, and returns the first epoch and the batches to skip in it."""
         trainer, args, self._steps_per_epoch = self._trainer, self._trainer.args, steps_per_epoch
         self._stack.enter_context(cuda.resumable_rnn_dropout(trainer.model))
-        self._identity = {
-            "settings": run_settings(trainer, steps_per_epoch if has_length(self.loader) else None),
-            "data_sketch": self._data_sketch,
-        }
+        self._settings = run_settings(trainer, steps_per_epoch if has_length(self.loader) else None)
+        exactness, is_as_built = self._cycle.exactness, not self.starting_point.stock_folder
+        exactness.note_build(live_parts(trainer), trainer.state.max_steps, is_as_built=is_as_built)
+        exactness.note_data(self._data)
+        if has_length(self.loader):
+            exactness.batches_left = lambda: steps_per_epoch - self._position.steps
         self.resumption = resumed = Resumption(
-            trainer, self._cycle, self.starting_point, self._identity
+            trainer, self._cycle, self.starting_point, self._settings
         )
         self._cycle.attempt.facts = {"steps": trainer.state.max_steps}
         self._cycle.continue_from(trainer.state.global_step, is_fresh=resumed.position is None)
@@ -116,6 +113,11 @@ class Training(TrainerCallback):
         done = 0 if has_none_left else steps * accumulation
         self._batches.resume_at(resumed.saved.get("data"), done)
         return done or self._steps_per_epoch * accumulation
+
+    def note_batches(self, batches: list[Any]) -> None:
+        """Takes the batches of the next step."""
+        for batch in batches:
+            self._cycle.exactness.note_batch(batch)
 
     def request_save(self) -> None:
         """Stands in for the host's save, which follows once the step is over.
@@ -178,7 +180,16 @@ class Training(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         saved = self.resumption.saved
         self._trainer._milepost_start_loss_totals(saved["trainer"]["loss"] if saved else None)
+        # What the callbacks have just set up belongs to this process, and so counts as built.
+        trainer, exactness = self._trainer, self._cycle.exactness
+        others = users_own([trainer, *trainer.callback_handler.callbacks])
+        parts = live_parts(trainer) | {"rng": mp.RNG()}
+        exactness.follow(parts, self._data, others, may_accumulate=False)
         self.resumption.revert_event("on_train_begin")
+        setup = args.torch_compile, args.gradient_checkpointing, args.ignore_data_skip
+        exactness.begin_steps(
+            self.resumption.checkpoint, setup, has_changes=self.resumption.is_inexact
+        )
         self._cycle.listen()
         self._cycle.begin_step()
 
@@ -220,6 +231,11 @@ class Training(TrainerCallback):
         step, state = self._trainer.state.global_step, self._state(for_signal=for_signal)
         pin_and_save(self._cycle, self._best_step(), step, state, self._scores)
 
+    def _resumable(self, loader: Any) -> ResumableLoader:
+        """Accelerate reads a batch ahead, so a loader's own state would be past the saved step."""
+        accumulation = self._trainer.args.gradient_accumulation_steps
+        return ResumableLoader(loader, [Method.SKIP], accumulation, reads_ahead=True)
+
     def _best_step(self) -> int | None:
         best = Path(self._trainer.state.best_model_checkpoint or "")
         return step_of(best.name) if best.parent == self._directory else None
@@ -236,7 +252,7 @@ class Training(TrainerCallback):
                 | {"first_step": self.resumption.first_step},
                 "callbacks": trainer_state.callback_states(trainer),
                 "origin": self.resumption.began_at,
-                **self._identity,
+                "settings": self._settings,
             },
             "history": {"json": self._history.encode(trainer.state.log_history)},
             "data": self._batches.position(),

@@ -13,10 +13,12 @@ from transformers.utils import ENV_VARS_TRUE_VALUES
 
 import milepost as mp
 from milepost.data.workers import shield_workers
+from milepost.errors import require
 from milepost.integrations.common import Options, require_attributes, require_methods
 from milepost.integrations.transformers.resumption import is_missing, is_stock_checkpoint
 from milepost.integrations.transformers.training import Training
 from milepost.log import Logger
+from milepost.runtime.check_orders import stand_in_for
 from milepost.scrubbing import is_secret
 
 logger = Logger(__name__)
@@ -53,8 +55,8 @@ else:
 class Resumable(_Host):
     """Gives any subclass of the Trainer Milepost's checkpoints: `class T(Resumable, SFTTrainer)`.
 
-    It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log` and
-    `stall_timeout`.
+    It takes a Checkpointer's keywords `every`, `keep`, `overlap`, `memory`, `mirror`, `log`,
+    `stall_timeout`, `allow_change` and `exact`.
     """
 
     args: Any
@@ -76,6 +78,8 @@ class Resumable(_Host):
         _refuse_own_checkpointing(type(self))
         given = [*arguments, *keywords.values()]
         args = next((v for v in given if isinstance(v, transformers.TrainingArguments)), None)
+        if args and (stand_in := stand_in_for(args.output_dir)):
+            args.output_dir, args.report_to, args.push_to_hub = str(stand_in), [], False
         # The host can't save the optimizer of a model that was sharded as it was loaded, so it
         # insists on this setting. Milepost can.
         is_sharded = any(getattr(v, "is_distributed_loading_by_transformers", False) for v in given)
@@ -93,6 +97,9 @@ class Resumable(_Host):
         """Trains, from the newest intact checkpoint in `output_dir` if there is one."""
         options = self._milepost_options
         saves = self.args.save_strategy != "no" or options.every or self.args.enable_jit_checkpoint
+        if stand_in := stand_in_for(self.args.output_dir):
+            require(saves and trial is None, "This training saves nothing that could be resumed.")
+            self.args.output_dir, resume_from_checkpoint = str(stand_in), None
         if trial is not None or not (saves or resume_from_checkpoint):
             return super().train(resume_from_checkpoint, trial, *rest, **keywords)
         with ExitStack() as stack:
@@ -111,6 +118,12 @@ class Resumable(_Host):
         if self._milepost_training:  # Its loader has been told where to resume.
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
+        batches, items = super().get_batch_samples(*arguments, **keywords)
+        if training := self._milepost_training:
+            training.note_batches(batches)
+        return batches, items
 
     def get_eval_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
         loader = super().get_eval_dataloader(*arguments, **keywords)

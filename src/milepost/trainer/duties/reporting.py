@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from milepost.checkpoint import kind_of
 from milepost.evaluation.aggregation import Mean, Tally, Total
 from milepost.experiment.multitask import qualified
 from milepost.experiment.task import StepResult, defines
@@ -130,6 +131,16 @@ class Hooks:
     def __init__(self, hooks: Iterable[Hook]) -> None:
         self._hooks = list(hooks)
         self._by_task: dict[str | None, list[Hook]] = {}
+
+    @property
+    def objects(self) -> dict[str, Any]:
+        """The user's objects behind the Trainer's hooks, by name. They may count or remember."""
+        owners = (getattr(hook, "__self__", hook) for hook in self._hooks)
+        return {
+            f"hooks.{n}": one
+            for n, one in enumerate(owners)
+            if kind_of(one) in ("object", "dataclass")
+        }
 
     def follow(self, stage: ActiveStage | None) -> None:
         """Finds this stage's hooks. None only lets go of the old stage's model."""

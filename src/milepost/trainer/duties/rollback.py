@@ -62,7 +62,8 @@ class Rollbacks:
 
     def decide(self, fault: Fault) -> None:
         """Records a roll-back, or raises where none is left."""
-        allowed, done = self._experiment.divergence.rollbacks, len(self._entries)
+        allowed = self._experiment.divergence.rollbacks
+        done = sum(entry["step"] > entry["to_step"] for entry in self._entries)  # Not a fork's.
         if done >= allowed:
             advice = "Lower the learning rate, or allow"
             advice += " more" if done else ""

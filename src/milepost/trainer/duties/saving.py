@@ -6,7 +6,14 @@ import dataclasses
 from concurrent.futures import Future
 from typing import Any
 
-from milepost.checkpoint import Checkpoint, CheckpointWriter, DirectoryView, Keep, checkpoint_at
+from milepost.checkpoint import (
+    RECORD,
+    Checkpoint,
+    CheckpointWriter,
+    DirectoryView,
+    Keep,
+    checkpoint_at,
+)
 from milepost.data.rng import RNG
 from milepost.experiment.builders import MODEL, PROGRESS
 from milepost.experiment.config import params
@@ -17,8 +24,10 @@ from milepost.trainer.duties.divergence import LossCheck
 from milepost.trainer.duties.duty import Progress, Step
 from milepost.trainer.duties.reporting import IntervalMeans, Totals
 from milepost.trainer.duties.rollback import Rollbacks
+from milepost.trainer.first_step import FirstStep
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage.active import ActiveStage
+from milepost.trainer.stage.following import StageFollower
 from milepost.trainer.stage.rebuilding import Resumer
 
 
@@ -34,11 +43,14 @@ class Saving:
         rollbacks: Rollbacks,
         totals: Totals,
         means: IntervalMeans,
+        follower: StageFollower,
+        first_step: FirstStep,
     ) -> None:
         experiment = context.experiment
         self._context, self._cycle, self._writer = context, cycle, cycle.writer
         self._folder, self._progress, self._totals = cycle.run.train, progress, totals
         self._loss_check, self._rollbacks, self._means = loss_check, rollbacks, means
+        self._follower, self._first_step = follower, first_step
         self._params = learning_params(params.flatten(experiment))
         self._keeps_best = bool(experiment.retention.best)
         self._is_on_interval = experiment.is_on_save_interval
@@ -80,7 +92,9 @@ class Saving:
                 self.pin_for_rollback()
                 scores = scores or self._last_scores.get(progress.step, {})
             self._last_scores = {progress.step: scores}
-            self._last_save = self._cycle.save(progress.step, self._state(), scores)
+            state = self._cycle.exactness.state_to_save(self._state())
+            state[RECORD] |= self._first_step.notes
+            self._last_save = self._cycle.save(progress.step, state, scores)
             if self._pins and self._is_on_interval(progress.step):
                 self._writer.pin(progress.step)
             elif last and last.exception():  # That may have shown only while `save` waited for it.
@@ -96,7 +110,10 @@ class Saving:
 
         A run that has ended at `last_step` gets that one, even without its optimizers' state.
         """
-        progress, resumer = self._progress, Resumer(self._context, self._loop_parts())
+        progress, resumer = (
+            self._progress,
+            Resumer(self._context, self._loop_parts(), self._follower),
+        )
 
         def state_for(checkpoint: Checkpoint) -> dict[str, Any]:
             state = resumer.state_for(checkpoint)
@@ -113,7 +130,7 @@ class Saving:
             return None
         progress.draws = resumption.progress["draws"]
         progress.owes_evaluation = resumption.progress["unscored"]
-        resumption.finish()
+        self._context.ranks.together(resumption.finish)
         return resumption.stage
 
     def pin_for_rollback(self) -> None:

@@ -29,7 +29,7 @@ class Stopper:
     @property
     def signal(self) -> int:
         """The stop signal that this rank has had, or 0."""
-        return self._cycle.signals.received if self._cycle.is_listening else 0
+        return self._cycle.own_signal if self._cycle.is_listening else 0
 
     def reset(self) -> None:
         """Forgets any stop, since going back to a checkpoint withdraws the later steps' scores."""

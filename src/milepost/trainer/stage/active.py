@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import StateIndex
+from milepost.checkpoint import ChangedAttributes, StateIndex
 from milepost.data.endless import TrainingData, open_training_data
 from milepost.data.loader import Loader
 from milepost.device import accelerator, cuda
@@ -104,6 +104,8 @@ class ActiveStage:
         self.pretrained_modes = PretrainedModes(
             self.optimizers, is_compiled=bool(experiment.compile)
         )
+        self.as_built: ChangedAttributes | None = None
+        """Knows the model's attributes from before the last stage's weights were carried over."""
         self.steps_taken = 0
         """Within this stage, counting those before a resume."""
         check_restorable(self._stage.task)

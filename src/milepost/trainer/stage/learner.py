@@ -115,8 +115,7 @@ class Learner:
 
     def _next_batch(self) -> tuple[Any, int]:
         batch = next(self.data)
-        if observer := self._context.batch_observers.get(self.data):
-            observer(batch)
+        self._context.note_batch(batch)
         return batch, self.data.examples
 
     def _draw(self) -> tuple[Any, int]:

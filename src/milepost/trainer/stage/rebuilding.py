@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from milepost.checkpoint import Checkpoint
+from milepost.checkpoint import IMPLICIT, Checkpoint
 from milepost.data.endless import TrainingData
 from milepost.data.loader import Loader
 from milepost.errors import MismatchError, first_few, require
@@ -24,15 +24,14 @@ from milepost.experiment.config import changes, epoch_length, params, secrets
 from milepost.experiment.extra_state import extra_parts
 from milepost.experiment.options import WarmStart
 from milepost.experiment.stages import Epoch
-from milepost.log import Logger
+from milepost.runtime.allowances import CODE, OPTIMIZER, refuse_inexact
 from milepost.tensors import modes, wrappers
 from milepost.trainer.setup import TrainerContext
 from milepost.trainer.stage import transitions
 from milepost.trainer.stage.active import ActiveStage, new_model
+from milepost.trainer.stage.following import StageFollower
 from milepost.trainer.stage.optimization import settings_of
 from milepost.trainer.stage.warm_start import warm_start
-
-logger = Logger(__name__)
 
 _KERNEL_SETTINGS = ("foreach", "fused", "capturable")
 """These only choose how an optimizer computes, so a resume may change them freely."""
@@ -46,18 +45,21 @@ _HYPERPARAMETERS = (
 class Resumer:
     """Builds a state for each checkpoint that `CheckpointWriter.resume` tries, newest first."""
 
-    def __init__(self, context: TrainerContext, loop_parts: dict[str, Any]) -> None:
+    def __init__(
+        self, context: TrainerContext, loop_parts: dict[str, Any], follower: StageFollower
+    ) -> None:
         self.latest: Resumption | Takeover | None = None
         """After the resume, the one that was restored. None where there is no checkpoint."""
-        self._context, self._loop_parts = context, loop_parts
+        self._context, self._loop_parts, self._follower = context, loop_parts, follower
 
     def state_for(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Builds the checkpoint's stage, and returns the parts to restore into."""
         if self.latest:  # That checkpoint was damaged. Free its model before building another.
             self.latest = None
+            self._follower.let_go()
             gc.collect()
         kind = Takeover if checkpoint.origin else Resumption
-        self.latest = kind(self._context, checkpoint, self._loop_parts)
+        self.latest = kind(self._context, checkpoint, self._loop_parts, self._follower)
         return self.latest.parts
 
 
@@ -70,7 +72,11 @@ class Resumption:
     """
 
     def __init__(
-        self, context: TrainerContext, checkpoint: Checkpoint, loop_parts: dict[str, Any]
+        self,
+        context: TrainerContext,
+        checkpoint: Checkpoint,
+        loop_parts: dict[str, Any],
+        follower: StageFollower,
     ) -> None:
         experiment = context.experiment
         if PROGRESS not in checkpoint.parts:
@@ -93,6 +99,8 @@ class Resumption:
             # `grow` may have frozen parameters, and it doesn't run again on a resume.
             _freeze(model, progress["frozen_at_first"])
         self.stage = stage = ActiveStage(context, index, model)
+        self._follower, self._checkpoint = follower, checkpoint
+        follower.follow(stage)
         if len(stage.first_settings) != len(progress["optimizers"]):
             raise checkpoint.manifest.mismatch(
                 f"the optimizers were built with {len(progress['optimizers'])} parameter groups "
@@ -122,13 +130,15 @@ class Resumption:
         if STAND_INS not in checkpoint.parts:
             self.parts.pop(STAND_INS, None)
         reset = self._changed_settings(context, checkpoint, explained=learns_otherwise)
+        self.parts = follower.state_to_restore(checkpoint, self.parts, changed)
         if stage.plateaus and "plateaus" in progress:
             # A change of the parameter itself has been allowed already, at a start or in a fork.
-            allowed = [*context.allow_change, *changed]
+            allowed = [*context.allowances.names, *changed]
             if stage.plateaus.restore(progress["plateaus"], checkpoint.location, allowed):
                 changed.add("plateau_metric")
         self._new_settings: list[dict[str, Any]] = []
-        if changed or any(reset):
+        follower.has_changes |= bool(changed or any(reset))
+        if follower.has_changes:
             self._prepare_for_changes(checkpoint, reset)
         for addition in progress.get("additions", [])[len(stage.additions.records) :]:
             stage.additions.replay(addition)
@@ -137,6 +147,7 @@ class Resumption:
 
     def finish(self) -> None:
         """Applies the changed settings, which the restore has just overwritten."""
+        self._follower.finish_resume(self._checkpoint)
         for group, settings in zip(self.stage.groups, self._new_settings, strict=False):
             group.update(settings)
         if averaged := self.stage.averaged:
@@ -186,7 +197,7 @@ class Resumption:
             self._new_settings.append(
                 {k: copy.deepcopy(group[k]) for k in {*keys, *scheduled, *rate}}
             )
-        saved = {*checkpoint.parts, MODEL} - {"schedule"}
+        saved = {*checkpoint.parts, MODEL, IMPLICIT} - {"schedule"}
         self.parts = {name: part for name, part in self.parts.items() if name in saved}
 
 
@@ -198,7 +209,11 @@ class Takeover:
     """
 
     def __init__(
-        self, context: TrainerContext, checkpoint: Checkpoint, loop_parts: dict[str, Any]
+        self,
+        context: TrainerContext,
+        checkpoint: Checkpoint,
+        loop_parts: dict[str, Any],
+        follower: StageFollower,
     ) -> None:
         experiment, step = context.experiment, checkpoint.step
         self._context, self._checkpoint = context, checkpoint
@@ -219,6 +234,7 @@ class Takeover:
         if isinstance(base, WarmStart) and (checkpoint.origin or {}).get("names") == "peft":
             warm_start(model, base)  # An adapter comes without its base.
         self.stage = stage = transitions.begin(context, index, model, None)
+        follower.follow(stage)
         for _ in range(step - stage.first_step):
             stage.advance_schedules()
         self._own_settings = [
@@ -254,9 +270,9 @@ class Takeover:
             stage.averaged.restart()
         fresh = [name for name in self._extra if name not in self.parts]
         fresh += ["state of ReduceLROnPlateau"] if stage.plateaus else []
-        if fresh and self._context.ranks.is_rank_zero:
-            logger.inexact(
-                "%s has no %s, which starts afresh.", checkpoint.location, first_few(fresh)
+        if fresh:
+            refuse_inexact(
+                f"{checkpoint.location} has no {first_few(fresh)}, which would start afresh.", CODE
             )
 
     def _apply_own_settings(self) -> None:
@@ -277,9 +293,9 @@ def _refuse_other_settings(
     context: TrainerContext, checkpoint: Checkpoint, differences: list[tuple[str, Any, Any]]
 ) -> None:
     """Refuses optimizer settings that differ, each given as (name, saved, now), unless allowed."""
-    if differences and changes.OPTIMIZER not in context.allow_change:
+    if differences and OPTIMIZER not in context.allowances:
         texts = [changes.describe(f"the optimizer's {key}", *pair) for key, *pair in differences]
-        raise changes.refusal(checkpoint.location, list(dict.fromkeys(texts)), [changes.OPTIMIZER])
+        raise changes.refusal(checkpoint.location, list(dict.fromkeys(texts)), [OPTIMIZER])
 
 
 def _differ(there: Any, here: Any) -> bool:

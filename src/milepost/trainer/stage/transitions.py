@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from milepost.checkpoint import DryRestore
+from milepost.checkpoint import ChangedAttributes, DryRestore
 from milepost.errors import first_few, require
 from milepost.experiment import builders
 from milepost.experiment.builders import MODEL
@@ -29,12 +29,13 @@ from milepost.trainer.stage.warm_start import warm_start
 logger = Logger(__name__)
 
 
-def start_first_stage(context: TrainerContext, folder: Location) -> ActiveStage:
+def start_first_stage(context: TrainerContext, folder: Location | None) -> ActiveStage:
     """Builds stage 0 of a new run. With `init_from`, it writes `warm_start.txt` into `folder`."""
     model, source = new_model(context, 0), context.experiment.init_from
     if isinstance(source, WarmStart):
         report = context.ranks.together(lambda: warm_start(model, source))
-        context.ranks.on_rank_zero(lambda: report.publish(folder / "warm_start.txt"))
+        if folder:
+            context.ranks.on_rank_zero(lambda: report.publish(folder / "warm_start.txt"))
     return begin(context, 0, model, None)
 
 
@@ -45,12 +46,15 @@ def start_next_stage(context: TrainerContext, old: ActiveStage, index: int) -> A
     if context.parallel == "fsdp" and not parallel.is_sharded(model):
         old_model = new_model(context, old.index, whole=True)
         transfer(parallel.gathered_weights(old.model), old_model, strict_for=f"Stage {old.index}")
+    as_built = ChangedAttributes()
+    as_built.follow({MODEL: model}, set())
     with builders.building(context.job, "grow", index), torch.no_grad():
         if grow:
             _grow(grow, old_model, model)
         else:
             _copy_what_fits(old_model, model, warns=context.ranks.is_rank_zero)
     stage = begin(context, index, model, old)
+    stage.as_built = as_built
     old.close(stage)
     return stage
 

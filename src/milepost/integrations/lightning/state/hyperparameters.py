@@ -113,7 +113,7 @@ def describe_each(hparams: Any) -> dict[str, str]:
     }
 
 
-def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def changes(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """How two results of `describe_each` differ, in words."""
     return identity.changes(*({k: _literal(v) for k, v in each.items()} for each in (before, now)))
 

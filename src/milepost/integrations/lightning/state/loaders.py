@@ -41,7 +41,6 @@ class TrackedLoader(Unopened):
         super().__init__(loader)
         self._adapter = ResumableLoader(loader)
         self.is_stateful = self._adapter.loads_state
-        self.sketch_data = self._adapter.sketch_data
         self._passes = self._given = 0
         self._is_exhausted = self._reads_ahead = False
         self._earlier: dict[str, Any] = {}

@@ -1,16 +1,21 @@
-"""Finds the attributes that training has changed in modules, datasets and samplers.
+"""Finds the attributes that training has changed in modules, datasets, callbacks and the like.
 
 A module that counts its calls, a dropout rate that a schedule lowers, and a sampler's generator are
 all state that no `state_dict` has. Whatever is still as it was built needn't be saved, and mustn't
 be restored, since the script may now have good reason to give it another value, such as a path.
 
-In the user's own classes every attribute counts. In a library's, only numbers and generators do,
-since the others are mostly hooks and caches that belong to one process. An object that has filled a
-cache which can't be saved keeps its flags and whole numbers too, which may describe that cache.
+The user's own attributes all count. Of a library's, only numbers and generators do, since the
+others are mostly hooks and caches that belong to one process. A public name that a library's module
+never uses is the user's. What a trainer's or a callback's base
+class keeps is left to that library. An object that has filled a cache which can't be saved keeps
+its flags and whole numbers too, which may describe that cache.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
+import os
 import re
 import time
 from collections import deque
@@ -22,7 +27,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from milepost.checkpoint import GENERATORS, attributes_of, is_stateful, kind_of, set_attribute
+from milepost.checkpoint.state.objects import GENERATORS, attributes_of, kind_of, set_attribute
+from milepost.checkpoint.state.parts import is_stateful
 from milepost.runtime.callers import is_users_module
 from milepost.tensors import private, wrappers
 from milepost.tensors.dtensors import is_dtensor
@@ -36,6 +42,8 @@ _LOOKED_AT = 256
 _DEPTH = 4
 _ACTIVATION_BYTES = 1 << 20
 _CLOCK = re.compile("time|clock|start|beg[ai]n|t0|tic", re.IGNORECASE)
+_REQUEST = re.compile("stop|sig|term|preempt|interrupt|exit|kill|requeue", re.IGNORECASE)
+"""A flag with such a name asks this process to end, and would end the next one too."""
 _YEAR = 365 * 86_400
 _MISSING: Any = object()
 
@@ -50,6 +58,12 @@ class ChangedAttributes:
         self._holders: dict[str, _Holder] = {}
         self._earlier: dict[int, _Holder] = {}
         self._seen: set[int] = set()
+        self._stale: list[tuple[_Holder, str, Any]] = []
+        """What had changed before the present restore began."""
+
+    def take_over(self, other: ChangedAttributes) -> None:
+        """Has the next `follow` count the other's objects as built when that one met them."""
+        self._holders |= {f"other {path}": holder for path, holder in other._holders.items()}
 
     def follow(self, roots: Mapping[str, Any], elsewhere: set[int]) -> None:
         """Follows these objects by name, their submodules, and the plain objects that any hold.
@@ -73,13 +87,19 @@ class ChangedAttributes:
 
     def live(self, keys: list[str]) -> dict[str, Any]:
         """Returns those of these attributes that exist, for a restore to fill in place."""
+        holders = self._holders.values()
+        self._stale = [(one, *item) for one in holders for item in one.changed().items()]
         found = ((key, holder.values().get(name)) for key, holder, name in self._located(keys))
         return {key: value for key, value in found if value is not None}
 
     def restore(self, values: Mapping[str, Any]) -> None:
-        """Sets these attributes, and puts back any other number or flag that has changed."""
-        for holder in self._holders.values():
-            holder.reset()
+        """Sets these attributes, and puts back any other number or flag that `live` found changed.
+
+        One that a `load_state_dict` has set since then stays.
+        """
+        stale, self._stale = self._stale, []
+        for holder, name, value in stale:
+            holder.reset(name, value)
         for key, holder, name in self._located(list(values)):
             holder.set(name, values[key])
 
@@ -110,19 +130,21 @@ class _Holder:
 
     def __init__(self, owner: Any) -> None:
         self.owner, self._is_module = owner, isinstance(owner, nn.Module)
-        self._is_users = is_users_module(type(owner).__module__)
+        cls: type = type(owner)
+        self._is_users = is_users_module(cls.__module__)
+        self._inherited = _inherited_names(cls) if self._is_users else frozenset()
         # The values are kept too, so that no new one can take the id of one of them.
         self._built = {name: (value, _mark(value)) for name, value in self.values().items()}
         self._changed: set[str] = set()
         """An attribute stays among these, since a restore sets it to what a mark can't show."""
-        counted = (value for value, _ in self._built.values() if self._counts(value))
+        counted = (value for name, (value, _) in self._built.items() if self._counts(name, value))
         self._is_plain = all(type(value) in _SCALARS for value in counted)
         self._last: list[Any] = []
         """All its attributes when none had changed. Most modules have only numbers."""
 
     def values(self) -> dict[str, Any]:
         if not self._is_module:
-            return attributes_of(self.owner)
+            return {k: v for k, v in attributes_of(self.owner).items() if k not in self._inherited}
         own = {k: v for k, v in vars(self.owner).items() if k not in _OF_EVERY_MODULE}
         return own | private.transient_buffers(self.owner)
 
@@ -136,18 +158,18 @@ class _Holder:
                 self._changed.add(name)
         self._last = [] if self._changed else everything
         found = {name: now[name] for name in sorted(self._changed) if name in now}
-        kept = {k: v for k, v in found.items() if self._counts(v) and self._is_state(k, v)}
-        lost = [v for k, v in found.items() if k not in kept and not _is_passing(v)]
+        kept = {k: v for k, v in found.items() if self._counts(k, v) and self._is_state(k, v)}
+        left = found.keys() - kept.keys() - self._inherited
+        lost = [found[name] for name in left if not _is_passing(found[name])]
         if not all(map(callable, lost)):
             return {k: v for k, v in kept.items() if type(v) is float or kind_of(v) in GENERATORS}
         # A flag may say that a function has been set up.
         return {name: value for name, value in kept.items() if not lost or type(value) is not bool}
 
-    def reset(self) -> None:
-        for name, value in self.changed().items():
-            built = self._built.get(name, (getattr(type(self.owner), name, _MISSING),))[0]
-            if type(value) in _SCALARS and type(built) in _SCALARS:
-                self.set(name, built)
+    def reset(self, name: str, stale: Any) -> None:
+        built = self._built.get(name, (getattr(type(self.owner), name, _MISSING),))[0]
+        if type(stale) in _SCALARS and type(built) in _SCALARS and self.values().get(name) is stale:
+            self.set(name, built)
 
     def set(self, name: str, value: Any) -> None:
         self._changed.add(name)
@@ -157,11 +179,16 @@ class _Holder:
         else:
             set_attribute(self.owner, name, value)
 
-    def _counts(self, value: Any) -> bool:
-        return self._is_users or type(value) in _NUMBERS or kind_of(value) in GENERATORS
+    def _counts(self, name: str, value: Any) -> bool:
+        if type(value) in _NUMBERS or kind_of(value) in GENERATORS:
+            return True
+        if self._is_users:
+            return name not in self._inherited
+        is_public = self._is_module and not name.startswith("_")
+        return is_public and not any(name in _names_in(base) for base in type(self.owner).__mro__)
 
     def _is_state(self, name: str, value: Any) -> bool:
-        """False for a clock, a large activation, a cache of samples, and what can't be stored."""
+        """False for a clock, a path, a large activation, a cache, and what can't be stored."""
         if isinstance(value, torch.Tensor):
             is_activation = value.grad_fn is not None and value.nbytes > _ACTIVATION_BYTES
             is_plain = type(value) is torch.Tensor and value.layout is torch.strided
@@ -173,8 +200,29 @@ class _Holder:
         if isinstance(value, np.ndarray):
             return value.dtype.kind in "biufc" and not isinstance(value, np.memmap)
         if type(value) in _SCALARS or isinstance(value, np.number | np.bool_):
-            return not is_clock(name, value)
+            is_path = type(value) is str and (os.path.isabs(value) or "://" in value)
+            is_request = value is True and _REQUEST.search(name)
+            return not (is_clock(name, value) or is_path or is_request)
         return kind_of(value) in (*GENERATORS, "enum")
+
+
+@functools.lru_cache(maxsize=1024)
+def _inherited_names(cls: type) -> frozenset[str]:
+    """The names that the code of a user's class's bases uses, where those are a trainer's library.
+
+    torch's own bases keep nothing under a name that a user would choose.
+    """
+    bases = (base for base in cls.__mro__ if not base.__module__.startswith("torch."))
+    return frozenset().union(*(_names_in(b) for b in bases if not is_users_module(b.__module__)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(cls: type) -> frozenset[str]:
+    """The names of the attributes and globals that a class's own methods use, and their strings."""
+    methods = map(inspect.unwrap, filter(inspect.isfunction, vars(cls).values()))
+    codes = (one.__code__ for one in methods if inspect.isfunction(one))
+    used = (name for code in codes for name in (*code.co_names, *code.co_consts))
+    return frozenset(name for name in used if isinstance(name, str))
 
 
 def _is_passing(value: Any) -> bool:
@@ -187,8 +235,9 @@ def is_clock(name: str, value: Any) -> bool:
     if type(value) not in _NUMBERS:
         return False
     is_named = bool(_CLOCK.search(name))
-    if abs(value - time.time()) < _YEAR:
-        return is_named or type(value) is float
+    for unit in (1, 10**3, 10**9):
+        if abs(value - time.time() * unit) < _YEAR * unit:
+            return is_named or (type(value) is float and unit == 1)
     is_reading = type(value) is float and value != int(value) if abs(value) < _YEAR else False
     return is_named and is_reading and abs(value - time.monotonic()) < 3600
 
