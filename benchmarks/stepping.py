@@ -17,6 +17,7 @@ import milepost as mp
 from benchmarks import measuring
 from benchmarks.measuring import Samples, alternating, milliseconds
 from benchmarks.settings import Settings
+from benchmarks.workload import Workload
 from milepost.checkpoint import CheckpointWriter
 
 _NEVER = 10**9
@@ -58,6 +59,7 @@ def measure(settings: Settings, samples: Samples) -> None:
     for name, step in in_turns(TinyMLP(), settings, size.steps, size.repeats * _BLOCKS_PER_REPEAT):
         samples.add("step, µs", name, step * 1e3)
     _own_loop(settings, samples)
+    _own_save(settings, samples)
 
 
 def _own_loop(settings: Settings, samples: Samples) -> None:
@@ -87,6 +89,25 @@ def _own_loop(settings: Settings, samples: Samples) -> None:
             saver.wait()
             writer.wait()
             samples.add("own loop's step, µs", name, step * 1e3)
+    for folder in ("own", "store"):
+        measuring.remove(settings.folder / folder)
+
+
+def _own_save(settings: Settings, samples: Samples) -> None:
+    """Times how long a save of GPT-2 blocks under a Checkpointer, and in the store alone."""
+    work, keep = Workload(settings.size, settings.device), mp.Keep(last=1)
+    with (
+        mp.Checkpointer(settings.folder / "own", keep=keep) as saver,
+        CheckpointWriter(settings.folder / "store", keep=keep) as writer,
+    ):
+        saver.resume(work.parts)
+        savers: dict[str, Any] = dict(zip(_OWN_LOOPS, (writer, saver), strict=True))
+        for step, name in enumerate(alternating(_OWN_LOOPS, settings.size.repeats + 1), 1):
+            work.change()
+            blocked = milliseconds(partial(savers[name].save, step, work.parts))
+            savers[name].wait()
+            if step > len(savers):  # A first save also allocates its buffer.
+                samples.add("own loop's save: blocked, ms", name, blocked)
     for folder in ("own", "store"):
         measuring.remove(settings.folder / folder)
 

@@ -53,6 +53,7 @@ TARGETS = [
     Target("extra memory, MB", "a reader's restore", ("allowance for restoring",), 1),
     Target("step, µs", "Trainer", ("bare",), 1.15),
     Target("own loop's step, µs", "Checkpointer", ("saves alone",), 1.03),
+    Target("own loop's save: blocked, ms", "Checkpointer", ("saves alone",), 1.05),
     Target("sample, µs", "Loader", ("DataLoader",), 1.1),
     Target("seeding a sample, µs", "Loader", ("allowance",), 1),
     Target("save by bytes, ms", "10×", ("1×",), 12),
