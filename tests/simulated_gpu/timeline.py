@@ -46,6 +46,8 @@ class Stream:
         self.clock = {number: 0}
         self.endings = deque()
         """For work that has an effect on the host: its tick, and what happens when it ends."""
+        self.holding = deque()
+        """Endings that have been delivered early. torch keeps their memory until they are over."""
 
 
 class Timeline:
@@ -195,9 +197,12 @@ class Timeline:
 
     def _end(self, clock):
         for number, tick in clock.items():
-            endings = self._streams[number].endings
+            endings, holding = self._streams[number].endings, self._streams[number].holding
             while endings and endings[0][0] <= tick:
-                endings.popleft()[1]()
+                holding.append(ending := endings.popleft())
+                ending[1]()
+            while holding and holding[0][0] <= self._finished.get(number, 0):
+                holding.popleft()
 
 
 def _running_lines():
