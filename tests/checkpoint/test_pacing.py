@@ -41,6 +41,18 @@ def test_evaluations_beside_saves_are_not_taken_for_their_cost():
     assert share > 0.005
 
 
+def test_one_slow_first_save_does_not_put_off_all_the_others():
+    pace, now, saves = Pace(0.01), 0.0, []
+    for step in range(1, 2000):
+        now += 0.1
+        pace.note_step(step, now, (0.01 if saves[1:] else 20.0, 0.0))
+        if pace.seconds_left(now) <= 0:
+            pace.note_save(step, now)
+            saves.append(step)
+            now += 0.01 if saves[1:] else 20.0
+    assert saves[1] < 60 and len(saves) > 150
+
+
 def test_saves_never_come_faster_than_storage_takes_them():
     _, saves = simulate(0.5, blocked=0.001, written=60)
     assert min(b - a for a, b in itertools.pairwise(saves)) >= 60

@@ -129,6 +129,8 @@ class Pace:
 
     def _estimate(self) -> float:
         usual = statistics.median(self._step_seconds) if self._step_seconds else 0.0
+        if len(self._spans) == 1 and len(self._step_seconds) == _STEPS:
+            return -math.inf  # A first save is cold, and may be many times slower than the rest.
         cost = statistics.median_low(_cost(span, usual) for span in self._spans)
         return self._spans[-1].started + cost / self._overhead
 
