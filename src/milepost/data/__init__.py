@@ -10,6 +10,7 @@
   one pass at a time.
 - `fetching`, `workers`, `set_epoch` and `rng` serve both kinds: they load a batch, run worker
   processes, announce the epoch, and seed and save the global generators.
+- `gathering` takes a batch out of arrays at once.
 - `description` tells one loader's data from other data.
 - `batches` looks into a batch of any structure, and `text_files` is `mp.read_text`.
 """

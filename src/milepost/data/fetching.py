@@ -6,17 +6,23 @@ same in any worker, and whether or not the batches before it were loaded.
 """
 
 import copy
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import xxhash
-from torch.utils.data import get_worker_info
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
 from milepost.data import rng, set_epoch
+from milepost.data.batches import sample_fingerprint
+from milepost.data.gathering import gather, is_table
 from milepost.data.generators import OwnGenerators
 from milepost.tensors.sketches import sketch
 
+_LEAST_BATCH = 3
+_SLOW_SAMPLE_SECONDS = 5e-4
+"""With smaller batches, or slower samples, seeding each one costs nothing worth saving."""
 _MOST_ITEMS = 10_000
 """A container with more holds the data itself, and isn't copied for a look."""
 
@@ -40,6 +46,7 @@ class Fetcher:
     """Wraps a dataset and its collate function as a dataset whose keys are requests.
 
     With `seed_samples`, each sample is loaded under a seed made of its index and the epoch's seed.
+    That takes longer than many a sample does, so it is left out until the dataset is seen to draw.
     Without `is_batched`, a request's `indices` is one key, as in a DataLoader with no batch size.
     The seeds also go to `own`, the generators that the dataset and the collate function hold.
     Without it, their own seeds are ignored, so that a look at the data is alike in any process.
@@ -64,6 +71,15 @@ class Fetcher:
         self.own = own
         self.own.forget()
         self.listeners = set_epoch.listeners(dataset)
+        self._may_gather = is_batched and collate is default_collate
+        # A table's transform may treat its batch as a whole, as by padding it.
+        tables = (one for one in _datasets_in(dataset) if is_table(one))
+        has_transform = any(table.format["type"] == "custom" for table in tables)
+        self._has_many = bool(getattr(dataset, "__getitems__", None)) and not has_transform
+        has_one = getattr(type(dataset), "__getitem__", Dataset.__getitem__)
+        self._has_only_many = self._has_many and has_one is Dataset.__getitem__
+        self._needs_seeds: bool | None = None
+        """Whether seeding each sample makes a difference. None until a first batch has shown it."""
 
     def tell_epoch(self, epoch: int, seed: int) -> None:
         """Calls `set_epoch` on this process's copy of the dataset, unless it has that epoch."""
@@ -89,17 +105,63 @@ class Fetcher:
             with rng.preserved():
                 rng.seed_host_from_text(request.batch_seed)
                 return self._load(request.indices)
+        if self._may_gather:
+            if (batch := gather(self.dataset, request.indices)) is not None:
+                return batch
+            self._may_gather = False
         if not self._seed_samples:
             self.own.seed(rng.derive(request.epoch_seed, request.indices[0]))
             return self._load(request.indices)
         with rng.preserved():
-            samples = []
-            for index in request.indices:
-                seed = xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed)
-                rng.seed_host(seed)
-                self.own.seed(seed)
-                samples.append(self.dataset[index])
-            return self._collate(samples)
+            return self._collate(self._samples(request))
+
+    def _samples(self, request: Request) -> list[Any]:
+        """Gives what seeding each sample gives, and leaves the generators as that would."""
+        if self._needs_seeds or self.own.has_any or len(request.indices) < _LEAST_BATCH:
+            return self._one_by_one(request)
+        if self._needs_seeds is None:
+            return self._try_without_seeds(request)
+        self._seed_for(request, request.indices[-1])
+        draws = rng.watch_host()
+        samples = self._many(request.indices)
+        self._needs_seeds = bool(draws())
+        return self._one_by_one(request) if self._needs_seeds else samples
+
+    def _try_without_seeds(self, request: Request) -> list[Any]:
+        """Loads a first batch both ways, since a dataset may read a seed without drawing."""
+        samples, seconds, self._needs_seeds = [], 0.0, True
+        for index in request.indices:
+            self._seed_for(request, index)
+            draws, started = rng.watch_host(), time.perf_counter()
+            samples.append(self._one(index))
+            seconds += time.perf_counter() - started
+            if draws():
+                rest = request._replace(indices=request.indices[len(samples) :])
+                return samples + self._one_by_one(rest)
+        if self._has_many or seconds < _SLOW_SAMPLE_SECONDS * len(samples):
+            with rng.preserved(), put_back(self.dataset, keeps_caches=True), suppress(Exception):
+                again = self._many(request.indices)
+                self._needs_seeds = sample_fingerprint(again) != sample_fingerprint(samples)
+        return samples
+
+    def _one_by_one(self, request: Request) -> list[Any]:
+        samples = []
+        for index in request.indices:
+            self._seed_for(request, index)
+            samples.append(self._one(index))
+        return samples
+
+    def _seed_for(self, request: Request, index: Any) -> None:
+        seed = xxhash.xxh3_64_intdigest(repr(index).encode(), request.epoch_seed)
+        rng.seed_host(seed)
+        self.own.seed(seed)
+
+    def _one(self, index: Any) -> Any:
+        return self.dataset.__getitems__([index])[0] if self._has_only_many else self.dataset[index]
+
+    def _many(self, indices: Any) -> Any:
+        dataset = self.dataset
+        return dataset.__getitems__(indices) if self._has_many else [dataset[i] for i in indices]
 
     def _load(self, indices: Any) -> Any:
         dataset = self.dataset

@@ -57,6 +57,11 @@ class OwnGenerators:
         """Takes over the origin in a saved position, if it has one."""
         self.origin = position.get("origin", self.origin)
 
+    @property
+    def has_any(self) -> bool:
+        """Whether the last search has found a generator."""
+        return bool(self._found)
+
     def forget(self) -> None:
         """Has the next load look for the generators again, since they may have been replaced."""
         self._searched_for = None

@@ -9,6 +9,7 @@ The *host* generators are those three on the CPU, as opposed to an accelerator's
 
 import array
 import base64
+import ctypes
 import json
 import random
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ HostState = tuple[Any, Any, torch.Tensor]
 _WORD = 0xFFFFFFFF
 _FRESH = 624
 """The index at which a Mersenne Twister stands in its state once it is seeded."""
+_numpy_states: dict[object, Any] = {}
 
 
 def derive(*keys: object) -> int:
@@ -70,6 +72,8 @@ def host_state() -> HostState:
 
 def set_host_state(state: HostState) -> None:
     """Puts the host generators into a state that `host_state` returned."""
+    if state[1].get("has_gauss"):
+        _numpy_states.clear()
     random.setstate(state[0])
     np.random.set_state(state[1])
     torch.default_generator.set_state(state[2])
@@ -78,9 +82,7 @@ def set_host_state(state: HostState) -> None:
 @contextmanager
 def preserved() -> Iterator[None]:
     """Lends the host generators to a block, and undoes whatever it seeds or draws."""
-    before = host_state()
-    if "key" in (numpy_state := before[1]["state"]):
-        numpy_state["key"] = numpy_state["key"].tolist()  # NumPy loads a list five times as fast.
+    before = random.getstate(), _numpy_state(), torch.default_generator.get_state()
     try:
         yield
     finally:
@@ -101,19 +103,41 @@ def watch_host() -> Callable[[], str]:
 
     The function that it returns gives a digest of what was drawn since, or "" if nothing was.
     """
-    torch_state = torch.default_generator.get_state().numpy().tobytes()
+    torch_state, numpy_words = torch.default_generator.get_state().numpy().tobytes(), _numpy_words()
 
     def draws() -> str:
-        numpy_state: Any = np.random.get_state(legacy=False)
         words, now = random.getstate()[1], torch.default_generator.get_state().numpy().tobytes()
-        index = numpy_state["state"].get("pos", _FRESH)
-        if words[-1] == index == _FRESH and now == torch_state:
+        if words[-1] == _FRESH and now == torch_state and _numpy_words() == numpy_words:
             return ""
+        numpy_state: Any = np.random.get_state(legacy=False)
+        index = numpy_state["state"].get("pos", _FRESH)
         # A twister's first word changes with each round, and its index within a round.
         marks = words[0], words[-1], int(numpy_state["state"].get("key", [0])[0]), index
         return xxhash.xxh3_64_hexdigest(now, derive(*marks))
 
     return draws
+
+
+def _numpy_state() -> Any:
+    """Most trainings never draw from NumPy, so the state that was read last usually serves again.
+
+    One that holds a spare normal value isn't kept, since that can be used up with no other change.
+    """
+    if (state := _numpy_states.get(words := _numpy_words())) is None:
+        state = np.random.get_state(legacy=False)
+        if "key" in state["state"]:  # NumPy loads a list five times as fast.
+            state["state"]["key"] = state["state"]["key"].tolist()
+        _numpy_states.clear()
+        _numpy_states.update({} if state["has_gauss"] else {words: state})
+    return state
+
+
+def _numpy_words() -> object:
+    """Reads NumPy's global twister through its C interface, since `get_state` is far slower."""
+    bits = np.random.mtrand.get_bit_generator()
+    if type(bits) is not np.random.MT19937:
+        return repr(bits.state)
+    return ctypes.string_at(bits.ctypes.state_address, 4 * (_FRESH + 1))
 
 
 def state_as_text() -> str:

@@ -22,9 +22,11 @@ import numpy as np
 import torch
 
 from milepost.errors import MismatchError, UsageError
+from milepost.tensors.raw import is_dense, memory_at
 
 _PLAIN = frozenset([str, int, float, bool, type(None)])
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _LENGTH = struct.Struct("<Q")
 
 
@@ -52,9 +54,9 @@ def pack(sample: Any) -> bytes:
         if kind is bytes:
             return {"bytes": span(value)}
         if kind is torch.Tensor and value.layout is torch.strided and value.is_cpu:
-            dense = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
+            dense = value if is_dense(value) else value.resolve_conj().resolve_neg().contiguous()
             dtype = str(value.dtype).removeprefix("torch.")
-            return {"tensor": [dtype, value.shape, span(dense.view(torch.uint8).numpy().data)]}
+            return {"tensor": [dtype, value.shape, span(memory_at(dense.data_ptr(), dense.nbytes))]}
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OVT":
             tag = "array" if isinstance(value, np.ndarray) else "scalar"
             return {tag: [value.dtype.str, value.shape, span(value.tobytes())]}
@@ -74,7 +76,7 @@ def pack(sample: Any) -> bytes:
             "and a module's dataclasses. The Loader's collate can make anything else of them."
         )
 
-    text = json.dumps(outline(sample), separators=(",", ":")).encode()
+    text = _ENCODER.encode(outline(sample)).encode()
     return b"".join([_LENGTH.pack(len(text)), text, data])
 
 
@@ -103,9 +105,9 @@ def unpack(packed: bytes) -> Any:
         dtype, shape, span = content
         raw = data[slice(*span)]
         if tag == "tensor":
-            flat = torch.empty(int(np.prod(shape)), dtype=getattr(torch, dtype))
-            flat.view(torch.uint8).numpy().data[:] = raw
-            return flat.view(shape)
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            memory_at(tensor.data_ptr(), tensor.nbytes).cast("B")[:] = raw
+            return tensor
         array = np.ndarray(shape, dtype, bytearray(raw))
         return array if tag == "array" else array[()]
 

@@ -34,6 +34,9 @@ They are of the samples at powers of two, and of the last one under `LAST`.
 LAST = -1
 _EARLY = 128
 """A partition keeps the last of its landmarks up to this number."""
+_BLOCK = 64
+_IN_MID_BLOCK = "within a block"
+"""Stands for the digest of draws that only reading the stream again can repeat."""
 
 
 def _as_they_are(samples: list[Any], seed: int) -> list[Any]:
@@ -73,12 +76,20 @@ class Cursor:
 
     It is always one sample ahead, whose fingerprint lets a resume check that it is at the same
     position. The stream's randomness comes from the partition's seed, and not from the caller.
+
+    Seeding each sample takes longer than most streams take to give one. So after a first block of
+    samples without a draw, the cursor *rests*: the generators stay in one fixed state, and are only
+    looked at now and then. After a block with a draw, each sample is seeded again. Neither depends
+    on where the chunks end, so the samples are the same with any workers and ranks.
     """
 
     def __init__(self, settings: ReadSettings, partition: Partition) -> None:
         self._settings, self._kind, self._partition = settings, settings.kind, partition
         self._stream: Any = None
         self._draws, self._is_astray = "", False
+        self._drawn_at_rest: Callable[[], str] = str
+        self._carried: rng.HostState | None = None
+        """The generators between two chunks, if this block has drawn from them while at rest."""
         self._shared = self._kind.shared()
         self._states = list(map(generators.state_of, self._shared))
         """This cursor's states of the generators that other cursors, and the loop, may use too."""
@@ -87,24 +98,27 @@ class Cursor:
                 self._find_position()
             else:
                 self._open()
-                self._partition = partition._replace(first=self._upcoming())
+                self._partition = partition._replace(first=self._upcoming(), may_rest=True)
 
     def take(self) -> Chunk:
         """Reads the next chunk, which at the end of the partition may be short or empty."""
         settings, own = self._settings, None
         samples: list[Any] = []
         landmarks: Landmarks = {}
+        partition, size, prepare = self._partition, settings.size, settings.prepare
         with self._apart():
-            while (sample := self._sample) is not _END and len(samples) < settings.size:
+            self._take_up_rest()
+            while (sample := self._sample) is not _END and len(samples) < size:
                 if self._read.bit_count() == 1:
-                    landmarks[self._partition.seed, self._read] = sample_fingerprint(sample)
-                if self._partition.keeps(self._read):
-                    samples.append(settings.prepare(sample))
-                    if len(samples) == settings.size and self._kind.has_state:
+                    landmarks[partition.seed, self._read] = sample_fingerprint(sample)
+                if not partition.cuts or partition.keeps(self._read):
+                    samples.append(prepare(sample))
+                    if len(samples) == size and self._kind.has_state:
                         own = self._kind.state_of(self._stream)
                 self._advance()
                 if self._sample is _END:
-                    landmarks[self._partition.seed, LAST] = sample_fingerprint([self._read, sample])
+                    landmarks[partition.seed, LAST] = sample_fingerprint([self._read, sample])
+            self._carry_rest()
             held, upcoming = self._held(), self._upcoming()
             seed = rng.derive(self._partition.seed, self._partition.cuts, self._read)
             rng.seed_host(seed)
@@ -128,7 +142,7 @@ class Cursor:
         """Seeks by the stream's state if that leads to the right sample, and else reads again."""
         partition, name = self._partition, type(self._kind.stream).__name__
         why = "has no state_dict that says where it is"
-        if self._kind.has_state:
+        if self._kind.has_state and partition.draws != _IN_MID_BLOCK:
             with suppress(Exception):  # If reading it again fails too, that is the error to see.
                 self._open(at_saved_state=True)
                 is_alike = self._draws in ("", partition.draws) and partition.held in (
@@ -149,6 +163,7 @@ class Cursor:
             )
             while self._sample is not _END and self._read < partition.read:
                 self._advance()
+            self._carry_rest()
         self._is_astray = self._upcoming() != partition.upcoming
 
     def _open(self, *, at_saved_state: bool = False) -> None:
@@ -172,7 +187,9 @@ class Cursor:
 
     def _advance(self) -> None:
         self._read += 1
-        if not self._settings.seed_samples:
+        if not self._read % _BLOCK and self._is_resting:
+            self._begin_block()
+        if self._is_resting or not self._settings.seed_samples:
             self._sample = next(self._samples, _END)
             return
         self._seed_for(self._read)
@@ -180,6 +197,27 @@ class Cursor:
         self._sample = next(self._samples, _END)
         if digest := draws():
             self._drew_at, self._draws = self._read, digest
+
+    @property
+    def _is_resting(self) -> bool:
+        return self._read >= _BLOCK and not self._drew_at and self._partition.may_rest
+
+    def _begin_block(self) -> None:
+        if self._read == _BLOCK:
+            self._take_up_rest()
+        elif digest := self._drawn_at_rest():
+            self._drew_at, self._draws, self._carried = self._read, digest, None
+
+    def _take_up_rest(self) -> None:
+        if self._settings.seed_samples and self._is_resting:
+            rng.seed_host(rng.derive(self._partition.seed, "at rest"))
+            self._drawn_at_rest = rng.watch_host()
+            if self._carried:
+                rng.set_host_state(self._carried)
+
+    def _carry_rest(self) -> None:
+        if self._is_resting and self._drawn_at_rest():
+            self._carried, self._draws = rng.host_state(), _IN_MID_BLOCK
 
     def _seed_for(self, index: int) -> None:
         rng.seed_host(rng.derive(self._partition.seed, index) if index else self._settings.seed)

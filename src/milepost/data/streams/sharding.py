@@ -62,6 +62,9 @@ class Partition(NamedTuple):
     early: tuple[int, str] | None = None
     """The number and the fingerprint of an early sample, which show that it has that identity."""
 
+    may_rest: bool = False
+    """Whether seeding may pause while the stream draws nothing. It didn't in earlier versions."""
+
     def keeps(self, index: int) -> bool:
         """Says whether the sample with that index in the shard belongs to this partition."""
         for period, low, high in self.cuts:
