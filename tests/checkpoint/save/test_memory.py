@@ -100,20 +100,28 @@ def test_a_failed_write_frees_the_loop_that_waits_for_room(
 
 def test_an_interrupted_wait_for_room_fails_the_save(tmp_path, small_chunks):
     def interrupt(*_):
-        raise KeyboardInterrupt
+        if not heard.is_set():
+            heard.set()
+            raise KeyboardInterrupt
 
     def signal_once_stalled():
         disk.wait_until_stalled()
-        os.kill(os.getpid(), signal.SIGUSR1)
+        # Python doesn't wake for a signal that comes just as a thread begins to wait.
+        while not heard.wait(0.05):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    heard, sender = threading.Event(), threading.Thread(target=signal_once_stalled)
 
     disk, before = StallingDisk(), signal.signal(signal.SIGUSR1, interrupt)
     saver, state = mp.Checkpointer(disk.at(tmp_path), memory=1), wide()
     disk.stall()
-    threading.Thread(target=signal_once_stalled).start()
+    sender.start()
     try:
         with pytest.raises(KeyboardInterrupt):
             saver.save(1, state)
     finally:
+        heard.set()
+        sender.join()
         signal.signal(signal.SIGUSR1, before)
         disk.release()
     with pytest.raises(mp.SaveError, match="cut short by KeyboardInterrupt"):
