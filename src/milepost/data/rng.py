@@ -72,7 +72,7 @@ def host_state() -> HostState:
 
 def set_host_state(state: HostState) -> None:
     """Puts the host generators into a state that `host_state` returned."""
-    if state[1].get("has_gauss"):
+    if not isinstance(state[1], dict) or state[1].get("has_gauss"):  # Other tools save a tuple.
         _numpy_states.clear()
     random.setstate(state[0])
     np.random.set_state(state[1])
