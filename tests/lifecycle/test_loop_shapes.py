@@ -14,8 +14,15 @@ from tqdm import tqdm
 import milepost as mp
 from milepost.lifecycle.redone_steps import RedoneSteps
 from tests.checkpoint.support import steps_in
-from tests.lifecycle.test_exactness import BATCHES, EPOCHS, LOADERS, STEPS, Noisy, Script
-from tests.lifecycle.test_exactness import assert_resumes_exactly as assert_alike_after_any_crash
+from tests.lifecycle.test_exactness import (
+    BATCHES,
+    EPOCHS,
+    LOADERS,
+    STEPS,
+    Noisy,
+    Script,
+    assert_resumes_exactly,
+)
 from tests.support import Crash
 
 CUT = 3
@@ -26,7 +33,7 @@ def _without_traces(monkeypatch):
     monkeypatch.setattr(RedoneSteps, "_write", lambda _: None)
 
 
-def assert_resumes_exactly(tmp_path, loop, build, crashes=(2, 3, 4, 6)):
+def assert_survives_many_crashes(tmp_path, loop, build, crashes=(2, 3, 4, 6)):
     def train(script):
         counts = {"epoch": 0}
         with script.resumed(data=(loader := build()), counts=counts):
@@ -135,7 +142,7 @@ def by_the_remaining_epochs(script, loader, _):
     ],
 )
 def test_a_loop_that_counts_by_itself_resumes(tmp_path, loop, kind):
-    assert_resumes_exactly(tmp_path, loop, LOADERS[kind])
+    assert_survives_many_crashes(tmp_path, loop, LOADERS[kind])
 
 
 @pytest.mark.parametrize("kind", ["DataLoader", "Loader"])
@@ -194,7 +201,7 @@ def test_a_scheduler_that_steps_before_an_epochs_loop_does_not_step_twice(tmp_pa
                     script.train(batch)
         return script.result
 
-    assert_alike_after_any_crash(tmp_path, train)
+    assert_resumes_exactly(tmp_path, train)
 
 
 def test_a_rate_that_would_be_lowered_twice_is_refused_before_a_save(tmp_path):
@@ -223,7 +230,7 @@ def test_a_validation_with_persistent_workers_draws_alike_in_every_process(tmp_p
                 list(validation)
         return script.result
 
-    assert_alike_after_any_crash(tmp_path, train, [BATCHES + 1])
+    assert_resumes_exactly(tmp_path, train, [BATCHES + 1])
 
 
 def test_an_optimizer_that_is_left_out_is_refused_at_the_first_save(tmp_path):

@@ -60,7 +60,6 @@ if TYPE_CHECKING:
     from milepost.checkpoint.schedule_free import EvaluationPoint
     from milepost.checkpoint.state.attributes import ChangedAttributes, is_clock
     from milepost.checkpoint.state.objects import (
-        GENERATORS,
         Attributes,
         attributes_of,
         kind_of,
@@ -87,7 +86,7 @@ _WITH_TORCH = {
     "dry_restore": ["DryRestore"],
     "schedule_free": ["EvaluationPoint"],
     "state.attributes": ["ChangedAttributes", "is_clock"],
-    "state.objects": ["GENERATORS", "Attributes", "attributes_of", "kind_of", "set_attribute"],
+    "state.objects": ["Attributes", "attributes_of", "kind_of", "set_attribute"],
     "state.parts": [
         "StateIndex",
         "check_state",

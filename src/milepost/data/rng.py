@@ -34,6 +34,7 @@ _WORD = 0xFFFFFFFF
 _FRESH = 624
 """The index at which a Mersenne Twister stands in its state once it is seeded."""
 _numpy_states: dict[object, Any] = {}
+"""At most one entry: the state that `_numpy_state` read last, by its twister's words."""
 
 
 def derive(*keys: object) -> int:

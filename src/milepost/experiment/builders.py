@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from milepost.checkpoint import Checkpoint
 from milepost.data import rng
+from milepost.data.adapter import length_of
 from milepost.data.batches import to_device
 from milepost.data.endless import checked_source
 from milepost.data.loader import Loader
@@ -189,8 +190,7 @@ def _length_of(source: Any) -> int | None:
     # A DataLoader only estimates a stream's length, and an iterator may never end.
     is_stream = isinstance(source, DataLoader) and isinstance(source.dataset, IterableDataset)
     if isinstance(source, Loader) or not (is_stream or isinstance(source, Iterator)):
-        with suppress(TypeError):
-            return len(source)
+        return length_of(source)
     return None
 
 

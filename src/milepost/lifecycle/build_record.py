@@ -33,6 +33,7 @@ from milepost.data import description
 from milepost.errors import MismatchError, first_few
 from milepost.runtime.allowances import DATA, OPTIMIZER, SCHEDULE, Allowances
 from milepost.scrubbing import without_secrets
+from milepost.tensors.optimizers import inner_optimizer
 
 Settings = dict[str, Any]
 
@@ -92,8 +93,7 @@ class BuildRecord:
         self._allowed, index = Allowances(), StateIndex(state)
         optimizers = {k: v for k, v in index.others.items() if isinstance(v, Optimizer)}
         self._optimizers, self._is_training = {} if is_rebuilt else optimizers, bool(optimizers)
-        inner = {path: getattr(other, "scheduler", other) for path, other in index.others.items()}
-        self._schedulers = {k: v for k, v in inner.items() if isinstance(v, LRScheduler)}
+        self._schedulers = index.schedulers
         self._values = {
             path: value for name, part in state.items() for path, value in _values(part, name)
         }
@@ -245,9 +245,7 @@ def is_resumed(optimizer: Optimizer) -> bool:
 
 
 def _drives(scheduler: Any, optimizer: Any) -> bool:
-    """Either may have Accelerate's wrapper around it."""
-    first, second = (getattr(one, "optimizer", one) for one in (scheduler.optimizer, optimizer))
-    return first is second
+    return inner_optimizer(scheduler.optimizer) is inner_optimizer(optimizer)
 
 
 def _steps_of(scheduler: Any) -> int:

@@ -20,7 +20,7 @@ from milepost.checkpoint import IMPLICIT, RECORD, ChangedAttributes, Checkpoint,
 from milepost.data.adapter import holders_of
 from milepost.data.loader import Loader
 from milepost.lifecycle.build_record import BuildRecord
-from milepost.lifecycle.implicit_state import ImplicitState
+from milepost.lifecycle.implicit_state import ImplicitState, record_of
 from milepost.lifecycle.probe import Probe, WayIn
 from milepost.lifecycle.redone_steps import RedoneSteps
 from milepost.run.directory import RunDirectory
@@ -145,7 +145,7 @@ class Exactness:
         """
         assert self._build
         parts, saved = checkpoint.manifest.parts, {*checkpoint.parts, *checkpoint.manifest.dropped}
-        record = checkpoint.load(RECORD)[RECORD] if RECORD in parts else {}
+        record = record_of(checkpoint)
         allowances = allowances or self.allowances
         self._build.check(checkpoint.path, _built(record), allowances)
         self._build.detach(record.get("rebound", ()))

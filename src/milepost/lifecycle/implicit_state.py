@@ -34,7 +34,7 @@ from milepost.log import Logger
 from milepost.runtime import distributed
 from milepost.tensors import modes, private, wrappers
 from milepost.tensors.dtensors import local_part
-from milepost.tensors.optimizers import parameters_of
+from milepost.tensors.optimizers import inner_optimizer, parameters_of
 
 logger = Logger(__name__)
 
@@ -93,7 +93,7 @@ class ImplicitState:
         self._applied = {one: self._applied.get(one, _marks(one)) for one in optimizers}
         self._hooks.close()
         for optimizer in self._applied:
-            inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps torch's.
+            inner = inner_optimizer(optimizer)
             if private.takes_hooks(inner):
                 hook = _StepHook(self, optimizer)
                 self._hooks.callback(inner.register_step_post_hook(hook).remove)
@@ -209,13 +209,18 @@ class ModelAttributes:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Sets them as they were at a checkpoint."""
-        has_record = {RECORD, IMPLICIT} <= checkpoint.manifest.parts.keys()
-        keys = checkpoint.load(RECORD)[RECORD]["attributes"] if has_record else []
+        has_attributes = IMPLICIT in checkpoint.manifest.parts
+        keys = record_of(checkpoint).get("attributes", []) if has_attributes else []
         received = Attributes()
         if any(key.startswith((f"{self._part}.", f"{self._part}:")) for key in keys):
             vars(received).update(self._attributes.live(keys))
             checkpoint.restore({IMPLICIT: {"attributes": received}})
         self._attributes.restore(vars(received))
+
+
+def record_of(checkpoint: Checkpoint) -> Record:
+    """Reads a checkpoint's record. It is empty where an earlier version or another tool saved."""
+    return checkpoint.load(RECORD)[RECORD] if RECORD in checkpoint.manifest.parts else {}
 
 
 def _restore_threads(record: Record, device: torch.device | None) -> None:

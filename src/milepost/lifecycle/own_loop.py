@@ -36,7 +36,7 @@ from milepost.lifecycle.build_record import is_resumed
 from milepost.lifecycle.exactness import Exactness, State
 from milepost.lifecycle.reentry import Reentry
 from milepost.tensors import private
-from milepost.tensors.optimizers import parameters_of
+from milepost.tensors.optimizers import inner_optimizer, parameters_of
 
 _OR_INEXACT = "If the script takes care of that itself, give exact=False."
 
@@ -217,7 +217,7 @@ def _require_whole(state: State) -> None:
     others = [other for other in index.others.values() if not isinstance(other, Optimizer)]
     for path, optimizer in index.others.items():
         if isinstance(optimizer, Optimizer):
-            inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps torch's.
+            inner = inner_optimizer(optimizer)
             require(
                 not private.has_scheduler(inner) or _any_holds(others, optimizer, inner),
                 f"{path} has a learning-rate scheduler that isn't in the state, so a resume would "

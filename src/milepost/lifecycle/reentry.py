@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from milepost.checkpoint import StateIndex
 from milepost.data import rng
@@ -59,11 +58,10 @@ class Reentry:
         self.works_between_epochs, self._at_last_batch = works_between_epochs, {}
         self._generators = rng.state_as_text() if is_resumed else ""
         self._saved_rates = self._rates()
-        others = (getattr(one, "scheduler", one) for one in self._index.others.values())
         self._schedules = [
             (one, copy.deepcopy(one.state_dict()), [g["lr"] for g in one.optimizer.param_groups])
-            for one in others
-            if is_resumed and isinstance(one, LRScheduler)
+            for one in self._index.schedulers.values()
+            if is_resumed
         ]
 
     def end_step(self) -> None:

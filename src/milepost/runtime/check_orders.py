@@ -25,7 +25,7 @@ class Orders(NamedTuple):
     saves: bool = False
     """Whether step `until` is saved before the process is killed."""
     longest_epoch: int = 0
-    """It continues past the end of the first epoch, if that has no more batches than this."""
+    """It continues past the end of the second epoch, if the first has no more batches than this."""
 
 
 def orders() -> Orders | None:

@@ -17,6 +17,11 @@ from torch.optim import Optimizer
 from milepost.device import accelerator
 
 
+def inner_optimizer(optimizer: Any) -> Any:
+    """Returns torch's optimizer within Accelerate's wrapper, and any other as it is."""
+    return getattr(optimizer, "optimizer", optimizer)
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     """Returns the optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

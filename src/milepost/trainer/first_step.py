@@ -14,10 +14,11 @@ from typing import Any
 
 import xxhash
 
-from milepost.checkpoint import RECORD, newest_first
+from milepost.checkpoint import newest_first
 from milepost.data import rng
 from milepost.errors import DamagedError, MilepostError, MismatchError
 from milepost.experiment.config import changes, params, provenance
+from milepost.lifecycle.implicit_state import record_of
 from milepost.lifecycle.redone_steps import machine_of
 from milepost.run.directory import RunDirectory
 from milepost.runtime.allowances import CODE, DATA
@@ -87,6 +88,5 @@ class FirstStep:
     def _read(self) -> dict[str, Any] | None:
         for checkpoint in newest_first(self._run.train):
             with suppress(DamagedError):
-                has_record = RECORD in checkpoint.manifest.parts
-                return checkpoint.load(RECORD)[RECORD].get("first_step") if has_record else None
+                return record_of(checkpoint).get("first_step")
         return None

@@ -6,9 +6,9 @@ be restored, since the script may now have good reason to give it another value,
 
 The user's own attributes all count. Of a library's, only numbers and generators do, since the
 others are mostly hooks and caches that belong to one process. A public name that a library's module
-never uses is the user's. What a trainer's or a callback's base
-class keeps is left to that library. An object that has filled a cache which can't be saved keeps
-its flags and whole numbers too, which may describe that cache.
+never uses is the user's. What a trainer's or a callback's base class keeps is left to that library.
+An object that has filled a cache which can't be saved keeps its flags and whole numbers too, which
+may describe that cache.
 """
 
 from __future__ import annotations

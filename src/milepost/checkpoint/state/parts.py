@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from milepost.checkpoint.format import names
@@ -140,6 +141,12 @@ class StateIndex:
                 self.others[path] = adopted(value)
                 if isinstance(value, torch.optim.Optimizer):
                     self.optimizers.append(value)
+
+    @property
+    def schedulers(self) -> dict[str, LRScheduler]:
+        """torch's schedulers among the `others`, without any wrapper of Accelerate's."""
+        inner = {path: getattr(other, "scheduler", other) for path, other in self.others.items()}
+        return {path: one for path, one in inner.items() if isinstance(one, LRScheduler)}
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
         """Returns a parameter's dotted name in the state, or None if the state doesn't hold it."""
