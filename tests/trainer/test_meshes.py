@@ -1,5 +1,6 @@
 """Meshes of several dimensions, and models that are built on the meta device, on four ranks."""
 
+import threading
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -174,7 +175,7 @@ def collectives_within_a_pass(root):
             return output
 
     def counting(*arguments):
-        calls[0] += 1
+        calls[0] += threading.current_thread() is threading.main_thread()  # Not a save's.
         return real(*arguments)
 
     calls = [0]
