@@ -2,6 +2,7 @@
 
 import functools
 import random
+from typing import TypeVar
 
 import numpy as np
 import pytest
@@ -207,3 +208,9 @@ def resume_on_each_rank(folder):
 def test_each_rank_resumes_its_own(tmp_path):
     assert all(whole == again for whole, again in run_ranks(2, resume_on_each_rank, tmp_path))
     next(resumed(mp.Loader(Transformed(Jitter()), 4), tmp_path))
+
+
+def test_an_object_that_hides_its_dict_is_passed_over():
+    """From Python 3.12 on, a TypeVar has one, and no attribute that gives it."""
+    own = random.Random()
+    assert generators.find([TypeVar("T"), own]) == [own]

@@ -457,6 +457,22 @@ def test_what_training_changes_in_a_module_comes_back_and_nothing_else(tmp_path)
         assert (script.model.log_folder, script.model.last_time, script.model.report) == built
 
 
+class LazilyHooked(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 8), nn.Linear(8, 1))
+        self.hooks_installed = False
+
+    def forward(self, x):
+        if not self.hooks_installed:
+            self[0].register_forward_hook(lambda _module, _inputs, output: output.tanh())
+            self.hooks_installed = True
+        return super().forward(x)
+
+
+def test_hooks_that_a_first_pass_installs_are_installed_again(tmp_path):
+    assert_resumes_exactly(tmp_path, without_data, net=LazilyHooked)
+
+
 def test_a_save_in_the_middle_of_an_evaluation_resumes_in_training_mode(tmp_path):
     def train(script):
         with script.resumed():

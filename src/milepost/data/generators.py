@@ -11,8 +11,8 @@ import functools
 import logging
 import os
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ import xxhash
 from torch.utils.data import DataLoader
 
 from milepost.data import rng
+from milepost.runtime.callers import is_users_module
 
 Result = TypeVar("Result")
 
@@ -197,7 +198,7 @@ def _held_by(value: Any) -> Iterator[Any]:
     if issubclass(kind, _OPAQUE) or str(kind.__module__).startswith("milepost.data."):
         return
     if issubclass(kind, type):
-        if not _is_installed(value.__module__):
+        if is_users_module(str(value.__module__)):
             yield from (*vars(value).values(), *value.__bases__)
     elif kind is FunctionType:
         yield from _held_by_function(value)
@@ -209,13 +210,11 @@ def _held_by(value: Any) -> Iterator[Any]:
         yield from _items(value)
     else:
         yield kind
-        if kind.__dictoffset__:
+        with suppress(AttributeError):
             yield from object.__getattribute__(value, "__dict__").values()
         for slot in _slots(kind):
-            try:
+            with suppress(AttributeError):
                 yield slot.__get__(value)
-            except AttributeError:
-                continue
 
 
 def _held_by_function(function: FunctionType) -> Iterator[Any]:
@@ -225,7 +224,8 @@ def _held_by_function(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
         except ValueError:  # The variable has no value yet.
             continue
-    if not _is_installed(function.__globals__.get("__name__")):
+    # A library's global generators make such things as ids, and no samples.
+    if is_users_module(str(function.__globals__.get("__name__"))):
         codes = [function.__code__]
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
@@ -247,11 +247,3 @@ def _slots(kind: type) -> list[Any]:
     slotted = [base for base in kind.__mro__ if vars(base).get("__slots__")]
     members = (member for base in slotted for member in vars(base).values())
     return [member for member in members if type(member).__name__ == "member_descriptor"]
-
-
-def _is_installed(module: object) -> bool:
-    """Says whether a module is a library's, whose global generators make such things as ids."""
-    name = str(module)
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    package = name.partition(".")[0]
-    return package == "milepost" or package in sys.stdlib_module_names or "-packages" in path

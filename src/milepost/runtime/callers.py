@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -14,9 +15,25 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib", "
 @functools.lru_cache(maxsize=1024)
 def is_users_module(module: str) -> bool:
     """Whether the module of this name is the user's own code, and not an installed library."""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_library = file.startswith(_LIBRARIES) or module.startswith(("torch.", "milepost."))
-    return module == "__main__" or not is_library
+    package = module.partition(".")[0]
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if package in ("__main__", "milepost", "torch") or not file:
+        return package not in ("milepost", "torch", *sys.stdlib_module_names)
+    is_on_a_site = "/site-packages/" in file or "/dist-packages/" in file
+    return not (is_on_a_site or file.startswith(_LIBRARIES) or _is_installed(package))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_installed(package: str) -> bool:
+    """Whether an installer's record beside a package lists it, as after `pip install --target`."""
+    module = sys.modules.get(package)
+    places = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
+    return any(
+        line.startswith((f"{place.name}/", f"{place.name},"))
+        for place in map(Path, filter(None, places))
+        for record in place.parent.glob("*.dist-info/RECORD")
+        for line in record.read_text(errors="replace").splitlines()
+    )
 
 
 def calling_frames() -> Iterator[FrameType]:

@@ -44,6 +44,8 @@ _ACTIVATION_BYTES = 1 << 20
 _CLOCK = re.compile("time|clock|start|beg[ai]n|t0|tic", re.IGNORECASE)
 _REQUEST = re.compile("stop|sig|term|preempt|interrupt|exit|kill|requeue", re.IGNORECASE)
 """A flag with such a name asks this process to end, and would end the next one too."""
+_SET_UP = re.compile("hook.*ed$|ed_hook|patched|compiled", re.IGNORECASE)
+"""A flag with such a name would keep the next process from setting the same up."""
 _YEAR = 365 * 86_400
 _MISSING: Any = object()
 
@@ -201,8 +203,8 @@ class _Holder:
             return value.dtype.kind in "biufc" and not isinstance(value, np.memmap)
         if type(value) in _SCALARS or isinstance(value, np.number | np.bool_):
             is_path = type(value) is str and (os.path.isabs(value) or "://" in value)
-            is_request = value is True and _REQUEST.search(name)
-            return not (is_clock(name, value) or is_path or is_request)
+            is_of_process = value is True and (_REQUEST.search(name) or _SET_UP.search(name))
+            return not (is_clock(name, value) or is_path or is_of_process)
         return kind_of(value) in (*GENERATORS, "enum")
 
 

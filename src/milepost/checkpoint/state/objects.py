@@ -114,7 +114,7 @@ def _is_python(cls: type) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Returns an object's attributes by name, those in slots included, without calling its code."""
-    found = dict(vars(value)) if type(value).__dictoffset__ else {}
+    found = dict(getattr(value, "__dict__", ())) if type(value).__dictoffset__ else {}
     for name, slot in _slots(type(value)):
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
