@@ -21,7 +21,7 @@ from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 from milepost.device.cuda import SPARE_MEMORY_VARIABLE
 
-_OURS = {"milepost": "0", "milepost, spare memory": "1"}
+_OURS = {"milepost": "1", "milepost, no spare memory": "0"}
 """Each with its value of the variable, and with the Trainer's default overlap."""
 _PEERS = (
     "torch-checkpointing",
@@ -59,9 +59,9 @@ def measure(settings: Settings, samples: Samples) -> None:
 
 def _turns_in_time(settings: Settings) -> Iterator[str]:
     """A peer comes second, so that a run on a slow disk still ends with one ratio."""
-    default, spare = _OURS
+    default, on_a_full_card = _OURS
     peers = [name for name in _PEERS if name in settings.contenders]
-    yield from (default, *peers[:1], spare)
+    yield from (default, *peers[:1], on_a_full_card)
     longest = 0.0
     for name in peers[1:]:
         started = time.monotonic()

@@ -18,5 +18,16 @@ def _needs_a_gpu(monkeypatch):
 
 
 @pytest.fixture
-def _racing_on_purpose(monkeypatch):
+def _no_spare_memory(_needs_a_gpu, monkeypatch):
+    monkeypatch.setenv(SPARE_MEMORY_VARIABLE, "0")
+
+
+@pytest.fixture(params=["spare", "full"])
+def _on_a_full_card_too(request):
+    if request.param == "full":
+        request.getfixturevalue("_no_spare_memory")
+
+
+@pytest.fixture
+def _racing_on_purpose(_no_spare_memory, monkeypatch):
     monkeypatch.setattr(timeline, "allows_races", True)

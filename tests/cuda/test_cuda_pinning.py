@@ -1,12 +1,15 @@
-"""Restores through pinned chunks."""
+"""Saves and restores through pinned memory."""
+
+import weakref
 
 import pytest
 import torch
 
 import milepost as mp
-from milepost.checkpoint.format.chunks import address_of
+from milepost.checkpoint.format.chunks import address_of, allocate
 from milepost.checkpoint.load import tensor_reader
 from milepost.checkpoint.load.tensor_reader import PinnedScratch
+from milepost.device import cuda
 from milepost.storage import ALIGNMENT
 from milepost.storage.local import LocalLocation
 from milepost.storage.local_files import LocalWriter
@@ -75,6 +78,25 @@ def test_damage_leaves_nothing_pinned(tmp_path, runtime):
     with pytest.raises(mp.DamagedError):
         restored(checkpoint)
     assert runtime.calls and runtime.pinned == {}
+
+
+def test_memory_that_is_dropped_leaves_no_address_pinned(tmp_path, runtime):
+    """CUDA would send a later save's copies to the old pages, and that save would hold zeros."""
+    with PinnedScratch(torch.device("cuda", 0)).lent(2 * ALIGNMENT):
+        assert runtime.pinned
+    assert runtime.pinned == {}
+    state = {"weights": torch.ones(ALIGNMENT // 4, device="cuda")}
+    assert save(quick(tmp_path), state).load()["weights"].all()
+
+
+def test_memory_that_cannot_be_unpinned_stays_mapped(runtime, monkeypatch):
+    memory = allocate(ALIGNMENT)
+    address, mapped = address_of(memory), weakref.ref(memory)
+    pin = cuda.Pin(memory, torch.device("cuda", 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(runtime, "cudaHostUnregister", lambda _: 1)
+        del pin, memory
+    assert mapped() is not None and address in runtime.pinned
 
 
 def test_a_refusal_to_pin_only_costs_time(tmp_path, runtime):

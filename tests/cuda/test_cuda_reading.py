@@ -1,5 +1,7 @@
 """Restores into a GPU."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -108,7 +110,10 @@ def test_an_object_that_has_moved_to_the_gpu_gets_its_tensors_there(tmp_path):
 
 
 def test_an_object_gets_on_the_cpu_what_the_gpu_has_no_room_for(tmp_path):
-    average = Average(torch.ones(8 << 20, device="cuda"))
+    gc.collect()
+    torch.cuda.empty_cache()
+    size = (8 << 20) + torch.cuda.memory_reserved() // 4  # No gap in torch's cache can take it.
+    average = Average(torch.ones(size, device="cuda"))
     checkpoint = save(tmp_path, {"ema": average})
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-6)

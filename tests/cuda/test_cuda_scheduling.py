@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import milepost as mp
-from milepost.checkpoint.save import device_copies
+from milepost.checkpoint.save import device_copies, snapshot
 from milepost.device.cuda import CopyStream
 from milepost.storage.local_files import LocalWriter
 from milepost.tensors import fingerprints
@@ -42,6 +42,7 @@ class Spy:
 @pytest.fixture
 def device(monkeypatch):
     monkeypatch.setattr(LocalWriter, "chunk_size", CHUNK)
+    monkeypatch.setattr(snapshot, "_BATCH_BYTES", 3 * CHUNK)
     return Spy(monkeypatch)
 
 
@@ -117,13 +118,13 @@ def test_a_snapshot_in_spare_memory_frees_the_training_from_the_ring_and_the_dis
     assert_same(future.result().load()["model"], expected)
 
 
-def test_the_background_keeps_two_chunks_in_the_queue(tmp_path, device):
+def test_the_background_lets_the_queue_run_empty_after_each_batch(tmp_path, device):
     state = wide()
     with warmed_up(quick(tmp_path), state, overlap="all") as saver:
         device.reset()
         saver.save(1, state).result()
-    assert device.queued > 20
-    assert device.longest_queue <= 2
+    assert 6 < device.queued < 12  # There are two dozen chunks.
+    assert device.longest_queue == 1
 
 
 def test_spare_memory_goes_first_to_what_the_training_would_wait_for_first(tmp_path, device):

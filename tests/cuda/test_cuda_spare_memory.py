@@ -1,5 +1,8 @@
 """The snapshot in a GPU's spare memory. These tests need the card to themselves."""
 
+import gc
+from unittest import mock
+
 import pytest
 import torch
 
@@ -8,13 +11,14 @@ from milepost.device import cuda
 from tests.checkpoint.disks import StallingDisk
 from tests.checkpoint.support import assert_same, copy_of
 from tests.cuda.support import OVERLAPS, keep_the_gpu_busy, step, trained
+from tests.waiting import wait_until
 
 MIB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def _opted_in_with_no_earlier_peak(monkeypatch):
-    monkeypatch.setenv(cuda.SPARE_MEMORY_VARIABLE, "1")
+def _no_earlier_peak():
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
 
@@ -27,34 +31,41 @@ def fill_the_card():
         torch.cuda.empty_cache()
         size = torch.cuda.mem_get_info()[0] - leaving
         ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        return ballast
 
     yield fill
     ballast.clear()
     torch.cuda.empty_cache()
 
 
-def save_and_step(saver, disk, number, state):
-    """Returns the checkpoint, and how much of the GPU's memory the save held while it wrote."""
-    before = torch.cuda.memory_allocated()
-    disk.stall()
-    try:
+def stream_of(saver, state):
+    return saver._writer._pipeline._streams.of([state["model"][0].weight])[0]
+
+
+def save_and_step(saver, number, state):
+    """Returns the checkpoint, and how much of the GPU's memory the save set aside."""
+    sizes, allocate = [], cuda.CopyStream.spare_block
+
+    def noting(stream, size):
+        block = allocate(stream, size)
+        sizes.append(size)
+        return block
+
+    with mock.patch.object(cuda.CopyStream, "spare_block", noting):
         future = saver.save(number, state)
-        held = torch.cuda.memory_allocated() - before
-        step(state)
-    finally:
-        disk.release()
+    step(state)
     saver.wait()
-    return future.result(), held
+    return future.result(), sum(sizes)
 
 
 @pytest.mark.parametrize("overlap", OVERLAPS)
 def test_from_the_second_save_on_the_state_is_set_aside_in_one_reused_block(tmp_path, overlap):
-    state, disk, reserved = trained(), StallingDisk(), []
-    with mp.Checkpointer(disk.at(tmp_path), overlap=overlap) as saver:
-        assert save_and_step(saver, disk, 0, state)[1] == 0
+    state, reserved = trained(), []
+    with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
+        assert save_and_step(saver, 0, state)[1] == 0
         for number in (1, 2, 3):
             expected = copy_of(state)
-            checkpoint, held = save_and_step(saver, disk, number, state)
+            checkpoint, held = save_and_step(saver, number, state)
             assert held == pytest.approx(checkpoint.nbytes, rel=0.1)
             assert_same(checkpoint.load(), expected)
             del expected
@@ -62,11 +73,35 @@ def test_from_the_second_save_on_the_state_is_set_aside_in_one_reused_block(tmp_
     assert reserved[-1] - reserved[0] < checkpoint.nbytes / 2
 
 
-def test_without_the_variable_a_save_takes_none_of_the_gpus_memory(tmp_path, monkeypatch):
-    monkeypatch.delenv(cuda.SPARE_MEMORY_VARIABLE)
+def test_the_block_is_given_back_before_the_disk_has_caught_up(tmp_path):
     state, disk = trained(), StallingDisk()
     with mp.Checkpointer(disk.at(tmp_path)) as saver:
-        assert [save_and_step(saver, disk, number, state)[1] for number in range(2)] == [0, 0]
+        save_and_step(saver, 0, state)
+        before, stream = torch.cuda.memory_allocated(), stream_of(saver, state)
+        disk.stall()
+        try:
+            saver.save(1, state)
+            assert stream._block_size > MIB
+            wait_until(lambda: torch.cuda.memory_allocated() < before + MIB)
+        finally:
+            disk.release()
+
+
+def test_a_peak_counts_though_the_script_empties_the_cache_and_resets_it(tmp_path, fill_the_card):
+    state = trained()
+    with mp.Checkpointer(tmp_path) as saver:
+        save_and_step(saver, 0, state)
+        fill_the_card(leaving=512 * MIB).clear()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        assert save_and_step(saver, 1, state)[1] == 0
+
+
+@pytest.mark.usefixtures("_no_spare_memory")
+def test_the_variable_keeps_a_save_from_taking_the_gpus_memory(tmp_path):
+    state = trained()
+    with mp.Checkpointer(tmp_path) as saver:
+        assert [save_and_step(saver, number, state)[1] for number in range(2)] == [0, 0]
 
 
 def test_what_was_set_aside_drains_through_a_small_ring_while_the_training_goes_on(tmp_path):
@@ -83,16 +118,16 @@ def test_what_was_set_aside_drains_through_a_small_ring_while_the_training_goes_
 
 @pytest.mark.parametrize("is_seen", [True, False], ids=["measured", "filled after the measuring"])
 def test_on_a_nearly_full_card_a_save_falls_back(tmp_path, monkeypatch, fill_the_card, is_seen):
-    state, disk = trained(8192), StallingDisk()
-    with mp.Checkpointer(disk.at(tmp_path), overlap="optimizer") as saver:
-        save_and_step(saver, disk, 0, state)
+    state = trained(8192)
+    with mp.Checkpointer(tmp_path, overlap="optimizer") as saver:
+        save_and_step(saver, 0, state)
         expected = copy_of(state)
         fill_the_card(leaving=512 * MIB)  # The state takes 768.
         if not is_seen:
             monkeypatch.setattr(cuda.CopyStream, "spare_bytes", lambda self: 4096 * MIB)
         refusals = torch.cuda.memory_stats()["num_ooms"]
-        checkpoint, held = save_and_step(saver, disk, 1, state)
-    assert held < MIB  # The fingerprints of the overlapped copy take a little.
+        checkpoint, held = save_and_step(saver, 1, state)
+    assert held == 0
     assert torch.cuda.memory_stats()["num_ooms"] - refusals == (0 if is_seen else 1)
     assert_same(checkpoint.load(), expected)
 
@@ -104,8 +139,7 @@ def test_deterministic_modes_filling_of_new_memory_never_lands_on_the_snapshot(t
             saver.save(number, state).result()
             step(state)
         expected = copy_of(state)
-        [stream] = saver._writer._pipeline._streams.of([state["model"][0].weight])
-        with torch.cuda.stream(stream._side):
+        with torch.cuda.stream(stream_of(saver, state)._side):
             keep_the_gpu_busy()
         torch.use_deterministic_algorithms(True)
         try:

@@ -71,6 +71,7 @@ def test_a_fresh_optimizer_gets_its_state_on_the_gpu(tmp_path):
 
 
 @pytest.mark.parametrize("overlap", OVERLAPS)
+@pytest.mark.usefixtures("_on_a_full_card_too")
 def test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither(tmp_path, overlap):
     state = trained()
     with mp.Checkpointer(tmp_path, overlap=overlap) as saver:
@@ -197,6 +198,7 @@ def test_auto_overlaps_the_optimizers_state_and_notices_a_write_to_it(tmp_path, 
         assert_same(mp.checkpoints(tmp_path)[-1].load(), expected)
 
 
+@pytest.mark.usefixtures("_on_a_full_card_too")
 def test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring(tmp_path):
     state, disk = trained(8), FillingDisk()
     with mp.Checkpointer(disk.at(tmp_path)) as saver:
@@ -224,8 +226,8 @@ def test_a_pinned_tensor_that_is_still_being_filled_is_waited_for(tmp_path):
 
 
 def test_warming_pins_in_the_background(tmp_path, monkeypatch):
-    threads, pin = [], cuda.pin
-    monkeypatch.setattr(cuda, "pin", lambda *a: threads.append(current_thread()) or pin(*a))
+    threads, pin = [], cuda.Pin
+    monkeypatch.setattr(cuda, "Pin", lambda *a: threads.append(current_thread()) or pin(*a))
     with mp.Checkpointer(tmp_path) as saver:
         saver.warm(state := trained(8))
         saver.save(1, state)

@@ -24,6 +24,7 @@ from tests.waiting import PATIENCE
 
 @pytest.mark.parametrize("overlap", ["none", "auto", "all"])
 @pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.usefixtures("_on_a_full_card_too")
 def test_a_resumed_run_ends_bit_for_bit_where_an_undisturbed_one_does(tmp_path, overlap, precision):
     experiment = mp.Experiment(
         Regress(norm=True, count=16),

@@ -14,9 +14,9 @@ WITNESSES = [
     "tests/cuda/test_cuda_sharing.py::"
     "test_frozen_weights_are_shared_until_one_is_written_through_data[none]",
     "tests/cuda/test_cuda_store.py::"
-    "test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither[none]",
+    "test_a_save_falls_between_queued_steps_and_the_host_waits_for_neither[full-none]",
     "tests/cuda/test_cuda_store.py::"
-    "test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring",
+    "test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring[full]",
     "tests/cuda/test_cuda_reading.py::test_a_restore_in_place_waits_for_what_any_stream_has_queued",
 ]
 """A new wait needs a test here that fails without it."""

@@ -1,16 +1,32 @@
 """The arithmetic is a GPU's method, and runs on any device."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
-from milepost.tensors.fingerprints import by_arithmetic, fingerprints
+from milepost.tensors.fingerprints import PiecewiseFingerprint, by_arithmetic, fingerprints
+from milepost.tensors.raw import flat_bytes
 
 
 def as_on_a_gpu(tensors):
     return list(map(by_arithmetic, tensors))
 
 
-pytestmark = pytest.mark.parametrize("method", [fingerprints, as_on_a_gpu])
+def in_pieces(tensors):
+    found = []
+    for tensor in tensors:
+        data = memoryview(flat_bytes(tensor.resolve_conj().contiguous()).numpy())
+        cuts = [0, *(cut for cut in (3, 70_001, 70_002, 300_000) if cut < len(data)), len(data)]
+        copy = PiecewiseFingerprint(len(data))
+        for start, end in reversed(list(pairwise(cuts))):
+            copy.add(start, data[start:end])
+        found.append(copy.result())
+    assert found == as_on_a_gpu(tensors)
+    return found
+
+
+pytestmark = pytest.mark.parametrize("method", [fingerprints, as_on_a_gpu, in_pieces])
 
 
 def swapped(tensor, first, second):

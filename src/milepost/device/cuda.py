@@ -4,12 +4,14 @@ Saves and restores pin memory in place, and copy on a `CopyStream`, with waits t
 limits its share of a GPU through `SoleGpu`. CUDA graphs and cuDNN's dropout need care too.
 """
 
+import mmap
 import os
 import subprocess
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,25 +26,49 @@ _QUERY = "--query-gpu=index,uuid,name,memory.free,memory.total,compute_mode"
 Wait = Callable[[], object]
 """Returns once some queued work is over."""
 
+_still_pinned: dict[int, torch.Tensor] = {}
+"""By address, memory that couldn't be unpinned, and so must never be unmapped."""
 
-def pin(address: int, size: int, device: torch.device) -> bool:
-    """Pins host memory in place, so that CUDA copies it by itself. Returns False if CUDA refuses.
 
-    torch's own pinned memory wouldn't do, since it needn't be aligned for direct I/O.
+class Pin:
+    """Pins host memory in place, so that CUDA copies it by itself, until this is closed or dropped.
+
+    It keeps the memory mapped for as long. CUDA knows pinned memory by its address, so copies to
+    whatever was mapped there next would silently land in the old pages. torch's own pinned memory
+    wouldn't do, since it needn't be aligned for direct I/O.
     """
+
+    def __init__(self, memory: mmap.mmap, device: torch.device) -> None:
+        block = torch.frombuffer(memory, dtype=torch.uint8)
+        register = torch.cuda.cudart().cudaHostRegister
+        arguments = block.data_ptr(), len(block), _PORTABLE
+        self.is_refused = not _succeeds(partial(register, *arguments), device)
+        self._unpin = weakref.finalize(self, _unpin, block, device, os.getpid())
+        self._unpin.atexit = False
+        if self.is_refused:
+            self._unpin.detach()
+
+    def close(self) -> None:
+        """Unpins the memory. Call it once no copy is using it."""
+        self._unpin()
+
+
+def _unpin(block: torch.Tensor, device: torch.device, owner: int) -> None:
+    _still_pinned[address := block.data_ptr()] = block
+    if os.getpid() != owner:  # A forked worker mustn't call CUDA.
+        return
+    if _succeeds(partial(torch.cuda.cudart().cudaHostUnregister, address), device):
+        del _still_pinned[address]
+
+
+def _succeeds(call: Callable[[], Any], device: torch.device) -> bool:
     with torch.cuda.device(device):  # Without this, a new thread would open a context on GPU 0.
-        if int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)) == 0:
+        if int(call()) == 0:
             return True
         # CUDA reports the refusal again at the next kernel, which mustn't be the training's.
         with suppress(RuntimeError):
             torch.ones(1, device=device)
     return False
-
-
-def unpin(address: int, device: torch.device) -> None:
-    """Undoes `pin`. Call it before the memory is freed, once no copy is using it."""
-    with torch.cuda.device(device):
-        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -101,6 +127,8 @@ class CopyStream:
         self.device = device
         self._side = torch.cuda.Stream(device)
         self._block_size = self._frees = 0
+        self._returned = torch.cuda.memory_stats(device)["reserved_bytes.all.freed"]
+        """The bytes that torch had given back to the driver at the last look."""
         self._block: Callable[[], object] = lambda: None
 
     def follow_training(self) -> None:
@@ -127,11 +155,15 @@ class CopyStream:
     def spare_bytes(self) -> int:
         """Returns how much of the GPU's memory a save may take, with no risk to the training.
 
-        That is none, unless `MILEPOST_GPU_SNAPSHOT` is 1.
+        That is none if `MILEPOST_GPU_SNAPSHOT` is 0.
         """
-        if os.environ.get(SPARE_MEMORY_VARIABLE) != "1":
+        if os.environ.get(SPARE_MEMORY_VARIABLE) == "0":
             return 0
         statistics = torch.cuda.memory_stats(self.device)
+        reserved, peak = (statistics[f"reserved_bytes.all.{key}"] for key in ("current", "peak"))
+        earlier, self._returned = self._returned, statistics["reserved_bytes.all.freed"]
+        if peak == reserved:  # The script may have emptied the cache, and then reset the peak.
+            peak += max(0, self._returned - earlier)
         free, total = torch.cuda.mem_get_info(self.device)
         # The last save's block stays in torch's cache until the training runs short of memory.
         is_cached = self._block() is None and statistics.get("num_device_free") == self._frees
@@ -139,8 +171,8 @@ class CopyStream:
         return room_beside_training(
             free=free,
             allowed=int(total * torch.cuda.get_per_process_memory_fraction(self.device)),
-            reserved=statistics["reserved_bytes.all.current"],
-            peak=statistics["reserved_bytes.all.peak"],
+            reserved=reserved,
+            peak=peak,
             cached=self._block_size if is_cached else 0,
         )
 

@@ -9,10 +9,12 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 import xxhash
 
 from milepost.device import cuda
+from milepost.device.accelerator import CPU
 from milepost.runtime.threads import for_each
 from milepost.tensors import raw
 
@@ -121,31 +123,41 @@ def by_arithmetic(tensor: torch.Tensor) -> bytes:
     return _digest_of(_row_sums(tensor).cpu())
 
 
-def _digest_of(sums: torch.Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(sums.numpy().tobytes())
+def _digest_of(sums: torch.Tensor | np.ndarray) -> bytes:
+    return xxhash.xxh3_128_digest(np.asarray(sums).tobytes())
 
 
-class CheckedReader:
-    """Reads a tensor in pieces, and sets `flag` if one differs from what the tensor first held.
+class PiecewiseFingerprint:
+    """Takes `by_arithmetic` of a copy of `nbytes` that passes through host memory in pieces.
 
-    All of that is queued on the tensor's device, as in `by_arithmetic`, and the host never waits.
+    Any threads may add them, in any order. Each uses only its own core, which torch wouldn't.
     """
 
-    def __init__(self, tensor: torch.Tensor, flag: torch.Tensor) -> None:
-        self._tensor, self._flag, self._sums = tensor, flag, _row_sums(tensor)
+    def __init__(self, nbytes: int) -> None:
+        self._rows = -(-nbytes // _ROW)
+        self._sums: list[tuple[int, np.ndarray]] = []
 
-    def read(self, start: int, size: int) -> torch.Tensor:
-        """Returns a copy of `size` bytes from `start`, on the tensor's device.
+    def add(self, start: int, piece: memoryview) -> None:
+        """Adds the copy's bytes from `start`."""
+        data, keys = np.frombuffer(piece, np.uint8), _keys(CPU).numpy()
+        while len(data):
+            row, lead = divmod(start, _ROW)
+            if lead or len(data) < _ROW:  # Zeros add nothing, so a row's parts sum to the whole.
+                size = min(len(data), _ROW - lead)
+                rows = np.zeros(_ROW, np.uint8)
+                rows[lead : lead + size] = data[:size]
+            else:
+                rows = data[: (size := len(data) - len(data) % _ROW)]
+            words = rows.view(np.int32).reshape(-1, len(keys))
+            self._sums.append((row, np.einsum("ij,j->i", words, keys)))
+            start, data = start + size, data[size:]
 
-        The copy is what is checked, since the tensor may yet change.
-        """
-        first, end = start - start % _ROW, start + size
-        length = min(end + -end % _ROW, self._tensor.nbytes) - first
-        rows = torch.empty(length, dtype=torch.uint8, device=self._tensor.device)
-        raw.copy_range(rows, self._tensor, first)
-        sums = _row_sums(rows)
-        self._flag.logical_or_((sums != self._sums.narrow(0, first // _ROW, len(sums))).any())
-        return rows[start - first : end - first]
+    def result(self) -> bytes:
+        """Returns the fingerprint, once every piece has been added."""
+        total = np.zeros(self._rows, np.int64)
+        for row, sums in self._sums:
+            total[row : row + len(sums)] += sums
+        return _digest_of(total)
 
 
 def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,11 +169,11 @@ def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
 def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The bytes as matrices of `int32`. The last row is shorter, and is padded with zeros."""
     is_in_place = raw.is_dense(tensor) and tensor.storage_offset() * tensor.element_size() % 4 == 0
-    start = 0
+    whole, start = raw.flat_bytes(tensor) if is_in_place else None, 0
     while left := tensor.nbytes - start:
         size = min(_DEVICE_PIECE, left - left % _ROW) or left
-        if is_in_place and size % 4 == 0:
-            data = raw.flat_bytes(tensor)[start : start + size]
+        if whole is not None and size % 4 == 0:
+            data = whole if size == len(whole) else whole[start : start + size]
         else:
             data = torch.zeros(size + -size % 4, dtype=torch.uint8, device=tensor.device)
             raw.copy_range(data[:size], tensor, start)

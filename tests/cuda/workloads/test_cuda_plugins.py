@@ -19,7 +19,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def overlapped(monkeypatch):
     """For each save, whether it left some of its copying to the background."""
     noted, filling = [], Snapshot.filling
-    monkeypatch.setattr(Snapshot, "filling", lambda s: noted.append(s.is_deferred) or filling(s))
+
+    def noting(snapshot):
+        noted.append(bool(snapshot.schedule.later))
+        return filling(snapshot)
+
+    monkeypatch.setattr(Snapshot, "filling", noting)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Or Transformers would use all.
     with mock.patch.dict(os.environ):  # `seed_everything` leaves its seed there.
         yield noted

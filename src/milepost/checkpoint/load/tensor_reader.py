@@ -45,18 +45,15 @@ class PinnedScratch(Scratch):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._pinned: set[int] = set()
+        self._pins: dict[int, cuda.Pin] = {}
 
     def _allocate(self, size: int) -> mmap.mmap:
         memory = super()._allocate(size)
-        if cuda.pin(address_of(memory), len(memory), self._device):
-            self._pinned.add(address_of(memory))
+        self._pins[address_of(memory)] = cuda.Pin(memory, self._device)
         return memory
 
     def _free(self, memory: mmap.mmap) -> None:
-        if (address := address_of(memory)) in self._pinned:
-            self._pinned.remove(address)
-            cuda.unpin(address, self._device)
+        self._pins.pop(address_of(memory)).close()
 
 
 class _Span(NamedTuple):

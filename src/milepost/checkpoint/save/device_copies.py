@@ -6,34 +6,23 @@ training to change the original at once. `device/cuda` has the streams, and deci
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from milepost.device import accelerator
 from milepost.device.cuda import CopyStream
 from milepost.tensors import private, raw
-from milepost.tensors.fingerprints import CheckedReader
 
 _ALIGNMENT = 512
+_LARGE = 1 << 20
+"""From this size on, a tensor is worth a call of its own."""
 
 
-class DeviceCopy(NamedTuple):
-    """A copy of a tensor's bytes from `start` into host memory, through `reader` if given."""
-
-    target: memoryview
-    source: torch.Tensor
-    start: int
-    reader: CheckedReader | None = None
-
-    def begin(self) -> None:
-        """Queues the copy on the GPU's current stream."""
-        target, source, start, reader = self
-        if reader:
-            source, start = reader.read(start, len(target)), 0
-        memory = torch.frombuffer(target, dtype=torch.uint8)
-        raw.copy_range(memory, source, start, non_blocking=True)
+def begin_copy(target: memoryview, source: torch.Tensor, start: int) -> None:
+    """Queues a copy of a tensor's bytes from `start` to the host, on its GPU's current stream."""
+    raw.copy_range(torch.frombuffer(target, dtype=torch.uint8), source, start, non_blocking=True)
 
 
 class CopyStreams:
@@ -69,36 +58,42 @@ def clones_that_fit(
 
     The first ones have priority.
     """
-    room, chosen = stream.spare_bytes(), {}
-    for key, tensor in tensors.items():
-        if 0 < _padded(tensor) <= room:
+    room = spare = stream.spare_bytes()
+    chosen = {}
+    for key, tensor in tensors.items() if room else ():
+        if 0 < (size := _padded(tensor)) <= room:
             chosen[key] = tensor
-            room -= _padded(tensor)
+            room -= size
     if not chosen:
         return {}
     try:
-        block = stream.spare_block(sum(map(_padded, chosen.values())))
+        block = stream.spare_block(spare - room)
         return dict(zip(chosen, clones_in(block, list(chosen.values())), strict=True))
     except torch.OutOfMemoryError:
         return {}
 
 
+@torch.no_grad()
 def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copies the tensors into a block of bytes, and returns the views that hold them.
 
-    The GPU idles meanwhile, so this makes few calls.
+    The large ones go first, so that the GPU has work while the host prepares the many small ones.
     """
-    clones: dict[int, torch.Tensor] = {}
-    start = 0
-    for dtype in {tensor.dtype for tensor in tensors}:
-        alike = {index: tensor for index, tensor in enumerate(tensors) if tensor.dtype == dtype}
-        typed = block.view(dtype)
-        for index, tensor in alike.items():
-            first = start // dtype.itemsize
-            clones[index] = typed[first : first + tensor.numel()].view(tensor.shape)
-            start += _padded(tensor)
-        private.copy_each([clones[index] for index in alike], list(alike.values()))
-    return [clones[index] for index in range(len(tensors))]
+    typed = {dtype: block.view(dtype) for dtype in {tensor.dtype for tensor in tensors}}
+    clones, start = list(tensors), 0
+    small: dict[torch.dtype, list[int]] = defaultdict(list)
+    for index in sorted(range(len(tensors)), key=lambda index: tensors[index].nbytes < _LARGE):
+        tensor = tensors[index]
+        first = start // tensor.itemsize
+        clones[index] = typed[tensor.dtype][first : first + tensor.numel()].view(tensor.shape)
+        start += _padded(tensor)
+        if tensor.nbytes < _LARGE:
+            small[tensor.dtype].append(index)
+        else:
+            clones[index].copy_(tensor)
+    for alike in small.values():
+        private.copy_each([clones[index] for index in alike], [tensors[index] for index in alike])
+    return clones
 
 
 def _padded(tensor: torch.Tensor) -> int:

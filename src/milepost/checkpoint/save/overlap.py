@@ -15,13 +15,19 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from milepost.checkpoint.save.device_copies import CopyStreams, DeviceCopy
+from milepost.checkpoint.format.chunks import address_of
 from milepost.checkpoint.save.staging import CopySchedule, Segment
 from milepost.device import cuda
 from milepost.device.cuda import CopyStream
 from milepost.runtime.threads import for_each
 from milepost.tensors import private
-from milepost.tensors.fingerprints import CheckedReader, hash_of_memory, hash_of_range, threads_for
+from milepost.tensors.fingerprints import (
+    Fingerprints,
+    PiecewiseFingerprint,
+    hash_of_memory,
+    hash_of_range,
+    threads_for,
+)
 from milepost.tensors.optimizers import parameters_of
 
 
@@ -84,7 +90,8 @@ class WriteCheck:
     """Proves that the `deferred` slots of one save were copied as they were at the save.
 
     Creating it fingerprints them, and may raise `torch.OutOfMemoryError`. A GPU only queues that
-    work. On a CPU the caller waits, about as long as for the copy itself.
+    work. On a CPU the caller waits, about as long as for the copy itself. The copies are read in
+    host memory, since a kernel between two of them would wait for the training's.
     """
 
     def __init__(
@@ -94,14 +101,8 @@ class WriteCheck:
         deferred: Collection[int],
         schedule: CopySchedule,
     ) -> None:
-        self._readers: dict[CopyStream, dict[int, CheckedReader]] = {}
-        self._flags: dict[CopyStream, torch.Tensor] = {}
-        for stream in CopyStreams.distinct([streams[slot] for slot in deferred]):
-            own = [slot for slot in deferred if streams[slot] is stream]
-            with torch.inference_mode(False):  # Another thread will write to the flags.
-                flags = torch.zeros(len(own), dtype=torch.bool, device=tensors[own[0]].device)
-                readers = [CheckedReader(tensors[s], f) for s, f in zip(own, flags, strict=True)]
-            self._readers[stream], self._flags[stream] = dict(zip(own, readers, strict=True)), flags
+        self._copies = {s: PiecewiseFingerprint(tensors[s].nbytes) for s in deferred if streams[s]}
+        self._on_gpus = Fingerprints([tensors[slot] for slot in self._copies])
         self._hashes: dict[Segment, bytes] = {}
         self._changed: list[int] = []
 
@@ -113,23 +114,17 @@ class WriteCheck:
         on_host = [s for s in segments if s.slot in deferred and not streams[s.slot]]
         for_each(on_host, note, threads_for(sum(s.size for s in on_host), len(on_host)))
 
-    def reader(self, stream: CopyStream, slot: int) -> CheckedReader | None:
-        """Returns the reader through which a GPU must copy this slot, if it is deferred."""
-        return self._readers.get(stream, {}).get(slot)
-
-    def compare(self, segment: Segment, address: int) -> None:
-        """Checks a segment of a host tensor, which has just been copied to `address`."""
-        expected = self._hashes.get(segment)
-        if expected and hash_of_memory(address, segment.size) != expected:
-            self._changed.append(segment.slot)
+    def read(self, segments: Sequence[Segment], chunk: memoryview) -> None:
+        """Takes in a chunk that has arrived whole. Any thread may call it."""
+        for segment in segments if self._copies or self._hashes else ():
+            slot, start, size, offset = segment
+            if slot in self._copies:
+                self._copies[slot].add(start, chunk[offset : offset + size])
+            expected = self._hashes.get(segment)
+            if expected and hash_of_memory(address_of(chunk) + offset, size) != expected:
+                self._changed.append(slot)
 
     def changed_slots(self) -> list[int]:
-        """Returns the slots whose copy differs from their fingerprint. Ask once all are copied."""
-        changed = list(self._changed)
-        for stream, readers in self._readers.items():
-            flags = bytearray(len(readers))
-            # They go by the copies' queue, so that this doesn't wait for the training's work.
-            wait = stream.queue([DeviceCopy(memoryview(flags), self._flags[stream], 0).begin])
-            wait()
-            changed += [slot for slot, flag in zip(readers, flags, strict=True) if flag]
-        return changed
+        """Returns the slots whose copy differs from their fingerprint. Ask once all are read."""
+        pairs = zip(self._copies.items(), self._on_gpus.result(), strict=True)
+        return self._changed + [slot for (slot, copy), then in pairs if copy.result() != then]

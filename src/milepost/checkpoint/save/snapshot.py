@@ -11,19 +11,23 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from milepost.checkpoint.format.tensor_file import aligned
-from milepost.checkpoint.save.device_copies import CopyStreams, DeviceCopy
+from milepost.checkpoint.save.device_copies import CopyStreams, begin_copy
 from milepost.checkpoint.save.overlap import WriteCheck
-from milepost.checkpoint.save.staging import CopySchedule, Segment, StagingBuffer
+from milepost.checkpoint.save.staging import CopySchedule, Job, StagingBuffer
 from milepost.device.cuda import CopyStream, Wait
 from milepost.errors import OvertakenError, SaveError
 from milepost.runtime.threads import WaitableThread, for_each
 from milepost.tensors import raw
 from milepost.tensors.fingerprints import threads_for
+
+_BATCH_BYTES = 64 << 20
+"""How much is queued on a GPU at once. The bus takes a chunk faster than Python can queue one."""
 
 
 class Sources(NamedTuple):
@@ -58,12 +62,15 @@ class Snapshot:
         self._has_copier = self._is_over = self.was_interrupted = False
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
-        self._check = WriteCheck(*sources, schedule)
+        self._batch = max(1, _BATCH_BYTES // schedule.largest) if self._streams else 1
+        """How many chunks are copied together."""
         for stream in self._streams:
             buffer.pin(stream.device)
             stream.follow_training()
         threads = 1 if self._streams else threads_for(schedule.bytes_now, schedule.segments_now)
-        for_each(schedule.now, lambda job: self._copy(*job), threads)
+        firsts = range(0, len(schedule.now), self._batch)
+        for_each([schedule.now[at : at + self._batch] for at in firsts], self._copy, threads)
+        self._check = WriteCheck(*sources, schedule)  # A GPU does this beside those copies.
         self._hold_training()
 
     @property
@@ -114,6 +121,9 @@ class Snapshot:
     def complete(self) -> None:
         """Copies all that is left. `chunk` and `confirm` raise its failure."""
         self._copy_until(len(self.schedule.chunks), paced=True)
+        # Clones would hold a GPU's memory until the disk has caught up. torch lets no other stream
+        # have it before the queued copies are over.
+        self._sources = self._sources._replace(tensors=[])
 
     @contextmanager
     def chunk(self, index: int) -> Iterator[memoryview]:
@@ -131,6 +141,7 @@ class Snapshot:
             chunk = schedule.chunks[index]
             memory = self._buffer.view(schedule.offsets[index], aligned(chunk.size))
             chunk.put_header(memory)
+            self._check.read(chunk.segments, memory)
             yield memory
         except BaseException as error:
             self._fail(error)  # Other threads may be waiting for this chunk's place in the ring.
@@ -178,45 +189,46 @@ class Snapshot:
     def _fill(self, end: int, *, paced: bool = False) -> None:
         """Returns once the first `end` chunks are copied or queued, or the save has failed.
 
-        With `paced`, at most two chunks are in a device's queue. The training's own small copies,
-        such as for `loss.item()`, would otherwise wait behind them all.
+        With `paced`, a GPU's queue runs empty after each batch. The training's own small copies,
+        such as for `loss.item()`, get the bus only then.
         """
-        previous: list[Wait] = []
-        while job := self._next_job(end):
-            self._copy(*job)
+        while jobs := self._next_jobs(end):
+            waits = self._copy(jobs)
             with self._changed:
-                self._unfilled.remove(job[0])
+                for index, _ in jobs:
+                    self._unfilled.remove(index)
                 self._changed.notify_all()
-            for wait in previous if paced else ():
+            for wait in waits if paced else ():
                 wait()
-            previous = self._arrivals.get(job[0], previous)
         with self._changed:
             self._changed.wait_for(lambda: self._failure or self._is_filled(end))
 
-    def _next_job(self, end: int) -> tuple[int, list[Segment]] | None:
+    def _next_jobs(self, end: int) -> list[Job]:
+        taken: list[Job] = []
         with self._changed:
             while not self._failure and self._jobs and self._jobs[0][0] < end:
-                if self._has_room(self._jobs[0][0]):
-                    return self._jobs.popleft()
-                self._changed.wait()
-        return None
+                if len(taken) < self._batch and self._has_room(self._jobs[0][0]):
+                    taken.append(self._jobs.popleft())
+                elif taken:
+                    break
+                else:
+                    self._changed.wait()
+        return taken
 
-    def _copy(self, index: int, segments: Sequence[Segment]) -> None:
+    def _copy(self, jobs: Sequence[Job]) -> list[Wait]:
+        """Copies from the host, and queues the copies from GPUs, whose waits it returns."""
         tensors, streams, _ = self._sources
-        first = self.schedule.offsets[index]
-        queued: dict[CopyStream, list[DeviceCopy]] = defaultdict(list)
-        address = self._buffer.address + first
-        for segment in segments:
-            slot, start, size, offset = segment
+        queued: dict[CopyStream, list[Callable[[], None]]] = defaultdict(list)
+        for slot, start, size, offset in self.schedule.in_ring(jobs):
             if stream := streams[slot]:
-                target = self._buffer.view(first + offset, size)
-                reader = self._check.reader(stream, slot)
-                queued[stream].append(DeviceCopy(target, tensors[slot], start, reader))
+                target = self._buffer.view(offset, size)
+                queued[stream].append(partial(begin_copy, target, tensors[slot], start))
             else:
-                raw.copy_to_host(address + offset, tensors[slot], start, size)
-                self._check.compare(segment, address + offset)
-        for stream, copies in queued.items():
-            self._arrivals[index].append(stream.queue(copy.begin for copy in copies))
+                raw.copy_to_host(self._buffer.address + offset, tensors[slot], start, size)
+        waits = [stream.queue(copies) for stream, copies in queued.items()]
+        for index, _ in jobs if waits else ():
+            self._arrivals[index] += waits
+        return waits
 
     def _has_room(self, index: int) -> bool:
         return self._written >= self.schedule.waits_for[index]

@@ -45,6 +45,10 @@ class Segment(NamedTuple):
     """Where it starts in the chunk."""
 
 
+Job = tuple[int, list[Segment]]
+"""A chunk's index in the schedule, and those of its segments that are copied together."""
+
+
 class Chunk(NamedTuple):
     """`size` bytes of a file from `start`, with the segments of tensors that fill them."""
 
@@ -94,15 +98,16 @@ class CopySchedule:
         self.due_before_step = self.due_at_once + levels.count(BEFORE_STEP)
         """How many chunks, from the first, must be copied before the optimizer's step."""
         sizes = [aligned(chunk.size) for chunk in self.chunks]
-        self.needs = sum(sizes), min(sum(sizes), 2 * max(sizes, default=0))
+        self.largest = max(sizes, default=ALIGNMENT)
+        self.needs = sum(sizes), min(sum(sizes), 2 * self.largest)
         self.ring_size = ring_for(*self.needs)
         self.offsets: list[int] = []
         self.waits_for: list[int] = []
         """For each chunk, how many must have been written before its place is free."""
         self._place(sizes)
-        self.now: list[tuple[int, list[Segment]]] = []
+        self.now: list[Job] = []
         """By chunk, the segments that are due at once and have room. `later` has the rest."""
-        self.later: list[tuple[int, list[Segment]]] = []
+        self.later: list[Job] = []
         for index, chunk in enumerate(self.chunks):
             rest = chunk.segments
             if index < self.due_at_once and not self.waits_for[index]:
@@ -112,6 +117,21 @@ class CopySchedule:
                 self.later.append((index, rest))
         self.bytes_now = sum(segment.size for _, job in self.now for segment in job)
         self.segments_now = sum(len(job) for _, job in self.now)
+
+    def in_ring(self, jobs: Sequence[Job]) -> list[tuple[int, int, int, int]]:
+        """Returns the jobs' segments with their offsets in the ring, joined where they touch."""
+        joined: list[tuple[int, int, int, int]] = []
+        end = None
+        for index, segments in jobs:
+            first = self.offsets[index]
+            for slot, start, size, offset in segments:
+                piece = slot, start, size, first + offset
+                if end == (slot, start, first + offset):
+                    _, earlier, length, place = joined.pop()
+                    piece = slot, earlier, length + size, place
+                joined.append(piece)
+                end = slot, start + size, first + offset + size
+        return joined
 
     def _place(self, sizes: list[int]) -> None:
         """Positions count on from lap to lap, and no chunk lies across the ring's end."""
@@ -135,8 +155,8 @@ class StagingBuffer:
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", _RANKS_ON_A_MACHINE))
         self._neighbours = min(world_size, neighbours)
         self._memory: mmap.mmap | None = None
-        self._pinned_by: torch.device | None = None
-        self._pin_tried = self._touched = False
+        self._pin: cuda.Pin | None = None
+        self._touched = False
 
     def reserve(self, wanted: int, least: int) -> int:
         """Makes room for `wanted` bytes if it can, and always for `least`. Returns its new size.
@@ -175,20 +195,18 @@ class StagingBuffer:
 
     def pin(self, device: torch.device) -> None:
         """Page-locks the memory. Otherwise copies from a GPU hold the thread that queues them."""
-        if not self._memory or self._pin_tried:
+        if not self._memory or self._pin:
             return
-        self._pin_tried = True
-        if cuda.pin(self.address, self.size, device):
-            self._pinned_by = device
-        else:
+        self._pin = cuda.Pin(self._memory, device)
+        if self._pin.is_refused:
             logger.trouble("CUDA refused to pin %s bytes, so saves will block.", f"{self.size:,}")
 
     def release(self) -> None:
         """Unpins and frees the memory. `reserve` may allocate it again."""
-        if self._pinned_by:
-            cuda.unpin(self.address, self._pinned_by)
+        if self._pin:
+            self._pin.close()
         self._memory, self.size, self.address = None, 0, 0
-        self._pinned_by, self._pin_tried, self._touched = None, False, False
+        self._pin, self._touched = None, False
 
     def _allocate(self, size: int) -> None:
         self.release()
