@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -63,34 +64,46 @@ def measure(settings: Settings, samples: Samples) -> None:
 
 
 def _own_loop(settings: Settings, samples: Samples) -> None:
-    """Times a step of about 1 ms under a Checkpointer, and with the store's saves and no more."""
-    every, steps = mp.Every(steps=_SAVE_INTERVAL), dict[str, int]()
+    """Times a step of about 1 ms under a Checkpointer, without its exactness, and with saves."""
+    every, folder = mp.Every(steps=_SAVE_INTERVAL), settings.folder / "own"
     with (
-        mp.Checkpointer(settings.folder / "own", every=every) as saver,
-        CheckpointWriter(settings.folder / "store") as writer,
+        mp.Checkpointer(folder / "exact", every=every) as saver,
+        mp.Checkpointer(folder / "inexact", every=every) as inexact,
+        CheckpointWriter(folder / "store") as writer,
+        # Signals, the status and the watchdog stay. With no state to follow, nothing is traced.
+        patch.multiple(inexact._own_loop, follow=lambda _: None, state_to_save=lambda state: state),
     ):
-        states, inputs = {name: _own_state() for name in _OWN_LOOPS}, torch.randn(192, 128)
+
+        def save_if_due(step: int, state: dict[str, Any]) -> None:
+            if step % _SAVE_INTERVAL == 0:
+                writer.save(step, state)
+
+        ends: dict[str, Callable[[int, dict[str, Any]], object]] = {
+            "saves alone": save_if_due,
+            "no exactness": inexact.maybe_save,
+            "Checkpointer": saver.maybe_save,
+        }
+        states, inputs = {name: _own_state() for name in ends}, torch.randn(64, 128)
         saver.resume(states["Checkpointer"])
+        inexact.resume(states["no exactness"])
+        # Each block has its save in the middle, so that it pays for the writing too.
+        steps = {name: itertools.count(_SAVE_INTERVAL // 2) for name in ends}
 
         def run(name: str) -> None:
-            state = states[name]
-            for _ in range(_SAVE_INTERVAL):
+            state, end = states[name], ends[name]
+            for step in itertools.islice(steps[name], _SAVE_INTERVAL):
                 state["optimizer"].zero_grad()
                 state["model"](inputs).square().mean().backward()
                 state["optimizer"].step()
-                steps[name] = step = steps.get(name, 0) + 1
-                if name == "Checkpointer":
-                    saver.maybe_save(step, state)
-                elif step % _SAVE_INTERVAL == 0:
-                    writer.save(step, state)
+                end(step, state)
 
-        for name in alternating(list(_OWN_LOOPS), settings.size.repeats * _BLOCKS_PER_REPEAT):
+        # The differences are small beside the noise of one block.
+        for name in alternating(list(ends), settings.size.repeats * 3 * _BLOCKS_PER_REPEAT):
             step = milliseconds(partial(run, name)) / _SAVE_INTERVAL
-            saver.wait()
-            writer.wait()
+            for each in (saver, inexact, writer):
+                each.wait()
             samples.add("own loop's step, µs", name, step * 1e3)
-    for folder in ("own", "store"):
-        measuring.remove(settings.folder / folder)
+    measuring.remove(folder)
 
 
 def _own_save(settings: Settings, samples: Samples) -> None:
@@ -113,7 +126,7 @@ def _own_save(settings: Settings, samples: Samples) -> None:
 
 
 def _own_state() -> dict[str, Any]:
-    model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+    model = nn.Sequential(nn.Linear(128, 192), nn.ReLU(), nn.Linear(192, 128))
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
 

@@ -52,6 +52,7 @@ TARGETS = [
     Target("extra memory, MB", "resuming", ("allowance for restoring",), 1),
     Target("extra memory, MB", "a reader's restore", ("allowance for restoring",), 1),
     Target("step, µs", "Trainer", ("bare",), 1.15),
+    Target("own loop's step, µs", "Checkpointer", ("no exactness",), 1.03),
     Target("own loop's step, µs", "Checkpointer", ("saves alone",), 1.03),
     Target("own loop's save: blocked, ms", "Checkpointer", ("saves alone",), 1.05),
     Target("a sample of tensors, µs", "Loader", ("DataLoader",), 0.25),

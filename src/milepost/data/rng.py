@@ -141,6 +141,12 @@ def _numpy_words() -> object:
     return ctypes.string_at(bits.ctypes.state_address, 4 * (_FRESH + 1))
 
 
+def numpy_position() -> bytes:
+    """Returns how far NumPy's global twister is in its block, which shows how much it has drawn."""
+    words = _numpy_words()
+    return words[-4:] if isinstance(words, bytes) else b""
+
+
 def state_as_text() -> str:
     """Returns the state of all the global generators as JSON, for a manifest or a record."""
 

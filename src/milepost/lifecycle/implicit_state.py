@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,8 @@ Record = dict[str, Any]
 
 _Mark = tuple[weakref.ref[torch.Tensor], int]
 """A gradient and its version. Its id wouldn't do, since the next gradient may get the same."""
+
+_is_training = attrgetter("training")
 
 _RANKS_IN_THE_MANIFEST = 8
 """Up to this many ranks, the generators are text in the manifest, and so cost no file."""
@@ -101,7 +104,7 @@ class ImplicitState:
     def note_optimizer_step(self, optimizer: Optimizer) -> None:
         """Notes that an optimizer has used its gradients, which a resume then doesn't need."""
         self._applied[optimizer] = _marks(optimizer)
-        self._modes = [module.training for module in self._named.values()]
+        self._modes = list(map(_is_training, self._named.values()))
         self.optimizer_steps += 1
 
     def read(self) -> tuple[Record, dict[str, Any]]:
@@ -194,7 +197,7 @@ class ImplicitState:
         known = {module: training[name] for name, module in self._modules() if name in training}
         for model in self._models.values() if known else ():
             modes.switch(model, {m for m in model.modules() if not known.get(m, m.training)})
-        self._modes = [module.training for module in self._named.values()]
+        self._modes = list(map(_is_training, self._named.values()))
 
 
 class ModelAttributes:

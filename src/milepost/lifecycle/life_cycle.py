@@ -224,7 +224,7 @@ class LifeCycle:
             self.exactness.end_step(step, is_next=is_next)
         attempt.step, attempt.steps_taken = step, attempt.steps_taken + max(0, step - attempt.step)
         self._book_optimizer_wait()
-        self.signals.reclaim_sigterm()
+        self.watch.signals.reclaim_sigterm()
         if self.watch.board.held_signal and not self.signals.received:
             self.watch.forget_signals()  # It went to a handler that the script has set since.
 
@@ -306,7 +306,7 @@ class LifeCycle:
     def own_signal(self) -> int:
         """The stop signal that this rank has had, or 0. `milepost check` asks for a save so too."""
         probe = self.exactness.probe
-        return signal.SIGTERM if probe and probe.wants_save else self.signals.received
+        return signal.SIGTERM if probe and probe.wants_save else self.watch.signals.received
 
     def stop_signal(self) -> int:
         """Returns the stop signal that any rank has had, or 0."""

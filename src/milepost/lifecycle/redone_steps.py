@@ -12,7 +12,7 @@ again. So the generators are also noted at that batch, and a resume sets them th
 from __future__ import annotations
 
 import json
-import math
+import struct
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -87,7 +87,7 @@ class RedoneSteps:
         self._left = self._to_compare = 0
         self._batches: list[Values] = []
         self._sampled: list[torch.Tensor] = []
-        self._first_weights: list[float] = []
+        self._first_weights = ""
         self._writing = threading.Lock()
         self._thread: WaitableThread | None = None
 
@@ -120,7 +120,7 @@ class RedoneSteps:
         if allowed and (found.get("save_id"), found.get("setup")) == (checkpoint.save_id, setup):
             self._expected = found
         self._to_compare = self._left * int(self._ranks.largest([bool(self._expected)])[0])
-        self._first_weights = self._weights()() if self._expected else []
+        self._first_weights = _packed(self._weights()()) if self._expected else ""
 
     def before_draw(self) -> None:
         """At the first batch after a save, notes the generators. After a resume, sets them."""
@@ -168,17 +168,17 @@ class RedoneSteps:
         batches, self._batches = _joined(self._batches), []
         groups = [group for each in self._index.optimizers for group in each.param_groups]
         # Python's own generator is left out, since libraries' threads draw from it at any time.
-        devices, numpy_state = accelerator.generator_states(), np.random.get_state(legacy=False)
+        devices = accelerator.generator_states()
         digest = xxhash.xxh3_64(torch.get_rng_state().numpy().data)
         if own := devices.get(accelerator.in_use() or ""):
             digest.update(own[devices["own_device"]].numpy().data)
-        digest.update(repr(numpy_state["state"].get("pos")).encode())
+        digest.update(rng.numpy_position())
         rates, weights = _joined([_sample(group.get("lr")) for group in groups]), self._weights()
         return lambda: {
-            "data": batches(),
-            "optimizer": rates(),
+            "data": _packed(batches()),
+            "optimizer": _packed(rates()),
             "generators": digest.hexdigest(),
-            "code": weights(),
+            "code": _packed(weights()),
         }
 
     def _weights(self) -> Values:
@@ -210,10 +210,10 @@ class RedoneSteps:
             f"been saved. {self._allowed.advice(allowing[0])}"
         )
 
-    def _is_other_update(self, then: list[float], now: list[float]) -> bool:
+    def _is_other_update(self, then: str, now: str) -> bool:
         if not len(then) == len(now) == len(self._first_weights) > 0:
             return False
-        first, before, after = map(np.array, (self._first_weights, then, now))
+        first, before, after = map(_unpacked, (self._first_weights, then, now))
         kinds = (torch.finfo(p.dtype).eps for p in self._sampled if p.is_floating_point())
         rounding = 2 * max(kinds, default=0.0) * np.linalg.norm(first)
         size = max(np.linalg.norm(before - first), np.linalg.norm(after - first))
@@ -267,11 +267,20 @@ def _sample(array: Any) -> Values:
 
 
 def _joined(samples: list[Values]) -> Values:
-    return lambda: [float(v) if math.isfinite(v) else 0.0 for sample in samples for v in sample()]
+    return lambda: [value for sample in samples for value in sample()]
 
 
-def _are_close(then: list[float], now: list[float], tolerance: float) -> bool:
+def _packed(values: list[float]) -> str:
+    """Written out in decimal, the numbers would cost more than all the rest of a trace."""
+    return struct.pack(f"<{len(values)}d", *values).hex()
+
+
+def _unpacked(text: str) -> np.ndarray:
+    return np.nan_to_num(np.frombuffer(bytes.fromhex(text), "<f8"), posinf=0, neginf=0)
+
+
+def _are_close(then: str, now: str, tolerance: float) -> bool:
     if len(then) != len(now):
         return False
-    before, after = np.array(then), np.array(now)
+    before, after = _unpacked(then), _unpacked(now)
     return bool(np.linalg.norm(after - before) <= tolerance * np.linalg.norm(before))
