@@ -85,8 +85,9 @@ def _take_turn(name: str, workload: Workload, settings: Settings, samples: Sampl
             turn = _Turn(contender, settings.size.gpu_steps)
             if name not in _KEEP_NO_BUFFERS:
                 turn.warm_up()
-            # Ours is the figure that is small beside the noise.
-            for _ in range(settings.size.saves if name in _OURS else 1):
+            # Ours is the figure that is small beside the noise. The first of these saves also
+            # allocates the spare memory.
+            for _ in range(settings.size.saves + 1 if name in _OURS else 1):
                 for figure, value in turn.save().items():
                     samples.add(f"GPU: {figure}, ms", name, value)
             for way, restore in {name: contender.restore, **contender.other_restores()}.items():

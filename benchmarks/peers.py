@@ -6,9 +6,11 @@ Each imports its library only when it takes its turn.
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 
 import torch
 from torch.utils.serialization import config as serialization
@@ -86,6 +88,9 @@ class DistributedCheckpoint(Contender):
         )
         self._stager = None if staging == "fresh" else DefaultStager(options)
         self._staging: Future[None] | None = None
+        self._kept_open = ExitStack()
+        if self._stager:  # torch 2.11 closes this after each save, and then fails at the next.
+            self._kept_open.enter_context(patch.object(self._stager._state_dict_stager, "close"))
 
     def save(self, step: int) -> Wait:
         from torch.distributed.checkpoint.filesystem import FileSystemWriter
@@ -113,6 +118,7 @@ class DistributedCheckpoint(Contender):
         load(self.workload.state_dicts(), checkpoint_id=self.folder(step), no_dist=True)
 
     def close(self) -> None:
+        self._kept_open.close()
         if self._stager:
             self._stager.close()
 

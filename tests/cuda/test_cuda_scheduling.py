@@ -42,7 +42,8 @@ class Spy:
 @pytest.fixture
 def device(monkeypatch):
     monkeypatch.setattr(LocalWriter, "chunk_size", CHUNK)
-    monkeypatch.setattr(snapshot, "_BATCH_BYTES", 3 * CHUNK)
+    monkeypatch.setattr(snapshot, "_BATCH_BYTES", 2 * CHUNK)
+    monkeypatch.setattr(snapshot, "_URGENT_BATCH_BYTES", 3 * CHUNK)
     return Spy(monkeypatch)
 
 

@@ -119,7 +119,8 @@ class QLora(Lora):
         import transformers
 
         config = transformers.BitsAndBytesConfig(**self.quantization)
-        return super().base(quantization_config=config, device_map="cpu")
+        device = "cuda" if torch.cuda.is_available() else "cpu"  # 8-bit scales can't be moved.
+        return super().base(quantization_config=config, device_map=device)
 
     def load_export(self, model, weights):
         assert not model.load_state_dict(weights, strict=False).missing_keys

@@ -28,6 +28,8 @@ from milepost.tensors.fingerprints import threads_for
 
 _BATCH_BYTES = 64 << 20
 """How much is queued on a GPU at once. The bus takes a chunk faster than Python can queue one."""
+_URGENT_BATCH_BYTES = 512 << 20
+"""Where the training has to wait for the copies, the bus must stand idle less often."""
 
 
 class Sources(NamedTuple):
@@ -62,14 +64,12 @@ class Snapshot:
         self._has_copier = self._is_over = self.was_interrupted = False
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
-        self._batch = max(1, _BATCH_BYTES // schedule.largest) if self._streams else 1
-        """How many chunks are copied together."""
         for stream in self._streams:
             buffer.pin(stream.device)
             stream.follow_training()
         threads = 1 if self._streams else threads_for(schedule.bytes_now, schedule.segments_now)
-        firsts = range(0, len(schedule.now), self._batch)
-        for_each([schedule.now[at : at + self._batch] for at in firsts], self._copy, threads)
+        now, batch = schedule.now, self._batch_from(0)
+        for_each([now[at : at + batch] for at in range(0, len(now), batch)], self._copy, threads)
         self._check = WriteCheck(*sources, schedule)  # A GPU does this beside those copies.
         self._hold_training()
 
@@ -207,13 +207,19 @@ class Snapshot:
         taken: list[Job] = []
         with self._changed:
             while not self._failure and self._jobs and self._jobs[0][0] < end:
-                if len(taken) < self._batch and self._has_room(self._jobs[0][0]):
+                index = self._jobs[0][0]
+                if len(taken) < self._batch_from(index) and self._has_room(index):
                     taken.append(self._jobs.popleft())
                 elif taken:
                     break
                 else:
                     self._changed.wait()
         return taken
+
+    def _batch_from(self, index: int) -> int:
+        """Returns how many chunks are copied together, at this place in the schedule."""
+        size = _URGENT_BATCH_BYTES if index < self.schedule.due_before_step else _BATCH_BYTES
+        return max(1, size // self.schedule.largest) if self._streams else 1
 
     def _copy(self, jobs: Sequence[Job]) -> list[Wait]:
         """Copies from the host, and queues the copies from GPUs, whose waits it returns."""
