@@ -94,7 +94,7 @@ def test_a_device_without_room_for_the_check_copies_at_once(tmp_path, device, mo
     def no_room(tensor):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(fingerprints, "_row_sums", no_room)
+    monkeypatch.setattr(fingerprints, "_sums_of", no_room)
     state = wide()
     with warmed_up(quick(tmp_path), state, overlap="all") as saver:
         expected, future = copy_of(state), saver.save(1, state)

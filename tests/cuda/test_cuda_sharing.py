@@ -30,7 +30,8 @@ def test_frozen_weights_are_shared_until_one_is_written_through_data(tmp_path, o
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
 def test_fingerprints_on_the_gpu_equal_the_same_arithmetic_on_the_cpu(dtype):
     def views(base):
-        return [base, base[:301, :403].t(), base.view(-1)[1:], base[:, 5], base[0, 0], base[:0]]
+        odd = [base[:301, :403].t(), base.view(-1)[1:], base[:, 5], base[0, 0], base[:0]]
+        return [base[1, 1:9], base, *base[2:600, 1:9], *odd, base[1, 9:33].view(2, 3, 2, 2)]
 
     base = (torch.randn(3001, 3003) * 20).to(dtype)  # As float32, more than one piece.
     found = fingerprints(views(base.cuda()))

@@ -276,7 +276,8 @@ def _packed(values: list[float]) -> str:
 
 
 def _unpacked(text: str) -> np.ndarray:
-    return np.nan_to_num(np.frombuffer(bytes.fromhex(text), "<f8"), posinf=0, neginf=0)
+    values = np.frombuffer(bytes.fromhex(text), "<f8")
+    return np.where(np.isfinite(values), values, 0)
 
 
 def _are_close(then: str, now: str, tolerance: float) -> bool:

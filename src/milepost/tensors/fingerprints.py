@@ -7,6 +7,7 @@ the host. Elsewhere it is a hash.
 
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -23,6 +24,7 @@ _DEVICE_PIECE = 32 << 20
 """The bytes that a GPU fingerprints at once. Their products briefly take twice that memory."""
 _ROW = 64 << 10
 _MOST_THREADS = 16
+_STACKABLE = torch.float32, torch.bfloat16, torch.float16
 
 
 class Fingerprints:
@@ -40,8 +42,9 @@ class Fingerprints:
             indices = [index for index, tensor in enumerate(tensors) if tensor.device == device]
             own = [tensors[index] for index in indices]
             if device.type == "cuda":
-                sums = list(map(_row_sums, own))
-                self._queued.append((indices, list(map(len, sums)), cuda.fetch(torch.cat(sums))))
+                order, sums = _row_sums_of_all(own)
+                lengths = [-(-own[place].nbytes // _ROW) for place in order]
+                self._queued.append(([indices[at] for at in order], lengths, cuda.fetch(sums)))
             else:
                 for index, digest in zip(indices, _by_hashing(own), strict=True):
                     self.of_host_tensors[index] = digest
@@ -160,10 +163,36 @@ class PiecewiseFingerprint:
         return _digest_of(total)
 
 
+def _row_sums_of_all(tensors: Sequence[torch.Tensor]) -> tuple[list[int], torch.Tensor]:
+    """Returns an order of the tensors, and their sums one after another in that order.
+
+    Most tensors are a row or less, and a GPU takes those of one kind together.
+    """
+    order, sums = [], []
+    alike: dict[tuple[torch.Size, torch.dtype], list[int]] = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        is_one_row = 0 < tensor.nbytes <= _ROW and tensor.nbytes % 4 == 0
+        if is_one_row and tensor.dtype in _STACKABLE and raw.is_dense(tensor):
+            alike[tensor.shape, tensor.dtype].append(place)
+        else:
+            order.append(place)
+            sums.append(_row_sums(tensor))
+    for places in alike.values():
+        order += places
+        for first in range(0, len(places), most := _DEVICE_PIECE // _ROW):
+            with torch.no_grad():
+                stacked = torch.stack([tensors[place] for place in places[first : first + most]])
+            sums.append(_sums_of(stacked.reshape(len(stacked), -1).view(torch.int32)))
+    return order, torch.cat(sums)
+
+
+def _sums_of(rows: torch.Tensor) -> torch.Tensor:
+    return (rows * _keys(rows.device)[: rows.shape[1]]).sum(1)
+
+
 def _row_sums(tensor: torch.Tensor) -> torch.Tensor:
-    keys = _keys(tensor.device)
-    sums = [(rows * keys[: rows.shape[1]]).sum(1) for rows in _words(tensor)]
-    return sums[0] if len(sums) == 1 else torch.cat([keys[:0], *sums])
+    sums = list(map(_sums_of, _words(tensor)))
+    return sums[0] if len(sums) == 1 else torch.cat([_keys(tensor.device)[:0], *sums])
 
 
 def _words(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
