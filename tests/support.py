@@ -8,7 +8,7 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import milepost as mp
-from milepost.checkpoint.inspection import compare
+from milepost.checkpoint.comparison import compare
 from milepost.cli import main
 from tests.ranks import fork_server, start_as_a_program
 

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from milepost.checkpoint import inspection as comparing
-from milepost.checkpoint.inspection import compare
-from tests.checkpoint.support import save, train, training
+import milepost as mp
+from milepost.checkpoint import are_twins
+from milepost.checkpoint import comparison as comparing
+from milepost.checkpoint.comparison import compare
+from tests.checkpoint.support import file_of, flip, save, train, training
 
 NAN = float("nan")
 
@@ -44,3 +46,17 @@ def test_optimizer_state_is_named_by_its_parameter_in_batches_of_any_size(tmp_pa
     state["optimizer"].state[state["model"][2].bias]["exp_avg"][0] += 1
     (difference,) = compare(first, save(tmp_path, state, 2))
     assert (difference.part, difference.path) == ("optimizer", "optimizer.model.2.bias.exp_avg")
+
+
+def test_twins_are_known_by_their_checksums_and_still_read(tmp_path):
+    state = {"model": {"weight": torch.randn(9, 9)}, "count": 1}
+    first, second = save(tmp_path / "a", state), save(tmp_path / "b", state, 2)
+    assert are_twins(first, second)
+    for number, change in enumerate([{"count": 1.0}, {"model": {"weight": torch.zeros(9, 9)}}]):
+        other = save(tmp_path / str(number), state | change)
+        assert not are_twins(first, other)
+        assert [found.part for found in compare(first, other)] == list(change)
+    flip(file_of(second, "model"))
+    for check in (are_twins, compare):
+        with pytest.raises(mp.DamagedError):
+            check(first, second)

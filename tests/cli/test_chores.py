@@ -1,7 +1,10 @@
 import json
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,7 +12,7 @@ from torch import nn
 import milepost as mp
 from milepost.run.metrics_log import read_metrics
 from milepost.storage import locate
-from tests.checkpoint.support import file_of, flip, save, steps_in
+from tests.checkpoint.support import file_of, flip, save, steps_in, training
 from tests.support import command, differences, saved, saved_steps, score_in, train
 from tests.tasks import Regress, regress
 
@@ -33,6 +36,34 @@ def test_inspect_lists_tensors_and_values_without_reading_the_tensors(tmp_path, 
         "notes.sizes [1, 2]",
         "notes.rng.python.words 2.5 kB uint32 [625]",
     } <= {*lines}
+
+
+def test_inspect_shows_arrays_and_sparse_and_lazy_tensors(tmp_path, capsys):
+    odd = {
+        "words": np.array(["ab", "c"]),
+        "big": np.ones(2, ">f4"),
+        "eye": torch.eye(3).to_sparse(),
+    }
+    save(tmp_path, {"odd": odd | {"kind": torch.half}, "model": nn.LazyLinear(2)})
+    assert command("inspect", tmp_path) == 0
+    assert {
+        "odd.words 16 B <U2 [2]",
+        "odd.big 8 B >f4 [2]",
+        "odd.eye float32 [3, 3], sparse",
+        "odd.kind torch.float16",
+        "model.weight lazy, with no shape yet",
+    } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+
+
+def test_inspect_and_a_diff_of_equals_need_no_torch(tmp_path):
+    state = training()
+    paths = [save(tmp_path / name, state).path for name in "ab"]
+    code = (
+        "import sys; from milepost.cli import main\n"
+        "assert not main(['inspect', sys.argv[1]]) and not main(['diff', *sys.argv[1:]])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, *paths], check=True, capture_output=True)
 
 
 def test_inspect_takes_another_tools_file(tmp_path, capsys):

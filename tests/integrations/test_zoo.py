@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import milepost as mp
-from milepost.checkpoint.inspection import compare
+from milepost.checkpoint.comparison import compare
 from tests.checkpoint.support import assert_same, save
 from tests.integrations import zoo
 from tests.support import differences, exit_code, fork, saved, train, train_until_crash

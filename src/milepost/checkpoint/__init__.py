@@ -5,7 +5,7 @@ state may hold, `format/` how it lies on disk, and `layouts/` opens other tools'
 `directory/` has the lock, retention and recovery, and `mirror/` the copy in a second place.
 
 Other packages import only the names here, and no module inside the store. Listing, leasing and
-verifying work without torch, so what needs torch is imported on first use.
+verifying work without torch, so what needs torch or NumPy is imported on first use.
 """
 
 # Every name that is imported here is exported, so no `__all__` lists them again.
@@ -47,16 +47,18 @@ from milepost.checkpoint.resolver import (
     resolve,
     resolve_all,
 )
+from milepost.checkpoint.twins import are_twins
 from milepost.checkpoint.watching import Watcher, watch
 
 if TYPE_CHECKING:
+    from milepost.checkpoint.comparison import Difference, compare, digest_of
     from milepost.checkpoint.conversion import convert
     from milepost.checkpoint.dry_restore import DryRestore
-    from milepost.checkpoint.inspection import Difference, compare, digest_of, outline
     from milepost.checkpoint.load.peft_adapters import require_fitting_adapter
     from milepost.checkpoint.load.tree import ORIGIN
     from milepost.checkpoint.mirror.file_rules import Check, CheckpointRule, FileRule, RecordRule
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
+    from milepost.checkpoint.outlining import outline
     from milepost.checkpoint.schedule_free import EvaluationPoint
     from milepost.checkpoint.state.attributes import ChangedAttributes, is_clock
     from milepost.checkpoint.state.objects import (
@@ -75,9 +77,10 @@ if TYPE_CHECKING:
     )
     from milepost.checkpoint.writer import CheckpointWriter, Outcome
 
-_WITH_TORCH = {
+_ON_FIRST_USE = {
     "writer": ["CheckpointWriter", "Outcome"],
-    "inspection": ["Difference", "compare", "digest_of", "outline"],
+    "comparison": ["Difference", "compare", "digest_of"],
+    "outlining": ["outline"],
     "conversion": ["convert"],
     "load.peft_adapters": ["require_fitting_adapter"],
     "load.tree": ["ORIGIN"],
@@ -100,7 +103,7 @@ _WITH_TORCH = {
 if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
 
     def __getattr__(name: str) -> object:
-        for module, names in _WITH_TORCH.items():
+        for module, names in _ON_FIRST_USE.items():
             if name in names:
                 return getattr(importlib.import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

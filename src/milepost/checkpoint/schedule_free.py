@@ -19,6 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from milepost.checkpoint.format.manifest import Manifest, Node, StoredTensor
+from milepost.checkpoint.format.names import dotted
 from milepost.checkpoint.load.tree import Tree
 from milepost.checkpoint.state import parts
 from milepost.errors import DamagedError, MismatchError, require
@@ -185,7 +186,7 @@ class EvaluationPoint:
         for _ in range(_DEEPEST + 1):
             ids |= {path: found[0] for path, node in level if (found := self._tree.stored(node))}
             level = [
-                (parts.join(path, key), child)
+                (dotted(path, key), child)
                 for path, node in level
                 for key, child in self._children(node).items()
             ]

@@ -14,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import milepost as mp
+from milepost.checkpoint.comparison import compare
 from milepost.checkpoint.format import manifest
-from milepost.checkpoint.inspection import compare
 from milepost.checkpoint.state import parts
 from tests.checkpoint.support import (
     assert_same,

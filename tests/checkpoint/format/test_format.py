@@ -6,7 +6,7 @@ from torch import nn
 
 import milepost as mp
 from milepost.checkpoint.format.tensor_file import DTYPES
-from milepost.checkpoint.state import objects, values
+from milepost.checkpoint.state import objects, tags
 from tests.checkpoint import independent_reader
 from tests.checkpoint.format_1 import FIXTURES, SHARDED, SINGLE, VALUES, tied_training
 from tests.checkpoint.support import (
@@ -103,5 +103,5 @@ def test_a_reader_written_from_the_format_page_reads_the_fixtures():
 
 def test_the_format_page_names_every_tag_and_dtype(pytestconfig):
     page = (pytestconfig.rootpath / "docs/reference/format.md").read_text()
-    tags = [*values.MAPPINGS, *values.COLLECTIONS, *values.DECODERS, *DTYPES, *objects.KINDS]
-    assert [tag for tag in tags if f"`{tag}`" not in page] == []
+    known = [*tags.MAPPINGS, *tags.COLLECTIONS, *tags.DECODERS, *DTYPES, *objects.KINDS]
+    assert [tag for tag in known if f"`{tag}`" not in page] == []

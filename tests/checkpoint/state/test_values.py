@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import milepost as mp
+from milepost.checkpoint.comparison import compare
 from milepost.checkpoint.format.tensor_file import DTYPES
-from milepost.checkpoint.inspection import compare
 from tests.checkpoint.disks import quick
 from tests.checkpoint.support import assert_same, copy_of, file_of, network, raw, save
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import milepost as mp
-from milepost.checkpoint.inspection import compare
+from milepost.checkpoint.comparison import compare
 from milepost.integrations.transformers import Trainer
 from tests.support import Crash
 

@@ -125,3 +125,12 @@ def check_follower_name(name: str) -> None:
         isinstance(name, str) and _NAME.fullmatch(name),
         f"{name!r} can't be a follower's name. Use up to 100 letters, digits, '_', '-' and '.'.",
     )
+
+
+def dotted(path: str, key: object) -> str:
+    """Returns the dotted path of a key within `path`."""
+    try:
+        label = str(key)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        label = "…"
+    return f"{path}.{label}" if path else label

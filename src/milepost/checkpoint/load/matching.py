@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader
 
 from milepost.checkpoint.format import notes
 from milepost.checkpoint.format.manifest import Manifest, Node
+from milepost.checkpoint.format.names import dotted
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load import foreign_optimizer, translation
 from milepost.checkpoint.load.deserialize import Deserializer, is_of
@@ -261,7 +262,7 @@ class Matcher:
             return example
         return self._tree.build(
             self._restoration.stages.own_items(node, example, path),
-            lambda child, key: self._like(child, _child(example, key), parts.join(path, key)),
+            lambda child, key: self._like(child, _child(example, key), dotted(path, key)),
         )
 
     def _place(self, saved: str) -> torch.device:
@@ -375,7 +376,7 @@ class Matcher:
 
         def match_child(child: Node, key: Any) -> Any:
             matched.add(key)
-            return self._match(child, _child(live, key), parts.join(path, key))
+            return self._match(child, _child(live, key), dotted(path, key))
 
         value = self._tree.build(self._restoration.stages.own_items(node, live, path), match_child)
         items = enumerate(live) if isinstance(live, values.SEQUENCES) else ()

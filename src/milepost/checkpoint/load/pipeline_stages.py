@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node, checksum
-from milepost.checkpoint.format.names import is_ranks_own
+from milepost.checkpoint.format.names import dotted, is_ranks_own
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.load.tree import Tree
-from milepost.checkpoint.state import optimizer_form, parts, values
+from milepost.checkpoint.state import optimizer_form, parts, tags
 from milepost.checkpoint.state.optimizer_form import Group
 from milepost.runtime import distributed
 from milepost.tensors import optimizers, wrappers
@@ -70,7 +70,7 @@ def _keys_beside_shards(value: Any, path: str, depth: int) -> list[str] | None:
         return _keys_beside_shards(value.state_dict(), path, depth + 1)
     if not isinstance(value, Mapping):
         return [] if is_dtensor(value) else None
-    items = {parts.join(path, key): item for key, item in value.items()}
+    items = {dotted(path, key): item for key, item in value.items()}
     inner = [_keys_beside_shards(item, within, depth + 1) for within, item in items.items()]
     if all(keys is None for keys in inner):
         return None
@@ -100,7 +100,7 @@ class PipelineStages:
     def own_items(self, node: Node, live: Any, path: str) -> Node:
         """A dict's node without the keys that `live` leaves to other ranks."""
         tag, saved = self._tree.split(node)
-        if not isinstance(live, Mapping) or tag not in values.MAPPINGS or type(saved) is not dict:
+        if not isinstance(live, Mapping) or tag not in tags.MAPPINGS or type(saved) is not dict:
             return node
         if not (left := self.keys_elsewhere(node, saved, path) - live.keys()):
             return node

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_DIMENSIONS, MAX_NESTING, Node
+from milepost.checkpoint.format.names import dotted
 from milepost.checkpoint.format.notes import Note, Noted
 from milepost.checkpoint.format.tensor_file import DTYPES
 from milepost.checkpoint.policy import Overlap
@@ -221,7 +222,7 @@ class Capture:
         if set(map(type, mapping)) <= {str} and values.is_plain_text("".join(mapping)):
             return {key: self._encode(item, prefix + key) for key, item in mapping.items()}
         return [
-            [self._key(key, path), self._encode(item, parts.join(path, key))]
+            [self._key(key, path), self._encode(item, dotted(path, key))]
             for key, item in mapping.items()
         ]
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import MAX_NESTING
+from milepost.checkpoint.format.names import dotted
 from milepost.checkpoint.state import objects
 from milepost.checkpoint.state.values import SEQUENCES
 from milepost.data.adoption import adopted
@@ -98,24 +99,15 @@ def walk(value: Any, path: str = "", *, with_keys: bool = False) -> Iterator[tup
         elif isinstance(value, Mapping):
             for key, item in value.items():
                 yield from visit(key, path, inside) if with_keys else ()
-                yield from visit(item, join(path, key), inside)
+                yield from visit(item, dotted(path, key), inside)
         elif isinstance(value, SEQUENCES) or (with_keys and isinstance(value, set | frozenset)):
             for index, item in enumerate(value):
                 if type(item) not in (int, float, str):
-                    yield from visit(item, join(path, index), inside)
+                    yield from visit(item, dotted(path, index), inside)
         else:
             yield path, value
 
     return visit(value, path, ())
-
-
-def join(path: str, key: Any) -> str:
-    """Returns the dotted path of a key within `path`."""
-    try:
-        label = str(key)
-    except ValueError:  # Python refuses to print an integer of thousands of digits.
-        label = "…"
-    return f"{path}.{label}" if path else label
 
 
 class StateIndex:

@@ -1,15 +1,14 @@
-"""Turns plain values, such as numbers, bytes and NumPy scalars, into JSON and back.
+"""Turns plain values, such as numbers, bytes and NumPy scalars, into JSON, which `tags` reads back.
 
-A value that JSON lacks becomes an object with one key, its *tag*, which names the type. The tables
-here list the tags. `save/capture` and `load/deserialize` walk the containers.
+A value that JSON lacks becomes an object with one key, its *tag*, which names the type.
+`save/capture` walks the containers.
 """
 
 import base64
 import math
-import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from pathlib import Path, PosixPath
+from pathlib import PosixPath
 from typing import Any
 
 import numpy as np
@@ -17,36 +16,24 @@ import torch
 
 from milepost.checkpoint.format.manifest import Node
 from milepost.checkpoint.format.tensor_file import DTYPES
+from milepost.checkpoint.state.tags import NUMPY_DTYPE
 from milepost.tensors.weights import Metadata
 
 _EXACT_IN_JSON = 1 << 53
-_NUMPY_DTYPE = re.compile(r"[<>|][biufcSUMm][0-9]{1,7}(\[[0-9]*[A-Za-z]{1,2}\])?")
 
-MAPPINGS: dict[str, Callable[[], Any]] = {
-    "dict": dict,
-    "ordered_dict": OrderedDict,
-    "counter": Counter,
-    "defaultdict": defaultdict,
-    **{
-        f"defaultdict_{kind.__name__}": (lambda kind=kind: defaultdict(kind))
-        for kind in (int, float, list, dict, set)
-    },
+COLLECTION_TAGS: dict[type, str] = {
+    tuple: "tuple",
+    set: "set",
+    frozenset: "frozenset",
+    torch.Size: "size",
 }
-"""By its tag, a function that makes an empty mapping of each type."""
-COLLECTIONS: dict[str, type] = {
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
-COLLECTION_TAGS = {kind: tag for tag, kind in COLLECTIONS.items()}
 SEQUENCES = (list, tuple, deque)
 
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
 
 
 def mapping_tag(value: Any) -> str | None:
-    """Returns a mapping's tag, or None for a value of any type that isn't in `MAPPINGS`."""
+    """Returns a mapping's tag, or None for a value of any type that isn't in `tags.MAPPINGS`."""
     if type(value) is defaultdict:
         factory = value.default_factory
         if factory is None:
@@ -80,19 +67,9 @@ def _is_json(value: Any) -> bool:
     return type(value) in (bool, int, str)
 
 
-def numpy_dtype(text: Any) -> np.dtype[Any]:
-    """Returns the dtype of a stored type string, such as "<f4".
-
-    Raises ValueError for all but fixed-size scalars, since an object's bytes would be a pointer.
-    """
-    if not _NUMPY_DTYPE.fullmatch(text):
-        raise ValueError(text)
-    return np.dtype(str(text))
-
-
 def is_storable(dtype: np.dtype[Any]) -> bool:
     """Whether `numpy_dtype` would accept this dtype back."""
-    return dtype.names is None and _NUMPY_DTYPE.fullmatch(dtype.str) is not None
+    return dtype.names is None and NUMPY_DTYPE.fullmatch(dtype.str) is not None
 
 
 def packed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -149,37 +126,3 @@ def encode_numpy_scalar(value: np.generic) -> Node:
     """Returns the node of a NumPy scalar, which keeps its dtype and its exact bytes."""
     array = np.asarray(value)
     return {"numpy_scalar": [array.dtype.str, _encode_bytes(array.tobytes())]}
-
-
-def _decode_bytes(text: Any) -> bytes:
-    return base64.b64decode(text, validate=True)
-
-
-def _decode_dtype(name: Any) -> torch.dtype:
-    dtype = vars(torch)[name]
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(name)
-    return dtype
-
-
-def _decode_device(name: Any) -> torch.device:
-    try:
-        return torch.device(str(name))
-    except RuntimeError:
-        raise ValueError(name) from None
-
-
-DECODERS: dict[str, Callable[[Any], Any]] = {
-    "int": lambda text: int(text, 16),
-    "float": float,
-    "text": lambda text: _decode_bytes(text).decode(errors="surrogatepass"),
-    "complex": lambda pair: complex(float(pair[0]), float(pair[1])),
-    "bytes": _decode_bytes,
-    "bytearray": lambda text: bytearray(_decode_bytes(text)),
-    "range": lambda bounds: range(*(int(bound, 16) for bound in bounds)),
-    "path": Path,
-    "dtype": _decode_dtype,
-    "device": _decode_device,
-    "numpy_scalar": lambda pair: np.frombuffer(_decode_bytes(pair[1]), numpy_dtype(pair[0]))[0],
-}
-"""By its tag, the function that rebuilds a value from a node's content."""

@@ -42,7 +42,7 @@ def diff(options: argparse.Namespace) -> int:
     paths = options.first, options.second
     runs = [find_checkpoints(path) for path in paths]
     first, second = (run[-1] for run in runs)
-    differences = store.compare(first, second)
+    differences = _compare(first, second)
     are_runs = not any(
         run[-1].location.path in (place.path, place.parent.path)
         for run, place in zip(runs, map(locate, paths), strict=True)
@@ -55,6 +55,11 @@ def diff(options: argparse.Namespace) -> int:
     return 1 if differences else 0
 
 
+def _compare(first: store.Checkpoint, second: store.Checkpoint) -> list["store.Difference"]:
+    """Importing torch takes longer than reading most checkpoints."""
+    return [] if store.are_twins(first, second) else store.compare(first, second)
+
+
 def _print_parting(ones: list[store.Checkpoint], others: list[store.Checkpoint]) -> bool:
     """Says where two runs begin to differ. Returns False if they have no saved step in common."""
     if logged := first_other_loss(*(run[0].location.parent for run in (ones, others))):
@@ -65,7 +70,7 @@ def _print_parting(ones: list[store.Checkpoint], others: list[store.Checkpoint])
             continue
         dropped = {*one.manifest.dropped, *other.manifest.dropped}
         try:
-            differences = [d for d in store.compare(one, other) if d.part not in dropped]
+            differences = [d for d in _compare(one, other) if d.part not in dropped]
         except VanishedError:  # A running trainer has deleted it since the listing.
             continue
         if differences:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node, StoredTensor, checksum
+from milepost.checkpoint.format.names import dotted
 from milepost.checkpoint.format.notes import Noted
 from milepost.checkpoint.format.tensor_file import Shape, byte_count
 from milepost.checkpoint.layouts.readers import limits, part_sorting
@@ -34,7 +35,7 @@ from milepost.checkpoint.load.tensor_reader import (
     TensorReader,
 )
 from milepost.checkpoint.load.tree import ORIGIN
-from milepost.checkpoint.state import parts, values
+from milepost.checkpoint.state import values
 from milepost.errors import DamagedError, MismatchError, UsageError
 from milepost.storage import Location
 from milepost.tensors import private, raw
@@ -164,7 +165,7 @@ class _Trees:
         """The node for the value at `path`. It is None for a value that is left out."""
 
         def child(item: Any, key: Any) -> Node:
-            return self.node(item, parts.join(path, key), depth + 1)
+            return self.node(item, dotted(path, key), depth + 1)
 
         if encode := values.ENCODERS.get(type(value)):
             return encode(value)

@@ -18,7 +18,7 @@ from milepost.checkpoint.format.manifest import MALFORMED
 from milepost.checkpoint.layouts.readers import limits
 from milepost.checkpoint.layouts.readers.file_contents import Attributes, LeftOut, check, shape_from
 from milepost.checkpoint.layouts.readers.opcodes import Call, Key, name_of
-from milepost.checkpoint.state import values
+from milepost.checkpoint.state import tags, values
 from milepost.tensors import private
 
 _DEEPEST_IN_OBJECTS = 4
@@ -172,7 +172,7 @@ class Interpreter:
         order, code = kind.state[1], kind.arguments[0]
         try:
             check(type(order) is type(code) is str and len(order) + len(code) < 20)
-            dtype = values.numpy_dtype(order + code)
+            dtype = tags.numpy_dtype(order + code)
             check(dtype.kind in "biufcSU" and dtype.itemsize)
         except (ValueError, TypeError):
             return LeftOut("numpy.ndarray")

@@ -1,6 +1,5 @@
-"""Looks into checkpoints of any layout, for `milepost inspect` and `milepost diff`.
+"""Finds where two checkpoints of any layout differ, for `milepost diff`.
 
-`outline` lists what one holds without reading its tensors, and `compare` finds where two differ.
 `digest_of` hashes a live part, so that it can be compared without a save.
 """
 
@@ -8,7 +7,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,63 +19,12 @@ from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.format.manifest import MAX_NESTING, Node
 from milepost.checkpoint.format.names import RECORD
 from milepost.checkpoint.format.tensor_file import byte_count
-from milepost.checkpoint.load.tensor_reader import META, empty_for
 from milepost.checkpoint.load.tree import Tree
+from milepost.checkpoint.outlining import as_text
 from milepost.checkpoint.save.capture import Capture
-from milepost.checkpoint.state.parts import join
+from milepost.checkpoint.twins import verified_twins
 from milepost.data.batches import fingerprint
 from milepost.scrubbing import without_secrets
-
-
-class Item(NamedTuple):
-    """One value of a checkpoint's outline, at a dotted path such as `model.fc.weight`."""
-
-    path: str
-    text: str
-    """A tensor's dtype and shape, or a plain value."""
-    nbytes: int | None = None
-    """None for a plain value, and for a tensor that is tied to an earlier one."""
-
-
-def outline(checkpoint: Checkpoint) -> dict[str, list[Item]]:
-    """Lists the values of each part, with secrets masked. No tensor's data is needed.
-
-    Where ranks saved values of their own, these are the calling rank's, or rank 0's outside a job.
-    """
-    with checkpoint.reading():
-        tree = Tree(checkpoint.manifest)
-        tree.reader.allocate = lambda stored: empty_for(stored, META)
-        values = tree.part_values(checkpoint.parts)
-    paths: dict[int, str] = {}
-    return {name: list(_items(name, value, paths)) for name, value in values.items()}
-
-
-def _items(path: str, value: Any, paths: dict[int, str]) -> Iterator[Item]:
-    if isinstance(value, torch.nn.UninitializedParameter):
-        yield Item(path, "lazy, with no shape yet")
-    elif isinstance(value, torch.Tensor | np.ndarray):
-        text = f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"
-        if (first := paths.setdefault(id(value), path)) != path:
-            yield Item(path, f"{text}, tied to {first}")
-        elif isinstance(value, torch.Tensor) and value.is_sparse:
-            yield Item(path, f"{text}, sparse")
-        else:
-            yield Item(path, text, value.nbytes)
-    elif isinstance(value, Mapping) and value:
-        for key, item in value.items():
-            yield from _items(join(path, key), item, paths)
-    elif isinstance(value, list | tuple) and _has_structure(value):
-        for index, item in enumerate(value):
-            yield from _items(join(path, index), item, paths)
-    else:
-        yield Item(path, _text(without_secrets(value, path)))
-
-
-def _has_structure(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_has_structure, value))
-    return isinstance(value, Mapping | torch.Tensor | np.ndarray)
-
 
 _BATCH_BYTES = 128 << 20
 _UNLOGGED = "progress.unlogged."
@@ -110,7 +58,7 @@ def compare(first: Checkpoint, second: Checkpoint) -> list[Difference]:
             if key not in there
         ]
         common = {key: (left[key], right[key]) for key in left if key in right}
-        differences += _unequal(first, second, common)
+        differences += _unequal(first, second, _without_twins(first, second, common))
         for rank, buffers in _own_buffers(first, second, common).items():
             differences += _unequal(first, second, buffers, rank)
         return [
@@ -148,6 +96,19 @@ def _unequal(
         for key in batch:
             if description := _describe(values[0][key], values[1][key], key[1]):
                 yield Difference(*key, description + ("" if rank is None else f", on rank {rank}"))
+
+
+def _without_twins(first: Checkpoint, second: Checkpoint, pairs: _Pairs) -> _Pairs:
+    """Leaves out the tensors that lie alike in files with the same bytes."""
+    twins, trees = verified_twins(first, second), (Tree(first.manifest), Tree(second.manifest))
+
+    def is_twin(one: Node, other: Node) -> bool:
+        found = trees[0].stored(one) if twins and one == other else None
+        if found is None or found != trees[1].stored(other):
+            return False
+        return twins >= {piece.file for piece in found[1].pieces}
+
+    return {key: pair for key, pair in pairs.items() if not is_twin(*pair)}
 
 
 def _own_buffers(first: Checkpoint, second: Checkpoint, pairs: _Pairs) -> dict[int, _Pairs]:
@@ -219,9 +180,9 @@ def _describe(first: Any, second: Any, path: str) -> str | None:
     if torch.nn.parameter.is_lazy(first):
         return None
     if not isinstance(first, torch.Tensor | np.ndarray):
-        if _text(first) == _text(second):
+        if as_text(first) == as_text(second):
             return None
-        return " against ".join(f"{_text(without_secrets(v, path)):.80}" for v in (first, second))
+        return " against ".join(f"{as_text(without_secrets(v, path)):.80}" for v in (first, second))
     if first.shape != second.shape or first.dtype != second.dtype:
         return f"{first.dtype} {list(first.shape)} against {second.dtype} {list(second.shape)}"
     count = int(np.prod(first.shape))
@@ -229,11 +190,6 @@ def _describe(first: Any, second: Any, path: str) -> str | None:
         return None
     changed = int((_bytes(first) != _bytes(second)).reshape(count, -1).any(axis=1).sum())
     return f"{changed:,} of {count:,} elements differ{_distance(first, second)}"
-
-
-def _text(value: Any) -> str:
-    """As `repr`, which refuses a huge integer."""
-    return hex(value) if type(value) is int and value.bit_length() > 256 else repr(value)
 
 
 def _bytes(value: Any) -> np.ndarray[Any, Any]:
