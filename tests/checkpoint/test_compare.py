@@ -49,10 +49,10 @@ def test_optimizer_state_is_named_by_its_parameter_in_batches_of_any_size(tmp_pa
 
 
 def test_twins_are_known_by_their_checksums_and_still_read(tmp_path):
-    state = {"model": {"weight": torch.randn(9, 9)}, "count": 1}
+    state = {"model": {"weight": torch.randn(9, 9)}, "at": {"n": 1}}
     first, second = save(tmp_path / "a", state), save(tmp_path / "b", state, 2)
     assert are_twins(first, second)
-    for number, change in enumerate([{"count": 1.0}, {"model": {"weight": torch.zeros(9, 9)}}]):
+    for number, change in enumerate([{"at": {"n": 1.0}}, {"model": {"weight": torch.zeros(9, 9)}}]):
         other = save(tmp_path / str(number), state | change)
         assert not are_twins(first, other)
         assert [found.part for found in compare(first, other)] == list(change)

@@ -1,6 +1,7 @@
 """Saves and restores through pinned memory."""
 
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -87,6 +88,17 @@ def test_memory_that_is_dropped_leaves_no_address_pinned(tmp_path, runtime):
     assert runtime.pinned == {}
     state = {"weights": torch.ones(ALIGNMENT // 4, device="cuda")}
     assert save(quick(tmp_path), state).load()["weights"].all()
+
+
+def test_an_interrupt_at_the_end_of_pinning_leaves_no_address_pinned(runtime, monkeypatch):
+    def interrupted(*arguments, register=runtime.cudaHostRegister):
+        register(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(runtime, "cudaHostRegister", interrupted)
+    with suppress(KeyboardInterrupt):
+        cuda.Pin(allocate(ALIGNMENT), torch.device("cuda", 0))
+    assert runtime.calls == 1 and runtime.pinned == {}
 
 
 def test_memory_that_cannot_be_unpinned_stays_mapped(runtime, monkeypatch):

@@ -10,7 +10,7 @@ from milepost.device.cuda import CopyStream
 from milepost.storage.local_files import LocalWriter
 from milepost.tensors import fingerprints
 from tests.checkpoint.disks import StallingDisk, quick
-from tests.checkpoint.support import assert_same, copy_of, steps_in, training
+from tests.checkpoint.support import assert_same, copy_of, save, steps_in, training
 from tests.cuda.support import step as train
 
 CHUNK, GIB = 64 << 10, 1 << 30
@@ -126,6 +126,20 @@ def test_the_background_lets_the_queue_run_empty_after_each_batch(tmp_path, devi
         saver.save(1, state).result()
     assert 6 < device.queued < 12  # There are two dozen chunks.
     assert device.longest_queue == 1
+
+
+def test_only_a_dense_tensors_chunks_are_copied_as_one(tmp_path, device, monkeypatch):
+    sizes, begin = {}, snapshot.begin_copy
+
+    def noting(target, source, start):
+        sizes.setdefault(source.is_contiguous(), []).append(len(target))
+        begin(target, source, start)
+
+    monkeypatch.setattr(snapshot, "begin_copy", noting)
+    dense = torch.randn(300, 300, device="cuda")
+    state = {"both": {"dense": dense, "strided": dense.clone().t()}}
+    assert_same(save(quick(tmp_path), state).load(), state)
+    assert (max(sizes[True]) > CHUNK, max(sizes[False])) == (True, CHUNK)
 
 
 def test_spare_memory_goes_first_to_what_the_training_would_wait_for_first(tmp_path, device):

@@ -87,14 +87,32 @@ def test_the_block_is_given_back_before_the_disk_has_caught_up(tmp_path):
             disk.release()
 
 
-def test_a_peak_counts_though_the_script_empties_the_cache_and_resets_it(tmp_path, fill_the_card):
+def test_nothing_is_taken_after_the_script_has_hidden_its_peak(tmp_path, fill_the_card):
     state = trained()
     with mp.Checkpointer(tmp_path) as saver:
         save_and_step(saver, 0, state)
         fill_the_card(leaving=512 * MIB).clear()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        assert save_and_step(saver, 1, state)[1] == 0
+        saver.save(1, state)
+        assert stream_of(saver, state)._block_size == 0
+        assert [save_and_step(saver, number, state)[1] > 0 for number in (1, 2)] == [False, True]
+
+
+def test_another_allocator_is_asked_for_no_statistics(tmp_path, monkeypatch):
+    state = trained(64)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
+    monkeypatch.setattr(torch.cuda, "memory_stats", mock.Mock(side_effect=RuntimeError))
+    with mp.Checkpointer(tmp_path) as saver:
+        assert [save_and_step(saver, number, state)[1] for number in range(2)] == [0, 0]
+
+
+def test_tensors_of_two_subclasses_are_set_aside(tmp_path):
+    kinds = [type(name, (torch.Tensor,), {}) for name in ("One", "Other")]
+    state = {k.__name__: torch.ones(4, device="cuda").as_subclass(k) for k in kinds}
+    with mp.Checkpointer(tmp_path) as saver:
+        saved = [saver.save(number, {"both": state}).result() for number in range(2)]
+    assert [value.tolist() for value in saved[-1].load()["both"].values()] == [[1] * 4] * 2
 
 
 @pytest.mark.usefixtures("_no_spare_memory")
@@ -123,6 +141,7 @@ def test_on_a_nearly_full_card_a_save_falls_back(tmp_path, monkeypatch, fill_the
         save_and_step(saver, 0, state)
         expected = copy_of(state)
         fill_the_card(leaving=512 * MIB)  # The state takes 768.
+        stream_of(saver, state).spare_bytes()  # So that it isn't the emptied cache that decides.
         if not is_seen:
             monkeypatch.setattr(cuda.CopyStream, "spare_bytes", lambda self: 4096 * MIB)
         refusals = torch.cuda.memory_stats()["num_ooms"]

@@ -35,5 +35,5 @@ def test_a_library_is_one_wherever_it_was_installed(tmp_path, imported):
         *("builtins", "json", "torch.nn", "milepost.errors"),
     ]
     assert not any(map(callers.is_users_module, libraries))
-    own = [imported("target", "bought_by_nobody.py"), imported("work", "own/model.py"), "__main__"]
+    own = [imported("target", "bought_by_nobody.py"), imported("work", "bought/own.py"), "__main__"]
     assert all(map(callers.is_users_module, own))

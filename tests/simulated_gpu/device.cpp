@@ -98,7 +98,6 @@ struct Guard final : impl::DeviceGuardImplInterface {
 // In the order of `Usage` in native.py.
 struct Usage {
   int64_t capacity, limit, allocated, peak_allocated, reserved, peak_reserved, frees, refusals;
-  int64_t freed;
 };
 
 // As torch's caching allocator does, it hands a freed block out again at once, on the same stream.
@@ -130,7 +129,6 @@ struct Memory final : DeviceAllocator {
       if (block->device != device) return false;
       usage[device].reserved -= block->size;
       usage[device].frees++;
-      usage[device].freed += block->size;
       free(block->address);
       delete block;
       return true;
@@ -170,7 +168,6 @@ struct Memory final : DeviceAllocator {
     stats.allocated_bytes[0].peak = usage[device].peak_allocated;
     stats.reserved_bytes[0].current = usage[device].reserved;
     stats.reserved_bytes[0].peak = usage[device].peak_reserved;
-    stats.reserved_bytes[0].freed = usage[device].freed;
     stats.num_device_free = usage[device].frees;
     stats.num_ooms = usage[device].refusals;
     return stats;

@@ -210,8 +210,9 @@ def _held_by(value: Any) -> Iterator[Any]:
         yield from _items(value)
     else:
         yield kind
-        with suppress(AttributeError):
-            yield from object.__getattribute__(value, "__dict__").values()
+        if kind.__dictoffset__:
+            with suppress(AttributeError):  # From Python 3.12 on, a TypeVar hides its own.
+                yield from object.__getattribute__(value, "__dict__").values()
         for slot in _slots(kind):
             with suppress(AttributeError):
                 yield slot.__get__(value)

@@ -42,9 +42,10 @@ class Pin:
         block = torch.frombuffer(memory, dtype=torch.uint8)
         register = torch.cuda.cudart().cudaHostRegister
         arguments = block.data_ptr(), len(block), _PORTABLE
-        self.is_refused = not _succeeds(partial(register, *arguments), device)
+        # This comes first, since pinning is slow, and a signal's handler may raise as it ends.
         self._unpin = weakref.finalize(self, _unpin, block, device, os.getpid())
         self._unpin.atexit = False
+        self.is_refused = not _succeeds(partial(register, *arguments), device)
         if self.is_refused:
             self._unpin.detach()
 
@@ -126,9 +127,9 @@ class CopyStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._side = torch.cuda.Stream(device)
-        self._block_size = self._frees = 0
-        self._returned = torch.cuda.memory_stats(device)["reserved_bytes.all.freed"]
-        """The bytes that torch had given back to the driver at the last look."""
+        self._block_size = self._peak = 0
+        self._frees = _statistics_of(device).get("num_device_free")
+        """How often torch had given memory back to the driver, at the last save."""
         self._block: Callable[[], object] = lambda: None
 
     def follow_training(self) -> None:
@@ -155,25 +156,26 @@ class CopyStream:
     def spare_bytes(self) -> int:
         """Returns how much of the GPU's memory a save may take, with no risk to the training.
 
-        That is none if `MILEPOST_GPU_SNAPSHOT` is 0.
+        Ask once for each save, after a step. It is none if `MILEPOST_GPU_SNAPSHOT` is 0, and if
+        torch's cache has been emptied since the last save: that script is short of memory, or has
+        other uses for it, and it may have reset the peak too.
         """
-        if os.environ.get(SPARE_MEMORY_VARIABLE) == "0":
+        is_wanted = os.environ.get(SPARE_MEMORY_VARIABLE) != "0"
+        if not (is_wanted and (statistics := _statistics_of(self.device))):
             return 0
-        statistics = torch.cuda.memory_stats(self.device)
-        reserved, peak = (statistics[f"reserved_bytes.all.{key}"] for key in ("current", "peak"))
-        earlier, self._returned = self._returned, statistics["reserved_bytes.all.freed"]
-        if peak == reserved:  # The script may have emptied the cache, and then reset the peak.
-            peak += max(0, self._returned - earlier)
+        self._peak = max(self._peak, statistics["reserved_bytes.all.peak"])
+        earlier, self._frees = self._frees, statistics["num_device_free"]
+        if earlier != self._frees:
+            self._block_size = 0
+            return 0
         free, total = torch.cuda.mem_get_info(self.device)
-        # The last save's block stays in torch's cache until the training runs short of memory.
-        is_cached = self._block() is None and statistics.get("num_device_free") == self._frees
-        is_cached &= torch.cuda.get_allocator_backend() == "native"
         return room_beside_training(
             free=free,
             allowed=int(total * torch.cuda.get_per_process_memory_fraction(self.device)),
-            reserved=reserved,
-            peak=peak,
-            cached=self._block_size if is_cached else 0,
+            reserved=statistics["reserved_bytes.all.current"],
+            peak=self._peak,
+            # The last save's block stays in torch's cache until the training runs short of memory.
+            cached=self._block_size if self._block() is None else 0,
         )
 
     def spare_block(self, size: int) -> torch.Tensor:
@@ -186,8 +188,12 @@ class CopyStream:
             block = torch.empty(size, dtype=torch.uint8, device=self.device)
         self.hold_training()  # In deterministic mode, `empty` has queued a fill.
         self._block, self._block_size = weakref.ref(block.untyped_storage()), size
-        self._frees = torch.cuda.memory_stats(self.device).get("num_device_free", -1)
         return block
+
+
+def _statistics_of(device: torch.device) -> dict[str, int]:
+    """They are empty unless the allocator is torch's own. Others keep few statistics, or none."""
+    return torch.cuda.memory_stats(device) if torch.cuda.get_allocator_backend() == "native" else {}
 
 
 def room_beside_training(

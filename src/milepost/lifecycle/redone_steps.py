@@ -41,6 +41,8 @@ Trace = dict[str, Any]
 Values = Callable[[], list[float]]
 """Returns numbers that were asked for earlier, so that the loop never waits for a GPU's."""
 
+_FORMAT = 2
+"""Raise it when a trace changes, since only those of one format can be compared."""
 _STEPS = 2
 _TENSORS = 4
 _VALUES = 64
@@ -108,6 +110,7 @@ class RedoneSteps:
 
         Only those with the same `setup` are compared, and none without `allowed`.
         """
+        setup = f"{_FORMAT} {setup}"
         self._setup, self._allowed, found = setup, allowed or self._allowed, {}
         if checkpoint is None:
             self._left = self._to_compare = 0

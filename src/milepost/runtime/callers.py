@@ -20,20 +20,19 @@ def is_users_module(module: str) -> bool:
     if package in ("__main__", "milepost", "torch") or not file:
         return package not in ("milepost", "torch", *sys.stdlib_module_names)
     is_on_a_site = "/site-packages/" in file or "/dist-packages/" in file
-    return not (is_on_a_site or file.startswith(_LIBRARIES) or _is_installed(package))
+    if is_on_a_site or file.startswith(_LIBRARIES):
+        return False
+    # After `pip install --target`, only the installer's records tell.
+    parts = Path(file).parts
+    top = -1 - module.count(".") - file.endswith("__init__.py")
+    return "/".join(parts[top:]) not in _installed_in(Path(*parts[:top]))
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_installed(package: str) -> bool:
-    """Whether an installer's record beside a package lists it, as after `pip install --target`."""
-    module = sys.modules.get(package)
-    places = [*getattr(module, "__path__", ()), getattr(module, "__file__", None)]
-    return any(
-        line.startswith((f"{place.name}/", f"{place.name},"))
-        for place in map(Path, filter(None, places))
-        for record in place.parent.glob("*.dist-info/RECORD")
-        for line in record.read_text(errors="replace").splitlines()
-    )
+@functools.lru_cache(maxsize=64)
+def _installed_in(folder: Path) -> frozenset[str]:
+    records = folder.glob("*.dist-info/RECORD")
+    lines = (line for one in records for line in one.read_text(errors="replace").splitlines())
+    return frozenset(line.partition(",")[0] for line in lines)
 
 
 def calling_frames() -> Iterator[FrameType]:

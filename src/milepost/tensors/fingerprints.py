@@ -172,7 +172,8 @@ def _row_sums_of_all(tensors: Sequence[torch.Tensor]) -> tuple[list[int], torch.
     alike: dict[tuple[torch.Size, torch.dtype], list[int]] = defaultdict(list)
     for place, tensor in enumerate(tensors):
         is_one_row = 0 < tensor.nbytes <= _ROW and tensor.nbytes % 4 == 0
-        if is_one_row and tensor.dtype in _STACKABLE and raw.is_dense(tensor):
+        is_plain = type(tensor) is torch.Tensor and tensor.dtype in _STACKABLE
+        if is_one_row and is_plain and raw.is_dense(tensor):
             alike[tensor.shape, tensor.dtype].append(place)
         else:
             order.append(place)

@@ -60,7 +60,7 @@ def clones_that_fit(
     """
     room = spare = stream.spare_bytes()
     chosen = {}
-    for key, tensor in tensors.items() if room else ():
+    for key, tensor in tensors.items():
         if 0 < (size := _padded(tensor)) <= room:
             chosen[key] = tensor
             room -= size
@@ -87,7 +87,8 @@ def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torc
         first = start // tensor.itemsize
         clones[index] = typed[tensor.dtype][first : first + tensor.numel()].view(tensor.shape)
         start += _padded(tensor)
-        if tensor.nbytes < _LARGE:
+        # One call can't take two subclasses that know nothing of each other.
+        if tensor.nbytes < _LARGE and type(tensor) is torch.Tensor:
             small[tensor.dtype].append(index)
         else:
             clones[index].copy_(tensor)

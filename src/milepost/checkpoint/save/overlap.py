@@ -114,9 +114,11 @@ class WriteCheck:
         on_host = [s for s in segments if s.slot in deferred and not streams[s.slot]]
         for_each(on_host, note, threads_for(sum(s.size for s in on_host), len(on_host)))
 
-    def read(self, segments: Sequence[Segment], chunk: memoryview) -> None:
+    def add_chunk(self, segments: Sequence[Segment], chunk: memoryview) -> None:
         """Takes in a chunk that has arrived whole. Any thread may call it."""
-        for segment in segments if self._copies or self._hashes else ():
+        if not (self._copies or self._hashes):
+            return
+        for segment in segments:
             slot, start, size, offset = segment
             if slot in self._copies:
                 self._copies[slot].add(start, chunk[offset : offset + size])
@@ -125,6 +127,6 @@ class WriteCheck:
                 self._changed.append(slot)
 
     def changed_slots(self) -> list[int]:
-        """Returns the slots whose copy differs from their fingerprint. Ask once all are read."""
+        """Returns the slots whose copy differs from their fingerprint. Ask once all are added."""
         pairs = zip(self._copies.items(), self._on_gpus.result(), strict=True)
         return self._changed + [slot for (slot, copy), then in pairs if copy.result() != then]

@@ -86,6 +86,7 @@ class SavePipeline:
         self._plan: SavePlan | None = None
         self._scheduled: tuple[_ScheduleKey, CopySchedule] | None = None
         self._saved_specs: Sequence[TensorSpec] | None = None
+        self._saved_step: int | None = None
 
     def start_over(self, resumed: Checkpoint | None = None) -> None:
         """Forgets the last saves, for when they are no longer the directory's newest.
@@ -155,12 +156,14 @@ class SavePipeline:
             live = _local_pieces(list(map(capture.sources.__getitem__, plan.order)), plan)
             steady = self._deduplicator.find_unchanged(plan, live, may_assume=request.may_assume)
             skipped = set(steady.unchanged)
+            # By a state's second save, the training has shown how much memory it needs.
+            may_clone = plan.specs == self._saved_specs and step != self._saved_step
             try:
-                snapshot = self._snapshot(plan, live, capture.deferred, skipped)
+                snapshot = self._snapshot(plan, live, capture.deferred, skipped, may_clone)
             except torch.OutOfMemoryError:  # The GPU has no room to check an overlapped copy.
                 self._streams.drain()
-                snapshot = self._snapshot(plan, live, [False] * len(plan.specs), skipped)
-        self._saved_specs = plan.specs
+                snapshot = self._snapshot(plan, live, [False] * len(plan.specs), skipped, False)
+        self._saved_specs, self._saved_step = plan.specs, step
         may_be_overtaken = (
             capture.is_on_gpus if request.overlap == "auto" else request.overlap != "none"
         )
@@ -198,7 +201,12 @@ class SavePipeline:
         return plan
 
     def _snapshot(
-        self, plan: SavePlan, live: list[torch.Tensor], deferrable: list[bool], skipped: set[str]
+        self,
+        plan: SavePlan,
+        live: list[torch.Tensor],
+        deferrable: list[bool],
+        skipped: set[str],
+        may_clone: bool,
     ) -> Snapshot:
         """Decides where each slot is copied from, and by when, and copies what is due at once."""
         tensors, streams = list(live), self._streams.of(live)
@@ -207,8 +215,7 @@ class SavePipeline:
             if file.is_steady:  # It was fingerprinted just now, and the copy must be of the same.
                 level = AT_LEISURE if file.label in skipped else AT_ONCE
                 urgency[file.slots.start : file.slots.stop] = [level] * len(file.slots)
-        # By a state's second save, the training has shown how much memory it needs.
-        if any(streams) and plan.specs == self._saved_specs:
+        if may_clone and any(streams):
             for number, clone in _clones(tensors, streams, urgency).items():
                 tensors[number], urgency[number] = clone, AT_LEISURE
         deferred = {n: plan.ids[n] for n, level in enumerate(urgency) if level == BEFORE_STEP}

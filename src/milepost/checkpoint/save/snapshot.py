@@ -68,7 +68,7 @@ class Snapshot:
             buffer.pin(stream.device)
             stream.follow_training()
         threads = 1 if self._streams else threads_for(schedule.bytes_now, schedule.segments_now)
-        now, batch = schedule.now, self._batch_from(0)
+        now, batch = schedule.now, self._chunks_per_batch(0)
         for_each([now[at : at + batch] for at in range(0, len(now), batch)], self._copy, threads)
         self._check = WriteCheck(*sources, schedule)  # A GPU does this beside those copies.
         self._hold_training()
@@ -119,7 +119,7 @@ class Snapshot:
             self._is_over = True
 
     def complete(self) -> None:
-        """Copies all that is left. `chunk` and `confirm` raise its failure."""
+        """Copies all that is left, and drops the sources. `chunk` and `confirm` raise a failure."""
         self._copy_until(len(self.schedule.chunks), paced=True)
         # Clones would hold a GPU's memory until the disk has caught up. torch lets no other stream
         # have it before the queued copies are over.
@@ -141,7 +141,7 @@ class Snapshot:
             chunk = schedule.chunks[index]
             memory = self._buffer.view(schedule.offsets[index], aligned(chunk.size))
             chunk.put_header(memory)
-            self._check.read(chunk.segments, memory)
+            self._check.add_chunk(chunk.segments, memory)
             yield memory
         except BaseException as error:
             self._fail(error)  # Other threads may be waiting for this chunk's place in the ring.
@@ -208,7 +208,7 @@ class Snapshot:
         with self._changed:
             while not self._failure and self._jobs and self._jobs[0][0] < end:
                 index = self._jobs[0][0]
-                if len(taken) < self._batch_from(index) and self._has_room(index):
+                if len(taken) < self._chunks_per_batch(index) and self._has_room(index):
                     taken.append(self._jobs.popleft())
                 elif taken:
                     break
@@ -216,16 +216,18 @@ class Snapshot:
                     self._changed.wait()
         return taken
 
-    def _batch_from(self, index: int) -> int:
+    def _chunks_per_batch(self, index: int) -> int:
         """Returns how many chunks are copied together, at this place in the schedule."""
         size = _URGENT_BATCH_BYTES if index < self.schedule.due_before_step else _BATCH_BYTES
-        return max(1, size // self.schedule.largest) if self._streams else 1
+        return max(1, size // self.schedule.largest_chunk) if self._streams else 1
 
     def _copy(self, jobs: Sequence[Job]) -> list[Wait]:
         """Copies from the host, and queues the copies from GPUs, whose waits it returns."""
         tensors, streams, _ = self._sources
         queued: dict[CopyStream, list[Callable[[], None]]] = defaultdict(list)
-        for slot, start, size, offset in self.schedule.in_ring(jobs):
+        # A GPU first copies any other tensor's range into memory of that size.
+        joined = self.schedule.joined(jobs, lambda slot: raw.is_dense(tensors[slot]))
+        for slot, start, size, offset in joined:
             if stream := streams[slot]:
                 target = self._buffer.view(offset, size)
                 queued[stream].append(partial(begin_copy, target, tensors[slot], start))

@@ -98,8 +98,8 @@ class CopySchedule:
         self.due_before_step = self.due_at_once + levels.count(BEFORE_STEP)
         """How many chunks, from the first, must be copied before the optimizer's step."""
         sizes = [aligned(chunk.size) for chunk in self.chunks]
-        self.largest = max(sizes, default=ALIGNMENT)
-        self.needs = sum(sizes), min(sum(sizes), 2 * self.largest)
+        self.largest_chunk = max(sizes, default=ALIGNMENT)
+        self.needs = sum(sizes), min(sum(sizes), 2 * self.largest_chunk)
         self.ring_size = ring_for(*self.needs)
         self.offsets: list[int] = []
         self.waits_for: list[int] = []
@@ -118,18 +118,20 @@ class CopySchedule:
         self.bytes_now = sum(segment.size for _, job in self.now for segment in job)
         self.segments_now = sum(len(job) for _, job in self.now)
 
-    def in_ring(self, jobs: Sequence[Job]) -> list[tuple[int, int, int, int]]:
-        """Returns the jobs' segments with their offsets in the ring, joined where they touch."""
-        joined: list[tuple[int, int, int, int]] = []
+    def joined(self, jobs: Sequence[Job], may_join: Callable[[int], bool]) -> list[Segment]:
+        """Returns the jobs' segments, with offsets that count from the start of the ring.
+
+        Those that touch become one, if `may_join` says so for their slot.
+        """
+        joined: list[Segment] = []
         end = None
         for index, segments in jobs:
             first = self.offsets[index]
             for slot, start, size, offset in segments:
-                piece = slot, start, size, first + offset
-                if end == (slot, start, first + offset):
-                    _, earlier, length, place = joined.pop()
-                    piece = slot, earlier, length + size, place
-                joined.append(piece)
+                if end == (slot, start, first + offset) and may_join(slot):
+                    joined[-1] = joined[-1]._replace(size=joined[-1].size + size)
+                else:
+                    joined.append(Segment(slot, start, size, first + offset))
                 end = slot, start + size, first + offset + size
         return joined
 

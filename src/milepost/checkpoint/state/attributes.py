@@ -44,7 +44,7 @@ _ACTIVATION_BYTES = 1 << 20
 _CLOCK = re.compile("time|clock|start|beg[ai]n|t0|tic", re.IGNORECASE)
 _REQUEST = re.compile("stop|sig|term|preempt|interrupt|exit|kill|requeue", re.IGNORECASE)
 """A flag with such a name asks this process to end, and would end the next one too."""
-_SET_UP = re.compile("hook.*ed$|ed_hook|patched|compiled", re.IGNORECASE)
+_SET_UP = re.compile("hook.*ed$|ed_hook|(?<!dis)patched|compiled", re.IGNORECASE)
 """A flag with such a name would keep the next process from setting the same up."""
 _YEAR = 365 * 86_400
 _MISSING: Any = object()
