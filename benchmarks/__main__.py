@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    commands,
     full_saves,
     gpu_saving,
     gpu_stepping,
@@ -34,6 +35,7 @@ _SECTIONS = {
     "stepping": stepping,
     "loading": loading,
     "startup": startup,
+    "commands": commands,
     "growth": growth,
     "scale": scale,
     "memory": memory,

@@ -68,6 +68,11 @@ TARGETS = [
     Target("save by number kept, ms", "10×", ("1×",), 1.1),  # No growth, give or take the noise.
     Target("command, ms", "milepost --help", ("import torch",), 0.25),
     Target("command, ms", "milepost status", ("import torch",), 0.25),
+    Target("inspect, ms", "milepost", ("by hand",), 0.2),
+    Target("verify, ms", "milepost", ("by hand",), 1.5),
+    Target("diff of equals, ms", "milepost", ("by hand",), 1),
+    Target("convert, ms", "milepost", ("by hand",), 1),
+    Target("average, ms", "milepost", ("by hand",), 1),
     Target("to the end of the first step, ms", "milepost run", ("bare script",), 1.8),
     Target("GPU: added by a save, ms", "milepost", PEERS, 0.25),
     Target("GPU: added by a save, ms", "milepost", ("allowance on an H100",), 1),

@@ -19,6 +19,9 @@ from milepost.errors import MismatchError, first_few, require
 from milepost.experiment.builders import MODEL, weights_part
 from milepost.storage import Location
 
+_BLOCK = 1 << 18
+_STAGED_BYTES = 64 << 20
+
 
 def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
     """Saves the mean of `sources`, which may be another tool's, in a new `directory`.
@@ -30,8 +33,8 @@ def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
     *others, newest = sources
     result = _weights_of(newest)
     # Tied weights are one tensor, which is averaged once.
-    keys = {id(value): key for key, value in result.items() if _is_real(value)}.values()
-    means = {key: result[key].to(_wide(result[key].dtype), copy=True) for key in keys}
+    keys = {value.data_ptr(): key for key, value in result.items() if _is_real(value)}.values()
+    means = {key: result[key].to(_wide(result[key].dtype)) for key in keys}
     for count, source in enumerate(others, 2):
         if _adapter_of(source) != _adapter_of(newest):
             raise MismatchError(
@@ -45,17 +48,25 @@ def average(sources: Sequence[Checkpoint], directory: Location) -> Checkpoint:
                 f"the form or the integers of {first_few(unfit)}."
             )
         for key, mean in means.items():
-            # In this form, a weight that never changes comes out bit for bit, even if infinite.
-            value = weights[key].to(mean.dtype)
-            mean += torch.where(value == mean, 0, (value - mean) / count)
+            _move_towards(mean, weights[key], count)
+        del weights  # Or the next source would be read beside it.
     for key, mean in means.items():
         result[key].copy_(mean)
     # Another tool's keys and an adapter's settings must still be known when the mean is loaded.
     state = {MODEL: result} | ({ORIGIN: newest.origin} if newest.origin else {})
     with CheckpointWriter(
-        directory, keep=Keep(last=None), label="average", collective=False
+        directory, keep=Keep(last=None), label="average", collective=False, memory=_STAGED_BYTES
     ) as saver:
         return saver.save(newest.step, state).result()
+
+
+def _move_towards(mean: torch.Tensor, weight: torch.Tensor, count: int) -> None:
+    """Adds the `count`th weight to a running mean, in blocks that stay in the processor's cache."""
+    blocks = (tensor.detach().view(-1).split(_BLOCK) for tensor in (mean, weight))
+    for block, given in zip(*blocks, strict=True):
+        value = given.to(mean.dtype)
+        # In this form, a weight that never changes comes out bit for bit, even if infinite.
+        block.add_((value - block).div_(count).masked_fill_(value == block, 0))
 
 
 def _weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
