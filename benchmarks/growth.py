@@ -1,5 +1,6 @@
 """What ten times the bytes, the tensors and the kept checkpoints cost."""
 
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks import measuring
 from benchmarks.contender import require_full
 from benchmarks.measuring import Samples, alternating, milliseconds
 from benchmarks.settings import Settings
+from milepost.checkpoint import MANIFEST, folder_name
 
 _FACTORS = {"1×": 1, "10×": 10}
 _TENSORS_OF_BYTES = 50
@@ -34,6 +36,7 @@ def measure(settings: Settings, samples: Samples) -> None:
     states = {name: state(size.few_tensors * n, 256) for name, n in _FACTORS.items()}
     _save_and_restore("tensors", states, settings, samples)
     _keep_many(state(4, 256), settings, samples)
+    _mirror_many(state(4, 256), settings, samples)
 
 
 def _save_and_restore(
@@ -76,6 +79,31 @@ def _keep_many(state: dict[str, Any], settings: Settings, samples: Samples) -> N
     for name in alternating(list(kept), size.repeats):
         opening = milliseconds(partial(_open_and_resume, root / name, state))
         samples.add("open and resume by number kept, ms", name, opening)
+    measuring.remove(root)
+
+
+def _mirror_many(state: dict[str, Any], settings: Settings, samples: Samples) -> None:
+    """Times a save until the mirror has it."""
+    root, size = settings.folder / "mirrored", settings.size
+    kept = {name: size.few_kept * factor for name, factor in _FACTORS.items()}
+    root.mkdir()
+
+    def save(name: str, step: int) -> None:
+        _save(savers[name], step, _changed(state))
+        while not (root / f"{name} mirror" / folder_name(step) / MANIFEST).exists():
+            time.sleep(0.0005)
+
+    with ExitStack() as stack:
+        savers = {}
+        for name, count in kept.items():
+            options: Any = {"keep": mp.Keep(last=count), "mirror": root / f"{name} mirror"}
+            savers[name] = stack.enter_context(mp.Checkpointer(root / name, **options))
+            for step in range(count):
+                save(name, step)
+        turns = alternating(list(kept), size.repeats * _SAVES_PER_REPEAT)
+        for step, name in enumerate(turns, max(kept.values())):
+            saving = milliseconds(partial(save, name, step))
+            samples.add("mirrored save by number kept, ms", name, saving)
     measuring.remove(root)
 
 

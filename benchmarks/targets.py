@@ -66,6 +66,7 @@ TARGETS = [
     Target("restore by tensors, ms", "10×", ("1×",), 12),
     Target("open and resume by number kept, ms", "10×", ("1×",), 12),
     Target("save by number kept, ms", "10×", ("1×",), 1.1),  # No growth, give or take the noise.
+    Target("mirrored save by number kept, ms", "10×", ("1×",), 1.2),
     Target("command, ms", "milepost --help", ("import torch",), 0.25),
     Target("command, ms", "milepost status", ("import torch",), 0.25),
     Target("inspect, ms", "milepost", ("by hand",), 0.2),

@@ -5,7 +5,6 @@ scores that the rules need, and holds an index, so that a save's cost doesn't gr
 of checkpoints.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -73,7 +72,8 @@ def refresh(
     folder = root / names.folder_name(entry.step)
     notes = [note for note in names.members(folder.names()) if note.save_id == entry.save_id]
     damage: list[DamagedError] = []
-    entry.scores |= read_scores(folder, entry.save_id, notes, damage.append, on_copy)
+    # It gets a new dict, since its copies share the old one.
+    entry.scores = entry.scores | read_scores(folder, entry.save_id, notes, damage.append, on_copy)
     entry.damaged_scores = list(map(str, damage))
     entry.done = {note.owner for note in notes if note.kind == "done"}
 
@@ -143,8 +143,8 @@ class Retention:
 
     def saves(self) -> list[KnownSave]:
         """Returns copies of the entries, oldest first. Any thread may call it."""
-        entries = sorted(self._entries.copy().items())  # Another thread may be changing them.
-        return [dataclasses.replace(entry, scores=entry.scores.copy()) for _, entry in entries]
+        copies = self._index.copies.copy()  # Another thread may be changing them.
+        return list(map(copies.__getitem__, sorted(copies)))
 
     def add(self, entry: KnownSave) -> None:
         """Indexes a new checkpoint. The files of a save that it replaces go at the next `apply`."""
@@ -397,6 +397,7 @@ class Retention:
                 now = entry_of(found)
                 entry.is_resumable, entry.nbytes = now.is_resumable, now.nbytes
                 entry.own_bytes = now.own_bytes
+            self._index.rank(entry)
         return before - entry.nbytes
 
     def _tidy(self) -> None:

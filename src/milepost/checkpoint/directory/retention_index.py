@@ -20,6 +20,8 @@ class RetentionIndex:
     def __init__(self, keep: Keep) -> None:
         self._keep = keep
         self.entries: dict[int, KnownSave] = {}
+        self.copies: dict[int, KnownSave] = {}
+        """The entries as they were last ranked, for other threads."""
         self.steps: list[int] = []
         self._non_milestones: list[int] = []
         """The steps that neither `every_steps` nor `every_hours` keeps for good."""
@@ -43,12 +45,14 @@ class RetentionIndex:
     def remove(self, step: int) -> None:
         """Removes a step, if it is there."""
         if self.entries.pop(step, None):
+            del self.copies[step]
             _discard(self.steps, step)
             self._is_stale |= not _discard(self._non_milestones, step) and self._has_milestones
             self._unrank(step)
 
     def rank(self, entry: KnownSave) -> None:
-        """Ranks an entry anew. Call it whenever its scores may have changed."""
+        """Ranks an entry anew. Call it whenever it may have changed."""
+        self.copies[entry.step] = copy.copy(entry)
         self._unrank(entry.step)
         score = entry.scores.get(self._keep.metric or "")
         if score is None:

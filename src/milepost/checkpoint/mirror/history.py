@@ -258,5 +258,7 @@ def abandoned(
 
     One that is among `vouched_for`, the other side's, stays, since it may be newer than the turns.
     """
+    if not turns:
+        return []
     held = {save.save_id for save in vouched_for}
     return [s for s in saves if s.save_id not in held and any(turn.abandons(s) for turn in turns)]

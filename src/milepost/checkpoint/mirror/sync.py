@@ -97,7 +97,7 @@ class Sync:
 
     def has_arrived(self, save: KnownSave) -> bool:
         """Returns whether the mirror was last seen with this save, and not just a slim copy."""
-        copies = (copy for copy in self.mirror_saves if copy.save_id == save.save_id)
+        copies = (copy for copy in reversed(self.mirror_saves) if copy.save_id == save.save_id)
         return any(copy.is_resumable or not save.is_resumable for copy in copies)
 
     def is_mirror_ahead(self) -> bool:
@@ -435,9 +435,10 @@ class Sync:
         return [turn for turn in turns[len(self._mirror_turns) :] if turn.retired or turn.is_return]
 
     def _latest(self, saves: list[KnownSave]) -> KnownSave | None:
-        """The one last saved, which need not have the highest step."""
+        """The one last saved, which need not have the highest step. `saves` are oldest first."""
         just_saved = self._local_owner.last_step
-        return max(saves, key=lambda save: (save.step == just_saved, save.step), default=None)
+        found = (save for save in reversed(saves) if save.step == just_saved)
+        return next(found, saves[-1] if saves else None)
 
     def _wanted(self, local: list[KnownSave], pins: Collection[int]) -> list[KnownSave]:
         """The latest, and then those that were skipped and that a rule besides `last` keeps."""
