@@ -276,7 +276,8 @@ def test_the_ranks_divide_each_of_a_batch_sampler_s_batches():
         seen.append([batch.tolist()[: loader.examples] for batch in loader])
         distributed.job_share.reset(token)
     assert seen == [[[4], [], [0]], [[1, 2], [7], [8]]]
-    assert (len(loader), loader.position_after(5)) == (3, {"epoch": 1, "position": 4})
+    loader.skip(2)
+    assert (len(loader), loader.epoch, loader.position) == (3, 1, 4)
 
 
 def test_torch_s_batch_sampler_with_a_generator_resumes_in_a_later_epoch():

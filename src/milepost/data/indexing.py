@@ -77,12 +77,6 @@ class IndexedBatches:
         count, size = len(sized), self.batch_size or 1
         return count // size if self.drop_last else -(-count // size)
 
-    def position_after(self, seed: int, epoch: int, batches: int) -> int:
-        """Returns how many samples of an epoch all ranks have had after that many batches."""
-        if self.batch_size:
-            return batches * self.batch_size
-        return self._epoch(seed, epoch)[1][batches]
-
     def batches_from(self, seed: int, epoch: int, position: int) -> Sequence[int]:
         """Returns the position at which each of an epoch's batches begins, from `position` on."""
         if self._is_regular:

@@ -382,21 +382,6 @@ class Loader:
             return None
         return self.position and len(self) - -(-self.position // self.batch_size)
 
-    def position_after(self, batches: int) -> dict[str, int]:
-        """Works out where a new loader would stand after some batches, without loading them.
-
-        Args:
-            batches: The number of batches since the start of epoch 0.
-
-        Returns:
-            The keys "epoch" and "position" of the state at that point.
-
-        Raises:
-            TypeError: The data is a stream, or its sampler has no length.
-        """
-        epoch, rest = divmod(batches, len(self))
-        return {"epoch": epoch, "position": self._indexed.position_after(self.seed, epoch, rest)}
-
     def copy(self) -> Self:
         """Makes a loader that moves on its own, and that one rank may draw from without the others.
 

@@ -307,15 +307,10 @@ def _differ(there: Any, here: Any) -> bool:
 def _skip(data: TrainingData, batches: int) -> None:
     """Moves the data on by this many batches. Only a `Loader` can do that without reading them."""
     if isinstance(data, Loader):
-        try:
-            place = data.position_after(batches)
-        except TypeError:  # It is a stream, or its sampler has no length.
-            pass
-        else:
-            return data.load_state_dict(data.state_dict() | place)
-    for _ in range(batches):
-        next(data)
-    return None
+        data.skip(batches)
+    else:
+        for _ in range(batches):
+            next(data)
 
 
 def _plain(names: list[str]) -> list[str]:
