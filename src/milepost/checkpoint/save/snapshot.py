@@ -19,7 +19,7 @@ import torch
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.device_copies import CopyStreams, begin_copy
 from milepost.checkpoint.save.overlap import WriteCheck
-from milepost.checkpoint.save.staging import CopySchedule, Job, StagingBuffer
+from milepost.checkpoint.save.staging import CopySchedule, Job, Segment, StagingBuffer, joined
 from milepost.device.cuda import CopyStream, Wait
 from milepost.errors import OvertakenError, SaveError
 from milepost.runtime.threads import WaitableThread, for_each
@@ -224,19 +224,29 @@ class Snapshot:
     def _copy(self, jobs: Sequence[Job]) -> list[Wait]:
         """Copies from the host, and queues the copies from GPUs, whose waits it returns."""
         tensors, streams, _ = self._sources
-        queued: dict[CopyStream, list[Callable[[], None]]] = defaultdict(list)
-        # A GPU first copies any other tensor's range into memory of that size.
-        joined = self.schedule.joined(jobs, lambda slot: raw.is_dense(tensors[slot]))
-        for slot, start, size, offset in joined:
-            if stream := streams[slot]:
-                target = self._buffer.view(offset, size)
-                queued[stream].append(partial(begin_copy, target, tensors[slot], start))
-            else:
-                raw.copy_to_host(self._buffer.address + offset, tensors[slot], start, size)
-        waits = [stream.queue(copies) for stream, copies in queued.items()]
+        queued: dict[CopyStream, list[Segment]] = defaultdict(list)
+        for index, segments in jobs:
+            first = self.schedule.offsets[index]
+            address = self._buffer.address + first
+            for slot, start, size, offset in segments:
+                if stream := streams[slot]:
+                    queued[stream].append(Segment(slot, start, size, first + offset))
+                else:
+                    raw.copy_to_host(address + offset, tensors[slot], start, size)
+        waits = [self._queue(stream, segments, tensors) for stream, segments in queued.items()]
         for index, _ in jobs if waits else ():
             self._arrivals[index] += waits
         return waits
+
+    def _queue(
+        self, stream: CopyStream, segments: list[Segment], tensors: list[torch.Tensor]
+    ) -> Wait:
+        # A GPU first copies any other tensor's range into memory of that size.
+        ranges = joined(segments, lambda slot: raw.is_dense(tensors[slot]))
+        return stream.queue(
+            partial(begin_copy, self._buffer.view(offset, size), tensors[slot], start)
+            for slot, start, size, offset in ranges
+        )
 
     def _has_room(self, index: int) -> bool:
         return self._written >= self.schedule.waits_for[index]

@@ -78,6 +78,23 @@ def chunks_of(file: FileLayout, slots: Sequence[Slot], chunk_size: int) -> Itera
         yield Chunk(file, start, min(chunk_size, file.size - start), segments)
 
 
+def joined(segments: Sequence[Segment], may_join: Callable[[int], bool]) -> list[Segment]:
+    """Makes one of the segments that touch, if `may_join` says so for their slot.
+
+    Their offsets must all count from one place, such as the start of the ring.
+    """
+    result: list[Segment] = []
+    end = None
+    for segment in segments:
+        slot, start, size, offset = segment
+        if end == (slot, start, offset) and may_join(slot):
+            result[-1] = result[-1]._replace(size=result[-1].size + size)
+        else:
+            result.append(segment)
+        end = slot, start + size, offset + size
+    return result
+
+
 class CopySchedule:
     """A save's chunks in the order of their urgency, each with its offset in the ring.
 
@@ -117,23 +134,6 @@ class CopySchedule:
                 self.later.append((index, rest))
         self.bytes_now = sum(segment.size for _, job in self.now for segment in job)
         self.segments_now = sum(len(job) for _, job in self.now)
-
-    def joined(self, jobs: Sequence[Job], may_join: Callable[[int], bool]) -> list[Segment]:
-        """Returns the jobs' segments, with offsets that count from the start of the ring.
-
-        Those that touch become one, if `may_join` says so for their slot.
-        """
-        joined: list[Segment] = []
-        end = None
-        for index, segments in jobs:
-            first = self.offsets[index]
-            for slot, start, size, offset in segments:
-                if end == (slot, start, first + offset) and may_join(slot):
-                    joined[-1] = joined[-1]._replace(size=joined[-1].size + size)
-                else:
-                    joined.append(Segment(slot, start, size, first + offset))
-                end = slot, start + size, first + offset + size
-        return joined
 
     def _place(self, sizes: list[int]) -> None:
         """Positions count on from lap to lap, and no chunk lies across the ring's end."""
