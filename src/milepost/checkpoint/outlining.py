@@ -72,8 +72,8 @@ class _ShapeTree(PlainTree):
             return _Shape("", "lazy, with no shape yet")
         tensor_id = content if tag == "tensor" else content[0]
         stored = self._entry(tensor_id)
-        for piece in stored.pieces if self.manifest.files else ():
-            self._files.find(piece.file, stored.key, stored.dtype, piece.shape)
+        if self.manifest.files:  # Another tool's manifest lists none.
+            self._files.find_all(stored)
         dtype, shape = stored.dtype, stored.shape
         if tag == "array":
             dtype = str(tags.numpy_dtype(content[1]))

@@ -33,10 +33,8 @@ def verified_twins(first: Checkpoint, second: Checkpoint) -> set[str]:
     """Returns the labels of the files that are twins. Raises DamagedError if one is damaged."""
     labels = _twin_labels(first.manifest, second.manifest)
     for checkpoint in (first, second) if labels else ():
-        files = checkpoint.manifest.files
-        wanted = {label: range(len(files[label].checksums)) for label in labels}
         with checkpoint.reading():
-            Files(checkpoint.location, files).read_chunks(wanted, lambda *_: None)
+            Files(checkpoint.location, checkpoint.manifest.files).verify(labels)
     return labels
 
 

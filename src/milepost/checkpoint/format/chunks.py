@@ -9,7 +9,7 @@ import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 
-from milepost.checkpoint.format.manifest import File, checksum
+from milepost.checkpoint.format.manifest import File, StoredTensor, checksum
 from milepost.checkpoint.format.tensor_file import Header, aligned
 from milepost.errors import DamagedError
 from milepost.runtime.threads import for_each
@@ -104,6 +104,11 @@ class Files:
         except ValueError as error:
             raise self._damaged(self._files[label], str(error)) from None
 
+    def find_all(self, stored: StoredTensor) -> None:
+        """Checks that each piece of a tensor is in its file's header, as `find` does."""
+        for piece in stored.pieces:
+            self.find(piece.file, stored.key, stored.dtype, piece.shape)
+
     def header(self, label: str) -> Header:
         """Returns a file's header, which is read and checked only once."""
         if label not in self._headers:
@@ -145,13 +150,18 @@ class Files:
 
         for_each_chunk(wanted, lambda key: self._open(files[key]), read, self._folder.parallelism)
 
+    def verify(self, labels: Iterable[str]) -> None:
+        """Reads these files whole, and checks each chunk."""
+        wanted = {label: range(len(self._files[label].checksums)) for label in labels}
+        self.read_chunks(wanted, lambda *_: None)
+
     def problems(self) -> list[str]:
         """Reads every file whole, and returns a sentence on each damaged one."""
         found = []
-        for label, file in self._files.items():
+        for label in self._files:
             try:
                 self.header(label)
-                self.read_chunks({label: range(len(file.checksums))}, lambda *_: None)
+                self.verify([label])
             except DamagedError as error:
                 found.append(str(error))
         return found

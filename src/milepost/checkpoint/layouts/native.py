@@ -59,8 +59,7 @@ class MilepostLayout(CheckpointLayout):
         if problems:
             raise DamagedError("\n".join(problems))
         for tensor in now.all_tensors():
-            for piece in tensor.pieces:
-                files.find(piece.file, tensor.key, tensor.dtype, piece.shape)
+            files.find_all(tensor)
 
     def verify_unchecked(self, part: str) -> None:
         """Has nothing to do, since a load compares each byte with its checksum."""

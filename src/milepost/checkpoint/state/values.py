@@ -16,17 +16,12 @@ import torch
 
 from milepost.checkpoint.format.manifest import Node
 from milepost.checkpoint.format.tensor_file import DTYPES
-from milepost.checkpoint.state.tags import NUMPY_DTYPE
+from milepost.checkpoint.state.tags import COLLECTIONS, NUMPY_DTYPE
 from milepost.tensors.weights import Metadata
 
 _EXACT_IN_JSON = 1 << 53
 
-COLLECTION_TAGS: dict[type, str] = {
-    tuple: "tuple",
-    set: "set",
-    frozenset: "frozenset",
-    torch.Size: "size",
-}
+COLLECTION_TAGS = {type(make([])): tag for tag, make in COLLECTIONS.items()}
 SEQUENCES = (list, tuple, deque)
 
 _MAPPING_TAGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter"}
