@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import milepost as mp
 from benchmarks import measuring
@@ -20,10 +21,12 @@ from benchmarks.measuring import Samples, alternating, milliseconds
 from benchmarks.settings import Settings
 from benchmarks.workload import Workload
 from milepost.checkpoint import CheckpointWriter
+from milepost.data.adoption import StrayPasses
 
 _NEVER = 10**9
 _BLOCKS_PER_REPEAT = 5
 _SAVE_INTERVAL = 100
+_BATCH, _BATCHES_IN_AN_EPOCH = 16, 4000
 _OWN_LOOPS = ("saves alone", "Checkpointer")
 
 
@@ -59,12 +62,31 @@ def measure(settings: Settings, samples: Samples) -> None:
     size = settings.size
     for name, step in in_turns(TinyMLP(), settings, size.steps, size.repeats * _BLOCKS_PER_REPEAT):
         samples.add("step, µs", name, step * 1e3)
-    _own_loop(settings, samples)
+    rows = torch.randn(_BATCH * _BATCHES_IN_AN_EPOCH, 128)
+    _own_loop("own loop's step, µs", None, settings, samples)
+    _own_loop("own loop's step over tensors, µs", TensorDataset(rows), settings, samples)
+    _own_loop("own loop's step over a Python dataset, µs", _Rows(rows), settings, samples)
     _own_save(settings, samples)
 
 
-def _own_loop(settings: Settings, samples: Samples) -> None:
-    """Times a step of about 1 ms under a Checkpointer, without its exactness, and with saves."""
+class _Rows(Dataset[tuple[torch.Tensor]]):
+    """Might draw random numbers, for all that Milepost can tell."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor]:
+        return (self.rows[index],)
+
+
+def _own_loop(title: str, data: Dataset[Any] | None, settings: Settings, samples: Samples) -> None:
+    """Times a step of about 1 ms under a Checkpointer, without its exactness, and with saves.
+
+    With `data`, each loop reads it through a DataLoader, which is in the exact one's state.
+    """
     every, folder = mp.Every(steps=_SAVE_INTERVAL), settings.folder / "own"
     with (
         mp.Checkpointer(folder / "exact", every=every) as saver,
@@ -72,6 +94,8 @@ def _own_loop(settings: Settings, samples: Samples) -> None:
         CheckpointWriter(folder / "store") as writer,
         # Signals, the status and the watchdog stay. With no state to follow, nothing is traced.
         patch.multiple(inexact._own_loop, follow=lambda _: None, state_to_save=lambda state: state),
+        # The other loops' loaders would be watched, and then refused as left out of the state.
+        patch.object(StrayPasses, "__enter__", return_value=None),
     ):
 
         def save_if_due(step: int, state: dict[str, Any]) -> None:
@@ -83,7 +107,12 @@ def _own_loop(settings: Settings, samples: Samples) -> None:
             "no exactness": inexact.maybe_save,
             "Checkpointer": saver.maybe_save,
         }
-        states, inputs = {name: _own_state() for name in ends}, torch.randn(64, 128)
+        states = {name: _own_state() for name in ends}
+        loaders: dict[str, Any] = dict.fromkeys(ends, [[torch.randn(64, 128)]] * _SAVE_INTERVAL)
+        if data:
+            loaders = {name: DataLoader(data, _BATCH, shuffle=True) for name in ends}
+            states["Checkpointer"]["data"] = loaders["Checkpointer"]
+        batches = {n: itertools.chain.from_iterable(itertools.repeat(loaders[n])) for n in ends}
         saver.resume(states["Checkpointer"])
         inexact.resume(states["no exactness"])
         # Each block has its save in the middle, so that it pays for the writing too.
@@ -92,6 +121,7 @@ def _own_loop(settings: Settings, samples: Samples) -> None:
         def run(name: str) -> None:
             state, end = states[name], ends[name]
             for step in itertools.islice(steps[name], _SAVE_INTERVAL):
+                (inputs,) = next(batches[name])
                 state["optimizer"].zero_grad()
                 state["model"](inputs).square().mean().backward()
                 state["optimizer"].step()
@@ -102,7 +132,7 @@ def _own_loop(settings: Settings, samples: Samples) -> None:
             step = milliseconds(partial(run, name)) / _SAVE_INTERVAL
             for each in (saver, inexact, writer):
                 each.wait()
-            samples.add("own loop's step, µs", name, step * 1e3)
+            samples.add(title, name, step * 1e3)
     measuring.remove(folder)
 
 

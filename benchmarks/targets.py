@@ -54,6 +54,8 @@ TARGETS = [
     Target("step, µs", "Trainer", ("bare",), 1.15),
     Target("own loop's step, µs", "Checkpointer", ("no exactness",), 1.03),
     Target("own loop's step, µs", "Checkpointer", ("saves alone",), 1.03),
+    Target("own loop's step over tensors, µs", "Checkpointer", ("no exactness",), 1.03),
+    Target("own loop's step over a Python dataset, µs", "Checkpointer", ("no exactness",), 1.03),
     Target("own loop's save: blocked, ms", "Checkpointer", ("saves alone",), 1.05),
     Target("a sample of tensors, µs", "Loader", ("DataLoader",), 0.25),
     Target("a sample of a datasets table, µs", "Loader", ("DataLoader",), 0.9),

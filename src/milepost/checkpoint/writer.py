@@ -262,7 +262,7 @@ class CheckpointWriter:
         """Hooks the state's optimizers early, since a copy overlaps only after a step is seen."""
         check_state(state)
         if self._overlap != "none" and not self._closed:
-            for optimizer in StateIndex(state).optimizers:
+            for optimizer in StateIndex(state, with_tensors=False).optimizers:
                 self._step_hooks.add(optimizer)
 
     def finish_copy(self) -> None:

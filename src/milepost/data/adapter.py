@@ -363,6 +363,8 @@ class ResumableLoader:
                 own=self.own_generators,
                 restores_counts=not self._reads_ahead,
             )
+            if not (loader.num_workers or loader.pin_memory):  # A DataLoader would only add time.
+                return map(fetcher.__getitem__, requests)
             twin = self._twin(
                 fetcher,
                 batch_size=None,

@@ -123,7 +123,7 @@ class AdoptedLoader:
         moved = {k: v for k, v in self._at_opening.items() if not np.array_equal(v, now.get(k, ()))}
         facts = {"was_left": self._was_left, "has_lasted": self._has_lasted, "samplers": moved}
         facts["batches"] = self._batches
-        with _reading():
+        with _Reading():
             return counts | facts | {"adapter": self._adapter.position()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -152,7 +152,7 @@ class AdoptedLoader:
             is_resumed = not (saved["is_exhausted"] or saved["was_left"] or has_moved_on)
             if has_moved_on and is_at_end and not (saved["is_exhausted"] or self._is_opened):
                 self.draws.note_skipped_end()
-            with _reading():
+            with _Reading():
                 if is_resumed:
                     self._adapter.resume_at(saved["adapter"], saved["done"])
                     self._set_samplers(saved["samplers"])
@@ -168,7 +168,7 @@ class AdoptedLoader:
         self._at_opening = {key: copy.copy(value) for key, value in self._samplers().items()}
         self._has_lasted = is_resumed
         self._is_opened, self._is_exhausted, self._batches = True, False, length_of(self.loader)
-        with _reading():
+        with _Reading():
             opened = _Pass(self, iter(self._adapter), is_resumed)
         self._pass, self._was_left = weakref.ref(opened), False
         return opened
@@ -193,10 +193,10 @@ class AdoptedLoader:
 
     def _aside(self) -> Iterator[Any]:
         """Gives the batches from the start, and leaves the position and the generators alone."""
-        with rng.preserved(), _reading():
+        with rng.preserved(), _Reading():
             batches = iter(self.loader)
         while True:
-            with rng.preserved(), _reading():
+            with rng.preserved(), _Reading():
                 batch = next(batches, _END)
             if batch is _END:
                 return
@@ -209,7 +209,7 @@ class AdoptedLoader:
         if is_look or self.draws.counts.begin(opened, is_resumed=is_resumed, has_length=has_length):
             return
         if not self._adapter.loads_state:
-            with _reading():  # The samplers change as the pass is opened, as they did before.
+            with _Reading():  # The samplers change as the pass is opened, as they did before.
                 next(batches, None)
         self._saved = None
         raise StopIteration
@@ -218,7 +218,7 @@ class AdoptedLoader:
         """Returns the next batch of the open pass, or raises StopIteration."""
         if self._done != self._batches:
             self.draws.before_draw()
-        with _reading():
+        with _Reading():
             batch = next(batches, _END)
         if batch is _END:
             self._saved, self._is_exhausted = None, True
@@ -314,13 +314,14 @@ def _is_count_or_order(value: Any) -> bool:
     return type(value) is int or (type(value) is list and set(map(type, value)) == {int})
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
-    token = _is_reading.set(True)
-    try:
-        yield
-    finally:
-        _is_reading.reset(token)
+class _Reading:
+    """Sets `_is_reading` for a block. Each batch pays for it, so it is no `contextmanager`."""
+
+    def __enter__(self) -> None:
+        self._token = _is_reading.set(True)
+
+    def __exit__(self, *_: object) -> None:
+        _is_reading.reset(self._token)
 
 
 @contextmanager

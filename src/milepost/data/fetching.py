@@ -100,15 +100,16 @@ class Fetcher:
         return self.own.lend(lambda: self._seeded(request), request.epoch)
 
     def _seeded(self, request: Request) -> Any:
-        if request.batch_seed is not None:
-            self.own.seed(rng.derive(request.batch_seed))
-            with rng.preserved():
-                rng.seed_host_from_text(request.batch_seed)
-                return self._load(request.indices)
         if self._may_gather:
             if (batch := gather(self.dataset, request.indices)) is not None:
                 return batch
             self._may_gather = False
+        if request.batch_seed is not None:
+            if self.own.has_any:
+                self.own.seed(rng.derive(request.batch_seed))
+            with rng.preserved():
+                rng.seed_host_from_text(request.batch_seed)
+                return self._load(request.indices)
         if not self._seed_samples:
             self.own.seed(rng.derive(request.epoch_seed, request.indices[0]))
             return self._load(request.indices)

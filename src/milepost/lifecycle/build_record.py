@@ -90,7 +90,7 @@ class BuildRecord:
         is_as_built: bool,
         is_rebuilt: bool,
     ) -> None:
-        self._allowed, index = Allowances(), StateIndex(state)
+        self._allowed, index = Allowances(), StateIndex(state, with_tensors=False)
         optimizers = {k: v for k, v in index.others.items() if isinstance(v, Optimizer)}
         self._optimizers, self._is_training = {} if is_rebuilt else optimizers, bool(optimizers)
         self._schedulers = index.schedulers

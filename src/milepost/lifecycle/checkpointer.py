@@ -412,5 +412,5 @@ class Checkpointer:
 
 
 def _has_gradients(state: State) -> bool:
-    optimizers = StateIndex(state).optimizers
+    optimizers = StateIndex(state, with_tensors=False).optimizers
     return any(p.grad is not None for optimizer in optimizers for p in parameters_of(optimizer))

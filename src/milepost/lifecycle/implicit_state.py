@@ -9,7 +9,7 @@ read first, since it says what the other part needs to be restored into.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
@@ -130,14 +130,11 @@ class ImplicitState:
         attributes = Attributes()
         vars(attributes).update(self.attributes.live(record["attributes"]))
         # A sharded gradient is restored into a tensor that is placed like its parameter.
-        index = self._index()
-        named = {name: index.named(name) for name in record["gradients"]}
-        gradients = {name: torch.zeros_like(p) for name, p in named.items() if p is not None}
+        gradients = {name: torch.zeros_like(p) for name, p in self._owners(record["gradients"])}
         return {"gradients": gradients, "attributes": attributes}
 
     def restore(self, record: Record, received: dict[str, Any], *, keeps_threads: bool) -> None:
         """Applies a record, and what the `receiver` has got. Call it after the state's restore."""
-        index = self._index()
         for name, parameter in self._parameters():
             wanted = record["trainable"].get(name, parameter.requires_grad)
             if wanted != parameter.requires_grad:
@@ -148,11 +145,10 @@ class ImplicitState:
             for stale in self._pending_in(optimizer):
                 stale.grad = None
             self._applied[optimizer] = _marks(optimizer)
-        for name, gradient in received["gradients"].items():
-            if (owner := index.named(name)) is not None:
-                owner.grad = gradient
+        for name, owner in self._owners(received["gradients"]):
+            owner.grad = received["gradients"][name]
         if keeps_threads and not self._is_rebuilt:
-            _restore_threads(record, index.device)
+            _restore_threads(record, StateIndex(self._models).device)
 
     def restore_generators(self, record: Record) -> None:
         """Sets the global generators, unless the state has an `mp.RNG` that has done so."""
@@ -162,6 +158,11 @@ class ImplicitState:
     def _index(self) -> StateIndex:
         """Parameters are looked up anew each time, since sharding may replace them."""
         return StateIndex({**self._models, **self._loose})
+
+    def _owners(self, names: Collection[str]) -> list[tuple[str, torch.Tensor]]:
+        """Pairs the names of gradients with their parameters, as far as the state has those."""
+        named = zip(names, map(self._index().named, names), strict=True) if names else ()
+        return [(name, parameter) for name, parameter in named if parameter is not None]
 
     def _modules(self) -> Iterator[tuple[str, nn.Module]]:
         for path, model in () if self._is_rebuilt else self._models.items():

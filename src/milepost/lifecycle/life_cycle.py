@@ -146,7 +146,7 @@ class LifeCycle:
     def adopt(self, state: State) -> None:
         """Notes how the state's modules were built, and hooks what an exact resume needs hooked."""
         self.writer.watch_optimizers(state)
-        for module in StateIndex(state).modules.values():
+        for module in StateIndex(state, with_tensors=False).modules.values():
             buffers.note_as_built(module)
             self.resources.enter_context(cuda.resumable_rnn_dropout(module))
 

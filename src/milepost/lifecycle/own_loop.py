@@ -190,7 +190,7 @@ def _is_data(part: Any) -> bool:
 def _data_in(state: State) -> Iterator[tuple[str, Any]]:
     """Yields the loaders and datasets in a state. A part that is iterable counts as a loader."""
     seen = set()
-    for path, value in walk(state):
+    for path, value in walk(state, with_tensors=False):
         is_object = kind_of(value) == "object" and not is_stateful(value)
         is_iterable = path in state and is_object and _gives_passes(value)
         found = [(path, value)] if _is_data(value) or is_iterable else []
@@ -213,7 +213,7 @@ def _require_whole(state: State) -> None:
             f"state[{name!r}] is an optimizer's state_dict(), which is a copy, so a resume would "
             f"leave the optimizer empty. Give the optimizer itself. {_OR_INEXACT}",
         )
-    index = StateIndex(state)
+    index = StateIndex(state, with_tensors=False)
     others = [other for other in index.others.values() if not isinstance(other, Optimizer)]
     for path, optimizer in index.others.items():
         if isinstance(optimizer, Optimizer):

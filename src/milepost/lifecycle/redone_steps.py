@@ -95,7 +95,7 @@ class RedoneSteps:
 
     def follow(self, state: Mapping[str, Any]) -> None:
         """Takes the state whose optimizers are traced."""
-        self._index = StateIndex(state)
+        self._index = StateIndex(state, with_tensors=False)
         self._sampled = self._largest() if self._left else []
 
     def note_save(self, saving: Future[Checkpoint]) -> None:

@@ -46,7 +46,8 @@ class Reentry:
 
     def follow(self, state: State, draws: Mapping[str, Draws]) -> None:
         """Takes the state, and listens to the loops over its loaders, which go by their paths."""
-        self._index, self._draws, self._schedules = StateIndex(state), draws, []
+        self._index = StateIndex(state, with_tensors=False)
+        self._draws, self._schedules = draws, []
         for path, one in draws.items():
             one.before_draw = self._exactness.before_draw
             one.after_draw = partial(self._after_draw, path)

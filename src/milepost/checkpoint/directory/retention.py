@@ -110,17 +110,19 @@ class Retention:
     def take_stock(self) -> None:
         """Builds the index, and clears what earlier writers have left unfinished."""
         for step in names.steps_in(self._root.names()):
-            found = find_manifest(self._folder(step))
+            found = find_manifest(folder := self._folder(step))
             manifest = found if isinstance(found, Manifest) else None
             if manifest:
                 self._index.add(entry_of(manifest))
-            members = names.members(self._folder(step).names())
+            members = names.members(folder.names())
             is_marked = any(member.kind == "unfinished" for member in members)
             if not found or is_marked or litter_among(members, manifest):
                 self._untidy.add(step)
-            if manifest and not self._folder(step).is_link():
-                with self._tolerating_failure():
-                    self._folder(step).clear_partial_writes()
+        # A killed follower may have left half a note. In an older folder it goes with the folder.
+        for folder in map(self._folder, self._index.steps[-_RECENT:]):
+            with self._tolerating_failure():
+                if not folder.is_link():
+                    folder.clear_partial_writes()
         self._note_scores(list(self._entries.values()))
         self._tidy()
 

@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import xxhash
@@ -174,6 +175,7 @@ class Manifest:
     _copies: list[Any] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     """The parts that were saved, and that retention has removed since."""
+    _checked_tensors: dict[str, StoredTensor] = field(default_factory=dict)
     _checked_layouts: dict[tuple[int, Shape], list[Piece]] = field(default_factory=dict)
     _checked_copies: dict[int, dict[int, str]] = field(default_factory=dict)
 
@@ -207,6 +209,8 @@ class Manifest:
     def tensor(self, tensor_id: Any) -> StoredTensor:
         """Returns a tensor's checked entry. A buffer that differed by rank is the lowest rank's."""
         try:
+            if checked := self._checked_tensors.get(tensor_id):
+                return checked
             entry = self._tensors[tensor_id]
             shape = _shape(entry["shape"])
             _check(entry["dtype"] in DTYPES)
@@ -215,7 +219,8 @@ class Manifest:
             else:
                 _check(entry["file"] in self.files)
                 pieces = [Piece(entry["file"], (0,) * len(shape), shape)]
-            return StoredTensor(tensor_id.split("/", 1)[1], entry["dtype"], shape, pieces)
+            checked = StoredTensor(tensor_id.split("/", 1)[1], entry["dtype"], shape, pieces)
+            return self._checked_tensors.setdefault(tensor_id, checked)
         except MALFORMED:
             raise self.damaged(f"its entry for {tensor_id!r:.200} is malformed") from None
 
@@ -341,13 +346,15 @@ def decode(data: bytes, location: Location) -> Manifest:
         raise _damaged(location, "a field is missing, of the wrong type or out of range") from None
 
 
+_required_of_file = itemgetter(*(name for name in File._fields if name not in File._field_defaults))
+
+
 def _file(entry: Any, location: Location) -> File:
-    file = File(*(entry[name] for name in File._fields if name not in File._field_defaults))
-    file = file._replace(non_finite=_count(entry.get("non_finite", 0)))
+    sharing = None
     if "sharing" in entry:
         sharing = Sharing(*(entry["sharing"][name] for name in Sharing._fields))
         _check(list(map(type, sharing)) == [str, str, str, int])
-        file = file._replace(sharing=sharing)
+    file = File._make((*_required_of_file(entry), sharing, _count(entry.get("non_finite", 0))))
     if not _FILE_NAME.fullmatch(file.name):
         raise _damaged(location, f"{file.name!r:.200} isn't a tensor file in its own folder")
     _check(8 < _count(file.header_size) <= min(_count(file.size), MAX_HEADER_BYTES))

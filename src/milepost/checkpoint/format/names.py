@@ -4,6 +4,7 @@ Every file of a save, but for the manifest, has that save's random id in its nam
 be saved twice. Whatever doesn't match these names is someone else's, and is left alone.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -61,6 +62,7 @@ IMPLICIT, RECORD = HIDDEN_PARTS = ".implicit", ".record"
 """The parts that Milepost adds to a state, and that a checkpoint doesn't list."""
 
 
+@functools.lru_cache(maxsize=1024)
 def escape(part: str) -> str:
     """Returns a part's name as it stands in file names and tensor ids."""
     return _UNSAFE.sub(

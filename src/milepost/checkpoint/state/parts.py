@@ -77,18 +77,21 @@ def describe_type(value: Any) -> str:
     return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
 
 
-def walk(value: Any, path: str = "", *, with_keys: bool = False) -> Iterator[tuple[str, Any]]:
+def walk(
+    value: Any, path: str = "", *, with_keys: bool = False, with_tensors: bool = True
+) -> Iterator[tuple[str, Any]]:
     """Yields the dotted path and the value of all that dicts and sequences nest.
 
     It doesn't enter an object with a state dict, and skips the numbers and strings in a sequence.
     An everyday object that holds values, such as a dataclass, is followed by those, the first time
-    that it is met. `with_keys` adds dicts' keys and sets' items.
+    that it is met. `with_keys` adds dicts' keys and sets' items. Without `with_tensors` it leaves
+    out the plain tensors in dicts, of which a state may have many thousands.
     """
     entered: set[int] = set()
 
     def visit(value: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
         inside = (*within, id(value))
-        is_leaf = type(value) is torch.Tensor  # A state may have many thousands.
+        is_leaf = type(value) is torch.Tensor
         if is_leaf or len(within) > MAX_NESTING or id(value) in within or is_stateful(value):
             yield path, value
         elif (kind := objects.kind_of(value)) in (*objects.RECORDS, "omegaconf", "named_tuple"):
@@ -98,8 +101,12 @@ def walk(value: Any, path: str = "", *, with_keys: bool = False) -> Iterator[tup
                 yield from visit(objects.plain_data(value, kind), path, inside)
         elif isinstance(value, Mapping):
             for key, item in value.items():
-                yield from visit(key, path, inside) if with_keys else ()
-                yield from visit(item, dotted(path, key), inside)
+                if with_keys:
+                    yield from visit(key, path, inside)
+                if type(item) is not torch.Tensor:
+                    yield from visit(item, dotted(path, key), inside)
+                elif with_tensors:
+                    yield dotted(path, key), item
         elif isinstance(value, SEQUENCES) or (with_keys and isinstance(value, set | frozenset)):
             for index, item in enumerate(value):
                 if type(item) not in (int, float, str):
@@ -113,17 +120,17 @@ def walk(value: Any, path: str = "", *, with_keys: bool = False) -> Iterator[tup
 class StateIndex:
     """The modules and optimizers of a state, wherever it nests them, and its parameters' names.
 
-    The dicts go by the dotted path in the state.
+    The dicts go by the dotted path in the state. Without `with_tensors`, loose ones are left out.
     """
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], *, with_tensors: bool = True) -> None:
         self.optimizers: list[torch.optim.Optimizer] = []
         self.modules: dict[str, nn.Module] = {}
         self.others: dict[str, Any] = {}
         """All that has a state dict and isn't a module, the optimizers included."""
         self.loose: dict[str, torch.Tensor] = {}
         """The leaf tensors that stand in the state itself, and not within a module."""
-        for path, value in walk(state):
+        for path, value in walk(state, with_tensors=with_tensors):
             if isinstance(value, nn.Module):
                 self.modules[path] = value
             elif isinstance(value, torch.Tensor):
