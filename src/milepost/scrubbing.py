@@ -235,6 +235,19 @@ def unset_credential(value: Any, name: str) -> Any:
     return None if is_mask and _kind_of(name) == "secret" else value
 
 
+def without_credentials(value: Any, name: str = "") -> Any:
+    """Returns a copy in which each sure credential is None, for a file that another tool reads."""
+    return map_leaves(value, name, _without_credential)
+
+
+def _without_credential(leaf: Any, name: str) -> Any:
+    if not isinstance(leaf, str):
+        return leaf
+    safe = unset_credential(without_secrets(leaf, name), name)
+    # A mask that may stand for a setting would have the other tool compute something else.
+    return leaf if has_mask(safe, name) and _KNOWN_MASK not in safe else safe
+
+
 def is_secret(name: str, value: object) -> bool:
     """Whether a field, a key or a flag of this name, with this value, is a secret as a whole.
 

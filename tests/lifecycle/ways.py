@@ -238,7 +238,7 @@ class Transformers(Way):
         )
         options |= {"callbacks": [Acting()], "log": mp.Logging(to=to)}
         trainer = Trainer(net(), arguments, train_dataset=points(BATCH * STEPS), **options)
-        trainer.train(back_to and str(self.folder / f"ckpt-{back_to:08d}"))
+        trainer.train(back_to and str(self.folder / f"checkpoint-{back_to}"))
         return trainer.model.state_dict()
 
 
@@ -293,5 +293,6 @@ class Lightning(Way):
         )
         loader = DataLoader(points(BATCH * STEPS), BATCH, shuffle=True, num_workers=workers)
         with mock.patch.dict(os.environ):
-            trainer.fit(Module(), loader, ckpt_path=back_to and self.folder / f"ckpt-{back_to:08d}")
+            path = back_to and self.folder / f"epoch=0-step={back_to}.ckpt"
+            trainer.fit(Module(), loader, ckpt_path=path)
         return trainer.lightning_module.state_dict()

@@ -24,14 +24,20 @@ from milepost.checkpoint.directory.repair import repair
 from milepost.checkpoint.directory.retention import last_finite_steps
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
+from milepost.checkpoint.format.attached import place_of
+from milepost.checkpoint.format.chunks import Files
 from milepost.checkpoint.format.manifest import amend_values, encode_scores
 from milepost.checkpoint.format.names import (
     IMPLICIT,
     MANIFEST,
     RECORD,
+    above_shelf,
     check_follower_name,
     folder_name,
+    is_item_name,
+    shelf_of,
     step_of,
+    store_of,
 )
 from milepost.checkpoint.layouts.foreign import HuggingFaceLayout, TorchSaveLayout
 from milepost.checkpoint.layouts.native import find_manifest
@@ -43,7 +49,9 @@ from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
 from milepost.checkpoint.resolver import (
     checkpoints,
     directory_of,
+    is_attached_item,
     is_one_checkpoint,
+    make_hosted,
     resolve,
     resolve_all,
 )
@@ -59,8 +67,17 @@ if TYPE_CHECKING:
     from milepost.checkpoint.mirror.file_rules import Check, CheckpointRule, FileRule, RecordRule
     from milepost.checkpoint.mirror.transfer import copy_checkpoints
     from milepost.checkpoint.outlining import outline
+    from milepost.checkpoint.save.attachments import Attachments
+    from milepost.checkpoint.save.capture import can_be_stored
+    from milepost.checkpoint.save.extents import Origins
+    from milepost.checkpoint.save.file_images import (
+        Span,
+        safetensors_image,
+        spans_in_torch_file,
+        torch_image,
+    )
     from milepost.checkpoint.schedule_free import EvaluationPoint
-    from milepost.checkpoint.state.attributes import ChangedAttributes, is_clock
+    from milepost.checkpoint.state.attributes import ChangedAttributes, is_clock, names_used_by
     from milepost.checkpoint.state.objects import (
         Attributes,
         attributes_of,
@@ -86,9 +103,13 @@ _ON_FIRST_USE = {
     "load.tree": ["ORIGIN"],
     "mirror.file_rules": ["Check", "CheckpointRule", "FileRule", "RecordRule"],
     "mirror.transfer": ["copy_checkpoints"],
+    "save.capture": ["can_be_stored"],
+    "save.attachments": ["Attachments"],
+    "save.extents": ["Origins"],
+    "save.file_images": ["Span", "safetensors_image", "spans_in_torch_file", "torch_image"],
     "dry_restore": ["DryRestore"],
     "schedule_free": ["EvaluationPoint"],
-    "state.attributes": ["ChangedAttributes", "is_clock"],
+    "state.attributes": ["ChangedAttributes", "is_clock", "names_used_by"],
     "state.objects": ["Attributes", "attributes_of", "kind_of", "set_attribute"],
     "state.parts": [
         "StateIndex",

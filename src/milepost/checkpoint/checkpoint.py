@@ -11,10 +11,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from milepost.checkpoint.format import names
+from milepost.checkpoint.format import attached, names
 from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.format.notes import within as notes_within
-from milepost.checkpoint.layouts.discovery import open_layout
+from milepost.checkpoint.layouts.discovery import foreign_layout_of, open_layout
 from milepost.checkpoint.layouts.native import MilepostLayout, find_manifest
 from milepost.checkpoint.layouts.protocol import CheckpointLayout
 from milepost.errors import DamagedError, MismatchError, UsageError, VanishedError, require
@@ -47,12 +47,12 @@ class Checkpoint:
     """What a follower has read from earlier checkpoints, so that a restore can skip it."""
 
     def __init__(self, path: Place) -> None:
-        self.location = location = locate(path)
+        location = locate(path)
         if (layout := open_layout(location)) is None:
             steps = names.steps_in(location.names())
             hint = f" Name one in it, such as {names.folder_name(steps[-1])}." if steps else ""
             raise UsageError(f"{location} isn't a checkpoint.{hint}")
-        self.layout = layout
+        self.location, self.layout = layout.location, layout
 
     @classmethod
     def of(cls, folder: Location, found: Manifest | DamagedError) -> Checkpoint:
@@ -106,12 +106,21 @@ class Checkpoint:
 
     @property
     def path(self) -> Path | str:
-        """Its folder or file: a `Path`, or a URL without credentials."""
-        return self.location.path
+        """Its folder or file: a `Path`, or a URL without credentials.
+
+        Under a plug-in that is the host's own, such as `checkpoint-500` or a `.ckpt` file.
+        """
+        return self.place.path
+
+    @property
+    def place(self) -> Location:
+        """What `path` names. `location` is the folder of its manifest."""
+        has_items = not self.is_foreign and self.save_id and self.manifest.is_hosted
+        return (attached.main_place(self.manifest) if has_items else None) or self.location
 
     @property
     def nbytes(self) -> int:
-        """The size of its tensor files, in bytes."""
+        """The size of its files, in bytes."""
         return self.manifest.nbytes
 
     def nbytes_of(self, part: str) -> int:
@@ -171,6 +180,8 @@ class Checkpoint:
         from milepost.checkpoint.load.matching import load
 
         self.require_parts(parts)
+        if hosts := self._as_the_host_wrote(parts):
+            return hosts.load(*parts)
         with self.reading():
             trees = [trees[0] for trees in self.manifest.parts.values()]
             # This note marks a schedule-free optimizer that was saved in training mode.
@@ -189,6 +200,8 @@ class Checkpoint:
         """
         from milepost.checkpoint.load.matching import load_weights
 
+        if hosts := self._as_the_host_wrote([part]):
+            return hosts.load_weights(part, model, targets)
         with self.reading():
             return load_weights(self.manifest, part, model, targets)
 
@@ -214,8 +227,10 @@ class Checkpoint:
         def load(parts: Mapping[str, Any]) -> None:
             self.restore_among(ranks, lambda: parts)
 
+        if hosts := self._as_the_host_wrote(state):
+            return hosts.restore(state, collective=collective)
         with closing(Ranks(alone=not collective)) as ranks, self.reading():
-            ranks.together(lambda: EvaluationPoint(self.manifest).restore(state, load))
+            return ranks.together(lambda: EvaluationPoint(self.manifest).restore(state, load))
 
     def restore_among(self, ranks: Ranks, get_state: Callable[[], Mapping[str, Any]]) -> None:
         """Restores the state that `get_state` returns, exactly as it was saved, on all `ranks`."""
@@ -270,16 +285,24 @@ class Checkpoint:
                 ) from None
             raise
 
+    def _as_the_host_wrote(self, parts: Iterable[str]) -> Checkpoint | None:
+        """Opens the host's files, once checked, if only they hold the model, as with DeepSpeed."""
+        if not self.manifest.is_hosted or "model" in self.manifest.parts or "model" not in parts:
+            return None
+        self.verify()
+        layout = foreign_layout_of(self.place, self.place.names())
+        return Checkpoint.over(layout(self.place)) if layout else None
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Checkpoint):
             return NotImplemented
-        return (self.path, self.save_id) == (other.path, other.save_id)
+        return (self.location.path, self.save_id) == (other.location.path, other.save_id)
 
     def __hash__(self) -> int:
-        return hash((self.path, self.save_id))
+        return hash((self.location.path, self.save_id))
 
     def __repr__(self) -> str:
-        return f"Checkpoint({str(self.location)!r})"
+        return f"Checkpoint({str(self.place)!r})"
 
 
 def checkpoints_in(root: Location) -> list[Checkpoint]:

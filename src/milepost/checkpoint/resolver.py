@@ -11,7 +11,9 @@ from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in, newest_fi
 from milepost.checkpoint.directory.writer_status import status_file
 from milepost.checkpoint.format import names
 from milepost.checkpoint.layouts import discovery
-from milepost.errors import UsageError, first_few, require
+from milepost.checkpoint.layouts.foreign import step_in_name
+from milepost.checkpoint.layouts.native import find_owner
+from milepost.errors import SaveError, UsageError, first_few, require
 from milepost.log import Logger
 from milepost.storage import Location, Place, locate
 
@@ -38,7 +40,7 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
         UsageError: `directory` is itself one checkpoint.
     """
     location = locate(directory)
-    if found := checkpoints_in(location):
+    if found := checkpoints_in(names.shelf_of(location)):
         return found
     if not (present := location.names()):
         return []
@@ -54,6 +56,24 @@ def checkpoints(directory: Place) -> list[Checkpoint]:
                 *(location, first_few([save.name for save in saves])),
             )
     return []
+
+
+def make_hosted(directory: Location) -> None:
+    """Has a host's directory keep Milepost's own folders out of sight, unless it has some in sight.
+
+    Any number of ranks may call it at once. Raises SaveError if the directory can't be written.
+    """
+    try:
+        if names.shelf_of(directory) is directory and not names.steps_in(directory.names()):
+            (directory / names.STORE).make_folder()
+            (directory / names.STORE / names.HOSTED).write(b"")
+    except OSError as error:
+        raise SaveError(f"{directory} can't be opened for saving: {error}") from error
+
+
+def is_attached_item(location: Location) -> bool:
+    """Whether this is a host's file or folder that one of Milepost's checkpoints has attached."""
+    return find_owner(location, step_in_name(location)) is not None
 
 
 def is_one_checkpoint(location: Location, *, prefer_weights: bool) -> bool:
@@ -77,12 +97,14 @@ def directory_of(location: Location) -> Location:
 
     If there is none below, the result is `location` itself, as the same object.
     """
+    if (shelf := names.shelf_of(location)) is not location:
+        return shelf
     inner = run_checkpoint_folder(location)
     if inner is not location or discovery.foreign_layout_of(location, location.names()):
         return inner
     for folder in discovery.output_folders(location):
         if _is_own_directory(folder):
-            return folder
+            return names.shelf_of(folder)
         if discovery.foreign_saves_at(folder):
             break
     return location

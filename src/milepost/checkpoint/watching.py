@@ -197,7 +197,7 @@ class Watcher:
             self._write(lambda: checkpoint.layout.write_scores(name, scores, self._root))
 
     def _use_root(self, root: Location) -> None:
-        self._root, self._output = root, OutputFolder(root)
+        self._root, self._output = root, OutputFolder(names.above_shelf(root))
         if (name := self._name) and self._all:
             self._write(lambda: leases.register_follower(root, name, self._first_step))
 
@@ -206,7 +206,8 @@ class Watcher:
         # Read before listing, so that "finished" vouches for what the listing holds.
         status = writer_status.read_status(self._root)
         # Started before its trainer, it can't know yet whether that will save in a subfolder.
-        may_move = not status and self._root is self._place and not self._done
+        may_move = self._root is self._place and not (status or self._done)
+        may_move |= bool(status) and names.shelf_of(self._root) is not self._root
         if may_move and (inner := resolver.directory_of(self._place)) is not self._place:
             self._use_root(inner)
             status = writer_status.read_status(self._root)
@@ -286,7 +287,7 @@ class Watcher:
         """Whether another trainer saves here, even if a writer of ours has left without a save."""
         if state in ("running", "expected") or names.steps_in(self._root.names()):
             return False
-        return state == "absent" or bool(foreign_saves_at(self._root))
+        return state == "absent" or bool(foreign_saves_at(names.above_shelf(self._root)))
 
     def _foreign_pending(self, once: bool) -> tuple[str, list[Checkpoint]]:
         """Another trainer's state, as far as its folder shows it, and its pending saves."""

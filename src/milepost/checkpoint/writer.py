@@ -10,7 +10,7 @@ import operator
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -18,15 +18,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
+import torch
+
 from milepost.checkpoint.checkpoint import Checkpoint
 from milepost.checkpoint.directory.owner import DirectoryOwner
+from milepost.checkpoint.format import names
 from milepost.checkpoint.metrics import CheckpointMetrics
 from milepost.checkpoint.mirror.destinations import Destinations
 from milepost.checkpoint.mirror.target import MirrorTarget
 from milepost.checkpoint.policy import Keep, Overlap
-from milepost.checkpoint.save.commit import Save, explain_failure
+from milepost.checkpoint.save.attachments import AttachedRing, Attachments
+from milepost.checkpoint.save.commit import Save, explain_failure, open_folder
 from milepost.checkpoint.save.overlap import StepHooks
 from milepost.checkpoint.save.pipeline import SavePipeline, SaveRequest
+from milepost.checkpoint.save.pretrained import Pretrained
 from milepost.checkpoint.save.staging import StagingBuffer
 from milepost.checkpoint.state.parts import StateIndex, check_state
 from milepost.errors import (
@@ -138,6 +143,11 @@ class CheckpointWriter:
             own_root = destinations.nodes.writing_root
             self._pipeline = SavePipeline(own_root, memory, self.ranks.rank, self.ranks.size)
             stack.pop_all()
+        self._attached_ring = AttachedRing(memory, self.ranks.size)
+        self._attached_ring.buffer.sibling = self._pipeline.buffer
+        self._pipeline.buffer.sibling = self._attached_ring.buffer
+        self._attachments: Attachments | None = None
+        """Those that have been begun, and that no save has taken yet."""
         self._owner = destinations.owner
         if self._owner:
             notify = partial(self._listeners.notify, "_before_publishing")
@@ -151,6 +161,16 @@ class CheckpointWriter:
     def directory(self) -> Path | str:
         """The directory's path, or its URL."""
         return self._root.path
+
+    @property
+    def owner(self) -> DirectoryOwner | None:
+        """On rank 0, the hold on the directory. Use it only while no save is in flight."""
+        return self._owner
+
+    @property
+    def ranks_share_a_disk(self) -> bool:
+        """Whether every rank can write into the directory's files."""
+        return self._destinations.nodes.share_a_disk
 
     @property
     def is_writing(self) -> bool:
@@ -208,13 +228,60 @@ class CheckpointWriter:
         self._may_need_retake = bool(is_writing_anywhere or was_dropped)
         return bool(was_dropped)
 
-    def save(
-        self, step: int, state: State, metrics: Mapping[str, Any] | None = None
-    ) -> Future[Checkpoint]:
-        """Takes a snapshot, once the previous save is over. The future resolves when durable."""
+    def attach(self, step: int, *, is_hosted: bool) -> Attachments:
+        """Begins the next save with files in other tools' formats, once the last one is over.
+
+        Add those to the result, and then call `save` or `drop_attachments`. With `is_hosted` they
+        go into the directory, and otherwise into the checkpoint's folder.
+        """
+        self.drop_attachments()
+        step = self._prepare(step)
+        folder = self._root / names.folder_name(step)
+
+        def begin() -> str:
+            assert self._owner
+            self._owner.begin_attaching(step)
+            try:
+                open_folder(folder, save_id := names.new_id())
+            except OSError as error:
+                raise SaveError(f"Step {step} wasn't saved to {self._root}: {error}") from error
+            return save_id
+
+        save_id = self.ranks.on_rank_zero(begin)
+        self._attachments = Attachments(
+            folder, save_id, self._attached_ring, self.ranks, self._owner, is_hosted=is_hosted
+        )
+        return self._attachments
+
+    def drop_attachments(self) -> None:
+        """Gives up what `attach` has begun. Items that have been moved out stay."""
+        attachments, self._attachments = self._attachments, None
+        if attachments:
+            with suppress(Exception):
+                attachments.wait()
+            if self._owner:
+                with suppress(OSError, MilepostError):  # The next writer clears what stays.
+                    self._owner.clear_failed_save(attachments.step)
+
+    def _attach_for(self, model: Pretrained | None, step: int) -> Attachments | None:
+        """Begins the files with which `from_pretrained` loads the next checkpoint."""
+        digest = model.digest_of_file(ranks_share_a_disk=self.ranks_share_a_disk) if model else 0
+        most, least = self.ranks.largest([digest, -digest])
+        if not model or (model.needs_a_file and not 0 < most == -least):
+            return None
+        if model.needs_a_file:
+            attachments = self.attach(step, is_hosted=False)
+        else:  # Nothing is written before the commit, so the loop needn't wait for the folder.
+            folder, ring = self._root / names.folder_name(step), self._attached_ring
+            attachments = Attachments(folder, None, ring, self.ranks, self._owner, is_hosted=False)
+        model.add_to(attachments)
+        return attachments
+
+    def _prepare(self, step: int) -> int:
+        """Waits for the last save, and raises if that has failed or this step can't be saved."""
         self._require_open()
         require_count("step", step, least=0)
-        step, started = operator.index(step), time.monotonic()
+        step = operator.index(step)
         require(step < 1 << 63, "step must fit in 63 bits.")
         self._join()
         if self._was_overtaken:
@@ -222,16 +289,36 @@ class CheckpointWriter:
         elif self._failure and not self._failure_raised:
             self._raise_failure()
         self._require_in_order(step)
+        return step
+
+    def save(
+        self, step: int, state: State, metrics: Mapping[str, Any] | None = None
+    ) -> Future[Checkpoint]:
+        """Takes a snapshot, once the previous save is over. The future resolves when durable."""
+        started = time.monotonic()
+        attachments, step = self._attachments, self._prepare(step)
         self._listeners.notify("before_save", step)
+        model = None if attachments else Pretrained.within(state)
+        attachments = attachments or self._attach_for(model, step)
+        # A host has named its files already, so such a save can't be dropped and taken again.
+        overlap = "none" if attachments and attachments.is_hosted else self._overlap
         will_wait = self._step_hooks.will_wait
         # No later step can stand in for one that is pinned, or that may be the best.
         is_ranked = isinstance(metrics, Mapping) and self._ranked_metric in metrics
         is_needed = is_ranked or step in self._pinned
-        may_assume = self._overlap != "none" and not is_needed
+        may_assume = overlap != "none" and not is_needed
         request = SaveRequest(
-            step, time.time(), state, metrics or {}, self._overlap, will_wait, may_assume
-        )
-        save = self._pipeline.begin(request, self.ranks)
+            step, time.time(), state, metrics or {}, overlap, will_wait, may_assume, attachments
+        )._replace(whole_part=model.part if model else None)
+        try:
+            if attachments:
+                attachments.start()
+            save = self._pipeline.begin(request, self.ranks)
+        except BaseException:
+            if model:
+                self.drop_attachments()
+            raise
+        self._attachments = None
         self._unsettled = save if save.snapshot.is_deferred or save.steady.is_assumed else None
         self._may_need_retake = save.may_be_overtaken or self.ranks.size == 1
         self._failure, self._last_step, self._newest_step = None, step, step
@@ -257,6 +344,12 @@ class CheckpointWriter:
         self._join()
         self.watch_optimizers(state)
         self._start(self._pipeline.warm(state))
+
+    def warm_attachments(self, tensors: Sequence[torch.Tensor]) -> None:
+        """As `warm`, for saves whose attached files will hold these tensors."""
+        self._join()
+        if tensors and not self._attachments:
+            self._start(self._attached_ring.warm(tensors))
 
     def watch_optimizers(self, state: State) -> None:
         """Hooks the state's optimizers early, since a copy overlaps only after a step is seen."""
@@ -340,6 +433,7 @@ class CheckpointWriter:
         if self._closed:
             return
         self._join()
+        self.drop_attachments()
         self._closed = True
         self._finalizer.detach()
         self._step_hooks.close()
@@ -351,6 +445,7 @@ class CheckpointWriter:
                 stack.callback(self._destinations.wait_for_mirror_together, self.ranks)
             stack.callback(self._listeners.guard, lambda: self._destinations.release(ending))
             stack.callback(self._pipeline.buffer.release)
+            stack.callback(self._attached_ring.buffer.release)
             if self._owner and ending == "finished":
                 self._listeners.guard(self._owner.check_last_saves)
             self._listeners.guard(lambda: self._destinations.close_mirror(ending))
@@ -443,6 +538,9 @@ class CheckpointWriter:
             with nodes.staging(save.step):
                 checkpoint = self._pipeline.finish(save, ranks, owner, partial(nodes.gather, ranks))
         except BaseException as error:
+            if save.attachments:
+                with suppress(Exception):
+                    save.attachments.wait()
             # A rank that no longer answers may still be writing, so its files must stay marked as
             # unfinished.
             if owner and not ranks.lost_touch:

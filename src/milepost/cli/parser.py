@@ -102,12 +102,20 @@ def build() -> tuple[_Parser, dict[str, _Parser]]:
     return root, commands
 
 
+_ANY_COMMAND = (
+    "`milepost run -- COMMAND` runs any script that uses the Trainer of Transformers or Lightning, "
+    "and makes that resumable."
+)
+
+
 def _add_training(command: _AddCommand) -> None:
     for name, text in (
         ("run", "Train, and score the checkpoints as they appear. The same command resumes."),
         ("train", "Only train, with no process beside it to score. Use this under torchrun."),
     ):
         parser = command(name, "experiments", text, overrides=True)
+        if name == "run":
+            parser.epilog = f"{_ANY_COMMAND} {parser.epilog}"
         parser.add_argument("experiment", metavar="EXPERIMENT", help=_EXPERIMENT)
         parser.add_argument("run_dir", metavar="RUN_DIR", help=_RUN_DIR)
         parser.add_argument(
@@ -384,6 +392,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
                 f"There is no command {name}.{suggest(name, commands)} See `milepost --help`."
             )
         return root.parse_args(arguments or ["--help"])
+    if list(arguments[:2]) == ["run", "--"]:
+        return argparse.Namespace(command="run", module="programs", program=list(arguments[2:]))
     end = arguments.index("--") if name == "check" and "--" in arguments else len(arguments)
     known, overrides = _split(arguments[1:end], commands[name].flags)
     options = root.parse_args([name, *known])

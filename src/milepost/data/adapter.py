@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from milepost.data import generators, rng, set_epoch
 from milepost.data.batches import fingerprint, is_for_training
 from milepost.data.fetching import Fetcher, Request, unchanged
+from milepost.data.jumps import Jumps
 from milepost.data.loader import Loader
 from milepost.data.streams.datasets_library import (
     is_unseeded,
@@ -100,6 +101,8 @@ class ResumableLoader:
         self._done = 0
         """How many batches the next pass leaves out."""
         self._is_checked = False
+        self.jumps: Jumps | None = None
+        """A host that reads ahead sets it, for a stream with a state."""
         self._first_indices = ""
         """A fingerprint of those of the last pass's first batch, where batches are skipped."""
 
@@ -115,6 +118,11 @@ class ResumableLoader:
     def loads_state(self) -> bool:
         """Whether it resumes by the loader's or the dataset's own `state_dict`."""
         return self.method in (Method.LOAD, Method.LOAD_DATASET)
+
+    @property
+    def awaits_its_resume(self) -> bool:
+        """Whether `resume_at` has named a batch in mid-pass, and that pass hasn't been opened."""
+        return bool(self._done)
 
     def position(self) -> dict[str, Any]:
         """Returns what a checkpoint needs to open the current pass again, or the next one.
@@ -321,7 +329,7 @@ class ResumableLoader:
     def _replay(self, done: int, after_replay: Callable[[], None]) -> Iterator[Any]:
         """Gives the pass's first batch and those after `done`, and reads those in between."""
         seed, loader = self._draw_seed(), self.loader
-        if done:
+        if done and not (self.jumps and self.jumps.target):
             logger.notice(
                 "The training data has no indices to skip, so %d batches are read again.", done
             )
@@ -334,16 +342,19 @@ class ResumableLoader:
                 generator=torch.Generator().manual_seed(seed),
             )
         text = f"{seed} {distributed.share()[0]}"
-        with rng.preserved():
-            rng.seed_host_from_text(text)
-            batches = iterate(loader)
 
         def seed_for(number: int) -> None:
             if number == done:
                 after_replay()
             rng.seed_host_from_text(f"{text} {number}")
 
-        seeded = _Seeded(batches, seed_for)
+        def open_at(first: int) -> Iterator[Any]:
+            with rng.preserved():
+                rng.seed_host_from_text(text)
+                return _Seeded(iterate(loader), seed_for, first)
+
+        is_own = self.jumps and _iterates_as_torch_does(self.loader)
+        seeded = self.jumps.batches(open_at) if self.jumps and is_own else open_at(0)
         return (batch for number, batch in enumerate(seeded) if number >= done or not number)
 
     def _draw_seed(self) -> int:

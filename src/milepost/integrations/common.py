@@ -5,26 +5,31 @@ A *host* is the library whose loop runs, such as Transformers or Lightning.
 
 from __future__ import annotations
 
+import functools
 import importlib
-import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+import torch
+
 import milepost as mp
-from milepost.checkpoint import CheckpointWriter, Overlap, ScoreName
+from milepost.checkpoint import CheckpointWriter, Overlap, ScoreName, StateIndex, make_hosted
 from milepost.errors import require, suggest
 from milepost.lifecycle.life_cycle import LifeCycle, State
 from milepost.run.directory import RunDirectory
 from milepost.runtime.allowances import Allowances
 from milepost.runtime.callers import is_users_module
 from milepost.runtime.check_orders import orders
+from milepost.storage import locate
+
+_UNSEALED = "unsealed.json"
 
 
 def import_host(name: str) -> ModuleType:
@@ -34,39 +39,44 @@ def import_host(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"This needs {error.name}, which isn't installed. In your clone of Milepost, run: "
-            f'pip install ".[{name.partition(".")[0]}]"',
+            f'pip install ".[{name.partition(".")[0].removeprefix("pytorch_")}]"',
             name=error.name,
         ) from None
 
 
-def require_methods(owner: type, signatures: Mapping[str, str], *, tested: str) -> None:
-    """Raises UsageError if one of these methods of a host is missing, or has other parameters.
-
-    `signatures` gives each method's parameters after `self`, with spaces between them. `tested` is
-    the host's package and the version to recommend, such as "lightning 2.6.6".
-    """
-    for name, expected in signatures.items():
-        method = getattr(owner, name, None)
-        found = list(inspect.signature(method).parameters)[1:] if callable(method) else None
-        if found != expected.split():
-            member = f"{owner.__name__}.{name}({', '.join(expected.split())})"
-            raise _unknown_host(member, "gone" if found is None else "changed", tested)
-
-
 def require_attributes(owner: object, names: Iterable[str], *, tested: str) -> None:
-    """Raises UsageError if a host's object lacks one of these. See `require_methods`."""
+    """Raises UsageError if a host's object lacks one of these. See `unknown_host`."""
     for name in names:
         if not hasattr(owner, name):
-            raise _unknown_host(f"the attribute {name}", "gone", tested)
+            raise unknown_host(f"the attribute {name}", "gone", tested)
 
 
-def _unknown_host(member: str, fate: str, tested: str) -> mp.UsageError:
+def unknown_host(member: str, fate: str, tested: str) -> mp.UsageError:
+    """Returns the error for a host that isn't as expected. `tested` is like "lightning 2.6"."""
     package = tested.split()[0]
     return mp.UsageError(
         f"Milepost relies on {member}, which has {fate} in {package} "
         f"{sys.modules[package].__version__}. Install {tested}, which is tested, or a newer "
         "Milepost."
     )
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Within the block, `owner` has this attribute of its own, in place of any that it had."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)
+
+
+def wrapping(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within the block, `wrapper` is called in a function's place, with that function first."""
+    return replaced(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
 
 def is_remote(path: object) -> bool:
@@ -122,6 +132,7 @@ class Options:
         listeners: Iterable[object] = (),
     ) -> LifeCycle:
         """Takes the directory for one training of `owner`. Use the result in a `with` block."""
+        make_hosted(locate(directory))
         cycle = LifeCycle(RunDirectory(directory, is_plain=True), "plug-in", self.stall_timeout)
         cycle.watch_for_stalls()
         with ExitStack() as on_failure:
@@ -163,22 +174,60 @@ def users_own(objects: Iterable[object]) -> dict[str, object]:
     return named
 
 
+def warm(cycle: LifeCycle, parts: State, *, with_frozen: bool = True) -> None:
+    """Prepares the ring for a host's files, which will hold these models and optimizers."""
+    index = StateIndex(parts)
+    weights = (p for module in index.modules.values() for p in module.parameters())
+    slots = (slot for optimizer in index.optimizers for slot in optimizer.state.values())
+    tensors: list[torch.Tensor] = [p for p in weights if with_frozen or p.requires_grad]
+    tensors += [
+        t for slot in slots if isinstance(slot, dict) for t in slot.values() if torch.is_tensor(t)
+    ]
+    with cycle.saving():
+        cycle.writer.warm_attachments(tensors if cycle.ranks.is_rank_zero else [])
+        cycle.adopt(parts)
+
+
+def note_unsealed(cycle: LifeCycle, step: int) -> None:
+    """Records that the host's files of this step are about to be visible, before their save.
+
+    After a kill, they mustn't be taken for some with which the stock trainer has continued the run.
+    """
+    cycle.ranks.on_rank_zero(lambda: (cycle.run.own / _UNSEALED).write_record({"step": step}))
+
+
+def unsealed_step(cycle: LifeCycle) -> int:
+    """Returns the step that `note_unsealed` was given last, or -1."""
+    step = ((cycle.run.own / _UNSEALED).read_record() or {}).get("step")
+    return step if isinstance(step, int) else -1
+
+
+def move_newest_out(writer: CheckpointWriter) -> None:
+    """Gives the newest checkpoint's items their names, in case a kill came just before that."""
+    if (owner := writer.owner) and (manifest := owner.manifest_with_items(owner.newest_step or 0)):
+        owner.move_out(manifest, manifest.items)
+
+
 def pin_and_save(
     cycle: LifeCycle,
-    pinned: int | Iterable[int] | None,
+    pinned: Iterable[int],
     step: int,
     state: State,
     scores: Mapping[str, float],
+    host_seconds: float,
 ) -> None:
-    """Starts a save, and keeps the `pinned` steps, which the host refers to, in place of others."""
+    """Starts a save, and keeps the `pinned` steps, which the host refers to, in place of others.
+
+    `host_seconds` is how long the host's own part of it has held the loop.
+    """
     # The last save's retention may be yet to run. With the new pins, it would delete a checkpoint
     # before the one that replaces it exists.
     with cycle.saving():
         cycle.writer.wait_unless_dropped()
-    cycle.writer.pin(pinned)
-    with cycle.saving():
+        cycle.writer.pin(pinned)
         whole = cycle.exactness.state_to_save(state)
-    cycle.save(step, whole, scores)
+        cycle.save(step, whole, scores)
+        cycle.writer.metrics.blocked.extend_last(host_seconds)
 
 
 def require_logged(who: str, metric: str, logged: Collection[str]) -> None:

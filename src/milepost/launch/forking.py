@@ -178,6 +178,8 @@ def _clear(new: RunDirectory) -> None:
     places = [new.record_file, new.train]
     if new.is_plain:
         names = [name for name in new.root.names() if store.step_of(name) is not None]
+        manifests = (one.manifest for one in store.checkpoints(new.root) if names)
+        names += [item for one in manifests if one.is_hosted for item in one.items]
         places = [new.root / name for name in (*names, FILE_NAME)] + [new.own / FILE_NAME]
     for place in (*places, *map(new.sidecar, new.sidecar_names())):
         place.remove_tree()

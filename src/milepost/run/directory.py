@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import re
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from milepost.checkpoint import MANIFEST, Checkpoint, checkpoints, find_manifest
+from milepost.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    checkpoints,
+    find_manifest,
+    is_attached_item,
+    shelf_of,
+    store_of,
+)
 from milepost.errors import MilepostError, UsageError, require, suggest
 from milepost.log import Logger
 from milepost.run.records import RecordFormat, number, read_rollbacks
@@ -100,18 +109,17 @@ class RunDirectory:
     """Names the files of a run, and reads and writes its own records.
 
     A *plain* directory is a Checkpointer's or a plug-in's. It has its checkpoints and its log at
-    the top, among the user's own files, so all else goes into its hidden folder.
+    the top, among the user's own files, so all else goes into its hidden folder. Where the
+    top is a host's, those two lie there as well.
     """
 
     def __init__(self, place: Place, is_plain: bool = False) -> None:
         self.root, self.is_plain = locate(place), is_plain
-        self.own = self.root / ".milepost" if is_plain else self.root
+        self.own = store_of(self.root) if is_plain else self.root
         """The folder in which every name is Milepost's."""
         self.record_file = self.own / "run.json"
         self.control = self.own / "control"
-        self.train = self.root if is_plain else self.root / "train"
-        """The folder of the checkpoints."""
-        records = self.own if is_plain else self.train
+        records = self.own if is_plain else self.root / "train"
         self.record_copy = records / "run.copy.json"
         self.rollbacks = records / "rollbacks.json"
         self.exported = self.own / "exported_ckpts"
@@ -124,6 +132,11 @@ class RunDirectory:
         self.stop_request = self.jobs / "stop.json"
         self.unfinished_fork = self.own / ".fork.unfinished"
         """Exists from the first file that `fork` writes until the last."""
+
+    @cached_property
+    def train(self) -> Location:
+        """The folder of the checkpoints. For a plain directory, only a look at it can tell."""
+        return shelf_of(self.root) if self.is_plain else self.root / "train"
 
     @property
     def address(self) -> tuple[str, bool]:
@@ -195,7 +208,7 @@ def find_checkpoints(path: str, *, with_exports: bool = False) -> list[Checkpoin
     location = locate(path)
     if location.name == MANIFEST:
         location = location.parent
-    if find_manifest(location):
+    if find_manifest(location) or is_attached_item(location):
         return [Checkpoint(location)]
     run = RunDirectory(location)
     folders = [location, run.train, *([run.exported, run.exported / "best"] * with_exports)]

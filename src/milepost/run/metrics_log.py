@@ -120,7 +120,8 @@ def waiting_lines(folder: Location) -> list[Line]:
 
 def log_folders(run: RunDirectory) -> list[Location]:
     """Returns the folders that may have a log of this run, of which Milepost writes one."""
-    return [run.own, run.train] if run.is_plain else [run.train]
+    is_apart = run.is_plain and run.own.path != run.train.path
+    return [run.own, run.train] if is_apart else [run.train]
 
 
 def is_our_row(text: bytes, *, is_hosted: bool) -> bool:

@@ -44,7 +44,7 @@ from milepost.run.score_journal import Entry, Journal
 from milepost.run.score_writer import ScoreWriter, restore_note
 from milepost.run.training_log import LogFiles
 from milepost.run.withdrawing import withdraw_after, withdraw_best
-from milepost.storage import Location, Place, locate
+from milepost.storage import Location, Place, deadlines, locate
 
 logger = Logger(__name__)
 
@@ -126,6 +126,13 @@ def _locate(run: RunDirectory, place: Place) -> tuple[MirrorTarget, RunDirectory
         f"A run with a mirror saves to a disk first, and {run} isn't on one.",
     )
     mirror = RunDirectory(target.top, run.is_plain)
+    if run.is_plain:
+        # A mirror has its checkpoints at its top, unless a host has once trained in that place.
+        mirror.train = mirror.root
+        with suppress(OSError):
+            if run.train is not run.root:
+                look = partial(store.shelf_of, mirror.root)
+                mirror.train = deadlines.within(deadlines.allowance(0), object(), look)
     return target._replace(checkpoints=mirror.train), mirror
 
 

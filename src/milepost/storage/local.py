@@ -178,6 +178,14 @@ class LocalLocation(Location):
             self._disk.close(descriptor)
 
     @repeatable
+    def sync_file(self) -> None:
+        descriptor, _ = open_for_reading(self._disk, self._path)
+        try:
+            self._disk.fsync(descriptor)
+        finally:
+            self._disk.close(descriptor)
+
+    @repeatable
     def sync_ancestors(self) -> None:
         device = self._disk.stat(self._path).st_dev
         for ancestor in map(str, Path(os.path.realpath(self._path)).parents):

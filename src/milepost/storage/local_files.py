@@ -83,7 +83,7 @@ class _DirectFile:
             try:
                 with self._opening:
                     if self._direct is None:
-                        self._direct = self._disk.open(self._path, access | _DIRECT)
+                        self._direct = self._open_again(access | _DIRECT)
                 return move(self._direct)
             except OSError as error:
                 # A deleted file can't be opened again, but the first descriptor still works.
@@ -91,6 +91,13 @@ class _DirectFile:
                     raise
                 self._refused = True
         return move(self._buffered)
+
+    def _open_again(self, flags: int) -> int:
+        descriptor = self._disk.open(self._path, flags)
+        if os.fstat(descriptor).st_ino != os.fstat(self._buffered).st_ino:
+            self._disk.close(descriptor)
+            raise FileNotFoundError(errno.ENOENT, "Another file has its name by now", self._path)
+        return descriptor
 
     def close(self) -> None:
         for descriptor in (self._direct, self._buffered):

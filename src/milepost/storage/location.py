@@ -171,7 +171,7 @@ class Location(ABC):
 
     @abstractmethod
     def move_to(self, target: Self) -> None:
-        """Moves a folder to `target`, in the same file system or store.
+        """Moves a folder or a file to `target`, in the same file system or store.
 
         Where it can't be renamed, all of it is copied before any is deleted, so a kill leaves it
         whole in at least one of the two places.
@@ -242,6 +242,18 @@ class Location(ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
+
+    def files(self) -> list[str]:
+        """Lists the files in this folder and in those below it, by their paths from here."""
+        return [
+            f"{name}/{inner}" if is_folder else name
+            for name, is_folder in self._entries().items()
+            for inner in ((self / name).files() if is_folder else [""])
+        ]
+
+    def sync_file(self) -> None:
+        """Makes durable a file that another library has written."""
+        return
 
     def remove_tree(self) -> None:
         """Removes whatever is here: a file, a link but not its target, or a whole folder."""

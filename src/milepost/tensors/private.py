@@ -177,3 +177,18 @@ def drop_early_iterator(loader: Any) -> None:
     """Drops the pass that torchdata's loader has opened for a `state_dict` before any iteration."""
     if getattr(loader, "_initial_iter_for_state_dict", False):
         loader._initial_iter_for_state_dict, loader._iterator = False, None
+
+
+def record_offsets(path: str, records: list[str]) -> list[int]:
+    """Returns where these records start in a file that `torch.save` wrote."""
+    reader: Any = torch._C.PyTorchFileReader(path)
+    return [reader.get_record_offset(record) for record in records]
+
+
+def tensor_over_storage(storage: Any) -> torch.Tensor:
+    """Returns a flat tensor over all of a storage, typed or not, as `torch.save` meets one."""
+    untyped = getattr(storage, "_untyped_storage", storage)
+    dtype = getattr(storage, "dtype", torch.uint8)
+    is_plain = dtype.is_floating_point and not untyped.nbytes() % dtype.itemsize
+    empty = torch.empty(0, dtype=dtype if is_plain else torch.uint8, device=untyped.device)
+    return empty.set_(untyped)

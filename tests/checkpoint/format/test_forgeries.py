@@ -208,9 +208,9 @@ def test_a_hostile_manifest_is_refused_clearly(tmp_path, forge, message):
 def test_a_newer_format_asks_for_an_upgrade_and_is_left_alone(tmp_path):
     save(tmp_path, numbered(1))
     folder = save(tmp_path, numbered(2), step=2).path
-    forge_manifest(folder, {"format_version": 2})
+    forge_manifest(folder, {"format_version": 3})
     for use in (lambda: mp.Checkpoint(folder), lambda: resume(tmp_path, numbered(0))):
-        with pytest.raises(mp.MilepostError, match=r"format version 2.* Upgrade Milepost"):
+        with pytest.raises(mp.MilepostError, match=r"format version 3.* Upgrade Milepost"):
             use()
     assert len(os.listdir(folder)) == 3
 

@@ -198,7 +198,7 @@ def test_a_save_after_an_interrupted_wait_still_waits_for_the_one_in_flight(tmp_
     def interrupt_then_release():
         wait_until(lambda: waits_in("wait"))
         signal.pthread_kill(main.ident, signal.SIGINT)
-        wait_until(lambda: waits_in("save") or waits_in("_close"))
+        wait_until(lambda: waits_in("_prepare") or waits_in("_close"))
         disk.release()
 
     with mp.Checkpointer(disk.at(tmp_path)) as saver:

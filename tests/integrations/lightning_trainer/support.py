@@ -1,6 +1,8 @@
 """A small project as Lightning's users write them, with dropout, batch norm and augmentation."""
 
 import random
+import re
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -111,6 +113,12 @@ class Measured(Net):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "loss"}}
 
 
+class ByEpoch(Net):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5**n)]
+
+
 class Crash(Exception):
     pass
 
@@ -180,6 +188,15 @@ def assert_resumes_exactly(folder, batches, **settings):
 
 def steps(folder):
     return [checkpoint.step for checkpoint in mp.checkpoints(folder)]
+
+
+def resumed_at(trainer):
+    return int(re.findall(r"\d+", Path(trainer.ckpt_path).name)[-1])
+
+
+def files_in(folder):
+    found = (str(path.relative_to(folder)) for path in folder.rglob("*.ckpt"))
+    return sorted(name for name in found if "attached." not in name)
 
 
 def steady():

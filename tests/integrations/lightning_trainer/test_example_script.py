@@ -15,7 +15,9 @@ def test_the_example_resumes_bit_for_bit_and_writes_with_its_best_model(tmp_path
     main(tmp_path / "text", str(first), "5")
     written = capsys.readouterr().out[-60:]
     shutil.copytree(first, second, symlinks=True)
-    shutil.rmtree(mp.checkpoints(second)[-1].path)
+    shutil.rmtree(mp.checkpoints(second)[-1].location.path)
+    for path in second.glob("*.ckpt"):
+        path.unlink()
     main(tmp_path / "text", str(second), "5")
     assert capsys.readouterr().out[-60:] == written
     assert command("diff", first / "last.ckpt", second / "last.ckpt") == 0

@@ -9,7 +9,6 @@ from omegaconf import OmegaConf
 import milepost as mp
 from tests.integrations.lightning_trainer.support import (
     Net,
-    assert_ends_alike,
     assert_resumes_exactly,
     assert_same,
     crash,
@@ -34,12 +33,14 @@ def assert_no_secret(folder):
     assert not [f for f in folder.rglob("*") if f.is_file() and b"made-up" in f.read_bytes()]
 
 
-def test_credentials_are_in_no_file_may_be_rotated_and_come_back_unset(tmp_path):
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_credentials_are_in_no_file_may_be_rotated_and_come_back_unset(is_folder, tmp_path):
     crash(tmp_path, 2, module=connected("made-up-1"))
     assert_no_secret(tmp_path)
     resumed = fit(tmp_path, module=connected("made-up-2"), max_steps=3)
     assert resumed.ckpt_path and resumed.model.hparams.api_key == "made-up-2"
-    loaded = Connected.load_from_checkpoint(tmp_path)
+    path = tmp_path if is_folder else resumed.checkpoint_callback.best_model_path
+    loaded = Connected.load_from_checkpoint(path, weights_only=False)
     assert_same(loaded.state_dict(), weights(resumed))
     assert dict(loaded.hparams) == {
         "api_key": None,
@@ -57,8 +58,9 @@ def test_what_may_be_a_secret_or_a_setting_is_compared_and_must_be_passed_again(
     assert_no_secret(tmp_path)
     with pytest.raises(mp.UsageError, match="another run: source was"):
         fit(tmp_path, module=connected("made-up-2", source))
-    with pytest.raises(mp.UsageError, match="leaves out Connected's source"):
-        Connected.load_from_checkpoint(tmp_path)
+    for path in (tmp_path, *tmp_path.glob("*.ckpt")):
+        with pytest.raises(mp.UsageError, match="leaves out Connected's source"):
+            Connected.load_from_checkpoint(path, weights_only=False)
     assert Connected.load_from_checkpoint(tmp_path, source="here").hparams.source == "here"
 
 
@@ -87,19 +89,10 @@ class WithAHook(Net):
         """Lightning itself then loads the optimizers' states, and misses none that isn't there."""
 
 
-@pytest.mark.parametrize("module", [Net, WithAHook])
-def test_a_slim_checkpoint_loads_and_is_tested_but_isnt_trained_on(tmp_path, module):
-    settings = {"keep": mp.Keep(None, resumable=1), "module": module, "max_epochs": 1}
-    crash(run := tmp_path / "run", 3, **settings)
-    slim = mp.checkpoints(run)[0]
-    assert not slim.is_resumable
-    with pytest.raises(mp.MismatchError, match="kept for scoring only"):
-        fit(run, ckpt_path=slim.path, **settings)
-    assert steps(run) == [1, 2, 3]
-    resumed = fit(run, **settings)
-    assert_ends_alike(resumed, fit(tmp_path / "straight", **settings))
-    resumed.test(resumed.model, resumed.val_dataloaders, ckpt_path=slim.path, verbose=False)
-    assert_same(module.load_from_checkpoint(slim.path).state_dict(), weights(resumed))
+def test_keep_says_that_it_cannot_slim_a_file_and_leaves_it_whole(tmp_path, caplog):
+    fit(tmp_path, keep=mp.Keep(None, resumable=1), max_steps=3)
+    assert "save_weights_only" in caplog.text
+    assert [checkpoint.is_resumable for checkpoint in mp.checkpoints(tmp_path)] == [True] * 3
 
 
 class ScheduleFree(WithAHook):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 from argparse import Namespace
 from pathlib import Path
 
@@ -23,7 +24,9 @@ from tests.integrations.lightning_trainer.support import (
     assert_ends_alike,
     assert_same,
     crash,
+    files_in,
     fit,
+    resumed_at,
     steady,
     steps,
     validation,
@@ -100,21 +103,21 @@ def test_a_script_that_resumes_from_last_by_itself_goes_on_exactly(ckpt_path, tm
     crash(tmp_path / "broken", 7, ckpt_path="last", **settings)
     path = ckpt_path if ckpt_path == "last" else tmp_path / "broken" / ckpt_path
     resumed = fit(tmp_path / "broken", ckpt_path=path, **settings)
-    assert resumed.ckpt_path.endswith("06")
+    assert resumed.ckpt_path == path or resumed_at(resumed) == 6
     assert_ends_alike(resumed, fit(tmp_path / "straight", **settings))
 
 
-@pytest.mark.parametrize("ckpt_path", ["best", "ckpt-00000004"])
+@pytest.mark.parametrize("ckpt_path", ["best", "epoch=0-step=4.ckpt"])
 def test_going_back_sets_later_checkpoints_aside_and_then_resumes_by_itself(ckpt_path, tmp_path):
     saving = WORST | {"save_top_k": -1}
     first = fit(tmp_path, saving=saving)
     assert first.checkpoint_callback.best_model_path.endswith("step=4.ckpt")
     path = ckpt_path if ckpt_path == "best" else tmp_path / ckpt_path
     crash(tmp_path, 9, saving=saving, ckpt_path=path)
-    aside = sorted(mp.Checkpoint(folder).step for folder in tmp_path.glob("abandoned-*"))
+    aside = sorted(mp.Checkpoint(folder).step for folder in tmp_path.glob(".milepost/abandoned-*"))
     assert (steps(tmp_path), aside) == ([4, 8], [8, 12])
     resumed = fit(tmp_path, saving=saving, ckpt_path=path)
-    assert resumed.ckpt_path.endswith("08")
+    assert resumed_at(resumed) == 8
     assert_ends_alike(resumed, first)
 
 
@@ -174,8 +177,7 @@ def test_it_takes_over_a_run_that_the_stock_trainer_began(flags, tmp_path):
     crash(run, 10, **settings)
     assert steps(run)[0] > 7
     assert_same(weights(fit(run, **settings)), weights(fit(tmp_path / "straight", **settings)))
-    links = [path.name for path in run.glob("*.ckpt") if path.is_symlink()]
-    assert sorted(links) == sorted(path.name for path in (tmp_path / "straight").glob("*.ckpt"))
+    assert files_in(tmp_path / "straight")[0] in files_in(run)
 
 
 def test_a_stock_file_in_the_command_is_read_only_at_the_first_start(tmp_path):
@@ -185,7 +187,7 @@ def test_a_stock_file_in_the_command_is_read_only_at_the_first_start(tmp_path):
     ).checkpoint_callback.best_model_path
     crash(tmp_path / "ours", 9, ckpt_path=path, **settings)
     resumed = fit(tmp_path / "ours", ckpt_path=path, **settings)
-    assert resumed.ckpt_path.endswith("ckpt-00000008") and os.path.isfile(path)
+    assert resumed_at(resumed) == 8 and os.path.isfile(path)
     assert_ends_alike(resumed, fit(tmp_path / "straight", **settings))
 
 
@@ -200,7 +202,7 @@ def test_it_goes_on_from_a_converted_file(tmp_path):
     stock = fit(tmp_path / "stock", kind=pl.Trainer, max_epochs=1, **settings)
     assert command("convert", stock.checkpoint_callback.best_model_path, tmp_path / "ours") == 0
     resumed = fit(tmp_path / "ours", **settings)
-    assert resumed.ckpt_path.endswith("ckpt-00000004")
+    assert resumed_at(resumed) == 4
     assert_ends_alike(resumed, fit(tmp_path / "straight", **settings))
 
 
@@ -246,6 +248,17 @@ def test_hyperparameters_keep_their_types_and_code_must_be_passed_again(tmp_path
     assert (loaded.hparams.sizes.rate, loaded.hparams.options) == (0.02, Namespace(depth=(1, 2)))
     with pytest.raises(mp.UsageError, match="leaves out Assembled's activation, optimizer"):
         Assembled.load_from_checkpoint(tmp_path)
+
+
+def test_a_file_whose_pickles_the_host_declines_is_read_without_them(tmp_path):
+    config = Namespace(lr=0.1, width=OmegaConf.create({"size": 1}))
+    trainer = fit(tmp_path, module=lambda: Configured(config), max_steps=2)
+    path = trainer.checkpoint_callback.best_model_path
+    with pytest.raises(pickle.UnpicklingError):
+        torch.load(path)
+    fresh = Configured(config)
+    Trainer(**QUIET).test(fresh, validation(), ckpt_path=path, verbose=False)
+    assert_same(fresh.state_dict(), weights(trainer))
 
 
 def test_a_datamodule_loads_from_a_checkpoint(tmp_path):

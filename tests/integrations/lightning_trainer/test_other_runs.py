@@ -13,14 +13,18 @@ import milepost as mp
 from milepost.integrations.lightning import dirpath
 from tests.integrations.lightning_trainer.support import (
     Act,
+    ByEpoch,
     Net,
     assert_ends_alike,
     assert_resumes_exactly,
+    assert_same,
     crash,
     fit,
     loader,
+    resumed_at,
     steady,
     steps,
+    weights,
 )
 
 
@@ -71,7 +75,7 @@ def test_without_a_dirpath_only_a_script_that_did_not_end_resumes(
 
     with pytest.raises(mp.Interrupted):
         start(also=[Act(5, lambda: signal.raise_signal(signal.SIGTERM))])
-    assert [int(trainer.ckpt_path[-2:]) for trainer in start()] == [12, 6]
+    assert [*map(resumed_at, start())] == [12, 6]
     assert [trainer.ckpt_path for trainer in start()] == [None, None]
 
 
@@ -106,12 +110,22 @@ def test_what_on_train_start_does_to_the_weights_is_not_done_twice(tmp_path):
     assert_resumes_exactly(tmp_path, [2, 4, 9], module=Resets)
 
 
-@pytest.mark.parametrize(
-    "callback", [ModelPruning("l1_unstructured", amount=0.1), StochasticWeightAveraging(0.1)]
-)
-def test_a_callback_that_cannot_resume_is_refused(callback, tmp_path):
-    with pytest.raises(mp.UsageError, match=type(callback).__name__):
-        fit(tmp_path, also=[callback])
+def test_pruning_trains_and_only_its_resume_is_refused(tmp_path):
+    settings = {"callbacks": lambda: [ModelPruning("l1_unstructured", amount=0.1)]}
+    crash(tmp_path, 6, **settings)
+    with pytest.raises(mp.MilepostError, match="ModelPruning"):
+        fit(tmp_path, **settings)
+    assert steps(tmp_path)[-1] == 6
+
+
+def test_stochastic_averaging_resumes_exactly_even_in_its_epoch_for_batch_norm(tmp_path):
+    callbacks = lambda: [StochasticWeightAveraging(0.01, 2, device=None)]  # noqa: E731
+    settings = {"callbacks": callbacks, "module": ByEpoch}
+    straight = fit(tmp_path / "straight", **settings)
+    for batch in (6, 9, 14):
+        crash(tmp_path / "broken", batch, **settings)
+    for _ in range(2):
+        assert_same(weights(fit(tmp_path / "broken", **settings)), weights(straight))
 
 
 def test_last_ckpt_resumes_from_the_mirror_on_an_empty_machine(tmp_path):

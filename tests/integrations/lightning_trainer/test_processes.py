@@ -20,6 +20,7 @@ from tests.integrations.lightning_trainer.support import (
     crash,
     fit,
     loader,
+    resumed_at,
     steps,
     validation,
     weights,
@@ -97,7 +98,7 @@ def _on_two_ranks(folder, name):
         fit(run, also=[stop], **settings())
     assert steps(run)[-1] == 4
     resumed = fit(run, **settings())
-    assert resumed.ckpt_path.endswith("04")
+    assert resumed_at(resumed) == 4
     assert_same(_whole(resumed), straight)
     path = resumed.checkpoint_callback.best_model_path
     resumed.test(dataloaders=validation(), ckpt_path="best", verbose=False)

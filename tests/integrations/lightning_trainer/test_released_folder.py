@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.integrations.lightning_trainer import released
-from tests.integrations.lightning_trainer.support import steps
+from tests.integrations.lightning_trainer.support import files_in, steps
 from tests.support import ROOT, command
 
 
@@ -29,5 +29,9 @@ def test_it_resumes_to_where_an_undisturbed_run_ends(folder, tmp_path):
     assert resumed.ckpt_path == str(folder / "ckpt-00000006")
     assert resumed.model.weight.item() == pytest.approx(straight.model.weight.item())
     assert resumed.checkpoint_callback.best_model_path == str(folder / "epoch=0-step=2.ckpt")
-    links = [{p.name: p.readlink() for p in f.glob("*.ckpt")} for f in (folder, tmp_path / "new")]
-    assert links[0] == links[1]
+    assert files_in(folder) == files_in(tmp_path / "new")
+    for name in files_in(folder):
+        ours, new = (
+            released.Line.load_from_checkpoint(f / name) for f in (folder, tmp_path / "new")
+        )
+        assert ours.weight.item() == pytest.approx(new.weight.item())

@@ -20,6 +20,7 @@ from tests.checkpoint.support import flip
 from tests.integrations.lightning_trainer.support import (
     QUIET,
     Act,
+    ByEpoch,
     Crash,
     Measured,
     Net,
@@ -30,6 +31,7 @@ from tests.integrations.lightning_trainer.support import (
     crash,
     fit,
     loader,
+    resumed_at,
     steps,
     validation,
     weights,
@@ -98,12 +100,6 @@ class OneCycle(Net):
         total = self.trainer.estimated_stepping_batches  # This makes the loaders early.
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-
-class ByEpoch(Net):
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters())
-        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5**n)]
 
 
 class Staged(Net):
@@ -339,7 +335,10 @@ def test_an_undisturbed_run_is_the_stock_trainers(tmp_path):
 
 def test_diff_finds_nothing_between_a_resumed_run_and_an_undisturbed_one(tmp_path):
     assert_resumes_exactly(tmp_path, (6,))
-    assert command("diff", *(tmp_path / n / "ckpt-00000012" for n in ("straight", "broken"))) == 0
+    assert (
+        command("diff", *(tmp_path / n / "epoch=2-step=12.ckpt" for n in ("straight", "broken")))
+        == 0
+    )
 
 
 def test_earlier_batches_arent_read_again(tmp_path):
@@ -385,9 +384,10 @@ def test_early_stopping_keeps_its_patience_and_its_verdict(tmp_path):
 def test_a_damaged_checkpoint_is_passed_over(tmp_path):
     settings = {"saving": {"every_n_train_steps": 2, "save_last": True}}
     crash(tmp_path / "broken", 7, **settings)
-    flip(next((tmp_path / "broken/ckpt-00000006").glob("optimizer*")))
+    for path in (tmp_path / "broken").glob("*.ckpt"):
+        flip(path)
     resumed = fit(tmp_path / "broken", **settings)
-    assert resumed.ckpt_path.endswith("ckpt-00000004")
+    assert resumed_at(resumed) == 4
     assert_ends_alike(resumed, fit(tmp_path / "straight", **settings))
 
 
@@ -411,7 +411,7 @@ def test_under_slurm_a_warning_signal_saves_and_the_job_is_still_requeued(tmp_pa
         fit(tmp_path / "broken", also=[warn], saving={})
     assert commands == [["scontrol", "requeue", "7"]]
     resumed = fit(tmp_path / "broken", saving={})
-    assert resumed.ckpt_path.endswith("ckpt-00000006")
+    assert resumed_at(resumed) == 6
     assert_ends_alike(resumed, fit(tmp_path / "straight", saving={}))
 
 

@@ -1,19 +1,22 @@
 """ModelCheckpoint's settings give the names and the weights that they give the stock trainer."""
 
+import collections
 import inspect
+import io
 import json
 import os
 import shutil
 import sys
 import threading
 from datetime import timedelta
+from fractions import Fraction
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch import callbacks, loggers, strategies
+from lightning.pytorch import callbacks, loggers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.plugins.io import TorchCheckpointIO
@@ -21,8 +24,9 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 import milepost as mp
-from milepost.checkpoint.save.snapshot import Snapshot
+from milepost.checkpoint import Attachments
 from milepost.integrations.lightning import Resumable, Trainer
+from milepost.integrations.pytorch_lightning import Trainer as OtherTrainer
 from tests.integrations.lightning_trainer.support import (
     QUIET,
     Act,
@@ -30,8 +34,10 @@ from tests.integrations.lightning_trainer.support import (
     Net,
     Points,
     assert_ends_alike,
+    assert_resumes_exactly,
     assert_same,
     crash,
+    files_in,
     fit,
     loader,
     steady,
@@ -60,10 +66,6 @@ SETTINGS = {
 }
 
 
-def files_in(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.ckpt"))
-
-
 @pytest.mark.parametrize("case", SETTINGS)
 def test_a_crashed_run_leaves_the_names_and_weights_of_an_undisturbed_stock_one(case, tmp_path):
     def settings(folder):
@@ -76,8 +78,9 @@ def test_a_crashed_run_leaves_the_names_and_weights_of_an_undisturbed_stock_one(
     first, second = fit(ours, **settings(ours)), fit(stock, kind=pl.Trainer, **settings(stock))
     assert files_in(ours) == files_in(stock) != []
     for name in files_in(stock):
-        saved = torch.load(stock / name)
-        assert_same(Net.load_from_checkpoint(ours / name).state_dict(), saved["state_dict"])
+        saved, expected = torch.load(ours / name), torch.load(stock / name)
+        assert saved.keys() == expected.keys()
+        assert_same(saved["state_dict"], expected["state_dict"])
     for mine, theirs in zip(first.checkpoint_callbacks, second.checkpoint_callbacks, strict=True):
         assert mine.best_model_path == theirs.best_model_path.replace(str(stock), str(ours))
         assert mine.best_model_score == theirs.best_model_score
@@ -131,34 +134,41 @@ def test_nothing_is_saved_where_the_stock_trainer_saves_nothing(settings, tmp_pa
     assert list(tmp_path.rglob("ckpt-*")) == []
 
 
-def test_frozen_weights_are_written_only_for_the_first_two_saves(tmp_path):
+def test_a_file_is_the_only_copy_of_its_tensors(tmp_path):
     def with_a_base():
         module = Net()
-        module.base = torch.nn.Linear(500, 500).requires_grad_(False)
+        module.base = torch.nn.Linear(500, 500)
         return module
 
-    fit(tmp_path, module=with_a_base, max_steps=5)
-    newest = mp.checkpoints(tmp_path)[-1]
-    assert newest.nbytes > 1_000_000 and newest.new_bytes < 50_000
+    fit(tmp_path, module=with_a_base, max_steps=1)
+    sizes = sorted(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    assert sizes[-1] == (tmp_path / "epoch=0-step=1.ckpt").stat().st_size > 1_000_000
+    assert sum(sizes[:-1]) < 60_000
 
 
-def test_the_next_forward_pass_doesnt_wait_for_a_saves_copy(tmp_path, monkeypatch):
-    events, settle = [], Snapshot.settle
+def test_a_file_has_no_name_until_it_is_whole_and_the_training_goes_on(tmp_path, monkeypatch):
+    may_write, seen = threading.Event(), []
 
-    def noted(snapshot):
-        if threading.current_thread() is threading.main_thread():
-            events.append("wait")
-        settle(snapshot)
+    def look():
+        seen.extend([True, *files_in(tmp_path)])
+        may_write.set()
 
-    class Noting(Net):
-        def training_step(self, batch):
-            events.append("forward")
-            return super().training_step(batch)
+    monkeypatch.setattr(Attachments, "seal", waiting_for(may_write, Attachments.seal))
+    fit(tmp_path, also=[Act(3, look)], max_steps=4, saving={"every_n_train_steps": 2})
+    assert (seen, files_in(tmp_path)) == ([True], ["epoch=0-step=4.ckpt"])
 
-    monkeypatch.setattr(Snapshot, "settle", noted)
-    saving = {"every_n_train_steps": 2}
-    fit(tmp_path, module=Noting, val=None, max_steps=3, saving=saving, overlap="optimizer")
-    assert events[:4] == ["forward", "forward", "forward", "wait"]
+
+def waiting_for(event, function):
+    return lambda *arguments: event.wait(20) and function(*arguments)
+
+
+def test_the_stock_trainer_resumes_from_our_file_as_from_its_own(tmp_path):
+    ends = []
+    for name, kind in {"ours": Trainer, "stock": pl.Trainer}.items():
+        settings = {"saving": {"save_last": True}, "data": steady}
+        crash(tmp_path / name, 6, kind=kind, **settings)
+        ends.append(fit(tmp_path / name, kind=pl.Trainer, ckpt_path="last", **settings))
+    assert_ends_alike(*ends)
 
 
 def test_status_verify_report_and_a_sidecar_work_on_its_folder(tmp_path, capsys):
@@ -214,7 +224,7 @@ def test_the_same_command_finds_its_checkpoints_in_an_earlier_version(tmp_path, 
         patch.setattr(sys, "argv", [*sys.argv, "--fold=2"])
         assert default_run(tmp_path).ckpt_path is None
     resumed, home = default_run(tmp_path), tmp_path / "lightning_logs/version_0/checkpoints"
-    assert (resumed.logger.version, resumed.ckpt_path) == (3, f"{home}/ckpt-00000004")
+    assert (resumed.logger.version, resumed.ckpt_path) == (3, f"{home}/epoch=0-step=4.ckpt")
     assert resumed.checkpoint_callback.best_model_path == f"{home}/epoch=1-step=8.ckpt"
     again = default_run(tmp_path)  # As a script's next fold is, with a Trainer of its own.
     assert again.ckpt_path is None
@@ -286,50 +296,106 @@ def test_the_mixin_goes_before_another_subclass_and_keeps_lightnings_variables(t
 
 
 class Uploading(ModelCheckpoint):
+    uploaded = ()
+
     def _save_checkpoint(self, trainer, filepath):
         super()._save_checkpoint(trainer, filepath)
+        self.uploaded += (torch.load(filepath)["global_step"],)
 
 
-class Encrypting(TorchCheckpointIO):
-    pass
+class UploadingLogger(loggers.CSVLogger):
+    uploaded = ()
+
+    def after_save_checkpoint(self, saver):
+        self.uploaded += (torch.load(saver.best_model_path)["global_step"],)
 
 
-class Opaque(pl.Callback):
+def test_a_subclass_and_a_logger_find_each_file_as_soon_as_it_is_saved(tmp_path):
+    saver, logger = Uploading(tmp_path / "a"), UploadingLogger(tmp_path)
+    fit(tmp_path / "a", also=[saver], saving=None)
+    fit(tmp_path / "b", logger=logger, saving={})
+    assert saver.uploaded == logger.uploaded == (4, 8, 12)
+    assert command("verify", tmp_path / "a") == command("verify", tmp_path / "b") == 0
+
+
+class Reversing(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        torch.save(checkpoint, buffer := io.BytesIO())
+        Path(path).write_bytes(buffer.getvalue()[::-1])
+
+    def load_checkpoint(self, path, *_, **__):
+        return torch.load(io.BytesIO(Path(path).read_bytes()[::-1]))
+
+
+def test_a_users_own_format_is_written_by_its_plug_in_and_still_resumes_exactly(tmp_path):
+    trainer = assert_resumes_exactly(tmp_path, [6], plugins=[Reversing()])
+    saved = Reversing().load_checkpoint(trainer.checkpoint_callback.best_model_path)
+    assert_same(saved["state_dict"], weights(trainer))
+
+
+class Counting(pl.Callback):
+    def __init__(self):
+        self.counts = collections.Counter()
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.counts["batches"] += 1
+        module.net[0].bias.data += 0.001 * self.counts["batches"]
+
     def state_dict(self):
-        return {"lock": threading.Lock()}
+        return {"counts": self.counts, "share": Fraction(1, 3)}
+
+    def load_state_dict(self, state):
+        self.counts = state["counts"]
 
 
-class Separate(pytorch_lightning.LightningModule):
-    pass
+def test_a_state_that_only_a_pickle_can_hold_resumes_from_the_hosts_file(tmp_path):
+    with torch.serialization.safe_globals([Fraction]):
+        assert_resumes_exactly(tmp_path, [6], callbacks=lambda: [Counting()])
+
+
+class UnderTheOtherName(pytorch_lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = Net().net
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def test_the_other_package_name_resumes_exactly_too(tmp_path):
+    def start(folder, batch=-1):
+        pl.seed_everything(0, verbose=False)
+        saver = pytorch_lightning.callbacks.ModelCheckpoint(folder, every_n_train_steps=3)
+        act = pytorch_lightning.callbacks.LambdaCallback(
+            on_train_batch_start=Act(batch).on_train_batch_start
+        )
+        trainer = OtherTrainer(callbacks=[act, saver], max_epochs=3, **QUIET)
+        trainer.fit(UnderTheOtherName(), loader())
+        return trainer
+
+    with pytest.raises(Crash):
+        start(tmp_path / "broken", 7)
+    resumed = start(tmp_path / "broken")
+    assert resumed.ckpt_path.endswith("step=6.ckpt")
+    assert_ends_alike(resumed, start(tmp_path / "straight"))
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"strategy": "deepspeed_stage_2"}, "DeepSpeed"),
-        ({"strategy": "fsdp"}, "FSDP1"),
-        ({"strategy": strategies.FSDPStrategy()}, "FSDP1"),
-        ({"module": Separate}, "pytorch_lightning"),
-        ({"kind": type("Old", (Resumable, pytorch_lightning.Trainer), {})}, "pytorch_lightning"),
-        ({"plugins": [Encrypting()]}, "Encrypting"),
-        ({"also": [Uploading()], "saving": None}, "Uploading overrides _save_checkpoint"),
-        ({"also": [Opaque()], "saving": {}}, "Opaque.lock can't be saved"),
         ({"enable_checkpointing": False, "saving": None, "every": mp.Every(steps=1)}, "every="),
         ({"overlap": "some"}, "overlap must be"),
     ],
 )
-def test_what_isnt_supported_is_refused_by_name_at_the_start(settings, message, tmp_path):
+def test_a_setting_that_cannot_work_is_refused_by_name_at_the_start(settings, message, tmp_path):
     with pytest.raises(mp.UsageError, match=message):
-        fit(tmp_path, **settings | {"also": [*settings.get("also", []), Act(1)]})
+        fit(tmp_path, also=[Act(1)], **settings)
 
 
-def test_a_logger_that_would_silently_upload_nothing_is_refused(tmp_path):
-    logger = loggers.WandbLogger(save_dir=tmp_path, log_model=True, mode="disabled")
-    with pytest.raises(mp.UsageError, match="WandbLogger's log_model"):
-        fit(tmp_path, logger=logger)
-
-
-def test_a_lightning_whose_private_methods_have_changed_is_refused(monkeypatch):
-    monkeypatch.setattr(_FitLoop, "on_advance_end", lambda self, outputs: None)
-    with pytest.raises(mp.UsageError, match=r"on_advance_end.*changed.*lightning 2\.6\.6"):
-        Trainer(**QUIET)
+def test_a_lightning_that_lacks_one_of_the_private_methods_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(_FitLoop, "_load_combined_loader_states")
+    with pytest.raises(mp.UsageError, match="_load_combined_loader_states"):
+        fit(tmp_path)

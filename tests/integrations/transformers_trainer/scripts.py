@@ -5,6 +5,7 @@ import random
 import signal
 
 import numpy as np
+import peft
 import torch
 import transformers
 
@@ -23,6 +24,29 @@ def tiny_model():
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 8, "vocab_size": 32}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     return transformers.GPT2LMHeadModel(config)  # It has dropout.
+
+
+def wide(kind=transformers.LlamaConfig, **more):
+    """Large enough that its optimizer's file is written in the background too."""
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    return transformers.AutoModelForCausalLM.from_config(
+        kind(vocab_size=2000, **sizes, **heads, **more)
+    )
+
+
+MODELS = {
+    "tied weights": tiny_model,
+    "Llama": wide,
+    "bfloat16": lambda: wide().bfloat16(),
+    "fused experts": lambda: wide(transformers.MixtralConfig, num_local_experts=4),
+    "LoRA": lambda: peft.get_peft_model(wide(), peft.LoraConfig(r=32, target_modules="all-linear")),
+}
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 class Tokens(torch.utils.data.Dataset):

@@ -76,8 +76,8 @@ def test_with_slim_checkpoints_it_resumes_and_loads_the_best(tmp_path):
 
 def test_the_last_weights_dont_pass_for_a_best_that_has_gone(tmp_path):
     crash(build(tmp_path, **peaking_at_step_4()), 9)
-    shutil.rmtree(tmp_path / "ckpt-00000004")
-    with pytest.raises(mp.MilepostError, match="ckpt-00000004, has gone"):
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    with pytest.raises(mp.MilepostError, match="checkpoint-4, has gone"):
         build(tmp_path, **peaking_at_step_4()).train()
     settings = peaking_at_step_4() | {"load_best_model_at_end": False}
     assert finish(build(tmp_path, **settings)).state.global_step == 12

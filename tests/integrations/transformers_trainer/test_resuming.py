@@ -182,7 +182,7 @@ def test_it_takes_over_the_stock_trainers_run_past_a_torn_checkpoint(step, torn,
     assert same_weights(finish(build(tmp_path / "run")), straight)
 
 
-@pytest.mark.parametrize("kind, name", [(Stock, "checkpoint-3"), (Trainer, "ckpt-00000003")])
+@pytest.mark.parametrize("kind, name", [(Stock, "checkpoint-3"), (Trainer, "checkpoint-3")])
 def test_a_named_checkpoint_is_where_a_run_begins_and_not_where_it_restarts(kind, name, tmp_path):
     first = finish(build(tmp_path / "first", kind))
     named = tmp_path / "first" / name
@@ -194,19 +194,19 @@ def test_a_named_checkpoint_is_where_a_run_begins_and_not_where_it_restarts(kind
 
 
 def test_a_run_goes_back_once_and_the_same_command_then_resumes(tmp_path):
-    first, named = finish(build(tmp_path)), str(tmp_path / "ckpt-00000003")
+    first, named = finish(build(tmp_path)), str(tmp_path / "checkpoint-3")
     with pytest.raises(Crash):
         build(tmp_path, callbacks=[Fault(7)]).train(named)
-    assert steps_in(tmp_path)[-1] < 9 and len(list(tmp_path.glob("abandoned-*"))) == 9
+    assert steps_in(tmp_path)[-1] < 9 and len(list(tmp_path.glob(".milepost/abandoned-*"))) == 9
     assert same_weights(finish(build(tmp_path), named), first)
-    assert len(list(tmp_path.glob("abandoned-*"))) == 9
+    assert len(list(tmp_path.glob(".milepost/abandoned-*"))) == 9
 
 
 def test_another_directorys_checkpoint_is_refused_where_a_run_has_begun_elsewhere(tmp_path):
     for name in "ab":
         finish(build(tmp_path / name))
     with pytest.raises(mp.UsageError, match="at step 12, which didn't begin at"):
-        build(tmp_path / "a").train(str(tmp_path / "b/ckpt-00000003"))
+        build(tmp_path / "a").train(str(tmp_path / "b/checkpoint-3"))
     assert steps_in(tmp_path / "a") == list(range(1, 13))
 
 

@@ -2,7 +2,6 @@ import json
 import signal
 import subprocess
 
-import peft
 import pytest
 import torch
 import transformers
@@ -113,19 +112,6 @@ def test_a_warm_start_takes_the_model_that_was_saved_at_the_end(tmp_path):
     assert torch.equal(model.lm_head.weight, trainer.model.lm_head.weight)
 
 
-@pytest.mark.parametrize("method", ["_save_optimizer_and_scheduler", "_save_checkpoint"])
-def test_a_subclass_whose_own_saving_would_be_skipped_is_refused(method, tmp_path):
-    theirs = type("Theirs", (Stock,), {method: lambda *_: None})
-    with pytest.raises(mp.UsageError, match=f"Theirs overrides {method}"):
-        build(tmp_path, type("Mixed", (Resumable, theirs), {}))
-
-
-def test_uploading_each_checkpoint_to_wandb_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_LOG_MODEL", "checkpoint")
-    with pytest.raises(mp.UsageError, match="WANDB_LOG_MODEL"):
-        build(tmp_path, report_to="wandb")
-
-
 def test_a_run_that_a_callback_has_paused_goes_on(tmp_path):
     class Pause(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -142,22 +128,6 @@ def test_a_moved_folder_still_finds_its_best_checkpoint(tmp_path):
     crash(build(tmp_path / "here", **peaking_at_step_4()), 9)
     (tmp_path / "here").rename(tmp_path / "there")
     assert same_weights(finish(build(tmp_path / "there", **peaking_at_step_4())), straight)
-
-
-def test_a_frozen_base_is_not_written_again_and_save_model_gives_the_adapter(tmp_path):
-    def base():
-        model = tiny_model()
-        model.resize_token_embeddings(50_000, mean_resizing=False)
-        return model
-
-    model = peft.get_peft_model(base(), peft.LoraConfig(r=2, fan_in_fan_out=True))
-    trainer = finish(build(tmp_path, model=model, max_steps=4, save_total_limit=2))
-    last = mp.checkpoints(tmp_path)[-1]
-    assert last.new_bytes < last.nbytes / 20
-    trainer.save_model()
-    trainer.model = peft.PeftModel.from_pretrained(base(), tmp_path)
-    for key, value in last.load("model")["model"].items():
-        assert torch.equal(trainer.model.state_dict()[key], value)
 
 
 def test_milepost_keywords_set_the_times_and_what_is_kept(tmp_path):
@@ -185,7 +155,7 @@ def test_the_commands_and_a_sidecar_work_on_its_folder(tmp_path, capsys):
     status = json.loads(capsys.readouterr().out)
     assert (status["state"], status["step"], status["steps"]) == ("finished", 12, 12)
     assert command("verify", tmp_path) == 0
-    assert command("diff", tmp_path / "ckpt-00000006", tmp_path / "ckpt-00000012") == 1
+    assert command("diff", tmp_path / "checkpoint-6", tmp_path / "checkpoint-12") == 1
     assert command("report", tmp_path) == 0
     assert "grad_norm" in (tmp_path / "report.html").read_text()
 
@@ -201,23 +171,23 @@ def test_the_commands_and_a_sidecar_work_on_its_folder(tmp_path, capsys):
     assert sidecar.results["loss"] == pytest.approx(trainer.model(rows, labels=rows).loss.item())
 
 
-@pytest.mark.parametrize(
-    "arguments, name",
-    [
-        ({"auto_find_batch_size": True}, "auto_find_batch_size"),
-        ({"save_on_each_node": True}, "save_on_each_node"),
-        ({"optim": "galore_adamw_layerwise"}, "galore_adamw_layerwise"),
-    ],
-)
-def test_what_is_not_supported_is_refused_by_name_at_the_start(arguments, name, tmp_path):
-    with pytest.raises(mp.UsageError, match=f"doesn't support .*{name}"):
-        build(tmp_path, **arguments)
+def test_a_batch_size_that_was_found_is_taken_up_again(tmp_path):
+    class Small(Trainer):
+        def training_step(self, model, inputs, *rest):
+            if len(inputs["labels"]) > 3:
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(model, inputs, *rest)
+
+    straight = finish(build(tmp_path / "straight", Small, auto_find_batch_size=True))
+    crash(build(tmp_path / "crashed", Small, auto_find_batch_size=True), 5)
+    resumed = finish(build(tmp_path / "crashed", Small, auto_find_batch_size=True))
+    assert same_weights(resumed, straight)
 
 
-def test_a_host_whose_private_methods_have_changed_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(Stock, "_save_checkpoint", lambda self, model, trial, metrics: None)
-    with pytest.raises(mp.UsageError, match=r"_save_checkpoint\(model, trial\), which has changed"):
-        build(tmp_path)
+def test_a_host_that_lacks_one_of_the_private_methods_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(Stock, "_load_rng_state")
+    with pytest.raises(mp.UsageError, match="_load_rng_state"):
+        build(tmp_path).train()
 
 
 def test_the_mixin_in_the_wrong_place_is_refused():
@@ -225,12 +195,12 @@ def test_the_mixin_in_the_wrong_place_is_refused():
         type("Wrong", (transformers.Seq2SeqTrainer, Resumable), {})
 
 
-def test_a_push_to_the_hub_leaves_the_checkpoints_out(tmp_path, monkeypatch):
-    """The Hub applies `.gitignore`, so git says what it would take."""
+def test_a_push_to_the_hub_leaves_our_files_out(tmp_path, monkeypatch):
+    """The Hub applies `.gitignore`, so git says what it would take. The host omits its own."""
     finish(build(tmp_path, max_steps=2))
     trainer = build(tmp_path, max_steps=2)
-    trainer.train(resume_from_checkpoint=str(tmp_path / "ckpt-00000001"))
-    assert any(tmp_path.glob("abandoned-*"))
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert any(tmp_path.glob(".milepost/abandoned-*"))
     (tmp_path / ".gitignore").write_text("notes.txt")
     (tmp_path / "notes.txt").touch()
     monkeypatch.setattr(Stock, "push_to_hub", lambda self: None)
@@ -238,14 +208,9 @@ def test_a_push_to_the_hub_leaves_the_checkpoints_out(tmp_path, monkeypatch):
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
     listing = ["git", "ls-files", "--others", "--exclude-standard"]
     taken = subprocess.check_output(listing, cwd=tmp_path, text=True)
-    assert taken.split() == [".gitignore", "metrics.jsonl"]
-
-
-def test_deepspeed_is_refused_by_name(tmp_path):
-    args = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
-    args.deepspeed = "zero3.json"  # Giving it to the constructor would need the library.
-    with pytest.raises(mp.UsageError, match="doesn't support DeepSpeed"):
-        Trainer(tiny_model(), args)
+    assert {name.partition("/")[0] for name in taken.split()} == {
+        *(".gitignore", "checkpoint-1", "checkpoint-2")
+    }
 
 
 def test_the_arguments_beside_a_saved_model_hold_no_token(tmp_path):

@@ -45,6 +45,8 @@ class KnownSave:
     """What slimming it would free."""
     non_finite: int = 0
     """How many NaNs and infinities it holds outside its optimizers."""
+    items: Collection[str] = ()
+    """Its attached files and folders."""
 
 
 class Milestones:

@@ -129,4 +129,4 @@ def registered(
 
 
 def _registry(root: Location) -> Location:
-    return root / names.STORE / "followers"
+    return names.store_of(root) / "followers"

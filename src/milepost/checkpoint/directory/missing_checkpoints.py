@@ -33,7 +33,8 @@ def check_resume(root: Location, resumed: int | None) -> None:
     if resumed is None and reached:
         raise DamagedError(
             f"{root} has had a checkpoint of step {reached}, and now has none. Put back a copy of "
-            f"one. To start over on purpose, delete {root / names.STORE}, or use another directory."
+            f"one. To start over on purpose, delete {names.store_of(root)}, or use another "
+            "directory."
         )
     if resumed is not None and reached and resumed < reached and is_gone(root, reached):
         logger.trouble(

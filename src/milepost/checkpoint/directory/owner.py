@@ -8,11 +8,11 @@ import dataclasses
 import operator
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
-from milepost.checkpoint.checkpoint import Checkpoint, newest_first
+from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
 from milepost.checkpoint.directory import missing_checkpoints
 from milepost.checkpoint.directory.keep_rules import Donors, KnownSave
 from milepost.checkpoint.directory.removal import ABANDONED_PREFIX, set_aside
@@ -29,7 +29,8 @@ from milepost.checkpoint.directory.writer_status import (
     status_file,
     writer_state,
 )
-from milepost.checkpoint.format import names
+from milepost.checkpoint.format import attached, names
+from milepost.checkpoint.format.manifest import Manifest
 from milepost.checkpoint.policy import Keep, ScoreName
 from milepost.errors import LockedError, UsageError
 from milepost.log import Logger
@@ -84,12 +85,12 @@ class DirectoryOwner:
         self._refusal: str | None = None
         root.make_folder()
         root.sync_ancestors()
-        (root / names.STORE).make_folder()
+        names.store_of(root).make_folder()
         self._lock = wait_for_lock(root)
         self._retention = Retention(root, keep, self._lock.check)
         self._checker = SharedFileChecker(root)
         try:
-            (root / names.STORE).clear_partial_writes()
+            names.store_of(root).clear_partial_writes()
             earlier = read_status(root)
             if earlier.get("state") == "unknown":
                 logger.trouble("%s is damaged, and is written anew.", status_file(root))
@@ -143,10 +144,50 @@ class DirectoryOwner:
         A writer that will save calls it once, at its start.
         """
         self._retention.take_stock()
+        # A kill may have come between a manifest and the move. A host knows its own items' turn.
+        for save in self.saves()[-1:]:
+            if (found := self.manifest_with_items(save.step)) and not found.is_hosted:
+                self.move_out(found, found.items)
 
     def forget(self, step: int) -> None:
         """Stops counting a checkpoint that has been set aside or removed. It touches no file."""
         self._retention.forget(step)
+
+    def begin_attaching(self, step: int) -> None:
+        """Makes room for a save whose attached files come first, and leaves its folder alone."""
+        self.check_lock()
+        self.make_room(0)
+        self._retention.step_in_flight = step
+
+    def count_pins_as_last(self) -> None:
+        """Has a pinned older checkpoint take one of the places of `Keep.last`."""
+        self._retention.counts_pins = True
+
+    def manifest_with_items(self, step: int) -> Manifest | None:
+        """Returns the manifest of this step's checkpoint, if there is one with attached files."""
+        found = checkpoint_at(self._root, step) if self._retention.has_items(step) else None
+        return found.manifest if found and found.save_id else None
+
+    def take_back(self, item: str, *, is_replaced: bool = False, but: str = "") -> bool:
+        """Moves a host's file or folder home, and returns whether any checkpoint has that name.
+
+        `but` is the id of a save to leave alone. The rest is as for `attached.move_home`.
+        """
+        holders = self._retention.holders_of(item)
+        for entry in (entry for entry in holders if entry.save_id != but):
+            if (found := self.manifest_with_items(entry.step)) and found.save_id == entry.save_id:
+                attached.move_home(found, item, is_replaced=is_replaced)
+        return bool(holders)
+
+    def move_out(self, manifest: Manifest, items: Iterable[str]) -> None:
+        """Gives these items of a checkpoint their names, unless a later step has the same."""
+        for item in items:
+            home, out = manifest.places_of(item)
+            rivals = self._retention.holders_of(item) if manifest.is_hosted else []
+            if home.exists() and all(rival.step <= manifest.step for rival in rivals):
+                if rivals:
+                    self.take_back(item, is_replaced=True, but=manifest.save_id)
+                attached.move_out(home, out)
 
     def clear_failed_save(self, step: int) -> None:
         """Removes what a failed save has left, unless it had been published already."""
@@ -373,7 +414,7 @@ def wait_for_lock(root: Location) -> Lock:
 
 
 def _lock(root: Location) -> Lock:
-    return (root / names.STORE / "writer.lock").lock()
+    return (names.store_of(root) / "writer.lock").lock()
 
 
 def _locked_error(root: Location, status: dict[str, Any]) -> LockedError:

@@ -74,7 +74,7 @@ def prune(root: Location, keep: Keep) -> Verdicts:
 
 @contextmanager
 def _as_only_writer(root: Location) -> Iterator[None]:
-    (root / names.STORE).make_folder()
+    names.store_of(root).make_folder()
     lock = owner.wait_for_lock(root)
     try:
         yield

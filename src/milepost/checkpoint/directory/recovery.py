@@ -179,8 +179,9 @@ def _seen_by_all(root: Location, ranks: Ranks, step: int) -> Checkpoint | None:
 def _view_of(checkpoint: Checkpoint | None) -> str:
     if not checkpoint or not checkpoint.save_id:
         return "a damaged manifest" if checkpoint else "none"
-    files = {file.name for file in checkpoint.manifest.files.values()}
-    missing = sorted(files.difference(checkpoint.location.names()))
+    folder, files = checkpoint.location, checkpoint.manifest.files.values()
+    found = {f.name for f in files if f.is_attached and chunks.locate_file(folder, f).exists()}
+    missing = sorted({file.name for file in files}.difference(folder.names(), found))
     view = f"{'save' if checkpoint.is_resumable else 'slim save'} {checkpoint.save_id}"
     return view + (f" without {first_few(missing)}" if missing else "")
 

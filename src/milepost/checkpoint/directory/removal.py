@@ -8,8 +8,8 @@ files, and the mark last, with a sync of the folder before each.
 """
 
 from milepost.checkpoint.directory.leases import leased_saves
-from milepost.checkpoint.format import names, slim
-from milepost.checkpoint.format.manifest import MAX_BYTES, Manifest, decode
+from milepost.checkpoint.format import attached, names, slim
+from milepost.checkpoint.format.manifest import MAX_BYTES, Manifest, decode, read
 from milepost.checkpoint.layouts.native import find_manifest
 from milepost.errors import DamagedError
 from milepost.storage import Location
@@ -19,10 +19,13 @@ ABANDONED_PREFIX = "abandoned-"
 """Starts the name of an intact checkpoint that was set aside when the run went back before it."""
 
 
-def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -> bool:
+def unpublish(
+    folder: Location, save_id: str, *, despite_leases: bool = False, has_items: bool = True
+) -> bool:
     """Removes a save's manifest, and so the checkpoint. `tidy` then removes its files.
 
     Returns False, and changes nothing, where a reader holds the save, unless `despite_leases`.
+    A caller that knows it to have no attached files saves a read with `has_items`.
     """
     if folder.is_link():  # The checkpoint is another directory's.
         folder.remove()
@@ -37,6 +40,8 @@ def unpublish(folder: Location, save_id: str, *, despite_leases: bool = False) -
     for replaced in {member.save_id for member in members} - {save_id}:
         (folder / names.note_file("unfinished", replaced)).touch()
     folder.sync()
+    if has_items:
+        _move_items_home(folder)
     (folder / names.MANIFEST).remove()
     if despite_leases:  # A retired save mustn't come back, and `tidy` may have to leave it.
         folder.sync()
@@ -61,6 +66,9 @@ def drop_optimizers(folder: Location, save_id: str) -> bool:
         if (members := _mark(folder, save_id)) is None:
             return False
         file.write(slimmed)
+        for label in manifest.files.keys() - remaining.files.keys():
+            for place in manifest.files[label].places:
+                place.remove()
         for member in litter_among(members, remaining):
             if member.save_id == save_id:
                 (folder / member.name).remove()
@@ -107,6 +115,8 @@ def tidy(folder: Location) -> bool:
     found = find_manifest(folder)
     if isinstance(found, DamagedError) or folder.is_link():
         return True
+    if not found and (folder / names.MANIFEST).exists():  # A user has deleted the host's files.
+        unpublish(folder, read(folder).save_id, despite_leases=True, has_items=False)
     published = found.save_id if found else None
     members = names.members(folder.names())
     leased = leased_saves(folder, members)
@@ -120,7 +130,8 @@ def tidy(folder: Location) -> bool:
         folder.sync()
     files = [member for member in free if member.kind != "unfinished"]
     for member in files:
-        (folder / member.name).remove()
+        place = folder / member.name
+        (place.remove_tree if member.kind == "attached" else place.remove)()
     if files and marks:
         folder.sync()
     for member in marks:
@@ -133,5 +144,11 @@ def tidy(folder: Location) -> bool:
 def set_aside(folder: Location, prefix: str = names.DAMAGED_PREFIX) -> Location:
     """Moves a checkpoint out of the listing, whole, and returns where it now lies."""
     target = folder.parent / f"{prefix}{folder.name}-{names.new_id()[:8]}"
+    _move_items_home(folder)
     folder.move_to(target)
     return target
+
+
+def _move_items_home(folder: Location) -> None:
+    if not folder.is_link() and isinstance(found := find_manifest(folder), Manifest):
+        attached.move_all_home(found)

@@ -54,6 +54,7 @@ def entry_of(manifest: Manifest) -> KnownSave:
         own_bytes=sum(file.size for file in files.values() if not file.sharing),
         optimizer_bytes=sum(f.size for k, f in files.items() if names.part_of(k) in optimizers),
         non_finite=sum(file.non_finite for file in files.values()),
+        items=manifest.items,
     )
 
 
@@ -91,6 +92,10 @@ class Retention:
         self._check_lock = check_lock
         self.on_deletion: Callable[[KnownSave], None] = lambda _: None
         """Is called once a checkpoint is unpublished, while its scores can still be read."""
+        self.step_in_flight: int | None = None
+        """That of a save whose attached files are being written, and look like litter."""
+        self.counts_pins = False
+        """Whether a pinned older checkpoint takes one of the places of `Keep.last`."""
         self._index = RetentionIndex(keep)
         self._entries = self._index.entries
         self._untidy: set[int] = set()
@@ -139,6 +144,14 @@ class Retention:
                 self.forget(steps[-1])
         return max(steps[-1:], default=None)
 
+    def has_items(self, step: int) -> bool:
+        """Whether there is a checkpoint of this step, with attached files."""
+        return step in self._entries and bool(self._entries[step].items)
+
+    def holders_of(self, item: str) -> list[KnownSave]:
+        """Returns the entries of the checkpoints that have an attached item of this name."""
+        return [entry for entry in self._entries.values() if item in entry.items]
+
     def best_and_pinned(self, pinned: Collection[int]) -> list[KnownSave]:
         """Returns the entries of the best checkpoints, and of the pinned ones that exist."""
         return [self._entries[s] for s in {*self._index.best(), *pinned} if s in self._entries]
@@ -152,6 +165,7 @@ class Retention:
         """Indexes a new checkpoint. The files of a save that it replaces go at the next `apply`."""
         if entry.step in self._entries:
             self._untidy.add(entry.step)
+        self.step_in_flight = None
         self._index.add(entry)
         self._note_scores([entry])
         self._just_read = set()
@@ -163,6 +177,7 @@ class Retention:
     def recheck(self, step: int) -> None:
         """Clears up after a failed save, which may have failed just after publishing."""
         self._untidy.add(step)
+        self.step_in_flight = None
         self._check_lock()
         found = find_manifest(self._folder(step))
         if isinstance(found, Manifest):
@@ -274,7 +289,10 @@ class Retention:
     def _choose(self, safe: set[int], thorough: bool, fresh: Collection[int] = ()) -> _Choice:
         """Sorts the candidates, after reading the scores that could matter and aren't `fresh`."""
         keep, index = self._keep, self._index
-        steps = [step for step in index.candidates() if step not in safe]
+        older = index.candidates()
+        if self.counts_pins and (keep.last or 0) > 1 and safe.intersection(older):
+            older = index.candidates(newer=1)
+        steps = [step for step in older if step not in safe]
         if not steps:
             return _Choice([], [])
         self._followers = leases.registered(self._root, self._warn_once)
@@ -378,7 +396,8 @@ class Retention:
     def _delete(self, entry: KnownSave, *, despite_leases: bool = False) -> bool:
         self._check_lock()
         self._untidy.add(entry.step)
-        if not unpublish(self._folder(entry.step), entry.save_id, despite_leases=despite_leases):
+        folder, has_items = self._folder(entry.step), bool(entry.items)
+        if not unpublish(folder, entry.save_id, despite_leases=despite_leases, has_items=has_items):
             return False
         self._index.remove(entry.step)
         self.on_deletion(entry)
@@ -403,7 +422,7 @@ class Retention:
         return before - entry.nbytes
 
     def _tidy(self) -> None:
-        for step in sorted(self._untidy):
+        for step in sorted(self._untidy - {self.step_in_flight}):
             with self._tolerating_failure():
                 self._check_lock()  # A successor's save in flight looks like litter.
                 if tidy(self._folder(step)):

@@ -21,6 +21,7 @@ from milepost.checkpoint.directory.writer_status import (
     status_file,
 )
 from milepost.checkpoint.format import names
+from milepost.checkpoint.format.chunks import locate_file
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.layouts.native import describe_lost_note
 from milepost.checkpoint.policy import Keep
@@ -50,7 +51,7 @@ class DirectoryView:
     """Answers questions about a directory, which needn't exist. Each call reads it anew."""
 
     def __init__(self, root: Location) -> None:
-        self._root = root
+        self._root = names.shelf_of(root)
 
     def steps(self) -> list[int]:
         """Returns the steps of all checkpoints' folders, finished or not, in order."""
@@ -80,7 +81,7 @@ class DirectoryView:
     def has_been_written(self) -> bool:
         """Whether a writer has ever opened the directory, or it has a checkpoint's folder."""
         listing = self._root.names()
-        return names.STORE in listing or bool(names.steps_in(listing))
+        return names.STORE in (self._root.name, *listing) or bool(names.steps_in(listing))
 
     def set_aside(self) -> list[Location]:
         """Returns the folders of the checkpoints that were set aside as damaged."""
@@ -130,7 +131,7 @@ class DirectoryView:
                 damage = _damage(checkpoint, members, measure=checkpoint in found[-_MEASURED:])
             facts = CheckpointFacts(
                 step=checkpoint.step,
-                path=str(checkpoint.location),
+                path=str(checkpoint.place),
                 bytes=None,
                 age_seconds=None,
                 scores={},
@@ -172,8 +173,8 @@ def _damage(checkpoint: Checkpoint, members: list[names.Member], measure: bool) 
         return str(error)
     present = {member.name for member in members}
     for file in files:
-        location = checkpoint.location / file.name
-        if file.name not in present:
+        location = locate_file(checkpoint.location, file)
+        if not (location.exists() if file.is_attached else file.name in present):
             return f"{location} is missing."
         if measure:
             with suppress(FileNotFoundError), closing(location.open_reader()) as reader:

@@ -52,7 +52,7 @@ class WriterStatus(TypedDict, total=False):
 
 def status_file(root: Location) -> Location:
     """Returns where a directory's status lies."""
-    return root / names.STORE / "writer.json"
+    return names.store_of(root) / "writer.json"
 
 
 def read_status(root: Location) -> WriterStatus:

@@ -68,7 +68,7 @@ class Scratch:
 
 def for_each_chunk(
     wanted: Mapping[str, Iterable[int]],
-    open_file: Callable[[str], BulkReader],
+    open_one: Callable[[str], BulkReader],
     read: Callable[[str, BulkReader, int], object],
     threads: int,
 ) -> None:
@@ -81,13 +81,33 @@ def for_each_chunk(
         with ExitStack() as stack:
             chunks = []
             for file in files[first : first + _OPEN_FILES]:
-                reader = stack.enter_context(closing(open_file(file)))
+                reader = stack.enter_context(closing(open_one(file)))
                 chunks += [(file, reader, index) for index in sorted(wanted[file])]
             for_each(chunks, lambda chunk: read(*chunk), threads)
 
 
+def locate_file(folder: Location, file: File) -> Location:
+    """Returns where a file of the checkpoint in `folder` lies now, or should."""
+    if not file.places:
+        return folder / file.name
+    home, out = file.places
+    return home if home.exists() else out
+
+
+def open_file(folder: Location, file: File) -> BulkReader:
+    """Opens a checkpoint's file, which its writer may be moving. Raises FileNotFoundError."""
+    for _ in range(2 * bool(file.places)):
+        with suppress(FileNotFoundError):
+            reader = (place := locate_file(folder, file)).open_reader()
+            # Once it has gone home, a later save's file may have its name.
+            if place is locate_file(folder, file):
+                return reader
+            reader.close()
+    return locate_file(folder, file).open_reader()
+
+
 class Files:
-    """The tensor files in one checkpoint's folder, given their manifest's entries by label.
+    """The files of the checkpoint in `folder`, given their manifest's entries by label.
 
     Whatever doesn't match those entries, a missing file included, raises DamagedError.
     """
@@ -106,7 +126,7 @@ class Files:
 
     def find_all(self, stored: StoredTensor) -> None:
         """Checks that each piece of a tensor is in its file's header, as `find` does."""
-        for piece in stored.pieces:
+        for piece in (piece for piece in stored.pieces if piece.start is None):
             self.find(piece.file, stored.key, stored.dtype, piece.shape)
 
     def header(self, label: str) -> Header:
@@ -158,9 +178,10 @@ class Files:
     def problems(self) -> list[str]:
         """Reads every file whole, and returns a sentence on each damaged one."""
         found = []
-        for label in self._files:
+        for label, file in self._files.items():
             try:
-                self.header(label)
+                if not file.is_attached:
+                    self.header(label)
                 self.verify([label])
             except DamagedError as error:
                 found.append(str(error))
@@ -168,7 +189,7 @@ class Files:
 
     def _open(self, file: File) -> BulkReader:
         try:
-            reader = (self._folder / file.name).open_reader()
+            reader = open_file(self._folder, file)
         except FileNotFoundError:
             raise self._damaged(file, "it is missing") from None
         if reader.size != file.size:
@@ -189,4 +210,4 @@ class Files:
         return view[:size]
 
     def _damaged(self, file: File, reason: str) -> DamagedError:
-        return DamagedError(f"{self._folder / file.name} is damaged: {reason}.")
+        return DamagedError(f"{locate_file(self._folder, file)} is damaged: {reason}.")

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple
 import xxhash
 
 from milepost.checkpoint.format import names, notes
-from milepost.checkpoint.format.tensor_file import DTYPES, MAX_HEADER_BYTES, Shape
+from milepost.checkpoint.format.tensor_file import DTYPES, MAX_HEADER_BYTES, Shape, item_size
 from milepost.errors import DamagedError, MilepostError, MismatchError, UsageError
 from milepost.runtime import memory
 from milepost.storage import ALIGNMENT, Location
 from milepost.storage.failures import is_too_large
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that can be read. A manifest without attached files is still written as 1."""
 MAX_BYTES = 256 << 20
 MAX_NESTING = 64
 MAX_DIMENSIONS = 64
@@ -55,7 +56,10 @@ class Sharing(NamedTuple):
 
 
 class File(NamedTuple):
-    """The manifest's entry for a tensor file, with a checksum for each `chunk_size` bytes."""
+    """The manifest's entry for a file, with a checksum for each `chunk_size` bytes.
+
+    An attached file has no header, and `attached.checksum_of_ends` for that one's checksum.
+    """
 
     name: str
     size: int
@@ -67,11 +71,18 @@ class File(NamedTuple):
     """Only a file of steady tensors, which later saves may share, has this."""
     non_finite: int = 0
     """How many NaNs and infinities it holds. Those of an optimizer's state may not be counted."""
+    places: tuple[Location, ...] = ()
+    """Where an attached file may lie: at home, or moved out. The entry leaves this out."""
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether it is in another tool's format, under a name that the tool has chosen."""
+        return not self.header_size
 
     def entry(self) -> dict[str, Any]:
         """Returns the entry as JSON."""
         fields = self._asdict()
-        del fields["sharing"]
+        del fields["sharing"], fields["places"]
         if not self.non_finite:
             del fields["non_finite"]
         return fields | {"sharing": self.sharing._asdict()} if self.sharing else fields
@@ -83,6 +94,10 @@ class Piece(NamedTuple):
     file: str
     offsets: Shape
     shape: Shape
+    start: int | None = None
+    """Where it lies in an attached file. A tensor file's header tells that."""
+    strides: Shape | None = None
+    """Its strides there, unless it is dense."""
 
 
 class StoredTensor(NamedTuple):
@@ -143,7 +158,7 @@ def unseal(data: bytes) -> dict[str, Any]:
 
 def encode(fields: Mapping[str, Any]) -> bytes:
     """Returns a sealed manifest of the current version. Raises UsageError if it is too large."""
-    data = seal({"format_version": FORMAT_VERSION, **fields})
+    data = seal({"format_version": 2 if "items" in fields else 1, **fields})
     if len(data) > MAX_BYTES:
         raise UsageError(
             f"The state's plain values need a manifest of {len(data):,} bytes, and the limit is "
@@ -175,13 +190,17 @@ class Manifest:
     _copies: list[Any] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     """The parts that were saved, and that retention has removed since."""
+    items: list[str] = field(default_factory=list)
+    """The attached files and folders, by the paths that other tools know them under."""
+    is_hosted: bool = False
+    """Whether those paths start in the directory of checkpoints, and not in this one's folder."""
     _checked_tensors: dict[str, StoredTensor] = field(default_factory=dict)
     _checked_layouts: dict[tuple[int, Shape], list[Piece]] = field(default_factory=dict)
     _checked_copies: dict[int, dict[int, str]] = field(default_factory=dict)
 
     @property
     def nbytes(self) -> int:
-        """The size of all the tensor files."""
+        """The size of all its files, but for the manifest."""
         return sum(file.size for file in self.files.values())
 
     @property
@@ -194,6 +213,19 @@ class Manifest:
     def tensor_ids(self) -> list[str]:
         """The ids of all the stored tensors."""
         return list(self._tensors)
+
+    @property
+    def home(self) -> Location:
+        """The folder of the items that aren't moved out."""
+        return self.location.parent / names.home_name(self.save_id)
+
+    def places_of(self, name: str) -> tuple[Location, Location]:
+        """Returns where an item, or a file in one, lies at home and when it is moved out."""
+        return places_of(self.location.parent, self.save_id, name, is_hosted=self.is_hosted)
+
+    def labels_with_tensors(self) -> set[str]:
+        """Returns the labels of the files that a restore of all its parts reads."""
+        return {piece.file for tensor in self.all_tensors() for piece in tensor.pieces}
 
     def damaged(self, reason: str) -> DamagedError:
         """Returns the error which says that this manifest is damaged, and why."""
@@ -216,8 +248,11 @@ class Manifest:
             _check(entry["dtype"] in DTYPES)
             if "layout" in entry:
                 pieces = self._layout(_count(entry["layout"]), shape)
+            elif "extents" in entry:
+                pieces = [self._extent(entry["dtype"], *extent) for extent in entry["extents"]]
+                _check_grid(pieces, shape)
             else:
-                _check(entry["file"] in self.files)
+                _check(not self.files[entry["file"]].is_attached)
                 pieces = [Piece(entry["file"], (0,) * len(shape), shape)]
             checked = StoredTensor(tensor_id.split("/", 1)[1], entry["dtype"], shape, pieces)
             return self._checked_tensors.setdefault(tensor_id, checked)
@@ -253,6 +288,17 @@ class Manifest:
             yield self.tensor(tensor_id)
             yield from (self.tensor_of_rank(tensor_id, rank) for rank in self.copies(tensor_id))
 
+    def _extent(self, dtype: str, label: str, start: int, *box: Any) -> Piece:
+        offsets, shape, *strided = map(_shape, box)
+        _check(len(strided) <= 1)
+        strides = strided[0] if strided else None
+        span = math.prod(shape)
+        if strides is not None:
+            _check(span <= self.files[label].size)
+            span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        _check(_count(start) + span * item_size(dtype) <= self.files[label].size)
+        return Piece(label, offsets, shape, start, strides)
+
     def _layout(self, index: int, shape: Shape) -> list[Piece]:
         if (index, shape) not in self._checked_layouts:
             pieces = [
@@ -268,6 +314,14 @@ class Manifest:
 
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 """What picking apart JSON of the wrong form can raise."""
+
+
+def places_of(
+    folder: Location, save_id: str, name: str, *, is_hosted: bool
+) -> tuple[Location, Location]:
+    """As `Manifest.places_of`, for a save in `folder` that may have no manifest yet."""
+    base = names.above_shelf(folder.parent) if is_hosted else folder
+    return folder / names.home_name(save_id) / name, base / name
 
 
 def read(folder: Location) -> Manifest:
@@ -317,7 +371,8 @@ def decode(data: bytes, location: Location) -> Manifest:
         _check(math.isfinite(fields["time"]))
         files = {label: _file(entry, location) for label, entry in fields["files"].items()}
         # Otherwise a writer would take the checkpoint's own files for litter.
-        _check(all(f.name == names.tensor_file(k, fields["save_id"]) for k, f in files.items()))
+        own = ((label, file) for label, file in files.items() if not file.is_attached)
+        _check(all(file.name == names.tensor_file(k, fields["save_id"]) for k, file in own))
         steady = [label for label, file in files.items() if file.sharing]
         _check(
             all(fields["world_size"] and label.rpartition(".")[2].isdecimal() for label in steady)
@@ -325,7 +380,7 @@ def decode(data: bytes, location: Location) -> Manifest:
         for name, by_rank in fields.get("notes", {}).items():
             pairs = zip(fields["parts"][name], by_rank, strict=True)
             fields["parts"][name] = [notes.attach(*pair) for pair in pairs]
-        return Manifest(
+        manifest = Manifest(
             location=location,
             save_id=fields["save_id"],
             step=_count(fields["step"]),
@@ -339,7 +394,14 @@ def decode(data: bytes, location: Location) -> Manifest:
             _layouts=fields["layouts"],
             _copies=fields.get("copies", []),
             dropped=list(map(str, fields.get("dropped", []))),
+            items=list(map(_relative_path, fields.get("items", ()))),
+            is_hosted=fields.get("hosted") is True,
         )
+        for label, file in files.items():
+            if file.is_attached:
+                _check(any(f"{file.name}/".startswith(f"{item}/") for item in manifest.items))
+                files[label] = file._replace(places=manifest.places_of(_relative_path(file.name)))
+        return manifest
     except RecursionError:
         raise _damaged(location, f"it nests deeper than {MAX_NESTING} levels") from None
     except MALFORMED:
@@ -354,13 +416,21 @@ def _file(entry: Any, location: Location) -> File:
     if "sharing" in entry:
         sharing = Sharing(*(entry["sharing"][name] for name in Sharing._fields))
         _check(list(map(type, sharing)) == [str, str, str, int])
-    file = File._make((*_required_of_file(entry), sharing, _count(entry.get("non_finite", 0))))
-    if not _FILE_NAME.fullmatch(file.name):
+    file = File._make((*_required_of_file(entry), sharing, _count(entry.get("non_finite", 0)), ()))
+    _check(_count(file.header_size) <= min(_count(file.size), MAX_HEADER_BYTES))
+    if file.is_attached:
+        _check(not sharing and type(file.header_checksum) is str)
+    elif not _FILE_NAME.fullmatch(file.name):
         raise _damaged(location, f"{file.name!r:.200} isn't a tensor file in its own folder")
-    _check(8 < _count(file.header_size) <= min(_count(file.size), MAX_HEADER_BYTES))
+    _check(file.header_size not in range(1, 9))
     _check(0 < _count(file.chunk_size) <= MAX_CHUNK_BYTES and file.chunk_size % ALIGNMENT == 0)
     _check(type(file.checksums) is list and len(file.checksums) == -(-file.size // file.chunk_size))
     return file
+
+
+def _relative_path(path: str) -> str:
+    _check(names.is_item_name(path))
+    return path
 
 
 def _check_grid(pieces: list[Piece], shape: Shape) -> None:

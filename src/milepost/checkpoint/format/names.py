@@ -11,10 +11,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from milepost.errors import require
+from milepost.storage import Location
 
 MANIFEST = "manifest.json"
 STORE = ".milepost"
 """The folder of the writer's lock and status, and of the followers' registrations."""
+HOSTED = "hosted"
+"""A file in the `STORE`, which says that the checkpoints' folders lie there too."""
+ATTACHED_PART = "+attached"
+"""Stands in the label of an attached file that isn't one part's alone."""
 
 DAMAGED_PREFIX = "damaged-"
 SAVE_ID = re.compile(r"[0-9a-f]{16}")
@@ -22,6 +27,7 @@ SAVE_ID = re.compile(r"[0-9a-f]{16}")
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _FOLDER = re.compile(r"ckpt-([0-9]{8}|[1-9][0-9]{8,18})")
 _TENSORS = re.compile(rf".+\.({SAVE_ID.pattern})\.[0-9]+\.safetensors")
+_HOME = re.compile(rf"attached\.({SAVE_ID.pattern})")
 _NOTE = re.compile(rf"(unfinished|lease|scores|done)\.({SAVE_ID.pattern})(?:\.(.+))?\.json")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -31,7 +37,7 @@ class Member(NamedTuple):
 
     name: str
     kind: str
-    """"tensors", or one of the kinds of `note_file`."""
+    """It is "tensors", "attached" for the home of other tools' files, or a `note_file`'s kind."""
     save_id: str
     owner: str
     """The follower, or the lease's token."""
@@ -40,6 +46,38 @@ class Member(NamedTuple):
 def new_id() -> str:
     """Returns a random id, as for a save. It draws from no generator that the training uses."""
     return os.urandom(8).hex()
+
+
+def store_of(root: Location) -> Location:
+    """Returns the `STORE` of a directory of checkpoints, which may be that directory itself."""
+    return root if root.name == STORE else root / STORE
+
+
+def shelf_of(directory: Location) -> Location:
+    """Returns where a directory's checkpoints lie: in its `STORE`, if it is a host's."""
+    return directory / STORE if (directory / STORE / HOSTED).exists() else directory
+
+
+def above_shelf(root: Location) -> Location:
+    """Undoes `shelf_of`."""
+    return root.parent if root.name == STORE else root
+
+
+def home_name(save_id: str) -> str:
+    """Returns the name of the folder in which a save's attached files are written."""
+    return f"attached.{save_id}"
+
+
+def is_item_name(path: str) -> bool:
+    """Whether this can be attached. A writer moves and deletes it, so it must stay in its place."""
+    parts = path.split("/")
+    is_ours = parts[0] in (STORE, MANIFEST) or step_of(parts[0]) is not None
+    return not (is_ours or "\0" in path or {"", ".", ".."}.intersection(parts))
+
+
+def is_home(name: str) -> bool:
+    """Whether `home_name` gives such a name."""
+    return bool(_HOME.fullmatch(name))
 
 
 def folder_name(step: int) -> str:
@@ -118,6 +156,8 @@ def members(names: Iterable[str]) -> list[Member]:
             found.append(Member(name, "tensors", match[1], ""))
         elif match := _NOTE.fullmatch(name):
             found.append(Member(name, match[1], match[2], match[3] or ""))
+        elif match := _HOME.fullmatch(name):
+            found.append(Member(name, "attached", match[1], ""))
     return found
 
 

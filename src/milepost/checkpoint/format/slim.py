@@ -27,14 +27,16 @@ def optimizer_parts(manifest: Manifest) -> list[str]:
 
 
 def without_parts(data: bytes, parts: Collection[str]) -> bytes | None:
-    """Returns a sealed manifest without these parts, or None if another refers to their tensors."""
+    """Returns a sealed manifest without these parts, or None if others need their files."""
     fields = unseal(data)
     escaped = set(map(names.escape, parts))
     labels = {label for label in fields["files"] if names.part_of(label) in escaped}
     ids = {name for name in fields["tensors"] if names.part_of_tensor(name) in escaped}
+    # Lightning has the weights and the optimizers in one file.
+    is_mixed = any(e[0] not in labels for i in ids for e in fields["tensors"][i].get("extents", ()))
     for key, gone in (("parts", parts), ("notes", parts), ("files", labels), ("tensors", ids)):
         fields[key] = {name: item for name, item in fields.get(key, {}).items() if name not in gone}
-    if _mentions(fields["parts"], ids):
+    if is_mixed or _mentions(fields["parts"], ids):
         return None
     # Tensors refer to these lists by position, so an unused entry is emptied and not removed.
     for key in fields.keys() & {"layouts", "copies"}:

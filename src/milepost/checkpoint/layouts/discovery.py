@@ -15,8 +15,9 @@ from milepost.checkpoint.layouts.foreign import (
     ForeignLayout,
     HuggingFaceLayout,
     TorchSaveLayout,
+    step_in_name,
 )
-from milepost.checkpoint.layouts.native import MilepostLayout, find_manifest
+from milepost.checkpoint.layouts.native import MilepostLayout, find_manifest, find_owner
 from milepost.checkpoint.layouts.protocol import CheckpointLayout
 from milepost.errors import UsageError
 from milepost.log import Logger
@@ -52,6 +53,8 @@ def open_layout(location: Location) -> CheckpointLayout | None:
     """
     if found := find_manifest(location):
         return MilepostLayout(location, found)
+    if owner := find_owner(location, step_in_name(location)):
+        return MilepostLayout(owner.location.parent, owner)
     layout = foreign_layout_of(location, location.names())
     return layout(location) if layout else None
 

@@ -109,7 +109,7 @@ class ForeignLayout(CheckpointLayout):
     def _note(self, follower: str, root: Location) -> Location:
         """The note lies outside the checkpoint, which its trainer deletes whole."""
         name = f"{self._manifest.step:08d}.{self.save_id}.json"
-        return root / names.STORE / "scores" / follower / name
+        return names.store_of(root) / "scores" / follower / name
 
 
 class DCPLayout(ForeignLayout):

@@ -11,10 +11,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
+from milepost.checkpoint.format import attached, names
 from milepost.checkpoint.format import manifest as manifests
-from milepost.checkpoint.format import names
 from milepost.checkpoint.format.chunks import Files
 from milepost.checkpoint.format.manifest import MALFORMED, Manifest
 from milepost.checkpoint.layouts.protocol import CheckpointLayout
@@ -23,6 +23,8 @@ from milepost.storage import Location
 
 PLAIN_MARK = b"{}\n"
 """The mark of a follower that has finished with a checkpoint, and has recorded no scores."""
+_DEEPEST_ITEM = 3
+"""Lightning makes a folder for each slash in a file's name, as for a metric such as `val/loss`."""
 
 
 class MilepostLayout(CheckpointLayout):
@@ -114,7 +116,8 @@ def find_manifest(folder: Location) -> Manifest | DamagedError | None:
     """Reads a folder's manifest.
 
     Damage is returned and not raised, since a damaged checkpoint is still listed. The result is
-    None where no save has been published in the folder, or where its deletion has begun.
+    None where no save has been published in the folder, where its deletion has begun, or where
+    a user has deleted the host's checkpoint that it stood for.
     """
     orphans: list[str] = []
     # A save or a deletion may be under way, so a manifest counts as lost only if a second listing
@@ -134,7 +137,31 @@ def find_manifest(folder: Location) -> Manifest | DamagedError | None:
         else:
             if names.step_of(folder.name) not in (None, manifest.step):
                 return manifest.damaged(f"it is of step {manifest.step}, unlike its folder's name")
-            return manifest
+            return attached.without_lost_items(manifest)
+
+
+def find_owner(item: Location, step: int | None) -> Manifest | None:
+    """Returns the manifest of the checkpoint that has this file or folder attached, if any has.
+
+    `step` is the one to try first.
+    """
+    base = item
+    for _ in range(_DEEPEST_ITEM):
+        base = base.parent
+        if names.is_home(base.name):
+            folders = [base.parent]
+        elif (base / names.STORE).exists():
+            steps = names.steps_in((shelf := names.shelf_of(base)).names())
+            steps.sort(key=lambda other: (other != step, -other))
+            folders = [shelf / names.folder_name(other) for other in steps]
+        else:
+            continue
+        name = str(item.path).removeprefix(f"{base.path}/")
+        for found in map(find_manifest, folders):
+            is_listed = isinstance(found, Manifest) and name in found.items
+            if is_listed and attached.place_of(cast(Manifest, found), name).path == item.path:
+                return cast(Manifest, found)
+    return None
 
 
 def _unexplained_tensors(listing: list[str]) -> list[str]:

@@ -60,6 +60,11 @@ class ModuleRestore:
             WeightReceiver(self._variant.model) if self._variant else self._refitted(module, node)
         )
         self._saved, base = self._saved_entries(node), frozenset[str]()
+        if count := (self._tree.note(node, "module") or {}).get("omitted"):
+            absent = frozenset(wrappers.plain_keys(module, module.state_dict())) - {*self._saved}
+            if len(absent) == count:
+                inner = (key for key in receiver.live if key.rpartition(".")[0] in absent)
+                base = absent.union(inner)
         if self._tree.origin:
             entries, base = translation.translate(self._tree, self._saved, receiver)
             self._saved = translation.as_native_entries(self._tree, entries, receiver)

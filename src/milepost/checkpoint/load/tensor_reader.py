@@ -200,6 +200,8 @@ class TensorReader:
 
     def _locate(self, stored: StoredTensor, piece: Piece) -> tuple[int, Shape | None]:
         """Where a piece starts in its file, and its strides there unless it is dense."""
+        if piece.start is not None:
+            return piece.start, piece.strides
         return self._files.find(piece.file, stored.key, stored.dtype, piece.shape), None
 
     def _chunk_size(self, label: str) -> int:

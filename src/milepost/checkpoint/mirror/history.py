@@ -210,7 +210,7 @@ class History:
 
 def history_file(root: Location) -> Location:
     """Returns the file that has a directory's turns."""
-    return root / names.STORE / "history.json"
+    return names.store_of(root) / "history.json"
 
 
 def read_turns(root: Location) -> list[Turn]:
@@ -232,7 +232,7 @@ def write_turns(root: Location, turns: Sequence[Turn]) -> None:
 
 def home_file(root: Location) -> Location:
     """Returns the file that has a directory's home record."""
-    return root / names.STORE / "home.json"
+    return names.store_of(root) / "home.json"
 
 
 def read_home(root: Location) -> Home | None:

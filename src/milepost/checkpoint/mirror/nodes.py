@@ -19,8 +19,9 @@ from milepost.checkpoint.directory.recovery import patience
 from milepost.checkpoint.directory.repair import repair_file, shared_files
 from milepost.checkpoint.directory.view import DirectoryView
 from milepost.checkpoint.format import chunks, names
-from milepost.checkpoint.format.manifest import File, checksum
+from milepost.checkpoint.format.manifest import File, Manifest, checksum
 from milepost.checkpoint.format.tensor_file import aligned
+from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.save.dedup import REMEMBERED_SAVES
 from milepost.errors import SaveError, first_few, require
 from milepost.log import Logger
@@ -76,6 +77,11 @@ class Nodes:
             self.reading_root = self._folder_of(leader) / "resumed"
         self._is_leader = leader == ranks.rank
         self._leaders = sorted({rank for rank in ranks.exchange(leader) if rank is not None})
+
+    @property
+    def share_a_disk(self) -> bool:
+        """Whether all ranks see rank 0's directory, on a disk."""
+        return not self._apart and isinstance(self._root.path, Path)
 
     def require_shared_directory(self, ranks: Ranks) -> None:
         """Raises UsageError if a rank can't see rank 0's directory, even after a wait.
@@ -162,7 +168,7 @@ class Nodes:
             if ranks.rank in chain:
                 place = chain.index(ranks.rank)
                 source, target = [None, *chain][place], [*chain, None][place + 1]
-                with _Relay(ranks, folder) as relay:
+                with _Relay(ranks, folder, _attached_in(folder)) as relay:
                     for name, size in sizes.items():
                         relay.move(name, size, source, target)
 
@@ -177,7 +183,7 @@ class Nodes:
             _remove_tree(own)
 
     def _folder_of(self, rank: int) -> Location:
-        return self._root / names.STORE / f"{_PREFIX}{self._opening}.{rank}"
+        return names.store_of(self._root) / f"{_PREFIX}{self._opening}.{rank}"
 
     def _make_own_folder(self, rank: int) -> None:
         own = self._own = self._folder_of(rank)
@@ -227,11 +233,13 @@ class _Relay:
     """Moves files from rank to rank.
 
     A disk's failure is raised only at the end of the `with` block, since the other side waits for
-    every chunk.
+    every chunk. `elsewhere` has the files that don't lie in `folder`, by their names there.
     """
 
-    def __init__(self, ranks: Ranks, folder: Location) -> None:
-        self._ranks, self._folder = ranks, folder
+    def __init__(
+        self, ranks: Ranks, folder: Location, elsewhere: Mapping[str, Location] | None = None
+    ) -> None:
+        self._ranks, self._folder, self._elsewhere = ranks, folder, elsewhere or {}
         self._scratch = chunks.Scratch()
         self._failure: OSError | None = None
 
@@ -253,10 +261,12 @@ class _Relay:
         checksums: Sequence[str] = (),
     ) -> None:
         """Reads the file, or else writes what `source` sends. Then sends it on to any `target`."""
-        file, step = self._folder / name, self._folder.chunk_size(size)
+        file, step = self._elsewhere.get(name, self._folder / name), self._folder.chunk_size(size)
         with ExitStack() as stack, self._scratch.lent(min(size, step)) as memory:
             reader = writer = None
             with self._deferring():
+                if source is not None and "/" in name:
+                    file.parent.make_folder()
                 if source is None:
                     reader = stack.enter_context(closing(file.open_reader()))
                 elif size:
@@ -296,10 +306,19 @@ def _sizes_in(folder: Location) -> dict[str, int]:
     """The sizes of the files that say whether a save is in this folder, and what it holds."""
     listing, sizes = folder.names(), {}
     wanted = [m.name for m in names.members(listing) if m.kind in ("tensors", "unfinished")]
-    for name in [*wanted, names.MANIFEST]:
-        with suppress(FileNotFoundError), closing((folder / name).open_reader()) as reader:
+    files = _attached_in(folder) | {name: folder / name for name in (*wanted, names.MANIFEST)}
+    for name, file in files.items():
+        with suppress(FileNotFoundError), closing(file.open_reader()) as reader:
             sizes[name] = reader.size
     return sizes
+
+
+def _attached_in(folder: Location) -> dict[str, Location]:
+    """Where a checkpoint's attached files lie, by their paths at home."""
+    if not isinstance(found := find_manifest(folder), Manifest):
+        return {}
+    files = (file for file in found.files.values() if file.is_attached)
+    return {f"{found.home.name}/{file.name}": chunks.locate_file(folder, file) for file in files}
 
 
 def _remove_tree(folder: Location) -> None:

@@ -8,6 +8,7 @@ import errno
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoint_at, newest_first
@@ -17,7 +18,7 @@ from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.directory.repair import StoredFile, repair, repair_file, shared_files
 from milepost.checkpoint.directory.writer_status import WriterState
-from milepost.checkpoint.format import chunks, names
+from milepost.checkpoint.format import attached, chunks, names
 from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.format.manifest import File, Manifest, Sharing
 from milepost.checkpoint.layouts.native import find_manifest
@@ -86,15 +87,23 @@ class Receiver:
         for name, data in notes.items():
             (folder / name).write(data)
         fields = manifests.unseal(original)
-        for label, file in files.items():  # Which files are shared differs from place to place.
-            fields["files"][label] |= file.entry()
+        # Which files are shared differs from place to place, and a user may have deleted an item.
+        entries = fields["files"]
+        fields["files"] = {k: v | files[k].entry() for k, v in entries.items() if k in files}
+        fields |= {"items": manifest.items} if "items" in fields else {}
         data = manifests.seal(fields)
         folder.sync()
         self._owner.check_lock()
         self._check_wanted()
+        if manifest.items and isinstance(replaced := find_manifest(folder), Manifest):
+            attached.move_all_home(replaced)
         (folder / names.MANIFEST).write(data)
+        copy = manifests.decode(data, folder / names.MANIFEST)
+        # In a bucket a move is a second copy, which isn't worth it for a host's large files.
+        if isinstance(folder.path, Path) or not copy.is_hosted:
+            self._owner.move_out(copy, copy.items)
         mark.remove()
-        return Checkpoint.of(folder, manifests.decode(data, folder / names.MANIFEST))
+        return Checkpoint.of(folder, copy)
 
     def _open_folder(self, folder: Location, mark: Location, manifest: Manifest) -> dict[str, File]:
         """Returns the files that are there already, where a slim copy is being made whole."""
@@ -106,6 +115,7 @@ class Receiver:
         same = found if isinstance(found, Manifest) and found.save_id == manifest.save_id else None
         if same and same.dropped and not manifest.dropped:
             held = dict(same.files)
+            attached.move_all_home(same)
         elif same or isinstance(found, DamagedError):  # Only a damaged copy is copied again.
             set_aside(folder)
             self._owner.forget(manifest.step)
@@ -113,7 +123,7 @@ class Receiver:
         mark.touch()
         folder.sync()
         coming = {file.name for label, file in manifest.files.items() if label not in held}
-        for name in coming.intersection(folder.names()):
+        for name in coming.intersection(folder.names()) - set(manifest.items):
             (folder / name).remove()
         return held
 
@@ -135,10 +145,16 @@ class Receiver:
         def copy(label: str) -> None:
             file, sharing = manifest.files[label], None
             original, target = StoredFile(source.location, file), folder / file.name
+            if file.is_attached:
+                target = folder / names.home_name(manifest.save_id) / file.name
+                target.parent.make_folder()
+                target.remove()
             for earlier in offered.get(file.sharing.content, ()) if file.sharing else ():
                 sharing = sharing or self._share(earlier, original, target, must_check)
             if not sharing:
                 self._send(original, target)
+            if file.is_attached:
+                target.parent.sync()
             if file.sharing and not sharing:
                 sharing = Sharing(file.sharing.content, manifest.save_id, target.revision(), 0)
                 self._trusted.add(_identity(sharing))
@@ -195,6 +211,9 @@ class Receiver:
 
     def _send(self, original: StoredFile, target: Location) -> None:
         """Copies a file, and checks each chunk against its checksum on the way."""
+        if not original.file.size:
+            target.touch()
+            return
         original.copy_to(target, partial(self._in_parallel, source=original.folder))
         with closing(target.open_reader()) as written:
             if written.size != original.file.size:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Capture:
         earlier: The last capture's `cached`, which makes this one faster. None caches no tensors.
         diverged: The ids of tensors that should be replicas, but were found to differ between
             ranks. Each rank saves these as its own.
+        omitted: By a module's id, the keys that are left out of it, as an adapter's base is.
 
     Attributes:
         trees: Each part as JSON, in which an id stands for each tensor.
@@ -73,6 +74,7 @@ class Capture:
         may_defer: Callable[[torch.optim.Optimizer], bool] = lambda _: True,
         earlier: CacheEntries | None = None,
         diverged: frozenset[str] = frozenset(),
+        omitted: Mapping[int, Collection[str]] | None = None,
     ) -> None:
         parts.check_state(state)
         self._found = found = FoundTensors()
@@ -95,6 +97,7 @@ class Capture:
             self._trained = set(_addresses(learning)).difference(_addresses(_parameters(others)))
         self._world_size, self._diverged = world_size, diverged
         self._own_suffix = f"@{rank}" if world_size > 1 else ""
+        self._omitted = omitted or {}
         self._alive: list[Any] = []
         self._role: Role = "own"
         """Who writes the tensors that are being encoded now."""
@@ -260,6 +263,7 @@ class Capture:
 
     def _module(self, module: nn.Module, path: str) -> Node:
         state = module.state_dict()
+        omitted = [state.pop(key) for key in self._omitted.get(id(module), ())]
         module = module.model if isinstance(module, ModelVariant) else module
         prefix = f"{path}." if path else ""
         role = self._role
@@ -291,6 +295,8 @@ class Capture:
             note["buffers"] = changed
         if self._is_per_rank:
             note["per_rank"] = True
+        if omitted:
+            note["omitted"] = len(omitted)
         return Noted(note, {"dict": entries})
 
     def _is_trained(self, value: Any) -> bool:
@@ -419,6 +425,15 @@ class Capture:
     def _refuse(self, path: str, reason: str) -> UsageError:
         where = f"{self._name}.{path}" if path else self._name
         return UsageError(f"{where:.300} can't be saved: {reason}.")
+
+
+def can_be_stored(value: Any) -> bool:
+    """Whether a checkpoint can hold this value, which it can't for one that needs a pickle."""
+    try:
+        Capture({"part": [value]}, "none")
+    except UsageError:
+        return False
+    return True
 
 
 def _buffers_in(module: nn.Module, state: Mapping[str, Any]) -> set[str]:

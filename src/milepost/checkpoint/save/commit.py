@@ -27,14 +27,15 @@ from milepost.checkpoint.directory.keep_rules import Donors
 from milepost.checkpoint.directory.owner import DirectoryOwner
 from milepost.checkpoint.directory.removal import set_aside
 from milepost.checkpoint.directory.repair import StoredFile
+from milepost.checkpoint.format import attached, names, notes
 from milepost.checkpoint.format import manifest as manifests
-from milepost.checkpoint.format import names, notes
 from milepost.checkpoint.format.manifest import File, Node, checksum
 from milepost.checkpoint.format.slim import is_dispensable
 from milepost.checkpoint.layouts.native import find_manifest
 from milepost.checkpoint.save import pipeline_merge
+from milepost.checkpoint.save.attachments import Attachments
 from milepost.checkpoint.save.dedup import Deduplicator, SteadyFiles
-from milepost.checkpoint.save.non_finite import count_non_finite
+from milepost.checkpoint.save.non_finite import count_in_segments
 from milepost.checkpoint.save.plan import FileLayout, SavePlan
 from milepost.checkpoint.save.snapshot import Snapshot
 from milepost.errors import DamagedError, LockedError, MilepostError, OvertakenError, SaveError
@@ -69,6 +70,9 @@ class Save:
     """With several ranks, whether the save may end in an OvertakenError. They agree on this."""
     samples: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """By slot, a hash of a few of the bytes that were written to a file of changing tensors."""
+    attachments: Attachments | None = None
+    attached_tensors: dict[str, Any] = field(default_factory=dict)
+    """The manifest's entries for the tensors that lie in those, and so aren't in the plan."""
 
     @property
     def new_bytes(self) -> int:
@@ -116,13 +120,16 @@ def commit(
     All ranks call it together, and only rank 0 has an `owner`. A failure leaves the folder marked
     as unfinished, for the owner to clear.
     """
-    folder = root / names.folder_name(save.step)
+    folder, attachments = root / names.folder_name(save.step), save.attachments
     digests = {name: _digest(tree) if ranks.size > 1 else "" for name, tree in save.trees.items()}
 
     def begin() -> SaveAgreement:
         assert owner is not None
         owner.check_lock()
-        save_id, donors = _open_folder(folder), Donors([], None)
+        save_id = attachments.save_id if attachments else names.new_id()
+        if not (attachments and attachments.is_begun):
+            open_folder(folder, save_id)
+        donors = Donors([], None)
         if may_share:
             donors = owner.donors_for(save.step, manifests.decode_scores(save.scores))
         return SaveAgreement(save_id, save.step, save.plan.fingerprint, digests, donors)
@@ -134,6 +141,8 @@ def commit(
         finish = partial(finish_steady, files, save.steady.mistaken())
         for_each(save.steady.files, finish, folder.parallelism)
         save.snapshot.confirm()
+        if attachments:
+            attachments.wait()
         return {layout.label: files[layout.label] for layout in save.plan.files}
 
     def finish_steady(files: dict[str, File], mistaken: set[str], layout: FileLayout) -> None:
@@ -168,12 +177,21 @@ def commit(
 
     def publish() -> bytes:
         fields = {"save_id": agreement.save_id, "step": save.step, "time": save.time}
-        data = manifests.encode(fields | {"scores": save.scores} | describe(save.plan, reports))
-        folder.sync()  # The files' names must be durable before a manifest refers to them.
+        fields |= {"scores": save.scores} | describe(save.plan, reports)
         assert owner is not None
+        replaced = owner.manifest_with_items(save.step)
+        if attachments:
+            attachments.seal(fields, save.attached_tensors, replaced)
+        data = manifests.encode(fields)
+        folder.sync()  # The files' names must be durable before a manifest refers to them.
         owner.before_publishing()
         owner.check_lock()
+        if replaced:
+            for item in set(replaced.items).difference(attachments.kept if attachments else ()):
+                attached.move_home(replaced, item)
         (folder / names.MANIFEST).write(data)
+        if attachments:
+            owner.move_out(manifests.decode(data, folder / names.MANIFEST), attachments.to_move_out)
         (folder / names.note_file("unfinished", agreement.save_id)).remove()
         return data
 
@@ -208,18 +226,16 @@ def describe(plan: SavePlan, reports: Sequence[RankReport]) -> dict[str, Any]:
     } | ({"copies": plan.copies} if plan.copies else {})
 
 
-def _open_folder(folder: Location) -> str:
-    """Makes the step's folder, marks a new save in it as unfinished, and returns that save's id."""
+def open_folder(folder: Location, save_id: str) -> None:
+    """Makes the step's folder, and marks a new save in it as unfinished."""
     if folder.is_link():  # Writing through it would replace another directory's checkpoint.
         folder.remove()
     elif isinstance(find_manifest(folder), DamagedError):
         set_aside(folder)
-    save_id = names.new_id()
     folder.make_folder()
     (folder / names.note_file("unfinished", save_id)).touch()
     # Without a durable mark, a power loss could leave files that seem to have lost their manifest.
     folder.sync()
-    return save_id
 
 
 def _check_agreement(save: Save, agreement: SaveAgreement, rank: int) -> None:
@@ -259,7 +275,9 @@ def _write_files(folder: Location, save_id: str, save: Save) -> dict[str, File]:
                     for slot, _, length, offset in segments
                 )
             if names.part_of(layout.label) not in optimizers:
-                non_finite.append((layout.label, count_non_finite(data, segments, save.plan)))
+                non_finite.append(
+                    (layout.label, count_in_segments(data, segments, save.plan.dtype_of))
+                )
             writers[layout.label].write(start, data)
 
     with ExitStack() as stack:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
+from milepost.checkpoint.save.staging import AT_LEISURE
 from milepost.device import accelerator
 from milepost.device.cuda import CopyStream
 from milepost.tensors import private, raw
@@ -99,3 +100,16 @@ def clones_in(block: torch.Tensor, tensors: Sequence[torch.Tensor]) -> list[torc
 
 def _padded(tensor: torch.Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+
+
+def clones_by_urgency(
+    tensors: list[torch.Tensor], streams: list[CopyStream | None], urgency: list[int]
+) -> dict[int, torch.Tensor]:
+    """Clones tensors into the GPUs' spare memory, the most urgent first. Returns them by slot."""
+    pressing = [
+        n for n in sorted(range(len(tensors)), key=urgency.__getitem__) if urgency[n] != AT_LEISURE
+    ]
+    clones: dict[int, torch.Tensor] = {}
+    for stream in CopyStreams.distinct(streams):
+        clones |= clones_that_fit(stream, {n: tensors[n] for n in pressing if streams[n] is stream})
+    return clones

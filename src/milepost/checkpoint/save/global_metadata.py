@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +43,20 @@ class GlobalCapture(NamedTuple):
     """
     is_on_gpus: bool = False
     """Whether any of several ranks has a tensor on one."""
+
+    def without(self, ids: Container[str]) -> GlobalCapture:
+        """Returns it without the tensors of these ids, which its trees still name."""
+        kept = [index for index, spec in enumerate(self.specs) if spec.id not in ids]
+
+        def pick(values: Sequence[Any]) -> list[Any]:
+            return [values[index] for index in kept]
+
+        return self._replace(
+            specs=pick(self.specs),
+            sources=pick(self.sources),
+            deferred=pick(self.deferred),
+            get_hints=lambda: pick(self.get_hints()),
+        )
 
 
 class _StageForm(NamedTuple):

@@ -5,11 +5,10 @@ with the training's, and reads the numbers as integers, since NumPy has no bfloa
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from milepost.checkpoint.save.plan import SavePlan
 from milepost.checkpoint.save.staging import Segment
 
 _FORMATS = {
@@ -21,17 +20,26 @@ _FORMATS = {
 """Each type's size, and the bits of its exponent, which are all set unless a number is finite."""
 
 
-def count_non_finite(data: memoryview, segments: Iterable[Segment], plan: SavePlan) -> int:
-    """Returns how many numbers in these segments of a chunk's `data` aren't finite."""
+def count_in_segments(
+    data: memoryview, segments: Iterable[Segment], dtype_of: Callable[[int], str]
+) -> int:
+    """Counts in these segments of a chunk, which have no gaps. `dtype_of` gives a slot's dtype."""
     count = 0
-    for dtype, group in itertools.groupby(segments, lambda s: plan.specs[plan.order[s.slot]].dtype):
-        if dtype not in _FORMATS:
-            continue
-        run, (size, exponent) = list(group), _FORMATS[dtype]  # A file has no gaps.
-        bits = np.frombuffer(data[run[0].offset : run[-1].offset + run[-1].size], f"u{size}")
-        # Two maxima, for the positive and the negative numbers, need no temporary array.
-        largest, lowest = bits.view(f"i{size}").max(initial=0), bits.max(initial=0)
-        if int(largest) >= exponent or int(lowest) >= exponent | 1 << 8 * size - 1:
-            mask = bits.dtype.type(exponent)
-            count += int(np.count_nonzero(bits & mask == mask))
+    for dtype, group in itertools.groupby(segments, lambda segment: dtype_of(segment.slot)):
+        run = list(group)
+        count += count_non_finite(data[run[0].offset : run[-1].offset + run[-1].size], dtype)
     return count
+
+
+def count_non_finite(data: memoryview, dtype: str) -> int:
+    """Returns how many of the numbers in `data` aren't finite."""
+    if dtype not in _FORMATS:
+        return 0
+    size, exponent = _FORMATS[dtype]
+    bits = np.frombuffer(data, f"u{size}")
+    # Two maxima, for the positive and the negative numbers, need no temporary array.
+    largest, lowest = bits.view(f"i{size}").max(initial=0), bits.max(initial=0)
+    if int(largest) < exponent and int(lowest) < exponent | 1 << 8 * size - 1:
+        return 0
+    mask = bits.dtype.type(exponent)
+    return int(np.count_nonzero(bits & mask == mask))

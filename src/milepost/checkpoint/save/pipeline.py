@@ -7,7 +7,7 @@ stages, which the package's docstring lists. A steady run reuses its plan, sched
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,11 @@ from milepost.checkpoint.format import names
 from milepost.checkpoint.format.manifest import encode_scores
 from milepost.checkpoint.policy import Overlap
 from milepost.checkpoint.save import staging
+from milepost.checkpoint.save.attachments import Attachments
 from milepost.checkpoint.save.capture import Capture
 from milepost.checkpoint.save.commit import Gather, Save, commit
 from milepost.checkpoint.save.dedup import Deduplicator
-from milepost.checkpoint.save.device_copies import CopyStreams, clones_that_fit
+from milepost.checkpoint.save.device_copies import CopyStreams, clones_by_urgency
 from milepost.checkpoint.save.global_metadata import GlobalCapture, GlobalMetadata
 from milepost.checkpoint.save.grouping import Grouping
 from milepost.checkpoint.save.plan import SavePlan, TensorSpec
@@ -35,7 +36,6 @@ from milepost.checkpoint.save.staging import (
     StagingBuffer,
 )
 from milepost.device import accelerator
-from milepost.device.cuda import CopyStream
 from milepost.errors import SaveError
 from milepost.log import Logger
 from milepost.runtime.distributed import Ranks
@@ -58,6 +58,9 @@ class SaveRequest(NamedTuple):
     """Says whether an optimizer's next step is sure to wait for a deferred copy."""
     may_assume: bool
     """Whether the writer may be left to check a GPU's fingerprints, at the risk of this save."""
+    attachments: Attachments | None = None
+    whole_part: str | None = None
+    """A part whose replicated tensors mustn't be divided among the ranks' files."""
 
 
 class _ScheduleKey(NamedTuple):
@@ -84,6 +87,7 @@ class SavePipeline:
         self._deduplicator = Deduplicator(root, rank)
         self._streams = CopyStreams()
         self._plan: SavePlan | None = None
+        self._whole_part: str | None = None
         self._scheduled: tuple[_ScheduleKey, CopySchedule] | None = None
         self._saved_specs: Sequence[TensorSpec] | None = None
         self._saved_step: int | None = None
@@ -123,10 +127,17 @@ class SavePipeline:
         The caller starts `finish` within the snapshot's `holding`, and leaves the state as it is
         until that block has ended.
         """
+        attachments, entries = request.attachments, {}
+        omitted = attachments.omitted if attachments else {}
         capture = self._capture(
-            request.state, request.overlap, request.may_defer, ranks, request.may_assume
+            request.state, request.overlap, request.may_defer, ranks, request.may_assume, omitted
         )
-        take = functools.partial(self._take_snapshot, request, capture)
+        self._whole_part = request.whole_part
+        if attachments and attachments.is_begun:
+            entries = ranks.on_rank_zero(lambda: attachments.find(capture.specs, capture.sources))
+            capture = capture.without(entries)
+            attachments.let_go()
+        take = functools.partial(self._take_snapshot, request, capture, entries)
         save, agree = ranks.comparing(take, lambda save: save.plan.fingerprint)
         if agree:
             return save
@@ -148,7 +159,9 @@ class SavePipeline:
         self.buffer.release_if_scarce()
         return checkpoint
 
-    def _take_snapshot(self, request: SaveRequest, capture: GlobalCapture) -> Save:
+    def _take_snapshot(
+        self, request: SaveRequest, capture: GlobalCapture, entries: dict[str, Any]
+    ) -> Save:
         step, time, _, metrics, *_ = request
         scores = encode_scores(metrics)
         with gc_paused():
@@ -168,7 +181,9 @@ class SavePipeline:
             capture.is_on_gpus if request.overlap == "auto" else request.overlap != "none"
         )
         checks = capture.check_replicas, may_be_overtaken
-        return Save(step, time, scores, capture.trees, plan, steady, live, snapshot, *checks)
+        save = Save(step, time, scores, capture.trees, plan, steady, live, snapshot, *checks)
+        save.attachments, save.attached_tensors = request.attachments, entries
+        return save
 
     def _capture(
         self,
@@ -177,11 +192,12 @@ class SavePipeline:
         may_defer: Callable[[torch.optim.Optimizer], bool],
         ranks: Ranks,
         may_assume: bool = False,
+        omitted: Mapping[int, Collection[str]] | None = None,
     ) -> GlobalCapture:
         def capture_own(diverged: frozenset[str]) -> Capture:
             self._streams.drain()
             capture = Capture(
-                state, overlap, *self._rank_and_size, may_defer, self._cached, diverged
+                state, overlap, *self._rank_and_size, may_defer, self._cached, diverged, omitted
             )
             self._cached = capture.cached
             accelerator.finish_transfers(map(local_part, capture.sources))
@@ -195,8 +211,10 @@ class SavePipeline:
         self._grouping.follow(capture.specs, capture.get_hints)
         plan, specs, groups = self._plan, capture.specs, self._grouping.groups
         first_part = names.escape(next(iter(capture.trees)))
-        if not plan or (plan.specs, plan.first_part, plan.groups) != (specs, first_part, groups):
-            plan = self._plan = SavePlan(specs, first_part, *self._rank_and_size, groups)
+        whole = self._whole_part if self._rank_and_size[1] > 1 else None
+        form = specs, first_part, groups, whole
+        if not plan or (plan.specs, plan.first_part, plan.groups, plan.whole_part) != form:
+            plan = self._plan = SavePlan(specs, first_part, *self._rank_and_size, groups, whole)
         plan.specs = specs  # The next capture reuses these very objects, which compare faster.
         return plan
 
@@ -216,7 +234,7 @@ class SavePipeline:
                 level = AT_LEISURE if file.label in skipped else AT_ONCE
                 urgency[file.slots.start : file.slots.stop] = [level] * len(file.slots)
         if may_clone and any(streams):
-            for number, clone in _clones(tensors, streams, urgency).items():
+            for number, clone in clones_by_urgency(tensors, streams, urgency).items():
                 tensors[number], urgency[number] = clone, AT_LEISURE
         deferred = {n: plan.ids[n] for n, level in enumerate(urgency) if level == BEFORE_STEP}
         schedule = self._schedule_for(_ScheduleKey(plan, skipped, urgency))
@@ -252,16 +270,3 @@ def _local_pieces(whole: list[torch.Tensor], plan: SavePlan) -> list[torch.Tenso
             raise SaveError(f"{plan.specs[slot.tensor].id} isn't sharded as torch.chunk would.")
         pieces[number] = piece
     return pieces
-
-
-def _clones(
-    tensors: list[torch.Tensor], streams: list[CopyStream | None], urgency: list[int]
-) -> dict[int, torch.Tensor]:
-    """Clones tensors into the GPUs' spare memory, the most urgent first. Returns them by slot."""
-    pressing = [
-        n for n in sorted(range(len(tensors)), key=urgency.__getitem__) if urgency[n] != AT_LEISURE
-    ]
-    clones: dict[int, torch.Tensor] = {}
-    for stream in CopyStreams.distinct(streams):
-        clones |= clones_that_fit(stream, {n: tensors[n] for n in pressing if streams[n] is stream})
-    return clones

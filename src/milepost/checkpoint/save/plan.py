@@ -77,8 +77,9 @@ class SavePlan:
     """This rank's files and slots for a save, and the manifest's entries for the tensors.
 
     `groups` has a number for each spec, from `Grouping`, and a part has a file for each number on
-    each rank. `first_part` names the empty file that rank 0 writes if it has no tensor. A plan
-    holds no tensor, so it serves for as long as the specs and the groups stay the same.
+    each rank. `first_part` names the empty file that rank 0 writes if it has no tensor, and the
+    replicated tensors of `whole_part` each go into one file. A plan holds no tensor, so it serves
+    for as long as its arguments stay the same.
     """
 
     def __init__(
@@ -88,9 +89,10 @@ class SavePlan:
         rank: int = 0,
         world_size: int = 1,
         groups: Sequence[int] = (),
+        whole_part: str | None = None,
     ) -> None:
         self.specs = specs
-        self.first_part = first_part
+        self.first_part, self.whole_part = first_part, whole_part
         self.groups = list(groups) or [0] * len(specs)
         self.shared_entries: dict[str, dict[str, Any]] = {}
         """The manifest's entries for the ranks' common tensors, which are alike on all ranks."""
@@ -125,6 +127,10 @@ class SavePlan:
         shared = [self.shared_entries, self.layouts, self.copies] if world_size > 1 else []
         self.fingerprint = checksum(repr(shared).encode())
         """Equal on all ranks, if their plans fit together."""
+
+    def dtype_of(self, slot: int) -> str:
+        """Returns the dtype of a slot's tensor."""
+        return self.specs[self.order[slot]].dtype
 
     def _assign(self) -> None:
         # Each steady group is dealt out alone, so that its files stay as they are.
@@ -162,7 +168,8 @@ class SavePlan:
         loads = sorted((0, rank) for rank in by_rows.ranks)
         for size, index in sorted(replicated, reverse=True):
             shape = self.specs[index].shape
-            if size > total / writers / 4 and shape and shape[0] >= writers > 1:
+            is_large = size > total / writers / 4 and self.specs[index].part != self.whole_part
+            if is_large and shape and shape[0] >= writers > 1:
                 self._split(index, by_rows, from_whole=True)
             else:
                 load, rank = loads[0]

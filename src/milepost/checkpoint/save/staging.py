@@ -154,6 +154,8 @@ class StagingBuffer:
     def __init__(self, limit: int | None = None, world_size: int = 1) -> None:
         self.size = self.address = 0
         self._limit = limit
+        self.sibling: StagingBuffer | None = None
+        """Another ring that counts towards the same limit."""
         neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", _RANKS_ON_A_MACHINE))
         self._neighbours = min(world_size, neighbours)
         self._memory: mmap.mmap | None = None
@@ -165,7 +167,8 @@ class StagingBuffer:
 
         The memory that it has stays if its size is near enough. Otherwise its contents are lost.
         """
-        allowed = min(wanted, self._limit or wanted)
+        taken = self.sibling.size if self.sibling else 0
+        allowed = min(wanted, self._limit - taken if self._limit else wanted)
         size = allowed = max(least, allowed - allowed % ALIGNMENT, ALIGNMENT)
         if allowed <= self.size <= 4 * allowed:
             return self.size

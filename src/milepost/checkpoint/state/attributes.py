@@ -187,7 +187,9 @@ class _Holder:
         if self._is_users:
             return name not in self._inherited
         is_public = self._is_module and not name.startswith("_")
-        return is_public and not any(name in _names_in(base) for base in type(self.owner).__mro__)
+        return is_public and not any(
+            name in names_used_by(base) for base in type(self.owner).__mro__
+        )
 
     def _is_state(self, name: str, value: Any) -> bool:
         """False for a clock, a path, a large activation, a cache, and what can't be stored."""
@@ -215,12 +217,14 @@ def _inherited_names(cls: type) -> frozenset[str]:
     torch's own bases keep nothing under a name that a user would choose.
     """
     bases = (base for base in cls.__mro__ if not base.__module__.startswith("torch."))
-    return frozenset().union(*(_names_in(b) for b in bases if not is_users_module(b.__module__)))
+    return frozenset().union(
+        *(names_used_by(b) for b in bases if not is_users_module(b.__module__))
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(cls: type) -> frozenset[str]:
-    """The names of the attributes and globals that a class's own methods use, and their strings."""
+def names_used_by(cls: type) -> frozenset[str]:
+    """Returns the attributes and globals that a class's own methods use, and their strings."""
     methods = map(inspect.unwrap, filter(inspect.isfunction, vars(cls).values()))
     codes = (one.__code__ for one in methods if inspect.isfunction(one))
     used = (name for code in codes for name in (*code.co_names, *code.co_consts))

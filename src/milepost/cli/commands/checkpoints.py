@@ -32,7 +32,7 @@ def verify(options: argparse.Namespace) -> int:
             print(printable(str(error)))
         else:
             intact += 1
-            print(f"{checkpoint.location} is intact.")
+            print(f"{checkpoint.place} is intact.")
     print(f"{intact} intact, {failed} damaged.")
     return 1 if failed else 0
 
@@ -44,7 +44,7 @@ def diff(options: argparse.Namespace) -> int:
     first, second = (run[-1] for run in runs)
     differences = _compare(first, second)
     are_runs = not any(
-        run[-1].location.path in (place.path, place.parent.path)
+        run[-1].location.path in (place.path, place.parent.path) or store.is_attached_item(place)
         for run, place in zip(runs, map(locate, paths), strict=True)
     )
     if differences and are_runs and _print_parting(*runs):
@@ -105,7 +105,7 @@ def _print_verdict(
         rows = [[n, count(len(parts[n]), "value") if parts[n] else "none"] for n in names]
         print("", *table(["part", "differences"], rows), "", sep="\n")
         verdict = f"differ in {len(differences):,} of their values"
-    print(f"{first.location} and {second.location} {verdict}.")
+    print(f"{first.place} and {second.place} {verdict}.")
 
 
 def convert(options: argparse.Namespace) -> None:
@@ -128,7 +128,7 @@ def inspect(options: argparse.Namespace) -> None:
     """Prints a checkpoint's step and scores, and a table of each part's tensors and values."""
     checkpoint = store.resolve(locate(options.path), prefer_weights=False)
     step = f"step {checkpoint.step:,}, " if checkpoint.has_step else ""
-    print(one_line(f"{checkpoint.location}: {step}{size(checkpoint.nbytes)}", 1000))
+    print(one_line(f"{checkpoint.place}: {step}{size(checkpoint.nbytes)}", 1000))
     if not checkpoint.is_resumable:
         dropped = " and ".join(checkpoint.manifest.dropped)
         print(one_line(f"It is kept without its {dropped}, so it can be scored but not resumed."))

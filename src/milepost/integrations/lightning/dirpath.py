@@ -11,19 +11,21 @@ import pickletools
 import sys
 import zipfile
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
-from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from fsspec.core import url_to_fs
 
-import milepost as mp
-from milepost.checkpoint import TorchSaveLayout
+from milepost.checkpoint import DirectoryView, TorchSaveLayout, is_attached_item, store_of
 from milepost.integrations.common import is_remote
+from milepost.integrations.lightning import internals
 from milepost.integrations.lightning.state import contents, hyperparameters, position
 from milepost.log import Logger
-from milepost.storage import links
+from milepost.storage import Location, links, locate
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 logger = Logger(__name__)
 
@@ -60,9 +62,9 @@ def default_directory(trainer: pl.Trainer, fit_id: FitIdentity) -> str:
     is_named = isinstance(first.version, str)
     version = str(first.version) if is_named else f"version_{first.version}"
     # For these two, a version that is text is the user's choice. Others make up an id.
-    if not (is_named and isinstance(first, TensorBoardLogger | CSVLogger)):
+    if not (is_named and internals.is_a(first, "TensorBoardLogger", "CSVLogger")):
         for earlier in _listing(root):
-            if _is_marked(os.path.join(root, earlier, "checkpoints"), fit_id):
+            if _markers(os.path.join(root, earlier, "checkpoints"), fit_id):
                 version = earlier
     return normalize(os.path.join(root, version, "checkpoints"))
 
@@ -71,22 +73,25 @@ def _without_a_logger(default: str, fit_id: FitIdentity) -> str:
     """Lightning would put all runs into one folder, and number their files."""
     for number in itertools.count():
         folder = f"{default}-v{number}" if number else default
-        if _is_marked(folder, fit_id) or not mp.checkpoints(folder):
+        if _markers(folder, fit_id) or not DirectoryView(locate(folder)).steps():
             break
     return folder
 
 
-def _is_marked(directory: str, fit_id: FitIdentity) -> bool:
-    files, marker = get_filesystem(directory), f"{directory}/{_MARKER}"
-    return bool(files.isfile(marker) and files.cat_file(marker) == str(fit_id).encode())
+def _markers(directory: str, fit_id: FitIdentity) -> list[Location]:
+    """The files that mark a directory as this fit's. An older run has its own at the top."""
+    found, place = [], locate(directory)
+    for marker in (store_of(place) / _MARKER, place / _MARKER):
+        with suppress(OSError):
+            found += [marker] * (marker.read() == str(fit_id).encode())
+    return found
 
 
 def mark(directory: str, fit_id: FitIdentity) -> None:
     """Writes this fit's identity into the directory, where `default_directory` finds it again."""
-    if not _is_marked(directory, fit_id):
-        files = get_filesystem(directory)
-        files.makedirs(directory, exist_ok=True)
-        files.pipe_file(f"{directory}/{_MARKER}", str(fit_id).encode())
+    if not _markers(directory, fit_id):
+        (store := store_of(locate(directory))).make_folder()
+        (store / _MARKER).write(str(fit_id).encode())
 
 
 class MarkerCleanup:
@@ -110,9 +115,9 @@ class MarkerCleanup:
     def end(self) -> None:
         has_failed = self.is_within_fit or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
         for directory, fit_id in () if has_failed else self._marked.items():
-            with suppress(OSError):
-                if _is_marked(directory, fit_id):
-                    get_filesystem(directory).rm_file(f"{directory}/{_MARKER}")
+            for marker in _markers(directory, fit_id):
+                with suppress(OSError):
+                    marker.remove()
 
 
 marker_cleanup = MarkerCleanup()
@@ -125,16 +130,20 @@ def normalize(path: Any) -> str:
     return os.path.realpath(os.path.expanduser(str(path)))
 
 
-def newest_stock_file(trainer: pl.Trainer) -> str | None:
-    """Returns the stock trainer's file to resume from, among those of this trainer's callbacks."""
+def newest_stock_file(trainer: pl.Trainer, after: int, named: Iterable[str]) -> str | None:
+    """Returns the stock trainer's latest file past a step, among those of this trainer's savers.
+
+    It needn't look at those that are `named` in the newest checkpoint, for other steps than that.
+    """
     candidates, savers = set(), contents.savers_of(trainer)
     for saver in savers:
         starts = ((saver.filename or "epoch").partition("{")[0], saver.CHECKPOINT_NAME_LAST)
         for name in _listing(str(saver.dirpath)):
             if name.endswith(saver.FILE_EXTENSION) and name.startswith(starts):
                 candidates.add(os.path.join(str(saver.dirpath), name))
-    steps = {path: _step_in(path) for path in sorted(candidates) if not links.target_of(path)}
-    usable = {path: step for path, step in steps.items() if step is not None}
+    files = (path for path in sorted(candidates - set(named)) if not links.target_of(path))
+    steps = {path: _step_in(path) for path in files if not is_attached_item(locate(path))}
+    usable = {path: step for path, step in steps.items() if step is not None and step > after}
     # Of two for one step, last.ckpt is written later, and only it knows of both.
     lasts = {saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST) for saver in savers}
     return max(usable, key=lambda path: (usable[path], path in lasts), default=None)
@@ -146,14 +155,14 @@ def has_several_stock_runs(folder: str) -> bool:
 
 
 def _listing(folder: str) -> list[str]:
-    files = get_filesystem(folder)
+    files = url_to_fs(folder)[0]
     paths = files.ls(folder, detail=False) if files.isdir(folder) else []
     return sorted(os.path.basename(path.rstrip("/")) for path in paths)
 
 
 def _step_in(path: str) -> int | None:
     """Reads the opcodes of a file's pickle, which runs none of them."""
-    files = get_filesystem(path)
+    files = url_to_fs(path)[0]
     try:
         with (
             files.open(f"{path}/meta.pt" if files.isdir(path) else path) as file,

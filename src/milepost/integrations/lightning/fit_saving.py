@@ -1,7 +1,8 @@
 """Saves one `fit`, at the points from which it can resume exactly.
 
 Lightning saves from within its hooks, before a validation, a scheduler or another callback has had
-its turn. Here such a call only names the step, and the save follows once the step is over.
+its turn. Its files are of that moment. Milepost's save follows once the step is over, and stores
+only what they lack, or what has changed since.
 """
 
 from __future__ import annotations
@@ -9,17 +10,21 @@ from __future__ import annotations
 import math
 from contextlib import ExitStack
 from difflib import get_close_matches
-from typing import Any
-
-import lightning.pytorch as pl
-import torch
+from typing import TYPE_CHECKING, Any
 
 import milepost as mp
 from milepost.device import cuda
-from milepost.integrations.common import Options, pin_and_save, require_logged, users_own
-from milepost.integrations.lightning import file_names, internals, resume_plan
+from milepost.integrations.common import Options, pin_and_save, require_logged, users_own, warm
+from milepost.integrations.lightning import internals, resume_plan
+from milepost.integrations.lightning.host_files import HostFiles
 from milepost.integrations.lightning.state import contents, position
 from milepost.lifecycle.life_cycle import numbers_in
+from milepost.log import Logger
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+logger = Logger(__name__)
 
 _KEEP = mp.Keep(last=2)
 """Beside the named ones: the newest, and one to fall back on."""
@@ -32,14 +37,18 @@ class FitSaving:
         self, trainer: pl.Trainer, options: Options, directory: str, stack: ExitStack
     ) -> None:
         self._trainer, self._options, self.directory = trainer, options, directory
-        self.names = file_names.FileNames(trainer, directory)
+        self.files = HostFiles(trainer, directory)
         self.record: dict[str, Any] = {}
         """What each checkpoint says of the run."""
-        self.cycle = cycle = stack.enter_context(options.open(self, directory, _KEEP, [self.names]))
+        self.cycle = cycle = stack.enter_context(options.open(self, directory, _KEEP, [self.files]))
         # Lightning would swallow a KeyboardInterrupt, and exit with 1.
         self._writer, cycle.ctrl_c = cycle.writer, mp.Interrupted
         self._writer.checks_metric = False  # Until `check_metrics`, some names aren't logged yet.
-        self._hook = _ClosureFirst()
+        if options.keep and options.keep.resumable:
+            logger.notice(
+                "Keep's resumable= frees nothing here, as a .ckpt file holds the weights and the "
+                "optimizers together. A ModelCheckpoint with save_weights_only=True saves less."
+            )
         self._is_warm = self._has_unsaved_work = self._has_checked_metrics = False
         self._step = 0
         self._validation: tuple[int, dict[str, Any]] = (-1, {})
@@ -75,18 +84,12 @@ class FitSaving:
         cycle.continue_from(self._step, is_fresh=not self._step)
         # These let a module load what it wasn't built with.
         is_lenient = contents.has_hook(trainer, "on_load_checkpoint")
+        is_lenient |= contents.is_left_to_the_host(trainer)
         if not (self._step or is_lenient) and trainer.lightning_module.strict_loading:
             cycle.plan_rehearsal(contents.live_parts(trainer))
         stack.enter_context(cuda.resumable_rnn_dropout(trainer.lightning_module))
-        self.names.repair_links()
-        self._writer.pin(self.names.steps.values())
-        for saver in contents.savers_of(trainer):
-            for seam in ("exists", "link", "remove"):
-                stack.enter_context(internals.wrapped(saver, seam, getattr(self.names, seam)))
-        for optimizer in filter(_ClosureFirst.suits, trainer.optimizers):
-            stack.callback(optimizer.register_step_pre_hook(self._hook).remove)
-        file_names.open_writers.add(self._writer)
-        stack.callback(file_names.open_writers.discard, self._writer)
+        self._writer.pin(self._pinned())
+        self.files.start(cycle, stack)
         internals.remove_sigterm_handler(trainer)
         cycle.listen()
         stack.callback(cycle.stop_listening)
@@ -95,7 +98,6 @@ class FitSaving:
     def note_validation_start(self) -> None:
         """Remembers the metrics so far, to tell from them those that the validation logs."""
         self.cycle.stopwatch.switch("evaluating")
-        self._writer.finish_copy()  # Weight averaging swaps the parameters for a validation.
         self._before_validation = dict(self._trainer.callback_metrics)
 
     def note_validation_end(self) -> None:
@@ -136,11 +138,11 @@ class FitSaving:
         if every and trainer.global_step != self._step and not trainer.global_step % every:
             self.cycle.log_metrics(trainer.global_step, self._training_metrics())
         if not self._is_warm and trainer.global_step != self._step:
-            # By now the optimizers have their state. This also refuses what can't be saved.
+            # By now the optimizers have their state.
             self._is_warm = True
             self.cycle.rehearse(contents.live_parts(trainer))
-            others = {"lightning": contents.hookless_states(trainer)}
-            self.cycle.warm(contents.live_parts(trainer) | others)
+            if not contents.is_left_to_the_host(trainer):
+                warm(self.cycle, contents.live_parts(trainer))
         self.cycle.begin_step()
 
     def save_if_due(self, read_position: Any, *, is_accumulating: bool = False) -> None:
@@ -149,7 +151,7 @@ class FitSaving:
         The last two wait for the optimizer's step, while a name is for these very weights.
         """
         step, stop = self._trainer.global_step, 0
-        is_due = self.names.have_changed
+        is_due = self.files.have_changed
         if not is_accumulating:
             if step != self._step and self._options.every:
                 is_due |= self.cycle.schedule.is_due(step)
@@ -157,22 +159,24 @@ class FitSaving:
         if is_due or (stop and self._has_unsaved_work):
             self._save(read_position(), is_accumulating)
         if stop:
-            self.cycle.stop(stop, lambda: self._save(read_position(), is_accumulating))
+            self.cycle.stop(stop)
 
     def finish(self, read_position: Any, *, is_accumulating: bool) -> None:
         """Saves the last step, so that the same command finds nothing left to do."""
         savers = contents.savers_of(self._trainer)
         is_wanted = self._options.every or any(s.save_top_k or s.save_last for s in savers)
-        if self.names.have_changed or (is_wanted and self._has_unsaved_work):
-            self._save(read_position(), is_accumulating)
-        self.cycle.wait(lambda: self._save(read_position(), is_accumulating))
-        self._trainer.strategy.barrier()  # Rank 0 makes the links.
+        if self.files.have_changed or (is_wanted and self._has_unsaved_work):
+            self._save(read_position(), is_accumulating, is_hidden=True)
+        self.cycle.wait()
+        self._trainer.strategy.barrier()  # Rank 0 gives the files their names.
 
-    def _save(self, at: dict[str, Any], is_accumulating: bool) -> None:
+    def _save(self, at: dict[str, Any], is_accumulating: bool, *, is_hidden: bool = False) -> None:
+        files = self.files
         trainer, module = self._trainer, self._trainer.lightning_module
         epochs_done = at["loop"]["epoch_progress"]["current"]["completed"]
         with internals.as_in_epoch(trainer, epochs_done - (not at["mid_epoch"])):
-            state = contents.gather(trainer, self.directory)
+            files.save_unasked(is_hidden=is_hidden)
+            state = contents.gather(trainer, self.directory, files.dumped, files.take())
         state["lightning"]["loops"]["fit_loop"] = at["loop"]
         # A manual loop may accumulate at any time.
         is_pending = is_accumulating or not module.automatic_optimization
@@ -181,15 +185,19 @@ class FitSaving:
         state["position"] = at | {"gradients": list(gradients)}
         savers = {s.state_key: internals.saver_state(s) for s in contents.savers_of(trainer)}
         paths = contents.with_placeholder(
-            {"names": self.names.steps, "savers": savers}, self.directory
+            {"names": files.steps, "links": files.links, "savers": savers}, self.directory
         )
         state["run"] = self.record | paths
         state["run"]["has_stopped"] = position.has_stopped_early(trainer)
         state["run"]["validation_keys"] = sorted(self.validation_keys)
         step, (validated, scores) = trainer.global_step, self._validation
         metrics = self._training_metrics() | (scores if validated == step else {})
-        pin_and_save(self.cycle, self.names.steps.values(), step, state, numbers_in(metrics))
-        self._has_unsaved_work, self._hook.is_copying = False, self._options.overlap != "none"
+        seconds, files.host_seconds, files.dumped = files.host_seconds, 0.0, None
+        pin_and_save(self.cycle, self._pinned(), step, state, numbers_in(metrics), seconds)
+        self._has_unsaved_work = False
+
+    def _pinned(self) -> set[int]:
+        return {*self.files.steps.values(), *self.record["earlier_steps"]}
 
     def _followed_parts(self) -> dict[str, Any]:
         schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
@@ -203,24 +211,3 @@ class FitSaving:
     def _training_metrics(self) -> dict[str, Any]:
         metrics = self._trainer.callback_metrics
         return {name: metrics[name] for name in metrics if name not in self.validation_keys}
-
-
-class _ClosureFirst:
-    """A hook that runs the closure ahead of `step`, and must come before the store's own."""
-
-    def __init__(self) -> None:
-        self.is_copying = False
-
-    @staticmethod
-    def suits(optimizer: torch.optim.Optimizer) -> bool:
-        """Whether `step` is known to call its closure once, and before it does anything else."""
-        is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
-        return is_torchs and not isinstance(optimizer, torch.optim.LBFGS)
-
-    def __call__(self, _optimizer: object, args: Any, keywords: dict[str, Any]) -> Any:
-        is_copying, self.is_copying = self.is_copying, False
-        if not is_copying or keywords.get("closure") is None:
-            return None
-        with torch.enable_grad():
-            loss = keywords["closure"]()
-        return args, keywords | {"closure": lambda: loss}

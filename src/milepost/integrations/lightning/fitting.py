@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack
-from typing import Any
-
-import lightning.pytorch as pl
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from typing import TYPE_CHECKING, Any
 
 import milepost as mp
 from milepost.data.workers import shield_workers
-from milepost.integrations.lightning import file_names, internals, resume_plan
+from milepost.integrations.lightning import host_files, internals, resume_plan
 from milepost.integrations.lightning.fit_saving import FitSaving
 from milepost.integrations.lightning.state import contents, position
 from milepost.integrations.lightning.state.loaders import Unopened
 from milepost.log import Logger
+from milepost.runtime.allowances import refuse_inexact
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 logger = Logger(__name__)
 
@@ -54,7 +54,7 @@ class Fitting:
         self._is_accumulating = self._has_started = False
         if restoration and contents.is_ours(restoration.checkpoint):
             self._saved = restoration.checkpoint.load("position")["position"]
-            self._record = file_names.record_of(restoration.checkpoint)
+            self._record = host_files.record_of(restoration.checkpoint)
 
     def train(self, stock: Any) -> None:
         trainer = self._trainer
@@ -73,6 +73,7 @@ class Fitting:
             has_data = trainer.train_dataloader is not None and trainer.num_training_batches
             if self._saved and has_data and not self._has_started:
                 # Lightning skips a run that is over, but its last hooks may still have work to do.
+                internals.end_stochastic_averaging(trainer)
                 trainer.fit_loop.on_run_start()
                 trainer.fit_loop.on_run_end()
 
@@ -141,7 +142,7 @@ class Fitting:
         trainer, tracked = self._trainer, self._position.loaders
         combined = internals.training_loaders(trainer)
         progress = trainer.fit_loop.epoch_loop.batch_progress
-        fetcher.setup(CombinedLoader(range(0)))
+        fetcher.setup(internals.host(trainer, "utilities").CombinedLoader(range(0)))
         stock(fetcher)
         if self._saving and position.reloads(trainer):
             self._saving.follow()
@@ -159,7 +160,7 @@ class Fitting:
             return
         self._saving.note_batch()
         self._is_accumulating = internals.is_accumulating(trainer)
-        trainer.fit_loop.epoch_loop.on_iteration_done()
+        internals.end_iteration(trainer.fit_loop.epoch_loop)
         if not trainer.fit_loop.epoch_loop.done:
             self._saving.save_if_due(
                 lambda: self._position.read(mid_epoch=True), is_accumulating=self._is_accumulating
@@ -236,11 +237,15 @@ class Fitting:
     def _check_setup(self, saving: FitSaving) -> dict[str, Any]:
         """Refuses to take another run for this one, by what is known only once all is set up."""
         trainer, cycle, plan = self._trainer, saving.cycle, self._plan
-        has_state = is_overridden("load_state_dict", trainer.datamodule)
+        has_state = internals.host(trainer, "utilities.model_helpers").is_overridden(
+            "load_state_dict", trainer.datamodule
+        )
         may_change = position.reloads(trainer) or has_state or resume_plan.has_finder(trainer)
         cycle.exactness.note_data({} if may_change else saving.loaders())
         if self._saved:
             cycle.ranks.together(lambda: self._hidden_parts(saving))
+            if any(internals.is_a(one, "ModelPruning") for one in internals.callbacks_of(trainer)):
+                refuse_inexact("ModelPruning leaves its masks out of a checkpoint.")
         # Batches of another size would make the saved position another place in the data.
         batches = None if may_change else trainer.num_training_batches
         if self._saved and self._saved["size"][0] == trainer.world_size:

@@ -1,52 +1,50 @@
 """Every private member of Lightning that Milepost relies on, and the check that they are there.
 
-Methods are replaced on one trainer's own objects. Only `extend_load_from_checkpoint` changes
-Lightning itself.
+Methods are replaced on one trainer's own objects, and for one call. Only `hooks_watched` and
+`extend_load_from_checkpoint` change Lightning itself. It has two package names, each with classes
+of its own, so nothing is imported from it by name: `host` finds a module, and `is_a` a class.
 """
 
 from __future__ import annotations
 
 import functools
-import inspect
+import importlib
 import math
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.core import saving
-from lightning.pytorch.trainer.connectors.logger_connector import result
-from lightning.pytorch.utilities import CombinedLoader
 
-from milepost.integrations.common import require_attributes, require_methods
+from milepost.integrations.common import replaced, require_attributes, wrapping
 from milepost.runtime.signals import is_main_thread
 
-TESTED = "lightning 2.6.6"
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.utilities import CombinedLoader
 
-_CHOICE = "state_fn ckpt_path model_provided model_connected"
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _SEAMS = {
-    # Our name for it: its owner, its name and its parameters.
-    "choose_path": ("connector", "_parse_ckpt_path", _CHOICE),
-    "read": ("connector", "resume_start", "checkpoint_path weights_only"),
-    "restore_model": ("connector", "restore_model", ""),
-    "restore_training": ("connector", "restore_training_state", ""),
-    "restore_for_tuner": ("connector", "restore", "checkpoint_path weights_only"),
-    "train": ("fit", "run", ""),
-    "make_loaders": ("fit", "setup_data", ""),
-    "before_first_opening": ("fit", "_load_combined_loader_states", ""),
-    "start_training": ("fit", "on_run_start", ""),
-    "start_epoch": ("fit", "on_advance_start", ""),
-    "open_epoch": ("epoch", "on_run_start", "data_fetcher"),
-    "make_validation_loaders": ("validation", "setup_data", ""),
-    "end_batch": ("epoch", "on_advance_end", "data_fetcher"),
-    "end_epoch": ("fit", "on_advance_end", ""),
-    "end_training": ("fit", "on_run_end", ""),
-    "exists": ("saver", "file_exists", "filepath trainer"),
-    "link": ("saver", "_link_checkpoint", "trainer filepath linkpath"),
-    "remove": ("saver", "_remove_checkpoint", "trainer filepath"),
+    # Our name for it: its owner and its name.
+    "read": ("connector", "resume_start"),
+    "restore_model": ("connector", "restore_model"),
+    "restore_training": ("connector", "restore_training_state"),
+    "restore_for_tuner": ("connector", "restore"),
+    "train": ("fit", "run"),
+    "make_loaders": ("fit", "setup_data"),
+    "before_first_opening": ("fit", "_load_combined_loader_states"),
+    "start_training": ("fit", "on_run_start"),
+    "start_epoch": ("fit", "on_advance_start"),
+    "open_epoch": ("epoch", "on_run_start"),
+    "make_validation_loaders": ("validation", "setup_data"),
+    "end_batch": ("epoch", "on_advance_end"),
+    "end_epoch": ("fit", "on_advance_end"),
+    "end_training": ("fit", "on_run_end"),
+    "exists": ("saver", "file_exists"),
+    "link": ("saver", "_link_checkpoint"),
+    "may_remove": ("saver", "_should_remove_checkpoint"),
 }
 _SAVER_STATE = (
     *("_last_global_step_saved", "_last_checkpoint_saved"),
@@ -54,14 +52,11 @@ _SAVER_STATE = (
 )
 """What a ModelCheckpoint decides by, and doesn't restore."""
 _ATTRIBUTES = {
-    "connector": "_ckpt_path _loaded_checkpoint dump_checkpoint",
-    "fit": "_combined_loader _data_fetcher _last_train_dl_reload_epoch on_iteration_done",
+    "connector": "_ckpt_path _loaded_checkpoint _parse_ckpt_path dump_checkpoint",
+    "fit": "_combined_loader _data_fetcher _last_train_dl_reload_epoch",
     "epoch": "_results _should_accumulate _num_ready_batches_reached",
     "validation": "_combined_loader _last_val_dl_reload_epoch",
     "logging": "_first_loop_iter",
-    "saver": " ".join(_SAVER_STATE),
-    "saving": "pl_load _load_state",
-    "result": "_Metadata _Sync _ResultMetric",
 }
 _REDUCTIONS = (torch.mean, torch.sum, torch.max, torch.min, sum, max, min)
 
@@ -76,67 +71,88 @@ def _owners(trainer: Any) -> dict[str, Any]:
     }
 
 
+def host(value: object, module: str = "") -> Any:
+    """Returns a module of the package that an object is built on, such as "utilities.data"."""
+    homes = (base.__module__ for base in type(value).__mro__)
+    package = next(one for home in homes for one in _PACKAGES if home.startswith(f"{one}."))
+    return importlib.import_module(f"{package}.{module}".rstrip("."))
+
+
+def is_a(value: object, *names: str) -> bool:
+    """Whether an object is an instance of one of Lightning's classes with these names."""
+    return any(base.__name__ in names and is_lightnings(base) for base in type(value).__mro__)
+
+
+def is_lightnings(definition: object) -> bool:
+    """Whether Lightning itself defines this class or function."""
+    home = str(getattr(definition, "__module__", ""))
+    return home.startswith(("lightning.", "pytorch_lightning.", "lightning_fabric."))
+
+
 def check_internals(trainer: pl.Trainer) -> None:
-    """Raises UsageError if this Lightning lacks one of the private members, or has changed it."""
-    require_methods(pl.Trainer, {"_run": "model ckpt_path weights_only"}, tested=TESTED)
-    owners = _owners(trainer) | {"saver": ModelCheckpoint(), "saving": saving, "result": result}
-    for key, names in _ATTRIBUTES.items():
-        require_attributes(owners[key], names.split(), tested=TESTED)
-    for key, name, parameters in _SEAMS.values():
-        owner = type(owners[key])
-        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-        require_methods(owner, {name: parameters.split(" ", is_static)[-1]}, tested=TESTED)
+    """Raises UsageError if this Lightning lacks one of the private members."""
+    owners, tested = _owners(trainer), f"{host(trainer).__name__.partition('.')[0]} 2.6"
+    for key, names in [*_ATTRIBUTES.items(), *_SEAMS.values()]:
+        owner = owners.get(key, host(trainer, "callbacks").ModelCheckpoint)
+        require_attributes(owner, names.split(), tested=tested)
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Within the block, `owner` has this attribute of its own, in place of any that it had."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
-
-
-@contextmanager
-def wrapped(host: pl.Trainer | ModelCheckpoint, seam: str, wrapper: Any) -> Iterator[None]:
+def wrapped(
+    owner: pl.Trainer | ModelCheckpoint, seam: str, wrapper: Any
+) -> AbstractContextManager[None]:
     """Within the block, `wrapper` is called in a method's place, with that method first."""
-    key, name, _ = _SEAMS[seam]
-    owner = host if key == "saver" else _owners(host)[key]
-    with replaced(owner, name, functools.partial(wrapper, getattr(owner, name))):
+    key, name = _SEAMS[seam]
+    return wrapping(owner if key == "saver" else _owners(owner)[key], name, wrapper)
+
+
+@contextmanager
+def hooks_watched(trainer: pl.Trainer, on_callbacks: Any, on_module: Any) -> Iterator[None]:
+    """Within the block, these two wrap each call of a hook of this trainer's callbacks or module.
+
+    Each gets the stock call, the hook's name and its arguments. Unlike a callback, they come both
+    before and after all others, and the trainer's list of callbacks stays the user's.
+    """
+
+    def watch(wrapper: Any, stock: Any, caller: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = functools.partial(stock, caller, *arguments, **keywords)
+        return wrapper(call, *arguments) if caller is trainer and arguments else call()
+
+    calls = host(trainer, "trainer.call")
+    with (
+        wrapping(calls, "_call_callback_hooks", functools.partial(watch, on_callbacks)),
+        wrapping(calls, "_call_lightning_module_hook", functools.partial(watch, on_module)),
+    ):
         yield
 
 
-class RunWrapper:
-    """Calls `_around_run` around the method in which `fit`, `test` and the others do their work."""
+@contextmanager
+def without_saving_hooks(trainer: pl.Trainer) -> Iterator[None]:
+    """Within the block, a `dump` calls no `on_save_checkpoint`."""
+    with (
+        replaced(host(trainer, "trainer.call"), "_call_callbacks_on_save_checkpoint", _nothing),
+        replaced(trainer.lightning_module, "on_save_checkpoint", _nothing),
+    ):
+        yield
 
-    _around_run: Any
 
-    def _run(self, model: Any, ckpt_path: Any = None, weights_only: bool | None = None) -> Any:
-        with self._around_run():
-            return super()._run(model, ckpt_path=ckpt_path, weights_only=weights_only)  # type: ignore[misc]
+def _nothing(*_: object) -> None:
+    pass
 
 
 def extend_load_from_checkpoint(
-    read: Callable[..., dict[str, Any] | None], check: Callable[..., None]
+    package: str, read: Callable[..., dict[str, Any]], check: Callable[..., None]
 ) -> None:
-    """Has `read` try each path first, and `check` see what a module is about to be built from."""
-    host: Any = saving
-    if not all(hasattr(host, name) for name in _ATTRIBUTES["saving"].split()):
-        return  # The Trainer will say so.
-    load, build = host.pl_load, host._load_state
-
-    def load_either(path: Any, map_location: Any = None, **options: Any) -> Any:
-        return read(path, map_location) or load(path, map_location=map_location, **options)
+    """Has `read` wrap the loading of a path, and `check` see what a module is to be built from."""
+    saving: Any = importlib.import_module(f"{package}.core.saving")
+    load, build = getattr(saving, "pl_load", None), getattr(saving, "_load_state", None)
+    if not (load and build) or build.__module__ == __name__:
+        return
 
     def check_and_build(cls: Any, checkpoint: dict[str, Any], *args: Any, **keywords: Any) -> Any:
         check(cls, checkpoint, keywords)
         return build(cls, checkpoint, *args, **keywords)
 
-    host.pl_load, host._load_state = load_either, check_and_build
+    saving.pl_load, saving._load_state = functools.partial(read, load), check_and_build
 
 
 # Settings that Lightning doesn't show
@@ -162,19 +178,30 @@ def callbacks_of(trainer: Any) -> list[pl.Callback]:
 
 
 def uploads_checkpoints(logger: object) -> bool:
-    """Returns whether a logger was made with `log_model`."""
-    return bool(getattr(logger, "_log_model", False))
+    """Returns whether a logger does anything with a file that has just been saved."""
+    hook = getattr(type(logger), "after_save_checkpoint", None)
+    if is_lightnings(hook):
+        return bool(getattr(logger, "_log_model", getattr(logger, "_log_model_checkpoints", False)))
+    return hook is not None
 
 
-def own_file_handling(saver: ModelCheckpoint) -> list[str]:
-    """The methods in which a subclass expects a checkpoint to be a file."""
-    names = ("_save_checkpoint", "_remove_checkpoint")
-    return [n for n in names if getattr(type(saver), n) is not getattr(ModelCheckpoint, n)]
+def handles_files_itself(saver: ModelCheckpoint) -> bool:
+    """Whether a subclass overrides one of the methods that save or remove, or a hook that does."""
+    own = (name for base in type(saver).__mro__ if not is_lightnings(base) for name in vars(base))
+    return any(name.startswith(("_save", "_remove", "_update", "_link", "on_")) for name in own)
+
+
+def is_plain_io(io: object) -> bool:
+    """Whether a CheckpointIO only calls `torch.save`, at once or on a thread."""
+    inner = getattr(io, "checkpoint_io", io) if type(io).__name__ == "AsyncCheckpointIO" else io
+    return inner is None or (
+        type(inner).__name__ == "TorchCheckpointIO" and is_lightnings(type(io))
+    )
 
 
 def saver_state(saver: ModelCheckpoint) -> list[Any]:
     """Returns what a ModelCheckpoint decides by, and leaves out of its own `state_dict`."""
-    return [getattr(saver, name) for name in _SAVER_STATE]
+    return [getattr(saver, name, None) for name in _SAVER_STATE]
 
 
 def restore_saver_state(saver: ModelCheckpoint, state: list[Any]) -> None:
@@ -191,16 +218,28 @@ def dump(trainer: Any) -> dict[str, Any]:
     return dumped
 
 
-def defer_ckpt_path(trainer: Any) -> None:
+def ckpt_path_deferred(trainer: Any) -> AbstractContextManager[None]:
     """Lightning would settle `ckpt_path` before the directory is known and the ranks are up."""
     connector = trainer._checkpoint_connector
-    connector._parse_ckpt_path = functools.partial(_choose_later, connector)
+    return replaced(connector, "_parse_ckpt_path", _LaterChoice(connector))
 
 
-def _choose_later(connector: Any, state_fn: Any, ckpt_path: Any, **facts: bool) -> Any:
-    if state_fn == "fit" or ckpt_path in ("best", "last"):
-        return ckpt_path
-    return type(connector)._parse_ckpt_path(connector, state_fn, ckpt_path, **facts)
+def defer_for_evaluations(trainer: Any) -> None:
+    """As `ckpt_path_deferred`, for good, so that "best" and "last" work in a new process too."""
+    connector = trainer._checkpoint_connector
+    connector._parse_ckpt_path = _LaterChoice(connector)
+
+
+class _LaterChoice:
+    def __init__(self, connector: Any) -> None:
+        self._connector = connector
+
+    def __call__(self, state_fn: Any, ckpt_path: Any, **facts: bool) -> Any:
+        connector = self._connector
+        is_unknown = not getattr(connector.trainer.checkpoint_callback, "best_model_path", True)
+        if state_fn == "fit" or (ckpt_path in ("best", "last") and is_unknown):
+            return ckpt_path
+        return type(connector)._parse_ckpt_path(connector, state_fn, ckpt_path, **facts)
 
 
 def stock_ckpt_path(trainer: Any, asked: Any) -> Any:
@@ -220,6 +259,12 @@ def set_loaded(trainer: Any, path: Any, checkpoint: dict[str, Any]) -> None:
     connector._ckpt_path, connector._loaded_checkpoint = path, checkpoint
 
 
+def as_if_not_resumed(stock: Any, trainer: Any, *arguments: Any) -> Any:
+    """Calls a method that would treat the file at `ckpt_path` differently from the others."""
+    with replaced(trainer._checkpoint_connector, "_ckpt_path", None):
+        return stock(trainer, *arguments)
+
+
 def restore_all(trainer: Any) -> None:
     """Has Lightning restore the module, data, callbacks and loops from what `set_loaded` gave."""
     connector = trainer._checkpoint_connector
@@ -236,7 +281,20 @@ def restore_all(trainer: Any) -> None:
 def clear_restart_flags(trainer: Any) -> None:
     """Lightning guesses at where a restored loop was, and skips or repeats steps to suit."""
     for key in ("fit", "epoch", "validation"):
-        _owners(trainer)[key].on_iteration_done()
+        end_iteration(_owners(trainer)[key])
+
+
+def end_iteration(loop: Any) -> None:
+    """Tells one loop that it is no longer restarting. Lightning 2.4 has only a flag for that."""
+    loop._restarting = False
+    getattr(loop, "on_iteration_done", int)()
+
+
+def end_stochastic_averaging(trainer: Any) -> None:
+    """That callback's last hook undoes what it did in an epoch that an earlier process has run."""
+    for callback in callbacks_of(trainer):
+        if is_a(callback, "StochasticWeightAveraging"):
+            vars(callback).setdefault("_accumulate_grad_batches", trainer.accumulate_grad_batches)
 
 
 def is_accumulating(trainer: Any) -> bool:
@@ -321,6 +379,7 @@ def logged_sums(trainer: Any) -> dict[str, Any]:
 def restore_logged_sums(trainer: Any, sums: dict[str, Any]) -> None:
     """Puts back what `logged_sums` returned, so that the epoch's means cover all of it."""
     metrics = dict(trainer.lightning_module.named_modules())
+    result = host(trainer, "trainer.connectors.logger_connector.result")
     for key, saved in sums.items():
         reduction = _REDUCTIONS[saved["meta"]["reduce_fx"]]
         meta = result._Metadata(**saved["meta"] | {"reduce_fx": reduction})

@@ -6,20 +6,20 @@ import hashlib
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
-
-import lightning.pytorch as pl
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from typing import TYPE_CHECKING, Any
 
 import milepost as mp
 from milepost.integrations.common import is_remote
-from milepost.integrations.lightning import dirpath, file_names, internals
+from milepost.integrations.lightning import dirpath, host_files, internals
 from milepost.integrations.lightning.state import contents, hyperparameters
 from milepost.lifecycle import identity
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.log import Logger
 from milepost.runtime.allowances import Allowances
 from milepost.scrubbing import comparable
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 logger = Logger(__name__)
 
@@ -34,13 +34,18 @@ _NEW_RUN = (
 class ResumePlan:
     """What `choose` has decided that a fit starts from. By default that is nothing."""
 
-    source: mp.Checkpoint | str | None = None
-    """Text is a path for the stock trainer to load."""
+    source: Any = None
+    """A checkpoint, or a path for the stock trainer to load."""
     is_asked_for: bool = False
     """Whether the user named it. Otherwise it must be of this very run."""
     began_at: str | None = None
     """The `ckpt_path` that the run began with. The same command gives that again."""
+    path: Any = None
+    """The name by which a checkpoint was asked for."""
     names: dict[str, int] = field(default_factory=dict)
+    links: dict[str, str] = field(default_factory=dict)
+    earlier_steps: list[int] = field(default_factory=list)
+    """The step at which each earlier call of `fit` ended."""
     set_aside_after: int | None = None
     is_newest: bool = False
     """Whether it is the directory's newest checkpoint, so that the run simply resumes."""
@@ -77,8 +82,8 @@ def _digest_of_layers(module: pl.LightningModule) -> str:
 
 def has_finder(trainer: pl.Trainer) -> bool:
     """Returns whether a callback searches for the learning rate or the batch size."""
-    finders = LearningRateFinder | BatchSizeFinder
-    return any(isinstance(callback, finders) for callback in internals.callbacks_of(trainer))
+    finders = "LearningRateFinder", "BatchSizeFinder"
+    return any(internals.is_a(callback, *finders) for callback in internals.callbacks_of(trainer))
 
 
 def refuse_unallowed(path: object, changes: dict[str, str], allowances: Allowances) -> Allowances:
@@ -137,19 +142,23 @@ def newest_intact(trainer: pl.Trainer, cycle: LifeCycle) -> mp.Checkpoint | None
     return cycle.writer.resumed
 
 
-def resolve_ckpt_path(
-    trainer: pl.Trainer, asked: Any, directory: str | None
-) -> mp.Checkpoint | str | None:
-    """What a `ckpt_path` stands for. "best" and "last" also work in a new process."""
-    newest = file_names.newest_in(directory) if directory and asked in ("best", "last") else None
-    if newest and asked == "last":
-        return newest
-    savers = contents.savers_of(trainer)
-    if newest and savers and not savers[0].best_model_path:
-        saved = contents.read(newest).get("callbacks", {}).get(savers[0].state_key, {})
+def resolve_ckpt_path(trainer: pl.Trainer, asked: Any, directory: str | None) -> ResumePlan:
+    """What a `ckpt_path` stands for. "best" and "last" also work in a new process.
+
+    Only a fit needs more than a `.ckpt` file holds, so for all else the host reads that itself.
+    """
+    is_word = isinstance(asked, str) and asked in ("best", "last")
+    newest = host_files.newest_in(directory) if directory and is_word else None
+    is_fit, savers = trainer.state.fn == "fit", contents.savers_of(trainer)
+    if newest and asked == "last" and (is_fit or not any(s.save_last for s in savers)):
+        return ResumePlan(newest, is_asked_for=True)
+    if newest and asked == "best" and savers and not savers[0].best_model_path:
+        saved = contents.read(newest, "").get("callbacks", {}).get(savers[0].state_key, {})
         asked = saved.get("best_model_path") or asked
-    path = internals.stock_ckpt_path(trainer, asked)
-    return file_names.find(path) or (path and os.fspath(path))
+    path = internals.stock_ckpt_path(trainer, asked) if is_word or is_fit else asked
+    found = (host_files.find if is_fit else host_files.find_unless_a_file)(path)
+    is_named = not found or not os.path.isdir(path)
+    return ResumePlan(found or path, is_asked_for=True, path=path if is_named else None)
 
 
 def choose(
@@ -159,40 +168,50 @@ def choose(
     newest: mp.Checkpoint | None,
     settings: dict[str, str],
     earlier_fits: list[Any],
+    unsealed: int,
 ) -> ResumePlan:
     """Decides what a fit starts from, given the `ckpt_path` that it was `asked` for.
 
     `newest` is the directory's newest intact checkpoint, and `earlier_fits` has the limits of each
-    fit that this trainer has finished.
+    fit that this trainer has finished. Files up to the step `unsealed` aren't the stock trainer's.
     """
-    asked = _canonical(trainer, asked) if asked else None
-    if newest is None or not contents.is_ours(newest):
-        if newest is None and asked is None and not earlier_fits:
-            file = dirpath.newest_stock_file(trainer) if trainer.is_global_zero else None
-            if file := trainer.strategy.broadcast(file):
-                return ResumePlan(file)
+    given, asked = asked, _canonical(trainer, asked) if asked else None
+    record = host_files.record_of(newest) if newest and contents.is_ours(newest) else {}
+    if (asked is None or (newest and asked == "last")) and not earlier_fits:
+        # The stock trainer may have begun the run, or have continued it since.
+        after = max(newest.step if newest else -1, unsealed)
+        named = (name for name, step in record.get("names", {}).items() if step < after)
+        file = dirpath.newest_stock_file(trainer, after, named) if trainer.is_global_zero else None
+        if file := trainer.strategy.broadcast(file):
+            return ResumePlan(file, is_asked_for=bool(asked))
+    if newest is None or not record:
         if newest and asked is None:
             return ResumePlan(None if earlier_fits else newest)
-        return _plan_as_asked(trainer, asked, directory, newest)
-    record = file_names.record_of(newest)
+        return _plan_as_asked(trainer, given, asked, directory, newest)
     ours = ResumePlan(
         newest,
         is_asked_for=asked == "last",
         began_at=record["began_at"],
+        path=given if asked == "last" != given else None,
         names=record["names"],
+        links=record["links"],
+        earlier_steps=record["earlier_steps"],
         is_newest=True,
     )
     number, finished = len(earlier_fits), record["earlier_fits"]
     if number > len(finished) and asked is None:  # This trainer continues from where it is.
-        return ResumePlan(names=ours.names)
+        ended = [*ours.earlier_steps, newest.step]
+        return ResumePlan(names=ours.names, links=ours.links, earlier_steps=ended)
     if number < len(finished) and finished[number] == limits_of(trainer):
-        return ResumePlan(newest, is_already_done=True)
+        steps = ours.earlier_steps[number : number + 1]
+        last = next((one for one in mp.checkpoints(directory) if [one.step] == steps), newest)
+        return ResumePlan(last, is_already_done=True, is_newest=last is newest)
     ours.changes = hyperparameters.changes(record["settings"], settings)
     is_same_path = comparable(asked) == comparable(record["began_at"])
     is_same_command = is_same_path and number == len(finished) and not ours.changes
     if asked in (None, "last") or is_same_command:
         return ours
-    return _plan_as_asked(trainer, asked, directory, newest)
+    return _plan_as_asked(trainer, given, asked, directory, newest)
 
 
 def _canonical(trainer: pl.Trainer, path: Any) -> str:
@@ -203,23 +222,22 @@ def _canonical(trainer: pl.Trainer, path: Any) -> str:
     path = os.path.join(os.path.realpath(folder), name)
     savers = contents.savers_of(trainer)
     lasts = [saver.format_checkpoint_name({}, saver.CHECKPOINT_NAME_LAST) for saver in savers]
-    # On a new machine the mirror brings back the checkpoints, and the link is made only later.
-    is_ours = file_names.is_link(path) or not os.path.exists(path)
+    # On a new machine the mirror brings back the checkpoints, and a link is made only later.
+    is_ours = not os.path.exists(path) or (path in lasts and host_files.find(path))
     return "last" if path in lasts and is_ours else str(path)
 
 
 def _plan_as_asked(
-    trainer: pl.Trainer, asked: Any, directory: str, newest: mp.Checkpoint | None
+    trainer: pl.Trainer, given: Any, asked: Any, directory: str, newest: mp.Checkpoint | None
 ) -> ResumePlan:
-    plan = ResumePlan(
-        resolve_ckpt_path(trainer, asked, directory), is_asked_for=True, began_at=asked
-    )
+    plan = resolve_ckpt_path(trainer, "last" if asked == "last" and newest else given, directory)
+    plan.began_at = asked
     source, step = plan.source, -1
     if isinstance(source, mp.Checkpoint) and contents.directory_of(source) == directory:
         step = source.step
-        plan.names = file_names.record_of(source)["names"] if contents.is_ours(source) else {}
-    elif isinstance(source, str) and not is_remote(source) and not os.path.exists(source):
-        raise FileNotFoundError(f"Checkpoint file not found: {source}")
+        if contents.is_ours(source):
+            record = host_files.record_of(source)
+            plan.names, plan.links = record["names"], record["links"]
     if newest and newest.step > step:
         plan.set_aside_after = step
     return plan

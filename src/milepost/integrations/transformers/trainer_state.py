@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,10 +48,10 @@ def without_timings(metrics: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in metrics.items() if not name.endswith(_TIMINGS)}
 
 
-def counters_of(trainer: Any, directory: str) -> dict[str, Any]:
+def counters_of(trainer: Any, directory: Path) -> dict[str, Any]:
     """Returns the step, the best score and the trainer's other counters, for a checkpoint."""
     state = trainer.state
-    best = state.best_model_checkpoint
+    best = state.best_model_checkpoint and os.path.realpath(state.best_model_checkpoint)
     return {name: getattr(state, name) for name in _COUNTERS} | {
         # By name alone, so that the directory can be moved.
         "best_model_checkpoint": best and best.removeprefix(f"{directory}/"),
@@ -64,9 +66,8 @@ def restore_counters(trainer: Any, counters: dict[str, Any], directory: str) -> 
         setattr(trainer.state, name, counters[name])
     trainer.current_flos = counters["current_flos"]
     best = counters["best_model_checkpoint"]
-    trainer.state.best_model_checkpoint = (
-        f"{directory}/{best}" if best and "/" not in best else best
-    )
+    is_relative = best and "/" not in best
+    trainer.state.best_model_checkpoint = os.path.join(directory, best) if is_relative else best
 
 
 class LogHistory:

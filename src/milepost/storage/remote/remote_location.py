@@ -113,7 +113,13 @@ class RemoteLocation(Location):
     def move_to(self, target: Self) -> None:
         if not self.exists():
             raise self._store.missing(self._key)
-        self._move_by_copying(target)
+        try:
+            self._store.head(self._key)
+        except FileNotFoundError:
+            self._move_by_copying(target)
+        else:
+            self.share_as(target)
+            self.remove()
 
     def _entries(self) -> dict[str, bool]:
         return dict(sorted(self._store.entries(self._key).items()))

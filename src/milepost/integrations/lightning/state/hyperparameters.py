@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import copy
 import dataclasses
 import enum
 import functools
@@ -15,7 +16,6 @@ from contextlib import suppress
 from pathlib import PosixPath
 from typing import Any
 
-import lightning.pytorch as pl
 import numpy as np
 import torch
 
@@ -23,7 +23,11 @@ import milepost as mp
 from milepost.lifecycle import identity
 from milepost.scrubbing import has_mask, map_leaves, unset_credential, without_secrets
 
-_OWNERS: Any = (pl.LightningModule, pl.LightningDataModule)
+_KEYS = (
+    ("hyper_parameters", "hparams_type"),
+    ("datamodule_hyper_parameters", "datamodule_hparams_type"),
+)
+"""Where Lightning's checkpoint has the module's and the datamodule's, and their types."""
 _LEFT_OUT = "left_out_hyper_parameters"
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, PosixPath}
 _PLAIN |= {torch.dtype, torch.device, torch.Size, torch.Tensor}
@@ -32,8 +36,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 def make_storable(checkpoint: dict[str, Any]) -> None:
     """Takes code and secrets out of the hyperparameters in Lightning's checkpoint, in place."""
-    for owner in _OWNERS:
-        key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
+    for key, type_key in _KEYS:
         if key not in checkpoint:
             continue
         if type_key in checkpoint:
@@ -45,6 +48,22 @@ def make_storable(checkpoint: dict[str, Any]) -> None:
             checkpoint.setdefault(_LEFT_OUT, {})[key] = left_out
 
 
+def without_their_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Returns the checkpoint for the host's file, in which each credential is None.
+
+    What may be either a secret or a setting is masked. All else stays as the host would save it.
+    """
+    safe = dict(checkpoint)
+    for key in (key for key, _ in _KEYS if key in checkpoint):
+        values = dict(_resolved(checkpoint[key]))
+        for name, value in values.items():
+            masked = _changed(_detached(value), str(name), without_secrets)
+            if describe(masked) != describe(_detached(value)):
+                safe[key] = copy.copy(_detached(safe[key]))
+                safe[key][name] = _changed(masked, str(name), _unset_credentials)
+    return safe
+
+
 def import_omegaconf() -> None:
     """The store rebuilds an OmegaConf config only where that library has been imported."""
     with suppress(ImportError):
@@ -53,8 +72,7 @@ def import_omegaconf() -> None:
 
 def rebuild_configs(checkpoint: dict[str, Any]) -> None:
     """Turns hyperparameters that were an OmegaConf config into one again, in place."""
-    for owner in _OWNERS:
-        key, type_key = owner.CHECKPOINT_HYPER_PARAMS_KEY, owner.CHECKPOINT_HYPER_PARAMS_TYPE
+    for key, type_key in _KEYS:
         if checkpoint.pop(type_key, None) is True:
             config = importlib.import_module("omegaconf").DictConfig
             checkpoint[key] = config(checkpoint[key], flags={"allow_objects": True})
@@ -67,6 +85,8 @@ def require_left_out(cls: Any, checkpoint: dict[str, Any], keywords: Mapping[str
     A credential has no bearing on the weights, so one that isn't given again becomes None.
     """
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY
+    if key not in checkpoint:
+        return
     left_out = checkpoint.get(_LEFT_OUT, {}).get(key, ())
     missing = [name for name in left_out if name not in checkpoint[key]]
     for name, value in dict(_resolved(checkpoint[key])).items():

@@ -10,15 +10,12 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
-from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.seed import isolate_rng
-
 import milepost as mp
-from milepost.data.adapter import ResumableLoader
+from milepost.data.adapter import ResumableLoader, length_of
+from milepost.integrations.lightning import internals
 
 
 class Unopened:
@@ -93,11 +90,11 @@ class TrackedLoader(Unopened):
     def skip(self, done: int) -> None:
         """Leaves out `done` batches of an epoch that the stock trainer began, in unknown order."""
         if done and not self.is_stateful:
-            self._resumed = {"done": done % (sized_len(self.loader) or done + 1)}
+            self._resumed = {"done": done % (length_of(self.loader) or done + 1)}
             self._adapter.resume_at(None, self._resumed["done"])
 
     def _is_at_its_end(self) -> bool:
-        return self.is_stateful and self._given == sized_len(self.loader)
+        return self.is_stateful and self._given == length_of(self.loader)
 
     def _state(self) -> Any:
         position = self._adapter.position()
@@ -105,7 +102,9 @@ class TrackedLoader(Unopened):
 
     def _open(self, resumed: dict[str, Any]) -> Iterator[Any]:
         """Opens a pass. That draws random numbers, and a resumed pass has had its draw."""
-        with isolate_rng() if resumed else nullcontext():
+        with ExitStack() as stack:
+            if resumed:
+                stack.callback(mp.RNG().load_state_dict, mp.RNG().state_dict())
             if "generators" in resumed:
                 mp.RNG().load_state_dict(resumed["generators"])
             if self._reads_ahead and self._passes > 1:
@@ -116,10 +115,15 @@ class TrackedLoader(Unopened):
         return itertools.chain(first, batches)
 
 
-def rewind(loaders: Any) -> None:
+def flattened(trainer: Any, loaders: Any) -> list[Any]:
+    """Lists the loaders in any of the forms that Lightning takes them in."""
+    combine = internals.host(trainer, "utilities").CombinedLoader
+    return list((loaders if isinstance(loaders, combine) else combine(loaders)).flattened)
+
+
+def rewind(loaders: list[Any]) -> None:
     """Puts each evaluation `Loader` at its beginning, since a pass may have stopped early in it."""
-    combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
-    for loader in combined.flattened:
+    for loader in loaders:
         if isinstance(loader, mp.Loader):
             state = loader.state_dict()
             same = {key: state[key] for key in ("seed", "length")}
@@ -132,7 +136,7 @@ class TrackedLoaders:
     def __init__(self) -> None:
         self._tracked: list[TrackedLoader] = []
 
-    def of(self, combined: CombinedLoader) -> list[TrackedLoader]:
+    def of(self, combined: Any) -> list[TrackedLoader]:
         """Returns a tracker for each loader, which is a new one if Lightning has reloaded that."""
         known = {(index, id(each.loader)): each for index, each in enumerate(self._tracked)}
         self._tracked = [
@@ -141,11 +145,11 @@ class TrackedLoaders:
         ]
         return self._tracked
 
-    def open(self, combined: CombinedLoader, fetcher: Any, done: int) -> None:
+    def open(self, combined: Any, fetcher: Any, done: int) -> None:
         """Has Lightning's fetcher read the epoch through the trackers, after `done` batches."""
         twin = copy.copy(combined)
         twin.flattened = list(self.of(combined))
-        reads_ahead = sized_len(combined) is None and hasattr(fetcher, "prefetch_batches")
+        reads_ahead = length_of(combined) is None and hasattr(fetcher, "prefetch_batches")
         for tracked in self._tracked:
             tracked.start_epoch(reads_ahead=reads_ahead)
         fetcher.setup(twin)

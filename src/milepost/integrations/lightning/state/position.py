@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
@@ -14,6 +12,9 @@ import milepost as mp
 from milepost.integrations.lightning import internals
 from milepost.integrations.lightning.state.loaders import TrackedLoaders
 from milepost.log import Logger
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
 
 logger = Logger(__name__)
 
@@ -36,11 +37,6 @@ class Position:
         loop = trainer.fit_loop.state_dict()
         loop["state_dict"].pop("combined_loader", None)
         tracked = self.loaders.of(internals.training_loaders(trainer))
-        metrics = {
-            name: internals.metric_state(module)
-            for name, module in trainer.lightning_module.named_modules()
-            if isinstance(module, Metric)
-        }
         return {
             "mid_epoch": mid_epoch,
             "loop": loop,
@@ -54,7 +50,7 @@ class Position:
                 for loader in internals.validation_loaders(trainer)
             ],
             "flags": dict(self._flags().items() - self._first_flags.items()),
-            "metrics": _copied(metrics),
+            "metrics": metric_states(trainer.lightning_module),
             "logged": internals.logged_sums(trainer) if mid_epoch else {},
         } | self.latest_metrics()
 
@@ -77,11 +73,8 @@ class Position:
         internals.clear_restart_flags(trainer)
         self._restore_data(saved)
         self._restore_flags(saved["flags"])
-        device, modules = trainer.strategy.root_device, trainer.lightning_module.named_modules()
-        for name, module in modules:
-            if isinstance(module, Metric) and name in saved["metrics"]:
-                # Tensors that were saved as one would now be added to twice.
-                internals.restore_metric_state(module, _copied(saved["metrics"][name], device))
+        device = trainer.strategy.root_device
+        restore_metric_states(trainer.lightning_module, saved["metrics"], device)
         trainer.callback_metrics.update(_copied(saved["callback_metrics"], device))
         if mid_epoch:
             trainer.accumulate_grad_batches = saved["accumulation"]
@@ -124,6 +117,20 @@ class Position:
                 setattr(holders[name], flag, value)
 
 
+def metric_states(model: torch.nn.Module) -> dict[str, Any]:
+    """Returns a copy of the running state of each of torchmetrics' metrics in a model."""
+    metrics = ((name, one) for name, one in model.named_modules() if isinstance(one, Metric))
+    return {name: _copied(internals.metric_state(metric)) for name, metric in metrics}
+
+
+def restore_metric_states(model: torch.nn.Module, saved: dict[str, Any], device: Any) -> None:
+    """Puts back what `metric_states` returned."""
+    for name, module in model.named_modules():
+        if isinstance(module, Metric) and name in saved:
+            # Tensors that were saved as one would now be added to twice.
+            internals.restore_metric_state(module, _copied(saved[name], device))
+
+
 def reloads(trainer: Any) -> bool:
     """Returns whether the trainer asks for new loaders as the epochs go by."""
     return bool(trainer.reload_dataloaders_every_n_epochs)
@@ -131,8 +138,14 @@ def reloads(trainer: Any) -> bool:
 
 def has_stopped_early(trainer: pl.Trainer) -> bool:
     """Other reasons to stop, such as a time limit or a preemption, needn't outlast the process."""
-    stoppers = [c for c in internals.callbacks_of(trainer) if isinstance(c, EarlyStopping)]
-    return trainer.should_stop and any(stopper.stopping_reason.value for stopper in stoppers)
+    stoppers = [c for c in internals.callbacks_of(trainer) if internals.is_a(c, "EarlyStopping")]
+    return trainer.should_stop and any(map(_has_stopped, stoppers))
+
+
+def _has_stopped(stopper: Any) -> bool:
+    if reason := getattr(stopper, "stopping_reason", None):  # Lightning 2.6 and later.
+        return bool(reason.value)
+    return bool(stopper.stopped_epoch or stopper.wait_count >= max(stopper.patience, 1))
 
 
 def is_paused(trainer: pl.Trainer) -> bool:

@@ -1,0 +1,1 @@
+"""Holds nothing but a `sitecustomize`, so that this folder can go on `PYTHONPATH`."""

@@ -1,0 +1,116 @@
+"""A checkpoint is the host's own folder, and every other tool reads it."""
+
+import threading
+
+import peft
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import milepost as mp
+from milepost.checkpoint import Attachments
+from milepost.integrations.transformers import Resumable
+from tests.checkpoint.support import flip
+from tests.integrations.transformers_trainer.scripts import (
+    MODELS,
+    Stock,
+    build,
+    crash,
+    finish,
+    same_weights,
+    size_of,
+    steps_in,
+    stock_steps_in,
+    wide,
+)
+from tests.support import command
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_folder_is_the_stock_one_and_the_only_copy(name, tmp_path):
+    ours = finish(build(tmp_path / "ours", model=MODELS[name](), max_steps=2, save_steps=2))
+    finish(build(tmp_path / "stock", Stock, model=MODELS[name](), max_steps=2, save_steps=2))
+    mine, theirs = (tmp_path / kind / "checkpoint-2" for kind in ("ours", "stock"))
+    assert {path.name for path in mine.iterdir()} == {path.name for path in theirs.iterdir()}
+    for path in theirs.glob("*.safetensors"):
+        assert (mine / path.name).read_bytes() == path.read_bytes()
+    first, second = (torch.load(folder / "optimizer.pt") for folder in (mine, theirs))
+    assert_close(first["state"], second["state"], rtol=0, atol=0)
+    assert first["param_groups"] == second["param_groups"]
+    assert size_of(tmp_path / "ours") < size_of(tmp_path / "stock") + 80_000
+    live = ours.model.state_dict()
+    for key, value in mp.Checkpoint(mine).load("model")["model"].items():
+        assert torch.equal(value, live[key])
+    assert command("verify", tmp_path / "ours") == 0
+
+
+def test_from_pretrained_and_peft_load_it_from_the_mirror_too(tmp_path):
+    for name, load in {
+        "Llama": transformers.AutoModelForCausalLM.from_pretrained,
+        "LoRA": lambda folder: peft.PeftModel.from_pretrained(wide(), folder),
+    }.items():
+        far = tmp_path / name / "far"
+        options = {"mirror": far}
+        trainer = finish(build(tmp_path / name / "near", model=MODELS[name](), options=options))
+        for folder in (tmp_path / name / "near", far):
+            loaded = load(folder / "checkpoint-12").state_dict()
+            assert_close(loaded, trainer.model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_stock_trainer_resumes_from_it_as_from_its_own(tmp_path):
+    crash(build(tmp_path / "ours", model=wide()), 4)
+    crash(build(tmp_path / "stock", Stock, model=wide()), 4)
+    ends = [finish(build(tmp_path / name, Stock, model=wide()), True) for name in ("ours", "stock")]
+    assert same_weights(*ends)
+
+
+def test_a_folder_has_no_name_until_it_is_whole_and_the_training_goes_on(tmp_path, monkeypatch):
+    may_seal, seal, seen = threading.Event(), Attachments.seal, []
+
+    class Look(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                seen.append(stock_steps_in(tmp_path))
+                may_seal.set()
+
+    monkeypatch.setattr(Attachments, "seal", lambda *given: may_seal.wait(20) and seal(*given))
+    finish(build(tmp_path, max_steps=4, save_steps=2, callbacks=[Look()]))
+    assert (seen, stock_steps_in(tmp_path)) == ([[]], [2, 4])
+
+
+def test_a_callback_finds_the_folder_and_what_it_adds_is_checked(tmp_path):
+    class Adds(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            folder = tmp_path / f"checkpoint-{state.global_step}"
+            loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+            (folder / "size.txt").write_text(str(loaded.num_parameters()))
+
+    finish(build(tmp_path, max_steps=2, callbacks=[Adds()]))
+    assert command("verify", tmp_path) == 0
+    flip(tmp_path / "checkpoint-2/size.txt")
+    assert command("verify", tmp_path) == 1
+
+
+@pytest.mark.parametrize("method", ["_save_optimizer_and_scheduler", "_save_checkpoint"])
+def test_a_subclass_saves_in_its_own_way_and_the_run_still_resumes_exactly(method, tmp_path):
+    def save(self, *arguments):
+        getattr(Stock, method)(self, *arguments)
+        folder = tmp_path / self.args.output_dir / f"checkpoint-{self.state.global_step}"
+        torch.save(torch.load(folder / "optimizer.pt")["param_groups"], folder / "groups.pt")
+
+    kind = type("Mixed", (Resumable, type("Theirs", (Stock,), {method: save})), {})
+    straight = finish(build(tmp_path / "straight", kind, model=wide(), save_total_limit=2))
+    crash(build(tmp_path / "run", kind, model=wide(), save_total_limit=2), 4)
+    resumed = finish(build(tmp_path / "run", kind, model=wide(), save_total_limit=2))
+    assert same_weights(resumed, straight)
+    assert steps_in(tmp_path / "run") == stock_steps_in(tmp_path / "run") == [11, 12]
+    assert (tmp_path / "run/checkpoint-12/groups.pt").exists()
+
+
+def test_an_adapter_is_not_resumed_on_another_base(tmp_path):
+    crash(build(tmp_path, model=MODELS["LoRA"]()), 2)
+    other = MODELS["LoRA"]()
+    other.get_input_embeddings().weight.data.mul_(2)
+    with pytest.raises(mp.MilepostError, match="base"):
+        build(tmp_path, model=other).train()
