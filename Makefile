@@ -18,13 +18,18 @@ NAME_THE_GPU := import sys, torch; print(torch.cuda.get_device_name()) \
 FIND_THE_NEEDS := import milepost; milepost.Trainer
 # An interrupted command still prints what it has.
 WITHIN := timeout --foreground --signal=INT --kill-after=10
+VERSIONS := .tools/versions
+HOSTS ?= oldest early late
+HOST_TESTS := tests/lifecycle/test_contract.py tests/integrations/*_trainer/test_resuming.py \
+	tests/integrations/transformers_trainer/test_host_files.py
 DEVICE_TESTS := tests/simulated_gpu tests/cuda
 
 # In a minute the recipe's own model learns little but pairs of letters. A smaller one learns words.
 DEMO := --steps 3000 --save.steps 500 --task.layers 2 --task.width 96 --task.context 32 \
 	--task.batch_size 16 --task.lr 5e-3 --task.temperature 0.6
 
-.PHONY: demo setup test test-slow test-install test-s3 test-simulated test-gpu soak chaos bench lint
+.PHONY: demo setup test test-slow test-install test-s3 test-versions test-simulated test-gpu
+.PHONY: soak chaos bench lint
 
 demo: .venv/.runtime
 	$(BIN)/milepost run charlm runs/demo $(DEMO)
@@ -47,6 +52,13 @@ test-s3: setup $(OLDEST)/.installed | $(WEED)
 	$(BIN)/pytest -m moto tests/s3
 	$(WITH_S3) env PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/s3/test_lock.py \
 		tests/s3/test_store.py tests/storage/test_local_lock.py tests/storage/test_file_systems.py
+
+# `make test` and `make test-slow` have the newest hosts. An older hub lacks the newest's plug-in.
+test-versions: setup $(HOSTS:%=$(VERSIONS)/%/.installed)
+	for hosts in $(HOSTS); do \
+		PYTHONPATH=$(CURDIR)/$(VERSIONS)/$$hosts $(BIN)/pytest --numprocesses 2 --dist worksteal \
+			-p no:huggingface_hub -k "not OwnLoop and not Experiment" $(HOST_TESTS) || exit; \
+	done
 
 test-simulated: setup $(SIMULATOR)
 	$(ON_SIMULATED) cuda $(BIN)/pytest --numprocesses 2 --dist worksteal $(DEVICE_TESTS)
@@ -98,6 +110,11 @@ $(OLDEST)/.installed: Makefile | $(BIN)/pip
 	rm -rf $(OLDEST)
 	$(BIN)/pip install --quiet --no-warn-conflicts --target $(OLDEST) filelock==3.30.0 \
 		s3fs==2025.2.0 aiobotocore==2.18.0
+	touch $@
+
+$(VERSIONS)/%/.installed: tests/versions/%.txt | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@
 
 # The peers bring JAX and much else, so they have an environment of their own.

@@ -67,6 +67,10 @@ class MismatchError(MilepostError):
     """An intact checkpoint doesn't fit the state that it is restored into."""
 
 
+class OtherRunError(MismatchError, UsageError):
+    """A directory's checkpoints are of a run that was built otherwise than this one."""
+
+
 class DivergedError(MilepostError):
     """The loss or the weights stopped being usable, and no roll-back is left."""
 

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import milepost as mp
+from milepost.checkpoint import shelf_of
 from milepost.run.directory import RunDirectory
 from milepost.run.metrics_log import read_metrics
 from milepost.run.reading.plain_status import describe_plain
@@ -86,7 +87,7 @@ class Way:
         return [found.step for found in mp.checkpoints(self.checkpoints) if found.step]
 
     def losses(self):
-        rows = read_metrics(locate(self.checkpoints))
+        rows = read_metrics(shelf_of(locate(self.checkpoints)))
         return [(row["step"], row["loss"]) for row in rows if "loss" in row]
 
     def logged_steps(self):
@@ -234,6 +235,7 @@ class Transformers(Way):
             logging_steps=2,
             dataloader_num_workers=workers,
             disable_tqdm=True,
+            report_to="none",
             use_cpu=True,
         )
         options |= {"callbacks": [Acting()], "log": mp.Logging(to=to)}

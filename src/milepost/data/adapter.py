@@ -329,7 +329,7 @@ class ResumableLoader:
     def _replay(self, done: int, after_replay: Callable[[], None]) -> Iterator[Any]:
         """Gives the pass's first batch and those after `done`, and reads those in between."""
         seed, loader = self._draw_seed(), self.loader
-        if done and not (self.jumps and self.jumps.target):
+        if done and not (self.jumps and "state" in (self.jumps.target or ())):
             logger.notice(
                 "The training data has no indices to skip, so %d batches are read again.", done
             )

@@ -14,7 +14,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from milepost.data.streams.datasets_library import resume_one_pass_only, shuffle_generators
+from milepost.data.streams.datasets_library import (
+    resume_one_pass_only,
+    shuffle_generators,
+    streams_in,
+)
 from milepost.tensors.sketches import are_alike, sketch
 
 Opener = Callable[[int], Iterator[Any]]
@@ -31,6 +35,7 @@ class Jumps:
         self._stream, self._ratio = stream, ratio
         self._notes: deque[tuple[int, Any, Any]] = deque(maxlen=2 * ratio + 1)
         """Each batch's number, the state before it, and the batch."""
+        self._start: dict[str, Any] = {}
         self.target: dict[str, Any] | None = None
         """What `note_for` returned at the save. The next pass uses it up."""
 
@@ -43,23 +48,26 @@ class Jumps:
         is_stateful = isinstance(stream, IterableDataset) and hasattr(stream, "load_state_dict")
         return cls(stream, ratio) if is_stateful and not shuffle_generators(stream) else None
 
-    def note_for(self, batches_done: int) -> dict[str, Any] | None:
-        """Returns what a checkpoint needs to jump over so many of the host's batches."""
+    def note_for(self, batches_done: int) -> dict[str, Any]:
+        """Returns what a checkpoint needs to open this pass, and jump over so many batches."""
         for number, state, batch in self._notes:
             if number == batches_done * self._ratio > self._ratio:
-                return {"number": number, "state": state, "sketch": sketch(batch)}
-        return None
+                return self._start | {"number": number, "state": state, "sketch": sketch(batch)}
+        return self._start
 
     def batches(self, open_at: Opener) -> Iterator[Any]:
         """Gives a pass. The first batch stands in for those that it jumps over, and aren't used."""
-        target, self.target, first = self.target, None, 0
+        target, self.target, first, state = self.target or {}, None, 0, None
         self._notes.clear()
-        if target and self._lands_right(target, open_at):
+        if "start" in target:
+            self._stream.load_state_dict(copy.deepcopy(target["start"]))
+        if not streams_in(self._stream):  # That library's streams begin each pass afresh.
+            self._start = {"start": copy.deepcopy(self._stream.state_dict())}
+        if "state" in target and self._lands_right(target, open_at):
             opening = list(itertools.islice(open_at(0), self._ratio))
             yield from itertools.islice(itertools.cycle(opening), first := target["number"])
-            self._stream.load_state_dict(copy.deepcopy(target["state"]))
-        batches, state = open_at(first), target["state"] if target and first else None
-        for number, batch in enumerate(batches, first):
+            self._stream.load_state_dict(copy.deepcopy(state := target["state"]))
+        for number, batch in enumerate(open_at(first), first):
             self._notes.append((number, state, batch))
             yield batch
             state = copy.deepcopy(self._stream.state_dict())

@@ -30,7 +30,7 @@ from milepost.checkpoint import (
     set_attribute,
 )
 from milepost.data import description
-from milepost.errors import MismatchError, first_few
+from milepost.errors import OtherRunError, first_few
 from milepost.runtime.allowances import DATA, OPTIMIZER, SCHEDULE, Allowances
 from milepost.scrubbing import without_secrets
 from milepost.tensors.optimizers import inner_optimizer
@@ -191,7 +191,7 @@ class BuildRecord:
         """`differences` has, for each, the name that would allow it."""
         if differences:
             seed = " Data that is drawn at random needs a seed." * (DATA in differences.values())
-            raise MismatchError(
+            raise OtherRunError(
                 f"{source} is of a run that was built otherwise: {first_few(list(differences))}. "
                 f"To resume with that, give {self._allowed.how_to_allow(differences.values())}. "
                 f"For a new run, use another directory.{seed}"

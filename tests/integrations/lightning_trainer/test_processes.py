@@ -113,7 +113,15 @@ def _take_over_a_sharded_run(folder):
     assert trainer.ckpt_path.endswith("epoch=0-step=2.ckpt") and steps(folder) == [4]
 
 
+class Averaging(Net):
+    def validation_step(self, batch):
+        self.log("mean", batch.mean(), batch_size=len(batch), sync_dist=True)
+
+
 def _on_two_ranks_each_way(folder):
+    uneven = lambda: mp.Loader(torch.tensor([0.0, 0, 0, 0, 10]), 4)  # noqa: E731
+    settings = {"module": Averaging, "val": uneven, "strategy": "ddp", "devices": 2}
+    assert fit(folder / "mean", max_epochs=1, **settings).callback_metrics["mean"] == 2
     _take_over_a_sharded_run(folder / "stock")
     return {name: _on_two_ranks(folder, name) for name in ("ddp", "fsdp2")}
 

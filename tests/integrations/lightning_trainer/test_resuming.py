@@ -232,6 +232,12 @@ class Scaled(Trainer):
         super().__init__(plugins=MixedPrecision("16-mixed", "cpu", scaler), **settings)
 
 
+def averaging():
+    if not hasattr(callbacks, "EMAWeightAveraging"):
+        pytest.skip("Lightning has this callback from 2.6 on.")
+    return callbacks.EMAWeightAveraging(decay=0.5)
+
+
 def seeded():
     return loader(generator=torch.Generator().manual_seed(5))
 
@@ -265,7 +271,7 @@ CASES = {
     "the checkpoint's hooks": {"module": Hooked},
     "a compiled layer": {"module": Compiled},
     "a callback's state": {"callbacks": lambda: [Nudging()]},
-    "averaged weights": {"callbacks": lambda: [callbacks.EMAWeightAveraging(decay=0.5)]},
+    "averaged weights": {"callbacks": lambda: [averaging()]},
     "stochastic averaging": {
         "module": without_batch_norm,
         "callbacks": lambda: [callbacks.StochasticWeightAveraging(0.01, 2, device=None)],
@@ -283,6 +289,7 @@ CASES = {
     "a loader's generator": {"data": seeded},
     "limited batches": {"data": lambda: loader(40), "limit_train_batches": 4},
     "a stream": {"data": lambda: DataLoader(Stream(), batch_size=4)},
+    "a stream for validation": {"val": lambda: DataLoader(Stream(8), batch_size=4)},
     "a stateful loader": {"data": stateful},
     "a stateful stream": {"data": lambda: StatefulDataLoader(Counter(), batch_size=4)},
     "our loader": {"data": lambda: mp.Loader(Points(), 4, shuffle=True)},
@@ -364,7 +371,7 @@ def test_a_higher_limit_goes_on_as_if_it_had_been_set_from_the_start(tmp_path):
 
 @pytest.mark.parametrize("limit", [{}, {"max_steps": 6}])
 def test_a_finished_run_trains_no_further_and_still_gets_its_last_hooks(limit, tmp_path, caplog):
-    settings = {"callbacks": lambda: [callbacks.EMAWeightAveraging(decay=0.5)], **limit}
+    settings = {"callbacks": lambda: [averaging()], **limit}
     first = fit(tmp_path, **settings)
     saves = mp.checkpoints(tmp_path)
     assert_ends_alike(fit(tmp_path, **settings), first)
@@ -429,6 +436,22 @@ def test_a_script_that_calls_fit_twice_resumes_within_either_call(batch, tmp_pat
     with pytest.raises(Crash):
         script(tmp_path / "broken", Act(batch))
     assert_ends_alike(script(tmp_path / "broken"), script(tmp_path / "straight"))
+
+
+def test_a_test_between_two_fits_gets_the_first_ones_weights_after_a_crash_in_the_second(tmp_path):
+    def script(folder, *also):
+        pl.seed_everything(0, verbose=False)
+        saver = callbacks.ModelCheckpoint(folder)
+        trainer, model = Trainer(callbacks=[*also, saver], max_epochs=1, **QUIET), Net()
+        trainer.fit(model, loader(), validation())
+        scores = trainer.test(model, validation(), verbose=False)
+        trainer.fit_loop.max_epochs = 5
+        trainer.fit(model, loader(), validation())
+        return scores
+
+    with pytest.raises(Crash):
+        script(tmp_path / "broken", Act(18))
+    assert script(tmp_path / "broken") == script(tmp_path / "straight")
 
 
 def test_a_rate_that_is_set_on_resuming_holds(tmp_path):

@@ -1,10 +1,12 @@
 """ModelCheckpoint's settings give the names and the weights that they give the stock trainer."""
 
 import collections
+import copy
 import inspect
 import io
 import json
 import os
+import pickle
 import shutil
 import sys
 import threading
@@ -399,3 +401,35 @@ def test_a_lightning_that_lacks_one_of_the_private_methods_is_refused(tmp_path, 
     monkeypatch.delattr(_FitLoop, "_load_combined_loader_states")
     with pytest.raises(mp.UsageError, match="_load_combined_loader_states"):
         fit(tmp_path)
+
+
+def test_a_file_that_the_user_has_renamed_is_left_alone(tmp_path):
+    saver = fit(tmp_path, max_epochs=1, saving={"save_last": True}).checkpoint_callback
+    os.rename(saver.best_model_path, kept := tmp_path / "for the paper.ckpt")
+    fit(tmp_path, max_epochs=4, saving={"save_last": True}, ckpt_path="last")
+    assert torch.load(kept)["global_step"] == 4
+
+
+def test_the_best_file_has_the_weights_that_were_scored(tmp_path):
+    class Swapping(Net):
+        def on_validation_start(self):
+            self.net[0].weight.data *= 2
+
+        def on_train_epoch_end(self):
+            self.net[0].weight.data /= 2
+
+    saving = {"monitor": "val_loss", "save_on_train_epoch_end": False}
+    trainer = assert_resumes_exactly(tmp_path, [6], module=Swapping, saving=saving)
+    saver = trainer.checkpoint_callback
+    best = Net.load_from_checkpoint(saver.best_model_path)
+    assert pl.Trainer(**QUIET).validate(best, validation())[0]["val_loss"] == saver.best_model_score
+
+
+def test_a_fitted_module_is_copied_and_pickled_with_its_trainer(tmp_path):
+    trainer = fit(tmp_path, max_steps=1)
+    for twin in (copy.deepcopy(trainer), pickle.loads(pickle.dumps(trainer))):
+        assert_same(weights(twin), weights(trainer))
+
+
+def test_a_quick_trial_runs_with_the_default_logger(tmp_path):
+    assert fit(tmp_path, fast_dev_run=True, logger=True, saving=None).global_step == 1

@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import peft
+import tokenizers
 import torch
 import transformers
 
@@ -47,6 +48,20 @@ MODELS = {
 
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def save_tiny_llama(folder):
+    """A random model and a tokenizer of letters, for libraries that load both by name."""
+    symbols = {symbol: number for number, symbol in enumerate(["<pad>", "<eos>", *"abcdefgh "])}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE(symbols, []))
+    marks = {"pad_token": "<pad>", "eos_token": "<eos>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters, **marks).save_pretrained(folder)
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    config = transformers.LlamaConfig(vocab_size=len(symbols), num_hidden_layers=1, **sizes, **ids)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
 
 
 class Tokens(torch.utils.data.Dataset):

@@ -1,14 +1,13 @@
 import datasets
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
-import trl
-from tokenizers import pre_tokenizers
 from transformers.trainer_callback import ExportableState
 
 import milepost as mp
-from milepost.integrations.transformers import Resumable, Trainer
+from milepost.integrations.transformers import Trainer
 from tests.integrations.transformers_trainer.scripts import (
     READS,
     Fault,
@@ -25,6 +24,16 @@ from tests.integrations.transformers_trainer.scripts import (
     tiny_model,
 )
 from tests.support import Crash
+
+
+class Noisy(Tokens):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        row = (self.rows[index] + self.generator.integers(3)) % 32
+        return {"input_ids": row, "labels": row}
 
 
 class OwnLoader(Trainer):
@@ -81,6 +90,9 @@ def shuffled_stream():
 
 
 EVALUATING = {"eval_strategy": "epoch", "eval_on_start": True}
+GROUPED = {"train_sampling_strategy": "group_by_length"}
+if hasattr(transformers.TrainingArguments, "group_by_length"):  # Its name in older versions.
+    GROUPED = {"group_by_length": True}
 WORKERS = {"dataloader_num_workers": 2}
 # Each script, with the steps after which it crashes: in mid-epoch, at an epoch's end, at its own.
 SCRIPTS = {
@@ -89,6 +101,7 @@ SCRIPTS = {
     "by epochs": (lambda: EVALUATING | {"save_strategy": "epoch", "callbacks": [Draws()]}, [8, 12]),
     "accumulating": (lambda: {"gradient_accumulation_steps": 4}, [1, 2, 3]),
     "augmenting": (lambda: {"data": Tokens(augment=True)}, [2, 6, 9]),
+    "a dataset's own generator": (lambda: {"data": Noisy()}, [2, 6, 9]),
     "in workers": (lambda: WORKERS | {"data": Tokens(augment=True)}, [2, 6, 9]),
     "in workers that stay": (
         lambda: (
@@ -98,7 +111,7 @@ SCRIPTS = {
         ),
         [6, 9],
     ),
-    "grouped by length": (lambda: {"train_sampling_strategy": "group_by_length"}, [2, 6, 9]),
+    "grouped by length": (lambda: dict(GROUPED), [2, 6, 9]),
     "with its own loader": (lambda: {"kind": OwnLoader}, [2, 6, 9]),
     "with a Loader": (lambda: {"kind": MilepostLoader}, [2, 6, 9]),
     "a stream": (lambda: {"data": Stream(), "max_steps": 14}, [2, 6, 9]),
@@ -224,6 +237,11 @@ def with_dropout(rate):
     return {"model": model}
 
 
+def with_typos(typo):
+    rows = [[row % 31, row // 31, typo * (row % 20 == 7)] for row in range(400)]
+    return datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
+
+
 def with_optimizer(rate):
     model = tiny_model()
     optimizers = torch.optim.AdamW(model.parameters(), rate), None
@@ -236,6 +254,7 @@ def with_optimizer(rate):
         (lambda n: {"learning_rate": n / 100}, "learning_rate was 0.01 and is 0.02", "optimizer"),
         (lambda n: {"per_device_train_batch_size": 4 // n}, "batch size was 4 and is 2", "data"),
         (lambda n: {"data": Tokens(seed=n)}, "samples are other ones", "data"),
+        (lambda n: {"data": with_typos(n)}, "samples are other ones", "data"),
         (lambda n: with_dropout(n / 10), "the model's resid_pdrop was 0.1 and is 0.2", "code"),
         (lambda n: with_optimizer(n / 10), "first rate was 0.1 and is 0.2", "optimizer"),
         (lambda n: {"model": lora(n)}, "lora_alpha was 1 and is 2", "code"),
@@ -243,7 +262,7 @@ def with_optimizer(rate):
 )
 def test_another_runs_checkpoints_are_taken_up_only_if_allowed(script, said, name, tmp_path):
     crash(build(tmp_path, **script(1)), 3)
-    with pytest.raises(mp.MilepostError, match=said):
+    with pytest.raises(mp.UsageError, match=said):
         build(tmp_path, **script(2)).train(True)
     assert steps_in(tmp_path) == [1, 2, 3]
     edited = script(2)
@@ -289,28 +308,53 @@ def test_asking_to_resume_where_there_is_nothing_fails_as_in_the_stock_trainer(t
             build(tmp_path, kind).train(resume_from_checkpoint=True)
 
 
-def test_trls_sft_trainer_resumes_through_the_mixin(tmp_path):
-    class Sft(Resumable, trl.SFTTrainer):
-        pass
-
-    symbols = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = transformers.GPT2Tokenizer({s: i for i, s in enumerate(symbols)}, merges=[])
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
-
+def test_what_the_optimizer_trains_outside_the_model_resumes_too(tmp_path):
     def script(folder):
-        transformers.set_seed(0)
-        config = transformers.LlamaConfig(vocab_size=len(symbols), num_hidden_layers=1, **sizes)
-        settings = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "save_steps": 2}
-        return Sft(
-            transformers.LlamaForCausalLM(config),
-            trl.SFTConfig(str(folder), **settings, use_cpu=True, bf16=False, report_to="none"),
-            train_dataset=datasets.Dataset.from_dict({"text": [f"{n} sheep" for n in range(9)]}),
-            processing_class=tokenizer,
-            peft_config=peft.LoraConfig(r=2, lora_dropout=0.1),
-            keep=mp.Keep(last=2),
-        )
+        model, projection = tiny_model(), torch.nn.Linear(32, 3)
+
+        class Distilling(Trainer):
+            def compute_loss(self, model, inputs, **_):
+                return projection(model(inputs["input_ids"]).logits).square().mean()
+
+        optimizer = torch.optim.AdamW([*model.parameters(), *projection.parameters()], 0.01)
+        return build(folder, Distilling, model=model, options={"optimizers": (optimizer, None)})
+
+    crash(script(tmp_path / "run"), 4)
+    assert same_weights(finish(script(tmp_path / "run")), finish(script(tmp_path / "straight")))
+
+
+class Counted(torch.utils.data.IterableDataset):
+    """Keeps its own position."""
+
+    position = 0
+
+    def __iter__(self):
+        tokens = Tokens(400)
+        while self.position < len(tokens):
+            self.position += 1
+            yield tokens[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def counted_table():
+    rows = Tokens(400).rows.tolist()
+    table = datasets.Dataset.from_dict({"input_ids": rows, "labels": rows})
+    return table.to_iterable_dataset(num_shards=20).map(lambda row: READS.append(row) or row)
+
+
+@pytest.mark.parametrize("stream", [Counted, counted_table])
+def test_a_resume_jumps_to_its_place_in_a_stream_that_has_a_state(stream, tmp_path):
+    def script(folder):
+        settings = {"max_steps": 45, "save_steps": 40, "gradient_accumulation_steps": 2}
+        return build(folder, data=stream(), **settings)
 
     straight = finish(script(tmp_path / "straight"))
-    crash(script(tmp_path / "crashed"), 7)
-    assert same_weights(finish(script(tmp_path / "crashed")), straight)
-    assert steps_in(tmp_path / "crashed") == [8, 10]
+    crash(script(tmp_path / "run"), 42)
+    READS.clear()
+    assert same_weights(finish(script(tmp_path / "run")), straight)
+    assert len(READS) < 100

@@ -123,7 +123,9 @@ class Fitting:
             self._saving.cycle.exactness.begin_steps(None)
         if saved:
             # The rates are read after this hook, since scripts set a new one in it.
-            self._revert_hook("on_train_start", self._rates())
+            has_checked = trainer.num_sanity_val_steps and not saved["mid_epoch"]
+            sanity = ("on_validation_start", "on_validation_end") if has_checked else ()
+            self._revert_hooks(self._rates(), "on_train_start", *sanity)
         if saved and not saved["mid_epoch"]:
             self._restore_position()
 
@@ -136,7 +138,7 @@ class Fitting:
         rates = self._rates()
         mp.RNG().load_state_dict(self._saved["generators"]["epoch"])
         stock()
-        self._revert_hook("on_train_epoch_start", rates)
+        self._revert_hooks(rates, "on_train_epoch_start")
 
     def open_epoch(self, stock: Any, fetcher: Any) -> None:
         trainer, tracked = self._trainer, self._position.loaders
@@ -204,13 +206,13 @@ class Fitting:
         schedules = [(each, copy.deepcopy(each.state_dict())) for each in schedulers]
         return [copy.copy(group.get("lr")) for group in groups], schedules
 
-    def _revert_hook(self, hook: str, rates: tuple[list[Any], list[Any]]) -> None:
+    def _revert_hooks(self, rates: tuple[list[Any], list[Any]], *hooks: str) -> None:
         """A resume runs hooks again, for what they set up that no checkpoint holds.
 
         Whatever they do to the state that it does hold, they had done before the save.
         """
         trainer = self._trainer
-        if not (self._restoration and contents.has_hook(trainer, hook)):
+        if not (self._restoration and any(contents.has_hook(trainer, hook) for hook in hooks)):
             return
         self._restoration.repeat()
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]

@@ -392,6 +392,13 @@ def restore_logged_sums(trainer: Any, sums: dict[str, Any]) -> None:
     trainer._logger_connector._first_loop_iter = False  # Or the next `self.log` would reset them.
 
 
+def count_batches_in_floats(trainer: Any) -> None:
+    """Lightning averages the ranks' counts of samples as integers, which rounds them down."""
+    for entry in trainer._results.values():
+        if torch.is_tensor(count := getattr(entry, "cumulated_batch_size", None)):
+            entry.cumulated_batch_size = count.float()
+
+
 def metric_state(metric: Any) -> dict[str, Any]:
     """A torchmetrics metric leaves its running state out of its `state_dict`."""
     return {**metric.metric_state, "_update_count": metric.update_count}

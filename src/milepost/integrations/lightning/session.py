@@ -174,6 +174,8 @@ class Session:
             return
         given = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         loader = loaders.flattened(trainer, given)[batch[2] if batch[2:] else 0]
+        if isinstance(loader, mp.Loader):
+            self._within_a_stand_in.callback(internals.count_batches_in_floats, trainer)
         if isinstance(loader, mp.Loader) and not loader.examples:
             states, stack = position.metric_states(pl_module), self._within_a_stand_in
             stack.callback(position.restore_metric_states, pl_module, states, pl_module.device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,8 +22,8 @@ from milepost.tensors.fingerprints import fingerprints
 from milepost.tensors.optimizers import parameters_of
 from milepost.tensors.sketches import sketch
 
-OTHER_PARAMETERS = "other_parameters"
-"""The part with what the optimizer trains outside the model, such as a loss's own weights."""
+OTHER_PARTS = ("other_parameters", "other_gradients")
+"""The parts with what the optimizer trains outside the model, such as a loss's own weights."""
 _MOST_VALUES = 100_000
 """An attribute that holds more is the data itself."""
 
@@ -59,14 +59,29 @@ def live_parts(trainer: Any) -> dict[str, Any]:
     parts = {"reference_model": trainer.ref_model if is_reference_trained else None}
     if not is_left_to_the_host(trainer):
         optimizer, own = inner_optimizer_of(trainer), set(trainer.model.parameters())
+        others = [p for p in parameters_of(optimizer) if p not in own]
+        parts |= dict(zip(OTHER_PARTS, (others, _Gradients(others)), strict=True)) if others else {}
         parts = {
             "model": trainer.model,
             "optimizer": optimizer,
             "scheduler": trainer.lr_scheduler,
             "scaler": getattr(trainer.accelerator, "scaler", None),
-            OTHER_PARAMETERS: [p for p in parameters_of(optimizer) if p not in own] or None,
         } | parts
     return {name: part for name, part in parts.items() if part is not None}
+
+
+class _Gradients:
+    """The host clears only its model's gradients, so those of other parameters add up."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._parameters = parameters
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"gradients": [parameter.grad for parameter in self._parameters]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for parameter, saved in zip(self._parameters, state["gradients"], strict=True):
+            parameter.grad = None if saved is None else saved.to(parameter.device)
 
 
 class FrozenBase:
@@ -138,16 +153,12 @@ class SubclassAttributes:
             built, mark = self._as_built.get(name, (None, None))
             if _mark(now[name]) != mark or (torch.is_tensor(built) and built is not now[name]):
                 self._changed.add(name)
-        return {name: now[name] for name in sorted(self._changed) if name in now}
-
-    def to_fill(self, names: list[str]) -> dict[str, Any]:
-        """Returns what to restore these attributes into. A dict keeps its class that way."""
-        live = vars(self._trainer)
-        return {name: live[name] if isinstance(live.get(name), dict) else None for name in names}
+        return {name: _plain(now[name]) for name in sorted(self._changed) if name in now}
 
     def restore(self, values: Mapping[str, Any]) -> None:
-        """Sets the attributes, once what `to_fill` returned has been restored."""
-        vars(self._trainer).update(values)
+        """Sets the attributes to what `changed` has returned."""
+        live = vars(self._trainer)
+        live.update({name: _refilled(live.get(name), value) for name, value in values.items()})
         self._changed.update(values)
 
     def _data(self) -> dict[str, Any]:
@@ -167,6 +178,25 @@ def _is_data(name: str, value: Any) -> bool:
         elif type(item) not in (int, float, bool, str, type(None), torch.Tensor, np.ndarray):
             return False
     return not is_clock(name, value)
+
+
+def _plain(value: Any) -> Any:
+    """A checkpoint can't hold a defaultdict, whose factory is code."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+
+
+def _refilled(live: Any, saved: Any) -> Any:
+    """Undoes `_plain`, by putting the saved items into the dicts that the trainer has built."""
+    if not (isinstance(live, dict) and isinstance(saved, dict)):
+        return saved
+    built = dict(live)
+    live.clear()
+    for key, item in saved.items():
+        is_made = isinstance(live, defaultdict) and live.default_factory
+        live[key] = _refilled(built.get(key, live[key] if is_made else None), item)
+    return live
 
 
 def _mark(value: Any) -> str:

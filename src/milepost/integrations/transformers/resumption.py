@@ -19,7 +19,7 @@ from milepost.checkpoint import Files, HuggingFaceLayout, is_attached_item
 from milepost.integrations.common import is_remote, unsealed_step
 from milepost.integrations.transformers import trainer_state
 from milepost.integrations.transformers.live_state import (
-    OTHER_PARAMETERS,
+    OTHER_PARTS,
     FrozenBase,
     SubclassAttributes,
     is_left_to_the_host,
@@ -225,7 +225,7 @@ class Resumption:
         parts = self._restored if has_hook else {}
         state = self._exactness.state_to_restore(checkpoint, parts, self._allowances)
         if names := self.saved["trainer"].get("attributes"):
-            state["attributes"] = attributes.to_fill(names)
+            state["attributes"] = dict.fromkeys(names)
         if state:
             checkpoint.restore(state)
         attributes.restore(state.get("attributes", {}))
@@ -323,7 +323,7 @@ class Resumption:
                 f"No checkpoint has the state of optim={self._trainer.args.optim.value}."
             )
         parts = live_parts(self._trainer)
-        optional = {OTHER_PARAMETERS} if is_whole and not self.is_loaded_by_the_host else {*parts}
+        optional = {*OTHER_PARTS} if is_whole and not self.is_loaded_by_the_host else {*parts}
         self._restored = {
             k: v for k, v in parts.items() if k in checkpoint.parts or k not in optional
         }

@@ -63,7 +63,7 @@ class Position:
         if reloads(trainer) and "loaders" in saved["generators"]:
             mp.RNG().load_state_dict(saved["generators"]["loaders"])
             internals.remake_loaders(trainer, training, for_validation=False)
-        is_stale = reloads(trainer) or not trainer.val_dataloaders
+        is_stale = reloads(trainer) or trainer.val_dataloaders is None
         if saved["validation_workers"] and trainer.enable_validation and is_stale:
             internals.remake_loaders(trainer, validation, for_validation=True)
 
