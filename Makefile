@@ -54,7 +54,9 @@ test-s3: setup $(OLDEST)/.installed | $(WEED)
 		tests/s3/test_store.py tests/storage/test_local_lock.py tests/storage/test_file_systems.py
 
 # `make test` and `make test-slow` have the newest hosts. An older hub lacks the newest's plug-in.
-test-versions: setup $(HOSTS:%=$(VERSIONS)/%/.installed)
+test-versions: setup $(HOSTS:%=$(VERSIONS)/%/.installed) $(VERSIONS)/deepspeed/.installed
+	PYTHONPATH=$(CURDIR)/$(VERSIONS)/deepspeed $(BIN)/pytest -k deepspeed \
+		tests/integrations/transformers_trainer/test_processes.py
 	for hosts in $(HOSTS); do \
 		PYTHONPATH=$(CURDIR)/$(VERSIONS)/$$hosts $(BIN)/pytest --numprocesses 2 --dist worksteal \
 			-p no:huggingface_hub -k "not OwnLoop and not Experiment" $(HOST_TESTS) || exit; \

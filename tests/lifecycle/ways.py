@@ -16,9 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import milepost as mp
-from milepost.checkpoint import shelf_of
 from milepost.run.directory import RunDirectory
-from milepost.run.metrics_log import read_metrics
+from milepost.run.metrics_log import log_folders, read_metrics
 from milepost.run.reading.plain_status import describe_plain
 from milepost.run.reading.run_status import describe_run
 from milepost.storage import locate
@@ -87,7 +86,8 @@ class Way:
         return [found.step for found in mp.checkpoints(self.checkpoints) if found.step]
 
     def losses(self):
-        rows = read_metrics(shelf_of(locate(self.checkpoints)))
+        folders = log_folders(RunDirectory(self.checkpoints, is_plain=True))
+        rows = [row for folder in folders for row in read_metrics(folder)]
         return [(row["step"], row["loss"]) for row in rows if "loss" in row]
 
     def logged_steps(self):

@@ -112,5 +112,5 @@ def test_an_adapter_is_not_resumed_on_another_base(tmp_path):
     crash(build(tmp_path, model=MODELS["LoRA"]()), 2)
     other = MODELS["LoRA"]()
     other.get_input_embeddings().weight.data.mul_(2)
-    with pytest.raises(mp.MilepostError, match="base"):
+    with pytest.raises(mp.MilepostError, match="other frozen weights"):
         build(tmp_path, model=other).train()

@@ -1,7 +1,9 @@
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 
+import pytest
 import transformers
 
 from tests.integrations.transformers_trainer import jobs
@@ -30,3 +32,11 @@ def test_ddp_a_stream_and_fsdp2_resume_exactly_on_two_ranks(tmp_path):
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
     torchrun = ["-m", "tests.torchrun", "--nproc-per-node=2"]
     assert exit_code_of("on_two_ranks", tmp_path, launcher=torchrun) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="`make test-versions` has DeepSpeed.")
+def test_deepspeeds_three_stages_resume_exactly_past_a_damaged_shard(tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    line = ["-m", "tests.torchrun", "--nproc-per-node=2", "-m", f"{__package__}.deepspeed_job"]
+    subprocess.run([sys.executable, *line, tmp_path], cwd=ROOT, check=True)

@@ -12,7 +12,7 @@ import xxhash
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer import Trainer as StockTrainer
 
-from milepost.checkpoint import is_clock, names_used_by
+from milepost.checkpoint import can_be_stored, is_clock, names_used_by
 from milepost.data.batches import fingerprint
 from milepost.lifecycle.redone_steps import machine_of
 from milepost.runtime import distributed
@@ -181,10 +181,10 @@ def _is_data(name: str, value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """A checkpoint can't hold a defaultdict, whose factory is code."""
-    if isinstance(value, dict):
+    """A checkpoint can't hold a defaultdict whose factory is a function."""
+    if isinstance(value, dict) and not can_be_stored(value):
         return {key: _plain(item) for key, item in value.items()}
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+    return value
 
 
 def _refilled(live: Any, saved: Any) -> Any:

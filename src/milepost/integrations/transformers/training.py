@@ -489,6 +489,7 @@ class Training:
 
     def _load_best_model(self, stock: Stock) -> None:
         trainer, best = self._trainer, self._trainer.state.best_model_checkpoint
+        self._cycle.wait()  # Before version 5, the host comes here ahead of `_finish`.
         if resumption.is_missing(best):
             raise mp.MilepostError(
                 f"The training has ended, but its best checkpoint, {best}, has gone. Put it back, "
