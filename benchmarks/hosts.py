@@ -58,7 +58,10 @@ def _batches(size: Size, steps: int) -> list[dict[str, torch.Tensor]]:
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
-def _under_transformers(settings: Settings, steps: int, folder: Path, is_ours: bool) -> _Clock:
+def _under_transformers(
+    settings: Settings, steps: int, folder: Path, is_ours: bool, *, has_adapter: bool = False
+) -> _Clock:
+    import peft
     import transformers
 
     from milepost.integrations.transformers import Trainer
@@ -78,8 +81,10 @@ def _under_transformers(settings: Settings, steps: int, folder: Path, is_ours: b
         use_cpu=settings.device == "cpu",
         disable_tqdm=True,
     )
+    model = models.gpt2(settings.size)
+    adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True)
     trainer = (Trainer if is_ours else transformers.Trainer)(
-        models.gpt2(settings.size),
+        peft.get_peft_model(model, adapter) if has_adapter else model,
         args,
         train_dataset=_batches(settings.size, steps),
         callbacks=[Marking()],
@@ -149,3 +154,8 @@ def measure(settings: Settings, samples: Samples) -> None:
                     f"{host}: added by a save, ms", "milepost" if is_ours else "stock", added
                 )
             measuring.remove(folder)
+    for name in ("milepost", "stock"):
+        _under_transformers(settings, 2 * _CYCLE, folder, name == "milepost", has_adapter=True)
+        sizes = (path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        samples.add("Transformers: a LoRA run's folder, MB", name, sum(sizes) / 1e6)
+        measuring.remove(folder)

@@ -44,8 +44,9 @@ TARGETS = [
     Target("wall time lost, %", "Every(overhead=)", ("asked for",), 1.5, least=0.5),
     # On a noisier run than this, landing in that band would be luck.
     Target("wall time lost, %", "its standard error", ("asked for",), 0.25),
-    Target("Transformers: added by a save, ms", "milepost", ("stock",), 0.3),
-    Target("Lightning: added by a save, ms", "milepost", ("stock",), 0.3),
+    Target("Transformers: added by a save, ms", "milepost", ("stock",), 0.25),
+    Target("Lightning: added by a save, ms", "milepost", ("stock",), 0.25),
+    Target("Transformers: a LoRA run's folder, MB", "milepost", ("stock",), 1.1),
     Target("added to a busy loop, ms", "milepost-none", PEERS, 1),
     Target("blocked without overlap, ms", "milepost-none", ("floor",), 1.2),
     Target("extra memory, MB", "saving", ("allowance for saving",), 1),

@@ -193,11 +193,12 @@ def note_unsealed(cycle: LifeCycle, step: int) -> None:
 
     After a kill, they mustn't be taken for some with which the stock trainer has continued the run.
     """
-    cycle.ranks.on_rank_zero(lambda: (cycle.run.own / _UNSEALED).write_record({"step": step}))
+    record = cycle.run.own / _UNSEALED
+    cycle.ranks.on_rank_zero(lambda: record.write_record({"step": max(step, unsealed_step(cycle))}))
 
 
 def unsealed_step(cycle: LifeCycle) -> int:
-    """Returns the step that `note_unsealed` was given last, or -1."""
+    """Returns the highest step that `note_unsealed` was given, or -1."""
     step = ((cycle.run.own / _UNSEALED).read_record() or {}).get("step")
     return step if isinstance(step, int) else -1
 

@@ -116,8 +116,9 @@ def test_going_back_sets_later_checkpoints_aside_and_then_resumes_by_itself(ckpt
     crash(tmp_path, 9, saving=saving, ckpt_path=path)
     aside = sorted(mp.Checkpoint(folder).step for folder in tmp_path.glob(".milepost/abandoned-*"))
     assert (steps(tmp_path), aside) == ([4, 8], [8, 12])
+    assert {"epoch=1-step=8-v1.ckpt", "epoch=2-step=12.ckpt"} < set(files_in(tmp_path))
     resumed = fit(tmp_path, saving=saving, ckpt_path=path)
-    assert resumed_at(resumed) == 8
+    assert resumed.ckpt_path.endswith("step=8-v1.ckpt")
     assert_ends_alike(resumed, first)
 
 

@@ -102,6 +102,14 @@ def test_the_same_ckpt_path_with_other_data_is_refused(tmp_path):
         fit(tmp_path / "tuned", ckpt_path=base, data=steady)
 
 
+@pytest.mark.parametrize("name", ["epoch=0-step=4.ckpt", "last.ckpt"])
+def test_a_named_file_of_a_run_that_has_ended_trains_further_on_other_data(name, tmp_path):
+    settings = {"saving": {"save_last": True}, "data": steady, "ckpt_path": tmp_path / "a" / name}
+    fit(tmp_path / "a", max_epochs=1, saving={"save_last": True})
+    expected = fit(tmp_path / "b", **settings)
+    assert_ends_alike(fit(tmp_path / "a", **settings), expected)
+
+
 def test_what_on_train_start_does_to_the_weights_is_not_done_twice(tmp_path):
     class Resets(Net):
         def on_train_start(self):

@@ -189,6 +189,7 @@ class FitSaving:
         )
         state["run"] = self.record | paths
         state["run"]["has_stopped"] = position.has_stopped_early(trainer)
+        state["run"]["has_ended"] = resume_plan.has_ended(trainer, epochs_done, trainer.global_step)
         state["run"]["validation_keys"] = sorted(self.validation_keys)
         step, (validated, scores) = trainer.global_step, self._validation
         metrics = self._training_metrics() | (scores if validated == step else {})

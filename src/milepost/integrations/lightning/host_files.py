@@ -12,7 +12,7 @@ import pickle
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -106,6 +106,25 @@ def record_of(checkpoint: mp.Checkpoint) -> dict[str, Any]:
     for key in ("names", "savers", "links"):
         record[key] = contents.with_directory(record[key], contents.directory_of(checkpoint))
     return record
+
+
+def go_back(cycle: LifeCycle, step: int) -> None:
+    """Sets the later checkpoints aside. Their files keep their names too, as under the host."""
+    owner, spares = cycle.writer.owner, {}
+    later = [save.step for save in owner.saves() if save.step > step] if owner else []
+    note_unsealed(cycle, max(later, default=step))
+    for manifest in filter(None, map(owner.manifest_with_items, later)) if owner else ():
+        for item in manifest.items:
+            home, out = manifest.places_of(item)
+            spare = cycle.run.own / f"spare-{len(spares)}"
+            with suppress(OSError):  # Without hard links, it is only where it is set aside.
+                if not (home.exists() or item.startswith(_UNASKED)):
+                    spare.remove()
+                    out.share_as(spare)
+                    spares[spare] = out
+    cycle.go_back(step)
+    for spare, out in spares.items():
+        spare.move_to(out)
 
 
 def _is_link_to_a_folder(path: object) -> bool:

@@ -53,6 +53,8 @@ class ResumePlan:
     """Whether an earlier start got to a later call of `fit`, so that this one is over."""
     changes: dict[str, str] = field(default_factory=dict)
     """How the settings differ from those of the run that is resumed."""
+    may_change_data: bool = False
+    """Whether this starts a further training, which no undisturbed run would have had."""
     allowances: Allowances | None = None
     """What the resume may differ in, where those `changes` are allowed and explain more."""
 
@@ -106,8 +108,7 @@ def refuse_other_stock_run(
     saved = loaded.get(trainer.lightning_module.CHECKPOINT_HYPER_PARAMS_KEY, {})
     differences = [*hyperparameters.changes(hyperparameters.describe_each(saved), now).values()]
     epochs = loaded["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
-    limits = (trainer.max_epochs, epochs), (trainer.max_steps, loaded["global_step"])
-    if any(limit is not None and 0 <= limit <= done for limit, done in limits):
+    if has_ended(trainer, epochs, loaded["global_step"]):
         differences.append("that run has ended")
     if dirpath.has_several_stock_runs(os.path.dirname(path)):
         differences.append("its folder has files of several runs, with -v1 in their names")
@@ -122,6 +123,12 @@ def refuse_other_stock_run(
 def limits_of(trainer: pl.Trainer) -> list[int | None]:
     """Returns the `max_epochs` and `max_steps` at which a fit ends."""
     return [trainer.max_epochs, trainer.max_steps]
+
+
+def has_ended(trainer: pl.Trainer, epochs: int, steps: int) -> bool:
+    """Returns whether a fit that has done so many has reached one of its limits."""
+    pairs = zip(limits_of(trainer), (epochs, steps), strict=True)
+    return any(limit is not None and 0 <= limit <= done for limit, done in pairs)
 
 
 def newest_intact(trainer: pl.Trainer, cycle: LifeCycle) -> mp.Checkpoint | None:
@@ -209,6 +216,8 @@ def choose(
     ours.changes = hyperparameters.changes(record["settings"], settings)
     is_same_path = comparable(asked) == comparable(record["began_at"])
     is_same_command = is_same_path and number == len(finished) and not ours.changes
+    # A script that names the file of a run that has ended trains it further, often on other data.
+    ours.may_change_data = bool(ours.path and record.get("has_ended"))
     if asked in (None, "last") or is_same_command:
         return ours
     return _plan_as_asked(trainer, given, asked, directory, newest)
@@ -231,7 +240,7 @@ def _plan_as_asked(
     trainer: pl.Trainer, given: Any, asked: Any, directory: str, newest: mp.Checkpoint | None
 ) -> ResumePlan:
     plan = resolve_ckpt_path(trainer, "last" if asked == "last" and newest else given, directory)
-    plan.began_at = asked
+    plan.began_at, plan.may_change_data = asked, asked != "last"
     source, step = plan.source, -1
     if isinstance(source, mp.Checkpoint) and contents.directory_of(source) == directory:
         step = source.step

@@ -6,7 +6,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,7 @@ from milepost.integrations.lightning.state import contents, loaders, position
 from milepost.integrations.patching import patch
 from milepost.lifecycle import identity
 from milepost.log import Logger
+from milepost.runtime.allowances import DATA
 from milepost.runtime.check_orders import orders, stand_in_for
 from milepost.scrubbing import without_secrets
 from milepost.storage import locate
@@ -272,6 +273,9 @@ class Session:
         if newest and plan.changes:
             allowances = self.saving.cycle.exactness.allowances
             plan.allowances = resume_plan.refuse_unallowed(newest.path, plan.changes, allowances)
+        if plan.may_change_data:
+            given = plan.allowances or self.saving.cycle.exactness.allowances
+            plan.allowances = replace(given, names=given.names | {DATA})
         if newest and asked is None and not plugin.earlier_fits:
             resume_plan.refuse_second_model(trainer, self._places, self._first_weights)
         return plan
