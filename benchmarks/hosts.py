@@ -1,7 +1,7 @@
 """GPT-2 small under the Transformers Trainer and under Lightning: the time that saves add.
 
-A run saves at every sixth step, and keeps two. What a save adds is the time of three steps, with
-the save after the first, less that of three steps without one. Those stretches alternate within
+A run saves at every eighth step, and keeps two. What a save adds is the time of four steps, with
+the save after the first, less that of four steps without one. Those stretches alternate within
 one run, since the machine's speed drifts.
 """
 
@@ -20,7 +20,7 @@ from benchmarks import measuring, models
 from benchmarks.measuring import Samples
 from benchmarks.settings import Settings, Size
 
-_STRETCH = 3
+_STRETCH = 4
 """Steps. A save's writing must be over within as many, which the benchmark checks."""
 _CYCLE = 2 * _STRETCH
 

@@ -49,6 +49,7 @@ from milepost.checkpoint.policy import Every, Keep, Mode, Overlap, ScoreName
 from milepost.checkpoint.resolver import (
     checkpoints,
     directory_of,
+    has_been_emptied,
     is_attached_item,
     is_one_checkpoint,
     make_hosted,

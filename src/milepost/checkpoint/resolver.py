@@ -7,13 +7,16 @@ module looks inside the others.
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from milepost.checkpoint.checkpoint import Checkpoint, checkpoints_in, newest_first
 from milepost.checkpoint.directory.writer_status import status_file
-from milepost.checkpoint.format import names
+from milepost.checkpoint.format import attached, names
+from milepost.checkpoint.format import manifest as manifests
 from milepost.checkpoint.layouts import discovery
 from milepost.checkpoint.layouts.foreign import step_in_name
 from milepost.checkpoint.layouts.native import find_owner
-from milepost.errors import SaveError, UsageError, first_few, require
+from milepost.errors import DamagedError, SaveError, UsageError, first_few, require
 from milepost.log import Logger
 from milepost.storage import Location, Place, locate
 
@@ -69,6 +72,20 @@ def make_hosted(directory: Location) -> None:
             (directory / names.STORE / names.HOSTED).write(b"")
     except OSError as error:
         raise SaveError(f"{directory} can't be opened for saving: {error}") from error
+
+
+def has_been_emptied(directory: Location) -> bool:
+    """Whether a user has removed or renamed all the host's files that were in sight here."""
+    shelf, has_lost_any = names.shelf_of(directory), False
+    for step in sorted(names.steps_in(shelf.names()), reverse=True):
+        with suppress(FileNotFoundError, DamagedError):
+            written = manifests.read(shelf / names.folder_name(step))
+            found = attached.without_lost_items(written)
+            homes = [found.places_of(item)[0] for item in found.items] if found else []
+            if not (written.is_hosted and all(home.exists() for home in homes)):
+                return False
+            has_lost_any |= found is not written
+    return has_lost_any
 
 
 def is_attached_item(location: Location) -> bool:

@@ -20,14 +20,24 @@ from typing import Any, Self
 import torch
 
 import milepost as mp
-from milepost.checkpoint import CheckpointWriter, Overlap, ScoreName, StateIndex, make_hosted
+from milepost.checkpoint import (
+    CheckpointWriter,
+    Overlap,
+    ScoreName,
+    StateIndex,
+    has_been_emptied,
+    make_hosted,
+)
 from milepost.errors import require, suggest
 from milepost.lifecycle.life_cycle import LifeCycle, State
+from milepost.log import Logger
 from milepost.run.directory import RunDirectory
 from milepost.runtime.allowances import Allowances
 from milepost.runtime.callers import is_users_module
 from milepost.runtime.check_orders import orders
 from milepost.storage import locate
+
+logger = Logger(__name__)
 
 _UNSEALED = "unsealed.json"
 
@@ -133,6 +143,8 @@ class Options:
     ) -> LifeCycle:
         """Takes the directory for one training of `owner`. Use the result in a `with` block."""
         make_hosted(locate(directory))
+        # Opening the directory clears the signs of this. A mirror brings the files back.
+        is_emptied = not self.mirror and has_been_emptied(locate(directory))
         cycle = LifeCycle(RunDirectory(directory, is_plain=True), "plug-in", self.stall_timeout)
         cycle.watch_for_stalls()
         with ExitStack() as on_failure:
@@ -150,6 +162,13 @@ class Options:
             )
             on_failure.pop_all()
         cycle.watch.meet_ranks()
+        with ExitStack() as on_failure:
+            on_failure.push(cycle)
+            if cycle.ranks.broadcast(is_emptied, 0):
+                logger.notice("The checkpoints in %s are gone, so this is a new run.", directory)
+                cycle.go_back(-1)
+                cycle.ranks.on_rank_zero((cycle.run.own / _UNSEALED).remove)
+            on_failure.pop_all()
         return cycle
 
     def check_metric(self, writer: CheckpointWriter, logged: Collection[str]) -> None:

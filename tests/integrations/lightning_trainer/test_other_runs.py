@@ -145,3 +145,14 @@ def test_last_ckpt_resumes_from_the_mirror_on_an_empty_machine(tmp_path):
     resumed = fit(near, ckpt_path=near / "last.ckpt", **settings)
     assert mp.checkpoints(tmp_path / "far")[-1].step == 12
     assert_ends_alike(resumed, fit(tmp_path / "straight", saving={"save_last": True}))
+
+
+@pytest.mark.parametrize("saving", [{}, {"monitor": "val_loss"}, {"save_last": True}])
+def test_a_user_who_deletes_every_file_gets_a_new_run(saving, tmp_path):
+    crash(tmp_path / "run", 9, saving=saving)
+    for path in (tmp_path / "run").glob("*"):
+        if path.is_file():
+            path.unlink()
+    again = fit(tmp_path / "run", saving=saving, module=lambda: Net(0.01))
+    assert again.ckpt_path is None
+    assert_ends_alike(again, fit(tmp_path / "new", saving=saving, module=lambda: Net(0.01)))

@@ -1,5 +1,6 @@
 """A checkpoint is the host's own folder, and every other tool reads it."""
 
+import shutil
 import threading
 
 import peft
@@ -114,3 +115,11 @@ def test_an_adapter_is_not_resumed_on_another_base(tmp_path):
     other.get_input_embeddings().weight.data.mul_(2)
     with pytest.raises(mp.MilepostError, match="other frozen weights"):
         build(tmp_path, model=other).train()
+
+
+def test_a_user_who_deletes_or_renames_every_folder_gets_a_new_run(tmp_path):
+    crash(build(tmp_path, save_steps=4), 9)
+    shutil.rmtree(tmp_path / "checkpoint-4")
+    (tmp_path / "checkpoint-8").rename(tmp_path / "mine")
+    assert finish(build(tmp_path, max_steps=2, learning_rate=0.5)).state.global_step == 2
+    assert (steps_in(tmp_path), (tmp_path / "mine/optimizer.pt").exists()) == ([1, 2], True)

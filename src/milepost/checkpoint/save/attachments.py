@@ -136,7 +136,7 @@ class Attachments:
         """Tells where the live tensors lie in a file that its own library has just written."""
         self._note_spans(name, spans)
         self._revisions[name] = self._place(name).revision()
-        self.watch()
+        self._fingerprints[name] = self._fingerprint(name)
 
     def watch(self) -> None:
         """Call it before code that may change the tensors. The save then stores those anew."""

@@ -105,7 +105,8 @@ def trainer_on(package: str, module: str) -> Any:
             super().fit(model, *arguments, **keywords)
 
     whole = signature.replace(parameters=[*signature.parameters.values(), *ours])
-    for kind in (Trainer, *[Resumable] * (not hasattr(Resumable.fit, "__signature__"))):
+    # The mixin serves both packages, and keeps the annotations of the first that is imported.
+    for kind in (Trainer,) if hasattr(Resumable.fit, "__signature__") else (Trainer, Resumable):
         vars(kind.__init__)["__signature__"] = whole
         vars(kind.fit)["__signature__"] = inspect.signature(stock.fit)
     _extend_loading(package)

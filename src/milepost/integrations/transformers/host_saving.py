@@ -118,6 +118,8 @@ class HostSaving:
             self._must_gather = True
             return self.save(stock, best)
         attachments.start()
+        if is_awaited:
+            attachments.watch()
         if is_awaited and not is_in_place:
             attachments.move_out_now([item])
         return attachments
