@@ -6,7 +6,9 @@ one run, since the machine's speed drifts.
 """
 
 import logging
+import shutil
 import statistics
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -17,8 +19,10 @@ import torch
 
 import milepost as mp
 from benchmarks import measuring, models
+from benchmarks.floor import Floor
 from benchmarks.measuring import Samples
 from benchmarks.settings import Settings, Size
+from benchmarks.workload import Workload
 
 _STRETCH = 4
 """Steps. A save's writing must be over within as many, which the benchmark checks."""
@@ -28,18 +32,38 @@ _CYCLE = 2 * _STRETCH
 class _Clock:
     """Marks each step's beginning. A save follows every `_CYCLE`th step."""
 
-    def __init__(self, folder: Path, is_ours: bool) -> None:
-        self._folder, self._is_ours = folder, is_ours
+    def __init__(self, settings: Settings, folder: Path, saver: str) -> None:
+        self._folder, self._is_ours = folder, saver == "milepost"
         self._starts: list[float] = []
+        self._floor = None
+        if saver == "floor":
+            folder.mkdir(parents=True)
+            self._floor = Floor(Workload(settings.size, settings.device), folder)
 
     def mark(self) -> None:
         measuring.synchronize()
         done = len(self._starts)
+        if self._floor and done and not done % _CYCLE:
+            self._save_at_the_floor(self._floor, done)
         self._starts.append(time.perf_counter())
         if self._is_ours and done > _CYCLE and done % _CYCLE == _STRETCH - 1:
             saved = mp.checkpoints(self._folder)
             if not saved or saved[-1].step != done - done % _CYCLE:
                 measuring.tell("  A save outlasts its stretch, so its cost is counted too low.")
+
+    def _save_at_the_floor(self, floor: Floor, step: int) -> None:
+        def write_and_delete(wait: Callable[[], object]) -> None:
+            wait()
+            shutil.rmtree(floor.folder(step - 2 * _CYCLE), ignore_errors=True)
+
+        self._writing = threading.Thread(target=write_and_delete, args=[floor.save(step)])
+        self._writing.start()
+
+    def close(self) -> None:
+        """Waits for the floor's last save."""
+        if self._floor:
+            self._writing.join()
+            self._floor.close()
 
     def added_milliseconds(self) -> list[float]:
         """For each save but the first, against the quiet stretches on both sides of it."""
@@ -59,14 +83,14 @@ def _batches(size: Size, steps: int) -> list[dict[str, torch.Tensor]]:
 
 
 def _under_transformers(
-    settings: Settings, steps: int, folder: Path, is_ours: bool, *, has_adapter: bool = False
+    settings: Settings, steps: int, folder: Path, saver: str, *, has_adapter: bool = False
 ) -> _Clock:
     import peft
     import transformers
 
     from milepost.integrations.transformers import Trainer
 
-    clock = _Clock(folder, is_ours)
+    clock = _Clock(settings, folder, saver)
 
     class Marking(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -76,6 +100,7 @@ def _under_transformers(
         str(folder),
         max_steps=steps,
         per_device_train_batch_size=1,
+        save_strategy="no" if saver == "floor" else "steps",
         save_steps=_CYCLE,
         save_total_limit=2,
         use_cpu=settings.device == "cpu",
@@ -83,7 +108,7 @@ def _under_transformers(
     )
     model = models.gpt2(settings.size)
     adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True)
-    trainer = (Trainer if is_ours else transformers.Trainer)(
+    trainer = (Trainer if saver == "milepost" else transformers.Trainer)(
         peft.get_peft_model(model, adapter) if has_adapter else model,
         args,
         train_dataset=_batches(settings.size, steps),
@@ -94,14 +119,14 @@ def _under_transformers(
     return clock
 
 
-def _under_lightning(settings: Settings, steps: int, folder: Path, is_ours: bool) -> _Clock:
+def _under_lightning(settings: Settings, steps: int, folder: Path, saver: str) -> _Clock:
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
 
     from milepost.integrations.lightning import Trainer
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    clock = _Clock(folder, is_ours)
+    clock = _Clock(settings, folder, saver)
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
@@ -117,7 +142,7 @@ def _under_lightning(settings: Settings, steps: int, folder: Path, is_ours: bool
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return torch.optim.AdamW(self.parameters(), fused=True)  # As Transformers' default.
 
-    trainer = (Trainer if is_ours else lightning.Trainer)(
+    trainer = (Trainer if saver == "milepost" else lightning.Trainer)(
         max_steps=steps,
         callbacks=[
             ModelCheckpoint(
@@ -134,28 +159,27 @@ def _under_lightning(settings: Settings, steps: int, folder: Path, is_ours: bool
     return clock
 
 
-_HOSTS: dict[str, Callable[[Settings, int, Path, bool], _Clock]] = {
+_HOSTS: dict[str, Callable[[Settings, int, Path, str], _Clock]] = {
     "Transformers": _under_transformers,
     "Lightning": _under_lightning,
 }
 
 
 def measure(settings: Settings, samples: Samples) -> None:
-    """Trains under each host, with the plug-in and with the stock trainer by turns."""
-    size = settings.size
+    """Trains under each host, by turns with the plug-in, the stock trainer and the floor."""
+    size, folder = settings.size, settings.folder / "host"
     steps = (size.host_saves + 2) * _CYCLE + 1
     for host, train in _HOSTS.items():
-        for is_ours in measuring.alternating([True, False], size.rounds):
-            folder = settings.folder / "host"
+        savers = ["milepost", "stock"] + ["floor"] * (host == "Transformers")
+        for saver in measuring.alternating(savers, size.rounds):
             with warnings.catch_warnings(action="ignore"):
-                clock = train(settings, steps, folder, is_ours)
+                clock = train(settings, steps, folder, saver)
+            clock.close()
             for added in clock.added_milliseconds():
-                samples.add(
-                    f"{host}: added by a save, ms", "milepost" if is_ours else "stock", added
-                )
+                samples.add(f"{host}: added by a save, ms", saver, added)
             measuring.remove(folder)
     for name in ("milepost", "stock"):
-        _under_transformers(settings, 2 * _CYCLE, folder, name == "milepost", has_adapter=True)
+        _under_transformers(settings, 2 * _CYCLE, folder, name, has_adapter=True)
         sizes = (path.stat().st_size for path in folder.rglob("*") if path.is_file())
         samples.add("Transformers: a LoRA run's folder, MB", name, sum(sizes) / 1e6)
         measuring.remove(folder)

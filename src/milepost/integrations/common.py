@@ -6,6 +6,7 @@ A *host* is the library whose loop runs, such as Transformers or Lightning.
 from __future__ import annotations
 
 import functools
+import glob
 import importlib
 import os
 import sys
@@ -139,12 +140,16 @@ class Options:
         owner: object,
         directory: str | Path,
         hosts_keep: mp.Keep,
-        listeners: Iterable[object] = (),
+        listeners: Iterable[object],
+        may_start_over: Callable[[], bool],
     ) -> LifeCycle:
-        """Takes the directory for one training of `owner`. Use the result in a `with` block."""
+        """Takes the directory for one training of `owner`. Use the result in a `with` block.
+
+        Where the host's files have all gone, `may_start_over` tells a removal from a renaming.
+        """
         make_hosted(locate(directory))
         # Opening the directory clears the signs of this. A mirror brings the files back.
-        is_emptied = not self.mirror and has_been_emptied(locate(directory))
+        is_emptied = not self.mirror and has_been_emptied(locate(directory)) and may_start_over()
         cycle = LifeCycle(RunDirectory(directory, is_plain=True), "plug-in", self.stall_timeout)
         cycle.watch_for_stalls()
         with ExitStack() as on_failure:
@@ -181,6 +186,11 @@ class Options:
         prefixes = {"", *(ScoreName.parse(name).scorer for name in logged)}
         if metric and ScoreName.parse(metric).scorer in prefixes:
             require_logged("Keep ranks by", metric, logged)
+
+
+def has_files_like(folder: object, pattern: str) -> bool:
+    """Whether a local folder has such a file at any depth, outside its hidden folders."""
+    return any(glob.iglob(f"**/{pattern}", root_dir=str(folder), recursive=True))
 
 
 def users_own(objects: Iterable[object]) -> dict[str, object]:

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 import pytest
 import schedulefree
+import torch
 from omegaconf import OmegaConf
 
 import milepost as mp
@@ -52,15 +53,15 @@ def test_credentials_are_in_no_file_may_be_rotated_and_come_back_unset(is_folder
     assert Connected.load_from_checkpoint(tmp_path, api_key="new").hparams.api_key == "new"
 
 
-def test_what_may_be_a_secret_or_a_setting_is_compared_and_must_be_passed_again(tmp_path):
+def test_what_may_be_a_secret_or_a_setting_is_compared_and_only_in_the_hosts_file(tmp_path):
     source = "s3://rows/all?part={}"
     crash(tmp_path, 2, module=connected("made-up-1", source))
-    assert_no_secret(tmp_path)
+    saved = torch.load(next(tmp_path.glob("*.ckpt")), weights_only=False)["hyper_parameters"]
+    assert (saved["api_key"], saved["source"]) == (None, source.format("made-up-1"))
     with pytest.raises(mp.UsageError, match="another run: source was"):
         fit(tmp_path, module=connected("made-up-2", source))
-    for path in (tmp_path, *tmp_path.glob("*.ckpt")):
-        with pytest.raises(mp.UsageError, match="leaves out Connected's source"):
-            Connected.load_from_checkpoint(path, weights_only=False)
+    with pytest.raises(mp.UsageError, match="leaves out Connected's source"):
+        Connected.load_from_checkpoint(tmp_path)
     assert Connected.load_from_checkpoint(tmp_path, source="here").hparams.source == "here"
 
 

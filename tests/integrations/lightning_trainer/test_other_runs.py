@@ -26,6 +26,7 @@ from tests.integrations.lightning_trainer.support import (
     steps,
     weights,
 )
+from tests.support import command
 
 
 def with_dropout(rate):
@@ -156,3 +157,26 @@ def test_a_user_who_deletes_every_file_gets_a_new_run(saving, tmp_path):
     again = fit(tmp_path / "run", saving=saving, module=lambda: Net(0.01))
     assert again.ckpt_path is None
     assert_ends_alike(again, fit(tmp_path / "new", saving=saving, module=lambda: Net(0.01)))
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "epoch=1-step=8.ckpt"])
+def test_either_of_a_steps_two_files_is_enough_for_an_exact_resume(name, tmp_path):
+    settings = {"saving": {"save_last": True}}
+    crash(tmp_path / "run", 9, **settings)
+    (tmp_path / "run" / name).unlink()
+    assert command("fork", tmp_path / "run", tmp_path / "fork") == 0
+    straight = fit(tmp_path / "straight", **settings)
+    for folder in ("run", "fork"):
+        assert_ends_alike(fit(tmp_path / folder, **settings), straight)
+
+
+def test_renaming_the_best_file_starts_no_new_run(tmp_path):
+    saving = {"monitor": "val_loss", "mode": "max"}
+    best = fit(tmp_path, saving=saving).checkpoint_callback.best_model_path
+    shutil.move(best, tmp_path / "best.ckpt")
+    assert resumed_at(fit(tmp_path, saving=saving, max_epochs=4)) == 12
+
+
+def test_the_commands_follow_a_linked_last_file(tmp_path):
+    fit(tmp_path, saving={"save_last": "link"})
+    assert command("verify", tmp_path / "last.ckpt") == 0

@@ -117,9 +117,27 @@ def test_an_adapter_is_not_resumed_on_another_base(tmp_path):
         build(tmp_path, model=other).train()
 
 
-def test_a_user_who_deletes_or_renames_every_folder_gets_a_new_run(tmp_path):
+def test_a_user_who_deletes_every_folder_gets_a_new_run(tmp_path):
     crash(build(tmp_path, save_steps=4), 9)
-    shutil.rmtree(tmp_path / "checkpoint-4")
-    (tmp_path / "checkpoint-8").rename(tmp_path / "mine")
+    for folder in tmp_path.glob("checkpoint-*"):
+        shutil.rmtree(folder)
     assert finish(build(tmp_path, max_steps=2, learning_rate=0.5)).state.global_step == 2
-    assert (steps_in(tmp_path), (tmp_path / "mine/optimizer.pt").exists()) == ([1, 2], True)
+    assert steps_in(tmp_path) == [1, 2]
+
+
+def test_a_renamed_folder_starts_no_new_run_and_can_be_named(tmp_path):
+    for name in "ab":
+        crash(build(tmp_path / name, save_steps=4), 5)
+        (tmp_path / name / "checkpoint-4").rename(tmp_path / name / "mine")
+    with pytest.raises(mp.DamagedError, match="now has none"):
+        build(tmp_path / "a", save_steps=4).train()
+    finish(build(tmp_path / "b", save_steps=2), str(tmp_path / "b/mine"))
+    assert steps_in(tmp_path / "b") == [6, 8, 10, 12]
+
+
+def test_the_limit_also_counts_the_folders_of_a_run_that_was_taken_over(tmp_path):
+    crash(build(tmp_path, Stock, save_steps=2, save_total_limit=2), 5)
+    crash(build(tmp_path, save_steps=2, save_total_limit=2), 7)
+    assert stock_steps_in(tmp_path) == [4, 6]
+    finish(build(tmp_path, save_steps=2, save_total_limit=2))
+    assert stock_steps_in(tmp_path) == [10, 12]

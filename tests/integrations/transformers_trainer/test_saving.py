@@ -215,7 +215,9 @@ def test_a_push_to_the_hub_leaves_our_files_out(tmp_path, monkeypatch):
 
 def test_the_arguments_beside_a_saved_model_hold_no_token(tmp_path):
     trainer = build(tmp_path, hub_token="made-up-token-1", max_steps=3)
+    trainer.args.model_init_kwargs = {"token": "made-up-token-2", "pad_token": "<pad>"}
     trainer.save_model()
     saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
+    assert saved.model_init_kwargs == {"token": None, "pad_token": "<pad>"}
     assert (saved.hub_token, saved.max_steps) == (None, 3)
     assert trainer.args.hub_token == "made-up-token-1"

@@ -9,7 +9,6 @@ half written or half deleted, and a kill leaves it whole in one of the two place
 
 from __future__ import annotations
 
-import dataclasses
 from contextlib import closing, suppress
 
 from milepost.checkpoint.format import names
@@ -54,14 +53,11 @@ def without_lost_items(manifest: Manifest) -> Manifest | None:
     if not lost:
         return manifest
     gone = {label: file for item in lost for label, file in files_of(manifest, item).items()}
-    is_folder = any(file.name not in lost for file in gone.values())
-    if is_folder or gone.keys() & manifest.labels_with_tensors():
+    if any(file.name not in lost for file in gone.values()):  # A folder is a whole checkpoint.
         return None
-    return dataclasses.replace(
-        manifest,
-        files={label: file for label, file in manifest.files.items() if label not in gone},
-        items=[item for item in manifest.items if item not in lost],
-    )
+    needed = manifest.labels_with_tensors() & gone.keys()
+    rest = manifest.without_items(lost, gone)
+    return None if rest.holds_tensors_in(needed) else rest
 
 
 def _is_lost(manifest: Manifest, item: str) -> bool:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from operator import itemgetter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import xxhash
@@ -194,6 +194,7 @@ class Manifest:
     """The attached files and folders, by the paths that other tools know them under."""
     is_hosted: bool = False
     """Whether those paths start in the directory of checkpoints, and not in this one's folder."""
+    _twins: list[tuple[str, str, int]] = field(default_factory=list)
     _checked_tensors: dict[str, StoredTensor] = field(default_factory=dict)
     _checked_layouts: dict[tuple[int, Shape], list[Piece]] = field(default_factory=dict)
     _checked_copies: dict[int, dict[int, str]] = field(default_factory=dict)
@@ -222,6 +223,31 @@ class Manifest:
     def places_of(self, name: str) -> tuple[Location, Location]:
         """Returns where an item, or a file in one, lies at home and when it is moved out."""
         return places_of(self.location.parent, self.save_id, name, is_hosted=self.is_hosted)
+
+    def without_items(self, lost: Collection[str], labels: Collection[str]) -> Manifest:
+        """Leaves out these items and their files, whose tensors then come from any twins."""
+        files = {label: file for label, file in self.files.items() if label not in labels}
+        moves = {a: (b, shift) for a, b, shift in self._twins if a in labels and b in files}
+
+        def moved(label: str, start: int, *box: Any) -> list[Any]:
+            twin, shift = moves.get(label, (label, 0))
+            return [twin, start + shift, *box]
+
+        tensors = dict(self._tensors)
+        for key in self.tensor_ids if moves else ():
+            if self.tensor(key) and "extents" in (entry := tensors[key]):
+                tensors[key] = entry | {"extents": [moved(*extent) for extent in entry["extents"]]}
+        items = [item for item in self.items if item not in lost]
+        return replace(self, files=files, items=items, _tensors=tensors, _checked_tensors={})
+
+    def item_fields(self) -> dict[str, Any]:
+        """Returns the fields that `without_items` may have changed, other than `files`."""
+        return {"items": self.items, "tensors": self._tensors}
+
+    def holds_tensors_in(self, labels: Collection[str]) -> bool:
+        """Whether a restore of all its parts would read one of these files, listed or not."""
+        extents = (e for entry in self._tensors.values() for e in entry.get("extents", ()))
+        return any(extent[0] in labels for extent in extents)
 
     def labels_with_tensors(self) -> set[str]:
         """Returns the labels of the files that a restore of all its parts reads."""
@@ -396,6 +422,7 @@ def decode(data: bytes, location: Location) -> Manifest:
             dropped=list(map(str, fields.get("dropped", []))),
             items=list(map(_relative_path, fields.get("items", ()))),
             is_hosted=fields.get("hosted") is True,
+            _twins=[(str(a), str(b), operator.index(n)) for a, b, n in fields.get("twins", ())],
         )
         for label, file in files.items():
             if file.is_attached:
@@ -408,7 +435,7 @@ def decode(data: bytes, location: Location) -> Manifest:
         raise _damaged(location, "a field is missing, of the wrong type or out of range") from None
 
 
-_required_of_file = itemgetter(*(name for name in File._fields if name not in File._field_defaults))
+_required_of_file = operator.itemgetter(*(k for k in File._fields if k not in File._field_defaults))
 
 
 def _file(entry: Any, location: Location) -> File:

@@ -9,6 +9,7 @@ either file loses no score.
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, cast
@@ -19,7 +20,7 @@ from milepost.checkpoint.format.chunks import Files
 from milepost.checkpoint.format.manifest import MALFORMED, Manifest
 from milepost.checkpoint.layouts.protocol import CheckpointLayout
 from milepost.errors import DamagedError
-from milepost.storage import Location
+from milepost.storage import Location, locate
 
 PLAIN_MARK = b"{}\n"
 """The mark of a follower that has finished with a checkpoint, and has recorded no scores."""
@@ -145,7 +146,7 @@ def find_owner(item: Location, step: int | None) -> Manifest | None:
 
     `step` is the one to try first.
     """
-    base = item
+    base = item = locate(os.path.realpath(item.path)) if item.is_link() else item
     for _ in range(_DEEPEST_ITEM):
         base = base.parent
         if names.is_home(base.name):

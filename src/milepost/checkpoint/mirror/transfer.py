@@ -90,7 +90,7 @@ class Receiver:
         # Which files are shared differs from place to place, and a user may have deleted an item.
         entries = fields["files"]
         fields["files"] = {k: v | files[k].entry() for k, v in entries.items() if k in files}
-        fields |= {"items": manifest.items} if "items" in fields else {}
+        fields |= manifest.item_fields() if "items" in fields else {}
         data = manifests.seal(fields)
         folder.sync()
         self._owner.check_lock()

@@ -23,7 +23,7 @@ from milepost.checkpoint.format import attached, chunks, names
 from milepost.checkpoint.format.manifest import File, Manifest, checksum, places_of
 from milepost.checkpoint.format.tensor_file import aligned
 from milepost.checkpoint.save.device_copies import CopyStreams, clones_by_urgency
-from milepost.checkpoint.save.extents import ExtentIndex
+from milepost.checkpoint.save.extents import ExtentIndex, twins_among
 from milepost.checkpoint.save.file_images import Image, Span
 from milepost.checkpoint.save.non_finite import count_non_finite
 from milepost.checkpoint.save.plan import FileLayout, Slot, TensorSpec
@@ -110,6 +110,7 @@ class Attachments:
         self._counted: dict[str, list[tuple[int, int, str]]] = {}
         """The offset, the size and the dtype of each span that holds weights."""
         self._written: dict[str, File] = {}
+        self._twins: list[tuple[str, str, int]] = []
         self._thread: WaitableThread | None = None
         self._failure: BaseException | None = None
 
@@ -179,12 +180,14 @@ class Attachments:
         self, specs: Sequence[TensorSpec], sources: Sequence[torch.Tensor]
     ) -> dict[str, dict[str, Any]]:
         """Returns the manifest's entry, by id, for each of these tensors that the files hold."""
-        index, entries = ExtentIndex(self._unchanged_spans()), {}
+        spans = list(self._unchanged_spans())
+        index, entries = ExtentIndex(spans), {}
+        self._twins = twins_among(pair for pair in spans if pair[0] in self.items)
         for spec, source in zip(specs, sources, strict=True):
             tensor = self.shards.stand_in_of(source) if is_dtensor(source) else source
             is_whole = tensor is not None and spec.role != "each" and tensor.shape == spec.shape
-            if tensor is not None and is_whole and (extents := index.find(tensor)):
-                entries[spec.id] = {"dtype": spec.dtype, "shape": spec.shape, "extents": extents}
+            if tensor is not None and is_whole and (found := index.find(tensor)):
+                entries[spec.id] = {"dtype": spec.dtype, "shape": spec.shape, "extents": found}
         return entries
 
     def let_go(self) -> None:
@@ -222,6 +225,8 @@ class Attachments:
             fields["files"][labels[file.name]] = file.entry()
         for extent in itertools.chain.from_iterable(e["extents"] for e in tensors.values()):
             extent[0] = labels[extent[0]]
+        if twins := [(labels[a], labels[b], n) for a, b, n in self._twins if {a, b} <= {*labels}]:
+            fields["twins"] = twins
         if self.items or self.is_hosted:
             fields |= {"items": self.items, "hosted": self.is_hosted}
 
@@ -267,7 +272,7 @@ class Attachments:
 
     def _write_soon(self, images: dict[str, Image], shared: dict[str, list[Span]]) -> None:
         """`shared` has this rank's spans of the files that all ranks fill."""
-        twins = _twins_among(images)
+        twins = _equal_files(images)
         spans: list[Span] = []
         slots: list[Slot] = []
         unordered: list[Chunk] = []
@@ -388,7 +393,7 @@ def _revision(place: Location) -> str | None:
     return None
 
 
-def _twins_among(images: Mapping[str, Image]) -> dict[str, list[str]]:
+def _equal_files(images: Mapping[str, Image]) -> dict[str, list[str]]:
     """Groups the names of equal files under the first, as Lightning's best and last often are."""
     groups: dict[Any, list[str]] = defaultdict(list)
     for name, image in images.items():

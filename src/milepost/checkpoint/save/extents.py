@@ -6,6 +6,7 @@ then lists its *extents*: boxes of it, each with the offset at which it lies in 
 
 from __future__ import annotations
 
+import itertools
 import math
 from bisect import bisect_right
 from collections import defaultdict
@@ -66,6 +67,18 @@ class ExtentIndex:
             reached = one.end
         is_grid = reached == end and len({extent[3] for extent in extents}) == 1
         return extents if is_grid else None
+
+
+def twins_among(spans: Iterable[tuple[str, Span]]) -> list[tuple[str, str, int]]:
+    """Lists two files where the second has all the first's tensors, with how many bytes later."""
+    offsets: dict[str, dict[Any, int]] = defaultdict(dict)
+    for file, (offset, tensor, _) in spans:
+        offsets[file][tensor.device, tensor.data_ptr(), tensor.nbytes] = offset
+    twins = []
+    for (file, own), (other, theirs) in itertools.permutations(offsets.items(), 2):
+        if own.keys() <= theirs.keys() and len(shifts := {theirs[k] - own[k] for k in own}) == 1:
+            twins.append((file, other, shifts.pop()))
+    return twins
 
 
 class Origins(TorchFunctionMode):

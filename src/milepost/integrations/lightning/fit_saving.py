@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import milepost as mp
 from milepost.device import cuda
-from milepost.integrations.common import Options, pin_and_save, require_logged, users_own, warm
+from milepost.integrations.common import (
+    Options,
+    has_files_like,
+    pin_and_save,
+    require_logged,
+    users_own,
+    warm,
+)
 from milepost.integrations.lightning import internals, resume_plan
 from milepost.integrations.lightning.host_files import HostFiles
 from milepost.integrations.lightning.state import contents, position
@@ -40,7 +47,14 @@ class FitSaving:
         self.files = HostFiles(trainer, directory)
         self.record: dict[str, Any] = {}
         """What each checkpoint says of the run."""
-        self.cycle = cycle = stack.enter_context(options.open(self, directory, _KEEP, [self.files]))
+
+        def may_start_over() -> bool:
+            savers = contents.savers_of(trainer)
+            has_files = any(has_files_like(s.dirpath, f"*{s.FILE_EXTENSION}") for s in savers)
+            return not has_files
+
+        cycle = options.open(self, directory, _KEEP, [self.files], may_start_over)
+        self.cycle = stack.enter_context(cycle)
         # Lightning would swallow a KeyboardInterrupt, and exit with 1.
         self._writer, cycle.ctrl_c = cycle.writer, mp.Interrupted
         self._writer.checks_metric = False  # Until `check_metrics`, some names aren't logged yet.

@@ -55,7 +55,10 @@ _save_file = safetensors.torch.save_file
 def without_tokens(args: Any) -> Any:
     """Returns a copy of the training's arguments that is fit to be pickled."""
     public = copy.copy(args)
-    vars(public).update({name: None for name, v in vars(args).items() if is_secret(name, v)})
+    for name, value in vars(args).items():
+        safe = None if is_secret(name, value) else without_credentials(value, name)
+        if safe is not value and safe != value:
+            vars(public)[name] = safe
     return public
 
 

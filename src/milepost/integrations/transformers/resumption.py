@@ -406,7 +406,7 @@ def load_as_pretrained(trainer: Any, folder: str) -> None:
             mp.Checkpoint(folder).restore({"model": model})
 
 
-def step_of_folder(path: str | None, directory: Path) -> int | None:
+def step_of_folder(path: str | Path | None, directory: Path) -> int | None:
     """Returns the step of a checkpoint's folder, if that lies in `directory`."""
     folder = Path(os.path.realpath(path or os.sep))
     match = re.fullmatch("(?:checkpoint|ckpt)-([0-9]+)", folder.name)

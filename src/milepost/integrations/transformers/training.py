@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -72,7 +73,14 @@ class Training:
         self._trainer, self._options, self._stack = trainer, options, stack
         self._directory = Path(args.output_dir).resolve()
         self._limit = args.save_total_limit if (args.save_total_limit or 0) > 0 else None
-        cycle = options.open(self, self._directory, mp.Keep(last=self._limit))
+        self._named = None if isinstance(request, bool) else request
+
+        def may_start_over() -> bool:
+            has_any = common.has_files_like(self._directory, "*/trainer_state.json")
+            return bool(self._named) or not has_any
+
+        keep, rotating = mp.Keep(last=self._limit), [self] if options.keep is None else []
+        cycle = options.open(self, self._directory, keep, rotating, may_start_over)
         self._cycle, self._writer = stack.enter_context(cycle), cycle.writer
         if options.keep is None and self._writer.owner:
             self._writer.owner.count_pins_as_last()  # The host counts the best towards its limit.
@@ -432,6 +440,18 @@ class Training:
         common.pin_and_save(
             self._cycle, self._pinned(), step, state, self._scores, self._host_seconds
         )
+
+    def after_save(self, step: int, _checkpoint: mp.Checkpoint) -> None:
+        """On the writer's thread, rotates the stock trainer's folders, which retention leaves."""
+        if not (self._limit and (owner := self._writer.owner)):
+            return
+        steps = (resumption.step_of_folder(p, self._directory) for p in self._directory.iterdir())
+        earlier = sorted(other for other in steps if other is not None and other <= step)
+        places = self._trainer.state.best_model_checkpoint, self._named
+        spared = {resumption.step_of_folder(place, self._directory) for place in places}
+        for old in {*earlier[: -self._limit]} - spared - {save.step for save in owner.saves()}:
+            if (folder := self._directory / item_of(old)).joinpath("trainer_state.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _pinned(self) -> set[int]:
         """The best checkpoint, and one that the host will take for that at its next save."""

@@ -21,7 +21,13 @@ import torch
 
 import milepost as mp
 from milepost.lifecycle import identity
-from milepost.scrubbing import has_mask, map_leaves, unset_credential, without_secrets
+from milepost.scrubbing import (
+    has_mask,
+    map_leaves,
+    unset_credential,
+    without_credentials,
+    without_secrets,
+)
 
 _KEYS = (
     ("hyper_parameters", "hparams_type"),
@@ -51,16 +57,16 @@ def make_storable(checkpoint: dict[str, Any]) -> None:
 def without_their_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Returns the checkpoint for the host's file, in which each credential is None.
 
-    What may be either a secret or a setting is masked. All else stays as the host would save it.
+    All else stays as the host would save it, even what may be either a secret or a setting.
     """
     safe = dict(checkpoint)
     for key in (key for key, _ in _KEYS if key in checkpoint):
         values = dict(_resolved(checkpoint[key]))
         for name, value in values.items():
-            masked = _changed(_detached(value), str(name), without_secrets)
-            if describe(masked) != describe(_detached(value)):
+            public = _changed(_detached(value), str(name), without_credentials)
+            if describe(public) != describe(_detached(value)):
                 safe[key] = copy.copy(_detached(safe[key]))
-                safe[key][name] = _changed(masked, str(name), _unset_credentials)
+                safe[key][name] = public
     return safe
 
 
@@ -85,7 +91,7 @@ def require_left_out(cls: Any, checkpoint: dict[str, Any], keywords: Mapping[str
     A credential has no bearing on the weights, so one that isn't given again becomes None.
     """
     key = cls.CHECKPOINT_HYPER_PARAMS_KEY
-    if key not in checkpoint:
+    if "milepost" not in checkpoint or key not in checkpoint:  # It is the host's own file.
         return
     left_out = checkpoint.get(_LEFT_OUT, {}).get(key, ())
     missing = [name for name in left_out if name not in checkpoint[key]]
