@@ -1,4 +1,4 @@
-"""The two plug-ins on a GPU, where they overlap by default."""
+"""The two plug-ins on a GPU, where they copy from a clone in its spare memory."""
 
 import os
 from unittest import mock
@@ -40,24 +40,23 @@ def on_the_gpu(folder, **arguments):
 )
 def test_transformers_overlaps_and_resumes_exactly(tmp_path, overlapped, arguments):
     straight = scripts.finish(on_the_gpu(tmp_path / "straight", **arguments))
-    assert straight.model.device.type == "cuda" and overlapped[-1]
+    assert straight.model.device.type == "cuda" and any(overlapped)
     scripts.crash(on_the_gpu(tmp_path / "crashed", **arguments), 2)
     resumed = scripts.finish(on_the_gpu(tmp_path / "crashed", **arguments))
     assert scripts.same_weights(resumed, straight)
     assert scripts.differences(tmp_path / "crashed", tmp_path / "straight") == []
 
 
-@pytest.mark.usefixtures("_racing_on_purpose")
-def test_transformers_takes_a_dropped_save_again(tmp_path, monkeypatch):
+def test_what_the_next_step_writes_does_not_reach_the_hosts_files(tmp_path):
     class ResetsMoments(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, optimizer, **_):
             for slots in optimizer.state.values():
                 slots["exp_avg"].data.zero_()
 
-    monkeypatch.setattr(Snapshot, "complete", lambda _: None)  # The next step then does the copy.
-    on_the_gpu(tmp_path, save_steps=3, callbacks=[ResetsMoments()]).train()
-    steps = scripts.steps_in(tmp_path)
-    assert 3 not in steps and steps[-1] == 6
+    on_the_gpu(tmp_path, model=scripts.wide(), save_steps=2, callbacks=[ResetsMoments()]).train()
+    for step in (2, 4, 6):
+        state = torch.load(tmp_path / f"checkpoint-{step}/optimizer.pt")["state"]
+        assert all(slots["exp_avg"].cpu().any() for slots in state.values())
 
 
 @pytest.mark.parametrize(

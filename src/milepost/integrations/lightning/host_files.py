@@ -34,7 +34,7 @@ from milepost.integrations.lightning import internals
 from milepost.integrations.lightning.state import contents, hyperparameters
 from milepost.lifecycle.life_cycle import LifeCycle
 from milepost.runtime.callers import is_users_module
-from milepost.storage import links, locate
+from milepost.storage import Location, links, locate
 from milepost.tensors.dtensors import is_dtensor
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def record_of(checkpoint: mp.Checkpoint) -> dict[str, Any]:
 
 def go_back(cycle: LifeCycle, step: int) -> None:
     """Sets the later checkpoints aside. Their files keep their names too, as under the host."""
-    owner, spares = cycle.writer.owner, {}
+    owner, spares = cycle.writer.owner, dict[Location, Location]()
     later = [save.step for save in owner.saves() if save.step > step] if owner else []
     note_unsealed(cycle, max(later, default=step))
     for manifest in filter(None, map(owner.manifest_with_items, later)) if owner else ():
