@@ -55,8 +55,8 @@ def test_what_the_next_step_writes_does_not_reach_the_hosts_files(tmp_path):
 
     on_the_gpu(tmp_path, model=scripts.wide(), save_steps=2, callbacks=[ResetsMoments()]).train()
     for step in (2, 4, 6):
-        state = torch.load(tmp_path / f"checkpoint-{step}/optimizer.pt")["state"]
-        assert all(slots["exp_avg"].cpu().any() for slots in state.values())
+        state = torch.load(tmp_path / f"checkpoint-{step}/optimizer.pt", "cpu")["state"]
+        assert all(slots["exp_avg"].any() for slots in state.values())
 
 
 @pytest.mark.parametrize(
