@@ -310,7 +310,7 @@ def test_a_full_disk_costs_an_unasked_export_but_not_the_run(pretrained, tmp_pat
     write = LocalLocation.write
 
     def fill_up(location, data, **options):
-        if location.name == "generation_config.json":
+        if location.name == "generation_config.json" and "ckpt-" not in str(location):
             raise OSError(errno.ENOSPC, "No space left on device")
         write(location, data, **options)
 

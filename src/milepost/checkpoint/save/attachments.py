@@ -120,8 +120,9 @@ class Attachments:
         return [item for item in self.items if item not in self.hidden]
 
     def note_weights(self, model: torch.nn.Module) -> None:
-        """Has the non-finite numbers of this model's parameters counted, for retention."""
-        stand_ins = (self.shards.stand_in_of(p) if is_dtensor(p) else p for p in model.parameters())
+        """Has the non-finite numbers of this model's tensors counted, for retention."""
+        tensors = itertools.chain(model.parameters(), model.buffers())
+        stand_ins = (self.shards.stand_in_of(p) if is_dtensor(p) else p for p in tensors)
         self._weights = {
             p.untyped_storage().data_ptr()
             for p in stand_ins
