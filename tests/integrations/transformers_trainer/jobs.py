@@ -78,6 +78,11 @@ def on_two_ranks(folder):
         assert differences(folder / name / "crashed", folder / name / "straight") == [], name
         is_sharded = any(hasattr(p, "placements") for p in resumed.model.parameters())
         assert is_sharded == name.startswith("fsdp2"), name
+        last = mp.checkpoints(folder / name / "crashed")[-1]
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(last.path).state_dict()
+        saved = last.load("model")["model"]
+        assert all(torch.equal(value, saved[key]) for key, value in loaded.items()), name
+        assert not is_sharded or not list(last.location.path.glob("model.*")), name
 
     class SignalToOneRank(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
