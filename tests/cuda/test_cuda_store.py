@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import milepost as mp
+from milepost.checkpoint import CheckpointWriter, torch_image
 from milepost.device import cuda
 from tests import simulated_gpu
 from tests.checkpoint.disks import FillingDisk, StallingDisk
@@ -223,6 +224,18 @@ def test_a_pinned_tensor_that_is_still_being_filled_is_waited_for(tmp_path):
     checkpoint.restore({"copy": copy})
     torch.cuda.synchronize()
     assert copy.tolist() == [1] * 4
+
+
+def test_an_attached_file_waits_for_such_a_tensor_too(tmp_path):
+    weight, copy = torch.zeros(4, device="cuda"), torch.zeros(4, pin_memory=True)
+    with CheckpointWriter(tmp_path) as writer:
+        attachments = writer.attach(1, is_hosted=False)
+        attachments.items.append("copy.pt")
+        attachments.add("copy.pt", torch_image(copy))
+        keep_the_gpu_busy()
+        copy.copy_(weight.fill_(1), non_blocking=True)
+        writer.save(1, {"plain": {"number": 1}})
+    assert torch.load(tmp_path / "ckpt-00000001/copy.pt").tolist() == [1] * 4
 
 
 def test_warming_pins_in_the_background(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from tests.support import ROOT, exit_code, fork
 SOURCE = ROOT / "src/milepost"
 WITNESSES = [
     "tests/cuda/test_cuda_store.py::test_a_pinned_tensor_that_is_still_being_filled_is_waited_for",
+    "tests/cuda/test_cuda_store.py::test_an_attached_file_waits_for_such_a_tensor_too",
     "tests/cuda/test_cuda_sharing.py::"
     "test_frozen_weights_are_shared_until_one_is_written_through_data[none]",
     "tests/cuda/test_cuda_store.py::"

@@ -1,5 +1,6 @@
 """The two plug-ins on a GPU, where they copy from a clone in its spare memory."""
 
+import gc
 import os
 from unittest import mock
 
@@ -24,6 +25,9 @@ def overlapped(monkeypatch):
         noted.append(bool(snapshot.schedule.later))
         return filling(snapshot)
 
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()  # An earlier test's peak would leave no room for a clone.
     monkeypatch.setattr(Snapshot, "filling", noting)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # Or Transformers would use all.
     with mock.patch.dict(os.environ):  # `seed_everything` leaves its seed there.

@@ -6,13 +6,15 @@ where only that is installed, and all else here works with either. `overrides` i
 loops, and `fit_saving` saves, with the host's own files from `host_files`.
 """
 
-import importlib.util
+from importlib.util import find_spec
 
-from milepost.integrations.lightning.overrides import Resumable, trainer_on
+from milepost.integrations.common import import_host
 
-_is_alone = importlib.util.find_spec("pytorch_lightning") and not importlib.util.find_spec(
-    "lightning"
-)
-Trainer = trainer_on("pytorch_lightning" if _is_alone else "lightning.pytorch", __name__)
+_is_alone = find_spec("pytorch_lightning") and not find_spec("lightning")
+_host = import_host("pytorch_lightning" if _is_alone else "lightning.pytorch")
+
+from milepost.integrations.lightning.overrides import Resumable, trainer_on  # noqa: E402
+
+Trainer = trainer_on(_host.__name__, __name__)
 
 __all__ = ["Resumable", "Trainer"]
