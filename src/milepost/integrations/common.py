@@ -171,8 +171,7 @@ class Options:
             on_failure.push(cycle)
             if cycle.ranks.broadcast(is_emptied, 0):
                 logger.notice("The checkpoints in %s are gone, so this is a new run.", directory)
-                cycle.go_back(-1)
-                cycle.ranks.on_rank_zero((cycle.run.own / _UNSEALED).remove)
+                set_aside_after(cycle, -1)
             on_failure.pop_all()
         return cycle
 
@@ -230,6 +229,12 @@ def unsealed_step(cycle: LifeCycle) -> int:
     """Returns the highest step that `note_unsealed` was given, or -1."""
     step = ((cycle.run.own / _UNSEALED).read_record() or {}).get("step")
     return step if isinstance(step, int) else -1
+
+
+def set_aside_after(cycle: LifeCycle, step: int) -> None:
+    """Goes back to a step, where no later file of the host's stays in sight."""
+    cycle.go_back(step)
+    cycle.ranks.on_rank_zero((cycle.run.own / _UNSEALED).remove)
 
 
 def move_newest_out(writer: CheckpointWriter) -> None:

@@ -141,3 +141,21 @@ def test_the_limit_also_counts_the_folders_of_a_run_that_was_taken_over(tmp_path
     assert stock_steps_in(tmp_path) == [4, 6]
     finish(build(tmp_path, save_steps=2, save_total_limit=2))
     assert stock_steps_in(tmp_path) == [10, 12]
+
+
+def test_after_going_back_an_unsealed_folder_is_not_taken_for_a_stock_one(tmp_path, monkeypatch):
+    class Looks(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            pass
+
+    def fail(*_):
+        raise OSError("The machine has gone.")
+
+    finish(build(tmp_path, callbacks=[Looks()]))
+    named = str(tmp_path / "checkpoint-3")
+    with monkeypatch.context() as patch, pytest.raises(mp.SaveError):
+        patch.setattr(Attachments, "seal", fail)
+        build(tmp_path, callbacks=[Looks()]).train(named)
+    assert stock_steps_in(tmp_path)[-1] == 4
+    finish(build(tmp_path, callbacks=[Looks()]))
+    assert steps_in(tmp_path) == list(range(1, 13))

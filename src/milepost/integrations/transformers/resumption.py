@@ -15,8 +15,8 @@ from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer import Trainer as StockTrainer
 
 import milepost as mp
-from milepost.checkpoint import Files, HuggingFaceLayout, is_attached_item
-from milepost.integrations.common import is_remote, unsealed_step
+from milepost.checkpoint import Files, HuggingFaceLayout, above_shelf, is_attached_item
+from milepost.integrations.common import is_remote, set_aside_after, unsealed_step
 from milepost.integrations.transformers import trainer_state
 from milepost.integrations.transformers.live_state import (
     OTHER_PARTS,
@@ -204,7 +204,7 @@ class Resumption:
         if self._has_changes:
             cycle.resources.enter_context(self._allowances.in_force())
         if self._goes_back:  # Only now is it known to fit.
-            cycle.go_back(self.step)
+            set_aside_after(cycle, self.step)
         if self.position and trainer.is_world_process_zero():
             logger.notice(
                 "%s: %s is at step %d.",
@@ -338,7 +338,7 @@ class Resumption:
                 getattr(type(trainer), name)(trainer, self.path)
         if state := self._exactness.state_to_restore(checkpoint, self._restored, self._allowances):
             checkpoint.restore(state, collective=True)
-        home = str(checkpoint.location.parent.path).removesuffix("/.milepost")
+        home = str(above_shelf(checkpoint.location.parent).path)
         is_here = home == str(self._directory)
         counters = self.saved["trainer"]["counters"]
         trainer_state.restore_counters(
