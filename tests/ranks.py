@@ -5,6 +5,7 @@ is slow.
 """
 
 import contextlib
+import faulthandler
 import functools
 import multiprocessing
 import multiprocessing.forkserver
@@ -88,9 +89,29 @@ def _wait_for_all(processes, folder, deaths, deadline):
             assert deaths or process.exitcode == 0, f"A rank exited with {process.exitcode}."
 
 
+def _give_gloo_one_thread():
+    """Has torch make this process's gloo groups with one worker thread, where it would take two.
+
+    In torch 2.13 both write the name of the last collective to one string, without a lock. Now and
+    then that corrupts the heap, if the name is long, as that of a DTensor's `full_tensor` is.
+    """
+    gloo, create = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_one_thread(group, store, rank, size, options=None, *, timeout=None):
+        if options is None:  # Milepost's own channels bring theirs, and stay as they are.
+            options = gloo._Options()
+            options._devices = [gloo.create_device(interface="lo")]
+            options._timeout, options._threads = timeout, 1
+        create(group, store, rank, size, options)
+
+    gloo.__init__ = with_one_thread
+
+
 def _run_rank(rank, size, backend, folder, environment, function, arguments):
     start_as_a_program(environment | {"GLOO_SOCKET_IFNAME": "lo"})
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    faulthandler.enable()
+    _give_gloo_one_thread()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
