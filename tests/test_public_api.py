@@ -15,6 +15,7 @@ import sys
 import pytest
 
 import milepost as mp
+import milepost.integrations
 from milepost.cli.parser import build
 from milepost.integrations.common import Options
 from tests.support import ROOT
@@ -65,11 +66,15 @@ def python_names(objects):
 
 
 def integration_names():
-    for host in ("lightning", "transformers"):
+    for file in ("lightning/__init__.py", "pytorch_lightning.py", "transformers/__init__.py"):
         # Importing the hosts would take long.
-        source = (ROOT / f"src/milepost/integrations/{host}/__init__.py").read_text()
+        host, source = (
+            re.split("[/.]", file)[0],
+            (ROOT / "src/milepost/integrations" / file).read_text(),
+        )
         names = ast.literal_eval(source.partition("__all__ = ")[2])
         yield from (f"integrations.{host}.{name}" for name in names)
+    yield from (f"integrations.{name}" for name in milepost.integrations.__all__)
     yield from (f"integrations({field.name})" for field in dataclasses.fields(Options))
 
 

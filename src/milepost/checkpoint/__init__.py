@@ -35,6 +35,7 @@ from milepost.checkpoint.format.names import (
     check_follower_name,
     folder_name,
     is_item_name,
+    part_of,
     shelf_of,
     step_of,
     store_of,

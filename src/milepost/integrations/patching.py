@@ -22,8 +22,9 @@ _PLUG_INS = {
 """For each module with a stock `Trainer`, the one that has its `OVERRIDES`."""
 _NAMES = {
     "transformers.transformers_trainer": ("__init__", "train", "_save", "push_to_hub"),
-    "lightning.overrides": ("__init__", "fit", "_run"),
+    "lightning.overrides": ("__init__", "fit", "_run", "save_checkpoint"),
 }
+"""The keys of each one's `OVERRIDES`, which can't be read while its host is being imported."""
 
 
 def patch() -> None:

@@ -36,6 +36,7 @@ from milepost.checkpoint import (
     Every,
     Outcome,
     StateIndex,
+    directory_of,
 )
 from milepost.device import cuda
 from milepost.errors import Interrupted, require, require_positive
@@ -184,7 +185,8 @@ class LifeCycle:
             if self._has_gone_back:
                 withdraw_after(self.run, step)
                 supervisor.note_start_over(self.run)  # A tracker can't take a step back.
-                logger.notice("Later checkpoints in %s are set aside, as abandoned-*.", self.run)
+                shelf = directory_of(self.run.root)
+                logger.notice("Any later checkpoints in %s are set aside, as abandoned-*.", shelf)
             if is_first_call:
                 attempt.begin()
                 self.start_trackers()

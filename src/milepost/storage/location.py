@@ -255,6 +255,20 @@ class Location(ABC):
         """Makes durable a file that another library has written."""
         return
 
+    def duplicate_as(self, target: Self) -> None:
+        """Replaces `target` with this file, atomically: shared if it can be, or else a copy."""
+        target.parent.make_folder()
+        shared = target.parent / f".{target.name}.partial"
+        shared.remove()
+        try:
+            self.share_as(shared)
+        except OSError:  # That is another disk, or one without hard links.
+            self._copy_file(target)
+            target.parent.sync()
+        else:
+            shared.move_to(target)
+            shared.remove()  # A rename does nothing where both names are of one file.
+
     def remove_tree(self) -> None:
         """Removes whatever is here: a file, a link but not its target, or a whole folder."""
         if not self.is_link():

@@ -53,6 +53,16 @@ def test_credentials_are_in_no_file_may_be_rotated_and_come_back_unset(is_folder
     assert Connected.load_from_checkpoint(tmp_path, api_key="new").hparams.api_key == "new"
 
 
+def test_a_file_that_the_script_saves_by_itself_has_no_credentials(tmp_path):
+    trainer = fit(tmp_path, module=connected("made-up"), max_steps=1)
+    trainer.save_checkpoint(tmp_path / "published.ckpt")
+    assert_no_secret(tmp_path)
+    assert_same(
+        torch.load(tmp_path / "published.ckpt", weights_only=False)["state_dict"], weights(trainer)
+    )
+    assert trainer.model.hparams.api_key == "made-up"
+
+
 def test_what_may_be_a_secret_or_a_setting_is_compared_and_only_in_the_hosts_file(tmp_path):
     source = "s3://rows/all?part={}"
     crash(tmp_path, 2, module=connected("made-up-1", source))

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import errno
 import inspect
 import io
 import json
@@ -110,6 +111,45 @@ def test_a_mirror_brings_a_run_to_another_machine(tmp_path):
     assert files_in(tmp_path / "second") == files_in(tmp_path / "straight")
     for name in files_in(tmp_path / "second"):
         Net.load_from_checkpoint(tmp_path / "second" / name)
+
+
+class Looking(ModelCheckpoint):
+    def _save_checkpoint(self, trainer, filepath):
+        super()._save_checkpoint(trainer, filepath)
+        assert torch.load(filepath)["global_step"] == trainer.global_step
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("second", [ModelCheckpoint, Looking])
+@pytest.mark.parametrize("fields", [BEST | {"save_last": True}, BEST | {"save_last": "link"}])
+def test_a_second_dirpath_has_stock_files_that_a_mirror_brings_back(
+    fields, second, has_links, tmp_path, monkeypatch
+):
+    def run(folder, **settings):
+        savers = [
+            ModelCheckpoint(folder / "steps", every_n_train_steps=2),
+            second(folder / "best", **fields),
+        ]
+        return fit(folder, callbacks=lambda: savers, saving=None, data=steady, **settings)
+
+    def refuse(*_, **__):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    ours, stock, mirror = tmp_path / "ours", tmp_path / "stock", tmp_path / "mirror"
+    with pytest.raises(Crash):
+        run(ours, mirror=mirror, also=[Act(10)])
+    run(stock, kind=pl.Trainer)
+    for _ in range(2):
+        shutil.rmtree(ours)
+        run(ours, mirror=mirror)
+        assert files_in(ours) == files_in(stock)
+        for name in files_in(stock):
+            assert (ours / name).is_symlink() == (stock / name).is_symlink()
+            assert_same(*(torch.load(folder / name)["state_dict"] for folder in (ours, stock)))
+        assert command("verify", ours / "steps") == 0
+    assert (ours / "best/last.ckpt").stat().st_nlink == 1 + has_links
 
 
 def test_a_moved_run_keeps_its_best(tmp_path):

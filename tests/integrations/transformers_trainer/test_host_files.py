@@ -125,6 +125,17 @@ def test_a_user_who_deletes_every_folder_gets_a_new_run(tmp_path):
     assert steps_in(tmp_path) == [1, 2]
 
 
+@pytest.mark.parametrize("length", [{}, {"max_steps": 12}])
+def test_a_run_stays_finished_once_its_optimizers_have_been_deleted(length, tmp_path):
+    first = finish(build(tmp_path, save_steps=4, **length))
+    for file in [*tmp_path.glob("*/optimizer.pt"), *tmp_path.glob("*/scheduler.pt")]:
+        file.unlink()
+    assert same_weights(first, finish(build(tmp_path, save_steps=4, **length)))
+    with pytest.raises(mp.DamagedError, match=r"checkpoint-12/optimizer\.pt"):
+        build(tmp_path, save_steps=4, max_steps=13).train()
+    assert stock_steps_in(tmp_path) == [4, 8, 12]
+
+
 def test_a_renamed_folder_starts_no_new_run_and_can_be_named(tmp_path):
     for name in "ab":
         crash(build(tmp_path / name, save_steps=4), 5)

@@ -93,6 +93,8 @@ class Attachments:
         """The files and folders that are attached. The caller lists them."""
         self.hidden: set[str] = set()
         """Those of the items that stay at home."""
+        self.elsewhere: dict[str, Location] = {}
+        """For some of the hidden files, a place in another directory that gets each once whole."""
         self.kept: set[str] = set()
         """The items of an earlier save of this step that this one takes over."""
         self.omitted: dict[int, Collection[str]] = {}
@@ -171,6 +173,7 @@ class Attachments:
         self.start()
         self._ranks.together(self.wait)
         self._ranks.on_rank_zero(lambda: for_each(items, self._move_out, 1))
+        self._ranks.on_rank_zero(self._show_elsewhere)
 
     def make_way_for(self, item: str) -> None:
         """Frees an item's name, for the host to write there itself. All ranks call it together."""
@@ -209,6 +212,7 @@ class Attachments:
             self.items.append(name)
         self.items = [item for item in self.items if self._place(item).exists()]
         files = [file for item in self.items for file in self._files_in(item)]
+        self._show_elsewhere()
         self.kept = self.kept.intersection(replaced.items if replaced else ()) - {*self.items}
         for item in sorted(self.kept) if replaced else ():
             assert replaced
@@ -241,6 +245,10 @@ class Attachments:
         if home.exists():
             self._owner.take_back(item, is_replaced=True)
             attached.move_out(home, out)
+
+    def _show_elsewhere(self) -> None:
+        for item in self.elsewhere.keys() & self.items:
+            (self.home / item).duplicate_as(self.elsewhere.pop(item))
 
     def _note_spans(self, name: str, spans: Iterable[Span]) -> None:
         for earlier in (self._spans, self._fingerprints, self._revisions, self._written):

@@ -3,6 +3,7 @@
 A file holds what Lightning has dumped at that moment. It is written in the background, and gets
 its name once it is durable. Each checkpoint holds the table of the names that are in use. A file
 that Lightning removes only loses its name, and then stays for as long as retention has a reason.
+A file of another `dirpath` is attached out of sight, and its name there is a hard link or a copy.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 import pickle
 import time
 import weakref
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -24,6 +26,7 @@ from milepost.checkpoint import (
     is_attached_item,
     is_item_name,
     names_used_by,
+    place_of,
     spans_in_torch_file,
     step_of,
     torch_image,
@@ -211,9 +214,13 @@ class HostFiles:
         """Leaves the files to the writer's next save, and returns the name of a complete one."""
         attachments, step = self._attach(), self._trainer.global_step
         self._attachments = None
-        names = (self._item(name) for name, other in self.steps.items() if other == step)
-        attachments.kept = set(filter(None, names))
-        return attachments.items[-1] if attachments.items else None
+        complete = attachments.items[-1] if attachments.items else None
+        names = [name for name, other in self.steps.items() if other == step]
+        attachments.kept = set(filter(None, map(self._item, names)))
+        for name in filter(self._is_elsewhere, set(names) - self.links.keys()):
+            if self._item(name) not in attachments.items:  # It is of an earlier save of this step.
+                self._attach_written(attachments, name)
+        return complete
 
     def catch_up(self) -> None:
         """Returns once each file that the host has saved so far has its name."""
@@ -231,9 +238,27 @@ class HostFiles:
             action()
 
     def _item(self, path: object) -> str | None:
-        """The name under which a file can be attached. One in another folder can't."""
+        """The name under which a file can be attached, if it can."""
+        if self._is_elsewhere(path):
+            return f"{zlib.crc32(os.fsencode(str(path))):08x}-{os.path.basename(str(path))}"
         name = str(path).removeprefix(f"{self._directory}/")
         return name if name != str(path) and is_item_name(name) else None
+
+    def _is_elsewhere(self, path: object) -> bool:
+        """Whether this is a plain file of another `dirpath`, and both of those are local."""
+        is_plain = not (self._is_hosts_io or is_remote(path) or is_remote(self._directory))
+        return (
+            is_plain
+            and os.path.isabs(str(path))
+            and not Path(str(path)).is_relative_to(self._directory)
+        )
+
+    def _attach_written(self, attachments: Attachments, path: str) -> None:
+        """Attaches a file that lies in another `dirpath` already."""
+        if self._trainer.is_global_zero and os.path.isfile(path):
+            locate(path).duplicate_as(attachments.home / (item := str(self._item(path))))
+            attachments.hidden.add(item)
+            attachments.items += [item] * (item not in attachments.items)
 
     def _attach(self) -> Attachments:
         step = self._trainer.global_step
@@ -308,17 +333,23 @@ class HostFiles:
         attachments.note_weights(trainer.lightning_module)
         if item and item not in attachments.items:
             attachments.items.append(item)
-        if item and self._cycle.ranks.broadcast(bool(image), 0):
-            attachments.hidden |= {item} if filepath == self._hidden_name else set()
+        has_image = item and self._cycle.ranks.broadcast(bool(image), 0)
+        if (is_elsewhere := self._is_elsewhere(filepath)) or not has_image:
+            note_unsealed(self._cycle, trainer.global_step)
+        if item and has_image:
+            attachments.hidden |= {item} if is_elsewhere or filepath == self._hidden_name else set()
+            attachments.elsewhere |= {item: locate(filepath)} if is_elsewhere else {}
             if image:
                 attachments.add(item, image)
             return
-        note_unsealed(self._cycle, trainer.global_step)
         if item:
             attachments.make_way_for(item)
-        if trainer.is_global_zero and _is_link_to_a_folder(filepath):
-            os.unlink(filepath)  # Or the file would land inside the folder that it leads to.
+        is_shared = is_elsewhere and os.path.isfile(filepath)
+        if trainer.is_global_zero and (is_shared or _is_link_to_a_folder(filepath)):
+            os.unlink(filepath)  # Or the host would write into an earlier checkpoint.
         stock(checkpoint, filepath, **options)
+        if is_elsewhere:
+            self._attach_written(attachments, filepath)
         is_plain = not (self._is_hosts_io or contents.is_sharded(trainer) or is_remote(filepath))
         if item and is_plain and trainer.is_global_zero and os.path.isfile(filepath):
             attachments.note_written(item, spans_in_torch_file(filepath, checkpoint))
@@ -337,7 +368,9 @@ class HostFiles:
             assert self._writer.owner
             if _is_link_to_a_folder(filepath):
                 os.unlink(filepath)
-            elif filepath in self._removed and not (item and self._writer.owner.take_back(item)):
+            elif filepath in self._removed and (
+                not item or self._is_elsewhere(filepath) or not self._writer.owner.take_back(item)
+            ):
                 stock(filepath)
 
         if item in attachments.items:  # It was saved at this very step.
@@ -367,6 +400,8 @@ class HostFiles:
         """A kill, a damaged checkpoint or a mirror may have left them at odds with the table."""
         assert writer.owner
         folders = {}
+        missing = (name for name in self.steps if not os.path.exists(name))
+        elsewhere = {self._item(name): name for name in filter(self._is_elsewhere, missing)}
         for checkpoint in mp.checkpoints(self._directory):
             folders[checkpoint.step] = str(checkpoint.location.path)
             manifest = writer.owner.manifest_with_items(checkpoint.step)
@@ -376,6 +411,8 @@ class HostFiles:
                     writer.owner.move_out(manifest, [item])
                 elif step is None and not item.startswith(_UNASKED) and self.steps:
                     writer.owner.take_back(item)
+                if manifest and self.steps.get(elsewhere.get(item, "")) == checkpoint.step:
+                    place_of(manifest, item).duplicate_as(locate(elsewhere[item]))
         for name, step in self.steps.items() if not is_remote(self._directory) else ():
             if step not in folders and _is_link_to_a_folder(name):
                 os.unlink(name)
@@ -385,11 +422,9 @@ class HostFiles:
     def _has_no_file(self, name: str, step: int) -> bool:
         """Whether a name must lead to its step's folder, which then has all that a file would."""
         assert self._writer.owner
-        is_elsewhere = not self._item(name) and not is_remote(name) and not os.path.exists(name)
-        has_none = not self._writer.owner.manifest_with_items(step)
-        return is_elsewhere or (
-            has_none and (_is_link_to_a_folder(name) or not os.path.exists(name))
-        )
+        is_outside = not (is_remote(name) or name.startswith(f"{self._directory}/"))
+        has_none = is_outside or not self._writer.owner.manifest_with_items(step)
+        return has_none and (_is_link_to_a_folder(name) or not os.path.exists(name))
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         _open.discard(self)
@@ -402,7 +437,9 @@ class HostFiles:
         for saver in contents.savers_of(self._trainer):
             if getattr(saver, "save_on_exception", False) and self._writer.owner:
                 note_unsealed(self._cycle, self._trainer.global_step)
-                self._writer.owner.take_back(self._item(saver.last_model_path) or "")
+                self._writer.owner.take_back(self._item(last := saver.last_model_path) or "")
+                if self._is_elsewhere(last):
+                    locate(last).remove()
 
 
 def _make_link(name: str, target: str) -> None:

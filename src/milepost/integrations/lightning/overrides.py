@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import milepost as mp
-from milepost.integrations.common import Options, import_host, replaced
+from milepost.integrations.common import Options, import_host, replaced, wrapping
 from milepost.integrations.lightning import dirpath, host_files, internals, resume_plan
 from milepost.integrations.lightning.session import PluginState, Session
 from milepost.integrations.lightning.state import contents, hyperparameters
@@ -55,12 +55,28 @@ def _run(stock: Stock, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
         return stock(*arguments, **keywords)
 
 
+def _save_checkpoint(stock: Stock, trainer: Any, *arguments: Any, **keywords: Any) -> None:
+    """A file that a script saves by itself is the likeliest to be published, with its secrets."""
+
+    def write(write: Stock, checkpoint: dict[str, Any], *rest: Any, **options: Any) -> None:
+        write(hyperparameters.without_their_secrets(checkpoint), *rest, **options)
+
+    is_taken = "save_checkpoint" in vars(trainer.strategy)  # `host_files` sees to that there.
+    with nullcontext() if is_taken else wrapping(trainer.strategy, "save_checkpoint", write):
+        stock(*arguments, **keywords)
+
+
 def _plugin_of(trainer: Any) -> PluginState:
     plugin: PluginState = vars(trainer).setdefault("_milepost", PluginState(Options(), True))
     return plugin
 
 
-OVERRIDES: dict[str, Stock] = {"__init__": _init, "fit": _fit, "_run": _run}
+OVERRIDES: dict[str, Stock] = {
+    "__init__": _init,
+    "fit": _fit,
+    "_run": _run,
+    "save_checkpoint": _save_checkpoint,
+}
 
 
 class Resumable:
@@ -77,6 +93,10 @@ class Resumable:
     def fit(self, model: Any, *arguments: Any, **keywords: Any) -> None:
         """Trains, from the newest intact checkpoint in `dirpath` if there is one."""
         _fit(super().fit, self, model, *arguments, **keywords)  # type: ignore[misc]
+
+    def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        """Writes the host's own file at once, in which each credential is None."""
+        _save_checkpoint(super().save_checkpoint, self, *arguments, **keywords)  # type: ignore[misc]
 
     def _run(self, *arguments: Any, **keywords: Any) -> Any:
         return _run(super()._run, self, *arguments, **keywords)  # type: ignore[misc]

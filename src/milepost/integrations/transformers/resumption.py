@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer import Trainer as StockTrainer
 
 import milepost as mp
-from milepost.checkpoint import Files, HuggingFaceLayout, above_shelf, is_attached_item
+from milepost.checkpoint import Files, HuggingFaceLayout, above_shelf, is_attached_item, part_of
 from milepost.integrations.common import is_remote, set_aside_after, unsealed_step
 from milepost.integrations.transformers import trainer_state
 from milepost.integrations.transformers.live_state import (
@@ -142,7 +142,7 @@ class Resumption:
         self.stock_folder: str | None = None
         """Is set in place of `checkpoint`, where the stock Trainer's run is taken over."""
         self.began_at: str | None = None
-        self._goes_back = False
+        self._goes_back = self._lacks_optimizer = False
         self._choose(request)
         self.saved: dict[str, Any] = {}
         """The plain parts of Milepost's checkpoint. Empty for a new run, and for a stock one."""
@@ -285,6 +285,10 @@ class Resumption:
         reads_all = hosts_loaders or "model" not in checkpoint.parts
         labels = sorted(manifest.files if reads_all else manifest.labels_with_tensors())
         ranks = self._cycle.ranks
+        # Users delete optimizer.pt to save room, and a run that is over doesn't need it.
+        self._lacks_optimizer = _is_only_for_its_weights(checkpoint, self._trainer.args)
+        if self._lacks_optimizer:
+            labels = [label for label in labels if _is_there(manifest.files[label])]
         Files(checkpoint.location, manifest.files).verify(labels[ranks.rank :: ranks.size])
         return {"trainer": {}}
 
@@ -327,6 +331,8 @@ class Resumption:
         self._restored = {
             k: v for k, v in parts.items() if k in checkpoint.parts or k not in optional
         }
+        if self._lacks_optimizer:
+            self._restored = {"model": parts["model"]}
         self._exactness.state_to_restore(checkpoint, self._restored, self._allowances)
 
     def _restore_own(self) -> None:
@@ -411,6 +417,22 @@ def step_of_folder(path: str | Path | None, directory: Path) -> int | None:
     folder = Path(os.path.realpath(path or os.sep))
     match = re.fullmatch("(?:checkpoint|ckpt)-([0-9]+)", folder.name)
     return int(match[1]) if match and folder.parent == directory else None
+
+
+def _is_only_for_its_weights(checkpoint: mp.Checkpoint, args: Any) -> bool:
+    """Whether a checkpoint is this run's last, and has its weights but no optimizer.pt any more."""
+    files = checkpoint.manifest.files
+    gone = {part_of(label) for label, file in files.items() if not _is_there(file)}
+    if "optimizer" not in gone or "model" in gone:
+        return False
+    counters = checkpoint.load("trainer")["trainer"]["counters"]
+    if args.max_steps > 0:
+        return bool(checkpoint.step >= args.max_steps)
+    return checkpoint.step >= counters["max_steps"] and counters["epoch"] >= args.num_train_epochs
+
+
+def _is_there(file: Any) -> bool:
+    return not file.is_attached or any(place.exists() for place in file.places)
 
 
 def _is_intact(folder: Location) -> bool:
