@@ -16,7 +16,6 @@ Any text may come here, so each pattern takes time in proportion to its input.
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import os
 import re
@@ -30,46 +29,58 @@ LEFT_OUT = "<secret> left out"
 _KNOWN_MASK = "<secret>"
 """Stands for a secret where no name or URL would tell a mask from ordinary stars."""
 
+
+class _Pattern:
+    """A regular expression that is compiled on first use. All at once would slow each command."""
+
+    def __init__(self, pattern: str, flags: int = 0) -> None:
+        self.pattern, self._flags = pattern, flags
+
+    def __getattr__(self, name: str) -> Any:
+        method = vars(self)[name] = getattr(re.compile(self.pattern, self._flags), name)
+        return method
+
+
 # Names. These patterns see a name's words in lower case, with a space between them.
-_NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_NAME_WORD = _Pattern(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _GRANTOR = (
     r"access|account|api|auth|bearer|hf|private|refresh|sas|secret|security|session|subscription|"
     r"\b(admin|anthropic|app|aws|azure|bot|client|comet|db|deploy|encryption|gcp|gh|github|gitlab|"
     r"hub|hugging ?face|kaggle|licen[cs]e|master|mlflow|neptune|open ?ai|service|signing|slack|"
     r"smtp|ssh|wandb)"
 )
-_SECRET_NAME = re.compile(
+_SECRET_NAME = _Pattern(
     r"(pass ?(word|wd|phrase|code)|\bpwd|secret|credential|webhook)s?\b"
     rf"|({_GRANTOR}) ?(key|token|pass|pat)s?(id)?\b"
     r"|(authorization|bearer|\bcookies?|creds|jwt|connection ?string|^pass)$"
 )
-_SECRET_GROUP = re.compile(r"(api key|\bauth|cookie|credential|password|secret|webhook)s?$")
+_SECRET_GROUP = _Pattern(r"(api key|\bauth|cookie|credential|password|secret|webhook)s?$")
 """All that lies under one of these is secret."""
-_ABOUT_A_SECRET = re.compile(r" (dir|env|file|len|length|name|path|type|var|variable)$")
-_SETTING_NAME = re.compile(
+_ABOUT_A_SECRET = _Pattern(r" (dir|env|file|len|length|name|path|type|var|variable)$")
+_SETTING_NAME = _Pattern(
     r"\b(audio|blank|bos|cache|cls|end|eod|eos|eot|image|mask|pad|padding|placeholder|sep|sort|"
     r"special|start|stop|unk|video) (key|token)$"
 )
-_HARMLESS_OPTION = re.compile(
+_HARMLESS_OPTION = _Pattern(
     r"account ?name|anon|charset|columns?|config|(data ?base|db)( ?name)?|data source|download|"
     r"driver|encoding|(\w+ )?endpoints?( url| protocol| suffix)?|format|host|lang|language|limit|"
     r"initial catalog|max tokens|mode|name|offset|path|port|prefix|profile|project|provider|ref|"
     r"region( name)?|rev|revision|schema|seed|server|split|ssl ?mode|subset|table|timeout|"
     r"tokenizer|(api )?version( id)?"
 )
-_SIGNING_OPTION = re.compile(r"sig|.*signature|x (amz|goog) .*|expires|se|st|code|otp|pin")
+_SIGNING_OPTION = _Pattern(r"sig|.*signature|x (amz|goog) .*|expires|se|st|code|otp|pin")
 """These are issued anew with each signed URL."""
-_CONNECTION_OPTION = re.compile(r"account name|data source|dbname|driver|dsn|endpoint|host|server")
+_CONNECTION_OPTION = _Pattern(r"account name|data source|dbname|driver|dsn|endpoint|host|server")
 
 # Values.
-_TOO_PLAIN = re.compile(r".{0,3}|[-+]?\d{0,6}(\.\d{1,6})?(e-?\d+)?|true|false|none|null", re.I)
-_WORD = re.compile(r"[a-z._*?/-]{0,11}")
-_SHOWN = re.compile(rf".{{0,5}}|{_WORD.pattern}|[-+\d.,eE_ ()\[\]]*")
-_VOCABULARY = re.compile(r".{0,3}|\s*[<\[].*[>\]]\s*", re.S)
-_GENERATED = re.compile(r"(?<![^\W_])(?=[A-Za-z]*+\d)[^\W_]{20}")
-_MASKED = re.compile(r"\*\*\*([0-9a-f]{8})?(?![\w*])|<secret")
-_SURELY_MASKED = re.compile(r"\*\*\*[0-9a-f]{8}\b|<secret(>| in \$)")
-_WELL_KNOWN = re.compile(
+_TOO_PLAIN = _Pattern(r".{0,3}|[-+]?\d{0,6}(\.\d{1,6})?(e-?\d+)?|true|false|none|null", re.I)
+_WORD = _Pattern(r"[a-z._*?/-]{0,11}")
+_SHOWN = _Pattern(rf".{{0,5}}|{_WORD.pattern}|[-+\d.,eE_ ()\[\]]*")
+_VOCABULARY = _Pattern(r".{0,3}|\s*[<\[].*[>\]]\s*", re.S)
+_GENERATED = _Pattern(r"(?<![^\W_])(?=[A-Za-z]*+\d)[^\W_]{20}")
+_MASKED = _Pattern(r"\*\*\*([0-9a-f]{8})?(?![\w*])|<secret")
+_SURELY_MASKED = _Pattern(r"\*\*\*[0-9a-f]{8}\b|<secret(>| in \$)")
+_WELL_KNOWN = _Pattern(
     r"(?:(?<=Bearer )(?![a-z]{1,15}\b)[\w.~+/=-]{8,}|(?<![\w-])(?:hf|gh[opsu])_[A-Za-z0-9]{30,}"
     r"|(?<![\w-])(?:sk|xox[abp]|glpat)-(?=[A-Za-z_-]*+\d)[\w-]{32,})"
 )
@@ -78,31 +89,31 @@ _CLOSERS = "'\"`.,:)]}>"
 
 # Text. A URL ends where another begins, and `Path` leaves it only one slash.
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{1,30}"
-_URL = re.compile(rf"({_SCHEME})(://?)((?:(?![,;:|'\"]{{1,4}}{_SCHEME}://)\S)*+)")
+_URL = _Pattern(rf"({_SCHEME})(://?)((?:(?![,;:|'\"]{{1,4}}{_SCHEME}://)\S)*+)")
 # Secret keys often hold slashes that nobody escapes, so a login runs to its "@" regardless.
-_LOGIN = re.compile(r"[^/:?]*:[^@]*@(?:[^/?@]*@)*|[^/:?@]+@")
-_PORT = re.compile(r"[^/:@]*:\d{1,5}/")
-_CUT_LOGIN = re.compile(r"(://[^/:?\[@\s]*+:)(?!\d{1,5}\b|[/?;#`.,:)\]>{$*]|SECRET@)[^\s'\"]++")
+_LOGIN = _Pattern(r"[^/:?]*:[^@]*@(?:[^/?@]*@)*|[^/:?@]+@")
+_PORT = _Pattern(r"[^/:@]*:\d{1,5}/")
+_CUT_LOGIN = _Pattern(r"(://[^/:?\[@\s]*+:)(?!\d{1,5}\b|[/?;#`.,:)\]>{$*]|SECRET@)[^\s'\"]++")
 """A message may have cut a URL short before its "@"."""
 _CONTAINER_FIRST = {"abfs", "abfss", "az", "oci", "wasb", "wasbs"}
 """What comes before the "@" of these is a container, and not a login."""
-_OPTIONS = re.compile(r"^[^/?;]*+;(?=[\w ]{1,40}=)|\?|#(?=\w{1,40}=|[\w-]{16})")
-_BARE_LOGIN = re.compile(
+_OPTIONS = _Pattern(r"^[^/?;]*+;(?=[\w ]{1,40}=)|\?|#(?=\w{1,40}=|[\w-]{16})")
+_BARE_LOGIN = _Pattern(
     r"(?<![\w.%:-])(?!mailto:)[\w.%-]++:[^\s@:/]++@(?=tcp\(|localhost|[\w-]++(?:[./]\w|:\d+\b))"
 )
 _QUOTED = r"""'(?:\\.|[^'\\\n])*+'?|"(?:\\.|[^"\\\n])*+"?"""
-_PAIR = re.compile(
+_PAIR = _Pattern(
     rf"((?<=;)[\w ]{{1,40}}|(?:Data )?\w{{1,40}})="
     rf"({_QUOTED}|\{{[^}}\n]{{0,200}}\}}|[^;=\s]*+(?: [^;=\s]++){{1,5}}(?=;)|[^;\s]*+)"
 )
-_PAIRS = re.compile(rf"(?<![\w./?&-]){_PAIR.pattern}(?:[; ]{_PAIR.pattern})*+")
-_NAMED = re.compile(
+_PAIRS = _Pattern(rf"(?<![\w./?&-]){_PAIR.pattern}(?:[; ]{_PAIR.pattern})*+")
+_NAMED = _Pattern(
     r"(?<![\w./-])(?=[\w.-]{0,80}?(?i:key|token|pass|pwd|secret|cred|auth|cookie|jwt|webhook))"
     r"(?P<name>(?P<flag>--)?[\w.-]{1,99}+)"
     r"""(?P<link>=|['"]? ?[:=] ?(?=['"])|(?(flag) (?!-)|(?!)))"""
     rf"(?P<value>{_QUOTED}|{_MASKED.pattern}|(?:(?![,&]\w{{1,40}}=)[^;\s])++)"
 )
-_HEADER = re.compile(
+_HEADER = _Pattern(
     r"(?<![\w./-])(?P<name>(?i:authorization)|[A-Za-z]{1,20}+(?:-[A-Za-z]{1,20}+){1,4}+): ?"
     r"(?:[A-Za-z]{1,10}+ )?(?P<value>[\w.~+/=-]{12,})"
 )
@@ -447,4 +458,6 @@ def _known(shortest: int) -> list[str]:
 def _digest(value: str) -> str:
     if _MASKED.fullmatch(value):
         return value
+    import hashlib  # It loads OpenSSL, which `--help` and `status` can do without.
+
     return MASK + hashlib.sha256(escape_surrogates(value).encode()).hexdigest()[:8]
