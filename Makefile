@@ -4,6 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 BENCH := .tools/bench
 OLDEST := .tools/oldest
 WEED := .tools/seaweedfs/bin/weed
+RCLONE := .tools/rclone/bin/rclone
 SIMULATOR := .tools/simulated_gpu.so
 ON_SIMULATED := $(BIN)/python -m tests.simulated_gpu
 WITH_S3 := $(BIN)/python tests/s3/with_seaweedfs.py $(WEED)
@@ -88,8 +89,9 @@ soak: setup
 chaos: setup | $(WEED)
 	$(WITH_S3) $(BIN)/python -m tests.chaos.chaos $(CHAOS)
 
-bench: $(BENCH)/.installed
-	$(BENCH)/bin/python -m benchmarks --json benchmarks/results.json
+bench: setup $(BENCH)/.installed | $(WEED) $(RCLONE)
+	PATH="$(CURDIR)/$(dir $(RCLONE)):$$PATH" $(WITH_S3) $(BENCH)/bin/python -m benchmarks \
+		--json benchmarks/results.json $(SECTIONS:%=--update --sections %)
 	$(BENCH)/bin/python -m benchmarks.chart benchmarks/results.json docs/images/performance.png
 
 lint: setup
@@ -106,6 +108,9 @@ $(SIMULATOR): tests/simulated_gpu/device.cpp .venv/.development
 
 $(WEED):
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs --channel conda-forge seaweedfs=4.18
+
+$(RCLONE):
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/rclone --channel conda-forge rclone
 
 # The oldest versions that pyproject.toml allows of what the locks rely on.
 $(OLDEST)/.installed: Makefile | $(BIN)/pip

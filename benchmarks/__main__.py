@@ -5,18 +5,18 @@ import math
 import os
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import torch
 
 from benchmarks import (
-    commands,
+    everyday,
     full_saves,
     gpu_saving,
     gpu_stepping,
     growth,
     hosts,
-    loading,
     lora,
     memory,
     pacing,
@@ -31,11 +31,11 @@ from benchmarks.measuring import Samples, tell
 from benchmarks.registry import CONTENDERS, is_installed
 from benchmarks.settings import FULL, QUICK, Settings
 
+_EVERYDAY = {f"everyday.{p}": import_module(f"benchmarks.everyday.{p}") for p in everyday.PARTS}
 _SECTIONS = {
     "stepping": stepping,
-    "loading": loading,
     "startup": startup,
-    "commands": commands,
+    **_EVERYDAY,
     "growth": growth,
     "scale": scale,
     "memory": memory,
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument(
         "--sections",
         nargs="+",
-        choices=sections,
+        choices=[*sections, "everyday"],
         help="by default, the CPU's, and with --quick all",
     )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=[*CONTENDERS])
@@ -74,6 +74,7 @@ def main() -> None:
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
     chosen = options.sections or [*(sections if options.quick else _SECTIONS)]
+    chosen = [one for name in chosen for one in (_EVERYDAY if name == "everyday" else [name])]
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch sees none.")
     if options.device == "cpu" and not options.quick and _GPU_SECTIONS.keys() & chosen:

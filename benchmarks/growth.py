@@ -36,7 +36,6 @@ def measure(settings: Settings, samples: Samples) -> None:
     states = {name: state(size.few_tensors * n, 256) for name, n in _FACTORS.items()}
     _save_and_restore("tensors", states, settings, samples)
     _keep_many(state(4, 256), settings, samples)
-    _mirror_many(state(4, 256), settings, samples)
 
 
 def _save_and_restore(
@@ -82,8 +81,9 @@ def _keep_many(state: dict[str, Any], settings: Settings, samples: Samples) -> N
     measuring.remove(root)
 
 
-def _mirror_many(state: dict[str, Any], settings: Settings, samples: Samples) -> None:
-    """Times a save until the mirror has it."""
+def mirror_many(settings: Settings, samples: Samples) -> None:
+    """Times a small save until the mirror has it, with few checkpoints kept and with many."""
+    state = {"weights": {f"w{n}": torch.ones(256, device=settings.device) for n in range(4)}}
     root, size = settings.folder / "mirrored", settings.size
     kept = {name: size.few_kept * factor for name, factor in _FACTORS.items()}
     root.mkdir()

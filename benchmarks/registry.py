@@ -1,5 +1,7 @@
 """The contenders by name: Milepost at each overlap, its peers, and the floor."""
 
+import os
+import shutil
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -30,5 +32,7 @@ _OWN_PACKAGES = {"torch-checkpointing": "torch_checkpointing", "orbax": "orbax"}
 
 
 def is_installed(name: str) -> bool:
-    """Whether this contender's library can be imported."""
+    """Whether this contender's library can be imported, or its server is there."""
+    if name == "rclone":
+        return "MILEPOST_TEST_S3_ENDPOINT" in os.environ and bool(shutil.which(name))
     return name not in _OWN_PACKAGES or find_spec(_OWN_PACKAGES[name]) is not None

@@ -27,6 +27,11 @@ class Size:
     steady_saves: int = 20
     """Enough that each of the two copies of a shared file is checked once."""
     host_saves: int = 4
+    host_steps: int = 1000
+    wide: int = 5000
+    """The width of an MLP that takes 100 MB, and 300 MB with AdamW."""
+    trials: int = 4
+    log_rows: int = 5_000
     overhead: float = 0.01
     paced_width: int = 256
     paced_seconds: float = 150
@@ -57,6 +62,10 @@ QUICK = Size(
     ranks=4,
     steady_saves=1,
     host_saves=1,
+    host_steps=2,
+    wide=10,
+    trials=1,
+    log_rows=2,
     overhead=0.2,
     paced_width=64,
     paced_seconds=0,

@@ -1,6 +1,6 @@
-"""The Trainer's step on a tiny MLP, with its default logging, against a bare loop.
+"""What a Checkpointer adds to one's own loop, beyond the saves themselves.
 
-It also times what a Checkpointer adds to one's own loop, beyond the saves themselves.
+`in_turns` times the Trainer's step, with its default logging, against a bare loop.
 """
 
 import itertools
@@ -59,9 +59,6 @@ def _only(samples: list[Any]) -> Any:
 
 def measure(settings: Settings, samples: Samples) -> None:
     """Records the time of a step in each loop."""
-    size = settings.size
-    for name, step in in_turns(TinyMLP(), settings, size.steps, size.repeats * _BLOCKS_PER_REPEAT):
-        samples.add("step, µs", name, step * 1e3)
     rows = torch.randn(_BATCH * _BATCHES_IN_AN_EPOCH, 128)
     _own_loop("own loop's step, µs", None, settings, samples)
     _own_loop("own loop's step over tensors, µs", TensorDataset(rows), settings, samples)

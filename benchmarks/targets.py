@@ -32,6 +32,9 @@ class Verdict(NamedTuple):
     holds: bool
 
 
+_NEAR = 1.2
+"""How far behind its rival any everyday interface may be."""
+
 TARGETS = [
     Target("LoRA: written, MB", "milepost", ("peft and torch.save",), 1.1),
     Target("LoRA: durable, ms", "milepost", ("a full save",), 0.3),
@@ -45,6 +48,7 @@ TARGETS = [
     # On a noisier run than this, landing in that band would be luck.
     Target("wall time lost, %", "its standard error", ("asked for",), 0.25),
     Target("Transformers: added by a save, ms", "milepost", ("stock",), 0.25),
+    Target("Transformers: added by a save, ms", "milepost", ("floor",), 1.1),
     Target("Lightning: added by a save, ms", "milepost", ("stock",), 0.25),
     Target("Transformers: a LoRA run's folder, MB", "milepost", ("stock",), 1.1),
     Target("added to a busy loop, ms", "milepost-none", PEERS, 1),
@@ -52,7 +56,9 @@ TARGETS = [
     Target("extra memory, MB", "saving", ("allowance for saving",), 1),
     Target("extra memory, MB", "resuming", ("allowance for restoring",), 1),
     Target("extra memory, MB", "a reader's restore", ("allowance for restoring",), 1),
-    Target("step, µs", "Trainer", ("bare",), 1.15),
+    Target("step, µs", "Trainer", ("bare",), 1.07),
+    Target("small steps under Transformers, ms", "milepost", ("stock",), 1.08),
+    Target("small steps under Lightning, ms", "milepost", ("stock",), 1.08),
     Target("own loop's step, µs", "Checkpointer", ("no exactness",), 1.03),
     Target("own loop's step, µs", "Checkpointer", ("saves alone",), 1.03),
     Target("own loop's step over tensors, µs", "Checkpointer", ("no exactness",), 1.03),
@@ -63,6 +69,28 @@ TARGETS = [
     Target("a sample of a Python dataset, µs", "Loader", ("DataLoader",), 1.3),
     Target("a sample of a stream, µs", "Loader", ("DataLoader",), 1.5),
     Target("a sample of a shuffled datasets stream, µs", "Loader", ("DataLoader",), 1.1),
+    *(
+        Target(f"a sample of {kind}, µs", "Loader", ("DataLoader",), _NEAR)
+        for kind in (
+            *("a Python dataset, by 640", "a Python dataset, by 8", "a token file", "images"),
+            *("images, with two workers", "a stream, by 640"),
+        )
+    ),
+    *(
+        Target(f"{work}, ms", "milepost", ("by hand",), _NEAR)
+        for work in (
+            *("export", "fork", "report", "tune", "a restart of a loop"),
+            *("from a small save to its score", "from a large save to its score"),
+        )
+    ),
+    Target("a restart of a loop, ms", "an experiment", ("by hand",), _NEAR),
+    Target("a restart of Transformers, ms", "milepost", ("stock",), _NEAR),
+    Target("a restart of Lightning, ms", "milepost", ("stock",), _NEAR),
+    Target("two ranks: durable, ms", "milepost", ("dcp",), _NEAR),
+    Target("two ranks: cold restore, ms", "milepost", ("dcp",), _NEAR),
+    Target("to a bucket, ms", "milepost", ("rclone",), _NEAR),
+    Target("to a bucket, ms", "a mirror", ("rclone",), _NEAR),
+    Target("from a bucket, ms", "milepost", ("rclone",), _NEAR),
     Target("save by bytes, ms", "10×", ("1×",), 12),
     Target("restore by bytes, ms", "10×", ("1×",), 12),
     Target("save by tensors, ms", "10×", ("1×",), 12),
