@@ -153,6 +153,15 @@ def test_a_batch_may_hold_an_expanded_tensor_and_stays_a_tuple(tmp_path, workers
     assert next(iter(Positioned().build_data("train")))[1].is_pinned() == bool(workers)
 
 
+def test_large_batches_arrive_whole_on_another_stream(monkeypatch):
+    used, enter = [], torch.cuda.stream
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: used.append(stream) or enter(stream))
+    batches = (torch.full((1 << 19,), float(number)) for number in range(4))
+    means = [to_device(batch, torch.device("cuda")).mean() for batch in batches]
+    assert len(used) == 4 and torch.cuda.current_stream() not in used
+    assert torch.stack(means).tolist() == [0, 1, 2, 3]
+
+
 class WithCudnnsDropout(nn.LSTM):
     """Draws as cuDNN does: from a generator of its own, seeded after torch's has been set."""
 

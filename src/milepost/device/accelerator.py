@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from milepost.device import cuda
 from milepost.errors import require
 
 CPU = torch.device("cpu")
@@ -133,14 +134,17 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Returns the tensor on the device. To CUDA, the copy is only queued.
+    """Returns the tensor on the device. To CUDA, the copy is only queued, as a prefetch.
 
     A source that was pinned already may still be being read, so it must not be changed yet.
     """
     if device.type != "cuda":
         return tensor.to(device)
     # From pageable memory, CUDA may make the host wait for the stream all the same.
-    return pinned(tensor).to(device, non_blocking=True)
+    source = pinned(tensor)
+    if source.is_cpu and source.layout is torch.strided and not source.is_nested:
+        return cuda.prefetch(source, device)
+    return source.to(device, non_blocking=True)
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

@@ -4,6 +4,7 @@ Saves and restores pin memory in place, and copy on a `CopyStream`, with waits t
 limits its share of a GPU through `SoleGpu`. CUDA graphs and cuDNN's dropout need care too.
 """
 
+import functools
 import mmap
 import os
 import subprocess
@@ -20,6 +21,8 @@ SPARE_MEMORY_VARIABLE = "MILEPOST_GPU_SNAPSHOT"
 
 _PORTABLE = 1
 """`cudaHostRegisterPortable`: pinned for every device."""
+_LEAST_PREFETCHED_BYTES = 1 << 20
+"""A smaller copy is over sooner than a change of streams."""
 _LEAST_MARGIN = 2 << 30
 _QUERY = "--query-gpu=index,uuid,name,memory.free,memory.total,compute_mode"
 
@@ -82,6 +85,27 @@ def fetch(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         return copy
 
     return result
+
+
+def prefetch(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Queues a pinned tensor's copy, which runs beside the work that the GPU still has to do.
+
+    The host is ahead of the GPU, so a batch arrives during the step before its own. What the
+    current stream queues next waits for it.
+    """
+    if tensor.nbytes < _LEAST_PREFETCHED_BYTES or tensor.requires_grad or is_capturing():
+        return tensor.to(device, non_blocking=True)
+    training = torch.cuda.current_stream(device)
+    with torch.cuda.stream(side := _prefetching_stream(training.device)):
+        copy = tensor.to(device, non_blocking=True)
+    training.wait_stream(side)
+    copy.record_stream(training)  # Or the next batch could get its memory too early.
+    return copy
+
+
+@functools.cache
+def _prefetching_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _wait_for(stream: torch.cuda.Stream) -> Wait:
