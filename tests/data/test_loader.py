@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
 
 import milepost as mp
+from milepost.data import rng
 from milepost.runtime import distributed
 from tests.data.streams import flat
 from tests.tasks import Points
@@ -324,3 +325,45 @@ def test_a_sampler_that_gives_another_order_after_a_resume_is_refused():
     again.load_state_dict(loader.state_dict())
     with pytest.raises(mp.MismatchError, match="would be lost and repeated"):
         next(again)
+
+
+class Late:
+    """Draws for its later samples alone."""
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return float(self.draw()) if index in (13, 20) else 0.0
+
+
+@pytest.mark.parametrize("normals", [0, 1])
+@pytest.mark.parametrize("draw", [random.random, np.random.randn, lambda: torch.rand(())])
+def test_a_dataset_that_draws_only_later_is_seeded_and_leaves_the_generators_alone(draw, normals):
+    np.random.seed(0)
+    np.random.randn(normals)  # After one, NumPy holds a spare value.
+    before = rng.state_as_text()
+    alone, together = (torch.cat([*mp.Loader(Late(draw), size, seed=0)]) for size in (1, 4))
+    assert torch.equal(alone, together) and alone[13] != alone[20]
+    assert rng.state_as_text() == before
+
+
+class Rewinding(torch.utils.data.IterableDataset):
+    """It is its own iterator, and begins again when it is asked for one, or has ended."""
+
+    def __iter__(self):
+        self.count = 0
+        return self
+
+    def __next__(self):
+        self.count = (self.count + 1) % 151
+        if not self.count:
+            raise StopIteration
+        return self.count
+
+
+def test_a_stream_that_rewinds_itself_is_read_once_in_an_epoch():
+    assert torch.cat([*mp.Loader(Rewinding(), 40)]).tolist() == [*range(1, 151)]

@@ -9,6 +9,7 @@ import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import xxhash
@@ -113,6 +114,11 @@ class Fetcher:
         if not self._seed_samples:
             self.own.seed(rng.derive(request.epoch_seed, request.indices[0]))
             return self._load(request.indices)
+        is_quiet = self._needs_seeds is False and not self.own.has_any
+        if is_quiet and self._collate is default_collate:  # Any other may draw, and needs the seed.
+            samples = rng.unless_it_draws(partial(self._many, request.indices))
+            if samples is not None:
+                return self._collate(samples)
         with rng.preserved():
             return self._collate(self._samples(request))
 

@@ -15,7 +15,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ import xxhash
 
 from milepost.device import accelerator
 from milepost.runtime import distributed
+
+T = TypeVar("T")
 
 default_seed: ContextVar[int | None] = ContextVar("default_seed", default=None)
 """Within an experiment, the seed of a Loader that is given none."""
@@ -90,6 +92,26 @@ def preserved() -> Iterator[None]:
         set_host_state(before)
 
 
+def unless_it_draws(action: Callable[[], T]) -> T | None:
+    """Returns the action's result, or None if it has used a host generator, which is undone.
+
+    That takes half the time of `preserved` and a seed.
+    """
+    before = random.getstate(), _numpy_state(), torch.default_generator.get_state()
+    if before[1]["has_gauss"]:  # Nothing would show that this spare value was used.
+        return None
+    try:
+        result = action()
+    except BaseException:
+        set_host_state(before)
+        raise
+    is_same = random.getstate() == before[0] and _numpy_state() is before[1]
+    if is_same and _as_bytes(torch.default_generator.get_state()) == _as_bytes(before[2]):
+        return result
+    set_host_state(before)
+    return None
+
+
 @contextmanager
 def isolated(*keys: object, device: torch.device | None = None) -> Iterator[None]:
     """Seeds the host generators, and the device's, from the keys for the length of a block."""
@@ -104,10 +126,10 @@ def watch_host() -> Callable[[], str]:
 
     The function that it returns gives a digest of what was drawn since, or "" if nothing was.
     """
-    torch_state, numpy_words = torch.default_generator.get_state().numpy().tobytes(), _numpy_words()
+    torch_state, numpy_words = _as_bytes(torch.default_generator.get_state()), _numpy_words()
 
     def draws() -> str:
-        words, now = random.getstate()[1], torch.default_generator.get_state().numpy().tobytes()
+        words, now = random.getstate()[1], _as_bytes(torch.default_generator.get_state())
         if words[-1] == _FRESH and now == torch_state and _numpy_words() == numpy_words:
             return ""
         numpy_state: Any = np.random.get_state(legacy=False)
@@ -117,6 +139,10 @@ def watch_host() -> Callable[[], str]:
         return xxhash.xxh3_64_hexdigest(now, derive(*marks))
 
     return draws
+
+
+def _as_bytes(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def _numpy_state() -> Any:

@@ -12,7 +12,10 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
 
 from milepost.data import rng
 from milepost.data.batches import first_examples, is_for_training
@@ -124,6 +127,7 @@ class StreamBatches:
         require_stream(stream)
         self._kind, self._own = kind_of(stream), OwnGenerators(collate)
         self._collate = functools.partial(_collated, collate, self._own)
+        self._may_draw = collate is not default_collate
         self._buffer, self._workers = buffer, workers
         self._drop_last, self._seed_samples = drop_last, seed_samples
         self._divider = Divider(self._kind, workers, divided)
@@ -260,7 +264,8 @@ class StreamBatches:
         self, settings: ReadSettings, position: StreamPosition, seen: _Findings
     ) -> Iterator[StreamBatch]:
         partitions = dict(enumerate(position.partitions))
-        settings = dataclasses.replace(settings, finish=self._collate)
+        finish = functools.partial(_seeded, self._collate) if self._may_draw else self._collate
+        settings = dataclasses.replace(settings, finish=finish)
         sources = start_readers(settings, partitions, self._workers)
         while partitions:
             number = next_partition(partitions)
@@ -298,7 +303,7 @@ class StreamBatches:
                 chosen, buffer = buffer[:count], buffer[count:]
             else:
                 chosen = [_draw_from(buffer, chance) for _ in range(count)]
-            with rng.isolated(*keys, "collate"):
+            with rng.isolated(*keys, "collate") if self._may_draw else nullcontext():
                 batch = self._collate(list(map(unpack, chosen)), rng.derive(*keys))
             after = position._replace(partitions=tuple(partitions.values()), buffer=tuple(buffer))
             yield StreamBatch(batch, len(chosen), after)
@@ -312,6 +317,11 @@ def _collated(
         return collate(samples)
 
     return own.lend(seeded, may_repeat=False)
+
+
+def _seeded(collate: Callable[[list[Any], int], Any], samples: list[Any], seed: int) -> Any:
+    rng.seed_host(seed)
+    return collate(samples, seed)
 
 
 def _draw_from(buffer: list[bytes], chance: random.Random) -> bytes:

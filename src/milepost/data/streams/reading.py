@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
 from milepost.data import generators, rng, set_epoch
 from milepost.data.batches import sample_fingerprint
+from milepost.data.fetching import unchanged
 from milepost.data.streams.identity import posing
 from milepost.data.streams.kinds import Stream, generator_states
 from milepost.data.streams.sharding import Partition
@@ -43,6 +45,12 @@ def _as_they_are(samples: list[Any], seed: int) -> list[Any]:
     return samples
 
 
+def _once_through(samples: Iterator[Any]) -> Iterator[Any]:
+    """A user's iterator may begin again if it is asked for an iterator, or after its end."""
+    while (sample := next(samples, _END)) is not _END:
+        yield sample
+
+
 @dataclass(frozen=True)
 class ReadSettings:
     """The settings that all of an epoch's partitions are read with."""
@@ -56,7 +64,7 @@ class ReadSettings:
     prepare: Callable[[Any], Any]
     """It is applied to each sample before the next is read, which may reuse its memory."""
     finish: Callable[[list[Any], int], Any] = _as_they_are
-    """It makes a chunk's content of its prepared samples, and is told the seed for that."""
+    """It makes a chunk's content of its prepared samples, under the seed that it is told."""
 
 
 class Chunk(NamedTuple):
@@ -86,6 +94,9 @@ class Cursor:
     def __init__(self, settings: ReadSettings, partition: Partition) -> None:
         self._settings, self._kind, self._partition = settings, settings.kind, partition
         self._stream: Any = None
+        self._sample: Any = _END
+        self._samples: Iterator[Any] = iter(())
+        self._read = self._drew_at = 0
         self._draws, self._is_astray = "", False
         self._drawn_at_rest: Callable[[], str] = str
         self._carried: rng.HostState | None = None
@@ -106,13 +117,18 @@ class Cursor:
         samples: list[Any] = []
         landmarks: Landmarks = {}
         partition, size, prepare = self._partition, settings.size, settings.prepare
-        with self._apart():
+        is_plain = prepare is unchanged and not partition.cuts
+        with self._apart(is_seeded_anew=settings.seed_samples and self._is_resting):
             self._take_up_rest()
             while (sample := self._sample) is not _END and len(samples) < size:
                 if self._read.bit_count() == 1:
                     landmarks[partition.seed, self._read] = sample_fingerprint(sample)
                 if not partition.cuts or partition.keeps(self._read):
                     samples.append(prepare(sample))
+                    if is_plain and self._is_resting:  # Nothing is due before the block's end.
+                        count = min(size - len(samples), _BLOCK - 1 - self._read % _BLOCK)
+                        samples += (run := list(islice(self._samples, count)))
+                        self._read, sample = self._read + len(run), samples[-1]
                     if len(samples) == size and self._kind.has_state:
                         own = self._kind.state_of(self._stream)
                 self._advance()
@@ -121,7 +137,6 @@ class Cursor:
             self._carry_rest()
             held, upcoming = self._held(), self._upcoming()
             seed = rng.derive(self._partition.seed, self._partition.cuts, self._read)
-            rng.seed_host(seed)
             content = settings.finish(samples, seed) if samples else None
         is_astray, self._is_astray = self._is_astray, False
         if self._sample is _END:
@@ -181,7 +196,7 @@ class Cursor:
         # A stream that works in batches makes its current one again, and needs that one's seed.
         self._seed_for(self._drew_at)
         draws = rng.watch_host()
-        self._samples = iter(self._stream)
+        self._samples = _once_through(iter(self._stream))
         self._sample = next(self._samples, _END)
         self._draws = draws()
 
@@ -211,7 +226,8 @@ class Cursor:
     def _take_up_rest(self) -> None:
         if self._settings.seed_samples and self._is_resting:
             rng.seed_host(rng.derive(self._partition.seed, "at rest"))
-            self._drawn_at_rest = rng.watch_host()
+            if self._drawn_at_rest is str:
+                self._drawn_at_rest = rng.watch_host()
             if self._carried:
                 rng.set_host_state(self._carried)
 
@@ -237,9 +253,10 @@ class Cursor:
         private.pose_as_worker(self._partition.worker, base_seed, self._stream)
 
     @contextmanager
-    def _apart(self) -> Iterator[None]:
+    def _apart(self, *, is_seeded_anew: bool = False) -> Iterator[None]:
+        keys = self._partition.seed, self._partition.read
         with (
-            rng.isolated(self._partition.seed, self._partition.read),
+            rng.preserved() if is_seeded_anew else rng.isolated(*keys),
             private.keeping_worker_info(),
             posing(self._partition.posed),
         ):
