@@ -2,6 +2,7 @@
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -49,6 +50,21 @@ def test_it_loads_here_and_in_the_mirror_and_is_stored_once(name, tmp_path):
     trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     least = sum(p.nbytes for p in model.parameters()) + 2 * trained
     assert size_of(tmp_path / "near/ckpt-00000003") < least + 100_000
+
+
+def test_each_save_holds_the_adapter_that_is_active_then(tmp_path):
+    model = MODELS["LoRA"]()
+    model.add_adapter("other", peft.LoraConfig(r=2, target_modules="all-linear"))
+    with mp.Checkpointer(tmp_path) as saver:
+        for step, name in enumerate(["default", "default", "other", "other"]):
+            model.set_adapter(name)
+            for parameter in model.parameters():
+                parameter.data += parameter.requires_grad
+            file = saver.save(step, {"model": model}).result().path / "adapter_model.safetensors"
+            expected = peft.get_peft_model_state_dict(
+                model, None, name, save_embedding_layers=False
+            )
+            assert_close(safetensors.torch.load_file(file), expected, rtol=0, atol=0)
 
 
 def test_a_slim_checkpoint_with_shared_frozen_weights_still_loads(tmp_path):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
@@ -46,19 +47,19 @@ class ExtentIndex:
         """Returns extents that cover a tensor once, or None if the files lack some of it."""
         if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
             return None
-        shape, width, first = tuple(tensor.shape), tensor.element_size(), tensor.data_ptr()
-        end = first + span_of(shape, tensor.stride()) * width
-        ranges = self._ranges.get(tensor.device, [])
-        index = bisect_right(ranges, first, key=lambda one: one.first) - 1
-        if index < 0:
+        ranges, first = self._ranges.get(tensor.device, []), tensor.data_ptr()
+        index = bisect_right(ranges, first, key=operator.itemgetter(0)) - 1
+        if index < 0 or ranges[index].end <= first:
             return None
+        shape, width, is_dense = tuple(tensor.shape), tensor.element_size(), tensor.is_contiguous()
+        end = first + (tensor.nbytes if is_dense else span_of(shape, tensor.stride()) * width)
         if ranges[index].end >= end and end - first >= tensor.nbytes:
             start = ranges[index].offset + first - ranges[index].first
-            strides = [] if raw.is_dense(tensor) else [tensor.stride()]
+            strides = [] if is_dense else [tensor.stride()]
             return [[ranges[index].file, start, [0] * len(shape), shape, *strides]]
         # A fused tensor, such as all experts of a layer, is saved as its slices.
         extents, reached = [], first
-        while raw.is_dense(tensor) and reached < end and index < len(ranges):
+        while is_dense and reached < end and index < len(ranges):
             one, index = ranges[index], index + 1
             box = _box(shape, (reached - first) // width, (one.end - one.first) // width)
             if one.first != reached or (one.end - one.first) % width or not box:

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -28,6 +29,8 @@ from milepost.tensors.dtensors import identity, is_dtensor, local_part
 logger = Logger(__name__)
 
 _FORMAT = {"format": "pt"}
+_adapter_keys: WeakKeyDictionary[Any, tuple[object, dict[str, str]]] = WeakKeyDictionary()
+"""For each peft model: what peft was last asked, and the model's key for each in its answer."""
 
 
 class Pretrained:
@@ -100,15 +103,28 @@ class Pretrained:
         if self._is_adapter:
             if not isinstance(model.active_adapter, str):
                 return {}
-            # Left to decide on the embeddings, peft would ask the Hub for the base's vocabulary.
-            weights = sys.modules["peft"].get_peft_model_state_dict(
-                model, weights, model.active_adapter, save_embedding_layers=False
-            )
+            weights = _adapter_among(model, weights)
         if not all(isinstance(t, torch.Tensor) and _is_plain(t) for t in weights.values()):
             return {}
         # A tied weight goes under its first key, as the library has it.
         firsts = {identity(tensor): key for key, tensor in reversed(weights.items())}
         return {key: tensor for key, tensor in weights.items() if firsts[identity(tensor)] == key}
+
+
+def _adapter_among(model: Any, weights: dict[str, Any]) -> dict[str, Any]:
+    """Returns the active adapter's weights by their keys in its file, which peft finds slowly."""
+    adapter = model.active_adapter
+    asked = [*weights], adapter, repr(model.peft_config[adapter])
+    if (known := _adapter_keys.get(model)) and known[0] == asked:
+        return {key: weights[own] for key, own in known[1].items()}
+    own_keys = {id(tensor): key for key, tensor in weights.items()}
+    # Left to decide on the embeddings, peft would ask the Hub for the base's vocabulary.
+    found: dict[str, Any] = sys.modules["peft"].get_peft_model_state_dict(
+        model, dict(weights), adapter, save_embedding_layers=False
+    )
+    if all(id(tensor) in own_keys for tensor in found.values()):  # Some methods compute theirs.
+        _adapter_keys[model] = asked, {key: own_keys[id(one)] for key, one in found.items()}
+    return found
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
