@@ -397,7 +397,7 @@ class _Scrubber:
             bare = pair[0] if pair[2][:1] in "'\"{" else pair[0].rstrip(_CLOSERS)
             return f"{self._option('', bare)}{pair[0][len(bare) :]}"
 
-        return _PAIR.sub(scrub, run[0])
+        return str(_PAIR.sub(scrub, run[0]))
 
     def _header(self, match: re.Match[str]) -> str:
         value = match["value"]

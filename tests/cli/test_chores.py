@@ -55,12 +55,13 @@ def test_inspect_shows_arrays_and_sparse_and_lazy_tensors(tmp_path, capsys):
     } <= {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
 
 
-def test_inspect_and_a_diff_of_equals_need_no_torch(tmp_path):
+def test_inspect_fork_and_a_diff_of_equals_need_no_torch(tmp_path):
     state = training()
     paths = [save(tmp_path / name, state).path for name in "ab"]
     code = (
         "import sys; from milepost.cli import main\n"
         "assert not main(['inspect', sys.argv[1]]) and not main(['diff', *sys.argv[1:]])\n"
+        f"assert not main(['fork', {str(tmp_path / 'a')!r}, {str(tmp_path / 'c')!r}])\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, *paths], check=True, capture_output=True)

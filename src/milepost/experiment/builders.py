@@ -21,6 +21,7 @@ from milepost.data.batches import to_device
 from milepost.data.endless import checked_source
 from milepost.data.loader import Loader
 from milepost.data.passes import Passes
+from milepost.device.accelerator import CPU
 from milepost.errors import MismatchError, UsageError, require, require_count
 from milepost.experiment import meta_device
 from milepost.experiment.context import Context, entered
@@ -229,3 +230,15 @@ def mesh_shape(experiment: Experiment, world_size: int) -> MeshShape:
     if "replicate" in first:  # FSDP2 takes a mesh of one dimension for shards.
         first = {"shard": 1, **first}
     return tuple((name, first[name]) for name in _ORDER if name in first)
+
+
+def cpu_context(experiment: Experiment) -> Context:
+    """Returns the context in which exports build their models: one rank, on the CPU."""
+    return Context(0, 1, CPU, experiment.seed)
+
+
+def load_model(experiment: Experiment, checkpoint: Checkpoint) -> nn.Module:
+    """Builds the model of a checkpoint's stage on the CPU, with the weights that are scored."""
+    model = build_model(experiment, stage_of(checkpoint, experiment), cpu_context(experiment))
+    checkpoint.restore({weights_part(checkpoint): model})
+    return model

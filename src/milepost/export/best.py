@@ -26,7 +26,6 @@ from milepost.export.checkpoint_choice import (
     WhichCheckpoint,
     best_of,
     leased_checkpoint,
-    load_model,
     scores_by_step,
 )
 from milepost.log import Logger
@@ -131,7 +130,7 @@ def export_last(run: RunDirectory, experiment: Experiment, step: int) -> None:
 def _scored_model(run: RunDirectory, experiment: Experiment, which: WhichCheckpoint) -> nn.Module:
     with leased_checkpoint(run, experiment.retention, which) as source:
         assert source
-        return load_model(experiment, source)
+        return builders.load_model(experiment, source)
 
 
 def _save(

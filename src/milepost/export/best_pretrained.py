@@ -17,9 +17,9 @@ from torch import nn
 from milepost.checkpoint import Checkpoint
 from milepost.errors import MilepostError, UsageError
 from milepost.experiment import builders
+from milepost.experiment.builders import cpu_context
 from milepost.experiment.experiment import Experiment
 from milepost.export.best import best_export
-from milepost.export.checkpoint_choice import cpu_context, load_model
 from milepost.export.draft import Draft
 from milepost.export.formats.pretrained import holds_pretrained, write_pretrained
 from milepost.export.verification import summarize_error
@@ -79,7 +79,7 @@ class BestPretrained:
         build = partial(builders.build_model, self._experiment, stage, job)
         with tempfile.TemporaryDirectory() as scratch, builders.building(job, "export"):
             draft = Draft(Path(scratch), {"pretrained"}, ())
-            draft.add_pretrained(load_model(self._experiment, best), build)
+            draft.add_pretrained(builders.load_model(self._experiment, best), build)
             record: publishing.ExportRecord = {
                 "step": best.step,
                 "save_id": best.save_id,
@@ -105,7 +105,7 @@ def rehearse(
         build = partial(builders.build_model, experiment, stage, job)
         with tempfile.TemporaryDirectory() as scratch, builders.building(job, "export"):
             if start and stage == first:
-                model = load_model(experiment, start)
+                model = builders.load_model(experiment, start)
             else:
                 model = build()
                 builders.init_lazy_modules(experiment, stage, model, job)

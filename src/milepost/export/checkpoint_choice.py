@@ -1,4 +1,4 @@
-"""Finds the checkpoint that `--checkpoint` names, leases it, and loads its model.
+"""Finds the checkpoint that `--checkpoint` names, and leases it. This imports no torch.
 
 Export, `fork` and the sidecars share this. It looks among the run's checkpoints and its exported
 ones.
@@ -9,9 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-
-import torch
-from torch import nn
 
 from milepost.checkpoint import (
     Checkpoint,
@@ -25,9 +22,6 @@ from milepost.checkpoint import (
     resolve,
 )
 from milepost.errors import MilepostError, UsageError, command_line, require
-from milepost.experiment import builders
-from milepost.experiment.context import Context
-from milepost.experiment.experiment import Experiment
 from milepost.run.directory import RunDirectory
 from milepost.run.score_journal import quote_metric
 from milepost.run.scores import ScoreHistory
@@ -61,19 +55,6 @@ def leased_checkpoint(
         # It was deleted before the lease, so by now another is the newest or best.
         passed_over = found
     yield found
-
-
-def cpu_context(experiment: Experiment) -> Context:
-    """Returns the context in which exports build their models: one rank, on the CPU."""
-    return Context(0, 1, torch.device("cpu"), experiment.seed)
-
-
-def load_model(experiment: Experiment, checkpoint: Checkpoint) -> nn.Module:
-    """Builds the model of a checkpoint's stage on the CPU, with the weights that are scored."""
-    stage = builders.stage_of(checkpoint, experiment)
-    model = builders.build_model(experiment, stage, cpu_context(experiment))
-    checkpoint.restore({builders.weights_part(checkpoint): model})
-    return model
 
 
 def _folders(run: RunDirectory) -> list[Location]:

@@ -18,9 +18,7 @@ from milepost.experiment.experiment import Experiment
 from milepost.experiment.extra_state import restore_extra_state
 from milepost.export.checkpoint_choice import (
     WhichCheckpoint,
-    cpu_context,
     leased_checkpoint,
-    load_model,
 )
 from milepost.export.draft import Draft
 from milepost.export.formats import onnx_programs
@@ -60,7 +58,7 @@ def run_export(
     chosen = _words("signatures", signatures)
     wanted, optional = _formats(_words("formats", formats))
     folder = run.inference if output is None else locate(output)
-    job = cpu_context(experiment)
+    job = builders.cpu_context(experiment)
     model, record = _load(experiment, run, checkpoint, job)
     if record["step"] is None:
         wanted = _without_weights(wanted, run, folder)
@@ -126,7 +124,7 @@ def _load(
             model = builders.build_model(experiment, stage, job)
             builders.init_lazy_modules(experiment, stage, model, job)
             return model, {"step": None, "save_id": None, "stage": stage, "weights": "untrained"}
-        model, part = load_model(experiment, found), builders.weights_part(found)
+        model, part = builders.load_model(experiment, found), builders.weights_part(found)
         ModelAttributes(builders.MODEL, model).restore(found)
         restore_extra_state(experiment, stage, model, job, found)
     averaged = ", with its averaged weights" if part == builders.AVERAGED else ""

@@ -8,7 +8,6 @@ from typing import Any
 from milepost import checkpoint as store
 from milepost.checkpoint import Checkpoint
 from milepost.errors import LockedError, MilepostError, UsageError, require
-from milepost.experiment.builders import PROGRESS
 from milepost.experiment.config import (
     epoch_length,
     params,
@@ -46,6 +45,8 @@ def fork(
     `new` is in use or the checkpoint can't be resumed from, and `LockedError` if another fork is
     writing there.
     """
+    from milepost.experiment.builders import PROGRESS  # A plain directory's fork needs no torch.
+
     record = old.read_record()
     require(record, f"{old} isn't a run directory.")
     assert record
@@ -67,7 +68,7 @@ def fork(
         with _marked_unfinished(new):
             copied = _copy(source, old, new, experiment.retention)
             if without_secrets(then := progress.get("params")) != then:
-                store.amend_values(copied.location, _scrub_parameters)
+                store.amend_values(copied.location, lambda parts: _scrub(parts[PROGRESS]))
             _copy_rollbacks(new, rollbacks)
             everything = [*params.flatten(experiment), *record["params"]]
             planned = run_record.plan_record(
@@ -186,9 +187,9 @@ def _clear(new: RunDirectory) -> None:
     new.root.clear_partial_writes()
 
 
-def _scrub_parameters(parts: dict[str, Any]) -> None:
+def _scrub(progress: list[Any]) -> None:
     """Removes the secrets that an older checkpoint may hold among its parameters."""
-    for tree in parts[PROGRESS]:
+    for tree in progress:
         tree["dict"]["params"] = without_secrets(tree["dict"]["params"])
 
 

@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from milepost.checkpoint import Checkpoint, ScoreName
 from milepost.errors import MilepostError, first_few
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory
-from milepost.run.events import Curves, Point
 from milepost.run.score_journal import (
     PROCESSED,
     Entry,
@@ -33,6 +33,9 @@ from milepost.run.score_journal import (
 from milepost.run.scores import OutdatedFiles, describe_loss
 from milepost.storage import Location, Log
 from milepost.storage.local_lock import taking_turns
+
+if TYPE_CHECKING:  # It imports tensorboardX and so torch, which most who import this never need.
+    from milepost.run.events import Curves, Point
 
 logger = Logger(__name__)
 
@@ -193,7 +196,7 @@ class ScoreWriter:
             elif entry.save_id or (earlier and earlier.save_id):
                 self._open_processed_list()
             if entry.text:
-                self._update_events([Point(step, time.time(), parse_scores(entry.text))], [step])
+                self._update_events([_point(step, time.time(), entry.text)], [step])
                 # Last, since people and their scripts take this file to mean that all is there.
                 score_file(self.folder, step).write_text(entry.score_text)
 
@@ -248,7 +251,7 @@ class ScoreWriter:
         if outputs := [decoder_file(folder, step) for step in outdated.outputs]:
             logger.trouble("%s Only its checkpoint can give that back.", describe_loss(outputs))
         with self._tolerating_event_errors():
-            self._curves = Curves(folder, folder.name)
+            self._curves = _curves_in(folder)
         points, dropped = self._outdated_points()
         events = points or dropped or (self._curves and self._curves.needs_tidying)
         files = outdated.scores or outdated.leftovers or outdated.is_list_wrong
@@ -284,13 +287,13 @@ class ScoreWriter:
         # A kill may have left the newest step with an earlier save's values.
         if newest in shown and not shown[newest].agrees_with(scored[newest].metrics):
             lacking.add(newest)
-        points = [Point(step, now, parse_scores(scored[step].text)) for step in lacking]
+        points = [_point(step, now, scored[step].text) for step in lacking]
         return points, [step for step in shown if step not in scored or step in lacking]
 
     def _update_events(self, points: list[Point], dropped: list[int]) -> None:
         with self._tolerating_event_errors():
             if not self._curves:  # The events have failed before, and may lack more than these.
-                self._curves = Curves(self.folder, self.folder.name)
+                self._curves = _curves_in(self.folder)
                 points, dropped = self._outdated_points()
             self._curves.update(points, dropped)
             self._are_events_failing = False
@@ -339,3 +342,15 @@ class ScoreWriter:
         except BaseException:  # Only the files can say how far the change got.
             self.close()
             raise
+
+
+def _curves_in(folder: Location) -> Curves:
+    from milepost.run.events import Curves
+
+    return Curves(folder, folder.name)
+
+
+def _point(step: int, moment: float, text: str) -> Point:
+    from milepost.run.events import Point
+
+    return Point(step, moment, parse_scores(text))

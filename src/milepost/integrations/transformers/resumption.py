@@ -428,7 +428,8 @@ def _is_only_for_its_weights(checkpoint: mp.Checkpoint, args: Any) -> bool:
     counters = checkpoint.load("trainer")["trainer"]["counters"]
     if args.max_steps > 0:
         return bool(checkpoint.step >= args.max_steps)
-    return checkpoint.step >= counters["max_steps"] and counters["epoch"] >= args.num_train_epochs
+    has_ended = checkpoint.step >= counters["max_steps"]
+    return bool(has_ended and counters["epoch"] >= args.num_train_epochs)
 
 
 def _is_there(file: Any) -> bool:
