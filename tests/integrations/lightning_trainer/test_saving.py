@@ -152,6 +152,35 @@ def test_a_second_dirpath_has_stock_files_that_a_mirror_brings_back(
     assert (ours / "best/last.ckpt").stat().st_nlink == 1 + has_links
 
 
+def with_a_best_elsewhere(folder, **settings):
+    best = ModelCheckpoint(folder / "b", filename="best", monitor="step", mode="max")
+    savers = [ModelCheckpoint(folder / "a", every_n_train_steps=2, save_top_k=-1), best]
+    return fit(folder, callbacks=lambda: savers, saving=None, **settings)
+
+
+def test_a_file_that_a_user_edits_in_a_second_dirpath_is_theirs_and_no_damage(tmp_path):
+    with_a_best_elsewhere(tmp_path)
+    file = tmp_path / "b/best.ckpt"
+    torch.save(torch.load(file) | {"optimizer_states": None}, file)
+    assert command("verify", tmp_path / "a") == 0
+    with_a_best_elsewhere(tmp_path, also=[Act(11)])
+    assert torch.load(file)["optimizer_states"] is None
+
+
+def test_going_back_gives_a_second_dirpath_the_best_of_that_time(tmp_path):
+    with_a_best_elsewhere(tmp_path)
+    with pytest.raises(Crash):
+        with_a_best_elsewhere(tmp_path, ckpt_path=tmp_path / "a/epoch=0-step=4.ckpt", also=[Act(5)])
+    assert torch.load(tmp_path / "b/best.ckpt")["global_step"] == 4
+
+
+def test_a_moved_run_writes_nothing_where_its_second_dirpath_was(tmp_path):
+    with_a_best_elsewhere(tmp_path / "before", max_epochs=1)
+    shutil.move(tmp_path / "before", tmp_path / "after")
+    assert with_a_best_elsewhere(tmp_path / "after").ckpt_path
+    assert not (tmp_path / "before").exists()
+
+
 def test_a_moved_run_keeps_its_best(tmp_path):
     crash(tmp_path / "before", 9, saving=BEST)
     shutil.move(tmp_path / "before", tmp_path / "after")

@@ -125,15 +125,20 @@ def test_a_user_who_deletes_every_folder_gets_a_new_run(tmp_path):
     assert steps_in(tmp_path) == [1, 2]
 
 
-@pytest.mark.parametrize("length", [{}, {"max_steps": 12}])
-def test_a_run_stays_finished_once_its_optimizers_have_been_deleted(length, tmp_path):
-    first = finish(build(tmp_path, save_steps=4, **length))
+@pytest.mark.parametrize("stops_early", [False, True])
+def test_a_run_stays_finished_once_its_optimizers_have_been_deleted(stops_early, tmp_path):
+    def start(**more):
+        stopping = [transformers.EarlyStoppingCallback(1, 100)] * stops_early
+        scoring = {"eval_strategy": "steps", "eval_steps": 4, "metric_for_best_model": "loss"}
+        return finish(build(tmp_path, save_steps=4, callbacks=stopping, **scoring, **more))
+
+    first, saved = start(), [4, 8] if stops_early else [4, 8, 12]
     for file in [*tmp_path.glob("*/optimizer.pt"), *tmp_path.glob("*/scheduler.pt")]:
         file.unlink()
-    assert same_weights(first, finish(build(tmp_path, save_steps=4, **length)))
-    with pytest.raises(mp.DamagedError, match=r"checkpoint-12/optimizer\.pt"):
-        build(tmp_path, save_steps=4, max_steps=13).train()
-    assert stock_steps_in(tmp_path) == [4, 8, 12]
+    assert same_weights(first, start())
+    with pytest.raises(mp.UsageError, match="lost its optimizer's file"):
+        start(max_steps=13)
+    assert stock_steps_in(tmp_path) == saved
 
 
 def test_a_renamed_folder_starts_no_new_run_and_can_be_named(tmp_path):

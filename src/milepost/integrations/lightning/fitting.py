@@ -115,6 +115,7 @@ class Fitting:
             self._saving.validation_keys.update(self._record.get("validation_keys", ()))
             if self._plan.set_aside_after is not None:  # Only now is ckpt_path known to fit.
                 host_files.go_back(self._saving.cycle, self._plan.set_aside_after)
+                self._saving.files.has_gone_back = True
             self._saving.start(self._stack)
         self._position.note_start()
         stock()

@@ -144,7 +144,7 @@ class HostFiles:
     def __init__(self, trainer: pl.Trainer, directory: str) -> None:
         self.steps: dict[str, int] = {}
         self.links: dict[str, str] = {}
-        self.have_changed = False
+        self.have_changed = self.has_gone_back = False
         self.dumped: contents.Dump | None = None
         """What Lightning has dumped at this step, unless a user's code has run since."""
         self.host_seconds = 0.0
@@ -400,8 +400,12 @@ class HostFiles:
         """A kill, a damaged checkpoint or a mirror may have left them at odds with the table."""
         assert writer.owner
         folders = {}
-        missing = (name for name in self.steps if not os.path.exists(name))
-        elsewhere = {self._item(name): name for name in filter(self._is_elsewhere, missing)}
+        # A run that has been moved still has the old names of its other directories' files.
+        savers = contents.savers_of(self._trainer)
+        homes = (f"{self._directory}/", *(f"{saver.dirpath}/" for saver in savers))
+        current = {name: step for name, step in self.steps.items() if name.startswith(homes)}
+        stale = (name for name in current if self.has_gone_back or not os.path.exists(name))
+        elsewhere = {self._item(name): name for name in filter(self._is_elsewhere, stale)}
         for checkpoint in mp.checkpoints(self._directory):
             folders[checkpoint.step] = str(checkpoint.location.path)
             manifest = writer.owner.manifest_with_items(checkpoint.step)
@@ -413,7 +417,7 @@ class HostFiles:
                     writer.owner.take_back(item)
                 if manifest and self.steps.get(elsewhere.get(item, "")) == checkpoint.step:
                     place_of(manifest, item).duplicate_as(locate(elsewhere[item]))
-        for name, step in self.steps.items() if not is_remote(self._directory) else ():
+        for name, step in current.items() if not is_remote(self._directory) else ():
             if step not in folders and _is_link_to_a_folder(name):
                 os.unlink(name)
             elif step in folders and (name in self.links or self._has_no_file(name, step)):

@@ -286,7 +286,7 @@ class Resumption:
         labels = sorted(manifest.files if reads_all else manifest.labels_with_tensors())
         ranks = self._cycle.ranks
         # Users delete optimizer.pt to save room, and a run that is over doesn't need it.
-        self._lacks_optimizer = _is_only_for_its_weights(checkpoint, self._trainer.args)
+        self._lacks_optimizer = _has_ended_and_lost_its_optimizer(checkpoint)
         if self._lacks_optimizer:
             labels = [label for label in labels if _is_there(manifest.files[label])]
         Files(checkpoint.location, manifest.files).verify(labels[ranks.rank :: ranks.size])
@@ -314,6 +314,11 @@ class Resumption:
         if base.differs_from(saved.get("base", {})):
             differences["the frozen weights"] = "its adapter was trained on other frozen weights"
         self._refuse_other_run(differences)
+        if self._lacks_optimizer and not self.is_over:
+            raise mp.UsageError(
+                f"{checkpoint.path} has lost its optimizer's file, so its run can't be extended. "
+                "Put that back, or use a new output_dir and load the model from that folder."
+            )
         is_whole = "data" in checkpoint.parts and checkpoint.is_resumable
         is_whole &= "optimizer" in checkpoint.parts or self.is_loaded_by_the_host
         if not is_whole and self.step < self._trainer.state.max_steps:
@@ -419,17 +424,14 @@ def step_of_folder(path: str | Path | None, directory: Path) -> int | None:
     return int(match[1]) if match and folder.parent == directory else None
 
 
-def _is_only_for_its_weights(checkpoint: mp.Checkpoint, args: Any) -> bool:
-    """Whether a checkpoint is this run's last, and has its weights but no optimizer.pt any more."""
+def _has_ended_and_lost_its_optimizer(checkpoint: mp.Checkpoint) -> bool:
     files = checkpoint.manifest.files
     gone = {part_of(label) for label, file in files.items() if not _is_there(file)}
     if "optimizer" not in gone or "model" in gone:
         return False
-    counters = checkpoint.load("trainer")["trainer"]["counters"]
-    if args.max_steps > 0:
-        return bool(checkpoint.step >= args.max_steps)
-    has_ended = checkpoint.step >= counters["max_steps"]
-    return bool(has_ended and counters["epoch"] >= args.num_train_epochs)
+    saved = checkpoint.load("trainer")["trainer"]
+    has_stopped_early = Position(**saved["position"]).has_stopped_early
+    return bool(has_stopped_early or checkpoint.step >= saved["counters"]["max_steps"])
 
 
 def _is_there(file: Any) -> bool:
