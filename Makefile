@@ -91,7 +91,7 @@ chaos: setup | $(WEED)
 
 bench: setup $(BENCH)/.installed | $(WEED) $(RCLONE)
 	PATH="$(CURDIR)/$(dir $(RCLONE)):$$PATH" $(WITH_S3) $(BENCH)/bin/python -m benchmarks \
-		--json benchmarks/results.json $(SECTIONS:%=--update --sections %)
+		--json benchmarks/results.json $(if $(SECTIONS),--update --sections $(SECTIONS))
 	$(BENCH)/bin/python -m benchmarks.chart benchmarks/results.json docs/images/performance.png
 
 lint: setup

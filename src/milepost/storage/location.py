@@ -255,19 +255,11 @@ class Location(ABC):
         """Makes durable a file that another library has written."""
         return
 
-    def duplicate_as(self, target: Self) -> None:
-        """Replaces `target` with this file, atomically: shared if it can be, or else a copy."""
+    def copy_to(self, target: Self) -> None:
+        """Replaces `target`, which may be this file, with a copy, atomically and durably."""
         target.parent.make_folder()
-        shared = target.parent / f".{target.name}.partial"
-        shared.remove()
-        try:
-            self.share_as(shared)
-        except OSError:  # That is another disk, or one without hard links.
-            self._copy_file(target)
-            target.parent.sync()
-        else:
-            shared.move_to(target)
-            shared.remove()  # A rename does nothing where both names are of one file.
+        self._copy_file(target)
+        target.parent.sync()
 
     def remove_tree(self) -> None:
         """Removes whatever is here: a file, a link but not its target, or a whole folder."""

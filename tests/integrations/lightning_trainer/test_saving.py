@@ -140,6 +140,7 @@ def test_a_second_dirpath_has_stock_files_that_a_mirror_brings_back(
     ours, stock, mirror = tmp_path / "ours", tmp_path / "stock", tmp_path / "mirror"
     with pytest.raises(Crash):
         run(ours, mirror=mirror, also=[Act(10)])
+    assert (ours / "best/last.ckpt").stat().st_nlink == 1
     run(stock, kind=pl.Trainer)
     for _ in range(2):
         shutil.rmtree(ours)
@@ -149,7 +150,6 @@ def test_a_second_dirpath_has_stock_files_that_a_mirror_brings_back(
             assert (ours / name).is_symlink() == (stock / name).is_symlink()
             assert_same(*(torch.load(folder / name)["state_dict"] for folder in (ours, stock)))
         assert command("verify", ours / "steps") == 0
-    assert (ours / "best/last.ckpt").stat().st_nlink == 1 + has_links
 
 
 def with_a_best_elsewhere(folder, **settings):

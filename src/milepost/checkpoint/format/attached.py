@@ -10,7 +10,6 @@ half written or half deleted, and a kill leaves it whole in one of the two place
 from __future__ import annotations
 
 from contextlib import closing, suppress
-from pathlib import Path
 
 from milepost.checkpoint.format import names
 from milepost.checkpoint.format.chunks import allocate
@@ -64,12 +63,7 @@ def without_lost_items(manifest: Manifest) -> Manifest | None:
 def _is_lost(manifest: Manifest, item: str) -> bool:
     home, out = manifest.places_of(item)
     if home.exists():
-        # On a disk, a file may have a second name in another directory, and be overwritten there.
-        is_file = isinstance(home.path, Path) and home.path.is_file()
-        if not is_file or _is_ours(manifest, item, home):
-            return False
-        if home.exists():
-            return True
+        return False
     # The writer may have moved it home between the two looks.
     return not (_is_ours(manifest, item, out) or home.exists())
 

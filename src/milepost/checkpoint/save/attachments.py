@@ -94,7 +94,8 @@ class Attachments:
         self.hidden: set[str] = set()
         """Those of the items that stay at home."""
         self.elsewhere: dict[str, Location] = {}
-        """For some of the hidden files, a place in another directory that gets each once whole."""
+        """For some of the hidden files, a place in another directory that gets a copy of each."""
+        self._borrowed: set[str] = set()
         self.kept: set[str] = set()
         """The items of an earlier save of this step that this one takes over."""
         self.omitted: dict[int, Collection[str]] = {}
@@ -141,6 +142,18 @@ class Attachments:
         self._note_spans(name, spans)
         self._revisions[name] = self._place(name).revision()
         self._fingerprints[name] = self._fingerprint(name)
+
+    def borrow(self, item: str, file: Location) -> None:
+        """Attaches a copy of a file from elsewhere, out of sight. `seal` copies it, if it can."""
+        self.home.make_folder()
+        (home := self.home / item).remove()
+        try:
+            file.share_as(home)
+            self._borrowed.add(item)
+        except OSError:  # It is on another disk, or on one without hard links.
+            file.copy_to(home)
+        self.hidden.add(item)
+        self.items += [item] * (item not in self.items)
 
     def watch(self) -> None:
         """Call it before code that may change the tensors. The save then stores those anew."""
@@ -211,6 +224,8 @@ class Attachments:
             (self.home / name).write(data)
             self.items.append(name)
         self.items = [item for item in self.items if self._place(item).exists()]
+        for item in self._borrowed.intersection(self.items):  # Its owner may edit it in place.
+            (self.home / item).copy_to(self.home / item)
         files = [file for item in self.items for file in self._files_in(item)]
         self._show_elsewhere()
         self.kept = self.kept.intersection(replaced.items if replaced else ()) - {*self.items}
@@ -248,7 +263,7 @@ class Attachments:
 
     def _show_elsewhere(self) -> None:
         for item in self.elsewhere.keys() & self.items:
-            (self.home / item).duplicate_as(self.elsewhere.pop(item))
+            (self.home / item).copy_to(self.elsewhere.pop(item))
 
     def _note_spans(self, name: str, spans: Iterable[Span]) -> None:
         for earlier in (self._spans, self._fingerprints, self._revisions, self._written):

@@ -3,7 +3,7 @@
 A file holds what Lightning has dumped at that moment. It is written in the background, and gets
 its name once it is durable. Each checkpoint holds the table of the names that are in use. A file
 that Lightning removes only loses its name, and then stays for as long as retention has a reason.
-A file of another `dirpath` is attached out of sight, and its name there is a hard link or a copy.
+A file of another `dirpath` is attached out of sight, and that directory gets a copy.
 """
 
 from __future__ import annotations
@@ -256,9 +256,7 @@ class HostFiles:
     def _attach_written(self, attachments: Attachments, path: str) -> None:
         """Attaches a file that lies in another `dirpath` already."""
         if self._trainer.is_global_zero and os.path.isfile(path):
-            locate(path).duplicate_as(attachments.home / (item := str(self._item(path))))
-            attachments.hidden.add(item)
-            attachments.items += [item] * (item not in attachments.items)
+            attachments.borrow(str(self._item(path)), locate(path))
 
     def _attach(self) -> Attachments:
         step = self._trainer.global_step
@@ -344,9 +342,8 @@ class HostFiles:
             return
         if item:
             attachments.make_way_for(item)
-        is_shared = is_elsewhere and os.path.isfile(filepath)
-        if trainer.is_global_zero and (is_shared or _is_link_to_a_folder(filepath)):
-            os.unlink(filepath)  # Or the host would write into an earlier checkpoint.
+        if trainer.is_global_zero and _is_link_to_a_folder(filepath):
+            os.unlink(filepath)  # Or the file would land inside the folder that it leads to.
         stock(checkpoint, filepath, **options)
         if is_elsewhere:
             self._attach_written(attachments, filepath)
@@ -416,7 +413,7 @@ class HostFiles:
                 elif step is None and not item.startswith(_UNASKED) and self.steps:
                     writer.owner.take_back(item)
                 if manifest and self.steps.get(elsewhere.get(item, "")) == checkpoint.step:
-                    place_of(manifest, item).duplicate_as(locate(elsewhere[item]))
+                    place_of(manifest, item).copy_to(locate(elsewhere[item]))
         for name, step in current.items() if not is_remote(self._directory) else ():
             if step not in folders and _is_link_to_a_folder(name):
                 os.unlink(name)
@@ -441,9 +438,7 @@ class HostFiles:
         for saver in contents.savers_of(self._trainer):
             if getattr(saver, "save_on_exception", False) and self._writer.owner:
                 note_unsealed(self._cycle, self._trainer.global_step)
-                self._writer.owner.take_back(self._item(last := saver.last_model_path) or "")
-                if self._is_elsewhere(last):
-                    locate(last).remove()
+                self._writer.owner.take_back(self._item(saver.last_model_path) or "")
 
 
 def _make_link(name: str, target: str) -> None:
