@@ -258,7 +258,10 @@ class Location(ABC):
     def copy_to(self, target: Self) -> None:
         """Replaces `target`, which may be this file, with a copy, atomically and durably."""
         target.parent.make_folder()
-        self._copy_file(target)
+        try:
+            self._copy_file(target)
+        except FileNotFoundError:  # Another run that shares the folder may have cleared its litter.
+            self._copy_file(target)
         target.parent.sync()
 
     def remove_tree(self) -> None:

@@ -167,6 +167,13 @@ def test_a_file_that_a_user_edits_in_a_second_dirpath_is_theirs_and_no_damage(tm
     assert torch.load(file)["optimizer_states"] is None
 
 
+def test_a_resume_clears_half_a_copy_from_a_second_dirpath(tmp_path):
+    with_a_best_elsewhere(tmp_path, max_epochs=1)
+    (tmp_path / "b" / f".milepost-{'0' * 16}.partial").touch()
+    with_a_best_elsewhere(tmp_path)
+    assert os.listdir(tmp_path / "b") == ["best.ckpt"]
+
+
 def test_going_back_gives_a_second_dirpath_the_best_of_that_time(tmp_path):
     with_a_best_elsewhere(tmp_path)
     with pytest.raises(Crash):

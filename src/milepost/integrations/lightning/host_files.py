@@ -401,6 +401,8 @@ class HostFiles:
         savers = contents.savers_of(self._trainer)
         homes = (f"{self._directory}/", *(f"{saver.dirpath}/" for saver in savers))
         current = {name: step for name, step in self.steps.items() if name.startswith(homes)}
+        for home in filter(self._is_elsewhere, homes):  # A kill may have left half a copy.
+            locate(home).clear_partial_writes()
         stale = (name for name in current if self.has_gone_back or not os.path.exists(name))
         elsewhere = {self._item(name): name for name in filter(self._is_elsewhere, stale)}
         for checkpoint in mp.checkpoints(self._directory):
