@@ -19,6 +19,7 @@ WITNESSES = [
     "tests/cuda/test_cuda_store.py::"
     "test_a_save_that_fails_early_leaves_no_copy_on_its_way_into_the_ring[full]",
     "tests/cuda/test_cuda_reading.py::test_a_restore_in_place_waits_for_what_any_stream_has_queued",
+    "tests/cuda/test_cuda_trainer.py::test_large_batches_arrive_whole_on_another_stream",
 ]
 """A new wait needs a test here that fails without it."""
 
