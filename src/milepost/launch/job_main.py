@@ -7,29 +7,32 @@ reported to the manager, which raises it there.
 import importlib
 import os
 import pkgutil
+import secrets
 import sys
 import traceback
 from typing import Any
 
 from milepost.errors import MilepostError, StorageError
-from milepost.launch.spawning import EARLY
+from milepost.launch.spawning import SERVE
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory, parse_job
-from milepost.runtime import memory
+from milepost.runtime import fork_server, memory
 from milepost.runtime.child_process import Parent
 from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import censor
 from milepost.trackers import supervisor
 
+_SLOW_IMPORTS = ("milepost.launch.jobs", "torch._dynamo")
+"""torch imports the second one for its first optimizer, or its first traced graph."""
+
 
 def main() -> int:
     """Runs the job that the orders name, and returns the process's exit code."""
-    job_status.note_process_start()
     supervisor.leave_to_manager()
-    if EARLY in sys.argv:
-        with exiting_on_signals(), memory.gc_paused():
-            importlib.import_module("milepost.launch.jobs")
+    if SERVE in sys.argv:
+        _serve()
     manager = Parent()
+    job_status.note_process_start(manager.orders["started"])
     manager.die_with()  # Any job may be killed at any moment, so nothing is lost.
     os.nice(manager.orders["nice"])
     sys.argv[:] = manager.orders["argv"]  # The user's script may read its arguments.
@@ -50,8 +53,19 @@ def main() -> int:
     return 0
 
 
+def _serve() -> None:
+    """Imports what jobs need, and returns in each process that is forked from this one."""
+    with memory.importing():
+        from milepost.data import rng
+
+        for module in _SLOW_IMPORTS:
+            importlib.import_module(module)
+    fork_server.serve()
+    rng.seed_host(secrets.randbits(64))  # As in a new process.
+
+
 def _run(orders: dict[str, Any]) -> None:
-    with memory.gc_paused():
+    with memory.importing():
         from milepost.experiment.config import provenance
         from milepost.lifecycle.watchdog.watch import use_board
 

@@ -82,7 +82,7 @@ class JobProcess:
         self.start_again = partial(JobProcess, run, origin, job, threads, options, entry)
         self._last_board = Board()
         self._oom_kills = _count_oom_kills()
-        self._process, self._board, _ = spawn(job.name, threads)
+        self._process, self._board, started = spawn(job.name, threads)
         self._has_low_priority = job.kind != "trainer"
         self._process.send_orders(
             run=run.root.address,
@@ -92,6 +92,7 @@ class JobProcess:
             entry=entry,
             options=options,
             argv=sys.argv,
+            started=started,
             board=self._board.fileno(),
             nice=_SIDECAR_NICENESS if self._has_low_priority else 0,
         )

@@ -1,21 +1,25 @@
-"""Starts a job's process, or hands over a trainer's process that was given a head start.
+"""Starts a job's process, by forking it from a server where one has been started.
 
-Importing torch takes seconds, and both the manager and the trainer need it. So `milepost run`
-starts the trainer's process first, and the two import it side by side. This module imports no
-torch.
+Importing torch takes seconds, and the manager and every job need it. So `milepost run` and `tune`
+start a fork server first, and the two import it side by side. A later trial, or a trainer that is
+started again, then imports nothing. This module imports no torch.
 """
 
 import os
 import subprocess
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 from milepost.lifecycle.watchdog.board import new_file
 from milepost.runtime.child_process import ChildProcess
+from milepost.runtime.fork_server import ForkedProcess, ForkServer
 
-EARLY = "--early"
-"""Has the process import torch before it reads its orders."""
+SERVE = "--serve"
+"""Makes the process a fork server."""
+_JOB_MAIN = "milepost.launch.job_main"
 _SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "CRC32C_SW_MODE")
 """Libraries set these as they are imported, and will do the same in the job's process."""
 
@@ -23,62 +27,84 @@ _SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "CRC32C_SW_MODE")
 class IdleProcess(NamedTuple):
     """A job's process that has yet to get its orders."""
 
-    process: ChildProcess
+    process: ChildProcess | ForkedProcess
     board: IO[bytes]
     """Shared memory in which a trainer shows its step, so that it is known however it has died."""
-    surroundings: tuple[str, dict[str, str]]
-    """The working directory and the environment that it was started with."""
+    started: float
+    """When the job's start-up began."""
 
 
-_early: list[IdleProcess] = []
+class _Servers:
+    """One fork server for each thread count, since libraries read that as they are imported."""
+
+    def __init__(self, *, serves_sidecars: bool) -> None:
+        self._serves_sidecars, self.start_times = serves_sidecars, [time.time()]
+        self._servers: dict[int, tuple[object, ForkServer]] = {}
+
+    def server_for(self, job: str, threads: int) -> ForkServer | None:
+        """Returns a server that was started just as this job's own process would be."""
+        surroundings = os.getcwd(), _variables(threads)
+        then, server = self._servers.get(threads, (None, None))
+        if then == surroundings:
+            return server
+        if job != "trainer" and not self._serves_sidecars:
+            return None
+        if server:
+            server.close()
+        server = ForkServer(_JOB_MAIN, SERVE, env=os.environ | surroundings[1])
+        self._servers[threads] = surroundings, server
+        return server
+
+    def close(self) -> None:
+        for _, server in self._servers.values():
+            server.close()
+
+
+_active: list[_Servers] = []
 
 
 @contextmanager
-def head_start(threads: int) -> Iterator[None]:
-    """Starts a trainer's process now, with a guess of its threads, for `spawn` to hand over.
+def forking_jobs(threads: int, *, serves_sidecars: bool = False) -> Iterator[None]:
+    """Has `spawn` fork trainers within the block, and starts a server with a guess of `threads`.
 
-    If it hasn't been handed over by the end of the block, it is killed.
+    Other jobs are forked too if that server fits them. With `serves_sidecars` they get their own
+    where it doesn't, which pays off if they are started many times.
     """
-    _early.append(_spawn("trainer", threads, EARLY))
+    if sys.platform == "linux":
+        _active.append(servers := _Servers(serves_sidecars=serves_sidecars))
+        servers.server_for("trainer", threads)
     try:
         yield
     finally:
-        _discard_early()
+        while _active:
+            _active.pop().close()
 
 
 def spawn(job: str, threads: int) -> IdleProcess:
-    """Returns a process for the job: the early one, if a new one would start just as it did."""
-    if job == "trainer":
-        if _early and _early[0].surroundings == _surroundings(threads):
-            return _early.pop()
-        _discard_early()
-    return _spawn(job, threads)
+    """Returns a new process for the job, in a session of its own.
 
-
-def _surroundings(threads: int) -> tuple[str, dict[str, str]]:
-    variables = {name: value for name, value in os.environ.items() if name not in _SET_BY_IMPORTS}
-    return os.getcwd(), variables | {"OMP_NUM_THREADS": str(threads)}
-
-
-def _spawn(job: str, threads: int, *arguments: str) -> IdleProcess:
-    board, surroundings = new_file(), _surroundings(threads)
+    So it doesn't get Ctrl-C, and the manager can pass that on once.
+    """
+    board, started = new_file(), time.time()
+    for servers in _active:
+        if job == "trainer" and servers.start_times:  # The imports were done for this one.
+            started = servers.start_times.pop()
+        server = servers.server_for(job, threads)
+        if server and (forked := server.fork(job, [board.fileno()])):
+            return IdleProcess(forked, board, started)
     process = ChildProcess(
-        "milepost.launch.job_main",
-        *arguments,
+        _JOB_MAIN,
         flags=["-u"],
         job=job,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         pass_fds=[board.fileno()],
-        env=os.environ | surroundings[1],
-        # In its own session the child doesn't get Ctrl-C, so the manager can pass it on once.
+        env=os.environ | _variables(threads),
         start_new_session=True,
     )
-    return IdleProcess(process, board, surroundings)
+    return IdleProcess(process, board, started)
 
 
-def _discard_early() -> None:
-    while _early:
-        unused = _early.pop()
-        with unused.process, unused.board:
-            unused.process.kill()
+def _variables(threads: int) -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name not in _SET_BY_IMPORTS}
+    return variables | {"OMP_NUM_THREADS": str(threads)}

@@ -75,9 +75,9 @@ class JobRecord(TypedDict, total=False):
     metrics: dict[str, float | str]
 
 
-def note_process_start() -> None:
+def note_process_start(started: float) -> None:
     """For a process that exists to run one job: its imports count as that job's start-up."""
-    _process_start[:] = [time.time()]
+    _process_start[:] = [started]
 
 
 class _Reporter(Heartbeat):

@@ -20,7 +20,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from milepost.errors import STOP_SIGNALS
 
@@ -29,50 +29,10 @@ _DRAIN_SECONDS = 2.0
 """How long to wait for a pipe to close after the child ends. A data worker may still hold it."""
 
 
-class ChildProcess(subprocess.Popen[bytes]):
-    """The parent's side: runs `python -m module arguments...`, which then waits for its orders.
+class Child:
+    """The parent's side of the exchange with a child process, however that was started."""
 
-    `flags` are the interpreter's own, such as `-u`. With `-S`, the child finds its first imports
-    through `PYTHONPATH`. With `ignores_stop_signals`, it ignores the signals that a scheduler sends
-    to every process of a job, from its very start. `job` becomes an attribute of each of its log
-    records. The other options are `Popen`'s. Call `close` once the process has ended.
-    """
-
-    def __init__(
-        self,
-        module: str,
-        *arguments: str,
-        flags: Sequence[str] = (),
-        ignores_stop_signals: bool = False,
-        job: str | None = None,
-        pass_fds: Sequence[int] = (),
-        **options: Any,
-    ) -> None:
-        self.report: dict[str, Any] = {}
-        """What the child has passed to `Parent.report`. It is complete after `close`."""
-        self._job, self._ignored = job, STOP_SIGNALS if ignores_stop_signals else ()
-        if "-S" in flags:
-            path = os.pathsep.join(map(str, [Path(__file__).parents[2], *sys.path]))
-            options["env"] = options.get("env", os.environ) | {"PYTHONPATH": path}
-        reading, self._their_channel = os.pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._ignored)  # The child inherits it.
-        try:
-            super().__init__(
-                [sys.executable, *flags, "-P", "-m", module, *arguments],
-                stdin=subprocess.PIPE,
-                pass_fds=[self._their_channel, *pass_fds],
-                **options,
-            )
-        except BaseException:
-            os.close(reading)
-            raise
-        finally:
-            os.close(self._their_channel)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._receiver = threading.Thread(
-            target=self._receive, args=[reading], name="milepost-child", daemon=True
-        )
-        self._receiver.start()
+    stdin: IO[bytes] | None
 
     def send_orders(self, **orders: Any) -> None:
         """Gives the child the values that become its `Parent.orders`. Call it once."""
@@ -98,6 +58,17 @@ class ChildProcess(subprocess.Popen[bytes]):
             self.stdin.close()
         self._receiver.join(_DRAIN_SECONDS)
 
+    def _listen(
+        self, reading: int, their_channel: int, job: str | None, ignored: Sequence[int]
+    ) -> None:
+        self._their_channel, self._job, self._ignored = their_channel, job, ignored
+        self.report: dict[str, Any] = {}
+        """What the child has passed to `Parent.report`. It is complete after `close`."""
+        self._receiver = threading.Thread(
+            target=self._receive, args=[reading], name="milepost-child", daemon=True
+        )
+        self._receiver.start()
+
     def _write_line(self, line: str) -> None:
         assert self.stdin
         with suppress(BrokenPipeError, ValueError):  # The child has ended already.
@@ -118,8 +89,49 @@ class ChildProcess(subprocess.Popen[bytes]):
                         self.report = message["report"]
 
 
+class ChildProcess(subprocess.Popen[bytes], Child):
+    """Runs `python -m module arguments...`, which then waits for its orders.
+
+    `flags` are the interpreter's own, such as `-u`. With `-S`, the child finds its first imports
+    through `PYTHONPATH`. With `ignores_stop_signals`, it ignores the signals that a scheduler sends
+    to every process of a job, from its very start. `job` becomes an attribute of each of its log
+    records. The other options are `Popen`'s. Call `close` once the process has ended.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        *arguments: str,
+        flags: Sequence[str] = (),
+        ignores_stop_signals: bool = False,
+        job: str | None = None,
+        pass_fds: Sequence[int] = (),
+        **options: Any,
+    ) -> None:
+        ignored = STOP_SIGNALS if ignores_stop_signals else ()
+        if "-S" in flags:
+            path = os.pathsep.join(map(str, [Path(__file__).parents[2], *sys.path]))
+            options["env"] = options.get("env", os.environ) | {"PYTHONPATH": path}
+        reading, their_channel = os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ignored)  # The child inherits it.
+        try:
+            super().__init__(
+                [sys.executable, *flags, "-P", "-m", module, *arguments],
+                stdin=subprocess.PIPE,
+                pass_fds=[their_channel, *pass_fds],
+                **options,
+            )
+        except BaseException:
+            os.close(reading)
+            raise
+        finally:
+            os.close(their_channel)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._listen(reading, their_channel, job, ignored)
+
+
 class Parent:
-    """The child's side: waits for `orders` from the `ChildProcess` that started this process.
+    """The child's side: waits for `orders` from the `Child` that stands for this process.
 
     Making one sets `sys.path`, sends Milepost's log records to the parent, and leaves standard
     input empty. It exits with status 1 if the parent ends without giving orders. The child then
@@ -154,7 +166,7 @@ class Parent:
         return os.getppid() != self.pid
 
     def die_with(self) -> None:
-        """Has this process group killed as soon as the parent ends or closes its `ChildProcess`.
+        """Has this process group killed as soon as the parent ends or closes its `Child`.
 
         The process must lead its own group, as it does with `start_new_session`.
         """
@@ -172,12 +184,12 @@ class Parent:
         threading.Thread(target=wait, daemon=True).start()
 
     def wait_for_release(self) -> None:
-        """Returns once the parent has called `ChildProcess.release`, or has ended."""
+        """Returns once the parent has called `Child.release`, or has ended."""
         while not self.has_ended and not select.select([self._lifeline], [], [], _POLL_SECONDS)[0]:
             pass
 
     def report(self, **fields: Any) -> None:
-        """Sends the values that become the parent's `ChildProcess.report`."""
+        """Sends the values that become the parent's `Child.report`."""
         _send(self._channel, {"report": fields})
 
 

@@ -78,6 +78,17 @@ def gc_paused() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """For a program's slow imports, before any of the user's code. What they make lives for good.
+
+    The collector never looks at it again, which would take a good part of a second at the exit.
+    """
+    with gc_paused():
+        yield
+        gc.freeze()
+
+
 def _resume_gc_in_child() -> None:
     if _is_paused:
         gc.enable()

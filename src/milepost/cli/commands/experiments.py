@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import time
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from milepost.checkpoint import ScoreName
@@ -28,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
     with exiting_on_signals(), ExitStack() as stack:
         directory = RunDirectory(stand_in_for(options.run_dir) or options.run_dir)
         if "torch" not in sys.modules:
-            stack.enter_context(spawning.head_start(cores.likely_trainer_threads(directory)))
+            stack.enter_context(spawning.forking_jobs(cores.likely_trainer_threads(directory)))
         experiment = experiment_to_train(options, directory)
         from milepost.launch.manager import RunnerManager
 
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
 
 def train(options: argparse.Namespace) -> None:
     """Trains in this process, which may be one of torchrun's ranks. Rank 0 prints a summary."""
-    job_status.note_process_start()
+    job_status.note_process_start(time.time())
     with exiting_on_signals():
         directory = RunDirectory(stand_in_for(options.run_dir) or options.run_dir)
         experiment = experiment_to_train(options, directory)

@@ -2,6 +2,8 @@
 
 import argparse
 import re
+import sys
+from contextlib import ExitStack
 
 from milepost.cli.loading import named_experiment, overridden_keys
 from milepost.cli.terminal import printable
@@ -9,6 +11,7 @@ from milepost.cli.views.status_text import study_text
 from milepost.cli.views.training_output import showing_progress
 from milepost.errors import MilepostError, command_line, import_extra, require
 from milepost.experiment.config import secrets
+from milepost.launch import cores, spawning
 from milepost.run.directory import RunDirectory
 from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import without_secrets
@@ -22,8 +25,11 @@ def tune(options: argparse.Namespace) -> None:
     space, directory = parse_space(options.search), StudyDirectory(options.study_dir)
     for key in sorted(overridden_keys(options)):
         require(key not in space, f"{key} is both set and searched. Drop one.")
-    import_extra("optuna", "tune")
-    with exiting_on_signals():
+    with exiting_on_signals(), ExitStack() as stack:
+        if "torch" not in sys.modules:
+            threads = cores.likely_trainer_threads(directory.run(0))
+            stack.enter_context(spawning.forking_jobs(threads, serves_sidecars=True))
+        import_extra("optuna", "tune")
         experiment = named_experiment(options)
         from milepost.tuning.study import Study
         from milepost.tuning.study_plan import make_plan
