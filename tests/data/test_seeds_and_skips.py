@@ -1,5 +1,8 @@
 """A Loader's default seed, `skip` and `batch`."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -110,3 +113,29 @@ def test_a_skip_past_its_epoch_ends_a_for_loop_also_after_a_resume(data):
     resumed.load_state_dict(state)
     resumed.skip(1)
     assert (resumed.epoch, list(resumed), list(map(int, resumed))) == (0, [], [2, 3])
+
+
+DRAWS = {
+    "Python": random.random,
+    "a whole round of Python's": lambda: random.getrandbits(32 * 624),
+    "Python's spare normal value": random.gauss,
+    "NumPy": np.random.rand,
+    "NumPy's spare normal value": np.random.randn,
+    "torch": lambda: torch.rand(()).item(),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_any_draw_is_noticed_and_undone(draw):
+    def begin():
+        rng.seed_host(1)
+        random.gauss(), np.random.randn()
+
+    begin()
+    expected = draw()
+    begin()
+    assert rng.unless_it_draws(lambda: "quiet") == "quiet"
+    assert rng.unless_it_draws(draw) is None
+    with rng.preserved():
+        assert draw() == expected
+    assert draw() == expected

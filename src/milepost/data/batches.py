@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence
 from milepost.device import accelerator
 from milepost.errors import require
 from milepost.runtime.distributed import Ranks
+from milepost.tensors import raw
 
 
 def _is_dataclass(value: Any) -> bool:
@@ -31,6 +32,9 @@ def _is_column(value: Any) -> bool:
 
 def leaves(batch: Any) -> Iterator[Any]:
     """Yields a batch's leaves, depth first."""
+    if type(batch) is torch.Tensor:  # The commonest leaf is spared the slower questions.
+        yield batch
+        return
     if isinstance(batch, Mapping):
         children: Any = batch.values()
     elif isinstance(batch, list | tuple) and not _is_column(batch):
@@ -149,6 +153,9 @@ def fingerprint(batch: Any) -> str:
     digest = xxhash.xxh3_64()
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.is_cpu and leaf.layout is torch.strided:
+            if type(leaf) is torch.Tensor and leaf.numel() > 1 and raw.is_dense(leaf):
+                digest.update(raw.memory_at(leaf.data_ptr(), leaf.nbytes))
+                continue
             flat = leaf.detach().resolve_conj().reshape(-1).contiguous()
             digest.update(flat.view(torch.uint8).numpy().data if flat.stride(0) == 1 else b"")
         elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:

@@ -157,8 +157,8 @@ def _number_for(sample: Any) -> float:
         elif (values := _values_of(leaf)) is None:
             continue
         elif values.dtype.kind == "f" or (values.dtype == np.uint8 and values.size > _MOST_VALUES):
-            some = np.nan_to_num(values[:: 1 + values.size // _MOST_VALUES | 1], posinf=0, neginf=0)
-            some = some.astype(float)
+            some = values[:: 1 + values.size // _MOST_VALUES | 1].astype(float)
+            some[~np.isfinite(some)] = 0
             size = math.sqrt(np.square(some).sum())
             total += (some * _weights()[: some.size]).sum() / (size + 1e-3) + math.log1p(size)
         else:

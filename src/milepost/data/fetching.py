@@ -98,7 +98,7 @@ class Fetcher:
                 return self[request._replace(is_look=False)]
         if self.listeners and request.epoch is not None:
             self.tell_epoch(request.epoch, request.epoch_seed)
-        return self.own.lend(lambda: self._seeded(request), request.epoch)
+        return self.own.lend(partial(self._seeded, request), request.epoch)
 
     def _seeded(self, request: Request) -> Any:
         if self._may_gather:
@@ -112,13 +112,15 @@ class Fetcher:
                 rng.seed_host_from_text(request.batch_seed)
                 return self._load(request.indices)
         if not self._seed_samples:
-            self.own.seed(rng.derive(request.epoch_seed, request.indices[0]))
+            if self.own.has_any:
+                self.own.seed(rng.derive(request.epoch_seed, request.indices[0]))
             return self._load(request.indices)
         is_quiet = self._needs_seeds is False and not self.own.has_any
         if is_quiet and self._collate is default_collate:  # Any other may draw, and needs the seed.
             samples = rng.unless_it_draws(partial(self._many, request.indices))
             if samples is not None:
                 return self._collate(samples)
+            self._needs_seeds = True
         with rng.preserved():
             return self._collate(self._samples(request))
 

@@ -77,7 +77,7 @@ class OwnGenerators:
         `may_repeat` is False.
         """
         if self._searched_for == (now := (os.getpid(), occasion)):
-            return self._lend(load)
+            return self._lend(load) if self._found else load()
         self._search()
         result, self._searched_for = self._lend(load), now
         return self._lend(load) if self._search() and may_repeat else result

@@ -142,10 +142,11 @@ class IndexedBatches:
                 # A rank with no sample still needs a batch, or the others would wait for it.
                 chosen = order[low : max(high, low + 1)]
                 indices = chosen.tolist() if isinstance(chosen, np.ndarray) else list(chosen)
-                position = BatchPosition(epoch + 1, 0, high - low)
                 if after < end:
-                    position = BatchPosition(epoch, after, high - low, order=digest)
-                yield position, Request(indices, epoch=epoch, epoch_seed=epoch_seed)
+                    position = BatchPosition(epoch, after, high - low, None, digest)
+                else:
+                    position = BatchPosition(epoch + 1, 0, high - low)
+                yield position, Request(indices, None, epoch, epoch_seed)
             epoch, start = epoch + 1, 0
 
     def _end(self, samples: int) -> int:

@@ -7,9 +7,10 @@ load them again. `RNG` is the part of a checkpoint that holds the generators the
 The *host* generators are those three on the CPU, as opposed to an accelerator's.
 """
 
+import _random
 import array
 import base64
-import ctypes
+import functools
 import json
 import random
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ import xxhash
 
 from milepost.device import accelerator
 from milepost.runtime import distributed
+from milepost.tensors.raw import memory_at
 
 T = TypeVar("T")
 
@@ -37,6 +39,8 @@ _FRESH = 624
 """The index at which a Mersenne Twister stands in its state once it is seeded."""
 _numpy_states: dict[object, Any] = {}
 """At most one entry: the state that `_numpy_state` read last, by its twister's words."""
+_python: Any = random.random.__self__  # type: ignore[attr-defined]
+_python_twister = memory_at(id(_python), _random.Random.__basicsize__)[object.__basicsize__ :]
 
 
 def derive(*keys: object) -> int:
@@ -85,7 +89,7 @@ def set_host_state(state: HostState) -> None:
 @contextmanager
 def preserved() -> Iterator[None]:
     """Lends the host generators to a block, and undoes whatever it seeds or draws."""
-    before = random.getstate(), _numpy_state(), torch.default_generator.get_state()
+    before = _shared_host_state()
     try:
         yield
     finally:
@@ -97,19 +101,16 @@ def unless_it_draws(action: Callable[[], T]) -> T | None:
 
     That takes half the time of `preserved` and a seed.
     """
-    before = random.getstate(), _numpy_state(), torch.default_generator.get_state()
-    if before[1]["has_gauss"]:  # Nothing would show that this spare value was used.
-        return None
+    before, has_drawn = _shared_host_state(), True
     try:
         result = action()
-    except BaseException:
-        set_host_state(before)
-        raise
-    is_same = random.getstate() == before[0] and _numpy_state() is before[1]
-    if is_same and _as_bytes(torch.default_generator.get_state()) == _as_bytes(before[2]):
-        return result
-    set_host_state(before)
-    return None
+        now = _shared_host_state()
+        has_drawn = now[0] is not before[0] or _as_bytes(now[2]) != _as_bytes(before[2])
+        has_drawn |= now[1] is not before[1] and repr(now[1]) != repr(before[1])
+        return None if has_drawn else result
+    finally:
+        if has_drawn:
+            set_host_state(before)
 
 
 @contextmanager
@@ -126,23 +127,44 @@ def watch_host() -> Callable[[], str]:
 
     The function that it returns gives a digest of what was drawn since, or "" if nothing was.
     """
-    torch_state, numpy_words = _as_bytes(torch.default_generator.get_state()), _numpy_words()
+    python_words, others = _python_words(), _other_words()
 
     def draws() -> str:
-        words, now = random.getstate()[1], _as_bytes(torch.default_generator.get_state())
-        if words[-1] == _FRESH and now == torch_state and _numpy_words() == numpy_words:
+        if (now := _other_words()) == others and _python_words() == python_words:
+            return ""
+        if (words := random.getstate()[1])[-1] == _FRESH and now == others:  # It was only seeded.
             return ""
         numpy_state: Any = np.random.get_state(legacy=False)
         index = numpy_state["state"].get("pos", _FRESH)
         # A twister's first word changes with each round, and its index within a round.
         marks = words[0], words[-1], int(numpy_state["state"].get("key", [0])[0]), index
-        return xxhash.xxh3_64_hexdigest(now, derive(*marks))
+        return xxhash.xxh3_64_hexdigest(now[0], derive(*marks))
 
     return draws
 
 
+def _shared_host_state() -> HostState:
+    """As `host_state`, but a generator that hasn't moved gives the same object as last time."""
+    python = _python_state(_python_words(), _python.gauss_next)
+    return python, _numpy_state(), torch.default_generator.get_state()
+
+
+@functools.lru_cache(maxsize=1)
+def _python_state(_words: bytes, _spare: float | None) -> Any:
+    return random.getstate()
+
+
+def _python_words() -> bytes:
+    """Reads the twister in Python's generator as it lies, since `getstate` makes 625 numbers."""
+    return bytes(_python_twister)
+
+
+def _other_words() -> tuple[bytes, object]:
+    return _as_bytes(torch.default_generator.get_state()), _numpy_words()
+
+
 def _as_bytes(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.nbytes)
+    return bytes(memory_at(state.data_ptr(), state.nbytes))
 
 
 def _numpy_state() -> Any:
@@ -164,7 +186,12 @@ def _numpy_words() -> object:
     bits = np.random.mtrand.get_bit_generator()
     if type(bits) is not np.random.MT19937:
         return repr(bits.state)
-    return ctypes.string_at(bits.ctypes.state_address, 4 * (_FRESH + 1))
+    return bytes(_memory_of(bits))
+
+
+@functools.lru_cache(maxsize=1)
+def _memory_of(twister: np.random.MT19937) -> memoryview:
+    return memory_at(twister.ctypes.state_address, 4 * (_FRESH + 1))
 
 
 def numpy_position() -> bytes:

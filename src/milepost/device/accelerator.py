@@ -126,7 +126,7 @@ def pinned(tensor: torch.Tensor) -> torch.Tensor:
 
     One that can't be pinned, or is pinned already, is returned as it is.
     """
-    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+    if not _can_be_pinned(tensor):
         return tensor
     # Pinning keeps the strides, so it fails for an expanded tensor, and fills a view's gaps.
     is_ready = tensor.is_contiguous() or tensor.is_pinned()
@@ -142,9 +142,13 @@ def moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
     # From pageable memory, CUDA may make the host wait for the stream all the same.
     source = pinned(tensor)
-    if source.is_cpu and source.layout is torch.strided and not source.is_nested:
+    if _can_be_pinned(source):
         return cuda.prefetch(source, device)
     return source.to(device, non_blocking=True)
+
+
+def _can_be_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

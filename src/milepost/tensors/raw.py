@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import torch
 
+_ALL_MEMORY = ctypes.c_char * (1 << 48)
+"""One type serves every size, since ctypes is slow to make a new one."""
 _other_devices = threading.Lock()
 """Only the CPU and CUDA are known to take copies from several threads at once."""
 
@@ -26,7 +28,7 @@ def flat_bytes(dense: torch.Tensor) -> torch.Tensor:
 
 def memory_at(address: int, size: int) -> memoryview:
     """Returns a writable view of host memory, which the caller must keep alive."""
-    return memoryview((ctypes.c_char * size).from_address(address))
+    return memoryview(_ALL_MEMORY.from_address(address)).cast("B")[:size]
 
 
 def copy_range(

@@ -244,6 +244,8 @@ class StreamBatches:
         self, ranks: distributed.Ranks, examples: int, has_more: bool, has_fault: bool
     ) -> tuple[list[int], bool, bool, bool]:
         """Returns each share's examples, and whether any has a next batch, none, or a fault."""
+        if ranks.size == 1:
+            return [examples], has_more, not has_more, has_fault
         news = [0] * (ranks.size // ranks.peers)
         news[ranks.rank // ranks.peers] = examples
         *counts, have, lack, fault = ranks.largest([*news, has_more, not has_more, has_fault])

@@ -21,12 +21,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from milepost.device.accelerator import CPU
 from milepost.errors import MismatchError, UsageError
 from milepost.tensors.raw import is_dense, memory_at
 
 _PLAIN = frozenset([str, int, float, bool, type(None)])
 _TIMES = (datetime.datetime, datetime.date, datetime.time)
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_DECODER = json.JSONDecoder()
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set}
 _LENGTH = struct.Struct("<Q")
 
 
@@ -37,81 +40,86 @@ def pack(sample: Any) -> bytes:
     times and enums, in dicts, lists, tuples, sets and dataclasses.
     """
     data = bytearray()
-
-    def span(raw: Any) -> list[int]:
-        start = len(data)
-        data.extend(raw)
-        return [start, len(data)]
-
-    def outline(value: Any) -> Any:
-        kind = type(value)
-        if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
-            return value
-        if kind in (list, tuple, set):
-            return {kind.__name__: list(map(outline, value))}
-        if isinstance(value, Mapping):
-            return {"dict": [[outline(key), outline(item)] for key, item in value.items()]}
-        if kind is bytes:
-            return {"bytes": span(value)}
-        if kind is torch.Tensor and value.layout is torch.strided and value.is_cpu:
-            dense = value if is_dense(value) else value.resolve_conj().resolve_neg().contiguous()
-            dtype = str(value.dtype).removeprefix("torch.")
-            return {"tensor": [dtype, value.shape, span(memory_at(dense.data_ptr(), dense.nbytes))]}
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OVT":
-            tag = "array" if isinstance(value, np.ndarray) else "scalar"
-            return {tag: [value.dtype.str, value.shape, span(value.tobytes())]}
-        if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):
-            pixels, info = span(value.tobytes()), []
-            for key, item in value.info.items():  # It has the transparency and the orientation.
-                with suppress(UsageError):
-                    info.append([outline(key), outline(item)])
-            palette = value.palette and [value.getpalette(value.palette.mode), value.palette.mode]
-            return {"image": [value.mode, value.size, pixels, palette, {"dict": info}]}
-        name = kind.__module__, kind.__qualname__
-        if (content := _content(value)) is not None and _class(*name) is kind:
-            return {"object": [*name, outline(content)]}
-        raise UsageError(
-            f"A shuffle buffer is saved in checkpoints, and can't hold a {kind.__name__}. Have the "
-            "stream give tensors, arrays, images, bytes, text and numbers, in dicts, lists, tuples "
-            "and a module's dataclasses. The Loader's collate can make anything else of them."
-        )
-
-    text = _ENCODER.encode(outline(sample)).encode()
+    text = _ENCODER.encode(_outline(sample, data)).encode()
     return b"".join([_LENGTH.pack(len(text)), text, data])
 
 
 def unpack(packed: bytes) -> Any:
     """Rebuilds the sample that `pack` was given. Any mapping comes back as a dict."""
     start = _LENGTH.size + _LENGTH.unpack_from(packed)[0]
-    data = memoryview(packed)[start:]
+    outline = _DECODER.raw_decode(packed[_LENGTH.size : start].decode())[0]
+    return _build(outline, memoryview(packed)[start:])
 
-    def build(node: dict[str, Any]) -> Any:
-        ((tag, content),) = node.items()
-        if tag in ("list", "tuple", "set", "dict"):
-            return {"list": list, "tuple": tuple, "set": set, "dict": dict}[tag](content)
-        if tag == "object":
-            return _instance(*content)
-        if tag == "image":
-            mode, size, span, palette, info = content
-            image = importlib.import_module("PIL.Image").frombytes(
-                mode, size, bytes(data[slice(*span)])
-            )
-            if palette:
-                image.putpalette(*palette)
-            image.info = info
-            return image
-        if tag == "bytes":
-            return bytes(data[slice(*content)])
-        dtype, shape, span = content
-        raw = data[slice(*span)]
-        if tag == "tensor":
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            memory_at(tensor.data_ptr(), tensor.nbytes).cast("B")[:] = raw
-            return tensor
-        array = np.ndarray(shape, dtype, bytearray(raw))
-        return array if tag == "array" else array[()]
 
-    return json.loads(packed[_LENGTH.size : start], object_hook=build)
+def _outline(value: Any, data: bytearray) -> Any:
+    """Describes a value in JSON's types, and appends what is raw in it to `data`."""
+    kind = type(value)
+    if kind in _PLAIN or (kind is list and _PLAIN.issuperset(map(type, value))):
+        return value
+    if kind is torch.Tensor and value.layout is torch.strided and value.is_cpu:
+        dense = value if is_dense(value) else value.resolve_conj().resolve_neg().contiguous()
+        span = _append(data, memory_at(dense.data_ptr(), dense.nbytes))
+        return {"tensor": [str(value.dtype).removeprefix("torch."), [*value.shape], span]}
+    if kind in (list, tuple, set):
+        return {kind.__name__: [_outline(item, data) for item in value]}
+    if kind is dict or isinstance(value, Mapping):
+        return {"dict": [[_outline(k, data), _outline(v, data)] for k, v in value.items()]}
+    if kind is bytes:
+        return {"bytes": _append(data, value)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OVT":
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: [value.dtype.str, value.shape, _append(data, value.tobytes())]}
+    if issubclass(kind, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        pixels, info = _append(data, value.tobytes()), []
+        for key, item in value.info.items():  # It has the transparency and the orientation.
+            with suppress(UsageError):
+                info.append([_outline(key, data), _outline(item, data)])
+        palette = value.palette and [value.getpalette(value.palette.mode), value.palette.mode]
+        return {"image": [value.mode, value.size, pixels, palette, {"dict": info}]}
+    name = kind.__module__, kind.__qualname__
+    if (content := _content(value)) is not None and _class(*name) is kind:
+        return {"object": [*name, _outline(content, data)]}
+    raise UsageError(
+        f"A shuffle buffer is saved in checkpoints, and can't hold a {kind.__name__}. Have the "
+        "stream give tensors, arrays, images, bytes, text and numbers, in dicts, lists, tuples "
+        "and a module's dataclasses. The Loader's collate can make anything else of them."
+    )
+
+
+def _append(data: bytearray, raw: Any) -> list[int]:
+    start = len(data)
+    data += raw
+    return [start, len(data)]
+
+
+def _build(outline: Any, data: memoryview) -> Any:
+    if type(outline) is not dict:
+        return outline
+    ((tag, content),) = outline.items()
+    if tag == "tensor":
+        dtype, shape, (start, end) = content
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=CPU)
+        memory_at(tensor.data_ptr(), tensor.nbytes)[:] = data[start:end]
+        return tensor
+    if tag == "dict":
+        return {_build(key, data): _build(item, data) for key, item in content}
+    if tag in _CONTAINERS:
+        return _CONTAINERS[tag]([_build(item, data) for item in content])
+    if tag == "object":
+        return _instance(*content[:2], _build(content[2], data))
+    if tag == "bytes":
+        return bytes(data[slice(*content)])
+    if tag == "image":
+        mode, size, span, palette, info = content
+        pixels = bytes(data[slice(*span)])
+        image = importlib.import_module("PIL.Image").frombytes(mode, size, pixels)
+        if palette:
+            image.putpalette(*palette)
+        image.info = _build(info, data)
+        return image
+    dtype, shape, span = content
+    array = np.ndarray(shape, dtype, bytearray(data[slice(*span)]))
+    return array if tag == "array" else array[()]
 
 
 def _content(value: Any) -> Any:

@@ -7,9 +7,9 @@ every reader stands. A resume seeks by the stream's own state, or else reads up 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
@@ -47,8 +47,7 @@ def _as_they_are(samples: list[Any], seed: int) -> list[Any]:
 
 def _once_through(samples: Iterator[Any]) -> Iterator[Any]:
     """A user's iterator may begin again if it is asked for an iterator, or after its end."""
-    while (sample := next(samples, _END)) is not _END:
-        yield sample
+    return chain(map(next, repeat(samples)))
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,7 @@ class Cursor:
         self._samples: Iterator[Any] = iter(())
         self._read = self._drew_at = 0
         self._draws, self._is_astray = "", False
-        self._drawn_at_rest: Callable[[], str] = str
+        self._drawn_at_rest: Callable[[], str] | None = None
         self._carried: rng.HostState | None = None
         """The generators between two chunks, if this block has drawn from them while at rest."""
         self._shared = self._kind.shared()
@@ -220,19 +219,18 @@ class Cursor:
     def _begin_block(self) -> None:
         if self._read == _BLOCK:
             self._take_up_rest()
-        elif digest := self._drawn_at_rest():
+        elif self._drawn_at_rest and (digest := self._drawn_at_rest()):
             self._drew_at, self._draws, self._carried = self._read, digest, None
 
     def _take_up_rest(self) -> None:
         if self._settings.seed_samples and self._is_resting:
             rng.seed_host(rng.derive(self._partition.seed, "at rest"))
-            if self._drawn_at_rest is str:
-                self._drawn_at_rest = rng.watch_host()
+            self._drawn_at_rest = self._drawn_at_rest or rng.watch_host()
             if self._carried:
                 rng.set_host_state(self._carried)
 
     def _carry_rest(self) -> None:
-        if self._is_resting and self._drawn_at_rest():
+        if self._is_resting and self._drawn_at_rest and self._drawn_at_rest():
             self._carried, self._draws = rng.host_state(), _IN_MID_BLOCK
 
     def _seed_for(self, index: int) -> None:
@@ -255,10 +253,11 @@ class Cursor:
     @contextmanager
     def _apart(self, *, is_seeded_anew: bool = False) -> Iterator[None]:
         keys = self._partition.seed, self._partition.read
+        posed = self._partition.posed
         with (
             rng.preserved() if is_seeded_anew else rng.isolated(*keys),
             private.keeping_worker_info(),
-            posing(self._partition.posed),
+            posing(posed) if posed else nullcontext(),
         ):
             self._tell_worker()
             self._swap_states()
@@ -268,10 +267,9 @@ class Cursor:
                 self._swap_states()
 
     def _swap_states(self) -> None:
-        others = list(map(generators.state_of, self._shared))
-        for generator, state in zip(self._shared, self._states, strict=True):
-            generators.set_state(generator, state)
-        self._states = others
+        for number, generator in enumerate(self._shared):
+            own, self._states[number] = self._states[number], generators.state_of(generator)
+            generators.set_state(generator, own)
 
 
 def next_partition(partitions: Mapping[int, Partition]) -> int:

@@ -147,11 +147,11 @@ class FitSaving:
     def note_batch(self) -> None:
         """Ends a batch, and logs its metrics if Lightning's interval says so."""
         trainer, self._has_unsaved_work = self._trainer, True
-        self.cycle.end_step(trainer.global_step)
-        every = trainer.log_every_n_steps
-        if every and trainer.global_step != self._step and not trainer.global_step % every:
-            self.cycle.log_metrics(trainer.global_step, self._training_metrics())
-        if not self._is_warm and trainer.global_step != self._step:
+        step, every = trainer.global_step, trainer.log_every_n_steps
+        self.cycle.end_step(step)
+        if every and step != self._step and not step % every:
+            self.cycle.log_metrics(step, self._training_metrics())
+        if not self._is_warm and step != self._step:
             # By now the optimizers have their state.
             self._is_warm = True
             self.cycle.rehearse(contents.live_parts(trainer))

@@ -107,20 +107,16 @@ def wrapped(
 
 @contextmanager
 def hooks_watched(trainer: pl.Trainer, on_callbacks: Any, on_module: Any) -> Iterator[None]:
-    """Within the block, these two wrap each call of a hook of this trainer's callbacks or module.
+    """Within the block, these two wrap each call of a hook of any trainer's callbacks or module.
 
-    Each gets the stock call, the hook's name and its arguments. Unlike a callback, they come both
-    before and after all others, and the trainer's list of callbacks stays the user's.
+    Each gets the stock function, and then its arguments: the trainer, the hook's name and the
+    hook's own. Unlike a callback, they come both before and after all others, and the trainer's
+    list of callbacks stays the user's.
     """
-
-    def watch(wrapper: Any, stock: Any, caller: Any, *arguments: Any, **keywords: Any) -> Any:
-        call = functools.partial(stock, caller, *arguments, **keywords)
-        return wrapper(call, *arguments) if caller is trainer and arguments else call()
-
     calls = host(trainer, "trainer.call")
     with (
-        wrapping(calls, "_call_callback_hooks", functools.partial(watch, on_callbacks)),
-        wrapping(calls, "_call_lightning_module_hook", functools.partial(watch, on_module)),
+        wrapping(calls, "_call_callback_hooks", on_callbacks),
+        wrapping(calls, "_call_lightning_module_hook", on_module),
     ):
         yield
 

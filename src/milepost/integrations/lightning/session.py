@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -91,35 +90,30 @@ class Session:
         """Returns the session that a trainer is in, if any."""
         return _sessions.get(id(trainer))
 
-    def _call_callbacks(self, stock: Callable[[], Any], hook: str, *arguments: Any) -> Any:
+    def _call_callbacks(self, stock: Any, trainer: Any, /, *given: Any, **named: Any) -> Any:
+        hook = given[0] if given and trainer is self._trainer else ""
         if hook == "setup":
-            self._callbacks = internals.callbacks_of(self._trainer)
-        if self._is_in_a_trial:
-            return stock()
+            self._callbacks = internals.callbacks_of(trainer)
+        if not hook or self._is_in_a_trial:
+            return stock(trainer, *given, **named)
         if own := getattr(self, hook, None):
-            own(self._trainer, self._trainer.lightning_module, *arguments)
+            own(trainer, trainer.lightning_module, *given[1:])
         files = self.saving.files if self.saving else None
-        is_users = hook == "on_validation_start"  # `validation_step` follows.
-        if (
-            files
-            and files.awaits_its_save
-            and (is_users or contents.has_callback_hook(self._trainer, hook))
-        ):
-            files.note_users_code()
-        result = stock()
+        if files and files.awaits_its_save:
+            is_users = hook == "on_validation_start"  # `validation_step` follows.
+            if is_users or contents.has_callback_hook(trainer, hook):
+                files.note_users_code()
+        result = stock(trainer, *given, **named)
         if files:
             files.flush()
         return result
 
-    def _call_module(self, stock: Callable[[], Any], hook: str, *_: Any) -> Any:
-        files = self.saving.files if self.saving and hook != "on_save_checkpoint" else None
-        if (
-            files
-            and files.awaits_its_save
-            and contents.has_own(self._trainer.lightning_module, hook)
-        ):
-            files.note_users_code()
-        return stock()
+    def _call_module(self, stock: Any, trainer: Any, /, *given: Any, **named: Any) -> Any:
+        if self.saving and self.saving.files.awaits_its_save and trainer is self._trainer and given:
+            hook = given[0]
+            if hook != "on_save_checkpoint" and contents.has_own(trainer.lightning_module, hook):
+                self.saving.files.note_users_code()
+        return stock(trainer, *given, **named)
 
     @property
     def _is_in_a_trial(self) -> bool:
