@@ -25,7 +25,7 @@ from milepost.checkpoint.directory.retention import last_finite_steps
 from milepost.checkpoint.directory.view import CheckpointFacts, DirectoryView
 from milepost.checkpoint.directory.writer_status import writer_state
 from milepost.checkpoint.format.attached import place_of
-from milepost.checkpoint.format.chunks import Files
+from milepost.checkpoint.format.chunks import Files, locate_file
 from milepost.checkpoint.format.manifest import amend_values, encode_scores
 from milepost.checkpoint.format.names import (
     IMPLICIT,

@@ -39,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str]) -> int:
     try:
         options = parse(arguments)
-        command = importlib.import_module(f"milepost.cli.commands.{options.module}")
+        from milepost.runtime import memory
+
+        with memory.importing():
+            command = importlib.import_module(f"milepost.cli.commands.{options.module}")
         is_printer = options.command in _PRINTERS
         output = terminal.as_a_result() if is_printer else terminal.as_a_log("stdout")
         # A command may move to where its run was trained.

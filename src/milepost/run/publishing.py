@@ -17,7 +17,7 @@ from typing import Any, TypedDict, cast
 
 from milepost.errors import LockedError, first_few, require
 from milepost.log import Logger
-from milepost.storage import Location
+from milepost.storage import Location, locate
 
 logger = Logger(__name__)
 
@@ -189,7 +189,7 @@ def _locked(folder: Location) -> Iterator[None]:
 
 def _copy(file: Path, target: Location) -> None:
     if isinstance(target.path, Path):
-        target.write(file.read_bytes())
+        locate(file).copy_to(target)
         return
     # One request to an object store carries at most 5 GB. The object appears only when whole.
     size = file.stat().st_size

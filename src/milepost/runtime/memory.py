@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -80,13 +81,16 @@ def gc_paused() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For a program's slow imports, before any of the user's code. What they make lives for good.
+    """For a program's own slow imports, before any of the user's code has run.
 
-    The collector never looks at it again, which would take a good part of a second at the exit.
+    The collector never looks at what they have made, which for torch spares a good part of a second
+    at the exit alone. Where nothing was left to import, as in a second call, nothing is spared.
     """
+    modules = len(sys.modules)
     with gc_paused():
         yield
-        gc.freeze()
+        if len(sys.modules) > modules:
+            gc.freeze()
 
 
 def _resume_gc_in_child() -> None:

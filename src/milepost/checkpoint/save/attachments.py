@@ -122,9 +122,9 @@ class Attachments:
         """The items that get their names once the manifest exists."""
         return [item for item in self.items if item not in self.hidden]
 
-    def note_weights(self, model: torch.nn.Module) -> None:
-        """Has the non-finite numbers of this model's tensors counted, for retention."""
-        tensors = itertools.chain(model.parameters(), model.buffers())
+    def note_weights(self, *weights: Iterable[torch.Tensor]) -> None:
+        """Has the non-finite numbers of these tensors counted, for retention."""
+        tensors = itertools.chain(*weights)
         stand_ins = (self.shards.stand_in_of(p) if is_dtensor(p) else p for p in tensors)
         self._weights = {
             p.untyped_storage().data_ptr()

@@ -39,8 +39,9 @@ class Pretrained:
     def __init__(self, part: str, model: Any) -> None:
         self.part, self._model = names.escape(part), model
         self._is_adapter = _is_a(model, "peft.peft_model", "PeftModel")
-        self._is_sharded = any(map(is_dtensor, model.parameters()))
-        self._weights = self._weights_for_a_file() if self._is_adapter or self._is_sharded else {}
+        self.needs_a_file = self._is_adapter or any(map(is_dtensor, model.parameters()))
+        """Whether an index isn't enough."""
+        self._weights = self._weights_for_a_file() if self.needs_a_file else {}
 
     @staticmethod
     def within(state: Any) -> Pretrained | None:
@@ -57,11 +58,6 @@ class Pretrained:
         parts = ["model"] if "model" in state else list(found)
         is_clear = len(parts) == 1 and parts[0] in found and isinstance(parts[0], str)
         return Pretrained(parts[0], found[parts[0]]) if is_clear else None
-
-    @property
-    def needs_a_file(self) -> bool:
-        """Whether an index isn't enough."""
-        return self._is_adapter or self._is_sharded
 
     def digest_of_file(self, *, ranks_share_a_disk: bool) -> int:
         """A number that is the same on all ranks if they can write that file, and otherwise 0."""
@@ -90,7 +86,7 @@ class Pretrained:
             keys = list(wrappers.named_parameters(model))
         elif image := safetensors_image(attachments.shards.with_stand_ins(self._weights), _FORMAT):
             attachments.items.append(name)
-            attachments.note_weights(model)
+            attachments.note_weights(self._weights.values())
             attachments.add(name, image)
         else:
             return

@@ -13,6 +13,7 @@ from milepost.cli.views.formatting import count, one_line, size, table
 from milepost.errors import MilepostError, VanishedError, require, require_count
 from milepost.run.directory import find_checkpoints
 from milepost.run.reading.losses import first_other_loss
+from milepost.runtime import memory
 from milepost.storage import locate
 
 _EXAMPLES = 3
@@ -57,7 +58,11 @@ def diff(options: argparse.Namespace) -> int:
 
 def _compare(first: store.Checkpoint, second: store.Checkpoint) -> list["store.Difference"]:
     """Importing torch takes longer than reading most checkpoints."""
-    return [] if store.are_twins(first, second) else store.compare(first, second)
+    if store.are_twins(first, second):
+        return []
+    with memory.importing():
+        compare = store.compare
+    return compare(first, second)
 
 
 def _print_parting(ones: list[store.Checkpoint], others: list[store.Checkpoint]) -> bool:
@@ -111,7 +116,9 @@ def _print_verdict(
 def convert(options: argparse.Namespace) -> None:
     """Converts another tool's checkpoint into ours, and says what couldn't be carried over."""
     source, directory = locate(options.source), locate(options.directory)
-    made = store.convert(source, directory, options.step, has_same_order=options.same_order)
+    with memory.importing():
+        convert = store.convert
+    made = convert(source, directory, options.step, has_same_order=options.same_order)
     origin = made.origin or {}
     for label, key in (("Left out", "left_out"), ("Kept as plain data", "made_plain")):
         for path, name in origin[key].items():
@@ -173,7 +180,8 @@ def average(options: argparse.Namespace) -> None:
         f"--last is {options.last}, but {locate(options.path)} has only these steps above 0: "
         f"{steps or 'none'}.",
     )
-    from milepost.export import averaging
+    with memory.importing():
+        from milepost.export import averaging
 
     made = averaging.average(trained[-options.last :], locate(options.directory))
     print(one_line(f"{made.location} is the mean of the steps {steps}.", 2000))

@@ -16,6 +16,7 @@ from milepost.errors import import_extra, require
 from milepost.run.directory import RunDirectory
 from milepost.run.reading.plain_status import describe_plain, is_plain
 from milepost.run.reading.run_status import RunFacts, bytes_counted_again, describe_run
+from milepost.runtime import memory
 from milepost.storage import Location, locate
 from milepost.tuning.study_directory import StudyDirectory
 from milepost.tuning.study_status import StudyFacts, describe_study
@@ -111,9 +112,10 @@ def report(options: argparse.Namespace) -> None:
     output = locate(options.output) if options.output else default
     # The suffix is required so that a mistyped path can't replace one of the run's own files.
     require(output.name.lower().endswith((".html", ".htm")), f"{output} must end in .html.")
-    import_extra("matplotlib", "report")
-    import_extra("jinja2", "report")
-    from milepost.cli.views.report_pages import page_of
+    with memory.importing():
+        import_extra("matplotlib", "report")
+        import_extra("jinja2", "report")
+        from milepost.cli.views.report_pages import page_of
 
     page = page_of(places)
     output.parent.make_folder()

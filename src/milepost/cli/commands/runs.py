@@ -16,6 +16,7 @@ from milepost.experiment.config import changes, secrets
 from milepost.experiment.experiment import Experiment
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory, parse_job
+from milepost.runtime import memory
 from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import is_secret
 from milepost.storage import Location, locate
@@ -98,10 +99,14 @@ def export(options: argparse.Namespace) -> None:
     run, checkpoint = RunDirectory(options.run_dir), _parse_checkpoint(options.checkpoint)
     output = options.output and locate(options.output)
     with exiting_on_signals():
-        experiment = experiment_of_run(options, run)
-        from milepost.export.export_job import run_export
-        from milepost.run.mirrored_run import send_late_results
+        check_spelling(options)
+        with memory.importing():
+            from milepost.export.export_job import run_export
+            from milepost.run.mirrored_run import send_late_results
 
+            if options.formats not in ("weights", "pretrained"):  # Tracing would import it.
+                import torch._dynamo  # noqa: F401
+        experiment = experiment_of_run(options, run)
         paths = run_export(
             experiment,
             run,

@@ -328,7 +328,8 @@ class HostFiles:
             checkpoint = attachments.shards.with_stand_ins(checkpoint)
         if is_deferred and trainer.is_global_zero and not any(options.values()):
             image = torch_image(checkpoint)
-        attachments.note_weights(trainer.lightning_module)
+        module = trainer.lightning_module
+        attachments.note_weights(module.parameters(), module.buffers())
         if item and item not in attachments.items:
             attachments.items.append(item)
         has_image = item and self._cycle.ranks.broadcast(bool(image), 0)

@@ -113,7 +113,7 @@ class HostSaving:
             for name, value in getattr(config, "__dict__", {}).items():
                 if isinstance(value, str) and without_credentials(value, name) is None:
                     stack.enter_context(replaced(config, name, None))
-            attachments.note_weights(trainer.model)
+            attachments.note_weights(trainer.model.parameters(), trainer.model.buffers())
             stack.enter_context(writes.intercepted())
             stock()
         state.best_model_checkpoint = best

@@ -15,7 +15,14 @@ from transformers import PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.trainer import Trainer as StockTrainer
 
 import milepost as mp
-from milepost.checkpoint import Files, HuggingFaceLayout, above_shelf, is_attached_item, part_of
+from milepost.checkpoint import (
+    Files,
+    HuggingFaceLayout,
+    above_shelf,
+    is_attached_item,
+    locate_file,
+    part_of,
+)
 from milepost.integrations.common import is_remote, set_aside_after, unsealed_step
 from milepost.integrations.transformers import trainer_state
 from milepost.integrations.transformers.live_state import (
@@ -288,7 +295,7 @@ class Resumption:
         # Users delete optimizer.pt to save room, and a run that is over doesn't need it.
         self._lacks_optimizer = _has_ended_and_lost_its_optimizer(checkpoint)
         if self._lacks_optimizer:
-            labels = [label for label in labels if _is_there(manifest.files[label])]
+            labels = [label for label in labels if _is_there(checkpoint, label)]
         Files(checkpoint.location, manifest.files).verify(labels[ranks.rank :: ranks.size])
         return {"trainer": {}}
 
@@ -425,8 +432,8 @@ def step_of_folder(path: str | Path | None, directory: Path) -> int | None:
 
 
 def _has_ended_and_lost_its_optimizer(checkpoint: mp.Checkpoint) -> bool:
-    files = checkpoint.manifest.files
-    gone = {part_of(label) for label, file in files.items() if not _is_there(file)}
+    labels = checkpoint.manifest.files
+    gone = {part_of(label) for label in labels if not _is_there(checkpoint, label)}
     if "optimizer" not in gone or "model" in gone:
         return False
     saved = checkpoint.load("trainer")["trainer"]
@@ -434,8 +441,9 @@ def _has_ended_and_lost_its_optimizer(checkpoint: mp.Checkpoint) -> bool:
     return bool(has_stopped_early or checkpoint.step >= saved["counters"]["max_steps"])
 
 
-def _is_there(file: Any) -> bool:
-    return not file.is_attached or any(place.exists() for place in file.places)
+def _is_there(checkpoint: mp.Checkpoint, label: str) -> bool:
+    file = checkpoint.manifest.files[label]
+    return not file.is_attached or locate_file(checkpoint.location, file).exists()
 
 
 def _is_intact(folder: Location) -> bool:

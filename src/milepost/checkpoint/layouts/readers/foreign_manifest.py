@@ -37,6 +37,7 @@ from milepost.checkpoint.load.tensor_reader import (
 from milepost.checkpoint.load.tree import ORIGIN
 from milepost.checkpoint.state import values
 from milepost.errors import DamagedError, MismatchError, UsageError
+from milepost.runtime.threads import for_each
 from milepost.storage import Location
 from milepost.tensors import private, raw
 
@@ -129,16 +130,21 @@ class ForeignManifest(InMemoryManifest):
     def verify(self, part: str = "") -> None:
         """Locates every piece, or those of one part, and compares what checksums the files have.
 
-        Raises DamagedError for the first fault.
+        Raises DamagedError for the first fault that it finds.
         """
         for name, (tree,) in self.parts.items():
             if isinstance(tree, DamagedError) and part in ("", name):
                 raise tree
         tensors = [stored for stored in self._tensors.values() if stored.key.startswith(part)]
         pieces = [(stored.key, piece) for stored in tensors for piece in stored.pieces]
-        for (name, sealed), key in {(p.file, p.extent().sealed): key for key, p in pieces}.items():
-            if sealed and self.sources.crc32(name, *sealed[:2]) != sealed[2]:
-                raise self.sources.unreadable(name, f"{key} doesn't match its checksum")
+        ranges = {(p.file, *seal): key for key, p in pieces if (seal := p.extent().sealed)}
+
+        def compare(sealed: tuple[Any, ...]) -> None:
+            name, start, size, checksum = sealed
+            if self.sources.crc32(name, start, size) != checksum:
+                raise self.sources.unreadable(name, f"{ranges[sealed]} doesn't match its checksum")
+
+        for_each(ranges, compare, self.sources.folder.parallelism)
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
