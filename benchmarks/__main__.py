@@ -29,7 +29,7 @@ from benchmarks import (
 )
 from benchmarks.measuring import Samples, tell
 from benchmarks.registry import CONTENDERS, is_installed
-from benchmarks.settings import FULL, QUICK, Settings
+from benchmarks.settings import FULL, QUICK, TENFOLD, Settings
 
 _EVERYDAY = {f"everyday.{p}": import_module(f"benchmarks.everyday.{p}") for p in everyday.PARTS}
 _SECTIONS = {
@@ -62,6 +62,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=[*CONTENDERS])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    parser.add_argument("--tenfold", action="store_true", help="larger sizes, for everyday")
     parser.add_argument("--folder", type=Path, default="runs", help="on the disk to measure")
     parser.add_argument("--json", type=Path, default="runs/benchmark.json")
     parser.add_argument(
@@ -91,7 +92,7 @@ def main() -> None:
     samples = Samples()
     samples.is_live = options.live
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.folder.resolve()) as scratch:
-        size = QUICK if options.quick else FULL
+        size = QUICK if options.quick else TENFOLD if options.tenfold else FULL
         settings = Settings(size, Path(scratch), options.device, contenders, deadline)
         try:
             for name in chosen:

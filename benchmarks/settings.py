@@ -46,6 +46,18 @@ class Size:
 
 
 FULL = Size()
+TENFOLD = Size(
+    layers=24,
+    width=2048,
+    saves=1,
+    repeats=1,
+    steps=2_000,
+    batches=2_000,
+    host_steps=10_000,
+    wide=15_800,
+    log_rows=50_000,
+)
+"""Ten times the everyday work, with few samples. It needs 50 GB of disk."""
 QUICK = Size(
     layers=1,
     width=64,

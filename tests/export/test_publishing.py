@@ -30,15 +30,15 @@ def test_a_failed_export_leaves_the_last_one_whole(run):
 
 
 def test_an_export_cut_short_is_unrecorded_unmixed_and_cleared_by_the_next(run, monkeypatch):
-    before, write = contents(run), LocalLocation.write
+    before, copy_to = contents(run), LocalLocation.copy_to
 
-    def fill_up(location, data, **options):
-        if location.name == "model.safetensors":
+    def fill_up(file, target):
+        if target.name == "model.safetensors":
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(location, data, **options)
+        copy_to(file, target)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr(LocalLocation, "write", fill_up)
+        patch.setattr(LocalLocation, "copy_to", fill_up)
         export(experiment, run, formats="weights,portable")
     assert contents(run).keys() == {"inference.pt2"}
     assert contents(run)["inference.pt2"] != before["inference.pt2"]

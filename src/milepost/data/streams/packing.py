@@ -106,7 +106,7 @@ def _build(outline: Any, data: memoryview) -> Any:
     if tag in _CONTAINERS:
         return _CONTAINERS[tag]([_build(item, data) for item in content])
     if tag == "object":
-        return _instance(*content[:2], _build(content[2], data))
+        return _instance(content[0], content[1], _build(content[2], data))
     if tag == "bytes":
         return bytes(data[slice(*content)])
     if tag == "image":
