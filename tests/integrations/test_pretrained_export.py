@@ -263,21 +263,21 @@ def test_an_adapter_on_a_base_that_a_warm_start_has_changed_is_refused(pretraine
 def test_a_sidecar_keeps_the_best_and_finishes_a_write_that_was_cut_short(
     pretrained, tmp_path, monkeypatch
 ):
-    experiment, write = keeping_best(zoo.LanguageModel(pretrained), 3, True), LocalLocation.write
+    experiment, copy = keeping_best(zoo.LanguageModel(pretrained), 3, True), LocalLocation.copy_to
     train(experiment, tmp_path)
     manager, written = mp.RunnerManager(experiment, tmp_path), []
 
     class Killed(BaseException):
         pass
 
-    def die_at_the_second_weights(location, data, **options):
+    def die_at_the_second_weights(file, location):
         written.append(location.name)
         if written.count("model.safetensors") == 2 and location.name == "model.safetensors":
             raise Killed
-        write(location, data, **options)
+        copy(file, location)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(LocalLocation, "write", die_at_the_second_weights)
+        patch.setattr(LocalLocation, "copy_to", die_at_the_second_weights)
         manager.run("eval_dev", once=True)
     assert not {"config.json", "model.safetensors", "export.json"} & {*os.listdir(tmp_path / BEST)}
     manager.run("eval_dev", once=True)
@@ -307,14 +307,14 @@ def test_unasked_a_model_that_cannot_be_written_costs_one_warning(pretrained, tm
 
 
 def test_a_full_disk_costs_an_unasked_export_but_not_the_run(pretrained, tmp_path, monkeypatch):
-    write = LocalLocation.write
+    copy = LocalLocation.copy_to
 
-    def fill_up(location, data, **options):
+    def fill_up(file, location):
         if location.name == "generation_config.json" and "ckpt-" not in str(location):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write(location, data, **options)
+        copy(file, location)
 
-    monkeypatch.setattr(LocalLocation, "write", fill_up)
+    monkeypatch.setattr(LocalLocation, "copy_to", fill_up)
     train(keeping_best(zoo.LanguageModel(pretrained), eval=mp.Evaluation(every_steps=1)), tmp_path)
     assert saved_steps(tmp_path)[-1] == 2
     assert not (tmp_path / BEST / "config.json").exists()

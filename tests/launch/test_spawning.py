@@ -3,10 +3,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from milepost.launch import spawning
+from milepost.runtime.signals import Signals
 from tests.support import ROOT
 
 TELLING = """
@@ -15,7 +17,9 @@ import numpy, torch
 import milepost as mp
 from tests.tasks import Regress
 
+sys.stdout.reconfigure(encoding="utf-8")
 facts = {
+    "cache": os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("cache")),
     "started_with": sys.orig_argv[-1],
     "parent": os.getppid(),
     "has_own_session": os.getsid(0) == os.getpid(),
@@ -44,11 +48,12 @@ def facts_of_jobs(folder, command, *options):
 @pytest.fixture(autouse=True)
 def _finding_the_tests(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
 
 
 def test_the_command_forks_its_trainer_from_a_process_that_it_starts_early(tmp_path):
     [trainer] = facts_of_jobs(tmp_path, "run", "--jobs", "trainer")
-    assert trainer["started_with"] == spawning.SERVE
+    assert (trainer["started_with"], trainer["cache"]) == (spawning.SERVE, str(tmp_path / "cache"))
 
 
 def test_each_job_of_a_study_is_forked_with_its_own_threads_and_random_numbers(tmp_path):
@@ -110,3 +115,26 @@ def test_a_killed_server_costs_neither_a_running_job_nor_a_later_one():
         process.send_signal(signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
         process.close()
+
+
+def test_a_stop_signal_ends_the_wait_for_a_server_that_hangs():
+    with spawning.forking_jobs(1), Signals().caught():
+        server = spawning._active[0].server_for("trainer", 1)._process
+        server.send_signal(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGTERM)
+        assert surroundings_of("trainer", 1)[0] == "ChildProcess"
+        assert server.returncode == -signal.SIGKILL
+
+
+@pytest.mark.parametrize("for_many_runs", [False, True])
+def test_only_a_single_runs_first_trainer_counts_the_servers_start_as_its_own(for_many_runs):
+    are_earlier = []
+    with spawning.forking_jobs(1, for_many_runs=for_many_runs):
+        for _ in range(2):
+            now = time.time()
+            process, board, started = spawning.spawn("trainer", 1)
+            are_earlier.append(started < now)
+            with board, process.stdout, process.stderr:
+                process.close()
+                process.wait()
+    assert are_earlier == [not for_many_runs, False]

@@ -120,7 +120,6 @@ class Fetcher:
             samples = rng.unless_it_draws(partial(self._many, request.indices))
             if samples is not None:
                 return self._collate(samples)
-            self._needs_seeds = True
         with rng.preserved():
             return self._collate(self._samples(request))
 

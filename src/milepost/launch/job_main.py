@@ -8,6 +8,7 @@ import importlib
 import os
 import pkgutil
 import secrets
+import signal
 import sys
 import traceback
 from typing import Any
@@ -28,6 +29,8 @@ _SLOW_IMPORTS = ("milepost.launch.jobs", "torch._dynamo")
 
 def main() -> int:
     """Runs the job that the orders name, and returns the process's exit code."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # An early Ctrl-C needs no traceback.
     supervisor.leave_to_manager()
     if SERVE in sys.argv:
         _serve()
@@ -55,11 +58,14 @@ def main() -> int:
 
 def _serve() -> None:
     """Imports what jobs need, and returns in each process that is forked from this one."""
+    variables = set(os.environ)
     with memory.importing():
         from milepost.data import rng
 
         for module in _SLOW_IMPORTS:
             importlib.import_module(module)
+    for name in os.environ.keys() - variables:  # An experiment may have its own default for one.
+        del os.environ[name]
     fork_server.serve()
     rng.seed_host(secrets.randbits(64))  # As in a new process.
 

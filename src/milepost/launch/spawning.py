@@ -2,7 +2,7 @@
 
 Importing torch takes seconds, and the manager and every job need it. So `milepost run` and `tune`
 start a fork server first, and the two import it side by side. A later trial, or a trainer that is
-started again, then imports nothing. This module imports no torch.
+started again, then imports nothing but the user's code. This module imports no torch.
 """
 
 import os
@@ -35,24 +35,26 @@ class IdleProcess(NamedTuple):
 
 
 class _Servers:
-    """One fork server for each thread count, since libraries read that as they are imported."""
+    """The trainers' fork server, and with `for_many_runs` one for sidecars that it doesn't fit."""
 
-    def __init__(self, *, serves_sidecars: bool) -> None:
-        self._serves_sidecars, self.start_times = serves_sidecars, [time.time()]
-        self._servers: dict[int, tuple[object, ForkServer]] = {}
+    def __init__(self, *, for_many_runs: bool) -> None:
+        self._for_many_runs = for_many_runs
+        self.began = None if for_many_runs else time.time()
+        """The start of the imports, until the one trainer that has waited for them is started."""
+        self._servers: dict[bool, tuple[object, ForkServer]] = {}
 
     def server_for(self, job: str, threads: int) -> ForkServer | None:
         """Returns a server that was started just as this job's own process would be."""
-        surroundings = os.getcwd(), _variables(threads)
-        then, server = self._servers.get(threads, (None, None))
-        if then == surroundings:
-            return server
-        if job != "trainer" and not self._serves_sidecars:
+        surroundings, is_trainer = (os.getcwd(), _variables(threads)), job == "trainer"
+        for then, server in self._servers.values():
+            if then == surroundings:
+                return server
+        if not (is_trainer or self._for_many_runs):
             return None
-        if server:
-            server.close()
+        if is_trainer in self._servers:
+            self._servers[is_trainer][1].close()
         server = ForkServer(_JOB_MAIN, SERVE, env=os.environ | surroundings[1])
-        self._servers[threads] = surroundings, server
+        self._servers[is_trainer] = surroundings, server
         return server
 
     def close(self) -> None:
@@ -64,14 +66,14 @@ _active: list[_Servers] = []
 
 
 @contextmanager
-def forking_jobs(threads: int, *, serves_sidecars: bool = False) -> Iterator[None]:
+def forking_jobs(threads: int, *, for_many_runs: bool = False) -> Iterator[None]:
     """Has `spawn` fork trainers within the block, and starts a server with a guess of `threads`.
 
-    Other jobs are forked too if that server fits them. With `serves_sidecars` they get their own
-    where it doesn't, which pays off if they are started many times.
+    Other jobs are forked too if that server fits them. Where it doesn't, they get their own
+    only `for_many_runs`.
     """
     if sys.platform == "linux":
-        _active.append(servers := _Servers(serves_sidecars=serves_sidecars))
+        _active.append(servers := _Servers(for_many_runs=for_many_runs))
         servers.server_for("trainer", threads)
     try:
         yield
@@ -87,8 +89,8 @@ def spawn(job: str, threads: int) -> IdleProcess:
     """
     board, started = new_file(), time.time()
     for servers in _active:
-        if job == "trainer" and servers.start_times:  # The imports were done for this one.
-            started = servers.start_times.pop()
+        if job == "trainer" and servers.began:
+            started, servers.began = servers.began, None
         server = servers.server_for(job, threads)
         if server and (forked := server.fork(job, [board.fileno()])):
             return IdleProcess(forked, board, started)

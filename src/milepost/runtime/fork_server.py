@@ -9,17 +9,24 @@ import ctypes
 import fcntl
 import json
 import os
+import selectors
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from milepost.log import Logger
+from milepost.runtime import signals
 from milepost.runtime.child_process import Child
+
+logger = Logger(__name__)
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_DESCRIPTORS = 16
+_POLL_SECONDS = 0.05
 
 
 class ForkedProcess(Child):
@@ -55,52 +62,84 @@ class ForkedProcess(Child):
 class ForkServer:
     """Runs `python -u -m module arguments...`, which is to call `serve` after its imports.
 
-    The server ends at `close`, or with this process.
+    The server ends at `close`, or once it finds that this process has ended. What it prints is
+    logged as a detail.
     """
 
     def __init__(self, module: str, *arguments: str, env: Mapping[str, str]) -> None:
         self._socket, theirs = socket.socketpair()
-        with theirs:
+        self._is_ready = False
+        # Python notes at its start whether a stream can seek, so these are pipes as a child's are.
+        output, their_output = os.pipe()
+        with theirs, open(their_output, "wb"):
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", module, *arguments],
                 stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stdout=their_output,
+                stderr=their_output,
                 env=env,
                 start_new_session=True,
             )
+        threading.Thread(target=_log, args=[output], name="milepost-server", daemon=True).start()
 
     def fork(self, job: str, pass_fds: Sequence[int]) -> ForkedProcess | None:
-        """Returns a new child once the server is ready, or None if there can't be one."""
+        """Returns a new child once the server is ready.
+
+        If the server has ended, or a stop signal comes first, it closes it and returns None.
+        """
+        if not self._is_ready and self._process.returncode is None:
+            self._is_ready = bool(_read_unless_stopped(self._socket.fileno()))
+        if not (child := self._ask(job, pass_fds) if self._is_ready else None):
+            self.close()
+        return child
+
+    def close(self) -> None:
+        """Ends the server, and none of the children."""
+        self._is_ready = False
+        with self._socket, self._process:
+            self._process.kill()
+
+    def _ask(self, job: str, pass_fds: Sequence[int]) -> ForkedProcess | None:
         (their_input, stdin), *outputs, (answer, their_answer) = (os.pipe() for _ in range(5))
         ours = [stdin, *(reading for reading, _ in outputs)]
         theirs = [their_input, *(writing for _, writing in outputs)]
         numbers = json.dumps([0, 1, 2, theirs[3], *pass_fds]).encode()
-        with open(answer, "rb") as pid, ExitStack() as stack:
+        with open(answer, "rb"), ExitStack() as stack:
             with suppress(OSError):
                 stack.enter_context(_adopting_orphans())
                 socket.send_fds(self._socket, [numbers], [*theirs, *pass_fds, their_answer])
             _close([*theirs, their_answer])
-            if text := pid.read():
-                return ForkedProcess(int(text), ours, theirs[3], job)
+            if pid := _read_unless_stopped(answer):
+                return ForkedProcess(int(pid), ours, theirs[3], job)
         _close(ours)
         return None
 
-    def close(self) -> None:
-        """Ends the server, and none of the children."""
-        with self._socket, self._process:
-            self._process.kill()
+
+def _log(output: int) -> None:
+    with open(output, errors="replace") as lines:
+        for line in lines:
+            logger.debug("The fork server says: %s", line.rstrip())
+
+
+def _read_unless_stopped(descriptor: int) -> bytes:
+    with selectors.DefaultSelector() as selector:
+        selector.register(descriptor, selectors.EVENT_READ)
+        while not selector.select(_POLL_SECONDS):
+            if signals.is_any_waiting():
+                return b""
+    return os.read(descriptor, 64)
 
 
 def serve() -> None:
     """The server's side. It returns only in each new child, which then makes its `Parent`.
 
     It refuses to fork if the imports have left a file open, which every child would then share. A
-    GPU's driver does that once it is started, and doesn't survive a fork.
+    GPU's driver keeps files open once it is started, and doesn't survive a fork.
     """
     if len(os.listdir("/proc/self/fd")) > 4:  # Three streams, and the listing's own.
-        os._exit(1)
+        sys.exit("Its imports have left a file open.")
     requests = socket.socket(fileno=0)
+    requests.send(b"ready")
     while True:
         numbers, given, *_ = socket.recv_fds(requests, 1024, _MOST_DESCRIPTORS)
         if not numbers:

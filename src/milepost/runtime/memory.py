@@ -81,10 +81,10 @@ def gc_paused() -> Iterator[None]:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """For a program's own slow imports, before any of the user's code has run.
+    """Speeds up a program's own slow imports, and its exit.
 
-    The collector never looks at what they have made, which for torch spares a good part of a second
-    at the exit alone. Where nothing was left to import, as in a second call, nothing is spared.
+    The collector never looks at what they have made, which for torch spares most of a second. Nor
+    does it look at older objects, so the user's, which may need finalizing, mustn't exist yet.
     """
     modules = len(sys.modules)
     with gc_paused():

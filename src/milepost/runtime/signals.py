@@ -173,6 +173,11 @@ class Signals:
 _catching: set[Signals] = set()
 
 
+def is_any_waiting() -> bool:
+    """Whether a stop signal has been caught, and has yet to be answered."""
+    return any(signals.received for signals in list(_catching))
+
+
 def _release_in_child() -> None:
     """No step ends in a forked process, such as a pool's, so it gets the earlier handlers back."""
     for signals in list(_catching):

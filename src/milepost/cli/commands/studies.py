@@ -28,7 +28,7 @@ def tune(options: argparse.Namespace) -> None:
     with exiting_on_signals(), ExitStack() as stack:
         if "torch" not in sys.modules:
             threads = cores.likely_trainer_threads(directory.run(0))
-            stack.enter_context(spawning.forking_jobs(threads, serves_sidecars=True))
+            stack.enter_context(spawning.forking_jobs(threads, for_many_runs=True))
         import_extra("optuna", "tune")
         experiment = named_experiment(options)
         from milepost.tuning.study import Study

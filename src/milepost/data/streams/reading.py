@@ -47,7 +47,7 @@ def _as_they_are(samples: list[Any], seed: int) -> list[Any]:
 
 def _once_through(samples: Iterator[Any]) -> Iterator[Any]:
     """A user's iterator may begin again if it is asked for an iterator, or after its end."""
-    return chain(map(next, repeat(samples)))
+    return chain(map(next, repeat(samples)))  # Unlike `map`, `chain` stays ended.
 
 
 @dataclass(frozen=True)

@@ -107,11 +107,11 @@ def wrapped(
 
 @contextmanager
 def hooks_watched(trainer: pl.Trainer, on_callbacks: Any, on_module: Any) -> Iterator[None]:
-    """Within the block, these two wrap each call of a hook of any trainer's callbacks or module.
+    """Within the block, these two wrap each call of a callback's or a module's hook.
 
-    Each gets the stock function, and then its arguments: the trainer, the hook's name and the
-    hook's own. Unlike a callback, they come both before and after all others, and the trainer's
-    list of callbacks stays the user's.
+    Each gets the stock function, and then its arguments: the trainer, which may be another of this
+    one's package, the hook's name and the hook's own. Unlike a callback, they come both before and
+    after all others, and the trainer's list of callbacks stays the user's.
     """
     calls = host(trainer, "trainer.call")
     with (
