@@ -74,10 +74,11 @@ def test_imports_that_leave_a_file_open_as_a_driver_does_are_not_forked(tmp_path
 
 def test_the_servers_imports_ask_no_accelerator_for_anything():
     code = """
-import importlib, torch
+import torch
 torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = lambda: exit(3)
-from milepost.launch.job_main import _SLOW_IMPORTS
-list(map(importlib.import_module, _SLOW_IMPORTS))
+from milepost.launch import job_main
+job_main.fork_server.serve = list
+job_main._serve()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -4,7 +4,6 @@ It reads its orders, loads the experiment again from its source, and runs the jo
 reported to the manager, which raises it there.
 """
 
-import importlib
 import os
 import pkgutil
 import secrets
@@ -14,7 +13,7 @@ import traceback
 from typing import Any
 
 from milepost.errors import MilepostError, StorageError
-from milepost.launch.spawning import SERVE
+from milepost.launch import spawning
 from milepost.run import job_status
 from milepost.run.directory import RunDirectory, parse_job
 from milepost.runtime import fork_server, memory
@@ -23,16 +22,13 @@ from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import censor
 from milepost.trackers import supervisor
 
-_SLOW_IMPORTS = ("milepost.launch.jobs", "torch._dynamo")
-"""torch imports the second one for its first optimizer, or its first traced graph."""
-
 
 def main() -> int:
     """Runs the job that the orders name, and returns the process's exit code."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # An early Ctrl-C needs no traceback.
     supervisor.leave_to_manager()
-    if SERVE in sys.argv:
+    if spawning.SERVE in sys.argv:
         _serve()
     manager = Parent()
     job_status.note_process_start(manager.orders["started"])
@@ -58,14 +54,9 @@ def main() -> int:
 
 def _serve() -> None:
     """Imports what jobs need, and returns in each process that is forked from this one."""
-    variables = set(os.environ)
-    with memory.importing():
-        from milepost.data import rng
+    spawning.preload("milepost.launch.jobs", spawning.TRACING)
+    from milepost.data import rng
 
-        for module in _SLOW_IMPORTS:
-            importlib.import_module(module)
-    for name in os.environ.keys() - variables:  # An experiment may have its own default for one.
-        del os.environ[name]
     fork_server.serve()
     rng.seed_host(secrets.randbits(64))  # As in a new process.
 

@@ -5,6 +5,7 @@ start a fork server first, and the two import it side by side. A later trial, or
 started again, then imports nothing but the user's code. This module imports no torch.
 """
 
+import importlib
 import os
 import subprocess
 import sys
@@ -14,11 +15,14 @@ from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 from milepost.lifecycle.watchdog.board import new_file
+from milepost.runtime import memory
 from milepost.runtime.child_process import ChildProcess
 from milepost.runtime.fork_server import ForkedProcess, ForkServer
 
 SERVE = "--serve"
 """Makes the process a fork server."""
+TRACING = "torch._dynamo"
+"""torch imports this slow module for its first optimizer, or its first traced graph."""
 _JOB_MAIN = "milepost.launch.job_main"
 _SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "CRC32C_SW_MODE")
 """Libraries set these as they are imported, and will do the same in the job's process."""
@@ -80,6 +84,16 @@ def forking_jobs(threads: int, *, for_many_runs: bool = False) -> Iterator[None]
     finally:
         while _active:
             _active.pop().close()
+
+
+def preload(*modules: str) -> None:
+    """Imports these ahead of the user's code, whose own defaults for variables still apply."""
+    unset = [name for name in _SET_BY_IMPORTS if name not in os.environ]
+    with memory.importing():
+        for module in modules:
+            importlib.import_module(module)
+    for name in unset:
+        os.environ.pop(name, None)
 
 
 def spawn(job: str, threads: int) -> IdleProcess:

@@ -131,7 +131,7 @@ class ChildProcess(subprocess.Popen[bytes], Child):
 
 
 class Parent:
-    """The child's side: waits for `orders` from the `Child` that stands for this process.
+    """The child's side: waits for `orders` from the process that started this one.
 
     Making one sets `sys.path`, sends Milepost's log records to the parent, and leaves standard
     input empty. It exits with status 1 if the parent ends without giving orders. The child then

@@ -296,11 +296,11 @@ class Attachments:
 
     def _write_soon(self, images: dict[str, Image], shared: dict[str, list[Span]]) -> None:
         """`shared` has this rank's spans of the files that all ranks fill."""
-        twins = _equal_files(images)
+        equal = _equal_files(images)
         spans: list[Span] = []
         slots: list[Slot] = []
         unordered: list[Chunk] = []
-        for name, own in ({name: images[name] for name in twins} | shared).items():
+        for name, own in ({name: images[name] for name in equal} | shared).items():
             sizes = [span.tensor.nbytes for span in own]
             numbers = range(len(slots), len(slots) + len(own))
             starts = itertools.accumulate(sizes, initial=0)
@@ -318,13 +318,13 @@ class Attachments:
         ring.has_been_used = True
         schedule = CopySchedule(unordered, urgency, ring.buffer.reserve)
         snapshot = Snapshot(Sources(tensors, streams, {}), schedule, ring.buffer)
-        work = partial(self._write, snapshot, twins, [span.offset for span in spans])
+        work = partial(self._write, snapshot, equal, [span.offset for span in spans])
         self._thread = WaitableThread(work, "milepost-attachments")
         with snapshot.holding():
             if not self._thread.start():
                 work()
 
-    def _write(self, snapshot: Snapshot, twins: dict[str, list[str]], offsets: list[int]) -> None:
+    def _write(self, snapshot: Snapshot, equal: dict[str, list[str]], offsets: list[int]) -> None:
         """Runs on the thread. `offsets` has each slot's place in its file."""
         schedule, disk = snapshot.schedule, Disk()
         writers: dict[str, list[Any]] = defaultdict(list)
@@ -347,9 +347,9 @@ class Attachments:
             with snapshot.filling(), ExitStack() as stack:
                 layouts = {chunk.file.label: chunk.file for chunk in schedule.chunks}
                 for name, layout in layouts.items():
-                    for place in (self.home / one for one in twins.get(name, [name])):
+                    for place in (self.home / one for one in equal.get(name, [name])):
                         place.parent.make_folder()
-                        if name in twins:
+                        if name in equal:
                             place.remove()
                             writer = stack.enter_context(closing(place.open_writer(layout.size)))
                             writers[name].append(writer)
@@ -361,7 +361,7 @@ class Attachments:
                 for_each(every, lambda writer: writer.finish(), self.home.parallelism)
                 for_each(descriptors.values(), disk.fsync, self.home.parallelism)
                 snapshot.confirm()
-            for first, same in twins.items():
+            for first, same in equal.items():
                 for name in same:
                     self._written[name] = self._entry(
                         name, writers[first][0].chunk_size, sums[first]

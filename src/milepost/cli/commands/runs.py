@@ -14,9 +14,9 @@ from milepost.cli.views.formatting import one_line
 from milepost.errors import command_line, first_few, require, require_positive
 from milepost.experiment.config import changes, secrets
 from milepost.experiment.experiment import Experiment
+from milepost.launch import spawning
 from milepost.log import Logger
 from milepost.run.directory import RunDirectory, parse_job
-from milepost.runtime import memory
 from milepost.runtime.signals import exiting_on_signals
 from milepost.scrubbing import is_secret
 from milepost.storage import Location, locate
@@ -100,13 +100,12 @@ def export(options: argparse.Namespace) -> None:
     output = options.output and locate(options.output)
     with exiting_on_signals():
         check_spelling(options)
-        with memory.importing():
-            from milepost.export.export_job import run_export
-            from milepost.run.mirrored_run import send_late_results
-
-            if options.formats not in ("weights", "pretrained"):  # Tracing would import it.
-                import torch._dynamo  # noqa: F401
+        if run.read_record() and options.formats not in ("weights", "pretrained"):
+            spawning.preload("milepost.export.export_job", spawning.TRACING)
         experiment = experiment_of_run(options, run)
+        from milepost.export.export_job import run_export
+        from milepost.run.mirrored_run import send_late_results
+
         paths = run_export(
             experiment,
             run,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from milepost.run.reading.run_status import (
 )
 from milepost.run.records import number, read_rollbacks
 from milepost.run.scores import Samples, ScoreHistory, latest_samples
+from milepost.runtime import memory
 from milepost.scrubbing import remember, without_secrets
 from milepost.storage import Location
 
@@ -84,7 +85,7 @@ def read_report(run: RunDirectory, facts: RunFacts) -> RunReport:
 def read_history(run: RunDirectory, saved: list[CheckpointFacts], problems: list[str]) -> History:
     """Reads a run's log, scores and attempts. What can't be read is added to `problems`."""
     history = History()
-    with collecting_errors(problems):
+    with collecting_errors(problems), memory.gc_paused():
         _add_training(history, read_metrics(run.train))
     for job in run.sidecar_names():
         with collecting_errors(problems):
@@ -134,27 +135,41 @@ def _best(root: Location, saved: list[CheckpointFacts]) -> BestCheckpoint | None
 
 
 def _add_training(history: History, rows: list[dict[str, Any]]) -> None:
-    before: dict[str, Any] = {}
-    for row in rows:
-        step = int(number(row, "step"))
-        own = metrics_of(row)
-        _add_points(
-            history, TRAINING, step, {k: v for k, v in own.items() if not k.startswith(COSTS)}
-        )
+    """Goes through the rows once for each name, since a log has few names and many rows."""
+    steps = [int(number(row, "step")) for row in rows]
+    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
+    for name, key in metrics_of({key: key for key in keys}).items():
+        if not name.startswith(COSTS):
+            pairs = zip(steps, rows, strict=True)
+            _add_curve(history, TRAINING, name, [(at, row[key]) for at, row in pairs if key in row])
+    total = f"{COSTS}written_seconds"
+    for step, (before, row) in zip(steps, itertools.pairwise([{}, *rows]), strict=True):
         # A stage's last step is always logged, so the row before is where the new stage began.
-        if before and number(row, "stage") != number(before, "stage"):
+        if before and _differ(before, row, "stage"):
             history.stages[int(number(before, "step"))] = int(number(row, "stage"))
-        total = f"{COSTS}written_seconds"
         # The running total grows only where a save has finished since the row before.
-        if number(row, total) and number(row, total) != number(before, total):
+        if _differ(before, row, total) and number(row, total):
             for name in ("blocked", "written"):
                 seconds = number(row, f"{COSTS}last_{name}_seconds")
                 history.saves.setdefault(name, {})[step] = seconds
-        before = row
+
+
+def _differ(before: dict[str, Any], row: dict[str, Any], key: str) -> bool:
+    return before.get(key) != row.get(key) and number(before, key) != number(row, key)
 
 
 def _add_points(history: History, source: str, step: int, metrics: Mapping[str, Any]) -> None:
     for name, value in metrics.items():
-        with suppress(TypeError, ValueError, OverflowError):
-            plain = float(value)
-            history.curves.setdefault(name, {}).setdefault(source, {})[step] = plain
+        _add_curve(history, source, name, [(step, value)])
+
+
+def _add_curve(history: History, source: str, name: str, points: list[tuple[int, Any]]) -> None:
+    """Leaves out the values that aren't numbers."""
+    curve = {}
+    for step, value in points:
+        try:
+            curve[step] = float(value)
+        except (TypeError, ValueError, OverflowError):
+            continue
+    if curve:
+        history.curves.setdefault(name, {}).setdefault(source, {}).update(curve)
