@@ -47,7 +47,8 @@ def _compare(figure: str, root: Path, width: int, count: int, samples: Samples) 
         for turn, name in enumerate(alternating(list(savers), count + 1)):
             for parameter in model.parameters():
                 parameter.data += 1
-            time.sleep(_POLL_SECONDS * (1 + torch.rand(1).item()))  # At any time between two polls.
+            # The saves are spread evenly between two polls, since chance would outweigh the rest.
+            time.sleep(_POLL_SECONDS * (1 + turn // 2 / count))
             taken = milliseconds(partial(save_and_wait, name, turn // 2 + 1))
             if turn >= len(savers):
                 samples.add(figure, name, taken)
