@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -135,13 +136,14 @@ def _best(root: Location, saved: list[CheckpointFacts]) -> BestCheckpoint | None
 
 
 def _add_training(history: History, rows: list[dict[str, Any]]) -> None:
-    """Goes through the rows once for each name, since a log has few names and many rows."""
     steps = [int(number(row, "step")) for row in rows]
-    keys = dict.fromkeys(itertools.chain.from_iterable(rows))
-    for name, key in metrics_of({key: key for key in keys}).items():
+    columns: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+    for step, row in zip(steps, rows, strict=True):
+        for key, value in row.items():
+            columns[key].append((step, value))
+    for name, points in metrics_of(columns).items():
         if not name.startswith(COSTS):
-            pairs = zip(steps, rows, strict=True)
-            _add_curve(history, TRAINING, name, [(at, row[key]) for at, row in pairs if key in row])
+            _add_curve(history, TRAINING, name, points)
     total = f"{COSTS}written_seconds"
     for step, (before, row) in zip(steps, itertools.pairwise([{}, *rows]), strict=True):
         # A stage's last step is always logged, so the row before is where the new stage began.
